@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+run: .venv/installed-run
+	$(BIN)/pytest -n auto $(ARGS)
+
+test: .venv/installed-test
+	$(BIN)/pytest -n auto tests $(ARGS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-run: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[torch]'
+	touch $@
+
+.venv/installed-test: .venv/installed-run
+	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+	touch $@

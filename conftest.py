@@ -1,0 +1,7 @@
+"""Lets a checkout run with nothing installed but the dependencies."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent / "harness"))
+pytest_plugins = ["torchrepro.plugin"]

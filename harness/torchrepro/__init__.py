@@ -1,0 +1,29 @@
+"""Reproducible PyTorch and cuDNN bug reports as pytest cases."""
+
+from __future__ import annotations
+
+# Not typing's own flag: this module loads with every pytest run, so it imports nothing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from torchrepro.worker.make import Make
+    from torchrepro.worker.spec import Control, Step, Tolerance, Variant, case
+
+__version__ = "0.1.0"
+__all__ = ["Control", "Make", "Step", "Tolerance", "Variant", "case"]
+
+_HOMES = {
+    "Control": "torchrepro.worker.spec",
+    "Make": "torchrepro.worker.make",
+    "Step": "torchrepro.worker.spec",
+    "Tolerance": "torchrepro.worker.spec",
+    "Variant": "torchrepro.worker.spec",
+    "case": "torchrepro.worker.spec",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torchrepro' has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,28 @@
+"""The worker's entry point: `python boot.py MODULE [ARG...]` calls that worker module's `main`.
+
+It is run by path and loads only this package. Putting the harness's site-packages on
+`sys.path` would swap the torch under test for the harness's own.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+
+def boot() -> None:
+    if sys.version_info < (3, 9):  # noqa: UP036
+        sys.exit("torchrepro needs Python 3.9 or newer in the interpreter under test")
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    spec = importlib.util.spec_from_file_location(
+        "torchrepro", os.path.join(os.path.dirname(here), "__init__.py")
+    )
+    assert spec and spec.loader
+    package = sys.modules["torchrepro"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    importlib.import_module("torchrepro.worker." + sys.argv[1]).main(*sys.argv[2:])
+
+
+if __name__ == "__main__":
+    boot()

@@ -1,0 +1,114 @@
+"""From a step's outputs to its verdict, ruling out ties and randomness before saying `wrong`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torchrepro.worker import reference, ties, verdict
+from torchrepro.worker.channel import Channel
+from torchrepro.worker.failures import CaseError
+from torchrepro.worker.subject import Subject, snapshot
+from torchrepro.worker.verdict import Finding, Outputs
+
+_MOST_ELEMENTS_RERUN = 1 << 27
+
+
+@dataclass
+class Check:
+    channel: Channel
+    subject: Subject
+    outputs: Outputs
+    limit: float
+    notes: list[str] = field(default_factory=list)
+    complete: bool = True
+    """Whether every output's values were compared with something that could show a fault."""
+
+    def run(self, stem: str) -> list[Finding]:
+        right = reference.shared(self.channel, self.subject, stem)
+        if right.outputs.keys() != self.outputs.keys():
+            raise CaseError(
+                f"the step returns {sorted(self.outputs)}, its reference {sorted(right.outputs)}"
+            )
+        findings = self._judge(self.outputs, right.outputs)
+        self._note_weak_outputs(right.outputs)
+        small = sum(each.numel() for each in self.outputs.values()) <= _MOST_ELEMENTS_RERUN
+        if _only_drift(findings) and small and not right.drew_randomness:
+            findings = self._with_ties_replayed(findings, right.outputs)
+        if _only_drift(findings) and (small or right.drew_randomness):
+            findings = self._without_random_outputs(findings, right)
+        return findings
+
+    def _judge(self, actual: Outputs, expected: Outputs) -> list[Finding]:
+        self.channel.enter("verdict", self.subject.device)
+        own = {name: each.limit for name, each in self.subject.options.tolerance.items()}
+        return verdict.judge(actual, expected, self.limit, own)
+
+    def _note_weak_outputs(self, right: Outputs) -> None:
+        if callable(self.subject.options.reference):
+            return
+        narrow = [n for n, t in right.items() if t.is_floating_point() and t.element_size() < 8]
+        if narrow:
+            self._leave_unchecked(narrow, "not float64 in the reference; build inputs with make")
+        with_nan = [name for name, tensor in right.items() if verdict.has_nan(tensor)]
+        if with_nan:
+            self._leave_unchecked(with_nan, "NaN in float64 too; give formulas as reference=")
+
+    def _leave_unchecked(self, names: list[str], why: str) -> None:
+        self.complete = False
+        shown = ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")
+        self.notes.append(f"{shown}: {why}")
+
+    def _with_ties_replayed(self, findings: list[Finding], plain: Outputs) -> list[Finding]:
+        """The step runs again to be recorded: recording its first call could change its path."""
+        self.channel.enter("verdict", self.subject.device)
+        try:
+            step = self.subject.set_up(self.subject.make())
+            recorder = ties.Recorder()
+            with recorder:
+                returned = step()
+            again = snapshot(returned)
+            del step, returned
+        except Exception:  # It cannot be recorded, as under vmap, so the verdict stands.
+            return findings
+        if not recorder.choices:
+            return findings
+        replayer = ties.Replayer(recorder.choices, verdict.WORST_FACTOR * self.limit)
+        replayed = reference.compute(self.channel, self.subject, within=replayer).outputs
+        if not replayer.flipped:
+            return findings
+        self.notes.append("ties in ReLU or max-pool were replayed in the reference")
+        findings = self._judge(self.outputs, replayed)
+        if not _only_drift(findings):
+            return findings
+        second = self._judge(again, replayed)
+        if any(each.fault for each in second):
+            return findings
+        # The step does not repeat itself (atomics), so its first call broke the ties in a third
+        # way. That call may be off by as much as ties are seen to matter, and no more.
+        effect = self._judge(plain, replayed)
+        explained = all(
+            not mine.fault or (mine.overall <= 3 * tie.overall and mine.worst <= 3 * tie.worst)
+            for mine, tie in zip(findings, effect)
+        )
+        return second if explained else findings
+
+    def _without_random_outputs(
+        self, findings: list[Finding], right: reference.Reference
+    ) -> list[Finding]:
+        other = reference.compute(self.channel, self.subject, reseed=True).outputs
+        unsteady = {each.name for each in self._judge(other, right.outputs) if each.fault}
+        random = [each.name for each in findings if each.fault and each.name in unsteady]
+        if not random:
+            return findings
+        if not right.drew_randomness and all(e.name in random for e in findings if e.fault):
+            raise CaseError(
+                f"{random[0]} changes from one float64 run to the next, though the step draws "
+                "nothing from torch's generator; take its inputs from make"
+            )
+        self._leave_unchecked(random, "random, so only shape, NaN and Inf were checked")
+        return [each for each in findings if each.name not in random]
+
+
+def _only_drift(findings: list[Finding]) -> bool:
+    faults = [each for each in findings if each.fault]
+    return bool(faults) and all(each.is_drift for each in faults)

@@ -1,0 +1,86 @@
+"""The right values: a case's step in float64 on plain kernels, shared between a run's cells."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchrepro.worker import flags
+from torchrepro.worker.channel import Channel
+from torchrepro.worker.subject import Subject, seed_everything, snapshot
+
+_MOST_SHARED_BYTES = 1 << 29
+_MOST_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Reference:
+    outputs: dict[str, torch.Tensor]
+    drew_randomness: bool
+    depends_on_mode: bool
+
+
+def shared(channel: Channel, subject: Subject, stem: str) -> Reference:
+    """The variant's reference, computed by the first cell to need it and kept at `stem`."""
+    stem = f"{stem}-{subject.reference_device}"
+    paths = {False: f"{stem}.pt", True: f"{stem}-{subject.mode['name']}.pt"}
+    channel.enter("queue")
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            fcntl.flock(held.enter_context(open(f"{stem}.lock", "w")), fcntl.LOCK_EX)
+        for path in filter(os.path.exists, paths.values()):
+            held.close()
+            channel.enter("reference", "cpu")
+            return Reference(**torch.load(path, map_location="cpu"))
+        reference = compute(channel, subject)
+        if sum(each.numel() * 8 for each in reference.outputs.values()) <= _MOST_SHARED_BYTES:
+            _save(reference, paths[reference.depends_on_mode])
+        return reference
+
+
+def compute(
+    channel: Channel, subject: Subject, *, within: Any = None, reseed: bool = False
+) -> Reference:
+    """Run the reference, its step inside `within`. `reseed` changes what the step draws."""
+    channel.enter("reference", subject.reference_device)
+    make = subject.make(is_reference=True)
+    with flags.plain_kernels(), contextlib.ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(min(_usable_cores(), _MOST_THREADS))
+        step = subject.set_up(make)
+        if reseed:
+            seed_everything(subject.seed + 1)
+            # A step that seeds itself still draws other values on another device or dtype.
+            manual_seed = torch.manual_seed
+            undo.callback(setattr, torch, "manual_seed", manual_seed)
+            torch.manual_seed = lambda seed: manual_seed(seed + 1)
+        before = _generator_states(subject.reference_device)
+        with within or contextlib.nullcontext():
+            returned = step()
+        drew = before != _generator_states(subject.reference_device)
+    return Reference(snapshot(returned), drew, make.depends_on_mode)
+
+
+def _generator_states(device: str) -> list[Any]:
+    states = [torch.get_rng_state()]
+    if device == "cuda":
+        states.append(torch.cuda.get_rng_state())
+    return [state.tolist() for state in states]
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _save(reference: Reference, path: str) -> None:
+    try:
+        torch.save(vars(reference), path + ".part")
+        os.replace(path + ".part", path)
+    except (OSError, RuntimeError):  # With a full disk, the next cell computes its own.
+        with contextlib.suppress(OSError):
+            os.remove(path + ".part")

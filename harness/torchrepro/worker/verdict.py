@@ -1,0 +1,186 @@
+"""Judging outputs against their float64 reference. Pure functions of tensors."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+Outputs = Mapping[str, torch.Tensor]
+
+LIMITS = {"float64": 1e-9, "float32": 2e-4, "tf32": 5e-3, "float16": 5e-3, "bfloat16": 4e-2}
+"""The limit on overall relative error, by the precision that the step really used."""
+
+WORST_FACTOR = 5
+"""How many times that limit a single element may be off by."""
+
+_CHUNK = 1 << 22
+_TRUE_ZERO = 1e-11
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One output against its reference. `fault` is None when it is right."""
+
+    name: str
+    limit: float
+    overall: float = 0.0
+    worst: float = 0.0
+    fault: str | None = None
+    detail: str | None = None
+
+    @property
+    def is_drift(self) -> bool:
+        """Wrong only by an amount, as rounding or randomness could make it."""
+        return self.fault is not None and self.fault.startswith(("off by", "differs"))
+
+
+def judge(
+    actual: Outputs, expected: Outputs, limit: float, own_limits: Mapping[str, float] | None = None
+) -> list[Finding]:
+    """A finding for each output. `own_limits` maps names, or patterns, to other limits."""
+    scales = _scales(expected)
+    findings = []
+    for name, tensor in actual.items():
+        own = [
+            value
+            for pattern, value in (own_limits or {}).items()
+            if pattern == name or fnmatch.fnmatchcase(name, pattern)
+        ]
+        exact = not own and not tensor.is_floating_point()
+        findings.append(
+            _judge(name, tensor, expected[name], scales[name], 0 if exact else [*own, limit][0])
+        )
+    return findings
+
+
+def rms(tensor: torch.Tensor) -> float:
+    """The root mean square of the finite elements."""
+    total, count = 0.0, 0
+    for _, chunk in _chunks(tensor):
+        wide = chunk.double()
+        finite = torch.isfinite(wide)
+        total += torch.where(finite, wide, wide.new_zeros(())).square().sum().item()
+        count += int(finite.sum())
+    return math.sqrt(total / count) if count else 0.0
+
+
+def has_nan(tensor: torch.Tensor) -> bool:
+    return any(bool(torch.isnan(chunk).any()) for _, chunk in _chunks(tensor))
+
+
+def _scales(expected: Outputs) -> dict[str, float]:
+    """Each output's RMS. One that is truly zero, but for float64's noise, takes a neighbour's."""
+    own = [rms(tensor) for tensor in expected.values()]
+    floats = [size for size, each in zip(own, expected.values()) if each.is_floating_point()]
+    zero = _TRUE_ZERO * min(max(floats, default=0.0), 1e3)
+    real = [size if size > max(zero, 1e-14) else 0.0 for size in own]
+    scales = {}
+    for index, name in enumerate(expected):
+        before = next(filter(None, reversed(real[:index])), 0.0)
+        after = next(filter(None, real[index:]), 0.0)
+        scales[name] = real[index] or max(before, after) or 1.0
+    return scales
+
+
+def _judge(
+    name: str, actual: torch.Tensor, expected: torch.Tensor, scale: float, limit: float
+) -> Finding:
+    if actual.shape != expected.shape:
+        detail = f"shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
+        return Finding(name, limit, fault="has the wrong shape", detail=detail)
+    squares, count, worst, worst_at = 0.0, 0, 0.0, ""
+    misplaced: dict[str, tuple[int, str]] = {}
+    for (origin, got), (_, want) in zip(_chunks(actual), _chunks(expected)):
+        want = want.to(got.device)
+        if not limit:
+            _count(misplaced, "differs", got != want, origin, got, want)
+            continue
+        # A right value beyond the output type's range may come out as that infinity.
+        overflowed = torch.isinf(got) & (want.to(got.dtype) == got)
+        got, want = got.double(), want.double()
+        finite = torch.isfinite(got) & torch.isfinite(want)
+        error = (got - want).abs_()
+        if not bool(finite.all()):
+            for fault, where in _non_finite_faults(got, want, overflowed).items():
+                _count(misplaced, fault, where, origin, got, want)
+            error.masked_fill_(~finite, 0)
+        squares += (error / scale).square_().sum().item()
+        count += int(finite.sum())
+        relative = error.div_(want.abs().masked_fill_(~finite, 0).add_(scale)).reshape(-1)
+        index = int(relative.argmax())
+        if relative[index].item() > worst:
+            worst, worst_at = relative[index].item(), _element(index, origin, got, want)
+    overall = min(math.sqrt(squares / count) if count else 0.0, 1e300)
+    worst = min(worst, 1e300)
+    for fault in ("has NaN", "lacks NaN", "has the wrong Inf", "differs"):
+        if fault in misplaced:
+            number, first = misplaced[fault]
+            detail = f"{number:,} of {actual.numel():,} elements, such as {first}"
+            return Finding(name, limit, overall, worst, fault, detail)
+    if overall <= limit and worst <= WORST_FACTOR * limit:
+        return Finding(name, limit, overall, worst)
+    # Rounded, not floored: the commonest error, 100%, must not sit on a boundary.
+    order = round(math.log10(overall if overall > limit else worst))
+    detail = (
+        f"overall error {overall:.2g} (limit {limit:.2g}), "
+        f"worst element {worst:.2g} (limit {WORST_FACTOR * limit:.2g}) {worst_at}"
+    )
+    # Past a hundredfold it is garbage, whose size changes from run to run.
+    fault = f"off by 1e{order}" if order < 2 else "off by 1e2 or more"
+    return Finding(name, limit, overall, worst, fault, detail)
+
+
+def _non_finite_faults(
+    got: torch.Tensor, want: torch.Tensor, overflowed: torch.Tensor
+) -> dict[str, torch.Tensor]:
+    got_nan, want_nan = torch.isnan(got), torch.isnan(want)
+    infinite = (torch.isinf(got) | torch.isinf(want)) & ~got_nan & ~want_nan
+    return {
+        "has NaN": got_nan & ~want_nan,
+        "lacks NaN": want_nan & ~got_nan,
+        "has the wrong Inf": infinite & (got != want) & ~overflowed,
+    }
+
+
+def _count(
+    misplaced: dict[str, tuple[int, str]],
+    fault: str,
+    where: torch.Tensor,
+    origin: tuple[int, ...],
+    got: torch.Tensor,
+    want: torch.Tensor,
+) -> None:
+    number = int(where.sum())
+    if number:
+        index = int(where.reshape(-1).nonzero()[0])
+        before, first = misplaced.get(fault, (0, _element(index, origin, got, want)))
+        misplaced[fault] = (before + number, first)
+
+
+def _element(flat: int, origin: tuple[int, ...], got: torch.Tensor, want: torch.Tensor) -> str:
+    local: tuple[int, ...] = ()
+    for size in reversed(got.shape):
+        flat, position = divmod(flat, size)
+        local = (position, *local)
+    index = [start + position for start, position in zip(origin, local)]
+    return f"at {index}: {got[local].item():.6g}, expected {want[local].item():.6g}"
+
+
+def _chunks(
+    tensor: torch.Tensor, origin: tuple[int, ...] | None = None
+) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
+    """Views small enough to widen to float64, each with the index of its first element."""
+    origin = (0,) * tensor.dim() if origin is None else origin
+    if tensor.numel() <= _CHUNK:
+        if tensor.numel():
+            yield origin, tensor
+        return
+    axis = next(axis for axis, size in enumerate(tensor.shape) if size > 1)
+    length = max(_CHUNK * tensor.shape[axis] // tensor.numel(), 1)
+    for start in range(0, tensor.shape[axis], length):
+        part = tensor.narrow(axis, start, min(length, tensor.shape[axis] - start))
+        yield from _chunks(part, (*origin[:axis], origin[axis] + start, *origin[axis + 1 :]))
