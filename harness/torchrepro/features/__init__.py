@@ -1,0 +1,1 @@
+"""Whole jobs built on the services: bisect, nightly, dashboard, capture, shrink, export."""

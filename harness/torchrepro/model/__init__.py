@@ -1,0 +1,1 @@
+"""Records and decisions. Pure: no torch, no I/O."""

@@ -1,0 +1,126 @@
+"""Known failures. They decide whether a run is red, never what is recorded as seen."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from torchrepro.model import modes, signatures
+from torchrepro.model.codec import DecodeError, decode
+from torchrepro.model.errors import UserError, unknown
+from torchrepro.model.records import Cell, Expected, Outcome, Stack
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What is left out matches all."""
+
+    case: str
+    variant: tuple[str, ...] | None = None
+    modes: tuple[str, ...] | None = None
+    torch: str | None = None
+    cudnn: str | None = None
+    gpu: str | None = None
+    cpu: str | None = None
+    outcome: Outcome | None = None
+    signature: str | None = None
+    report: str | None = None
+    reason: str | None = None
+
+    def applies(self, cell: Cell, stack: Stack) -> bool:
+        return (
+            f"/{cell.case}".endswith(f"/{self.case}")
+            and (self.variant is None or cell.variant in self.variant)
+            and (self.modes is None or cell.mode in self.modes or cell.device in self.modes)
+            and in_range(stack.torch, self.torch)
+            and in_range(stack.cudnn, self.cudnn)
+            and _names(stack.gpu, self.gpu)
+            and _names(stack.processor, self.cpu)
+        )
+
+    def foresees(self, cell: Cell) -> bool:
+        return self.outcome in (None, cell.outcome) and (
+            self.signature is None or signatures.covers(self.signature, cell.signature or "")
+        )
+
+
+def weigh(cell: Cell, stack: Stack, expectations: Iterable[Expectation]) -> Cell:
+    """The cell, marked as a known failure, fixed, or failing in another way than is known."""
+    applying = [each for each in expectations if each.applies(cell, stack)]
+    if not applying or not cell.outcome.ran:
+        return cell
+    if cell.outcome is Outcome.PASS:
+        return dataclasses.replace(cell, expected=Expected.FIXED)
+    if any(each.foresees(cell) for each in applying):
+        return dataclasses.replace(cell, expected=Expected.KNOWN)
+    known = " or ".join(
+        " ".join(filter(None, [each.outcome and each.outcome.value, each.signature]))
+        for each in applying
+    )
+    notes = (*cell.notes, f"it is known to fail in another way: {known}")
+    return dataclasses.replace(cell, expected=Expected.CHANGED, notes=notes)
+
+
+def in_range(version: str | None, wanted: str | None) -> bool:
+    """A nightly or a local build counts as its release, and a bare "2.5" means any 2.5.x."""
+    if wanted is None:
+        return True
+    try:
+        return version is not None and Version(version).base_version in _specifiers(wanted)
+    except InvalidVersion:
+        return False
+
+
+def parse(document: Mapping[str, Any], file: str) -> tuple[Expectation, ...]:
+    for key in document:
+        if key != "known":
+            raise UserError(f"{file}: {unknown('table', key, ['known'])}")
+    entries = document.get("known", [])
+    if not isinstance(entries, list):
+        raise UserError(f"{file}: start each entry with [[known]], in double brackets")
+    found = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            found.append(_checked(decode(Expectation, entry, strict=True)))
+        except DecodeError as error:
+            raise UserError(f"{file}: [[known]] entry {number}: {error}") from None
+    return tuple(found)
+
+
+def _checked(entry: Expectation) -> Expectation:
+    for field in dataclasses.fields(entry):
+        value = getattr(entry, field.name)
+        if field.name != "reason" and (
+            value == () or (isinstance(value, str) and not value.strip())
+        ):
+            raise DecodeError(f"{field.name} is empty; fill it in or leave it out")
+    for name in entry.modes or ():
+        if name not in modes.MODES and name not in modes.DEVICES:
+            raise DecodeError(unknown("mode", name, [*modes.MODES, *modes.DEVICES]))
+    if entry.outcome is not None and not entry.outcome.failed:
+        raise DecodeError(f"outcome {entry.outcome.value!r} is no failure, so it cannot be known")
+    for name, wanted in (("torch", entry.torch), ("cudnn", entry.cudnn)):
+        try:
+            _specifiers(wanted or "")
+        except InvalidSpecifier:
+            raise DecodeError(f"{name}: {wanted!r} is no range, such as '>=2.5,<2.7'") from None
+    return entry
+
+
+def _specifiers(wanted: str) -> SpecifierSet:
+    bare = re.fullmatch(r"\s*(\d+(\.\d+)*)\s*", wanted)
+    return SpecifierSet(f"=={bare[1]}.*" if bare else wanted)
+
+
+def _names(hardware: str | None, wanted: str | None) -> bool:
+    """Whole words, so that "A10" is not an A100."""
+    if wanted is None:
+        return True
+    pattern = rf"(?<![a-z0-9]){re.escape(wanted.strip().lower())}(?![a-z0-9])"
+    return re.search(pattern, (hardware or "").lower()) is not None

@@ -1,0 +1,48 @@
+"""Modes: a device and its backend flags."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torchrepro.model.errors import UserError, unknown
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    device: str
+    onednn: bool = True
+    cudnn: bool = False
+    benchmark: bool = False
+    deterministic: bool = False
+    tf32: bool = True
+    default: bool = True
+
+
+MODES = {
+    mode.name: mode
+    for mode in (
+        Mode("cpu-native", "cpu", onednn=False),
+        Mode("cpu-onednn", "cpu"),
+        Mode("cuda-native", "cuda"),
+        Mode("cuda-cudnn-default", "cuda", cudnn=True),
+        Mode("cuda-cudnn-benchmark", "cuda", cudnn=True, benchmark=True),
+        Mode("cuda-cudnn-deterministic", "cuda", cudnn=True, deterministic=True, default=False),
+        Mode("cuda-cudnn-no-tf32", "cuda", cudnn=True, tf32=False, default=False),
+    )
+}
+DEVICES = ("cpu", "cuda")
+
+
+def select(names: Iterable[str] = ()) -> tuple[Mode, ...]:
+    """The named modes in their usual order. A device stands for its default modes."""
+    wanted = [part.strip() for name in names for part in name.split(",")] or list(DEVICES)
+    for name in wanted:
+        if name not in MODES and name not in DEVICES:
+            raise UserError(unknown("mode", name, [*MODES, *DEVICES]))
+    return tuple(
+        mode
+        for mode in MODES.values()
+        if mode.name in wanted or (mode.default and mode.device in wanted)
+    )

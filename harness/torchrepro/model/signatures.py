@@ -1,0 +1,58 @@
+"""A failure's signature: its kind and key phrase, equal from run to run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from torchrepro.model.records import OutputError
+
+_SEPARATOR = "; "
+_MOST_OUTPUTS = 6
+_LONGEST = 200
+_NOISE = [
+    (re.compile(r"\b(torch\.)?AcceleratorError\b"), "RuntimeError"),  # Renamed in torch 2.8.
+    (re.compile(r"https?://\S+"), "URL"),
+    (re.compile(r"""(?<![\w)\]])["']?(?:\.{0,2}/[\w.+@~-]+){2,}["']?(?::\d+)?"""), "PATH"),
+    (re.compile(r"\b0x[0-9a-fA-F]+\b"), "ADDRESS"),
+    (re.compile(r"(?<![\w.])-?\d+(?:[.,]\d+)*(?:e[+-]?\d+)?(?:x\d+)*(?![a-zA-Z_\d])"), "N"),
+    (re.compile(r"\bN(?:, ?N\b)+"), "N"),
+    (re.compile(r"; "), ", "),
+    (re.compile(r"\s+"), " "),
+]
+
+
+def of_message(message: str) -> str:
+    """The first line, without addresses, paths and sizes."""
+    phrase = message.strip().split("\n")[0][:2000]
+    if status := re.search(r"\bCU(?:DNN|BLAS)_STATUS_[A-Z_]+", phrase):
+        phrase = phrase[: status.end()]  # The advice that follows changes between releases.
+    return _without_noise(phrase)[:_LONGEST].rstrip(" .")
+
+
+def of_outputs(errors: Sequence[OutputError], faults: int) -> str:
+    parts = [f"{each.name} {each.fault}" for each in errors[:_MOST_OUTPUTS]]
+    return _SEPARATOR.join(parts) + (" and more" if faults > _MOST_OUTPUTS else "")
+
+
+def mentions(signature: str, phrase: str) -> bool:
+    """Whether `phrase` stands in the signature as whole words. It may keep its numbers."""
+    return any(
+        re.search(rf"(?<!\w){re.escape(form)}(?!\w)", signature)
+        for form in {phrase.strip().rstrip("."), _without_noise(phrase).rstrip(".")}
+        if form
+    )
+
+
+def covers(expected: str, signature: str) -> bool:
+    """Whether every part of the signature is foreseen: one known bad output hides no other."""
+    phrases = [expected, *expected.split(_SEPARATOR)]
+    return all(
+        any(mentions(part, phrase) for phrase in phrases) for part in signature.split(_SEPARATOR)
+    )
+
+
+def _without_noise(text: str) -> str:
+    for pattern, stand_in in _NOISE:
+        text = pattern.sub(stand_in, text)
+    return text.strip()

@@ -1,0 +1,129 @@
+"""How cells read in a terminal: one failure, and the closing table."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from torchrepro.model import text
+from torchrepro.model.modes import MODES
+from torchrepro.model.records import Cell, Expected, Outcome, Stack
+
+NO_GPU = "no GPU"
+_MARKS = {
+    "*": "the mode allows cuDNN, but the step never reached it",
+    "?": "it ran, but not all of its values were checked",
+}
+
+
+def failure(cell: Cell, stack: Stack, again: str, passes: Sequence[str] = ()) -> str:
+    """What failed, where, on what, what still works, and how to run it again."""
+    rows = [
+        (cell.outcome.value, cell.message),
+        ("at", cell.location),
+        ("reading", _reading(cell)),
+        ("stack", stack.brief(cell.device)),
+        ("backend", ", ".join(cell.backend) + _in_brackets(cell.kernels[:4])),
+        *(("note", note) for note in cell.notes),
+        ("passes", ", ".join(passes)),
+        ("again", again),
+    ]
+    width = max(len(label) for label, _ in rows) + 2
+    return "\n".join(
+        f"  {label:{width}}" + text.printable(value).strip().replace("\n", "\n  " + " " * width)
+        for label, value in rows
+        if value
+    )
+
+
+def matrix(cells: Sequence[Cell]) -> list[str]:
+    """Cases by modes, with a key to the marks in it. What could only be skipped is left out."""
+    shown = [cell for cell in cells if not _out_of_reach(cell)]
+    if not shown:
+        return []
+    modes = [name for name in MODES if any(cell.mode == name for cell in shown)]
+    rows: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for cell in shown:
+        rows[cell.case, cell.variant][cell.mode] = _entry(cell)
+    body = [
+        [f"{case}[{variant}]", *(entries.get(mode, "-") for mode in modes)]
+        for (case, variant), entries in rows.items()
+    ]
+    used = {mark for cell in shown for mark in _marks(cell)}
+    key = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in used]
+    return text.table([["case", *modes], *body]) + key
+
+
+def remarks(cells: Sequence[Cell]) -> list[str]:
+    """What the table cannot show: fixes, readings of new failures, skips and notes."""
+    lines = []
+    new = [cell for cell in cells if cell.is_new_failure]
+    groups = {
+        "fixed, though known to fail": [c for c in cells if c.expected is Expected.FIXED],
+        "this report's bug is present": [cell for cell in new if cell.matches_report],
+        "something else went wrong": [c for c in new if c.source and not c.matches_report],
+    }
+    for title, members in groups.items():
+        lines += [f"{title}: {each}" for each in _by_variant(members)]
+    if without := sum(cell.outcome is Outcome.SKIP and cell.message == NO_GPU for cell in cells):
+        lines.append(f"no GPU: the CUDA modes were skipped ({text.counted(without, 'cell')})")
+    said: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for cell in cells:
+        if cell.outcome is Outcome.SKIP and not _out_of_reach(cell):
+            said["skipped", cell.message or ""][cell.case] = None
+        elif cell.outcome is Outcome.PASS:
+            for note in cell.notes:
+                said["note", note][cell.case] = None
+    lines += [f"{kind}: {', '.join(cases)}: {words}" for (kind, words), cases in said.items()]
+    return [text.printable(line) for line in lines]
+
+
+def tally(cells: Iterable[Cell]) -> str:
+    counts = Counter(
+        "known" if cell.expected is Expected.KNOWN else cell.outcome.value for cell in cells
+    )
+    return ", ".join(f"{number} {name}" for name, number in counts.most_common())
+
+
+def _out_of_reach(cell: Cell) -> bool:
+    reason = cell.message or ""
+    return cell.outcome is Outcome.SKIP and (reason == NO_GPU or reason.startswith("runs only on"))
+
+
+def _entry(cell: Cell) -> str:
+    word = cell.outcome.value
+    if cell.expected is Expected.KNOWN:
+        word = f"known {word}"
+    elif cell.expected is Expected.FIXED:
+        word = "fixed"
+    elif cell.outcome.failed:
+        word = word.upper()
+    timing = cell.timing if cell.outcome in (Outcome.PASS, Outcome.SLOW) else None
+    return word + _marks(cell) + (f" {text.seconds(timing.median_s)}" if timing else "")
+
+
+def _marks(cell: Cell) -> str:
+    mode = MODES.get(cell.mode)
+    missed = mode is not None and mode.cudnn and cell.backend and "cudnn" not in cell.backend
+    return ("*" if missed else "") + (
+        "?" if cell.outcome is Outcome.PASS and not cell.checked else ""
+    )
+
+
+def _reading(cell: Cell) -> str | None:
+    if not cell.outcome.failed or not cell.source:
+        return None
+    if cell.matches_report:
+        return f"this report's bug is present: {cell.source}"
+    return f"something else went wrong: this is not the symptom of {cell.source}"
+
+
+def _by_variant(cells: Sequence[Cell]) -> list[str]:
+    modes = defaultdict(list)
+    for cell in cells:
+        modes[f"{cell.case}[{cell.variant}]"].append(cell.mode)
+    return [f"{name} in {', '.join(each)}" for name, each in modes.items()]
+
+
+def _in_brackets(words: Sequence[str]) -> str:
+    return f" ({', '.join(words)})" if words else ""

@@ -1,0 +1,1 @@
+"""What touches processes, devices and files on behalf of the layers above."""

@@ -1,0 +1,49 @@
+"""File locks. The kernel drops them with their holder, so a killed run leaves none behind."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from torchrepro.model.errors import UserError
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, shared: bool = False) -> Iterator[None]:
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        yield
+
+
+def is_held(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def private_folder(path: Path) -> Path:
+    """Make a folder in a shared place, and refuse one that someone else made."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if path.lstat().st_uid != os.getuid():
+            raise UserError(f"{path}: belongs to another user")
+    except OSError as error:
+        raise UserError(f"{path}: cannot be made: {error.strerror}") from None
+    return path
+
+
+def machine_folder() -> Path:
+    """Where all of a user's runs on this machine meet, whatever their TMPDIR."""
+    if chosen := os.environ.get("TORCHREPRO_LOCKS"):
+        return private_folder(Path(chosen))
+    root = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    return private_folder(Path(root, f"torchrepro-locks-{os.getuid()}"))

@@ -1,0 +1,199 @@
+"""Watching one child from its fork to its end: its phases, its limits and its output."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from torchrepro.services.connection import Connection, Lines
+
+_TICK_S = 0.1
+_START_S = 120
+_TEARDOWN_S = 20
+_KEPT_OUTPUT = 1 << 15
+
+Waiter = Callable[[str | None, bool], None]
+
+
+@dataclass
+class Ending:
+    """All that is known of a child once it is gone."""
+
+    facts: dict[str, Any] = field(default_factory=dict)
+    phase: str = "start"
+    status: int | None = None
+    stopped_for: str | None = None
+    """Why it was killed: "time" or "memory"."""
+    output: str = ""
+    busy_s: float = 0.0
+    """Its time without the waits for a turn."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    """For each phase. Waiting for a turn does not count."""
+    memory_bytes: float
+
+
+def supervise(
+    connection: Connection,
+    task: Mapping[str, Any],
+    limits: Limits,
+    *,
+    fresh: bool = False,
+    env: Mapping[str, str] | None = None,
+    wait_for_turn: Waiter = lambda device, alone: None,
+) -> Ending:
+    with contextlib.ExitStack() as cleanup:
+        channel, far_channel = map(cleanup.enter_context, socket.socketpair())
+        output, far_output = os.pipe()
+        cleanup.callback(os.close, output)
+        try:
+            connection.spawn(far_channel.fileno(), far_output, fresh=fresh, env=dict(env or {}))
+        finally:
+            far_channel.close()
+            os.close(far_output)
+        watch = _Watch(connection, channel, output, limits, wait_for_turn)
+        cleanup.callback(watch.kill)
+        return watch.run(task)
+
+
+class _Watch:
+    def __init__(
+        self,
+        connection: Connection,
+        channel: socket.socket,
+        output: int,
+        limits: Limits,
+        wait_for_turn: Waiter,
+    ) -> None:
+        self._connection = connection
+        self._channel = channel
+        self._output = output
+        self._limits = limits
+        self._wait_for_turn = wait_for_turn
+        self._ending = Ending()
+        self._lines = Lines()
+        self._tail = b""
+        self._pid: int | None = None
+        self._started = self._checked = time.monotonic()
+        self._deadline = self._started + max(_START_S, limits.seconds)
+        self._oom_kills = _oom_kills()
+
+    def run(self, task: Mapping[str, Any]) -> Ending:
+        self._send(task)
+        readers = {self._channel.fileno(): self._read_channel, self._output: self._read_output}
+        poll = select.poll()
+        for descriptor in (*readers, self._connection.socket.fileno()):
+            poll.register(descriptor, select.POLLIN)
+        ending = self._ending
+        while ending.status is None:
+            for descriptor, _ in poll.poll(_TICK_S * 1000):
+                if descriptor not in readers:
+                    self._read_server()
+                elif not readers[descriptor]():
+                    poll.unregister(descriptor)
+            self._enforce_limits()
+        for descriptor, read in readers.items():
+            os.set_blocking(descriptor, False)
+            with contextlib.suppress(BlockingIOError):
+                for _ in range(64):
+                    if not read():
+                        break
+        killed = ending.status == -signal.SIGKILL and not ending.stopped_for
+        if killed and _oom_kills() > self._oom_kills:
+            ending.stopped_for = "memory"
+        ending.output = self._tail.decode(errors="replace")
+        ending.busy_s = time.monotonic() - self._started
+        return ending
+
+    def kill(self) -> None:
+        if self._pid is not None and self._ending.status is None:
+            with contextlib.suppress(psutil.Error):
+                for descendant in psutil.Process(self._pid).children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        descendant.kill()
+            for send in (os.killpg, os.kill):
+                with contextlib.suppress(OSError):
+                    send(self._pid, signal.SIGKILL)
+
+    def _send(self, message: Mapping[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # A dead child is reported by the server.
+            self._channel.sendall(json.dumps(message).encode() + b"\n")
+
+    def _read_server(self) -> None:
+        for message in self._connection.read():
+            self._pid = message.get("pid", self._pid)
+            self._ending.status = message.get("exit")
+
+    def _read_output(self) -> bool:
+        data = os.read(self._output, 1 << 20)
+        self._tail = (self._tail + data)[-_KEPT_OUTPUT:]
+        return bool(data)
+
+    def _read_channel(self) -> bool:
+        try:
+            data = self._channel.recv(1 << 16)
+        except ConnectionError:
+            return False
+        for message in self._lines.feed(data):
+            if "phase" in message and self._ending.status is None:
+                self._enter(message["phase"], message["device"], message["alone"])
+            self._ending.facts.update(message.get("facts", {}))
+        if self._ending.facts.get("done"):
+            self._deadline = min(self._deadline, time.monotonic() + _TEARDOWN_S)
+        return bool(data)
+
+    def _enter(self, phase: str, device: str | None, alone: bool) -> None:
+        self._ending.phase = phase
+        asked = time.monotonic()
+        self._wait_for_turn(device, alone)
+        self._started += time.monotonic() - asked
+        seconds = self._limits.seconds
+        if phase == "queue":
+            seconds = float("inf")  # The cell ahead of it has a limit of its own.
+        elif phase == "timing":
+            seconds += 6 * self._ending.facts.get("first_s", 0)
+        elif phase not in ("step", "set-up"):
+            seconds = max(seconds, _START_S)  # A short limit is meant for the case's own code.
+        self._deadline = time.monotonic() + seconds
+        self._send({})
+
+    def _enforce_limits(self) -> None:
+        now = time.monotonic()
+        if self._pid is None or self._ending.status is not None or now - self._checked < _TICK_S:
+            return
+        self._checked = now
+        if self._ending.stopped_for:
+            self.kill()
+        elif now > self._deadline:
+            self._ending.stopped_for = "time"
+            with contextlib.suppress(OSError):
+                os.kill(self._pid, signal.SIGUSR1)  # It prints its stack, and dies a tick later.
+        elif _resident_bytes(self._pid) > self._limits.memory_bytes:
+            self._ending.stopped_for = "memory"
+            self.kill()
+
+
+def _resident_bytes(pid: int) -> int:
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:
+        return 0
+
+
+def _oom_kills() -> int:
+    with contextlib.suppress(OSError), open("/proc/vmstat") as file:
+        return int(file.read().partition("\noom_kill ")[2].partition("\n")[0] or 0)
+    return 0
