@@ -1,0 +1,3 @@
+from torchrepro.cli import main
+
+raise SystemExit(main())

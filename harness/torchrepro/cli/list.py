@@ -1,0 +1,82 @@
+"""`torchrepro list`: the cases."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import textwrap
+
+from torchrepro.cli import options
+from torchrepro.model import text
+from torchrepro.model.cases import CaseInfo
+from torchrepro.model.codec import encode
+from torchrepro.model.errors import Exit, UserError, unknown
+from torchrepro.services import catalog
+from torchrepro.services.runner import CaseFileError, Runner
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help=f"{options.CASE_HELP} (default: all bundled)")
+    options.add_stack(parser)
+    add("--family", action="append", default=[], help="only this family of operators; repeats")
+    add("--device", choices=["cpu", "cuda"], help="only cases that run on this device")
+    add("--kind", choices=["bug", "limit", "model"], help="only cases of this kind")
+    add("--seen", action="store_true", help="only cases that have been seen to fail")
+    add("--on-request", action="store_true", help="only cases with cells that run on request")
+    add("-k", metavar="TEXT", help="only cases with this in their name, trigger, symptom or link")
+    add("--json", action="store_true", help="print everything known of each, as JSON")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    with Runner(options.interpreter(arguments)) as runner:
+        found, status = gather(runner, arguments.cases)
+    families = {case.family for case in found if case.family}
+    for family in arguments.family:
+        if family not in families:
+            raise UserError(unknown("family", family, families))
+    cases = [case for case in found if _wanted(case, arguments)]
+    if arguments.json:
+        print(json.dumps([{**encode(case), "file": case.file} for case in cases], indent=2))
+    else:
+        rows = [["case", "family", "variants", "marks", "trigger"], *map(_row, cases)]
+        print("\n".join(text.table(rows)), text.counted(len(cases), "case"), sep="\n")
+    return status
+
+
+def gather(runner: Runner, words: list[str]) -> tuple[list[CaseInfo], Exit]:
+    """The cases that load. Each file that does not is named on stderr."""
+    cases: list[CaseInfo] = []
+    status = Exit.OK
+    for target in catalog.resolve(words):
+        name = (target.selector or "").partition("[")[0]
+        for path in target.files():
+            try:
+                cases += [case for case in runner.cases(path) if name in ("", case.name)]
+            except CaseFileError as error:
+                print(f"torchrepro: {text.printable(str(error))}", file=sys.stderr)
+                status = Exit.USAGE
+    return cases, status
+
+
+def _on_request(case: CaseInfo) -> list[str]:
+    return sorted({why for v in case.variants for d in v.devices for why in v.on_request(d)})
+
+
+def _wanted(case: CaseInfo, arguments: argparse.Namespace) -> bool:
+    words = " ".join([case.name, case.trigger, *case.symptom, case.source or ""]).lower()
+    return (
+        (not arguments.family or case.family in arguments.family)
+        and arguments.device in (None, *(d for each in case.variants for d in each.devices))
+        and arguments.kind in (None, case.kind)
+        and (case.seen or not arguments.seen)
+        and (bool(_on_request(case)) or not arguments.on_request)
+        and (arguments.k or "").lower() in words
+    )
+
+
+def _row(case: CaseInfo) -> list[str]:
+    marks = [case.kind] * (case.kind != "bug") + ["seen"] * case.seen + _on_request(case)
+    trigger = textwrap.shorten(case.trigger, 80, placeholder="...")
+    return [case.name, case.family or "-", str(len(case.variants)), ",".join(marks) or "-", trigger]

@@ -1,0 +1,142 @@
+"""Case files and their cells as pytest nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from torchrepro.model import expectations, summary, text
+from torchrepro.model.errors import UserError
+from torchrepro.model.records import Cell, Expected, Outcome
+from torchrepro.plugin import PAYLOAD
+from torchrepro.plugin.recording import Finished
+from torchrepro.plugin.suite import Suite
+from torchrepro.services import machine
+from torchrepro.services.runner import CaseFileError, Job
+
+
+class CaseFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        suite = Suite.of(self.config)
+        if suite.problem is None:
+            try:
+                yield from list(self._cells(suite))
+                return
+            except CaseFileError as error:
+                message = str(error)
+            except UserError as error:
+                suite.problem, message = error, str(error)
+        else:
+            message = str(suite.problem)
+        # Named as asked, or pytest would add "not found" to the real cause.
+        asked = [each.partition("::") for each in self.config.args]
+        names = [name for path, _, name in asked if name and Path(path).name == self.path.name]
+        for name in names or ["load"]:
+            yield BrokenItem.from_parent(self, name=name, message=message)
+
+    def _cells(self, suite: Suite) -> Iterator[pytest.Item]:
+        suite.expectations(self.path.parent)
+        found = suite.runner.cases(self.path)
+        if not found:
+            raise CaseFileError(f"{self.path.name} holds no function decorated with @case()")
+        for case in found:
+            for variant in case.variants:
+                for mode in suite.modes:
+                    name = f"{case.name}[{variant.name}-{mode.name}]"
+                    yield CellItem.from_parent(self, name=name, job=Job(case, variant, mode))
+
+
+class CellFailed(Exception):
+    pass
+
+
+class CaseItem(pytest.Item):
+    """The work is done in `setup`, where pytest counts an inconclusive cell as an error."""
+
+    def __init__(self, *, name: str, parent: CaseFile, case: str, **rest: Any) -> None:
+        # Without its own node id, a name with brackets never matches under --lf.
+        super().__init__(name=name, parent=parent, nodeid=f"{parent.nodeid}::{name}", **rest)
+        self.case = case
+        self.order = 0
+        self.on_request: tuple[str, ...] = ()
+        self.suite = Suite.of(self.config)
+        self.suite.items.append(self)
+        self._cell: Cell | None = None
+        if getattr(self.config.option, "benchmark_only", False):
+            self.fixturenames = ["benchmark"]  # What that option looks for.
+
+    def observe(self) -> Cell:
+        raise NotImplementedError
+
+    def setup(self) -> None:
+        cell = dataclasses.replace(self.observe(), case=self.case)
+        known = self.suite.expectations(self.path.parent)
+        self._cell = cell = expectations.weigh(cell, self.suite.runner.stack, known)
+        if cell.outcome is Outcome.INCONCLUSIVE:
+            raise CellFailed
+        if cell.outcome is Outcome.SKIP:
+            raise pytest.skip.Exception(text.printable(cell.message or ""), _use_item_location=True)
+
+    def runtest(self) -> None:
+        assert self._cell is not None
+        if self._cell.expected is Expected.KNOWN:
+            pytest.xfail(
+                text.printable(f"known {self._cell.outcome.value}: {self._cell.signature}")
+            )
+        if self._cell.outcome.failed:
+            raise CellFailed
+
+    def complete_report(self, report: pytest.TestReport) -> None:
+        """Put the cell on the one report that ends it, for the recorder."""
+        cell = self._cell
+        if cell is None or (report.when == "setup" and report.passed):
+            return
+        self._cell = None
+        finished = Finished(cell, self.suite.runner.stack, self.suite.again(self), self.order)
+        setattr(report, PAYLOAD, finished.dumps())
+        if report.failed:
+            report.longrepr = summary.failure(cell, finished.stack, finished.again)
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        return "" if excinfo.errisinstance(CellFailed) else super().repr_failure(excinfo, style)
+
+
+class CellItem(CaseItem):
+    def __init__(self, *, job: Job, **rest: Any) -> None:
+        super().__init__(case=job.case.name, **rest)
+        self.job = job
+        self.on_request = job.variant.on_request(job.mode.device)
+        cudnn = "cudnn" if job.mode.cudnn else None
+        for name in filter(None, (job.mode.device, cudnn, job.case.family, *self.on_request)):
+            self.suite.mark(self, name)
+
+    def observe(self) -> Cell:
+        cell = self.suite.runner.run(self.job)
+        if output := self.suite.runner.output.strip():
+            self.add_report_section(
+                "call" if cell.outcome.ran else "setup", "output", text.printable(output)
+            )
+        return cell
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, self.job.case.line - 1, self.name
+
+
+class BrokenItem(CaseItem):
+    """Stands for a file that does not load, so that the other files still run."""
+
+    def __init__(self, *, message: str, parent: CaseFile, **rest: Any) -> None:
+        super().__init__(case=parent.path.stem.removeprefix("case_"), parent=parent, **rest)
+        self._message = message
+
+    def observe(self) -> Cell:
+        message = machine.redactor([self.path.parent]).text(self._message)
+        mode = self.suite.modes[0].name
+        return Cell(self.case, "load", mode, Outcome.INCONCLUSIVE, message=message)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.path.name}::{self.name}"

@@ -1,0 +1,171 @@
+"""One pytest process's share of a run: its options, its runner, and which cells it keeps."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections import Counter
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from torchrepro.model import cases, modes
+from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.expectations import Expectation
+from torchrepro.plugin import PAYLOAD
+from torchrepro.plugin.recording import Plan, Recorder, results_folder
+from torchrepro.services import catalog, store
+from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.runner import Runner, Settings
+
+if TYPE_CHECKING:
+    from torchrepro.plugin.collection import CaseItem
+
+_NAME = "torchrepro-suite"
+_REPEATED_OPTIONS = ("python", "env", "seed", "data", "timeout")
+_MARKERS = {
+    "heavy": "over 8 GiB or 10 s; runs only on request",
+    "faults_gpu": "can fault the GPU; runs only on request",
+    "cpu": "a cell in a CPU mode",
+    "cuda": "a cell in a CUDA mode",
+    "cudnn": "a cell in a mode that allows cuDNN",
+}
+
+
+class Suite:
+    @classmethod
+    def of(cls, config: pytest.Config) -> Suite:
+        suite = config.pluginmanager.get_plugin(_NAME)
+        if not isinstance(suite, cls):
+            config.pluginmanager.register(suite := cls(config), _NAME)
+        return suite
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.items: list[CaseItem] = []
+        self.problem: UserError | None = None
+        """What stops the whole run. It is said once, by the recorder."""
+        self._markers: set[str] = set()
+        self._known: dict[Path, tuple[Expectation, ...]] = {}
+        try:
+            self._prepare()
+        except UserError as error:
+            self.problem = error
+
+    def _prepare(self) -> None:
+        config, option = self.config, self.config.option
+        named = [m for m in modes.MODES for each in config.args if each.endswith(f"-{m}]")]
+        self.modes = modes.select([*(option.repro_mode or modes.DEVICES), *named])
+        settings = self._settings()
+        self._everywhere = catalog.expectations_in(config.invocation_params.dir)
+        for path in option.repro_expectations:
+            self._everywhere += catalog.read_expectations(Path(path))
+        if not option.collectonly:
+            store.ensure_writable(results_folder(config))
+        session = (
+            option.repro_cli_session
+            or os.environ.get("TORCHREPRO_SESSION")
+            or getattr(config, "workerinput", {}).get("testrunuid")
+        )
+        self.runner = Runner(self._interpreter(), settings, session)
+        config.add_cleanup(self.runner.close)
+        machine = self.runner.machine
+        if option.repro_require_cuda and not machine.gpus:
+            raise StackError(f"CUDA is required, but there is none: {machine.cuda_problem}")
+        if machine.unusable_gpu and any(mode.device == "cuda" for mode in self.modes):
+            raise StackError(f"{machine.unusable_gpu}. The CPU modes can be run alone: mode 'cpu'")
+
+    def _interpreter(self) -> Interpreter:
+        return Interpreter.named(self.config.option.repro_python)
+
+    def _settings(self) -> Settings:
+        option = self.config.option
+        data = option.repro_data or os.environ.get("TORCHREPRO_DATA")
+        if data and not os.path.isdir(data):
+            raise UserError(f"{data}: no such data folder")
+        for name in ("timeout", "max_memory"):
+            value = getattr(option, f"repro_{name}")
+            if value is not None and not value > 0:
+                raise UserError(f"the {name.replace('_', ' ')} must be above 0, not {value:g}")
+        if not 0 <= option.repro_seed < 2**31:
+            raise UserError(f"the seed must be from 0 to {2**31 - 1}, not {option.repro_seed}")
+        untimed = [getattr(option, f"benchmark_{name}", False) for name in ("disable", "skip")]
+        return Settings(
+            timed=not option.repro_no_timing and not any(untimed),
+            fresh=option.repro_fresh,
+            timeout=option.repro_timeout,
+            seed=option.repro_seed,
+            data=data and os.path.abspath(data),
+            max_memory_gib=option.repro_max_memory,
+        )
+
+    def expectations(self, folder: Path) -> tuple[Expectation, ...]:
+        if folder not in self._known:
+            self._known[folder] = catalog.expectations_in(folder) + self._everywhere
+        return self._known[folder]
+
+    def mark(self, item: pytest.Item, name: str) -> None:
+        if name not in self._markers:
+            self._markers.add(name)
+            meaning = _MARKERS.get(name, "a family of operators")
+            self.config.addinivalue_line("markers", f"{name}: {meaning}")
+        item.add_marker(name)
+
+    def again(self, item: CaseItem) -> str:
+        """The command that runs this one cell."""
+        option, here = self.config.option, self.config.invocation_params.dir
+        path = os.path.relpath(item.path, here) if item.path.is_relative_to(here) else item.path
+        target = f"{path}::{item.name}"
+        if option.repro_cli_session:
+            bundled = item.path.is_relative_to(catalog.shipped("cases"))
+            words, prefix = ["torchrepro", "run", item.name if bundled else target], "--"
+        else:
+            words, prefix = ["pytest", target], "--repro-"
+            words += [f"--repro-script={path}"] if option.repro_script else []
+        for name in _REPEATED_OPTIONS:
+            if value := getattr(option, f"repro_{name}"):
+                words.append(f"{prefix}{name}={value}")
+        return shlex.join(words + [f"{prefix}fresh"] * option.repro_fresh)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        labels = cases.labels(list({(str(each.path), each.case): None for each in self.items}))
+        for order, item in enumerate(self.items):
+            item.case, item.order = labels[str(item.path), item.case], order
+        yield
+        mine = set(self.items).intersection(items)
+        reasons = {item: why for item in mine if (why := self._not_requested(item, session))}
+        if reasons:
+            self.config.hook.pytest_deselected(items=list(reasons))
+        items[:] = [] if self.problem else [each for each in items if each not in reasons]
+        self._announce(len(mine) - len(reasons), Counter(reasons.values()))
+
+    def _not_requested(self, item: CaseItem, session: pytest.Session) -> str | None:
+        option = self.config.option
+        if option.repro_all or session.isinitpath(item.path):
+            return None
+        asked = re.findall(r"\w+", option.markexpr or "")
+        return next((each for each in reversed(item.on_request) if each not in asked), None)
+
+    def _announce(self, cells: int, left_out: Counter[str]) -> None:
+        plan = Plan(cells, left_out)
+        if self.problem:
+            plan = Plan(0, {}, str(self.problem), int(self.problem.status))
+        if hasattr(self.config, "workeroutput"):
+            self.config.workeroutput[PAYLOAD] = plan.dumps()
+        else:
+            Recorder.of(self.config).expect(plan)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if complete := getattr(item, "complete_report", None):
+            complete(report)
+        return report
