@@ -31,6 +31,8 @@ class VariantInfo:
     memory: float = 1.0
     timeout: float | None = None
     heavy: bool = False
+    heavy_on: str | None = None
+    """The one device on which it is heavy, if it is not so on both."""
     faults_gpu: bool = False
     min_torch: str | None = None
     needs: tuple[str, ...] = ()
@@ -43,7 +45,8 @@ class VariantInfo:
         """The markers for which this variant's cells on `device` run only when asked for."""
         if device not in self.devices:
             return ()
-        heavy = ("heavy",) if self.heavy or self.memory > HEAVY_GIB else ()
+        is_heavy = self.heavy or self.heavy_on == device or self.memory > HEAVY_GIB
+        heavy = ("heavy",) if is_heavy else ()
         return heavy + (("faults_gpu",) if self.faults_gpu and device == "cuda" else ())
 
 

@@ -67,7 +67,7 @@ class Options:
     devices: Sequence[str] = ("cpu", "cuda")
     memory: float = 1.0
     timeout: float | None = None
-    heavy: bool = False
+    heavy: bool | str = False
     faults_gpu: bool = False
     min_torch: str | None = None
     needs: Sequence[str] = ()
@@ -89,6 +89,7 @@ class Options:
         _one_of(
             "precision", self.precision, (None, "float64", "float32", "tf32", "float16", "bfloat16")
         )
+        _one_of("heavy", self.heavy, (False, True, "cpu", "cuda"))
         _positive("threads", self.threads)
         _positive("memory", self.memory)
         if self.timeout is not None:
