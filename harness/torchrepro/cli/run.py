@@ -13,7 +13,7 @@ from torchrepro.services import catalog, store
 from torchrepro.services.catalog import Target
 from torchrepro.services.runner import CaseFileError, Runner
 
-_VALUES = ("python", "results", "timeout", "max_memory", "seed", "data")
+_VALUES = ("python", "env", "results", "timeout", "max_memory", "seed", "data")
 _SWITCHES = ("all", "no_timing", "fresh", "require_cuda")
 _PYTEST_VALUES = ("junitxml", "benchmark_json")
 
@@ -23,12 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("cases", nargs="*", metavar="CASE", help=f"{options.CASE_HELP} (default: all bundled)")
     options.add_modes(parser)
     options.add_stack(parser)
-    add(
-        "--results",
-        default="results",
-        metavar="DIR",
-        help="where the run is recorded (default: results)",
-    )
+    options.add_results(parser)
     add(
         "--expectations",
         action="append",
@@ -66,7 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     modes.select(arguments.mode)
     targets = catalog.resolve(arguments.cases)
-    store.ensure_writable(Path(arguments.results))
+    store.ensure_writable(arguments.results)
     with Runner(options.interpreter(arguments)) as runner:
         runner.stack  # noqa: B018 - a missing torch is said before pytest starts
         for target in targets:

@@ -10,14 +10,19 @@ from torchrepro.model.records import Cell
 
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|API_?KEY|_KEY$|_AUTH$", re.IGNORECASE)
 _ANYONE = {"root", "user", "admin", "test", "runner", "localhost", "torch", "cuda", "gpu", "cpu"}
+_USER_IN_URL = re.compile(r"(?<=://)[^/\s@]+@")
 _PATTERNS = [
-    (re.compile(r"(?<=://)[^/\s@]+@"), ""),
+    (_USER_IN_URL, ""),
     (re.compile(r"(?i)\b((?:\w*_)?(?:token|secret|password|api_?key)=)[^\s&'\"]+"), r"\1<secret>"),
     (re.compile(r"\bBearer [\w.~+/=-]{8,}"), "Bearer <secret>"),
     (re.compile(r"\bfile://(?=/)"), ""),
     (re.compile(r"""(["'])/[^"'\n]*/([^"'/\n]*)\1"""), r"\1\2\1"),
     (re.compile(r"""(?<![\w/.)\]>])(?!(?<=:)//)/+(?:[^\s/"':,;()]+/+)+"""), ""),
 ]
+
+
+def without_credentials(text: str) -> str:
+    return _USER_IN_URL.sub("", text)
 
 
 class Redactor:
@@ -57,7 +62,7 @@ class Redactor:
             cell,
             message=cell.message and self.text(cell.message),
             location=cell.location and self.text(cell.location),
-            source=cell.source and _PATTERNS[0][0].sub("", cell.source),
+            source=cell.source and without_credentials(cell.source),
             warnings=tuple(map(self.text, cell.warnings)),
             notes=tuple(map(self.text, cell.notes)),
         )

@@ -65,8 +65,17 @@ def pytest_collect_file(
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Listener(config))
+    if hasattr(config, "workerinput"):
+        return
+    config.pluginmanager.register(_Listener(config))
+    if config.getoption("repro_env"):
+        from torchrepro.model.errors import UserError
+        from torchrepro.plugin.suite import interpreter
+
+        try:
+            interpreter(config)  # Built here, where its progress shows, and not in each worker.
+        except UserError as error:
+            raise pytest.UsageError(str(error)) from None
 
 
 class _Listener:

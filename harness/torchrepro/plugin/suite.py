@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Generator
 from pathlib import Path
@@ -17,7 +18,7 @@ from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.expectations import Expectation
 from torchrepro.plugin import PAYLOAD
 from torchrepro.plugin.recording import Plan, Recorder, results_folder
-from torchrepro.services import catalog, store
+from torchrepro.services import catalog, environments, store
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.services.runner import Runner, Settings
 
@@ -33,6 +34,17 @@ _MARKERS = {
     "cuda": "a cell in a CUDA mode",
     "cudnn": "a cell in a mode that allows cuDNN",
 }
+
+
+def interpreter(config: pytest.Config) -> Interpreter:
+    """The one that the options name, built first if need be."""
+    option = config.option
+    if not option.repro_env:
+        return Interpreter.named(option.repro_python)
+    if option.repro_python:
+        raise UserError("give --repro-python or --repro-env, not both")
+    environment = environments.find(option.repro_env)
+    return environments.prepare(environment, lambda line: print(line, file=sys.stderr))
 
 
 class Suite:
@@ -70,16 +82,13 @@ class Suite:
             or os.environ.get("TORCHREPRO_SESSION")
             or getattr(config, "workerinput", {}).get("testrunuid")
         )
-        self.runner = Runner(self._interpreter(), settings, session)
+        self.runner = Runner(interpreter(config), settings, session)
         config.add_cleanup(self.runner.close)
         machine = self.runner.machine
         if option.repro_require_cuda and not machine.gpus:
             raise StackError(f"CUDA is required, but there is none: {machine.cuda_problem}")
         if machine.unusable_gpu and any(mode.device == "cuda" for mode in self.modes):
             raise StackError(f"{machine.unusable_gpu}. The CPU modes can be run alone: mode 'cpu'")
-
-    def _interpreter(self) -> Interpreter:
-        return Interpreter.named(self.config.option.repro_python)
 
     def _settings(self) -> Settings:
         option = self.config.option

@@ -13,7 +13,7 @@ import torchrepro
 from torchrepro.model import expectations
 from torchrepro.model.errors import UserError, unknown
 from torchrepro.model.expectations import Expectation
-from torchrepro.services.files import read_toml
+from torchrepro.services import files
 
 EXPECTATIONS = "expectations.toml"
 _IMPORTS_CASE = re.compile(rb"^[ \t]*(from|import)[ \t]+torchrepro\b", re.MULTILINE)
@@ -103,7 +103,18 @@ def source_hash(path: Path) -> str:
 
 
 def read_expectations(path: Path) -> tuple[Expectation, ...]:
-    return expectations.parse(read_toml(path), str(path))
+    return expectations.parse(files.read_toml(path), str(path))
+
+
+def add_expectations(path: Path, entries: str) -> None:
+    """Append TOML text, keeping the user's own entries and comments."""
+    before = files.read_text(path, files.MOST_TOML_BYTES) if path.exists() else ""
+    content = "\n\n".join(filter(None, [before.rstrip(), entries]))
+    expectations.parse(files.parse_toml(content, path), str(path))
+    try:
+        files.replace_text(path, content)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written: {error.strerror}") from None
 
 
 def expectations_in(folder: Path) -> tuple[Expectation, ...]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import codecs
+import secrets
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -36,9 +38,27 @@ def read_text(path: Path, most_bytes: int, *, errors: str = "strict") -> str:
     return decoded.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def replace_text(path: Path, content: str) -> None:
+    """All or nothing: a full disk or a kill leaves the old file."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        return tomllib.loads(read_text(path, MOST_TOML_BYTES))
+        partial.write_text(content, encoding="utf-8")
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(read_text(path, MOST_TOML_BYTES), path)
+
+
+def parse_toml(content: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(content)
     except ValueError as error:
         raise UserError(f"{path}: not valid TOML: {error}") from None
     except RecursionError:

@@ -34,6 +34,7 @@ class Machine:
     gpu_present: bool = False
     """Whether the system shows a GPU, whatever torch makes of it."""
     can_fork: bool = True
+    cudnn_files: tuple[str, ...] = ()
 
     def devices(self, kind: str) -> tuple[Device, ...]:
         """A run has one stack, so it uses the GPUs of the first one's model."""

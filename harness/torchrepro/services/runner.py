@@ -95,8 +95,10 @@ class Runner:
 
     @functools.cached_property
     def machine(self) -> Machine:
-        """Raises `StackError` if torch does not import."""
-        return decode(Machine, self._once("machine", self._probe))
+        """Raises `StackError` if torch does not import, or is not the one asked for."""
+        found = decode(Machine, self._once("machine", self._probe))
+        self.interpreter.verify(found.stack, found.cudnn_files)
+        return found
 
     def cases(self, path: Path) -> tuple[CaseInfo, ...]:
         """The cases in a file; a plain script is one. Raises `CaseFileError` if it is broken."""
@@ -226,10 +228,11 @@ class Runner:
 
     def _probe(self) -> dict[str, Any]:
         present = machine.gpu_present(self.interpreter.environment().get("CUDA_VISIBLE_DEVICES"))
-        facts, can_fork = self._ask({"do": "probe"}), sys.platform != "darwin"
+        task = {"do": "probe", "smoke": self.interpreter.is_built}
+        facts, can_fork = self._ask(task), sys.platform != "darwin"
         if "stack" not in facts or (present and not facts["gpus"]):
             # Something that torch imports may have started CUDA, which no fork survives.
-            facts = self._ask({"do": "probe"}, fresh=True)
+            facts = self._ask(task, fresh=True)
             can_fork = can_fork and "stack" in facts and not facts["gpus"]
         if "stack" not in facts:
             raise StackError(f"{self.interpreter.python}: probing torch failed: {facts['message']}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import secrets
 import tempfile
 from datetime import datetime, timezone
@@ -11,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from torchrepro import __version__
+from torchrepro.model import text
 from torchrepro.model.codec import decode, encode
-from torchrepro.model.errors import UserError
+from torchrepro.model.errors import UserError, unknown
 from torchrepro.model.records import FORMAT, Cell, Header, Run, Stack
 from torchrepro.services.files import read_text
 
@@ -118,6 +120,34 @@ def read_run(path: Path) -> Run:
     if header is None:
         raise UserError(f"{path}: the file is empty")
     return Run(header, tuple(cells), finished)
+
+
+def find_run(name: str, folder: Path) -> Run:
+    """By file, by the start of its id, as `latest`, or as `latest~N` for N runs before that."""
+    if Path(name).is_file() or name.endswith(".jsonl") or os.sep in name:
+        return read_run(Path(name))
+    if back := re.fullmatch(r"latest(?:~(\d{1,9}))?", name):
+        # Not in subfolders: published runs are someone else's.
+        paths = sorted(folder.glob("*.jsonl"), key=_started, reverse=True)
+        if int(back[1] or 0) >= len(paths):
+            raise UserError(f"{name}: {folder} holds {text.counted(len(paths), 'run')}")
+        return read_run(paths[int(back[1] or 0)])
+    everything = {path.stem: path for path in sorted(folder.rglob("*.jsonl"))}
+    found = [name] if name in everything else [each for each in everything if each.startswith(name)]
+    if not found:
+        raise UserError(f"{folder}: {unknown('run', name, everything)}")
+    if len(found) > 1:
+        raise UserError(f"{name} starts the ids of {len(found)} runs: {', '.join(found[:5])}")
+    return read_run(everything[found[0]])
+
+
+def _started(path: Path) -> str:
+    """A damaged file counts by its age, so that `latest` never passes over it in silence."""
+    try:
+        with path.open("rb") as file:
+            return str(json.loads(file.readline(1 << 20))["started"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return datetime.fromtimestamp(path.lstat().st_mtime, timezone.utc).isoformat()
 
 
 def _header(record: Any, kind: object) -> Header:

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 
-from torchrepro.worker import cell, failures, loading, probe, script
+from torchrepro.worker import cell, failures, loading, probe, script, smoke
 from torchrepro.worker.channel import Channel
 
 
@@ -29,7 +29,7 @@ def work(descriptor: int) -> None:
     channel = Channel(descriptor)
     task = channel.receive()
     if task["do"] == "probe":
-        channel.tell(**probe.probe())
+        _probe(channel, task["smoke"])
     elif task["do"] == "list":
         _list(channel, task["path"])
     elif task["do"] == "import":
@@ -45,6 +45,18 @@ def work(descriptor: int) -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
+
+
+def _probe(channel: Channel, smoke_test: bool) -> None:
+    try:
+        facts = probe.probe()
+        if smoke_test:
+            for device in ("cpu", "cuda") if facts["gpus"] else ("cpu",):
+                smoke.convolve(device)
+    except Exception as error:
+        channel.tell(**failures.describe(error, ""))
+    else:
+        channel.tell(**facts, cudnn_files=smoke.cudnn_files())
 
 
 def _list(channel: Channel, path: str) -> None:

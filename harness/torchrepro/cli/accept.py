@@ -1,0 +1,41 @@
+"""`torchrepro accept`: a run's failures as the user's own expectations."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from torchrepro.cli import options
+from torchrepro.model import acceptance, text
+from torchrepro.model.errors import Exit
+from torchrepro.model.records import Outcome
+from torchrepro.services import catalog, store
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help=options.RUN_HELP)
+    options.add_results(parser)
+    parser.add_argument(
+        "--expectations",
+        "--out",
+        type=Path,
+        default=Path(catalog.EXPECTATIONS),
+        metavar="FILE",
+        help=f"the file to add to (default: {catalog.EXPECTATIONS}, which runs from here read)",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    run, path = store.find_run(arguments.run, arguments.results), arguments.expectations
+    entries = acceptance.accepted(run, catalog.read_expectations(path) if path.exists() else ())
+    for entry in entries:
+        cells = f"{entry.case}[{','.join(entry.variant or ())}] in {', '.join(entry.modes or ())}"
+        print(text.printable(f"{cells}: {entry.signature}"))
+    if entries:
+        catalog.add_expectations(path, acceptance.as_toml(entries))
+        print(text.printable(f"{text.counted(len(entries), 'expectation')} added to {path}"))
+    else:
+        print("No new failure to accept.")
+    if unsure := sum(cell.outcome is Outcome.INCONCLUSIVE for cell in run.cells):
+        print(f"{text.counted(unsure, 'inconclusive cell')} cannot be accepted: mend the case.")
+    return Exit.OK

@@ -1,0 +1,50 @@
+"""conda-forge's builds of torch, through micromamba."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from packaging.version import Version
+
+from torchrepro.model.environments import Environment, Source
+from torchrepro.model.errors import StackError
+from torchrepro.services.environments.tools import Progress, call
+
+_CHANNEL = ["--override-channels", "-c", "conda-forge"]
+_OLDEST = Version("1.10")  # Older builds predate what the worker uses of torch.
+
+
+def available(environment: Environment, say: Progress) -> list[str]:
+    command = [_micromamba(), "search", *_CHANNEL, "--json", _spec(environment, "*")]
+    try:
+        packages = json.loads(call(command, "looking up torch", say))["result"]["pkgs"]
+    except (ValueError, KeyError):
+        raise StackError("micromamba's search gave no list; version 2 or newer is needed") from None
+    return list({each["version"] for each in packages if Version(each["version"]) >= _OLDEST})
+
+
+def install_torch(environment: Environment, version: str, folder: Path, say: Progress) -> None:
+    # The solver would give these releases a numpy and an MKL that they cannot load.
+    pins = ["numpy<2", "mkl<2024.1"] if Version(version) < Version("2.2") else ["numpy"]
+    python = f"python={environment.python}" if environment.python else "python>=3.9"
+    wanted = [_spec(environment, version), python, *pins, *environment.packages]
+    command = [_micromamba(), "create", "-y", "-q", "-p", str(folder), *_CHANNEL, *wanted]
+    call(command, f"installing torch {version}", say)
+
+
+def _spec(environment: Environment, version: str) -> str:
+    return f"pytorch={version}={'cuda' if environment.source is Source.CONDA_CUDA else 'cpu'}*"
+
+
+def _micromamba() -> str:
+    found = shutil.which("micromamba") or shutil.which(os.environ.get("MAMBA_EXE", ""))
+    if found is None:
+        raise StackError(
+            "conda-forge environments need micromamba on PATH. Install it with "
+            "`conda install -c conda-forge micromamba` or `brew install micromamba`, or as "
+            'its own manual says under "Micromamba Installation"'
+        )
+    return found

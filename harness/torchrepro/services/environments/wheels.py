@@ -1,0 +1,123 @@
+"""Wheels, through uv."""
+
+from __future__ import annotations
+
+import configparser
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from packaging.version import Version
+
+from torchrepro.model import versions
+from torchrepro.model.environments import Environment
+from torchrepro.model.errors import StackError, UserError
+from torchrepro.services.environments.tools import Progress, call
+
+# uv ignores pip's settings, but a site that mirrors its index has usually set only those.
+_FROM_PIP = {
+    "index-url": ("UV_INDEX_URL", "UV_DEFAULT_INDEX"),
+    "extra-index-url": ("UV_EXTRA_INDEX_URL", "UV_INDEX"),
+    "cert": ("SSL_CERT_FILE",),
+}
+_MOST_VERSIONS = 400
+
+
+def newest(environment: Environment, package: str, wanted: str, say: Progress) -> str:
+    clause = ""
+    if wanted != versions.LATEST:
+        clause = f"=={wanted}.*" if versions.is_series(wanted) else f"=={wanted}"
+    found = _resolve(environment, package + clause, say)
+    return found or versions.pick(package, wanted, available(environment, package, say))[-1]
+
+
+def available(environment: Environment, package: str, say: Progress) -> Iterator[str]:
+    """Newest first. uv cannot list versions, but asking it honours all of the user's settings."""
+    clause = ""
+    for _ in range(_MOST_VERSIONS):
+        found = _resolve(environment, package + clause, say)
+        if found is None:
+            return
+        yield found
+        clause = f"<{Version(found).public}"
+
+
+def install_torch(environment: Environment, version: str, folder: Path, say: Progress) -> None:
+    doing = f"installing torch {version}"
+    python = environment.python or sys.executable
+    call([_uv(), "venv", "-q", "--no-project", "--python", python, str(folder)], doing, say)
+    numpy = "numpy<2" if Version(version).release < (2, 3) else "numpy"
+    wanted = [f"torch=={version}", numpy, *environment.packages]
+    words = ["install", "--compile-bytecode", "--python", str(folder / "bin" / "python"), *wanted]
+    _pip(environment, words, doing, say)
+
+
+def install_library(
+    environment: Environment, requirement: str, folder: Path, say: Progress
+) -> None:
+    words = ["install", "--no-deps", "--python", sys.executable, "--target", str(folder)]
+    _pip(environment, [*words, requirement], f"installing {requirement}", say)
+
+
+def _resolve(environment: Environment, requirement: str, say: Progress) -> str | None:
+    words = [
+        "compile",
+        "-",
+        "--no-deps",
+        "--no-header",
+        "--no-annotate",
+        "--python",
+        sys.executable,
+    ]
+    words += ["--python-version", environment.python] if environment.python else []
+    doing = f"looking up {requirement}"
+    found = _pip(environment, words, doing, say, feed=requirement, tolerate="No solution found")
+    return found.partition("==")[2].strip() or None
+
+
+def _pip(
+    environment: Environment, words: Sequence[str], doing: str, say: Progress, **how: str
+) -> str:
+    command = [_uv(), "pip", *words, "-q", "--only-binary", ":all:"]
+    command += ["--prerelease", "allow"] if environment.prerelease else []
+    if environment.wheelhouse:
+        if not os.path.isdir(environment.wheelhouse):
+            raise UserError(f"{environment.wheelhouse}: no such wheelhouse folder")
+        command += ["--no-index", "--find-links", environment.wheelhouse]
+    elif environment.index:
+        command += ["--index", environment.index]
+    return call(command, doing, say, env=_variables(environment), **how)
+
+
+def _variables(environment: Environment) -> dict[str, str]:
+    variables = dict(os.environ)
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    if any(
+        path.exists() for path in (config / "uv/uv.toml", Path("uv.toml"), Path("/etc/uv/uv.toml"))
+    ):
+        return variables
+    pip = configparser.RawConfigParser()
+    with contextlib.suppress(configparser.Error, UnicodeError):
+        homes = [Path.home() / ".pip/pip.conf", config / "pip/pip.conf"]
+        pip.read(["/etc/pip.conf", *homes, os.environ.get("PIP_CONFIG_FILE", "")])
+    for key, names in _FROM_PIP.items():
+        value = os.environ.get(f"PIP_{key.upper().replace('-', '_')}")
+        value = value or pip.get("global", key, fallback=None)
+        if value and not any(name in variables for name in names):
+            variables[names[0]] = " ".join(value.split())
+            if key == "extra-index-url" and not environment.index:
+                variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # As pip reads it.
+    return variables
+
+
+def _uv() -> str:
+    with contextlib.suppress(ImportError, FileNotFoundError):
+        from uv import find_uv_bin
+
+        return find_uv_bin()
+    if found := shutil.which("uv"):
+        return found
+    raise StackError("uv is needed to install wheels: pip install uv")
