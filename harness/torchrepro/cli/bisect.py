@@ -1,0 +1,112 @@
+"""`torchrepro bisect`: the version that broke, fixed or slowed a case."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import shlex
+from collections.abc import Sequence
+
+from torchrepro.cli import options
+from torchrepro.features.bisect import Request, bisect, report
+from torchrepro.model import modes, versions
+from torchrepro.model.environments import Environment, Source
+from torchrepro.model.errors import Exit, UserError
+from torchrepro.services import catalog, environments
+from torchrepro.services.interpreter import Interpreter
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("case", metavar="CASE", help="a bundled case's name, a file or a pytest id")
+    for flag, read in (("--python", _interpreter), ("--env", environments.find)):
+        text = "repeated, oldest first; or once, as the base of a range"
+        add(
+            flag,
+            dest="stacks",
+            action="append",
+            default=[],
+            type=read,
+            metavar=flag[2:].upper(),
+            help=text,
+        )
+    over = parser.add_mutually_exclusive_group().add_argument
+    over("--torch", metavar="A..B", help="every torch release from A to B")
+    over("--cudnn", metavar="A..B", help="every cuDNN release from A to B, under one torch")
+    over("--ladder", metavar="NAME", help="a ladder, by name or file")
+    add("--conda", action="store_true", help="take --torch from conda-forge's CPU builds")
+    options.add_modes(parser)
+    add(
+        "--slower",
+        type=options.positive,
+        metavar="RATIO",
+        help="follow a change of this many times in time",
+    )
+    add(
+        "--repeat", type=int, metavar="N", help="tries on each version (default: 1, or 12 if flaky)"
+    )
+    add("--scan", action="store_true", help="try every version, for a bug that came and went")
+    add("--restart", action="store_true", help="forget an unfinished bisect of the same kind")
+    add("--timeout", type=options.positive, metavar="S", help="the limit for a cell's step")
+    add("--seed", type=int, default=0, metavar="N", help="the seed of every input (default: 0)")
+    add("--json", action="store_true", help="print JSON")
+
+
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    return parser.parse_args(words, argparse.Namespace(words=words))
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.slower is not None and arguments.slower <= 1:
+        raise UserError("--slower takes a ratio above 1, such as 1.5")
+    if arguments.repeat is not None and arguments.repeat < 1:
+        raise UserError("--repeat takes 1 or more")
+    (target,) = catalog.resolve([arguments.case])
+    if target.path.is_dir():
+        raise UserError(f"{arguments.case}: bisect follows one case, not a folder")
+    chosen = modes.select(arguments.mode)
+    rungs = _rungs(arguments)
+    options.say(f"{len(rungs)} versions, from {rungs[0].name} to {rungs[-1].name}")
+    given = {
+        name: getattr(arguments, name)
+        for name in ("slower", "repeat", "scan", "restart", "timeout", "seed")
+    }
+    found = bisect(
+        Request(target.path, tuple(rungs), target.selector, chosen, **given), options.say
+    )
+    if arguments.json:
+        print(json.dumps(report.for_json(found), indent=2))
+    else:
+        print(report.for_markdown(found, shlex.join(["torchrepro", "bisect", *arguments.words])))
+    return Exit.OK if any(flip.confirmed for flip in found.flips) else Exit.UNKNOWN
+
+
+def _interpreter(python: str) -> Environment:
+    return Environment(python, interpreter=Interpreter.named(python).python)
+
+
+def _rungs(arguments: argparse.Namespace) -> list[Environment]:
+    stacks: list[Environment] = arguments.stacks
+    if arguments.conda and not arguments.torch:
+        raise UserError("--conda goes with --torch A..B")
+    if not (arguments.torch or arguments.cudnn or arguments.ladder):
+        if len(stacks) < 2:
+            raise UserError(
+                "say what to search: --python or --env twice or more, --torch A..B, "
+                "--cudnn A..B or --ladder NAME"
+            )
+        if len({each.name for each in stacks}) < len(stacks):
+            raise UserError("two of the stacks have one name; name each once")
+        return stacks
+    if len(stacks) > (0 if arguments.ladder else 1):
+        raise UserError("a range takes one --python or --env as its base, and a ladder takes none")
+    if arguments.ladder:
+        return environments.find_ladder(arguments.ladder)
+    base = stacks[0] if stacks else Environment("current")
+    if arguments.conda:
+        base = dataclasses.replace(base, source=Source.CONDA)
+    part, words = ("torch", arguments.torch) if arguments.torch else ("cudnn", arguments.cudnn)
+    versions.parse_range(words)  # Refused before any look-up.
+    found = versions.between(part, words, environments.available(base, part, options.say))
+    return list(map(base.with_torch if arguments.torch else base.with_cudnn, found))

@@ -1,0 +1,45 @@
+"""When one step changed both torch and its cuDNN: the old cuDNN under the new torch tells which."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from torchrepro.features.bisect import findings
+from torchrepro.features.bisect.findings import Flip, Sighting
+from torchrepro.features.bisect.questions import Question
+from torchrepro.features.bisect.trials import Trials
+from torchrepro.model.environments import Environment
+from torchrepro.model.search import Answer
+
+
+def assign(
+    flip: Flip,
+    rungs: tuple[Environment, Environment],
+    sightings: tuple[Sighting, Sighting],
+    question: Question,
+    trials: Trials,
+) -> Flip:
+    before, after = flip.before, flip.after
+    if before.torch == after.torch or before.cudnn == after.cudnn:
+        return flip
+    if not before.cudnn or not after.cudnn:
+        return flip
+    mixed = dataclasses.replace(
+        rungs[1].with_cudnn(before.cudnn), name=f"torch {after.torch} on cuDNN {before.cudnn}"
+    )
+    old_runner = trials.runner(rungs[0])
+    same_cuda = len({(each.stack.cuda or "").partition(".")[0] for each in (before, after)}) == 1
+    if old_runner and old_runner.machine.cudnn_files and same_cuda:
+        folder = str(Path(old_runner.machine.cudnn_files[0]).parent)  # No download needed.
+        mixed = dataclasses.replace(mixed, cudnn=None, cudnn_folder=folder)
+    seen = question.look(mixed)
+    old, new = (each.cell for each in sightings)
+    assert old and new
+    reply = findings.answer(seen, old, new)
+    blame, reason = {
+        Answer.OLD: ("cudnn", f"{mixed.name} behaves as before"),
+        Answer.NEW: ("torch", f"{mixed.name} shows the change too"),
+        Answer.UNKNOWN: (None, f"{mixed.name} gave no answer ({seen.describe()})"),
+    }[reply]
+    return dataclasses.replace(flip, blame=blame, blame_reason=reason)

@@ -1,0 +1,72 @@
+"""The two things that a bisect can follow: a cell's outcome, or its time."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Protocol
+
+from torchrepro.features.bisect import findings
+from torchrepro.features.bisect.findings import Sighting
+from torchrepro.features.bisect.trials import Key, Trials
+from torchrepro.model.environments import Environment
+from torchrepro.model.records import Cell, Outcome
+
+END_TRIES = 3
+FLAKY_TRIES = 12
+
+
+class Question(Protocol):
+    def look(self, rung: Environment, *, confirming: bool = False) -> Sighting:
+        """What the version does. `confirming` looks anew, in fresh interpreters."""
+        ...
+
+    def kind(self, before: Cell, after: Cell) -> str: ...
+
+
+@dataclass(frozen=True)
+class OutcomeQuestion:
+    trials: Trials
+    key: Key
+    tries: int = 1
+    fresh: bool = False
+
+    def look(self, rung: Environment, *, confirming: bool = False) -> Sighting:
+        fresh = self.fresh or confirming
+        return self.trials.see(rung, self.key, self.tries, fresh=fresh, again=confirming)
+
+    def kind(self, before: Cell, after: Cell) -> str:
+        return findings.kind_of(before, after)
+
+
+@dataclass(frozen=True)
+class TimeQuestion:
+    """A version that is `ratio` times slower than `base` is given the outcome `slow`."""
+
+    trials: Trials
+    key: Key
+    base: Environment
+    ratio: float
+
+    def look(self, rung: Environment, *, confirming: bool = False) -> Sighting:
+        if rung == self.base:
+            return self.trials.see(rung, self.key, fresh=confirming, again=confirming)
+        base, other = self.trials.race(self.base, rung, self.key, fresh=confirming)
+        return judged(base, other, self.ratio)
+
+    def kind(self, before: Cell, after: Cell) -> str:
+        return "slowdown" if after.outcome is Outcome.SLOW else "speedup"
+
+
+def judged(base: Sighting, other: Sighting, limit: float) -> Sighting:
+    measured = findings.slowdown(base.cells, other.cells)
+    if measured is None:
+        return Sighting(other.name, other.stack, problem=f"no timing ({other.describe()})")
+    ratio, what = measured
+    cell = dataclasses.replace(
+        other.cells[0],
+        outcome=Outcome.SLOW if ratio >= limit else Outcome.PASS,
+        signature=f"over {limit:g}x the time of {base.name}" if ratio >= limit else None,
+        message=f"its {what} takes {ratio:,.2f}x the time that it takes on {base.name}",
+    )
+    return dataclasses.replace(other, cells=(cell,))

@@ -1,0 +1,80 @@
+"""A bisect's answer: Markdown to paste into an upstream issue, or JSON."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrepro.features.bisect.findings import Bisection, Flip, Side
+from torchrepro.model import markdown
+from torchrepro.model.codec import encode
+from torchrepro.model.markdown import code
+
+_VERBS = {
+    "break": "breaks",
+    "fix": "is fixed",
+    "change": "fails in another way",
+    "slowdown": "slows down",
+    "speedup": "speeds up",
+}
+_NAMES = {"torch": "torch", "cudnn": "cuDNN"}
+
+
+def for_json(found: Bisection) -> dict[str, Any]:
+    """The first flip's fields stand at the top, and are null when there is none."""
+    first = encode(found.flips[0]) if found.flips else {"before": None, "after": None}
+    return {**first, **encode(found), "tried": {each[0]: each[1] for each in found.tried}}
+
+
+def for_markdown(found: Bisection, command: str) -> str:
+    cell = code(f"{found.case}[{found.variant}-{found.mode}]")
+    parts = [part for flip in found.flips for part in _flip(cell, flip, found.mode)]
+    if not found.flips:
+        parts.append(f"## No change found in {cell}: {found.why_not}")
+        if found.untried:
+            parts.append(
+                f"A bug may have come and gone. Add `--scan` to try the {found.untried} in between."
+            )
+    if found.flaky:
+        parts.append(
+            "The case is flaky, so a version counts as failing if any of its tries failed."
+        )
+    parts.append(markdown.table(["Tried", "Result"], found.tried))
+    if found.source:
+        parts.append(f"Original report: {code(found.source)}")
+    return "\n\n".join([*parts, "To repeat this:", markdown.block(command)])
+
+
+def _flip(cell: str, flip: Flip, mode: str) -> list[str]:
+    before, after = flip.before, flip.after
+    old, new = _version(before, after), _version(after, before)
+    where = f"after {code(old)}, by {code(new)}" if flip.untested else f"in {code(new)}"
+    device = mode.partition("-")[0]
+    rows = [
+        [label, each.stack.brief(device), ": ".join(filter(None, [each.outcome, each.signature]))]
+        for label, each in (("before", before), ("after", after))
+    ]
+    parts = [
+        f"## {cell} {_VERBS[flip.kind]} {where}",
+        markdown.table(["", "Stack", "Outcome"], rows),
+    ]
+    if flip.untested:
+        names = ", ".join(map(code, flip.untested))
+        parts.append(f"This is a range, because these versions gave no answer: {names}.")
+    if flip.blame_reason:
+        culprit = f"{_NAMES[flip.blame]} is to blame" if flip.blame else "Which of them is unknown"
+        parts.append(
+            f"This step changed both torch and cuDNN. {culprit}: {code(flip.blame_reason)}."
+        )
+    parts.append(
+        "Both sides were confirmed in fresh interpreters."
+        if flip.confirmed
+        else "**Fresh interpreters did not confirm this.** The case may be flaky: raise `--repeat`."
+    )
+    failing = before if flip.kind in ("fix", "speedup") else after
+    return [*parts, markdown.block("\n".join([*failing.stack.lines(), "", failing.message or ""]))]
+
+
+def _version(side: Side, other: Side) -> str:
+    if side.torch != other.torch:
+        return f"torch {side.torch}"
+    return f"cuDNN {side.cudnn}" if side.cudnn != other.cudnn else side.name

@@ -1,0 +1,202 @@
+"""Running a case's cells on the versions of a ladder."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.features.bisect import findings
+from torchrepro.features.bisect.findings import Sighting
+from torchrepro.features.bisect.journal import Journal
+from torchrepro.model import versions
+from torchrepro.model.cases import CaseInfo
+from torchrepro.model.codec import encode
+from torchrepro.model.environments import Environment
+from torchrepro.model.errors import StackError, UserError, unknown
+from torchrepro.model.modes import MODES, Mode, select
+from torchrepro.model.records import Cell
+from torchrepro.services import catalog, environments
+from torchrepro.services.environments import Progress
+from torchrepro.services.runner import Job, Runner, Settings
+
+Key = tuple[str, str, str]
+"""A cell: its case, variant and mode."""
+
+_MOST_SERVERS = 3
+_LONG_CELL_S = 20
+_ROUNDS = 3
+_DEFAULT_MODES = select()
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path
+    rungs: tuple[Environment, ...]
+    """Oldest first."""
+    selector: str | None = None
+    """A case's name or a cell's id, as after `::`."""
+    modes: tuple[Mode, ...] = _DEFAULT_MODES
+    slower: float | None = None
+    repeat: int | None = None
+    """Tries on each version. By default it is decided by whether the ends are flaky."""
+    scan: bool = False
+    restart: bool = False
+    timeout: float | None = None
+    seed: int = 0
+
+
+class Trials:
+    def __init__(self, request: Request, say: Progress) -> None:
+        self._request = request
+        self._say = say
+        self._runners: dict[Environment, Runner] = {}
+        self._problems: dict[Environment, str] = {}
+        self._cases: dict[str, CaseInfo] = {}
+        question = {**encode(request), "path": str(request.path), "restart": None, "scan": None}
+        self.journal = Journal([question, catalog.source_hash(request.path)])
+        if request.restart:
+            self.journal.discard()
+        if self.journal.seen:
+            say("resuming an unfinished bisect; --restart forgets it")
+
+    def close(self) -> None:
+        while self._runners:
+            self._runners.popitem()[1].close()
+
+    def candidates(self) -> tuple[list[Key], str | None]:
+        """The cells that the request names, as the newest version that works lists them."""
+        for rung in reversed(self._request.rungs):
+            if runner := self.runner(rung):
+                self._cases = {case.name: case for case in runner.cases(self._request.path)}
+                keys = self._select(runner)
+                return keys, self._cases[keys[0][0]].source
+        raise self._nothing_runs()
+
+    def runner(self, rung: Environment) -> Runner | None:
+        """None for a version that does not install or import."""
+        if rung in self._problems:
+            return None
+        runner = self._runners.pop(rung, None)
+        if runner is None:
+            try:
+                runner = Runner(environments.prepare(rung, self._say))
+                runner.stack  # noqa: B018
+            except UserError as error:
+                if runner is not None:
+                    runner.close()
+                self._problems[rung] = str(error)
+                return None
+        self._runners[rung] = runner
+        while len(self._runners) > _MOST_SERVERS:
+            self._runners.pop(next(iter(self._runners))).close()
+        return runner
+
+    def see(
+        self,
+        rung: Environment,
+        key: Key,
+        tries: int = 1,
+        *,
+        fresh: bool = False,
+        again: bool = False,
+    ) -> Sighting:
+        """`again` ignores what is in the journal."""
+        entry = f"{rung.name} {key} {fresh}"
+        seen = None if again else self.journal.seen.get(entry)
+        if seen and (len(seen.cells) >= tries or self._enough(seen.cells) or seen.problem):
+            return seen
+        runner = self._able_runner(rung, key)
+        if isinstance(runner, str):
+            return Sighting(rung.name, problem=runner)
+        cells = seen.cells if seen else ()
+        while len(cells) < tries and not self._enough(cells):
+            cells += (self._run(runner, key, fresh=fresh, timed=False),)
+        seen = Sighting(rung.name, runner.stack, cells)
+        self.journal.add(entry, seen)
+        return seen
+
+    def is_able(self, rung: Environment, key: Key) -> bool:
+        return not isinstance(self._able_runner(rung, key), str)
+
+    def race(
+        self, base: Environment, rung: Environment, key: Key, *, fresh: bool = False
+    ) -> tuple[Sighting, Sighting]:
+        """Both sides timed in turn, so that a busy spell of the machine falls on both."""
+        entries = [f"{base.name} against {rung.name} {key} {side}" for side in ("base", "other")]
+        if not fresh and all(entry in self.journal.seen for entry in entries):
+            return self.journal.seen[entries[0]], self.journal.seen[entries[1]]
+        first, second = (self._able_runner(each, key) for each in (base, rung))
+        if isinstance(first, str) or isinstance(second, str):
+            problems = [each if isinstance(each, str) else "not run" for each in (first, second)]
+            return Sighting(base.name, problem=problems[0]), Sighting(
+                rung.name, problem=problems[1]
+            )
+        ours: list[Cell] = []
+        theirs: list[Cell] = []
+        for _ in range(self._request.repeat or _ROUNDS):
+            ours.append(self._run(first, key, fresh=fresh, timed=True))
+            theirs.append(self._run(second, key, fresh=fresh, timed=True))
+            if self._beyond_doubt(ours, theirs):
+                break
+        pair = (
+            Sighting(base.name, first.stack, tuple(ours)),
+            Sighting(rung.name, second.stack, tuple(theirs)),
+        )
+        for entry, sighting in zip(entries, pair, strict=True):
+            self.journal.add(entry, sighting)
+        return pair
+
+    def _beyond_doubt(self, ours: Sequence[Cell], theirs: Sequence[Cell]) -> bool:
+        ratios = [findings.slowdown(ours, theirs), findings.slowdown(theirs, ours)]
+        wide = 10 * (self._request.slower or 1)
+        return not any(ratios) or any(each and each[0] > wide for each in ratios)
+
+    def _enough(self, cells: Sequence[Cell]) -> bool:
+        """A long cell, or one that cannot run, is not repeated unless the user says how often."""
+        long = not self._request.repeat and any((c.duration_s or 0) > _LONG_CELL_S for c in cells)
+        return long or any(not cell.outcome.ran for cell in cells)
+
+    def _able_runner(self, rung: Environment, key: Key) -> Runner | str:
+        least = self._cases[key[0]].variant(key[1]).min_torch
+        torch = rung.torch if rung.torch != versions.LATEST else None
+        too_old = least and torch and versions.parse(torch) < versions.parse(least)
+        if too_old and not versions.matches(str(torch), str(least)):
+            return f"needs torch {least} or newer"  # Known without building it.
+        return self.runner(rung) or self._problems[rung]
+
+    def _run(self, runner: Runner, key: Key, *, fresh: bool, timed: bool) -> Cell:
+        case = self._cases[key[0]]
+        variant = case.variant(key[1])
+        request = self._request
+        if request.slower:
+            variant = dataclasses.replace(variant, control=None)  # Another version is its control.
+        settings = Settings(timed=timed, fresh=fresh, timeout=request.timeout, seed=request.seed)
+        return runner.run(Job(case, variant, MODES[key[2]]), settings)
+
+    def _select(self, runner: Runner) -> list[Key]:
+        selector = self._request.selector
+        everything = {
+            f"{case.name}[{variant.name}-{mode.name}]": (case, variant, mode)
+            for case in self._cases.values()
+            for variant in case.variants
+            for mode in MODES.values()
+        }
+        chosen = [
+            cell
+            for name, cell in everything.items()
+            if name == selector
+            or (selector in (None, cell[0].name) and cell[2] in self._request.modes)
+        ]
+        if not chosen:
+            names = [*self._cases, *everything]
+            raise UserError(f"{self._request.path.name}: {unknown('case', selector, names)}")
+        # Each device's default mode first: it is what a user runs.
+        chosen.sort(key=lambda cell: cell[2].name not in ("cuda-cudnn-default", "cpu-onednn"))
+        able = [each for each in chosen if not runner.machine.obstacle(*each[1:])]
+        return [(case.name, variant.name, mode.name) for case, variant, mode in able or chosen[:1]]
+
+    def _nothing_runs(self) -> UserError:
+        name, problem = next((rung.name, problem) for rung, problem in self._problems.items())
+        return StackError(f"none of the versions can be run. {name}: {problem}")
