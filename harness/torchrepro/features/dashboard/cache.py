@@ -1,0 +1,66 @@
+"""Digests kept between builds, so that one more night costs one night's reading."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import sqlite3
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from torchrepro.features.dashboard.digests import Packed
+
+_FORMAT = 1
+_TABLE = "digests(stamp TEXT PRIMARY KEY, facts TEXT, layout BLOB, numbers BLOB)"
+
+
+class Cache:
+    """Only ever a saving: one that is missing, damaged or unwritable changes no page."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        name = _hash(sorted(str(each.resolve()) for each in folders))
+        self._path = _root() / "dashboard" / f"{name}-{_FORMAT}.sqlite"
+
+    def load(self) -> dict[str, Packed]:
+        try:
+            with contextlib.closing(self._connect()) as database:
+                return {row[0]: row[1:] for row in database.execute("SELECT * FROM digests")}
+        except (OSError, sqlite3.OperationalError):
+            return {}
+        except sqlite3.DatabaseError:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+            return {}
+
+    def update(self, added: Mapping[str, Packed], gone: set[str]) -> None:
+        with (
+            contextlib.suppress(OSError, sqlite3.Error),
+            contextlib.closing(self._connect()) as database,
+            database,
+        ):
+            database.executemany("DELETE FROM digests WHERE stamp = ?", [(each,) for each in gone])
+            rows = [(name, *packed) for name, packed in added.items()]
+            database.executemany("REPLACE INTO digests VALUES (?, ?, ?, ?)", rows)
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        database = sqlite3.connect(self._path)
+        database.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE}")
+        return database
+
+
+def stamp(path: Path) -> str:
+    """Changes whenever the file does."""
+    status = path.stat()
+    return _hash([os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+
+
+def _root() -> Path:
+    if chosen := os.environ.get("TORCHREPRO_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchrepro")
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]

@@ -1,0 +1,39 @@
+"""Building the site."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchrepro.features.dashboard import archive, board, dossiers, output, pages
+from torchrepro.features.dashboard.board import Board
+from torchrepro.features.dashboard.pages import Options
+from torchrepro.features.dashboard.sources import Library
+from torchrepro.model.errors import UserError
+
+
+def build(
+    results: Sequence[Path], out: Path, options: Options | None = None, cases: Sequence[str] = ()
+) -> Board:
+    """`cases` names the user's own case files, whose source the site may then show."""
+    library = Library(cases)
+    for folder in results:
+        if not folder.is_dir():
+            raise UserError(f"{folder}: no such results folder")
+    with output.claimed(out):
+        found = archive.read(results)
+        while True:
+            whole = board.assemble(found, library.bundled)
+            newest, damaged = dossiers.read_results(whole)
+            if not damaged:
+                break
+            paths = {each.path for each in damaged}
+            runs = [run for run in found.runs if run.path not in paths]
+            found = dataclasses.replace(found, runs=runs, damaged=[*found.damaged, *damaged])
+        if not whole.columns:
+            causes = "".join(f"\n  {each.path}: {each.cause}" for each in whole.damaged)
+            raise UserError(f"{', '.join(map(str, results))}: holds no readable run{causes}")
+        files = pages.render(whole, dossiers.gather(newest, library), options or Options())
+        output.write(out, files)
+    return whole

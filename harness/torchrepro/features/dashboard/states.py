@@ -1,0 +1,143 @@
+"""How a cell stands today, and what a stack's cells add up to."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import Enum
+
+from torchrepro.features.dashboard.digests import Key, Sight
+from torchrepro.features.dashboard.tracks import Series, Track
+from torchrepro.model import text
+from torchrepro.model.records import Expected, Outcome
+
+_FLAKY_FOR_RUNS = 7
+_RETIRED_AFTER = timedelta(days=7)
+_LEAST_TRIED = 0.9
+_LEAST_CHECKED = 0.5
+
+
+class State(Enum):
+    """Worst first. Each has a sign of its own, so that none rests on colour."""
+
+    NEW = ("new", "\u2715", "a failure that no expectation covers")
+    FLAKY = ("flaky", "~", "both fails and passes on this stack")
+    INCONCLUSIVE = ("inconclusive", "!", "could not be set up, so nothing is known")
+    KNOWN = ("known", "K", "fails as an expectation says")
+    FIXED = ("fixed", "\u2191", "passes, but failed last time or is expected to fail")
+    UNCHECKED = ("unchecked", "?", "ran, but its values were not checked")
+    PASS = ("pass", "\u2713", "right against the reference")
+    SKIPPED = ("skipped", "\u2013", "cannot run on this stack")
+    NOT_RUN = ("not run", "\u00b7", "no result on these versions")
+
+    def __init__(self, word: str, sign: str, meaning: str) -> None:
+        self.word, self.sign, self.meaning = word, sign, meaning
+        self.css = word.replace(" ", "-")
+
+
+class Verdict(Enum):
+    """Worst first."""
+
+    FAILING = ("Failing", State.NEW)
+    UNBUILT = ("Did not build", State.INCONCLUSIVE)
+    INCOMPLETE = ("Incomplete", State.UNCHECKED)
+    FLAKY = ("Flaky", State.FLAKY)
+    SAFE = ("Safe", State.PASS)
+
+    def __init__(self, word: str, looks: State) -> None:
+        self.word, self.looks = word, looks
+
+
+@dataclass(frozen=True)
+class Standing:
+    state: State
+    at: int | None = None
+    """The run that it rests on."""
+    sight: Sight | None = None
+
+
+def state_of(seen: Sight | None) -> State:
+    """From one result alone."""
+    if seen is None:
+        return State.NOT_RUN
+    if not seen.outcome.ran:
+        return State.SKIPPED if seen.outcome is Outcome.SKIP else State.INCONCLUSIVE
+    if seen.outcome.failed:
+        if seen.flaky:
+            return State.FLAKY
+        return State.KNOWN if seen.expected is Expected.KNOWN else State.NEW
+    if not seen.checked:
+        return State.UNCHECKED
+    return State.FIXED if seen.expected is Expected.FIXED else State.PASS
+
+
+def standings(track: Track) -> dict[Key, Standing]:
+    """Each cell's newest result on today's versions. One that the nightly dropped fades out."""
+    nights = [run.when for run in track.runs if run.finished and run.header.id in track.reports]
+    found = {}
+    for key, series in track.series.items():
+        at = latest(series, range(len(track.runs)))
+        if at is None or (nights and nights[-1] - track.runs[at].when > _RETIRED_AFTER):
+            continue
+        epoch = track.epochs[-1]
+        found[key] = _standing(series, at, epoch) if at in epoch else Standing(State.NOT_RUN)
+    return found
+
+
+def latest(series: Series, runs: range) -> int | None:
+    return next((at for at in reversed(runs) if series.sights[at] is not None), None)
+
+
+def _standing(series: Series, at: int, epoch: range) -> Standing:
+    seen = series.sights[at]
+    state = state_of(seen)
+    if state in (State.PASS, State.FIXED):
+        recent = [
+            each
+            for run in range(max(epoch.start, at - _FLAKY_FOR_RUNS), at + 1)
+            if (each := series.sights[run])
+            and each.outcome.ran
+            and series.bases[run] == series.bases[at]
+        ]
+        turns = len(list(itertools.groupby(each.outcome.failed for each in recent))) - 1
+        earlier = (each for each in reversed(series.sights[:at]) if each and each.outcome.ran)
+        if turns >= 2 or any(each.flaky for each in recent):
+            state = State.FLAKY
+        elif (last := next(earlier, None)) and last.outcome.failed:
+            state = State.FIXED
+    return Standing(state, at, seen)
+
+
+def gaps(cells: Mapping[Key, Standing], due: Collection[Key], cases: Collection[str]) -> list[str]:
+    """Why too little ran to call a stack safe. `due` and `cases` are what it is measured by."""
+    counts = Counter(cells[key].state if key in cells else State.NOT_RUN for key in due)
+    tried = {key[0] for key, each in cells.items() if each.state is not State.NOT_RUN}
+    unjudged = (State.NOT_RUN, State.SKIPPED, State.UNCHECKED, State.INCONCLUSIVE)
+    checked = len(due) - sum(counts[state] for state in unjudged)
+    found = []
+    if len(tried & set(cases)) < _LEAST_TRIED * len(cases):
+        found.append(f"only {len(tried & set(cases))} of {len(cases)} cases were tried")
+    elif not due:
+        found.append("no cell ran on its device")
+    elif counts[State.NOT_RUN] > (1 - _LEAST_TRIED) * len(due):
+        found.append(f"{counts[State.NOT_RUN]:,} of {len(due):,} cells were not run")
+    elif checked < _LEAST_CHECKED * len(due):
+        found.append(f"only {checked:,} of {len(due):,} cells ran and were checked")
+    if unsure := sum(each.state is State.INCONCLUSIVE for each in cells.values()):
+        found.append(f"{text.counted(unsure, 'cell')} could not be set up")
+    return found
+
+
+def verdict(cells: Mapping[Key, Standing], doubts: Sequence[str], *, built: bool) -> Verdict:
+    if any(each.state is State.NEW for each in cells.values()):
+        return Verdict.FAILING
+    if not built:
+        return Verdict.UNBUILT
+    if doubts:
+        return Verdict.INCOMPLETE
+    if any(each.sight and each.sight.flaky for each in cells.values()):
+        return Verdict.FLAKY
+    return Verdict.SAFE

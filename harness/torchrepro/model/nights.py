@@ -1,0 +1,79 @@
+"""What a nightly learns beyond its runs: failed builds, reruns and bisected versions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+from torchrepro.model.errors import Exit
+
+FORMAT = 1
+
+
+class Status(Enum):
+    STARTED = "started"
+    """Still running, or killed along with the nightly that would have said so."""
+    DONE = "done"
+    UNBUILT = "unbuilt"
+    STOPPED = "stopped"
+    """Killed, cancelled, out of time, or unable to run the suite."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A failure that the environment's last run did not have."""
+
+    case: str
+    variant: str
+    mode: str
+    signature: str | None = None
+    reruns: int = 0
+    passes: int = 0
+    bisect: str | None = None
+    """What bisecting found, or why it found nothing."""
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return (self.case, self.variant, self.mode)
+
+    @property
+    def flaky(self) -> bool:
+        return self.passes > 0
+
+    @property
+    def reading(self) -> str:
+        if not self.reruns:
+            return "not rerun"
+        if self.flaky:
+            return f"flaky: passed {self.passes} of {self.reruns} reruns"
+        return f"passed none of {self.reruns} reruns"
+
+
+@dataclass(frozen=True)
+class Report:
+    """One job: one environment in one place, on one night."""
+
+    id: str
+    started: str
+    environment: str
+    place: str
+    """The hardware that was asked for. It is known even if nothing builds."""
+    status: Status = Status.STARTED
+    message: str | None = None
+    run: str | None = None
+    findings: tuple[Finding, ...] = ()
+    still_failing: int = 0
+    fixed: int = 0
+    slower: int = 0
+    doubt: str | None = None
+    """Why a finished run does not vouch for the stack."""
+
+
+def exit_status(reports: Iterable[Report]) -> Exit:
+    reports = list(reports)
+    if any(not finding.flaky for report in reports for finding in report.findings):
+        return Exit.FAILED
+    if not reports or any(each.status is not Status.DONE or each.doubt for each in reports):
+        return Exit.UNKNOWN
+    return Exit.OK

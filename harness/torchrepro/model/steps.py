@@ -1,0 +1,129 @@
+"""Steps in a history of timings: binary segmentation of their logarithms, robust to bad nights."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+SETTLED = 3
+"""How many runs a level must last to be told from a bad night."""
+_LEAST_STEP = math.log(1.15)
+_LEAST_JUMP = math.log(1.4)
+_LEAST_NOISE = 0.01
+_SIGMAS = 5.0
+_MEDIAN_ERROR = 1.25  # A median's standard error, against a mean's.
+
+
+@dataclass(frozen=True)
+class Step:
+    at: int
+    """The first point of the new level."""
+    before: float
+    after: float
+    settled: bool = True
+
+    @property
+    def ratio(self) -> float:
+        return self.after / self.before
+
+
+def find(times: Sequence[float], spread: float = 0.0) -> list[Step]:
+    """`spread` is the log of the ratio of the quartiles within the newest runs' own samples."""
+    if len(times) < 2:
+        return []
+    logs = list(map(math.log, times))
+    noise = _noise(logs)
+    edges = [0, len(logs)]
+    if len(logs) >= 2 * SETTLED:
+        edges[1:1] = _splits(_without_spikes(logs), noise, 0, len(logs))
+    levels = _merge_alike(logs, edges, noise)
+    steps = [
+        Step(at, math.exp(before), math.exp(after))
+        for at, (before, after) in zip(edges[1:], itertools.pairwise(levels), strict=False)
+    ]
+    return steps + _fresh_jump(logs, edges[-2], spread)
+
+
+def _noise(logs: Sequence[float]) -> float:
+    """From neighbours' differences, which a step leaves alone."""
+    gaps = list(map(abs, map(operator.sub, logs[1:], logs)))
+    return max(median(gaps) * 1.05, _LEAST_NOISE) if gaps else _LEAST_NOISE
+
+
+def _without_spikes(logs: list[float]) -> list[float]:
+    """The median of each three neighbours."""
+    inner = [
+        (b if b < c else (c if a < c else a)) if a < b else (a if a < c else (c if b < c else b))
+        for a, b, c in zip(logs, logs[1:], logs[2:], strict=False)
+    ]
+    return [inner[0], *inner, inner[-1]]
+
+
+def _splits(logs: list[float], noise: float, start: int, end: int) -> list[int]:
+    """Every place that may be a step. `_merge_alike` has the last word."""
+    found, open_parts = [], [(start, end)]
+    while open_parts:
+        start, end = open_parts.pop()
+        part, size = logs[start:end], end - start
+        if size < 2 * SETTLED or max(part) - min(part) < _LEAST_STEP:
+            continue
+        sums = list(itertools.accumulate(part, initial=0.0))
+        mean = sums[-1] / size
+        gains = [
+            (gap := sums[cut] - cut * mean) * gap / (cut * (size - cut))
+            for cut in range(SETTLED, size - SETTLED + 1)
+        ]
+        best = max(gains)
+        if best * size > (4 * noise) ** 2:
+            found.append(cut := start + SETTLED + gains.index(best))
+            open_parts += [(start, cut), (cut, end)]
+    return sorted(found)
+
+
+def _merge_alike(logs: list[float], edges: list[int], noise: float) -> list[float]:
+    """Drop the weakest edge until each one left is a step. Returns the levels between them."""
+    levels = [_level(logs[start:end]) for start, end in itertools.pairwise(edges)]
+    while len(levels) > 1:
+        strengths = [
+            _strength(logs[a:b], logs[b:c], before, after, noise)
+            for a, b, c, before, after in zip(
+                edges, edges[1:], edges[2:], levels, levels[1:], strict=False
+            )
+        ]
+        if min(strengths) >= 1:
+            break
+        weakest = strengths.index(min(strengths))
+        del edges[weakest + 1]
+        levels[weakest : weakest + 2] = [_level(logs[edges[weakest] : edges[weakest + 1]])]
+    return levels
+
+
+def _level(logs: list[float]) -> float:
+    """A busy machine only ever adds time, so a short level must hold in its quickest run."""
+    return min(logs) if len(logs) < 2 * SETTLED else median(logs)
+
+
+def _strength(a: list[float], b: list[float], before: float, after: float, noise: float) -> float:
+    if len(a) < 2 * SETTLED and after > before:
+        before = median(a)
+    if len(b) < 2 * SETTLED and after < before:
+        after = median(b)
+    error = _MEDIAN_ERROR * noise * math.sqrt(1 / len(a) + 1 / len(b))
+    return abs(after - before) / max(_LEAST_STEP, _SIGMAS * error)
+
+
+def _fresh_jump(logs: list[float], start: int, spread: float) -> list[Step]:
+    """The newest run or two, if they lie beyond anything that this level has done before."""
+    for at in range(max(len(logs) - SETTLED + 1, start + 1), len(logs)):
+        past, fresh = logs[start:at], logs[at:]
+        level = median(past)
+        least = max(_LEAST_JUMP, 2 * spread, _SIGMAS * _noise(past))
+        slower = min(fresh) > max(level + least, max(past) + _LEAST_STEP)
+        faster = max(fresh) < min(level - least, min(past) - _LEAST_STEP)
+        if slower or faster:
+            return [Step(at, math.exp(level), math.exp(median(fresh)), settled=False)]
+    return []
