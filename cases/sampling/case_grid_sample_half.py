@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import math
+
 import torch
 from torch.nn import functional as F
 
@@ -22,9 +24,10 @@ def grid_sample_half(make: Make, *, size: int = 192, out: int = 112, channels: i
     if not make.is_reference and make.device.type == "cpu" and torch.__version__ < "2.6":
         make.skip("float16 grid_sample needs torch 2.6 on a CPU")
     wave = torch.linspace(0, 3, size)
-    image = make.tensor(
-        (2 + wave.sin()[:, None] * wave.cos()).repeat(1, channels, 1, 1), torch.float16
-    )
+    pixels = (2 + wave.sin()[:, None] * wave.cos()).flatten().repeat(channels)
+    # A 16-bit offset wraps to before the image. NaN there makes each run fail in the same way.
+    guarded = make.tensor(F.pad(pixels, (2**15, 0), value=math.nan), torch.float16)
+    image = guarded[2**15 :].view(1, channels, size, size)
     identity = F.affine_grid(torch.eye(2, 3)[None], [1, channels, out, out], align_corners=False)
     grid = make.tensor(identity, torch.float16)
 

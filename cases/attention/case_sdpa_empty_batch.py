@@ -1,0 +1,24 @@
+from __future__ import annotations
+
+import torch
+from torch.nn import functional as F
+
+from torchrepro import Make, Step, case
+
+
+@case(
+    source="https://github.com/pytorch/pytorch/issues/133780",
+    family="attention",
+    symptom="batch size must be positive",
+    differs="torch picks the backend.",
+    workaround="Use the efficient or the math backend.",
+    min_torch="2.3",
+)
+def sdpa_empty_batch(make: Make, *, queries: int = 3952, keys: int = 16) -> Step:
+    """float16 attention on a batch of none."""
+    q, k, v = (make.randn(1, 10, n, 64, dtype=torch.float16)[:0] for n in (queries, keys, keys))
+
+    def step() -> dict[str, torch.Tensor]:
+        return {"y": F.scaled_dot_product_attention(q, k, v)}
+
+    return step

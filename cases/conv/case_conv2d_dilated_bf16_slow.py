@@ -1,0 +1,32 @@
+from __future__ import annotations
+
+import torch
+from torch.nn import functional as F
+
+from torchrepro import Control, Make, Step, Variant, case
+
+
+@case(
+    source="https://github.com/pytorch/pytorch/issues/183815",
+    family="conv",
+    symptom="step time far above",
+    differs="The batch is 2, not 8.",
+    workaround="Run dilated convolutions in float32.",
+    devices="cpu",
+    min_torch="1.12",
+    reaches={"cpu-onednn": "onednn"},
+    variants={"reported": Variant(control=Control("float32")), "float32": {"dtype": torch.float32}},
+)
+def conv2d_dilated_bf16_slow(
+    make: Make, *, batch: int = 2, size: int = 112, dtype: torch.dtype = torch.bfloat16
+) -> Step:
+    """A dilated 7x7 bfloat16 convolution, against the same in float32."""
+    x, weight = (
+        make.randn(batch, 16, size, size, dtype=dtype),
+        make.randn(32, 16, 7, 7, dtype=dtype),
+    )
+
+    def step() -> dict[str, torch.Tensor]:
+        return {"y": F.conv2d(x, weight, dilation=2)}
+
+    return step

@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+import torch
+from torch.nn import functional as F
+
+from torchrepro import Make, Step, case
+
+
+@case(
+    source="https://github.com/pytorch/pytorch/issues/70701",
+    family="pool",
+    symptom="sharedMemPerBlock",
+    differs="The batch is adapted.",
+    workaround="Make the input contiguous.",
+    devices="cuda",
+)
+def adaptive_avg_pool_long_backward(
+    make: Make, *, length: int = 5000, channels: int = 256, out: int = 256
+) -> Step:
+    """Backward of adaptive average pooling from 5,000 positions, with channels stored innermost."""
+    x = make.randn(2, length, channels, requires_grad=True)
+
+    def step() -> dict[str, torch.Tensor]:
+        y = F.adaptive_avg_pool1d(x.transpose(1, 2), out)
+        return {"y": y, **make.grads(y, {"x": x})}
+
+    return step

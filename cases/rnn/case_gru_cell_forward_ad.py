@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from torchrepro import Make, Step, case
+
+
+@case(
+    source="https://github.com/pytorch/pytorch/issues/174355",
+    family="rnn",
+    symptom="forward AD with _thnn_fused_gru_cell",
+    differs="The state is fixed, and the cell's output is checked.",
+    workaround="Write the cell out with linear layers.",
+    min_torch="2.0",
+)
+def gru_cell_forward_ad(make: Make, *, size: int = 10) -> Step:
+    """Forward-mode differentiation, with torch.func.jvp, through a GRUCell."""
+    cell = make.module(nn.GRUCell(size, size))
+    x, direction, state = (make.randn(4, size) for _ in range(3))
+
+    def step() -> dict[str, torch.Tensor]:
+        y, slope, *_ = torch.func.jvp(lambda each: cell(each, state), (x,), (direction,))
+        return {"y": y, "slope": slope}
+
+    return step
