@@ -23,6 +23,7 @@ def _own_machine(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHREPRO_LOCKS", str(tmp_path_factory.mktemp("locks")))
         patch.setenv("TORCHREPRO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # Spinning threads starve the other workers.
         patch.setenv("TORCHREPRO_SESSION", secrets.token_hex(8))
         patch.setenv("PYTHONPATH", str(Path(__file__).parent.parent / "harness"), prepend=":")
         yield

@@ -10,7 +10,7 @@ from torchrepro.model.records import Cell, Outcome, Timing
 
 _MEASURES = {"time": "step time", "first": "first-step time", "memory": "peak memory"}
 # Below these, a ratio is the noise of the clock or of the allocator.
-_FLOORS = {"time": 1e-5, "first": 0.01, "memory": float(1 << 20)}
+FLOORS = {"time": 1e-5, "first": 0.01, "memory": float(1 << 20)}
 
 
 def against_control(cell: Cell, control: Cell, rule: ControlInfo) -> Cell:
@@ -21,7 +21,7 @@ def against_control(cell: Cell, control: Cell, rule: ControlInfo) -> Cell:
     if mine is None or theirs is None:
         why = f"the control {rule.variant!r} gave no {what}: {control.message or 'not measured'}"
         return dataclasses.replace(cell, outcome=Outcome.INCONCLUSIVE, message=why)
-    ratio = mine / max(theirs, _FLOORS[rule.measure])
+    ratio = mine / max(theirs, FLOORS[rule.measure])
     show = text.size if rule.measure == "memory" else text.seconds
     summary = (
         f"{what} is {ratio:,.1f}x that of {rule.variant}: "

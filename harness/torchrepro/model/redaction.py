@@ -45,7 +45,7 @@ class Redactor:
         self._names = [
             re.compile(rf"(?<![A-Za-z0-9_]){re.escape(name)}(?![A-Za-z0-9_])")
             for name in sorted(set(names) - _ANYONE, key=len, reverse=True)
-            if len(name) > 2
+            if len(name) > 1
         ]
 
     def text(self, text: str) -> str:

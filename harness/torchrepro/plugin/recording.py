@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
+import re
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,6 +88,9 @@ class Recorder:
             header = store.new_header(
                 finished.stack, environment=environment, seed=option.repro_seed
             )
+            # A scheduler names the run, so that it can find the file even if the job is killed.
+            if re.fullmatch(r"[\w-]+", chosen := os.environ.get("TORCHREPRO_RUN_ID", "")):
+                header = dataclasses.replace(header, id=chosen)
             self._writer = store.RunWriter(results_folder(self._config), header)
         self._writer.add(finished.cell)
         self._finished.append(finished)

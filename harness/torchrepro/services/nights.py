@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 
 from torchrepro.model.codec import decode, encode
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import FORMAT, Report
-from torchrepro.services.files import read_text
+from torchrepro.services.files import read_text, replace_text
 
 SUFFIX = ".nightly.json"
 _MOST_BYTES = 16 << 20
@@ -21,12 +20,8 @@ def path_of(folder: Path, report: Report) -> Path:
 
 def write(folder: Path, report: Report) -> None:
     """Replaces the job's earlier word whole, so that a reader never sees half of one."""
-    draft = folder / f".{report.id}.{os.getpid()}.draft"
-    try:
-        draft.write_text(json.dumps({"format": FORMAT, **encode(report)}, indent=1) + "\n")
-        draft.replace(path_of(folder, report))
-    finally:
-        draft.unlink(missing_ok=True)
+    document = {"format": FORMAT, **encode(report)}
+    replace_text(path_of(folder, report), json.dumps(document, indent=1) + "\n")
 
 
 def read(path: Path) -> Report:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 import importlib
+import re
 import time
 import warnings
 from typing import Any
@@ -19,6 +20,7 @@ from torchrepro.worker.make import Make, Skipped
 from torchrepro.worker.subject import Subject, snapshot
 
 _MOST_FINDINGS = 8
+_NO_KERNEL = re.compile(r"No available kernel|No viable backend")
 
 
 def run(channel: Channel, task: dict[str, Any]) -> None:
@@ -45,6 +47,7 @@ class _Cell:
         self._device: str = task["mode"]["device"]
         self._stage = "set-up"
         self._checked = True
+        self._pinned: str | None = None
 
     def run(self, caught: list[warnings.WarningMessage]) -> None:
         # A GPU cell's imports take no turn: the card would stand idle for them.
@@ -74,6 +77,9 @@ class _Cell:
     def fail(self, error: BaseException) -> None:
         facts = failures.describe(error, self._task["path"])
         outcome = failures.outcome_of(error, in_step=self._stage in ("step", "timing"))
+        if outcome == "error" and self._pinned and _NO_KERNEL.search(facts["message"]):
+            outcome = "skip"
+            facts["message"] = f"torch refuses {self._pinned} attention for these inputs"
         if self._stage == "reference" and outcome != "skip":
             outcome = "inconclusive"
         if outcome == "inconclusive" and not isinstance(error, CaseError):
@@ -99,6 +105,7 @@ class _Cell:
         if options.attention and self._device == "cuda" and not flags.can_pin(options.attention):
             raise Skipped(f"this torch has no {options.attention} attention")
         flags.apply(task["mode"], options.attention)
+        self._pinned = options.attention if self._device == "cuda" else None
         torch.set_num_threads(options.threads)
         merged = {**loading.defaults(spec.function), **arguments}
         for name, value in task["arguments"].items():

@@ -51,6 +51,7 @@ def _probe(channel: Channel, smoke_test: bool) -> None:
     try:
         facts = probe.probe()
         if smoke_test:
+            smoke.load_cudnn_parts()
             for device in ("cpu", "cuda") if facts["gpus"] else ("cpu",):
                 smoke.convolve(device)
     except Exception as error:

@@ -43,7 +43,8 @@ def available(environment: Environment, part: str, say: Progress = lambda line: 
     """The versions of "torch" or "cudnn" that this environment could be built with."""
     if part == "cudnn":
         package = _cudnn_package(_base(environment, say, refresh=False))
-        return list(wheels.available(environment, package, say))
+        found = wheels.available(environment, package, say)
+        return [each for each in found if not each.startswith("0.")]  # A placeholder upload.
     if environment.source is Source.WHEEL:
         return list(wheels.available(environment, "torch", say))
     return conda.available(environment, say)

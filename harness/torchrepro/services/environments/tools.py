@@ -17,7 +17,7 @@ _CAUSES = {
     "the disk is full": re.compile(r"No space left|Disk quota exceeded", re.IGNORECASE),
     "the package index cannot be reached; with no network, name a wheelhouse": re.compile(
         r"Failed to fetch|dns error|Connection refused|resolve host|connect to server"
-        r"|Download error|not loaded|Network connectivity is disabled",
+        r"|Download error|not loaded|Network connectivity is disabled|network was disabled",
         re.IGNORECASE,
     ),
 }

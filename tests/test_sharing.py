@@ -1,0 +1,84 @@
+"""Devices are shared through real file locks. A `Device` is only a name and a size."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+from itertools import combinations
+
+from support import step_case
+from torchrepro.services import sharing
+from torchrepro.services.sharing import Device, Turn
+
+FIRST, SECOND = Device("first", 10, 10), Device("second", 10, 10)
+
+
+def in_thread(work):
+    done = threading.Event()
+    threading.Thread(target=lambda: (work(), done.set()), daemon=True).start()
+    return done
+
+
+def reserve_briefly(devices, gib):
+    with sharing.reserve(devices, gib):
+        pass
+
+
+def test_cells_spread_over_every_device():
+    with contextlib.ExitStack() as held:
+        chosen = [held.enter_context(sharing.reserve([FIRST, SECOND], 2)) for _ in range(4)]
+    assert chosen == [FIRST, SECOND, FIRST, SECOND]
+
+
+def test_a_cell_waits_until_its_memory_is_free():
+    with sharing.reserve([FIRST], 6):
+        assert in_thread(lambda: reserve_briefly([FIRST], 4)).wait(30)
+        too_much = in_thread(lambda: reserve_briefly([FIRST], 5))
+        assert not too_much.wait(0.3)
+    assert too_much.wait(30)
+
+
+def test_a_turn_alone_waits_for_the_others_and_keeps_newcomers_out():
+    working, timed, newcomer = Turn(), Turn(), Turn()
+    working.take(FIRST)
+    alone = in_thread(lambda: timed.take(FIRST, alone=True))
+    assert not alone.wait(0.3)
+    working.release()
+    assert alone.wait(30)
+    working.take(SECOND, alone=True)
+    joined = in_thread(lambda: newcomer.take(FIRST))
+    assert not joined.wait(0.3)
+    timed.release()
+    assert joined.wait(30)
+    newcomer.release()
+    working.release()
+
+
+def test_a_killed_holder_frees_its_memory_and_its_turn():
+    code = """if True:
+        from torchrepro.services.sharing import *
+        with reserve([Device("first", 10, 10)], 9) as device:
+            turn = Turn(); turn.take(device, alone=True); print(flush=True); input()
+    """
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as holder:
+        holder.stdout.readline()
+        turn = Turn()
+        freed = in_thread(lambda: (reserve_briefly([FIRST], 9), turn.take(FIRST), turn.release()))
+        assert not freed.wait(0.3)
+        holder.kill()
+    assert freed.wait(30)
+
+
+def test_two_runs_at_once_never_overlap_timed_steps_and_share_one_results_folder(project):
+    body = """
+    start = time.time(); time.sleep(0.02)
+    open("steps", "a").write(f"{os.getpid()} {start} {time.time()}\\n")
+    """
+    project.case(step_case(body, "one") + step_case(body, "two"))
+    both = [project.start("pytest", "--repro-mode=cpu", *n) for n in (["-n", "2"], [])]
+    assert [project.finish(each).status for each in both] == [0, 0]
+    steps = [list(map(float, line.split())) for line in (project.path / "steps").open()]
+    assert len({pid for pid, _, _ in steps}) == 8
+    assert all(a[2] <= b[1] or b[2] <= a[1] for a, b in combinations(steps, 2))
+    assert [len(run.cells) for run in project.runs()] == [4, 4]

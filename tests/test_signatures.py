@@ -1,0 +1,82 @@
+import pytest
+
+from torchrepro.model import signatures, text
+from torchrepro.model.cases import labels
+from torchrepro.model.redaction import Redactor
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("Error: bad pointer 0x7f3a00", "Error: bad pointer 0x55aa10"),
+        ("Error: shape [2, 3, 4] for 1.5e-3", "Error: shape [128, 9] for 7"),
+        ("Error: (64x3 and 4x5)", "Error: (8x16 and 32x5)"),
+        ('Error: ASSERT at "/build/a/Conv.cpp":12', 'Error: ASSERT at "../b/c/Conv.cpp":99'),
+        ("RuntimeError: CUDA error: fault\nadvice", "AcceleratorError: CUDA error: fault\nother"),
+        ("E: CUDNN_STATUS_NOT_SUPPORTED. Contiguous?", "E: CUDNN_STATUS_NOT_SUPPORTED"),
+    ],
+)
+def test_one_failure_has_one_signature(one, other):
+    assert signatures.of_message(one) == signatures.of_message(other)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("E: CUDNN_STATUS_NOT_SUPPORTED", "E: CUDNN_STATUS_INTERNAL_ERROR"),
+        ("E: conv2d fails for float16", "E: conv3d fails for float16"),
+        ("E: fails for float16", "E: fails for float32"),
+        ("ValueError: no", "RuntimeError: no"),
+    ],
+)
+def test_other_failures_have_other_signatures(one, other):
+    assert signatures.of_message(one) != signatures.of_message(other)
+
+
+@pytest.mark.parametrize(
+    ("expected", "seen", "covered"),
+    [
+        ("NOT_SUPPORTED", "Error: NOT_SUPPORTED", True),
+        ("NOT_SUPPORTED", "Error: NOT_SUPPORTED_SHAPE", False),
+        ("over 65535 rows", "Error: over N rows", True),
+        ("y has NaN", "dy has NaN", False),
+        ("dq has NaN", "dq has NaN; dk off by 1e0", False),
+        ("has NaN", "dq has NaN; dk has NaN", True),
+        ("dq has NaN; dk off by 1e0", "dq has NaN; dk off by 1e0", True),
+        ("y off by 1e-3", "y off by 1e-1", False),
+        ("y off by 1e-3", "y off by 1e0", False),
+        ("a has NaN", "a has NaN; b has NaN and more", False),
+    ],
+)
+def test_what_an_expected_signature_covers(expected, seen, covered):
+    assert signatures.covers(expected, seen) is covered
+
+
+@pytest.mark.parametrize(
+    ("said", "published"),
+    [
+        ("at /opt/env/lib/conv.py:3", "at conv.py:3"),
+        ("no file '/data/my set/x.bin'", "no file 'x.bin'"),
+        ("in /home/ada l/work/case.py", "in case.py"),
+        ("ada on node-7 failed", "<name> on <name> failed"),
+        ("adaptive pooling, a / b, q/k/v", "adaptive pooling, a / b, q/k/v"),
+        (
+            "see https://u:pw@example.org/a/b?token=abc",
+            "see https://example.org/a/b?token=<secret>",
+        ),
+        ("key 12345678abc", "key <secret>"),
+    ],
+)
+def test_redaction(said, published):
+    redactor = Redactor(["ada", "node-7"], ["/home/ada l/work"], {"HF_TOKEN": "12345678abc"})
+    assert redactor.text(said) == published
+
+
+def test_control_characters_are_spelt_out():
+    assert text.printable("a\x1b[2J\rb\n\u202eé") == "a\\x1b[2J\\rb\n\\u202eé"
+
+
+def test_labels_take_only_as_much_path_as_they_need():
+    paths = ["/r/a/x/case_1.py", "/r/b/x/case_1.py", "/r/c/case_1.py", "/r/c/case_2.py"]
+    found = labels([*((path, "same") for path in paths), (paths[0], "alone")])
+    assert list(found.values()) == ["a/x/same", "b/x/same", "case_1/same", "case_2/same", "alone"]
