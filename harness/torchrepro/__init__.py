@@ -5,6 +5,7 @@ from __future__ import annotations
 # Not typing's own flag: this module loads with every pytest run, so it imports nothing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from torchrepro.notebook import capture as capture
     from torchrepro.worker.make import Make
     from torchrepro.worker.spec import Control, Step, Tolerance, Variant, case
 
@@ -17,6 +18,7 @@ _HOMES = {
     "Step": "torchrepro.worker.spec",
     "Tolerance": "torchrepro.worker.spec",
     "Variant": "torchrepro.worker.spec",
+    "capture": "torchrepro.notebook",
     "case": "torchrepro.worker.spec",
 }
 

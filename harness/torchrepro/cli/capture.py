@@ -1,0 +1,93 @@
+"""`torchrepro capture`: a script's operator calls as a case file."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import resource
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from torchrepro.cli import options
+from torchrepro.features.capture import journal, launch, session
+from torchrepro.model.errors import UserError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "torchrepro capture --out FILE [options] -- (script.py | -m module) [args]"
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="FILE", help="the case file to write")
+    options.add_stack(parser)
+    add("--steps", type=_count, metavar="N", help="stop the script after this many steps")
+    add(
+        "--seconds",
+        type=options.positive,
+        metavar="S",
+        help="stop it this long after its import of torch",
+    )
+    add(
+        "--save-tensors", action="store_true", help="save the failing call's weights and data; slow"
+    )
+    add("--sync", action="store_true", help="wait for the GPU round every call, not only new ones")
+    add("command", nargs=argparse.REMAINDER, help="the script or -m module, with its own arguments")
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """What follows `--` is the script's, a second `--` included."""
+    at = words.index("--") if "--" in words else len(words)
+    arguments = parser.parse_args(words[:at])
+    arguments.command += words[at if arguments.command else at + 1 :]
+    return arguments
+
+
+def main(arguments: argparse.Namespace) -> int:
+    command, out = arguments.command, arguments.out
+    _check(command, out)
+    interpreter = options.interpreter(arguments)
+    settings = session.Settings(
+        arguments.steps, arguments.seconds, arguments.save_tensors, arguments.sync
+    )
+    folder = session.prepare(out)
+    try:
+        status, forced = launch.run(interpreter, command, folder, settings)
+        recording = journal.read(folder, launch.death(status), was_stopped=forced)
+        if forced:
+            status = 0
+            recording = dataclasses.replace(recording, stopped=f"{settings.seconds:g} s")
+        program = f"-m {command[1]}" if command[0] == "-m" else Path(command[0]).name
+        said = session.finish(recording, out, program, sync=settings.sync)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    print(said, file=sys.stderr, flush=True)
+    if status < 0:  # Die as the script did, without a core file of this process.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status if status >= 0 else 128 - status
+
+
+def _check(command: list[str], out: Path) -> None:
+    if command in ([], ["-m"]):
+        raise UserError("name what to run: torchrepro capture --out FILE -- script.py [args]")
+    script = Path(command[0])
+    if command[0] == "-m":
+        return
+    if script.name.startswith(("python", "torchrun")) and script.suffix != ".py":
+        raise UserError(f"{script}: name the script itself; --python chooses its interpreter")
+    if not script.is_file():
+        raise UserError(f"{script}: no such file")
+    if not os.access(script, os.R_OK):
+        raise UserError(f"{script}: cannot be read")
+    if out.exists() and script.samefile(out):
+        raise UserError(f"{out}: is the script itself; name another file")
+
+
+def _count(word: str) -> int:
+    if not word.isdecimal() or not int(word):
+        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
+    return int(word)

@@ -1,0 +1,91 @@
+"""`torchrepro export`: a failing case as a standalone script and a bug report."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from torchrepro.cli import options
+from torchrepro.features.export import writing
+from torchrepro.features.shrink import search
+from torchrepro.model import modes, text
+from torchrepro.model.errors import Exit
+from torchrepro.services import failing
+from torchrepro.services.runner import Runner, Settings
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("case", metavar="CASE", help=f"{options.CASE_HELP}; its first failing cell is taken")
+    options.add_modes(parser)
+    options.add_stack(parser)
+    add(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="the script (default: repro_CASE.py); the report goes beside it",
+    )
+    add(
+        "--set",
+        type=_arguments,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE,...",
+        help="change the case's arguments; values are JSON",
+    )
+    add("--shrink", action="store_true", help="export the smallest form that fails")
+    add("--full", action="store_true", help="embed the harness's own inputs and verdict")
+    add("--timeout", type=options.positive, metavar="S", help="the limit for a cell's step")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    chosen = modes.select(arguments.mode)
+    changes = {name: value for each in arguments.set for name, value in each.items()}
+    if arguments.out:
+        writing.claim(arguments.out)
+    settings = Settings(timed=False, timeout=arguments.timeout)
+    with Runner(options.interpreter(arguments), settings) as runner:
+        jobs = failing.jobs(runner, arguments.case, chosen, changes)
+        job, cell = failing.first(runner, jobs, options.say)
+        out = arguments.out or Path(f"repro_{job.case.name}.py")
+        writing.claim(out)
+        if arguments.shrink and cell.outcome.failed:
+            shrunk = search.shrink(runner, job, cell, search.DEFAULT_SECONDS, options.say)
+            job, cell = shrunk.job, shrunk.cell
+        exported = writing.export(runner, job, cell, out, is_full=arguments.full)
+    trial = exported.trial
+    if trial is None:
+        status, verdict = Exit.UNKNOWN, f"not run: {cell.message}"
+    elif not cell.outcome.failed:
+        status, verdict = Exit.UNKNOWN, f"not reproduced: the case passes here ({trial.ending})"
+    elif trial.reproduced:
+        status, verdict = Exit.OK, f"reproduced: {trial.ending}"
+    else:
+        status, verdict = Exit.FAILED, f"not reproduced: the script ended with {trial.ending}"
+    rows = [
+        ["  script", f"{out}, {text.counted(exported.lines, 'line')}"],
+        ["  report", str(out.with_suffix(".md"))],
+        *(["  tensors", f"{each}, which the script loads"] for each in exported.tensors),
+    ]
+    title = f"{cell.label}  {cell.outcome.value}" + (
+        f": {cell.signature}" if cell.signature else ""
+    )
+    lines = [title, *text.table(rows), verdict.split("\n")[0]]
+    print(text.printable("\n".join(lines)))
+    return status
+
+
+def _arguments(words: str) -> dict[str, Any]:
+    found = {}
+    for each in re.split(r",(?=\w+=)", words):
+        name, _, value = each.partition("=")
+        try:
+            found[name] = json.loads(value, parse_constant=int)
+        except (ValueError, RecursionError):
+            raise argparse.ArgumentTypeError(
+                f"{each!r} is not NAME=VALUE with a JSON value"
+            ) from None
+    return found

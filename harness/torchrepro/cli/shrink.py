@@ -1,0 +1,60 @@
+"""`torchrepro shrink`: the smallest form of a failing case, and the ways round it."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+
+from torchrepro.cli import options
+from torchrepro.features.shrink import report, search, ways
+from torchrepro.model import modes, shrinking
+from torchrepro.model.errors import Exit, StackError
+from torchrepro.model.records import Outcome
+from torchrepro.services import failing
+from torchrepro.services.runner import Runner, Settings
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("case", metavar="CASE", help=f"{options.CASE_HELP}; its first failing cell is taken")
+    options.add_modes(parser)
+    options.add_stack(parser)
+    add("--timeout", type=options.positive, metavar="S", help="the limit for a cell's step")
+    add(
+        "--seconds",
+        type=options.positive,
+        default=search.DEFAULT_SECONDS,
+        metavar="S",
+        help="end the search after this long (default: %(default)s)",
+    )
+    add("--fresh", action="store_true", help="use a new interpreter for each run")
+    add("--no-ways", action="store_true", help="do not try the ways round")
+    add("--json", action="store_true", help="print JSON")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    chosen = modes.select(arguments.mode)
+    settings = Settings(timed=False, fresh=arguments.fresh, timeout=arguments.timeout)
+    with Runner(options.interpreter(arguments), settings) as runner:
+        job, cell = failing.first(runner, failing.jobs(runner, arguments.case, chosen), options.say)
+        if not cell.outcome.ran:
+            raise StackError(f"{cell.label} cannot run here: {cell.message}")
+        if not cell.outcome.failed:
+            stack = runner.stack.brief(job.mode.device)
+            raise StackError(f"{arguments.case} does not fail on {stack}; nothing to shrink")
+        options.say(f"shrinking {cell.label}")
+        shrunk = search.shrink(runner, job, cell, arguments.seconds, options.say)
+        tried = None
+        if not arguments.no_ways:
+            options.say("trying the ways round")
+            tried = list(ways.attempt(runner, job))
+            if cell.outcome is Outcome.WRONG:
+                timed = runner.run(job, dataclasses.replace(settings, timed=True))
+                if shrinking.same_failure(cell, timed):
+                    cell = dataclasses.replace(cell, timing=timed.timing)
+    if arguments.json:
+        print(json.dumps(report.for_json(cell, shrunk, tried, arguments.case), indent=2))
+    else:
+        print(report.for_terminal(cell, shrunk, tried, arguments.case))
+    return Exit.OK

@@ -1,0 +1,134 @@
+"""One captured call on its way to being a case: its named sizes, set-up lines and step."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchrepro.features.capture.strides import laid_out, tupled
+from torchrepro.model.calls import Call, Layout
+
+
+@dataclass(frozen=True)
+class Shape:
+    sizes: Sequence[str]
+
+    def __str__(self) -> str:
+        return tupled(self.sizes)
+
+
+Values = Callable[[Shape], str]
+"""From a shape to the code of a CPU tensor that holds valid values."""
+
+
+def literal(value: Any) -> str:
+    if isinstance(value, list):
+        return tupled([literal(each) for each in value])
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, str) and value.isalnum():
+        return f'"{value}"'
+    return repr(value)
+
+
+class Draft:
+    def __init__(self, call: Call, *, has_values: bool = False) -> None:
+        self.call = call
+        self.has_values = has_values
+        self.sizes: dict[str, int] = {}
+        self.set_up: list[str] = []
+        self.step: list[str] = []
+        self.outputs = ["y"]
+        """The variables of the operator's results, in its order."""
+        self.also_checked: list[str] = []
+        self.differentiated: list[str] = []
+        """Entries of the dict of inputs that get gradients."""
+
+    def size(self, name: str, value: int) -> str:
+        """Code for a size: `name`, unless that stands for another value, as in a mismatch."""
+        if not name or value == 0:
+            return str(value)
+        if name.isidentifier():
+            return name if self.sizes.setdefault(name, value) == value else str(value)
+        factors = [int(f) if f.isdigit() else self.sizes.get(f, 0) for f in name.split(" * ")]
+        return name if math.prod(factors) == value else str(value)
+
+    def tensor(
+        self, name: str, axes: Sequence[str], values: Values | None = None, variable: str = ""
+    ) -> str:
+        """Define the argument `name`, whose last axes are called `axes`, and give its variable."""
+        layout = self.call.tensors.get(name)
+        if layout is None:
+            return "None"
+        variable = variable or {"input": "x"}.get(name, name)
+        names = [*[""] * len(layout.shape), *axes][len(axes) :]
+        sizes = [self.size(each, size) for each, size in zip(names, layout.shape, strict=True)]
+        if self.has_values:
+            code = self.saved(name, layout, sizes)
+        else:
+            code = laid_out(layout, sizes, lambda shape: _stand_in(layout, shape, values))
+        if layout.device != self.call.device:
+            code += ".cpu()"
+        self.set_up.append(f"{variable} = {code}")
+        if layout.requires_grad:
+            self.differentiated.append(f'"{variable}": {variable}')
+        return variable
+
+    def saved(self, name: str, layout: Layout, sizes: Sequence[str]) -> str:
+        """As sizes shrink, the saved values are cut to fit."""
+
+        def values(shape: Sequence[str]) -> str:
+            wanted = ", requires_grad=True" * layout.requires_grad
+            return f'make.tensor(saved("{name}", {tupled(shape)}){wanted})'
+
+        return laid_out(layout, sizes, values)
+
+    def keywords(self, *names: str, **defaults: Any) -> list[str]:
+        """`name=value` for each of the call's arguments that is not at its default."""
+        given = self.call.arguments
+        found = []
+        for name in (*names, *defaults):
+            value = given.get(name)
+            each = value if isinstance(value, list) else [value]
+            if value is not None and (name in names or any(v != defaults[name] for v in each)):
+                found.append(f"{name}={literal(value)}")
+        return found
+
+    def calls(self, function: str, *arguments: str, results: str = "y") -> None:
+        self.step.append(f"{results} = {function}({', '.join(arguments)})")
+
+    def module(self, variable: str, code: str, weights: Sequence[str], suffix: str = "") -> None:
+        """`weights` names the call's tensors in the order of the module's parameters."""
+        layouts = [self.call.tensors[name] for name in weights]
+        dtype = _dtype(layouts[0], ", ")
+        self.set_up.append(f"{variable} = make.module({code}{dtype}){suffix}")
+        if self.has_values:
+            names = ", ".join(f'"{name}"' for name in weights)
+            self.set_up += [
+                f"for name, weight in zip([{names}], {variable}.parameters()):",
+                "    weight.detach().copy_(saved(name, weight.shape))",
+            ]
+        if any(each.requires_grad for each in layouts):
+            self.differentiated.append(f"**dict({variable}.named_parameters())")
+        else:
+            self.set_up.append(f"{variable}.requires_grad_(False)")
+
+    def used_sizes(self, code: str) -> dict[str, int]:
+        """In the order in which the code names them."""
+        words = re.findall(r"\b\w+\b(?!=)", code)
+        return {word: self.sizes[word] for word in words if word in self.sizes}
+
+
+def _dtype(layout: Layout, before: str) -> str:
+    return "" if layout.dtype == "float32" else f"{before}torch.{layout.dtype}"
+
+
+def _stand_in(layout: Layout, shape: Sequence[str], values: Values | None) -> str:
+    wanted = ", requires_grad=True" * layout.requires_grad
+    if values is None and layout.is_float:
+        return f"make.randn({', '.join(shape) or '()'}{_dtype(layout, ', dtype=')}{wanted})"
+    drawn = values(Shape(shape)) if values else f"torch.randint(100, {tupled(shape)})"
+    return f"make.tensor({drawn}, torch.{layout.dtype}{wanted})"

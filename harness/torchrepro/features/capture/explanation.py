@@ -1,0 +1,161 @@
+"""A recording in plain words: what failed, and the facts that may say why."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from torchrepro.features.capture import casefile, replays
+from torchrepro.model import text
+from torchrepro.model.calls import Call, Failure, Layout, Recording
+
+_PASSES = ("forward", "backward", "second backward")
+_ENDINGS = {
+    "raised": "{} raised in its {} pass",
+    "caught": "{} raised in its {} pass, and the script caught the error",
+    "died": "the process died inside {}, in its {} pass",
+    "unfinished": "{} had not returned from its {} pass when the script was stopped",
+    "nan": "{} made NaN in its {} pass",
+}
+_REPORTED_LATE = re.compile(r"CUDA error|illegal|misaligned|device-side|EXECUTION_FAILED")
+_MOST_16_BIT = 65_535
+_MOST_32_BIT = 2**31 - 1
+_MOST_TENSORS = 8
+_UNSEEN = "compiled regions (torch.compile, TorchScript, CUDA graphs) and other processes"
+
+
+def facts(call: Call, gpu_memory: Sequence[int] = ()) -> list[str]:
+    """What is unusual in a call. Each is a lead, which `shrink` can confirm."""
+    tensors = {**call.tensors, **{f"output {k}'s gradient": v for k, v in call.gradients.items()}}
+    found = [
+        fact
+        for name, layout in tensors.items()
+        if not name.startswith("params")  # They are views of one buffer by design.
+        for fact in _of_layout(name, layout)
+    ]
+    found += _limits(call)
+    if call.device == "cuda" and gpu_memory:
+        free, total = gpu_memory
+        if free < max(total // 20, 1 << 29):
+            found.append(
+                f"only {text.size(free)} of the GPU's {text.size(total)} was free; cuDNN often "
+                "reports a lack of workspace as another error"
+            )
+    return found
+
+
+def _of_layout(name: str, layout: Layout) -> list[str]:
+    found = []
+    if not layout.count:
+        found.append(f"{name} is empty")
+    elif not layout.is_contiguous:
+        repeats = any(n > 1 and not s for n, s in zip(layout.shape, layout.strides, strict=True))
+        how = "channels_last" if layout.is_channels_last else "a permuted or sliced view"
+        found.append(f"{name} is not contiguous: it is {'expanded' if repeats else how}")
+    if layout.is_float and layout.offset_bytes % 16:
+        found.append(
+            f"{name} starts {layout.offset_bytes:,} bytes into its storage, which is not a "
+            "multiple of the 16 that vector loads need"
+        )
+    if layout.count > _MOST_32_BIT:
+        found.append(f"{name} has {layout.count:,} elements, past the 32-bit limit of 2^31 - 1")
+    return found
+
+
+def _limits(call: Call) -> list[str]:
+    first = next(iter(call.tensors.values()), Layout((), ()))
+    shape, given, name = (*first.shape, 0, 0), call.arguments, call.operator
+    found = []
+    if name == "grid_sampler" and call.device == "cpu" and "16" in first.dtype:
+        plane = first.count // max(shape[0] * shape[1], 1)
+        if plane >= 1 << 15:
+            found.append(
+                f"the {first.dtype} image has {plane:,} pixels; on a CPU, 16-bit grid_sample is "
+                "known to go wrong from about 32,768"
+            )
+    if call.device != "cuda":
+        return found
+    sizes = {}
+    if name in ("grid_sampler", "scaled_dot_product_attention"):
+        sizes["the batch"] = shape[0]
+    if "params0" in call.tensors:
+        packed = call.tensors.get("batch_sizes")
+        sizes["the sequence length"] = (
+            packed.count if packed else shape[bool(given.get("batch_first"))]
+        )
+        if not given.get("train") and call.order:
+            found.append("the layer is in eval mode, in which cuDNN has no backward pass")
+        if call.order > 1:
+            found.append("cuDNN's recurrent layers have no second derivative")
+    found += [
+        f"{what} is {size:,}, past a known limit of {_MOST_16_BIT:,}"
+        for what, size in sizes.items()
+        if size > _MOST_16_BIT
+    ]
+    return found
+
+
+def report(
+    recording: Recording, out: str, tensors_file: str | None, similar: Sequence[str], sync: bool
+) -> list[str]:
+    """`similar` describes the bundled cases that share the symptom."""
+    failure = recording.failure
+    lines = []
+    if failure:
+        lines += _failure(failure, recording.gpu_memory, similar)
+    if recording.error:
+        cause = recording.error.split("\n")[0][:300]
+        lines.append(f"torchrepro: the script ended outside any recorded call: {cause}")
+    said = (failure.message if failure else "") + (recording.error or "")
+    if _REPORTED_LATE.search(said) and not sync:
+        lines.append("CUDA reports a fault late. To be sure of the call, capture with --sync.")
+    if recording.stopped:
+        lines.append(f"torchrepro: stopped the script after {recording.stopped}")
+    if recording.calls:
+        first = ", the failing one first" if failure else ""
+        lines.append(
+            f"torchrepro: wrote {text.counted(len(recording.calls), 'call')} to {out}{first}"
+        )
+    else:
+        why = "no call was recorded" if recording.torch else "the script never imported torch"
+        lines.append(f"torchrepro: {why}, so {out} was not written")
+    rows = [["  not seen", _UNSEEN]]
+    rows += [["  not recorded", f"calls on {each}"] for each in recording.unseen]
+    if recording.left_out:
+        rows.append(["  left out", f"{recording.left_out:,} later calls, as the file is full"])
+    if recording.is_cut_short:
+        rows.append(
+            ["  cut short", "the recording stopped early, as its disk could not be written"]
+        )
+    if tensors_file:
+        rows.append(["  tensors", f"{tensors_file} holds the failing call's weights and data"])
+    if failure:
+        case = f"{out}::{casefile.names(recording.calls)[0]}"
+        rows.append(
+            ["  next", shlex.join(["torchrepro", "shrink", case, "--mode", failure.call.mode])]
+        )
+    elif recording.calls:
+        rows.append(["  next", shlex.join(["torchrepro", "run", out])])
+    return [*map(text.printable, lines), *text.table(rows)]
+
+
+def _failure(failure: Failure, gpu_memory: Sequence[int], similar: Sequence[str]) -> list[str]:
+    call = failure.call
+    title = _ENDINGS[failure.kind].format(replays.public_name(call), _PASSES[failure.order])
+    rows = [["failure", failure.message.split("\n")[0][:300]], *call.site.rows()]
+    rows += [[name, _tensor(each)] for name, each in list(call.tensors.items())[:_MOST_TENSORS]]
+    rows += [["gradient", _tensor(each)] for each in call.gradients.values()]
+    rows += [["call", each.partition(" = ")[2]] for each in replays.draft(call).step]
+    autocast = f", autocast to {call.flags.autocast}" if call.flags.autocast else ""
+    rows.append(["mode", call.mode + autocast])
+    if call.device == "cuda" and gpu_memory:
+        rows.append(["GPU memory", " free of ".join(map(text.size, gpu_memory))])
+    rows += [["note", each] for each in facts(call, gpu_memory)]
+    rows += [["like", each] for each in similar]
+    return [f"torchrepro: {title}", *text.table([[f"  {name}", value] for name, value in rows])]
+
+
+def _tensor(layout: Layout) -> str:
+    offset = f", offset {layout.offset:,}" if layout.offset else ""
+    return f"{layout.dtype} {layout.shape} on {layout.device}, strides {layout.strides}{offset}"

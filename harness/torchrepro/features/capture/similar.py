@@ -1,0 +1,46 @@
+"""The bundled cases that share a captured failure's symptom."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from pathlib import Path
+
+from torchrepro.features.capture import replays
+from torchrepro.model import symptoms
+from torchrepro.model.calls import Failure
+from torchrepro.model.cases import CaseInfo
+from torchrepro.model.codec import decode
+from torchrepro.services import catalog
+
+_MOST = 4
+_FIELDS = ("symptom", "family", "seen", "workaround")
+
+
+def to(failure: Failure | None) -> list[str]:
+    """A line for each, those of the same operator first."""
+    if failure is None:
+        return []
+    words = "y has NaN" if failure.kind == "nan" else failure.message
+    found = symptoms.sharing(words, (_read(*each) for each in catalog.bundled().items()))
+    name, family = replays.public_name(failure.call), replays.family(failure.call)
+    if failure.kind in ("nan", "died"):  # Too common a symptom to mean much across families.
+        found = [case for case in found if case.family == family]
+        found = [case for case in found if name in case.name] or found
+    found.sort(key=lambda case: (name not in case.name, case.family != family))
+    lines = [f"{case.name}: {case.trigger}" for case in found[:_MOST]]
+    return lines + [f"and {len(found) - _MOST} more"] * (len(found) > _MOST)
+
+
+def _read(name: str, path: Path) -> CaseInfo:
+    """From the file's text: loading every case would keep the user waiting for torch."""
+    facts = {"name": name, "path": str(path), "source_hash": "", "variants": []}
+    with contextlib.suppress(SyntaxError, ValueError):
+        for node in ast.parse(path.read_bytes()).body:
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                facts["trigger"] = " ".join((ast.get_docstring(node) or "").split())
+                for each in (k for d in node.decorator_list for k in getattr(d, "keywords", ())):
+                    if each.arg in _FIELDS:
+                        value = ast.literal_eval(each.value)
+                        facts[each.arg] = list(value) if isinstance(value, tuple) else value
+    return decode(CaseInfo, facts, strict=True)

@@ -1,0 +1,1 @@
+"""A failing case as a standalone script and a bug report."""

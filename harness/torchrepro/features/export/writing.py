@@ -1,0 +1,67 @@
+"""Choosing the shortest script that reproduces a cell, and writing it with its report."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.features.export import full, report, short, trial
+from torchrepro.features.export.plain import NotPlain
+from torchrepro.features.export.trial import Trial
+from torchrepro.model import modes, text
+from torchrepro.model.errors import UserError
+from torchrepro.model.records import Cell, Outcome
+from torchrepro.services import files, outputs
+from torchrepro.services.runner import DEFAULT_TIMEOUT_S, Job, Runner
+
+MARK = "# Exported by torchrepro"
+
+
+@dataclass(frozen=True)
+class Exported:
+    lines: int
+    trial: Trial | None
+    """None if the cell cannot run here."""
+    tensors: tuple[Path, ...]
+
+
+def claim(out: Path) -> None:
+    if out.suffix != ".py":
+        raise UserError(f"{out}: the output is a Python script, such as repro.py")
+    outputs.claim(out, MARK, "export")
+    outputs.claim(out.with_suffix(".md"), report.MARK, "export")
+
+
+def export(runner: Runner, job: Job, cell: Cell, out: Path, *, is_full: bool = False) -> Exported:
+    saved = Path(job.case.path).with_suffix(".tensors.pt")
+    for script in _forms(runner, job, cell, is_full):
+        beside = [saved] if saved.exists() and "saved(" in script and saved.name in script else []
+        tried = trial.run(runner, job, cell, script, beside) if cell.outcome.ran else None
+        if tried is None or tried.reproduced or tried.ending == (cell.message or "no failure"):
+            break
+    siblings = [each for each in modes.select([job.mode.device]) if each != job.mode]
+    others = [runner.run(Job(job.case, job.variant, m, job.arguments)) for m in siblings]
+    files.replace_text(out, script)
+    page = report.render(job, cell, others, runner.stack, script, out.name, tried)
+    files.replace_text(out.with_suffix(".md"), page)
+    for each in beside:
+        with contextlib.suppress(shutil.SameFileError):
+            shutil.copy(each, out.parent)
+    return Exported(script.count("\n"), tried, tuple(out.parent / each.name for each in beside))
+
+
+def _forms(runner: Runner, job: Job, cell: Cell, is_full: bool) -> list[str]:
+    seen = (
+        f"{cell.signature} on torch {runner.stack.torch}" if cell.outcome.failed else job.mode.name
+    )
+    header = text.printable(f"{MARK}. {job.case.name}: {seen}").replace("\n", " ")
+    timeout = None
+    if cell.outcome is Outcome.TIMEOUT:
+        timeout = runner.settings.timeout or job.variant.timeout or DEFAULT_TIMEOUT_S
+    forms = [full.script(job, header, timeout, runner.settings)]
+    if not (is_full or job.case.is_script):
+        with contextlib.suppress(NotPlain):
+            forms.insert(0, short.script(job, cell, header, timeout))
+    return forms

@@ -1,0 +1,1 @@
+"""The smallest form of a failing case, and the ways round it."""

@@ -1,0 +1,133 @@
+"""What `shrink` found, for a terminal and as JSON."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from torchrepro.features.shrink.search import Edge, Shrunk
+from torchrepro.features.shrink.ways import Way
+from torchrepro.model import shrinking, text
+from torchrepro.model.records import Cell, Outcome
+
+
+def edge_words(edge: Edge, failure: Cell) -> str:
+    if edge.fails_from == 1:
+        return "fails at 1 too"
+    start, less, below = f"fails from {edge.fails_from:,}", f"{edge.fails_from - 1:,}", edge.below
+    if below is None or shrinking.same_failure(failure, below):
+        return f"fails at {edge.fails_from:,}; its edge was not found"
+    if below.outcome is Outcome.PASS:
+        return f"{start}; {less} {'passes' if below.checked else 'runs, with values unchecked'}"
+    if below.outcome.failed:
+        return f"{start}; {less} fails another way: {below.signature}"
+    return f"{start}; {less} cannot be run: {_first_line(below)}"
+
+
+def baseline(failure: Cell, ways: Sequence[Way]) -> tuple[str, float] | None:
+    """The failing step's own time if it has one, or else the fastest way's."""
+    if failure.timing:
+        return "the failing step", failure.timing.median_s
+    times = [way.cell.timing.median_s for way in ways if way.works and way.cell.timing]
+    return ("the fastest", min(times)) if len(times) > 1 else None
+
+
+def for_terminal(failure: Cell, shrunk: Shrunk, ways: Sequence[Way] | None, word: str) -> str:
+    lines = [f"{failure.label}  {failure.outcome.value}: {failure.signature}", ""]
+    if shrunk.edges:
+        lines.append(f"The smallest form, after {text.counted(shrunk.runs, 'run')}:")
+        lines += text.table(
+            [
+                [f"  {e.argument}", f"{e.was:,} -> {e.fails_from:,}", edge_words(e, failure)]
+                for e in shrunk.edges
+            ]
+        )
+    else:
+        lines.append("It has no whole-number argument above 1 to reduce.")
+    if not shrunk.is_complete:
+        lines.append("Time ran out, so a smaller form may exist. Raise --seconds.")
+    if not shrunk.repeats:
+        lines.append(
+            "Run once more, it did not fail in the same way: it is flaky, as are its edges."
+        )
+    if ways is not None:
+        base = baseline(failure, ways)
+        lines += ["", "Ways round, at the original size:"]
+        lines += text.table([[f"  {way.name}", _way_words(way, failure, base)] for way in ways])
+    lines += ["", f"Next: {export_command(shrunk, word)}"]
+    return text.printable("\n".join(lines))
+
+
+def export_command(shrunk: Shrunk, word: str) -> str:
+    job = shrunk.job
+    is_named = word.partition("[")[0] == job.case.name
+    place = word.partition("::")[0]
+    place = place if place.endswith(".py") else job.case.path
+    case = job.case.name if is_named else f"{place}::{job.case.name}"
+    case += f"[{job.variant.name}]" * (len(job.case.variants) > 1)
+    words = ["torchrepro", "export", case, "--mode", job.mode.name]
+    if job.arguments:
+        values = (f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in job.arguments.items())
+        words += ["--set", ",".join(values)]
+    return shlex.join(words)
+
+
+def for_json(
+    failure: Cell, shrunk: Shrunk, ways: Sequence[Way] | None, word: str
+) -> dict[str, Any]:
+    base = baseline(failure, ways or ())
+    return {
+        "case": failure.case,
+        "variant": failure.variant,
+        "mode": failure.mode,
+        "outcome": failure.outcome.value,
+        "signature": shrunk.cell.signature,
+        "arguments": shrunk.arguments,
+        "edges": [
+            {
+                "argument": edge.argument,
+                "was": edge.was,
+                "fails_from": edge.fails_from,
+                "below": edge.below and edge.below.outcome.value,
+                "summary": edge_words(edge, failure),
+            }
+            for edge in shrunk.edges
+        ],
+        "ways": [
+            {
+                "name": way.name,
+                "works": way.works,
+                "outcome": way.cell.outcome.value,
+                "checked": way.cell.checked,
+                "median_s": way.cell.timing and way.cell.timing.median_s,
+                "summary": _way_words(way, failure, base),
+            }
+            for way in ways or ()
+        ],
+        "runs": shrunk.runs,
+        "complete": shrunk.is_complete,
+        "repeats": shrunk.repeats,
+        "export": export_command(shrunk, word),
+    }
+
+
+def _way_words(way: Way, failure: Cell, base: tuple[str, float] | None) -> str:
+    cell = way.cell
+    if shrinking.same_failure(failure, cell):
+        return "fails in the same way"
+    if cell.outcome.failed:
+        return f"fails another way: {cell.signature}"
+    if not way.works:
+        return f"cannot be tried: {_first_line(cell)}"
+    words = "works" if cell.checked else "runs, with values unchecked"
+    if cell.timing:
+        words += f": {text.seconds(cell.timing.median_s)} a step"
+        if base:
+            words += f", {cell.timing.median_s / max(base[1], 1e-9):,.2f}x {base[0]}"
+    return words
+
+
+def _first_line(cell: Cell) -> str:
+    return (cell.message or cell.outcome.value).split("\n")[0][:160]

@@ -1,0 +1,103 @@
+"""The search for the smallest whole numbers at which a failure stays the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchrepro.model.records import Cell, Outcome, OutputError
+
+Arguments = Mapping[str, Any]
+_GARBAGE = 0.3
+_MOST_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A whole-number argument, or one entry of an argument that is a sequence."""
+
+    argument: str
+    index: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.argument if self.index is None else f"{self.argument}[{self.index}]"
+
+    def of(self, arguments: Arguments) -> int:
+        value = arguments[self.argument]
+        return int(value if self.index is None else value[self.index])
+
+    def set(self, arguments: Arguments, value: int) -> dict[str, Any]:
+        if self.index is None:
+            return {**arguments, self.argument: value}
+        items = list(arguments[self.argument])
+        items[self.index] = value
+        return {**arguments, self.argument: items}
+
+
+def knobs(arguments: Arguments) -> list[Knob]:
+    """Those above 1. A size of 0 is a different bug, and a negative number is no size."""
+    found = []
+    for name, value in arguments.items():
+        if type(value) is int:
+            found.append(Knob(name))
+        elif isinstance(value, list) and all(type(each) is int for each in value):
+            found += [Knob(name, index) for index in range(len(value))]
+    return [each for each in found if each.of(arguments) > 1]
+
+
+def same_failure(one: Cell, other: Cell) -> bool:
+    """Equal signatures, or garbage in the same outputs: stray memory may be NaN or any number."""
+    if one.outcome is not other.outcome or not one.outcome.failed:
+        return False
+    return one.signature == other.signature or bool(
+        _garbage(one) and _garbage(one) == _garbage(other)
+    )
+
+
+def is_garbage(error: OutputError) -> bool:
+    if error.fault in ("has NaN", "has the wrong Inf"):
+        return True
+    return (error.fault or "").startswith("off by") and max(error.overall, error.worst) >= _GARBAGE
+
+
+def _garbage(cell: Cell) -> list[str]:
+    is_wrong = cell.outcome is Outcome.WRONG
+    return [each.name for each in cell.errors if is_wrong and is_garbage(each)]
+
+
+def smallest(start: Arguments, fails: Callable[[Arguments], bool]) -> dict[str, Any]:
+    """Arguments that fail, none of whose numbers fails at one less. `fails` should remember."""
+    best = dict(start)
+    for knob in knobs(best):  # The cheap wins first, so that the long searches run small.
+        if fails(knob.set(best, 1)):
+            best = knob.set(best, 1)
+    for round_ in range(_MOST_ROUNDS):
+        before = best
+        for knob in knobs(best):
+            if not round_ or fails(knob.set(best, knob.of(best) - 1)):
+                best = knob.set(best, _least(knob, best, fails))
+        if best == before:
+            break
+    return best
+
+
+def _least(knob: Knob, arguments: Arguments, fails: Callable[[Arguments], bool]) -> int:
+    """Powers of two come first: they are cheap, divide evenly, and are where limits lie."""
+
+    def fails_at(value: int) -> bool:
+        return fails(knob.set(arguments, value))
+
+    low, high = 0, knob.of(arguments)
+    power = 1
+    while power < high and not fails_at(power):
+        low, power = power, power * 2
+    high = min(high, power)
+    for guess in (high - 1, low + 1):
+        if low < guess < high:
+            low, high = (low, guess) if fails_at(guess) else (guess, high)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fails_at(middle) else (middle, high)
+    return high

@@ -1,0 +1,64 @@
+"""`with torchrepro.capture(...)`: the one front that runs in the same process as torch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from torchrepro.features.capture import journal, session, watcher
+from torchrepro.model.codec import encode
+from torchrepro.worker.recorder import Recorder
+from torchrepro.worker.stopping import Enough
+
+
+@contextlib.contextmanager
+def capture(
+    out: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    seconds: float | None = None,
+    save_tensors: bool = False,
+    sync: bool = False,
+) -> Iterator[None]:
+    """Record the block's operator calls in the case file `out`. An exception still propagates.
+
+    After `steps` or `seconds`, the rest of the block is skipped.
+    """
+    for name, limit in (("steps", steps), ("seconds", seconds)):
+        if limit is not None and not limit > 0:
+            raise ValueError(f"{name} is {limit!r}; it must be a number above 0")
+    path = Path(out).absolute()
+    with contextlib.ExitStack() as cleanup:
+        folder = session.prepare(path)
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        cleanup.callback(_watch(folder, path).communicate, b"alive")
+        recorder = Recorder(
+            str(folder), encode(session.Settings(steps, seconds, save_tensors, sync))
+        )
+        with recorder.recording():
+            try:
+                yield
+            except Enough:
+                pass
+            except BaseException as error:
+                recorder.ended(error)
+                raise
+            finally:
+                shown = Path(out) if Path(out).absolute() == path else path
+                said = session.finish(journal.read(folder), shown, "a notebook", sync=sync)
+                print(said, file=sys.stderr)
+
+
+def _watch(folder: Path, out: Path) -> subprocess.Popen[bytes]:
+    roots = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return subprocess.Popen(
+        [sys.executable, "-m", watcher.__name__, str(folder), str(out)],
+        stdin=subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(roots)},
+        start_new_session=True,  # An interrupt or a restart is sent to the kernel's whole group.
+    )
