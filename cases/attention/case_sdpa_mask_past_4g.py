@@ -13,7 +13,7 @@ from torchrepro import Make, Step, Variant, case
     differs="The mask is causal, and the last 64 rows are checked.",
     workaround="Split the queries, or use the cuDNN backend.",
     devices="cuda",
-    memory=16,
+    memory=20,
     min_torch="2.1",
     attention="efficient",
     reaches={"cuda": "efficient_attention"},

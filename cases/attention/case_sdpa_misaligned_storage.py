@@ -13,7 +13,7 @@ from torchrepro import Make, Step, Variant, case
     differs="The values are random.",
     workaround="Clone the query, key and value.",
     min_torch="2.0",
-    reaches={"cuda": "attention"},
+    reaches={"cuda": "efficient_attention"},
     variants={"reported": Variant(faults_gpu=True), "aligned": {"shift": 4}},
 )
 def sdpa_misaligned_storage(make: Make, *, length: int = 64, shift: int = 1) -> Step:

@@ -23,7 +23,8 @@ def written_out(make: Make, *, length: int) -> Step:
     family="attention",
     symptom="y lacks NaN",
     differs=(
-        "The report's 16 tokens have since been fixed; sequences shorter than a vector have not."
+        "The report's 16 tokens have since been fixed. Sequences shorter than a vector have not: "
+        "up to 7 tokens with AVX2, and 15 with AVX-512."
     ),
     workaround="Check the query for NaN yourself, or use the math backend.",
     reference=written_out,
@@ -31,7 +32,6 @@ def written_out(make: Make, *, length: int) -> Step:
     variants={
         "reported": {},
         "length_7": {"length": 7},
-        "length_8": {"length": 8},
         "length_16": {"length": 16},
     },
 )

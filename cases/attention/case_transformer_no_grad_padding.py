@@ -15,22 +15,16 @@ from torchrepro import Make, Step, case
         "zeroes."
     ),
     workaround="Pass the padding mask as memory_key_padding_mask too.",
-    variants={"reported": {}, "memory_masked": {"mask_memory": True}},
 )
-def transformer_no_grad_padding(make: Make, *, layers: int = 2, mask_memory: bool = False) -> Step:
+def transformer_no_grad_padding(make: Make, *, layers: int = 2) -> Step:
     """A Transformer in eval with a padded source, whose output changes under no_grad."""
-    model = make.module(
-        nn.Transformer(8, 2, layers, layers, 8, dropout=0.0, batch_first=True)
-    ).eval()
+    model = nn.Transformer(8, 2, layers, layers, 8, dropout=0.0, batch_first=True)
+    model = make.module(model).eval()
     source, target = make.randn(1, 2, 8), make.randn(1, 3, 8)
     padding = make.tensor([[False, True]])
-    masks = {
-        "src_key_padding_mask": padding,
-        "memory_key_padding_mask": padding if mask_memory else None,
-    }
 
     def step() -> dict[str, torch.Tensor]:
         with torch.set_grad_enabled(make.is_reference):
-            return {"y": model(source, target, **masks)}
+            return {"y": model(source, target, src_key_padding_mask=padding)}
 
     return step

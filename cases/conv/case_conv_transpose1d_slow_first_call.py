@@ -34,7 +34,7 @@ def conv_transpose1d_slow_first_call(
 ) -> Step:
     """The first call of an inverse STFT written as conv_transpose1d, with a long kernel."""
     if not onednn:
-        torch.backends.mkldnn.enabled = False
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     x, weight = make.randn(1, channels, length), make.randn(channels, 1, kernel)
 
     def step() -> dict[str, torch.Tensor]:
