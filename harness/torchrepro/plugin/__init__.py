@@ -84,6 +84,7 @@ class _Listener:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
+    @pytest.hookimpl(tryfirst=True)  # On disk before the terminal says that it is done.
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, PAYLOAD):
             from torchrepro.plugin.recording import Recorder

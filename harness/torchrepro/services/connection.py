@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from torchrepro.services.interpreter import Interpreter
 
 BOOT = Path(torchrepro.__file__).resolve().parent / "worker" / "boot.py"
 _START_S = 300
+_STALE_S = 3600
 _LONGEST_SOCKET_PATH = 100
 
 
@@ -32,6 +34,16 @@ def session_folder(session: str) -> Path:
     folder = Path(tempfile.gettempdir(), name)
     fits = len(os.fsencode(folder / "socket")) <= _LONGEST_SOCKET_PATH
     return folder if fits else Path("/tmp", name)
+
+
+def _sweep(beside: Path) -> None:
+    """Remove the folders, with their cached references, that killed servers left long ago."""
+    for folder in beside.parent.glob("torchrepro-" + "[0-9a-f]" * 16):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+            status = folder.lstat()
+            old = status.st_uid == os.getuid() and time.time() - status.st_mtime > _STALE_S
+            if old and folder != beside and probe.connect_ex(str(folder / "socket")):
+                shutil.rmtree(folder)
 
 
 class Lines:
@@ -109,6 +121,7 @@ class Connection:
         return client
 
     def _start(self, address: str, client: socket.socket) -> None:
+        _sweep(self._folder)
         Path(address).unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener, (self._folder / "log").open("wb") as log:
             listener.bind(address)

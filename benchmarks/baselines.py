@@ -1,0 +1,56 @@
+"""What the harness is measured against: the same cells with no verdict and no record.
+
+`python baselines.py CELLS.json N` is the floor: N bare forks at a time, each running one step.
+Under pytest, with BASELINE_CELLS set, it is a plain suite with no isolation.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchrepro.worker import flags, loading, timing
+from torchrepro.worker.make import Make
+
+
+def run_step(cell: dict[str, Any]) -> None:
+    spec = loading.load(cell["path"])[cell["case"]]
+    arguments, options = spec.variants[cell["variant"]]
+    mode = cell["mode"]
+    flags.apply(mode, options.attention)
+    torch.set_num_threads(options.threads)
+    with contextlib.suppress(BaseException):  # A known failure takes its time too.
+        spec.function(Make(mode["name"], mode["device"]), **arguments)()
+        timing.synchronize(mode["device"])
+
+
+def pytest_generate_tests(metafunc: Any) -> None:
+    metafunc.parametrize("cell", json.loads(Path(os.environ["BASELINE_CELLS"]).read_text()))
+
+
+def test_step(cell: dict[str, Any]) -> None:
+    run_step(cell)
+
+
+def floor(cells: list[dict[str, Any]], workers: int) -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch._dynamo")
+    for started, cell in enumerate(cells):
+        if started >= workers:
+            os.wait()
+        if os.fork() == 0:
+            run_step(cell)
+            os._exit(0)
+    for _ in range(min(workers, len(cells))):
+        os.wait()
+
+
+if __name__ == "__main__":
+    floor(json.loads(Path(sys.argv[1]).read_text()), int(sys.argv[2]))

@@ -1,0 +1,184 @@
+"""What the harness costs, each figure as a ratio to a baseline from the same run.
+
+python benchmarks/harness.py [cell] [start] [scale] [suite] [timings] [compare] [--mode M] [-k K]
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "harness"))
+os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONPATH", "")])
+
+from torchrepro.model.codec import encode  # noqa: E402
+from torchrepro.model.comparison import Kind, compare  # noqa: E402
+from torchrepro.model.modes import MODES  # noqa: E402
+from torchrepro.model.records import Run  # noqa: E402
+from torchrepro.services import catalog, store  # noqa: E402
+
+EMPTY = """
+from torchrepro import case
+
+@case(variants={f"v{n}": {} for n in range(%d)})
+def empty(make):
+    x = make.randn(1)
+    return lambda: {"x": x}
+"""
+CONVOLUTIONS = """
+import os, torch
+from torchrepro import case
+
+@case(variants={f"c{n}": {"channels": n} for n in range(16, 64, 4)})
+def convolution(make, channels):
+    layer, x = make.module(torch.nn.Conv2d(channels, 32, 3)), make.randn(4, channels, 48, 48)
+    calls = 5 if channels == 32 and os.path.exists("planted") else 4
+    return lambda: {"y": [layer(x) for _ in range(calls)][0]}
+"""
+
+
+def seconds(*words: object, repeat: int = 1) -> float:
+    times = []
+    for _ in range(repeat):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *map(str, words)], capture_output=True)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def harness(*words: object) -> tuple[float, Run]:
+    with tempfile.TemporaryDirectory() as results:
+        took = seconds("-m", "torchrepro", "run", "--results", results, *words)
+        return took, store.find_run("latest", Path(results))
+
+
+def selection(arguments: argparse.Namespace) -> list[str]:
+    return [f"--mode={each}" for each in arguments.mode] + [f"-k={arguments.k}"] * bool(arguments.k)
+
+
+def cell(_: argparse.Namespace) -> None:
+    times = []
+    for count in (1, 201):
+        Path("case_empty.py").write_text(EMPTY % count)
+        times.append(harness(".", "--mode=cpu-native", "--no-timing")[0])
+    each, fresh = (times[1] - times[0]) / 200, seconds("-c", "import torch", repeat=3)
+    print(f"an empty cell: {each * 1e3:.0f} ms, 1/{fresh / each:.0f} of importing torch anew")
+
+
+def start(_: argparse.Namespace) -> None:
+    bare, helped = (seconds(*w, repeat=20) for w in (["-c", "pass"], ["-m", "torchrepro", "-h"]))
+    print(f"--help: {helped * 1e3:.0f} ms, against {bare * 1e3:.0f} ms for python -c pass")
+    Path("test_plain.py").write_text("def test_it(): pass")
+    plain = ["-m", "pytest", "test_plain.py", "-p"]
+    pairs = [
+        [seconds(*plain, each) for each in ("torchrepro.plugin", "no:torchrepro.plugin")]
+        for _ in range(20)
+    ]
+    with_it, without = map(min, zip(*pairs, strict=True))
+    print(f"pytest with no cases: {with_it / without:.3f}x its time without the plugin")
+
+
+def scale(_: argparse.Namespace) -> None:
+    times = []
+    for count in (500, 5000):
+        folder = Path(f"cells{count}")
+        folder.mkdir()
+        for number in range(count // 50):
+            source = (EMPTY % 50).replace("empty", f"empty{number}")
+            (folder / f"case_{number}.py").write_text(source)
+        words = ["-m", "torchrepro", "run", str(folder), "--mode=cpu-native", "--no-timing", "-n2"]
+        began, peaks = time.perf_counter(), {"controller": 0, "server": 0}
+        process = psutil.Popen([sys.executable, *words], stdout=subprocess.DEVNULL)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error, StopIteration):
+                server = next(each for each in process.children() if "server" in each.cmdline())
+                for name, each in (("controller", process), ("server", server)):
+                    peaks[name] = max(peaks[name], each.memory_info().rss >> 20)
+            time.sleep(0.2)
+        times.append(time.perf_counter() - began)
+        print(f"{count} cells: {times[-1]:.0f} s; peak MiB {peaks}")
+    print(f"ten times the cells: {times[1] / times[0]:.1f}x the time")
+
+
+def suite(arguments: argparse.Namespace) -> None:
+    workers = arguments.n
+    words = [*selection(arguments), f"-n={workers}", "--no-timing"]
+    ours, run = harness(*words)
+    cells = [
+        {
+            "path": str(catalog.bundled()[each.case]),
+            "case": each.case,
+            "variant": each.variant,
+            "mode": encode(MODES[each.mode]),
+        }
+        for each in run.cells
+        if each.outcome.ran
+    ]
+    Path("cells.json").write_text(json.dumps(cells))
+    os.environ["BASELINE_CELLS"] = "cells.json"
+    baselines = ROOT / "benchmarks/baselines.py"
+    plain = ["-m", "pytest", "-c", os.devnull, "--noconftest", "-p", "no:cacheprovider"]
+    print(f"{len(cells)} cells at -n {workers}: {ours:.0f} s", flush=True)
+    for name, measure in (
+        ("the floor", lambda: seconds(baselines, "cells.json", workers)),
+        ("plain pytest", lambda: seconds(*plain, f"-n={workers}", baselines)),
+        ("a new interpreter each", lambda: harness(*words, "--fresh")[0]),
+    ):
+        took = measure()
+        print(f"  {name}: {took:.0f} s; the harness takes {ours / took:.2f}x that", flush=True)
+
+
+def timings(arguments: argparse.Namespace) -> None:
+    took, parallel = harness(*selection(arguments), f"-n={arguments.n}")
+    print(f"with timings at -n {arguments.n}: {took:.0f} s", flush=True)
+    serial = {each.key: each.timing for each in harness(*selection(arguments))[1].cells}
+    ratios = [
+        each.timing.median_s / alone.median_s
+        for each in parallel.cells
+        if each.timing and (alone := serial.get(each.key)) and alone.median_s > 1e-3
+    ]
+    close = statistics.mean(abs(ratio - 1) <= 0.05 for ratio in ratios)
+    print(f"{close:.0%} of {len(ratios)} medians over 1 ms are within 5% of a serial run's")
+
+
+def comparisons(arguments: argparse.Namespace) -> None:
+    Path("case_convolution.py").write_text(CONVOLUTIONS)
+    words = ["case_convolution.py", *(selection(arguments) or ["--mode=cpu-onednn"])]
+    runs = [harness(*words)[1] for _ in range(11)]
+    alarms = [compare(old, new).of(Kind.SLOWER) for old, new in itertools.pairwise(runs)]
+    print(f"no slowdown reported in {alarms.count([])} of 10 pairs of runs of one stack")
+    Path("planted").touch()
+    slower = [compare(old, harness(*words)[1]).of(Kind.SLOWER) for old in runs[-5:]]
+    found = sum(any(change.variant == "c32" for change in each) for each in slower)
+    print(f"a planted 1.25x slowdown found in {found} of 5 runs")
+
+
+def main() -> None:
+    measures = {each.__name__: each for each in (cell, start, scale, suite, timings)}
+    measures["compare"] = comparisons
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="+", choices=list(measures))
+    parser.add_argument("--mode", action="append", default=[])
+    parser.add_argument("-k", help="only these cells of the bundled suite")
+    parser.add_argument("-n", type=int, default=psutil.cpu_count(logical=False))
+    arguments = parser.parse_args()
+    for name in arguments.measures:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            measures[name](arguments)
+
+
+if __name__ == "__main__":
+    main()
