@@ -15,6 +15,8 @@ _LEAST_STEP = math.log(1.15)
 _LEAST_JUMP = math.log(1.4)
 _LEAST_NOISE = 0.01
 _SIGMAS = 5.0
+_SHORT = 12
+_REACH = 10
 _MEDIAN_ERROR = 1.25  # A median's standard error, against a mean's.
 
 
@@ -86,34 +88,35 @@ def _splits(logs: list[float], noise: float, start: int, end: int) -> list[int]:
 
 def _merge_alike(logs: list[float], edges: list[int], noise: float) -> list[float]:
     """Drop the weakest edge until each one left is a step. Returns the levels between them."""
-    levels = [_level(logs[start:end]) for start, end in itertools.pairwise(edges)]
-    while len(levels) > 1:
-        strengths = [
-            _strength(logs[a:b], logs[b:c], before, after, noise)
-            for a, b, c, before, after in zip(
-                edges, edges[1:], edges[2:], levels, levels[1:], strict=False
-            )
-        ]
-        if min(strengths) >= 1:
-            break
-        weakest = strengths.index(min(strengths))
-        del edges[weakest + 1]
-        levels[weakest : weakest + 2] = [_level(logs[edges[weakest] : edges[weakest + 1]])]
-    return levels
+    if len(edges) == 2:
+        return []
+    while True:
+        for place in range(1, len(edges) - 1):
+            edges[place] = _sharpened(logs, *edges[place - 1 : place + 2])
+        parts = [sorted(logs[start:end]) for start, end in itertools.pairwise(edges)]
+        strengths = [_strength(a, b, noise) for a, b in itertools.pairwise(parts)]
+        if min(strengths, default=1) >= 1:
+            return list(map(median, parts))
+        del edges[strengths.index(min(strengths)) + 1]
 
 
-def _level(logs: list[float]) -> float:
-    """A busy machine only ever adds time, so a short level must hold in its quickest run."""
-    return min(logs) if len(logs) < 2 * SETTLED else median(logs)
+def _sharpened(logs: list[float], start: int, edge: int, end: int) -> int:
+    """The nearby edge that best fits the two medians. Means are drawn aside by further steps."""
+    before, after = median(logs[start:edge]), median(logs[edge:end])
+    first, last = max(edge - _REACH, start + SETTLED), min(edge + _REACH, end - SETTLED)
+    gains = (abs(each - before) - abs(each - after) for each in logs[first:last])
+    costs = list(itertools.accumulate(gains, initial=0.0))
+    return first + costs.index(min(costs))
 
 
-def _strength(a: list[float], b: list[float], before: float, after: float, noise: float) -> float:
-    if len(a) < 2 * SETTLED and after > before:
-        before = median(a)
-    if len(b) < 2 * SETTLED and after < before:
-        after = median(b)
+def _strength(a: list[float], b: list[float], noise: float) -> float:
+    """1 or more for a step. Both sides are sorted."""
+    low, high = sorted((a, b), key=median)
+    # A short level must hold in nearly every run, or a cluster of bad nights would make one.
+    top = low[-1 - len(low) // 6] if len(low) < _SHORT else median(low)
+    bottom = high[len(high) // 6] if len(high) < _SHORT else median(high)
     error = _MEDIAN_ERROR * noise * math.sqrt(1 / len(a) + 1 / len(b))
-    return abs(after - before) / max(_LEAST_STEP, _SIGMAS * error)
+    return (bottom - top) / max(_LEAST_STEP, _SIGMAS * error)
 
 
 def _fresh_jump(logs: list[float], start: int, spread: float) -> list[Step]:

@@ -37,7 +37,7 @@ class Column:
     steps: Mapping[Key, Sequence[Step]]
     changes: Sequence[Change]
 
-    @property
+    @functools.cached_property
     def slug(self) -> str:
         return names.slug(self.track.name, self.track.hardware)
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torchrepro.features.dashboard.digests import Packed
+from torchrepro.services.environments.cache import root
 
 _FORMAT = 1
 _TABLE = "digests(stamp TEXT PRIMARY KEY, facts TEXT, layout BLOB, numbers BLOB)"
@@ -20,7 +21,7 @@ class Cache:
 
     def __init__(self, folders: Sequence[Path]) -> None:
         name = _hash(sorted(str(each.resolve()) for each in folders))
-        self._path = _root() / "dashboard" / f"{name}-{_FORMAT}.sqlite"
+        self._path = root() / "dashboard" / f"{name}-{_FORMAT}.sqlite"
 
     def load(self) -> dict[str, Packed]:
         try:
@@ -54,12 +55,6 @@ def stamp(path: Path) -> str:
     """Changes whenever the file does."""
     status = path.stat()
     return _hash([os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-
-
-def _root() -> Path:
-    if chosen := os.environ.get("TORCHREPRO_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchrepro")
 
 
 def _hash(value: object) -> str:

@@ -24,6 +24,7 @@ class Kind(Enum):
     FLAKY = "flaky"
     LOST = "no longer runs"
     SLOWER = "slower"
+    SLOW_ONCE = "slow once"
     FIXED = "fixed"
     FASTER = "faster"
 
@@ -105,15 +106,21 @@ def steps_of(track: Track) -> dict[Key, list[Step]]:
     return found
 
 
-def of_steps(key: Key, series: Series, found: Sequence[Step]) -> Iterator[Change]:
+def of_steps(track: Track, key: Key, found: Sequence[Step]) -> Iterator[Change]:
+    medians = track.series[key].median
     for step, following in itertools.zip_longest(found, found[1:]):
         slower = step.ratio > 1
         detail = (
             f"{max(step.ratio, 1 / step.ratio):.2f}x {'slower' if slower else 'faster'}: "
             f"{text.seconds(step.before)} to {text.seconds(step.after)}"
-        ) + ("" if step.settled else f" (under {steps.SETTLED} runs so far)")
-        since = next(at for at in reversed(range(step.at)) if series.median[at] > 0)
-        undone = following is not None and (following.ratio > 1) != slower
+        )
+        since = next(at for at in reversed(range(step.at)) if medians[at] > 0)
+        alone = sum(map(math.isfinite, medians[step.at :])) == 1
+        if alone and any(since in epoch and step.at in epoch for epoch in track.epochs):
+            # One run, and no new version to explain it: as likely a busy machine.
+            yield from [Change(Kind.SLOW_ONCE, key, step.at, detail, since)] * slower
+            continue
+        undone = following is not None and following.settled and (following.ratio > 1) != slower
         kind = Kind.SLOWER if slower else Kind.FASTER
         yield Change(kind, key, step.at, detail, since, undone=undone)
 
@@ -122,7 +129,7 @@ def of_track(track: Track, found: Mapping[Key, Sequence[Step]]) -> list[Change]:
     return [
         change
         for key, series in track.series.items()
-        for change in (*of_outcomes(key, series), *of_steps(key, series, found[key]))
+        for change in (*of_outcomes(key, series), *of_steps(track, key, found[key]))
     ]
 
 

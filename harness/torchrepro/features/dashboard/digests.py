@@ -28,6 +28,8 @@ Packed = tuple[str, bytes, bytes]
 
 _UNTIMED = (math.nan,) * 3
 _FAILURES = {outcome.value for outcome in Outcome if outcome.failed}
+_TIMING = ', "timing": '
+_DECODER = json.JSONDecoder()
 _TEXT = (str, type(None))
 
 
@@ -127,7 +129,25 @@ def _plain_records(path: Path) -> Iterator[Any]:
     if path.stat().st_size > store.MOST_BYTES:
         raise ValueError("too large")
     with path.open(encoding="utf-8", buffering=1 << 18) as file:
-        yield from map(json.loads, file)
+        yield from map(_record, file)
+
+
+def _record(line: str) -> Any:
+    """Most of a cell's line is the same every night, so only its timing is parsed each time.
+
+    The marks hold bare quotes, and so cannot stand inside a JSON string.
+    """
+    head, _, rest = line.partition(', "errors": [')
+    if (start := rest.find(_TIMING)) < 0:
+        return json.loads(line)
+    timing, end = _DECODER.raw_decode(rest, start + len(_TIMING))
+    threads, _, tail = rest[end:].partition(', "duration_s": ')
+    return {**_steady(head, threads, tail.partition(",")[2]), "timing": timing}
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _steady(head: str, threads: str, tail: str) -> Any:
+    return json.loads(f"{head}{threads},{tail}")
 
 
 def _pack(records: Iterator[Any]) -> Packed:

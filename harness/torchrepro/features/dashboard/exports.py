@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import csv
 import io
+import itertools
 import json
 import math
 import sys
@@ -105,7 +106,7 @@ def _edits(series: tracks.Series) -> list[int]:
     if len(set(series.bases) - {None}) < 2:
         return []
     known = [(at, basis) for at, basis in enumerate(series.bases) if basis]
-    return [at for (_, old), (at, new) in zip(known, known[1:], strict=False) if old != new]
+    return [at for (_, old), (at, new) in itertools.pairwise(known) if old != new]
 
 
 def _floats(values: array[float]) -> str:

@@ -10,6 +10,7 @@ from datetime import datetime
 
 from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.board import Board, Column, trouble
+from torchrepro.features.dashboard.changes import Kind
 from torchrepro.features.dashboard.digests import moment
 from torchrepro.features.dashboard.news import Item
 from torchrepro.features.dashboard.states import State, Verdict
@@ -45,7 +46,8 @@ def entries(board: Board, items: Sequence[Item]) -> list[Entry]:
     """One for each run that changed something, and for each job that did not finish."""
     by_run = defaultdict(list)
     for item in items:
-        by_run[item.run.when, item.column].append(item)
+        if item.first.kind is not Kind.SLOW_ONCE:
+            by_run[item.run.when, item.column, _is_timing(item)].append(item)
     newest = sorted(by_run, key=lambda each: each[0], reverse=True)[:_MOST_ENTRIES]
     found = [_entry(by_run[each]) for each in newest] + [
         Entry(urn(r.id), moment(r.started), f"{_title(c)}: {trouble(r)}", c, [r.message or ""])
@@ -65,6 +67,11 @@ def badges(board: Board) -> Iterator[Badge]:
         yield _badge(names.slug(name), name, worst)
 
 
+def _is_timing(item: Item) -> bool:
+    """A step shows a night or two late, so it needs an entry that no reader has marked as read."""
+    return item.first.kind in (Kind.SLOWER, Kind.FASTER)
+
+
 def _title(column: Column) -> str:
     return f"{column.track.name} on {column.track.hardware}"
 
@@ -82,7 +89,8 @@ def _entry(items: Sequence[Item]) -> Entry:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more"]
     title = f"{_title(first.column)}: " + ", ".join(f"{n} {kind}" for kind, n in counts.items())
     lines = [first.moved, *lines] if first.moved else lines
-    return Entry(urn(first.run.header.id), first.run.when, title, first.column, lines)
+    name = urn(first.run.header.id, "times" if _is_timing(first) else "outcomes")
+    return Entry(name, first.run.when, title, first.column, lines)
 
 
 def _badge(name: str, label: str, column: Column) -> Badge:

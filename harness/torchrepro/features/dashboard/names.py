@@ -31,6 +31,7 @@ def web_link(address: str | None) -> str | None:
     return address if address and re.fullmatch(r"https?://[^\s\x00-\x1f\\]+", address) else None
 
 
+@functools.lru_cache(maxsize=1 << 12, typed=True)
 def spreadsheet_cell(value: object) -> object:
     """Quoted wherever a field could start, as some locales split on semicolons."""
     if not isinstance(value, str):

@@ -32,6 +32,11 @@ def claimed(out: Path) -> Iterator[None]:
         yield
 
 
+def check(out: Path) -> None:
+    """Refuse now a folder that `write` would refuse after a night's work."""
+    _check_place(out, "index.html", _owned(out))
+
+
 def write(out: Path, files: Iterable[File]) -> None:
     """Nothing of the last site is touched until every new file lies ready on the same disk."""
     owned, draft = _owned(out), out / _DRAFT

@@ -31,6 +31,7 @@ _SECTIONS = {
     "Newly broke": (Kind.BROKE, Kind.CHANGED, Kind.FOUND, Kind.FLAKY, Kind.LOST),
     "Got fixed": (Kind.FIXED,),
     "Slowed down": (Kind.SLOWER,),
+    "Slow once": (Kind.SLOW_ONCE,),
 }
 
 
@@ -51,7 +52,8 @@ def render(board: Board, dossiers: Mapping[str, Dossier], options: Options) -> I
         return name, environment.get_template(template or name).render(root=root, **values)
 
     verdicts = Counter(column.verdict for column in board.columns)
-    yield page("index.html", sections=_sections(board, items), verdicts=verdicts)
+    sections = _sections(board, items)
+    yield page("index.html", once=sections.pop("Slow once"), sections=sections, verdicts=verdicts)
     yield page("matrix.html")
     yield page("compare.html")
     yield page("changes.html", items=items)
@@ -100,7 +102,7 @@ def _environment(board: Board, **shared: object) -> jinja2.Environment:
         shared,
         board=board,
         # Changes with the results, so that a browser never pairs a new page with old data.
-        edition=f"{__version__}-{sum(len(c.track.runs) for c in board.columns)}",
+        edition=feed.urn(__version__, str(board.updated), *_extent(board))[-8:],
         State=State,
         Verdict=Verdict,
         anchor=cases.anchor,
@@ -117,6 +119,10 @@ def _environment(board: Board, **shared: object) -> jinja2.Environment:
         highlighted=_highlighted,
     )
     return environment
+
+
+def _extent(board: Board) -> list[str]:
+    return [f"{len(column.track.runs)} {column.counts}" for column in board.columns]
 
 
 def _highlighted(code: str) -> Markup:

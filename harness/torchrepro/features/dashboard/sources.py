@@ -6,7 +6,6 @@ import ast
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from torchrepro.model.errors import UserError
 from torchrepro.services import catalog, files

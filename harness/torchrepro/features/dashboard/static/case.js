@@ -14,6 +14,11 @@ function unpack(text) {
   return [0, 1, 2].map((part) => values.slice(part * runs, (part + 1) * runs));
 }
 
+function dates(_, ticks, __, ___, apart) {
+  const [from, to] = apart < 86400 ? [5, 16] : [0, 10];
+  return ticks.map((time) => new Date(time * 1000).toISOString().slice(from, to).replace("T", " "));
+}
+
 function stepLabel(ratio) {
   return `${Math.max(ratio, 1 / ratio).toFixed(2)}× ${ratio > 1 ? "slower" : "faster"}`;
 }
@@ -55,7 +60,7 @@ function drawHistory(cell, stack) {
     tzDate: (stamp) => uPlot.tzDate(new Date(stamp * 1000), "Etc/UTC"),
     cursor: { drag: { x: false }, y: false },
     scales: { x: { range: padded }, y: { range: (_, __, top) => [0, top * 1.3] } },
-    axes: [axis, { ...axis, size: 64, values: (_, ticks) => ticks.map(seconds) }],
+    axes: [{ ...axis, space: 90, values: dates }, { ...axis, size: 64, values: (_, ticks) => ticks.map(seconds) }],
     series: [
       { label: "Run", value: (_, stamp, __, run) => (stamp ? `${day(stamp)}, ${versionAt(run)}` : "–") },
       { label: "Median", stroke: colour("link"), width: 1.5, spanGaps: true, value: time },

@@ -1,0 +1,137 @@
+"""`torchrepro nightly`: the suite on every listed environment, then the dashboard."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from torchrepro.cli import dashboard, options
+from torchrepro.features.dashboard import output
+from torchrepro.features.nightly import job, local, plans, slurm, summary
+from torchrepro.model import modes, nights
+from torchrepro.model.errors import Exit, UserError
+from torchrepro.services import catalog, store
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help=f"{options.CASE_HELP} (default: all bundled)")
+    add(
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="an environment, by name or file; repeats (default: each in ./environments, or else "
+        "this interpreter)",
+    )
+    options.add_results(parser)
+    add("--reruns", type=_count, default=3, metavar="N", help="of a new failure (default: 3)")
+    add("--bisects", type=_count, default=3, metavar="N", help="cases for each job (default: 3)")
+    dashboard.add_site(parser)
+
+    options.add_modes(parser)
+    add = parser.add_argument_group("as in torchrepro run").add_argument
+    add("-k", metavar="EXPR", help="only cells whose ids match")
+    add("-m", metavar="EXPR", help="only cells with these markers")
+    add("-n", metavar="N", help="how many cells run at once, or auto")
+    add("--expectations", action="append", default=[], metavar="FILE", help="more known failures")
+    add("--timeout", type=options.positive, metavar="S", help="the limit for a cell's step")
+    add("--data", metavar="DIR", help="a folder of real data")
+    add("--all", action="store_true", help="also run heavy cells, and those that can fault the GPU")
+    add("--no-timing", action="store_true", help="check values only")
+    add("--fresh", action="store_true", help="run each cell in a new interpreter")
+    add("--require-cuda", action="store_true", help="stop a job that has no usable GPU")
+
+    add = parser.add_argument_group("on a cluster").add_argument
+    add("--slurm", action="store_true", help="submit a job for each environment and GPU type")
+    add("--gpu", action="append", default=[], metavar="TYPE", help="a GRES type, or any; repeats")
+    add(
+        "--sbatch",
+        action="append",
+        default=[],
+        type=_sbatch_option,
+        metavar="KEY=VALUE",
+        help="an option for sbatch, such as partition=ci or time=90; repeats",
+    )
+    add(
+        "--wait",
+        type=options.positive,
+        default=slurm.Cluster.wait_hours,
+        metavar="HOURS",
+        help="cancel the jobs that are unfinished by then (default: 20)",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    _check(arguments)
+    environments, plan = plans.listed(arguments.env), _plan(arguments)
+    store.ensure_writable(plan.results)
+    with output.claimed(arguments.out):
+        output.check(arguments.out)
+    job.stop_on_sigterm()
+    with local.one_at_a_time(plan, options.say):
+        if arguments.slurm:
+            gpus = tuple(dict.fromkeys(arguments.gpu))
+            cluster = slurm.Cluster(gpus, dict(arguments.sbatch), arguments.wait)
+            reports = slurm.run(plan, environments, cluster, options.say)
+        else:
+            reports = local.run(plan, environments, options.say)
+    print(*summary.lines(reports), "", sep="\n", flush=True)
+    status = nights.exit_status(reports)
+    try:
+        dashboard.publish(arguments, [arguments.results], arguments.cases)
+    except UserError as error:
+        if status is not Exit.FAILED:
+            raise
+        options.say(f"torchrepro: {error}")  # That something broke matters more.
+    return status
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """What would fail in every job is said once, before anything is built."""
+    modes.select(arguments.mode)
+    catalog.resolve(arguments.cases)
+    catalog.expectations_in(Path())
+    for path in arguments.expectations:
+        catalog.read_expectations(Path(path))
+    if arguments.data and not os.path.isdir(arguments.data):
+        raise UserError(f"{arguments.data}: no such data folder")
+    if not re.fullmatch(r"auto|logical|\d+", arguments.n or "1"):
+        raise UserError(f"-n: {arguments.n!r} is neither a whole number nor auto")
+    if arguments.slurm:
+        slurm.require()
+    elif arguments.gpu or arguments.sbatch:
+        raise UserError("--gpu and --sbatch go with --slurm")
+
+
+def _plan(arguments: argparse.Namespace) -> plans.Plan:
+    given = vars(arguments)
+    passed = [f"--{name}={each}" for name in ("mode", "expectations") for each in given[name]]
+    passed += [f"-{name}={given[name]}" for name in "kmn" if given[name]]
+    data = arguments.data or os.environ.get("TORCHREPRO_DATA")
+    return plans.Plan(
+        arguments.results.absolute(),
+        tuple(arguments.cases),
+        (*passed, *["--all"] * arguments.all),
+        timed=not arguments.no_timing,
+        fresh=arguments.fresh,
+        timeout=arguments.timeout,
+        data=data and os.path.abspath(data),
+        require_cuda=arguments.require_cuda,
+        reruns=arguments.reruns,
+        bisects=arguments.bisects,
+    )
+
+
+def _count(word: str) -> int:
+    if not word.isdecimal():
+        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number")
+    return int(word)
+
+
+def _sbatch_option(word: str) -> tuple[str, str | bool]:
+    if not (found := re.fullmatch(r"-*([a-z][a-z-]*)(?:=(.+))?", word)):
+        raise argparse.ArgumentTypeError(f"{word!r} is not KEY=VALUE, such as partition=ci")
+    return found[1], found[2] or True

@@ -1,0 +1,137 @@
+"""One job: an environment's run, its comparison with the last, and its report."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+from torchrepro.features.nightly import baseline, triage
+from torchrepro.features.nightly.plans import Plan
+from torchrepro.model import versions
+from torchrepro.model.environments import Environment
+from torchrepro.model.errors import UserError
+from torchrepro.model.nights import Report, Status
+from torchrepro.model.records import Run
+from torchrepro.services import environments, machine, nights, store
+from torchrepro.services.environments import Progress
+from torchrepro.services.runner import Runner, Settings
+
+_MOST_MESSAGE = 2000
+_GRACE_S = 10
+
+
+def refresh(plan: Plan, name: str, report: Report, say: Progress) -> Report:
+    """Build the environment if need be. The report that comes back is UNBUILT if that failed."""
+    try:
+        environment = environments.find(name)
+        if environment.torch or environment.cudnn:
+            environments.prepare(environment, say, refresh=can_move(environment))
+    except (UserError, OSError) as error:
+        return _ended(plan, report, Status.UNBUILT, str(error))
+    return report
+
+
+def can_move(environment: Environment) -> bool:
+    """One that is pinned to the patch is never looked up again, so it needs no network."""
+    return any(
+        wanted == versions.LATEST or len(versions.parse(wanted).release) < 3
+        for wanted in (environment.torch, environment.cudnn)
+        if wanted
+    )
+
+
+def perform(plan: Plan, name: str, report: Report, say: Progress) -> Report:
+    settings = Settings(timed=plan.timed, fresh=plan.fresh, timeout=plan.timeout, data=plan.data)
+    try:
+        environment = environments.find(name)
+        runner = Runner(environments.prepare(environment, say), settings)
+    except (UserError, OSError) as error:
+        return _ended(plan, report, Status.UNBUILT, str(error))
+    with runner:
+        try:
+            say(f"running the suite on {runner.stack.lines()[0]}")
+        except UserError as error:
+            return _ended(plan, report, Status.UNBUILT, str(error))
+        problem = _run_suite(plan, name, report, runner.session)
+        run = _run_of(plan, report)
+        if run is None or not run.finished:
+            return stopped(plan, report, problem)
+        before = baseline.read(plan.results, run)
+        report = _compared(report, found := baseline.difference(before, run))
+        nights.write(plan.results, report)  # A kill during the reruns must not lose the failures.
+        findings = triage.examine(found.new, before, environment, runner, plan, say)
+    return _ended(plan, dataclasses.replace(report, findings=findings), Status.DONE)
+
+
+def stopped(plan: Plan, report: Report, why: str) -> Report:
+    """Close the report of a job that did not finish. The cells that it got through still count."""
+    if run := _run_of(plan, report):
+        report = _compared(report, baseline.difference(baseline.read(plan.results, run), run))
+    return _ended(plan, report, Status.STOPPED, why)
+
+
+def stop_on_sigterm() -> None:
+    """As on Ctrl-C, so that the suite's processes end and the report says what happened."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def _compared(report: Report, found: baseline.Difference) -> Report:
+    return dataclasses.replace(
+        report,
+        findings=tuple(map(triage.unexamined, found.new)),
+        still_failing=found.still_failing,
+        fixed=found.fixed,
+        slower=found.slower,
+        doubt=found.doubt,
+    )
+
+
+def _ended(plan: Plan, report: Report, status: Status, message: str | None = None) -> Report:
+    clean = machine.redactor([plan.results]).text
+    findings = tuple(
+        dataclasses.replace(each, bisect=each.bisect and clean(each.bisect)[:_MOST_MESSAGE])
+        for each in report.findings
+    )
+    message = message and clean(message)[:_MOST_MESSAGE]
+    report = dataclasses.replace(report, status=status, message=message, findings=findings)
+    nights.write(plan.results, report)
+    return report
+
+
+def _run_of(plan: Plan, report: Report) -> Run | None:
+    try:
+        return store.read_run(plan.results / f"{report.run}.jsonl")
+    except UserError:
+        return None
+
+
+def _run_suite(plan: Plan, name: str, report: Report, session: str) -> str:
+    """In a process of its own, as pytest runs once in each. Returns how it ended."""
+    command = [sys.executable, "-m", "torchrepro", "run", f"--env={name}", *plan.words()]
+    variables = {**os.environ, "TORCHREPRO_SESSION": session, "TORCHREPRO_RUN_ID": report.id}
+    with tempfile.TemporaryFile() as log:
+        child = subprocess.Popen(
+            command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+        try:
+            status = child.wait()
+        finally:
+            _end(child)
+        if status < 0:
+            return f"the suite was killed by signal {-status}"
+        log.seek(max(log.tell() - _MOST_MESSAGE, 0))
+        last = log.read().decode(errors="replace").strip().splitlines()[-6:]
+    return "\n".join([f"the suite stopped with status {status}", *last])
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    child.send_signal(signal.SIGINT)
+    try:
+        child.wait(_GRACE_S)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        child.wait()

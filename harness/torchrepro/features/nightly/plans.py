@@ -1,0 +1,69 @@
+"""What a nightly is asked to do."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.model.errors import UserError
+from torchrepro.model.nights import Report
+from torchrepro.services import environments, store
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The same for every job. It is pickled to a cluster's nodes."""
+
+    results: Path
+    cases: tuple[str, ...] = ()
+    run_options: tuple[str, ...] = ()
+    """Passed to `torchrepro run` as they are."""
+    timed: bool = True
+    fresh: bool = False
+    timeout: float | None = None
+    data: str | None = None
+    require_cuda: bool = False
+    reruns: int = 3
+    bisects: int = 3
+
+    def words(self) -> list[str]:
+        switches = {"no-timing": not self.timed, "fresh": self.fresh}
+        switches["require-cuda"] = self.require_cuda
+        values = {"results": self.results, "timeout": self.timeout, "data": self.data}
+        return [
+            *(f"--{name}" for name, on in switches.items() if on),
+            *(f"--{name}={value}" for name, value in values.items() if value),
+            *self.run_options,
+            *self.cases,
+        ]
+
+
+def name_of(environment: str) -> str:
+    """As a run's header has it."""
+    return Path(environment).name.removesuffix(".toml")
+
+
+def listed(named: Sequence[str]) -> list[str]:
+    """Those named, else the project's own, else this interpreter.
+
+    A file that does not parse stays on the list, to be shown as an environment that did not build.
+    """
+    own = [path.stem for path in sorted(Path("environments").glob("[!.]*.toml"))]
+    found = list(dict.fromkeys(named)) or own or ["current"]
+    for each in named:
+        if not Path(each).is_file() and each not in environments.listed():
+            environments.find(each)  # A misspelt name is bad usage.
+    names = list(map(name_of, found))
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"two environments are named {twice[0]}; rename one of the files")
+    return found
+
+
+def new_report(environment: str, place: str) -> Report:
+    """The job's run takes the same id, so that the two find each other even after a kill."""
+    started = store.now()
+    stamp = started[:19].replace("-", "").replace(":", "").replace("T", "-")
+    name = f"{stamp}-{secrets.token_hex(3)}"
+    return Report(name, started, name_of(environment), place, run=name)

@@ -1,0 +1,157 @@
+"""A nightly on a cluster: one Slurm job for each environment and GPU type."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchrepro.features.nightly import job, local, plans
+from torchrepro.features.nightly.plans import Plan
+from torchrepro.model.errors import UserError
+from torchrepro.model.nights import Report, Status
+from torchrepro.services import nights
+from torchrepro.services.environments import Progress
+
+ANY_GPU = "any"
+_POLL_S = (1.0, 30.0)
+_FILE_DELAY_S = 5  # A node's last write may take a moment to show on a network file system.
+_KEEP_LOGS_S = 14 * 86400
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpus: tuple[str, ...] = ()
+    sbatch: Mapping[str, str | bool] = field(default_factory=dict)
+    wait_hours: float = 20.0
+
+    def place(self, gpu: str | None) -> str:
+        kinds = [gpu, self.sbatch.get("partition"), self.sbatch.get("constraint")]
+        return " ".join(["Slurm", *(str(each) for each in kinds if each)])
+
+    def options(self, gpu: str | None) -> dict[str, str | bool]:
+        # A requeued job would write a second run into the first one's file.
+        own: dict[str, str | bool] = {"time": "240", "cpus-per-task": "4", "no-requeue": True}
+        if gpu:
+            own["gres"] = "gpu:1" if gpu == ANY_GPU else f"gpu:{gpu}:1"
+        return own | dict(self.sbatch)
+
+
+def require() -> Any:
+    try:
+        import submitit
+    except ImportError:
+        raise UserError("--slurm needs submitit: install torchrepro with its slurm extra") from None
+    for program in ("sbatch", "srun", "squeue", "scancel"):
+        if shutil.which(program) is None:
+            raise UserError(f"--slurm needs {program} on PATH; leave it out to run on this machine")
+    return submitit
+
+
+def run(plan: Plan, environments: Sequence[str], cluster: Cluster, say: Progress) -> list[Report]:
+    logs = local.private_folder(plan) / "slurm"
+    _forget_old(logs)
+    reports: list[Report] = []
+    waiting: dict[str, Report] = {}
+    why = f"the Slurm job had not finished after {cluster.wait_hours:g} hours, and was cancelled"
+    try:
+        for name in environments:
+            tell = local.prefixed(say, plans.name_of(name))
+            # Built here and once: nodes may have no network, and every GPU gets the same versions.
+            built = None
+            for gpu in cluster.gpus or [None]:
+                reports.append(report := plans.new_report(name, cluster.place(gpu)))
+                nights.write(plan.results, report)
+                with local.guarded(plan, report, tell):
+                    built = built or job.refresh(plan, name, report, tell)
+                    if built.status is Status.UNBUILT:
+                        ending = {"status": built.status, "message": built.message}
+                        nights.write(plan.results, dataclasses.replace(report, **ending))
+                        continue
+                    number = _submit(plan, name, report, logs, cluster.options(gpu))
+                    waiting[number] = report
+                    tell(f"Slurm job {number}" + (f" for {gpu}" if gpu else ""))
+        _wait(plan, waiting, time.monotonic() + cluster.wait_hours * 3600, say)
+    except BaseException:
+        why = "the nightly was interrupted, and cancelled its Slurm job"
+        raise
+    finally:
+        if waiting:
+            _ask("scancel", *waiting)
+        for report in waiting.values():
+            _close(plan, report, why)
+    return [nights.read(nights.path_of(plan.results, report)) for report in reports]
+
+
+def on_node(plan: Plan, name: str, report: Report) -> None:
+    job.stop_on_sigterm()  # submitit ignores it, which would leave a cancelled job running.
+    with contextlib.suppress(KeyboardInterrupt), local.guarded(plan, report, print):
+        job.perform(plan, name, report, print)
+
+
+def _submit(plan: Plan, name: str, report: Report, logs: Path, options: Mapping[str, Any]) -> str:
+    submitit = require()
+    executor = submitit.SlurmExecutor(logs, max_num_timeout=0)
+    rest = dict(options)
+    executor.update_parameters(
+        job_name=f"torchrepro-{report.environment}",
+        time=rest.pop("time"),
+        stderr_to_stdout=True,
+        additional_parameters=rest,
+        srun_args=[f"--cpus-per-task={rest['cpus-per-task']}"],  # Slurm 22.05 does not pass it on.
+    )
+    plan = dataclasses.replace(plan, require_cuda=plan.require_cuda or "gres" in options)
+    try:
+        return str(executor.submit(on_node, plan, name, report).job_id)
+    except submitit.core.utils.FailedJobError as error:
+        raise UserError(f"Slurm refused the job: {error}") from None
+
+
+def _wait(plan: Plan, waiting: dict[str, Report], deadline: float, say: Progress) -> None:
+    """By squeue. submitit asks sacct, and so waits for ever where accounting is off."""
+    pause = _POLL_S[0]
+    while waiting and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(pause * 1.1, _POLL_S[1])
+        queue = _ask("squeue", "--all", "--noheader", "--format=%i", f"--user={os.getuid()}")
+        if queue is None:
+            say("squeue does not answer; trying again")
+            continue
+        for number in waiting.keys() - set(queue.split()):
+            if _status(plan, waiting[number]) is Status.STARTED:
+                time.sleep(_FILE_DELAY_S)
+            why = f"Slurm job {number} ended early: cancelled, out of time or memory, or node lost"
+            _close(plan, report := waiting.pop(number), why)
+            say(f"[{report.environment}] Slurm job {number}: {_status(plan, report).value}")
+
+
+def _status(plan: Plan, report: Report) -> Status:
+    return nights.read(nights.path_of(plan.results, report)).status
+
+
+def _close(plan: Plan, report: Report, why: str) -> None:
+    if _status(plan, report) is Status.STARTED:
+        job.stopped(plan, report, why)
+
+
+def _ask(*command: str) -> str | None:
+    # The user's own SQUEUE_ settings could hide a running job.
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        return subprocess.check_output(command, env=variables, text=True, timeout=120)
+    except subprocess.SubprocessError:
+        return None
+
+
+def _forget_old(logs: Path) -> None:
+    for path in logs.glob("*"):
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime < time.time() - _KEEP_LOGS_S:
+                path.unlink()

@@ -1,0 +1,47 @@
+"""How a night reads in a terminal, or in cron's mail."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from torchrepro.model import text
+from torchrepro.model.nights import Report, Status
+
+_MOST_FINDINGS = 20
+_ENDINGS = {Status.UNBUILT: "did not build", Status.STOPPED: "stopped", Status.STARTED: "running"}
+
+
+def lines(reports: Sequence[Report]) -> list[str]:
+    heads = text.table([[each.environment, each.place, _headline(each)] for each in reports])
+    return [
+        line
+        for head, report in zip(heads, reports, strict=True)
+        for line in (head, *(f"  {text.printable(each)}" for each in _details(report)))
+    ]
+
+
+def _headline(report: Report) -> str:
+    flaky = sum(each.flaky for each in report.findings)
+    real = len(report.findings) - flaky
+    counts = {
+        "flaky": flaky,
+        "still failing": report.still_failing,
+        "fixed": report.fixed,
+        "slower": report.slower,
+    }
+    words = [_ENDINGS[report.status]] if report.status is not Status.DONE else []
+    if real or not words:
+        words.append(text.counted(real, "new failure") if real else "nothing new broke")
+    return ", ".join(words + [f"{number} {what}" for what, number in counts.items() if number])
+
+
+def _details(report: Report) -> Iterator[str]:
+    yield from (report.message or "").splitlines()
+    if report.doubt and report.status is Status.DONE:
+        yield f"but {report.doubt}"
+    for each in report.findings[:_MOST_FINDINGS]:
+        yield f"{each.case}[{each.variant}-{each.mode}]: {each.signature} ({each.reading})"
+        if each.bisect:
+            yield f"  bisect: {each.bisect}"
+    if len(report.findings) > _MOST_FINDINGS:
+        yield f"and {len(report.findings) - _MOST_FINDINGS} more"

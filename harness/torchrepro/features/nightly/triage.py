@@ -1,0 +1,113 @@
+"""Looking into a new failure: is it real, and which version brought it?"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from torchrepro.features.bisect import Bisection, Request, bisect
+from torchrepro.features.nightly.baseline import Baseline
+from torchrepro.features.nightly.plans import Plan
+from torchrepro.model import versions
+from torchrepro.model.environments import Environment
+from torchrepro.model.errors import UserError
+from torchrepro.model.modes import MODES
+from torchrepro.model.nights import Finding
+from torchrepro.model.records import Cell, Outcome, Stack
+from torchrepro.services import catalog, environments
+from torchrepro.services.environments import Progress
+from torchrepro.services.runner import Job, Runner
+
+_MOST_RERUN_CELLS = 60  # When everything breaks at once, it is not by chance.
+_PARTS = {"torch": "torch", "cudnn": "cuDNN"}
+
+
+def unexamined(cell: Cell) -> Finding:
+    return Finding(*cell.key, cell.signature)
+
+
+def examine(
+    cells: Sequence[Cell],
+    baseline: Baseline,
+    environment: Environment,
+    runner: Runner,
+    plan: Plan,
+    say: Progress,
+) -> tuple[Finding, ...]:
+    paths = {
+        catalog.source_hash(path): path
+        for target in catalog.resolve(plan.cases)
+        for path in target.files()
+    }
+    findings = []
+    bisected: set[str] = set()
+    for number, cell in enumerate(cells):
+        finding, path = unexamined(cell), paths.get(cell.source_hash or "")
+        if path and number < _MOST_RERUN_CELLS:
+            finding = _rerun(cell, path, runner, plan.reruns)
+            say(f"{cell.label}: {cell.outcome.value}, {finding.reading}")
+        has_turn = cell.case not in bisected and len(bisected) < plan.bisects
+        if path and has_turn and not finding.flaky and cell.key in baseline.cells:
+            old, stack = baseline.cells[cell.key]
+            if old.outcome.ran and (spans := moved(stack, runner.stack, environment, cell.device)):
+                bisected.add(cell.case)
+                answer = "; ".join(_answers(cell, path, spans, environment, plan, say))
+                finding = dataclasses.replace(finding, bisect=answer)
+        findings.append(finding)
+    return tuple(findings)
+
+
+def moved(old: Stack, new: Stack, environment: Environment, device: str) -> dict[str, str]:
+    """The ranges to search. A cuDNN that came with torch is left to the search over torch."""
+    parts = ["torch"]
+    if device == "cuda" and (environment.cudnn or old.torch == new.torch):
+        parts.append("cudnn")
+    spans = {}
+    for part in parts:
+        ends = {(getattr(each, part) or "").partition("+")[0] for each in (old, new)} - {""}
+        if len(ends) == 2:
+            spans[part] = "..".join(sorted(ends, key=versions.parse))
+    return spans
+
+
+def wording(found: Bisection, part: str) -> str:
+    if not found.flips:
+        return f"no {_PARTS[part]} version is to blame: {found.why_not}"
+    flip = found.flips[0]
+    ends = [f"{each.outcome} on {each.name}" for each in (flip.before, flip.after)]
+    remarks = [
+        flip.untested and f"no answer from {', '.join(flip.untested)}",
+        flip.blame and f"{_PARTS[flip.blame]} is to blame",
+        not flip.confirmed and "fresh interpreters did not confirm it",
+    ]
+    said = "; ".join(each for each in remarks if isinstance(each, str))
+    return ", ".join(ends) + (f" ({said})" if said else "")
+
+
+def _rerun(cell: Cell, path: Path, runner: Runner, times: int) -> Finding:
+    name = cell.case.rpartition("/")[2]
+    case = next(each for each in runner.cases(path) if each.name == name)
+    job = Job(case, case.variant(cell.variant), MODES[cell.mode])
+    outcomes = [runner.run(job).outcome for _ in range(times)]
+    ran = sum(each.ran for each in outcomes)
+    return dataclasses.replace(unexamined(cell), reruns=ran, passes=outcomes.count(Outcome.PASS))
+
+
+def _answers(
+    cell: Cell, path: Path, spans: dict[str, str], base: Environment, plan: Plan, say: Progress
+) -> Iterator[str]:
+    selector = f"{cell.case.rpartition('/')[2]}[{cell.variant}-{cell.mode}]"
+    for part, span in spans.items():
+        say(f"{cell.label}: bisecting {_PARTS[part]} {span}")
+        try:
+            found = versions.between(part, span, environments.available(base, part, say))
+            rungs = tuple(map(base.with_torch if part == "torch" else base.with_cudnn, found))
+            request = Request(path, rungs, selector, (MODES[cell.mode],), timeout=plan.timeout)
+            answer = bisect(request, say)
+        except UserError as error:
+            yield f"{_PARTS[part]} {span} could not be searched: {' '.join(str(error).split())}"
+            continue
+        yield wording(answer, part)
+        if answer.flips:
+            return
