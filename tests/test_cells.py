@@ -82,6 +82,43 @@ def test_a_fault_of_the_first_call_alone_is_not_taken_for_ties(run_case):
     assert run_case(NETWORK % plant).outcome is Outcome.WRONG
 
 
+DEEP = """
+@case(precision="tf32")
+def deep(make):
+    layers = [[nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()] for _ in range(%d)]
+    model, x = make.module(nn.Sequential(*sum(layers, []))), make.randn(4, 16, 16, 16)
+    for conv, _, _ in [] if make.is_reference else layers:  # TF32 keeps float16's ten bits.
+        conv.weight.data = conv.weight.data.half().float()
+        conv.register_forward_pre_hook(lambda _, given: given[0].half().float())
+
+    def step():
+        y = model(x)
+        grads = make.grads(y, {"weight": model[0].weight})
+        if not make.is_reference:
+            %s
+        return {"y": y, **grads}
+
+    return step
+"""
+
+
+@pytest.mark.parametrize(
+    ("depth", "plant", "outcome"),
+    [
+        (20, "pass", "pass"),
+        (20, "y = y * 1.01", "wrong"),
+        (20, "grads['grad_weight'] *= 1.01", "wrong"),
+        (20, "y = y.clone(); y[:, 3] = 0", "wrong"),
+        (20, "y = y.clone(); y[0, 0, 0, 0] += y.square().mean().sqrt()", "wrong"),
+        (1, "y = y + 0.007 * y.flip(0)", "wrong"),
+    ],
+)
+def test_depth_excuses_rounding_and_nothing_else(run_case, depth, plant, outcome):
+    cell = run_case(DEEP % (depth, plant))
+    assert cell.outcome.value == outcome, cell.message
+    assert outcome == "wrong" or cell.errors[0].overall > 5e-3
+
+
 RANDOM = """
 @case()
 def noisy(make):

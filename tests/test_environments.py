@@ -158,6 +158,7 @@ def test_a_killed_build_is_never_used_and_a_full_disk_is_said_first():
         ('packages = ["torchvision"]', "torch is needed"),
         ('[ladder]\ntorch = ["2.10", "2.9"]', "oldest first"),
         ("format = 2", "newer"),
+        ("", "sets nothing"),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):

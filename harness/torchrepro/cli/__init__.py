@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from torchrepro.model import text
     from torchrepro.model.errors import Exit, UserError, unknown
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text, in an ASCII locale.
     verb, *rest = words
     try:
         if verb not in VERBS:

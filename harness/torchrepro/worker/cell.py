@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker import backend, failures, flags, loading, timing, verdict
+from torchrepro.worker import backend, failures, flags, loading, timing
 from torchrepro.worker.channel import Channel
 from torchrepro.worker.checking import Check
 from torchrepro.worker.failures import CaseError
@@ -63,7 +63,7 @@ class _Cell:
             self._channel.tell(outcome="pass", checked=self._checked and self._task["check"])
             return
         self._stage = "reference"
-        check = Check(self._channel, subject, outputs, verdict.LIMITS[precision], self.notes)
+        check = Check(self._channel, subject, outputs, precision, self.notes)
         findings = check.run(self._task["reference"])
         faults = [each for each in findings if each.fault]
         shown = faults or sorted(findings, key=lambda each: -each.overall / (each.limit or 1))

@@ -1,10 +1,10 @@
-"""From a step's outputs to its verdict, ruling out ties and randomness before saying `wrong`."""
+"""From a step's outputs to its verdict, ruling out the innocent causes before `wrong`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from torchrepro.worker import reference, ties, verdict
+from torchrepro.worker import reference, rounding, ties, verdict
 from torchrepro.worker.channel import Channel
 from torchrepro.worker.failures import CaseError
 from torchrepro.worker.subject import Subject, snapshot
@@ -18,10 +18,11 @@ class Check:
     channel: Channel
     subject: Subject
     outputs: Outputs
-    limit: float
+    precision: str
     notes: list[str] = field(default_factory=list)
     complete: bool = True
     """Whether every output's values were compared with something that could show a fault."""
+    _choices: ties.Choices = field(default_factory=list)
 
     def run(self, stem: str) -> list[Finding]:
         right = reference.shared(self.channel, self.subject, stem)
@@ -33,7 +34,9 @@ class Check:
         self._note_weak_outputs(right.outputs)
         small = sum(each.numel() for each in self.outputs.values()) <= _MOST_ELEMENTS_RERUN
         if _only_drift(findings) and small and not right.drew_randomness:
-            findings = self._with_ties_replayed(findings, right.outputs)
+            findings, replayed = self._with_ties_replayed(findings, right.outputs)
+            if _only_drift(findings) and self.precision in rounding.BITS:
+                findings = self._with_rounding_allowed(findings, replayed)
         if _only_drift(findings) and (small or right.drew_randomness):
             findings = self._without_random_outputs(findings, right)
         return findings
@@ -41,7 +44,7 @@ class Check:
     def _judge(self, actual: Outputs, expected: Outputs) -> list[Finding]:
         self.channel.enter("verdict", self.subject.device)
         own = {name: each.limit for name, each in self.subject.options.tolerance.items()}
-        return verdict.judge(actual, expected, self.limit, own)
+        return verdict.judge(actual, expected, verdict.LIMITS[self.precision], own)
 
     def _note_weak_outputs(self, right: Outputs) -> None:
         if callable(self.subject.options.reference):
@@ -58,31 +61,27 @@ class Check:
         shown = ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")
         self.notes.append(f"{shown}: {why}")
 
-    def _with_ties_replayed(self, findings: list[Finding], plain: Outputs) -> list[Finding]:
-        """The step runs again to be recorded: recording its first call could change its path."""
-        self.channel.enter("verdict", self.subject.device)
-        try:
-            step = self.subject.set_up(self.subject.make())
-            recorder = ties.Recorder()
-            with recorder:
-                returned = step()
-            again = snapshot(returned)
-            del step, returned
-        except Exception:  # It cannot be recorded, as under vmap, so the verdict stands.
-            return findings
-        if not recorder.choices:
-            return findings
-        replayer = ties.Replayer(recorder.choices, verdict.WORST_FACTOR * self.limit)
-        replayed = reference.compute(self.channel, self.subject, within=replayer).outputs
+    def _replayer(self) -> ties.Replayer:
+        return ties.Replayer(self._choices, verdict.WORST_FACTOR * verdict.LIMITS[self.precision])
+
+    def _with_ties_replayed(
+        self, findings: list[Finding], plain: Outputs
+    ) -> tuple[list[Finding], Outputs]:
+        """The new findings, and the reference that they are against."""
+        again = self._record_choices()
+        if not self._choices:
+            return findings, plain
+        replayer = self._replayer()
+        replayed = reference.compute(self.channel, self.subject, replayer).outputs
         if not replayer.flipped:
-            return findings
+            return findings, plain
         self.notes.append("ties in ReLU or max-pool were replayed in the reference")
         findings = self._judge(self.outputs, replayed)
         if not _only_drift(findings):
-            return findings
+            return findings, replayed
         second = self._judge(again, replayed)
         if any(each.fault for each in second):
-            return findings
+            return findings, replayed
         # The step does not repeat itself (atomics), so its first call broke the ties in a third
         # way. That call may be off by as much as ties are seen to matter, and no more.
         effect = self._judge(plain, replayed)
@@ -90,7 +89,37 @@ class Check:
             not mine.fault or (mine.overall <= 3 * tie.overall and mine.worst <= 3 * tie.worst)
             for mine, tie in zip(findings, effect)
         )
-        return second if explained else findings
+        return second if explained else findings, replayed
+
+    def _record_choices(self) -> Outputs:
+        """The step runs again for this: recording its first call could change its path."""
+        self.channel.enter("verdict", self.subject.device)
+        try:
+            step = self.subject.set_up(self.subject.make())
+            recorder = ties.Recorder()
+            with recorder:
+                returned = step()
+            outputs = snapshot(returned)
+        except Exception:  # It cannot be recorded, as under vmap, so the verdict stands.
+            return {}
+        self._choices = recorder.choices
+        return outputs
+
+    def _with_rounding_allowed(self, findings: list[Finding], right: Outputs) -> list[Finding]:
+        try:
+            modes = (self._replayer(), rounding.Rounder(self.precision))
+            rounded = reference.compute(self.channel, self.subject, *modes).outputs
+        except Exception:  # Likewise.
+            return findings
+        honest = {each.name: each for each in self._judge(rounded, right)}
+        allowed = [
+            rounding.excused(each, honest[each.name], right[each.name].numel()) for each in findings
+        ]
+        if allowed != findings:
+            self.notes.append(
+                f"limits follow how much the step amplifies {self.precision} rounding"
+            )
+        return allowed
 
     def _without_random_outputs(
         self, findings: list[Finding], right: reference.Reference

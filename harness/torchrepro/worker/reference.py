@@ -43,9 +43,7 @@ def shared(channel: Channel, subject: Subject, stem: str) -> Reference:
         return reference
 
 
-def compute(
-    channel: Channel, subject: Subject, *, within: Any = None, reseed: bool = False
-) -> Reference:
+def compute(channel: Channel, subject: Subject, *within: Any, reseed: bool = False) -> Reference:
     """Run the reference, its step inside `within`. `reseed` changes what the step draws."""
     channel.enter("reference", subject.reference_device)
     make = subject.make(is_reference=True)
@@ -60,7 +58,9 @@ def compute(
             undo.callback(setattr, torch, "manual_seed", manual_seed)
             torch.manual_seed = lambda seed: manual_seed(seed + 1)
         before = _generator_states(subject.reference_device)
-        with within or contextlib.nullcontext():
+        with contextlib.ExitStack() as modes:
+            for mode in within:
+                modes.enter_context(mode)
             returned = step()
         drew = before != _generator_states(subject.reference_device)
     return Reference(snapshot(returned), drew, make.depends_on_mode)

@@ -15,6 +15,8 @@ from torch.nn import functional as F
 
 from torchrepro.worker.verdict import rms
 
+Choices = list[tuple[Any, torch.Tensor]]
+
 _KINKS: dict[Any, tuple[float, ...]] = {
     **dict.fromkeys(
         [F.relu, torch.relu, torch.relu_, torch.Tensor.relu, torch.Tensor.relu_], (0.0,)
@@ -32,7 +34,7 @@ _POOLS: dict[Any, tuple[int, Any]] = {
 }
 
 # Before torch 1.13 there is nothing to replay with, and entering a `Recorder` raises.
-_Mode: Any = getattr(torch.overrides, "TorchFunctionMode", object)
+FunctionMode: Any = getattr(torch.overrides, "TorchFunctionMode", object)
 
 
 def _chooses(func: Any, args: tuple[Any, ...]) -> bool:
@@ -41,10 +43,10 @@ def _chooses(func: Any, args: tuple[Any, ...]) -> bool:
     return listed and bool(args) and args[0].requires_grad and torch.is_grad_enabled()
 
 
-class Recorder(_Mode):  # type: ignore[misc]
+class Recorder(FunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
-        self.choices: list[tuple[Any, torch.Tensor]] = []
+        self.choices: Choices = []
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -56,8 +58,8 @@ class Recorder(_Mode):  # type: ignore[misc]
         return func(*args, **kwargs)
 
 
-class Replayer(_Mode):  # type: ignore[misc]
-    def __init__(self, choices: list[tuple[Any, torch.Tensor]], nearness: float) -> None:
+class Replayer(FunctionMode):  # type: ignore[misc]
+    def __init__(self, choices: Choices, nearness: float) -> None:
         super().__init__()
         self.flipped = 0
         self._choices = iter(choices)

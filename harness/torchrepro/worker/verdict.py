@@ -31,6 +31,8 @@ class Finding:
     worst: float = 0.0
     fault: str | None = None
     detail: str | None = None
+    gain: float = 0.0
+    """The part of the error that is a plain scaling: 0.01 for an output times 1.01."""
 
     @property
     def is_drift(self) -> bool:
@@ -92,7 +94,7 @@ def _judge(
     if actual.shape != expected.shape:
         detail = f"shape {tuple(actual.shape)}, expected {tuple(expected.shape)}"
         return Finding(name, limit, fault="has the wrong shape", detail=detail)
-    squares, count, worst, worst_at = 0.0, 0, 0.0, ""
+    squares, along, count, worst, worst_at = 0.0, 0.0, 0, 0.0, ""
     misplaced: dict[str, tuple[int, str]] = {}
     for (origin, got), (_, want) in zip(_chunks(actual), _chunks(expected)):
         want = want.to(got.device)
@@ -103,26 +105,30 @@ def _judge(
         overflowed = torch.isinf(got) & (want.to(got.dtype) == got)
         got, want = got.double(), want.double()
         finite = torch.isfinite(got) & torch.isfinite(want)
-        error = (got - want).abs_()
+        error, size = got - want, want / scale
         if not bool(finite.all()):
             for fault, where in _non_finite_faults(got, want, overflowed).items():
                 _count(misplaced, fault, where, origin, got, want)
             error.masked_fill_(~finite, 0)
-        squares += (error / scale).square_().sum().item()
+            size.masked_fill_(~finite, 0)
+        error /= scale
+        squares += error.square().sum().item()
+        along += (error * size).sum().item()
         count += int(finite.sum())
-        relative = error.div_(want.abs().masked_fill_(~finite, 0).add_(scale)).reshape(-1)
+        relative = error.abs_().div_(size.abs_().add_(1)).reshape(-1)
         index = int(relative.argmax())
         if relative[index].item() > worst:
             worst, worst_at = relative[index].item(), _element(index, origin, got, want)
     overall = min(math.sqrt(squares / count) if count else 0.0, 1e300)
     worst = min(worst, 1e300)
+    gain = along / count if count and math.isfinite(along) else 0.0
     for fault in ("has NaN", "lacks NaN", "has the wrong Inf", "differs"):
         if fault in misplaced:
             number, first = misplaced[fault]
             detail = f"{number:,} of {actual.numel():,} elements, such as {first}"
             return Finding(name, limit, overall, worst, fault, detail)
     if overall <= limit and worst <= WORST_FACTOR * limit:
-        return Finding(name, limit, overall, worst)
+        return Finding(name, limit, overall, worst, gain=gain)
     # Rounded, not floored: the commonest error, 100%, must not sit on a boundary.
     order = round(math.log10(overall if overall > limit else worst))
     detail = (
@@ -131,7 +137,7 @@ def _judge(
     )
     # Past a hundredfold it is garbage, whose size changes from run to run.
     fault = f"off by 1e{order}" if order < 2 else "off by 1e2 or more"
-    return Finding(name, limit, overall, worst, fault, detail)
+    return Finding(name, limit, overall, worst, fault, detail, gain)
 
 
 def _non_finite_faults(

@@ -48,7 +48,11 @@ def _flip(cell: str, flip: Flip, mode: str) -> list[str]:
     before, after = flip.before, flip.after
     old, new = _version(before, after), _version(after, before)
     where = f"after {code(old)}, by {code(new)}" if flip.untested else f"in {code(new)}"
-    device = mode.partition("-")[0]
+    device = (
+        mode.partition("-")[0]
+        if before.torch != after.torch or before.cudnn == after.cudnn
+        else "cuda"
+    )
     rows = [
         [label, each.stack.brief(device), ": ".join(filter(None, [each.outcome, each.signature]))]
         for label, each in (("before", before), ("after", after))
