@@ -9,7 +9,7 @@ from typing import Any
 from torchrepro.model.records import Cell, Outcome, OutputError
 
 Arguments = Mapping[str, Any]
-_GARBAGE = 0.3
+GARBAGE = 0.3
 _MOST_ROUNDS = 4
 
 
@@ -56,10 +56,10 @@ def same_failure(one: Cell, other: Cell) -> bool:
     )
 
 
-def is_garbage(error: OutputError) -> bool:
+def is_garbage(error: OutputError, least: float = GARBAGE) -> bool:
     if error.fault in ("has NaN", "has the wrong Inf"):
         return True
-    return (error.fault or "").startswith("off by") and max(error.overall, error.worst) >= _GARBAGE
+    return (error.fault or "").startswith("off by") and max(error.overall, error.worst) >= least
 
 
 def _garbage(cell: Cell) -> list[str]:

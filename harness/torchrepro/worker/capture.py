@@ -5,6 +5,7 @@ torch is not imported first: a script may set CUDA_VISIBLE_DEVICES or OMP_NUM_TH
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import contextlib
 import importlib.machinery
@@ -22,7 +23,7 @@ from torchrepro.worker import processes
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _kept: list[Any] = []
-"""What must last until the interpreter ends: the script's threads may outlive its last line."""
+"""The first `__main__`, whose frame is still running."""
 
 
 class _AfterTorch:
@@ -61,8 +62,9 @@ def main(folder: str, settings: str, *command: str) -> None:
         from torchrepro.worker.recorder import Recorder
 
         recorders.append(Recorder(folder, json.loads(settings)))
-        _kept.append(recorders[0].recording())
-        _kept[-1].__enter__()
+        recording = contextlib.ExitStack()
+        recording.enter_context(recorders[0].recording())
+        atexit.register(recording.close)  # The script's threads may outlive its last line.
 
     if "torch" in sys.modules:
         start()
@@ -70,11 +72,11 @@ def main(folder: str, settings: str, *command: str) -> None:
         sys.meta_path.insert(0, _AfterTorch(start))
     try:
         _run(list(command))
-    except SystemExit:
-        raise
     except BaseException as error:
         for recorder in recorders:
             recorder.ended(error)
+        if isinstance(error, SystemExit):
+            raise
         if type(error).__module__ != "torchrepro.worker.stopping":
             _die_of(error)
 

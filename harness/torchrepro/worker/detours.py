@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker import loading, operators
+from torchrepro.worker import loading, observation, operators
 from torchrepro.worker.operators import Operator, tensors_in
 from torchrepro.worker.spec import SPEC_ATTRIBUTE, CaseFunction, Step
 
@@ -36,7 +36,7 @@ def detoured(path: str, name: str, module: str) -> CaseFunction:
         step = spec.function(make, **arguments)
         if make.is_reference:
             return step
-        handler = _Handler(os.environ["TORCHREPRO_WAY"], os.environ["TORCHREPRO_WAY_TAKEN"])
+        handler = Detour(os.environ["TORCHREPRO_WAY"], os.environ["TORCHREPRO_WAY_TAKEN"])
 
         @functools.wraps(step)
         def detoured_step() -> Any:
@@ -50,7 +50,9 @@ def detoured(path: str, name: str, module: str) -> CaseFunction:
     return case
 
 
-class _Handler:
+class Detour:
+    """Takes `way` on each call that it fits, and creates the file `marker` if it ever does."""
+
     def __init__(self, way: str, marker: str) -> None:
         name, _, parts = way.partition(":")
         self._way: Any = functools.partial(_split, int(parts)) if parts else _WAYS[name]
@@ -129,8 +131,7 @@ def _channels_last(name: str, arguments: dict[str, Any], run: Run, taken: Any) -
 def _float32(_: str, arguments: dict[str, Any], run: Run, taken: Callable[[], None]) -> Any:
     tensors = [each for value in arguments.values() for each in tensors_in(value)]
     device = tensors[0].device.type
-    autocast = torch.is_autocast_enabled() if device == "cuda" else torch.is_autocast_cpu_enabled()
-    if not autocast and not any(each.dtype in _NARROW for each in tensors):
+    if not observation.autocast(device) and not any(each.dtype in _NARROW for each in tensors):
         raise _DoesNotApply
     taken()
     with torch.autocast(device, enabled=False):

@@ -88,7 +88,7 @@ def layout(tensor: torch.Tensor) -> dict[str, Any]:
 def flags(name: str, device: str) -> dict[str, Any]:
     found = {
         "grad": torch.is_grad_enabled(),
-        "autocast": _autocast(device),
+        "autocast": autocast(device),
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled()
         and not torch.is_deterministic_algorithms_warn_only_enabled(),
     }
@@ -109,7 +109,7 @@ def flags(name: str, device: str) -> dict[str, Any]:
     return found
 
 
-def _autocast(device: str) -> str | None:
+def autocast(device: str) -> str | None:
     if hasattr(torch, "get_autocast_dtype"):
         on, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
     elif device == "cuda":

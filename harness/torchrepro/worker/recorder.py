@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -22,6 +23,7 @@ from torchrepro.worker.stopping import Enough, Limit
 
 _MOST_CALLS = 1000
 _MOST_NODES = 32
+_MOST_KEPT = 16
 _TENSORS_FORMAT = 1
 _graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 
@@ -50,7 +52,8 @@ class Recorder:
         self._counter = itertools.count()
         self._distinct = 0
         self._said: set[Any] = set()
-        self._raised: BaseException | None = None
+        self._raised: tuple[int, str] | None = None
+        self._kept: collections.deque[str] = collections.deque()
         self._active = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_active", False))
 
@@ -63,18 +66,22 @@ class Recorder:
             undo.callback(setattr, self, "_active", False)
             yield
 
-    def ended(self, error: BaseException | None) -> None:
+    def ended(self, error: BaseException) -> None:
         """Say how the program ended, and whether a recorded call was the cause."""
-        if not self._active or error is None or isinstance(error, (Enough, SystemExit)):
+        if not self._active or isinstance(error, Enough):
             return
+        if isinstance(error, SystemExit):
+            if not error.code or error.__context__ is None:
+                return
+            error = error.__context__
         causes: list[BaseException] = [error]
         while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
             causes.append(cause)
         flights = list(self._journal.flights.values())
         in_backward = next(filter(_came_from_backward, causes), None)
-        if flights and in_backward and self._raised not in causes:
+        if flights and in_backward and self._raised not in map(_identity, causes):
             self._fail(flights[-1], in_backward)
-        self._write("end", error=_message(error), by_call=self._raised in causes)
+        self._write("end", error=_message(error), by_call=self._raised in map(_identity, causes))
 
     def _handle(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._active:
@@ -106,7 +113,10 @@ class Recorder:
         if call.is_new or self._save:
             self._inspect(call, flight, arguments, outputs)
         if outputs and outputs[0].grad_fn is not None:
-            self._follow(call, arguments, outputs)
+            try:
+                self._follow(call, arguments, outputs)
+            except AttributeError:  # Nodes have had their hooks since torch 1.13.
+                self._once("unseen", what="the way backward, which this torch cannot show")
         return result
 
     def _see(self, name: str, arguments: dict[str, Any]) -> _Call:
@@ -186,20 +196,30 @@ class Recorder:
             torch.save({"format": _TENSORS_FORMAT, **copies}, path + ".part")
             os.replace(path + ".part", path)
         except (OSError, RuntimeError):
-            with contextlib.suppress(OSError):
-                os.remove(path)
+            self._kept.appendleft(path)
+            self._forget_oldest()
+            return
+        if path in self._kept:
+            self._kept.remove(path)
+        self._kept.append(path)
+        if len(self._kept) > _MOST_KEPT:
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        with contextlib.suppress(OSError):
+            os.remove(self._kept.popleft())
 
     def _tensors_path(self, kind: str, flight: Flight) -> str:
         return os.path.join(self._journal.folder, f"{kind}-{flight[0]}.pt")
 
     def _fail(self, flight: Flight, error: BaseException | None) -> None:
         """`error` is None for a call that made NaN."""
-        kind = "raised" if error else "nan"
-        self._raised = error or self._raised
+        kind = "nan" if error is None else "raised"
+        self._raised = self._raised if error is None else _identity(error)
         with contextlib.suppress(OSError):
             os.replace(self._tensors_path("flight", flight), self._tensors_path(kind, flight))
         self._note_memory(None)
-        self._write(kind, flight=flight, error=error and _message(error))
+        self._write(kind, flight=flight, error=None if error is None else _message(error))
 
     def _inspect(
         self,
@@ -242,7 +262,7 @@ class Recorder:
             return
         for index, slot in slots:
             if gradients[slot] is not None:
-                with contextlib.suppress(Unseen):
+                with contextlib.suppress(Unseen, RuntimeError):
                     call.gradients[index] = (
                         observation.key(gradients[slot])[:4],
                         observation.layout(gradients[slot]),
@@ -289,6 +309,11 @@ class Recorder:
 def _came_from_backward(error: BaseException) -> bool:
     names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(name in ("torch.autograd", "torch.autograd.graph") for name in names)
+
+
+def _identity(error: BaseException) -> tuple[int, str]:
+    """Not the error itself: its traceback would keep a failed step's tensors alive."""
+    return id(error), _message(error)
 
 
 def _message(error: BaseException) -> str:

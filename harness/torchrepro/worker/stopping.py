@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 import weakref
@@ -30,13 +31,14 @@ class Limit:
         def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
             original = getattr(owner, name)
             undo.callback(setattr, owner, name, original)
-            setattr(owner, name, lambda *args, **kwargs: around(original, *args, **kwargs))
+            wrapper = functools.wraps(original)(lambda *a, **k: around(original, *a, **k))
+            setattr(owner, name, wrapper)
 
         if self._steps is None:
             return
         from torch.optim.optimizer import Optimizer
 
-        wrap(torch.Tensor, "backward", self._backward)
+        wrap(torch.autograd, "backward", self._backward)
         wrap(torch.nn.Module, "__call__", self._forward)
         with contextlib.suppress(ImportError):  # Before torch 2.0, backward() is the step.
             from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -66,8 +68,12 @@ class Limit:
         self._optimizers[optimizer] = self._optimizers.get(optimizer, 0) + 1
 
     def _backward(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        self._backwards += 1
+        self._depth += 1  # Checkpointing runs forward and backward again inside.
+        try:
+            original(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        self._backwards += not self._depth
 
     def _forward(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(getattr(torch, "compiler", None), "is_compiling", bool)():

@@ -22,10 +22,7 @@ _SAVED = '''\
 def saved(name, shape):
     """One of the failing call's own tensors, cut to `shape`. No pickled code is run."""
     path = os.path.join(os.path.dirname(os.path.abspath(__file__)), {file!r})
-    values = torch.load(path, weights_only=True)[name]
-    if values.dim() != len(shape):
-        return values.flatten().repeat(2)[: shape[0]]
-    return values[tuple(map(slice, shape))].contiguous()
+    return torch.load(path, weights_only=True)[name][tuple(map(slice, shape))].contiguous()
 '''
 
 

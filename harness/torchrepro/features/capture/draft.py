@@ -84,7 +84,7 @@ class Draft:
             wanted = ", requires_grad=True" * layout.requires_grad
             return f'make.tensor(saved("{name}", {tupled(shape)}){wanted})'
 
-        return laid_out(layout, sizes, values)
+        return laid_out(layout, sizes, values, are_saved=True)
 
     def keywords(self, *names: str, **defaults: Any) -> list[str]:
         """`name=value` for each of the call's arguments that is not at its default."""

@@ -15,6 +15,7 @@ from torchrepro.model.calls import Call, Failure, Recording
 from torchrepro.model.codec import decode
 
 _SLOT = struct.Struct("5q")
+_ASKED = ("SIGTERM", "SIGINT", "SIGHUP")
 
 
 class _Journal:
@@ -105,7 +106,12 @@ def _failure(journal: _Journal, death: str | None, was_stopped: bool) -> Failure
     if end.get("by_call"):
         return journal.failure("raised", raised["flight"], raised["error"], "raised")
     if flight and death and not end:
-        return journal.failure("unfinished" if was_stopped else "died", flight, death, "flight")
+        return journal.failure(
+            "unfinished" if was_stopped or death.endswith(_ASKED) else "died",
+            flight,
+            death,
+            "flight",
+        )
     if nan := journal.last("nan"):
         message = "its output has NaN, though its inputs are finite"
         return journal.failure("nan", nan["flight"], message, "nan")

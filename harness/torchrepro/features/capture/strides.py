@@ -23,7 +23,13 @@ def tupled(items: Sequence[object]) -> str:
     return f"({', '.join(map(str, items))}{',' if len(items) == 1 else ''})"
 
 
-def laid_out(layout: Layout, sizes: Sequence[str], values: Callable[[Sequence[str]], str]) -> str:
+def laid_out(
+    layout: Layout,
+    sizes: Sequence[str],
+    values: Callable[[Sequence[str]], str],
+    *,
+    are_saved: bool = False,
+) -> str:
     """Code for a tensor with this layout. `values` gives code for a contiguous one of any size."""
     axes = range(len(sizes))
     repeated = [axis for axis in axes if layout.strides[axis] == 0 and layout.shape[axis] > 1]
@@ -35,7 +41,7 @@ def laid_out(layout: Layout, sizes: Sequence[str], values: Callable[[Sequence[st
         base = dataclasses.replace(layout, shape=shape, strides=kept)
         if not any(layout.strides) and not layout.offset:
             return f"{values(once)}.as_strided({tupled(sizes)}, {tupled(layout.strides)})"
-        return f"{laid_out(base, once, values)}.expand({', '.join(sizes)})"
+        return f"{laid_out(base, once, values, are_saved=are_saved)}.expand({', '.join(sizes)})"
     offset = layout.offset % _LONGEST_OFFSET
     if not offset and layout.strides == _packed(layout.shape, list(axes)):
         return values(sizes)
@@ -43,8 +49,8 @@ def laid_out(layout: Layout, sizes: Sequence[str], values: Callable[[Sequence[st
     if not offset and len(sizes) in (4, 5) and layout.strides == _packed(layout.shape, last):
         name = "channels_last" if len(sizes) == 4 else "channels_last_3d"
         return f"{values(sizes)}.to(memory_format=torch.{name})"
-    strides = _formulas(layout, sizes)
-    if strides is None:  # Elements overlap, as after unfold, so they cannot be copied in.
+    strides = _formulas(layout, sizes) or ([*map(str, layout.strides)] if are_saved else None)
+    if strides is None:  # Elements overlap, as after unfold, so random ones cannot be copied in.
         steps = [f"{size} * {each}" for size, each in zip(sizes, layout.strides, strict=True)]
         flat = values([" + ".join([*steps, str(offset)])])
         return f"{flat}.as_strided({tupled(sizes)}, {tupled(layout.strides)}, {offset})"

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ast
-import pprint
 import re
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +32,12 @@ def script(job: Job, header: str, timeout: float | None, chosen: Settings) -> st
     case = bundle.localised(_without_other_cases(sources.read(path), job.case.name))
     start = ["from __future__ import annotations", "", "import types", *settings.before_torch(job)]
     library = "\n\n".join(["\n".join(start) + "\n", _PRELUDE, *bundle.parts.values()])
-    task = pprint.pformat(_task(job, timeout, chosen), width=88, sort_dicts=False)
+    task = "".join(f"        {k!r}: {v!r},\n" for k, v in _task(job, timeout, chosen).items())
     return (
         f"{header}\n# The case starts at line {library.count(chr(10)) + 5}. "
         "What comes before it draws the inputs and judges the outputs.\n"
         f"{library}\n\n{case.strip()}\n\n\n"
-        f'if __name__ == "__main__":\n{textwrap.indent(f"task = {task}", " " * 4)}\n'
+        f'if __name__ == "__main__":\n    task = {{\n{task}    }}\n'
         "    _parts.standalone.reproduce(__file__, task)\n"
     )
 

@@ -32,7 +32,8 @@ class NotPlain(Exception):
 class Rewriter(ast.NodeTransformer):
     """`wide` is None for the cell, and torch.float64 for its reference."""
 
-    def __init__(self, *, own_generator: bool, inline_grads: bool) -> None:
+    def __init__(self, device: str, *, own_generator: bool, inline_grads: bool) -> None:
+        self._device = device
         self._generator = ["generator=draws"] * own_generator
         self._inline_grads = inline_grads
 
@@ -82,9 +83,20 @@ class Rewriter(ast.NodeTransformer):
         except (AttributeError, TypeError, SyntaxError):  # A member or an argument not known here.
             raise NotPlain from None
 
-    def _draw(self, how: str, shape: Any, dtype: str = "", requires_grad: str = "False") -> str:
+    def _draw(
+        self,
+        how: str,
+        shape: Any,
+        dtype: str = "",
+        requires_grad: str = "False",
+        on_device: str = "False",
+    ) -> str:
         if "complex" in dtype or "cfloat" in dtype:
             raise NotPlain
+        if on_device != "False" and self._device == "cuda":
+            where = ["device='cuda'", f"dtype={dtype or None}"]
+            drawn = f"torch.{how}({', '.join([*shape, *where])})"
+            return _placed(drawn, "torch.float32", "wide", requires_grad)
         drawn = f"torch.{how}({', '.join([*(shape or ['()']), *self._generator])})"
         return _placed(drawn, dtype or "torch.float32", "wide", requires_grad)
 

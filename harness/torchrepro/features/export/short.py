@@ -17,6 +17,7 @@ _ATTENDS = re.compile(r"[aA]ttention|Transformer")
 _UNSTEADY = re.compile(
     r"relu|max_?pool|hard(tanh|swish)|dropout|Tolerance|torchvision", re.IGNORECASE
 )
+_NOT_EMPTY = "(name for name in expected if expected[name].numel())"
 _NAN_CHECK = """\
 for name in {names}:
     got, want = (each[name].detach().cpu().double() for each in (actual, expected))
@@ -47,7 +48,7 @@ def script(job: Job, cell: Cell, header: str, timeout: float | None) -> str:
             raise NotPlain
         bodies["right"] = _flattened(right, arguments)
     statements = [*_needed(module, list(bodies.values()), path), *_as_functions(bodies)]
-    code = _rewritten(statements, len(bodies) > 1)
+    code = _rewritten(statements, len(bodies) > 1, job.mode.device)
     attends = bool(_ATTENDS.search(code)) or bool(job.variant.needs)
     imports = [line for line in code.split("\n") if line.startswith(("import ", "from "))]
     modules = ["sys"] * ("sys.exit(" in code) + ["faulthandler"] * bool(timeout) + ["torch"]
@@ -183,7 +184,7 @@ def _as_functions(bodies: dict[str, list[ast.stmt]]) -> list[ast.stmt]:
     return found
 
 
-def _rewritten(statements: list[ast.stmt], has_formulas: bool) -> str:
+def _rewritten(statements: list[ast.stmt], has_formulas: bool, device: str) -> str:
     original = "\n".join(map(ast.unparse, statements))
     taken = sources.names_in(statements) | {
         each.arg for node in statements for each in ast.walk(node) if isinstance(each, ast.arg)
@@ -198,7 +199,9 @@ def _rewritten(statements: list[ast.stmt], has_formulas: bool) -> str:
             each.arg = renamed.get(each.arg, each.arg)
     # Two sides that differ may draw differently, and must still get the same inputs.
     differ = has_formulas or "make.is_reference" in original
-    rewriter = plain.Rewriter(own_generator=differ, inline_grads=original.count("make.grads") == 1)
+    rewriter = plain.Rewriter(
+        device, own_generator=differ, inline_grads=original.count("make.grads") == 1
+    )
     code = ast.unparse(ast.Module([rewriter.visit(each) for each in statements], []))
     seed = "    torch.manual_seed(0)\n"
     return code.replace(seed, f"{seed}    draws.manual_seed(1)\n") if "draws" in code else code
@@ -233,7 +236,7 @@ def _check(job: Job, cell: Cell, code: str) -> str:
     if any(each.fault in ("has the wrong shape", "differs") for each in faults):
         raise NotPlain
     faults = [each for each in faults if each.limit == faults[0].limit]
-    check = _NAN_CHECK.format(names=[each.name for each in faults] or "expected")
+    check = _NAN_CHECK.format(names=[each.name for each in faults] or _NOT_EMPTY)
     if not faults and _UNSTEADY.search(code):
         return check.rstrip()
     limit = (

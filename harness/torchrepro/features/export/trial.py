@@ -78,7 +78,8 @@ def _is_that_fault(error: OutputError, said: str) -> bool:
             error, overall=float(amounts[1]), worst=float(amounts[2]), fault="off by"
         )
         if shrinking.is_garbage(error):
-            return shrinking.is_garbage(mine)
+            # Shrinking ends at the very edge of garbage, and stray memory differs by process.
+            return shrinking.is_garbage(mine, shrinking.GARBAGE / _NEAR)
         is_drift = (error.fault or "").startswith("off by")
         return is_drift and mine.overall / _NEAR <= error.overall <= mine.overall * _NEAR
     return words.startswith(("has NaN", "has the wrong Inf")) and shrinking.is_garbage(error)

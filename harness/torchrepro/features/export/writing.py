@@ -36,7 +36,7 @@ def claim(out: Path) -> None:
 
 def export(runner: Runner, job: Job, cell: Cell, out: Path, *, is_full: bool = False) -> Exported:
     saved = Path(job.case.path).with_suffix(".tensors.pt")
-    for script in _forms(runner, job, cell, is_full):
+    for script in forms(runner, job, cell, is_full=is_full):
         beside = [saved] if saved.exists() and "saved(" in script and saved.name in script else []
         tried = trial.run(runner, job, cell, script, beside) if cell.outcome.ran else None
         if tried is None or tried.reproduced or tried.ending == (cell.message or "no failure"):
@@ -52,7 +52,8 @@ def export(runner: Runner, job: Job, cell: Cell, out: Path, *, is_full: bool = F
     return Exported(script.count("\n"), tried, tuple(out.parent / each.name for each in beside))
 
 
-def _forms(runner: Runner, job: Job, cell: Cell, is_full: bool) -> list[str]:
+def forms(runner: Runner, job: Job, cell: Cell, *, is_full: bool = False) -> list[str]:
+    """The scripts to try, shortest first."""
     seen = (
         f"{cell.signature} on torch {runner.stack.torch}" if cell.outcome.failed else job.mode.name
     )
@@ -60,8 +61,8 @@ def _forms(runner: Runner, job: Job, cell: Cell, is_full: bool) -> list[str]:
     timeout = None
     if cell.outcome is Outcome.TIMEOUT:
         timeout = runner.settings.timeout or job.variant.timeout or DEFAULT_TIMEOUT_S
-    forms = [full.script(job, header, timeout, runner.settings)]
+    found = [full.script(job, header, timeout, runner.settings)]
     if not (is_full or job.case.is_script):
         with contextlib.suppress(NotPlain):
-            forms.insert(0, short.script(job, cell, header, timeout))
-    return forms
+            found.insert(0, short.script(job, cell, header, timeout))
+    return found
