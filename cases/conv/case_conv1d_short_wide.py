@@ -11,7 +11,7 @@ from torchrepro import Make, Step, case
     family="conv",
     symptom="SIGSEGV",
     differs="The functional form is called.",
-    workaround="None is known but another release.",
+    workaround="Use another release.",
 )
 def conv1d_short_wide(make: Make, *, channels: int = 256, length: int = 16) -> Step:
     """conv1d with kernel 5 over 256 channels and only 16 positions."""

@@ -9,10 +9,11 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/83847",
     family="sampling",
+    seen=True,
     symptom=("y off by", "y has NaN"),
     differs="The image is random, and one eighth as high.",
     workaround="Make the image contiguous, or resize in float32.",
-    min_torch="1.11",
+    min_torch="1.12",
 )
 def interpolate_bf16_channels_last(make: Make, *, height: int = 40, width: int = 480) -> Step:
     """Bilinear doubling of a bfloat16 channels_last image more than 256 pixels wide."""
