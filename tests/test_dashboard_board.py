@@ -73,7 +73,7 @@ def test_a_lone_run_is_measured_by_the_bundled_suite_and_a_nightly_by_its_own(re
     results.run(both(), env="nightly", report={})
     found = columns(results, bundled=["conv", "lstm", "norm"])
     assert found["lone"].doubts == ["only 1 of 3 cases were tried"]
-    assert found["nightly"].verdict is Verdict.SAFE
+    assert found["nightly"].headline == "Safe on 1 case"
 
 
 def test_a_cpu_stack_is_not_blamed_for_cuda_cells(results):
@@ -96,6 +96,16 @@ def test_results_do_not_carry_over_to_new_versions(results):
     assert (main.standing(KEY).state, main.verdict) == (State.NOT_RUN, Verdict.INCOMPLETE)
 
 
+def test_leaving_a_failure_out_or_unchecked_does_not_fix_it(results):
+    for name, later, torch in (("out", [], "3"), ("unchecked", both(checked=False), "2")):
+        results.run(SUITE, both(outcome="wrong"), env=name, torch="2")
+        results.run(SUITE, later, env=name, torch=torch)
+    assert {name: each.doubts for name, each in columns(results).items()} == {
+        "out": ["2 cells failed on earlier versions and did not run since"],
+        "unchecked": ["2 cells no longer ran, or went unchecked"],
+    }
+
+
 def test_a_case_that_the_nightly_dropped_fades_out_after_a_week(results):
     results.run(SUITE, failing(), report={})
     seen = []
@@ -113,11 +123,11 @@ def test_changes_are_told_across_runs_that_lack_the_cell(results):
         (2, "broke"),
         (4, "fails differently"),
         (5, "fixed"),
-        (6, "no longer runs"),
+        (6, "lost coverage"),
     ]
     main = columns(results)["main"]
     assert [each.undone for each in main.changes if each.key == KEY] == [True, True, False, False]
-    assert main.doubts == ["2 cells ran before and no longer can"]
+    assert main.doubts == ["2 cells no longer ran, or went unchecked"]
 
 
 def test_a_failure_that_passed_a_rerun_is_flaky_and_never_fixed(results):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -19,6 +20,7 @@ from torchrepro.model.nights import Finding, Report, Status, exit_status
 from torchrepro.services import nights, store
 
 QUICK = ("nightly", "mine", "--mode=cpu-native", "--no-timing", "--reruns=2")
+AS_IT_IS = 'description = "this interpreter"'
 BREAKS = "if os.path.exists('broken'): raise RuntimeError('planted')"
 FAILS_ONCE = "if os.path.exists('once'): os.remove('once'); y = y + 1"
 WAITS = "if os.path.exists('hold'): os.rename('hold', f'held-{os.getpid()}'); time.sleep(100)"
@@ -39,6 +41,10 @@ def test_four_nights(project):
     project.case(source, "mine/case_mine.py")
     assert project.cli(*QUICK).status == 0
     assert states(project) == {"current": "safe"}
+
+    (row,) = json.loads((project.path / "site/data/cells.json").read_text())["cells"][:1]
+    assert project.cli(*shlex.split(row["command"])[1:], "--results=elsewhere").status == 0
+    assert len(project.runs("elsewhere")[0].cells) == 1
 
     project.write("once", "")
     night = project.cli(*QUICK)
@@ -62,7 +68,7 @@ def test_environments_that_do_not_build_stop_no_other(project):
     project.write("environments/a-no-wheel.toml", 'torch = "2.5.1"\nwheelhouse = "../wheels"')
     project.write("environments/b-misspelt.toml", 'torhc = "2.5"')
     project.write("environments/c-no-python.toml", 'interpreter = "../absent/python"')
-    project.write("environments/works.toml", "")
+    project.write("environments/works.toml", AS_IT_IS)
     assert project.cli(*QUICK).status == 125
     assert states(project) == {"works": "safe"} | dict.fromkeys(
         ["a-no-wheel", "b-misspelt", "c-no-python"], "did not build"
@@ -166,6 +172,7 @@ def test_a_night_that_shows_less_than_the_last_is_not_green(tmp_path, before, ce
     [
         ({}, None, "cuda", {}),
         ({"torch": "2.9.1+cu128", "cudnn": "9.10.2"}, None, "cuda", {"torch": "2.9.1..2.11.0"}),
+        ({"torch": "2.3.1.post100"}, None, "cpu", {"torch": "2.3.1..2.11.0"}),
         ({"torch": "2.12.0"}, None, "cpu", {"torch": "2.11.0..2.12.0"}),
         ({"cudnn": "9.9.0"}, "latest", "cuda", {"cudnn": "9.9.0..9.19.0"}),
         ({"cudnn": "9.9.0"}, "latest", "cpu", {}),
@@ -215,21 +222,22 @@ def test_a_failure_that_came_with_a_new_version_is_bisected(project):
 CANCEL = """
 "$@" --slurm --sbatch cpus-per-task=4 & nightly=$!
 until ls held-* >/dev/null 2>&1 || ! kill -0 $nightly; do sleep 0.2; done
-scancel --state=RUNNING --user=root
+scancel $HOW --state=RUNNING --user=root
 wait $nightly
 """
 
 
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("slurmd") or os.getuid(), reason="needs root and slurm-wlm")
-def test_through_slurm_with_one_job_cancelled_midway(project, tmp_path_factory):
+@pytest.mark.parametrize("how", ["", "--signal=KILL"])
+def test_through_slurm_with_one_job_cancelled_midway(project, tmp_path_factory, how):
     project.case(step_case("pass", "first") + step_case(WAITS), "mine/case_mine.py")
     project.write("hold", "")
-    for name, content in (("a", ""), ("b", ""), ("c", 'torch = "nonsense"')):
+    for name, content in (("a", AS_IT_IS), ("b", AS_IT_IS), ("c", 'torch = "nonsense"')):
         project.write(f"environments/{name}.toml", content)
     cluster = [ROOT / "tests/one_node_slurm.sh", tmp_path_factory.mktemp("slurm")]
     nightly = ["bash", "-c", CANCEL, "-", sys.executable, "-m", "torchrepro", *QUICK]
-    variables = {k: v for k, v in os.environ.items() if k != "TORCHREPRO_SESSION"}
+    variables = {k: v for k, v in os.environ.items() if k != "TORCHREPRO_SESSION"} | {"HOW": how}
     assert (
         subprocess.call([*cluster, *nightly], cwd=project.path, env=variables, timeout=600) == 125
     )

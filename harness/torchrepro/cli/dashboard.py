@@ -58,7 +58,7 @@ def publish(arguments: argparse.Namespace, results: Sequence[Path], cases: Seque
         warning = f"torchrepro: warning: {each.path} is left out: {each.cause}"
         print(text.printable(warning), file=sys.stderr)
     rows = [
-        [column.verdict.word, column.track.name, column.track.hardware, "; ".join(column.doubts)]
+        [column.headline, column.track.name, column.track.hardware, "; ".join(column.doubts)]
         for column in board.columns
     ]
     print(*text.table(rows), text.printable(f"site: {arguments.out / 'index.html'}"), sep="\n")

@@ -32,6 +32,8 @@ class Column:
     verdict: Verdict
     doubts: Sequence[str]
     not_run: int
+    narrow: bool
+    """Whether its nightly picks out only a small part of the bundled suite."""
     setback: Report | None
     """The newest nightly job, if it did not finish."""
     steps: Mapping[Key, Sequence[Step]]
@@ -48,6 +50,15 @@ class Column:
     @property
     def when(self) -> datetime | None:
         return self.track.runs[-1].when if self.track.runs else None
+
+    @property
+    def headline(self) -> str:
+        if self.verdict is Verdict.SAFE and self.narrow:
+            ran = {
+                key[0] for key, each in self.cells.items() if each.sight and each.sight.outcome.ran
+            }
+            return f"Safe on {text.counted(len(ran), 'case')}"
+        return self.verdict.word
 
     @functools.cached_property
     def counts(self) -> dict[State, int]:
@@ -84,7 +95,11 @@ def assemble(archive: Archive, bundled: Collection[str] = ()) -> Board:
     homes = _homes(archive)
     newest = {(report.environment, report.place): report for report in archive.reports}
     setbacks = {homes[r.id]: r for r in newest.values() if r.status is not Status.DONE}
-    lined = {who: Track(*who) for who in setbacks} | lined
+    times = [run.when for run in archive.runs] + [moment(r.started) for r in archive.reports]
+    updated = max(times, default=None)
+    for who, report in setbacks.items():  # One that never ran shows while it is still being tried.
+        if updated and updated - moment(report.started) <= states.RETIRED_AFTER:
+            lined.setdefault(who, Track(*who))
     cells = {who: states.standings(track) for who, track in lined.items()}
     suite = _suite(cells.values())
     recorded = {key[0] for each in cells.values() for key in each}
@@ -93,11 +108,10 @@ def assemble(archive: Archive, bundled: Collection[str] = ()) -> Board:
         who: _column(track, cells[who], suite, untried, setbacks.get(who), archive.damaged)
         for who, track in lined.items()
     }
-    times = [run.when for run in archive.runs] + [moment(r.started) for r in archive.reports]
     stopped = [r for r in archive.reports if r.status in (Status.UNBUILT, Status.STOPPED)]
     return Board(
         sorted(columns.values(), key=_rank, reverse=True),
-        max(times, default=None),
+        updated,
         archive.damaged,
         [(report, columns[homes[report.id]]) for report in stopped if homes[report.id] in columns],
         sorted(untried),
@@ -135,7 +149,7 @@ def _column(
 ) -> Column:
     steps = changes.steps_of(track)
     found = changes.of_track(track, steps)
-    doubts, not_run = [], 0
+    doubts, not_run, narrow = [], 0, False
     if track.runs:
         last = track.runs[-1]
         if setback and setback.run != last.header.id and moment(setback.started) < last.when:
@@ -145,6 +159,7 @@ def _column(
         cases = {case for case, _ in suite[device]}
         if track.reports:  # A nightly states its suite. A lone run may be of a single cell.
             modes = {key[2] for key in cells if key[2].startswith(device)} or modes
+            narrow = len(cases) < states.LEAST_TRIED * len(cases | untried)
         else:
             cases |= untried
         due = [(*variant, mode) for variant in suite[device] for mode in modes]
@@ -154,7 +169,7 @@ def _column(
         doubts.insert(0, trouble(setback))
     built = not setback or setback.status is not Status.UNBUILT
     verdict = states.verdict(cells, doubts, built=built)
-    return Column(track, cells, verdict, doubts, not_run, setback, steps, found)
+    return Column(track, cells, verdict, doubts, not_run, narrow, setback, steps, found)
 
 
 def trouble(report: Report) -> str:
@@ -176,7 +191,7 @@ def _interruptions(track: Track, found: Sequence[Change], damaged: Sequence[Dama
     ):
         doubts.append("a newer run's file is damaged")
     if lost := sum(each.kind is Kind.LOST and each.at == len(track.runs) - 1 for each in found):
-        doubts.append(f"{text.counted(lost, 'cell')} ran before and no longer can")
+        doubts.append(f"{text.counted(lost, 'cell')} no longer ran, or went unchecked")
     return doubts
 
 

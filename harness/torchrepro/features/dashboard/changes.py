@@ -22,7 +22,7 @@ class Kind(Enum):
     CHANGED = "fails differently"
     FOUND = "failed at first run"
     FLAKY = "flaky"
-    LOST = "no longer runs"
+    LOST = "lost coverage"
     SLOWER = "slower"
     SLOW_ONCE = "slow once"
     FIXED = "fixed"
@@ -52,7 +52,8 @@ def of_outcomes(key: Key, series: Series) -> list[Change]:
         if seen is None:
             continue
         detail = f"{seen.outcome.value}: {seen.signature}" if seen.signature else seen.outcome.value
-        if not seen.outcome.ran:
+        if not seen.outcome.ran or _went_unchecked(last, seen):
+            detail = "its values are no longer checked" if seen.outcome.ran else detail
             if last is not None and not lost:
                 found.append(Change(Kind.LOST, key, start, detail, since))
             lost = True
@@ -72,6 +73,12 @@ def of_outcomes(key: Key, series: Series) -> list[Change]:
             found.append(Change(kind, key, start, detail, since, seen.expected is Expected.KNOWN))
         last, since = seen, at - 1
     return found
+
+
+def _went_unchecked(last: Sight | None, seen: Sight) -> bool:
+    """Wrong values that nobody looks at any more are not fixed."""
+    judged = last is not None and last.checked and last.outcome in (Outcome.PASS, Outcome.WRONG)
+    return judged and seen.outcome is Outcome.PASS and not seen.checked
 
 
 def _kind(last: Sight | None, seen: Sight) -> Kind | None:
@@ -135,7 +142,7 @@ def of_track(track: Track, found: Mapping[Key, Sequence[Step]]) -> list[Change]:
 
 def _comparable(series: Series, bases: Sequence[object]) -> list[list[int]]:
     timed = list(itertools.compress(itertools.count(), map(math.isfinite, series.median)))
-    groups = defaultdict(list)
+    groups: dict[object, list[int]] = defaultdict(list)
     for basis, runs in itertools.groupby(timed, bases.__getitem__):
         groups[basis] += runs
     return list(groups.values())

@@ -105,7 +105,7 @@ class Dossier:
         cell, header = result.cell, result.run.header
         target = f"{cell.case.rpartition('/')[2]}[{cell.variant}-{cell.mode}]"
         if cell.file and not (self.source and self.source.bundled):
-            target = f"{cell.file}::{target}"
+            target = f"{(self.source and self.source.path) or cell.file}::{target}"
         words = ["torchrepro", "run", f"./{target}" if target.startswith("-") else target]
         words += [f"--env={header.environment}"] if header.environment else []
         return shlex.join(map(names.shown, words + [f"--seed={header.seed}"] * bool(header.seed)))

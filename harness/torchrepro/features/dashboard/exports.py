@@ -144,7 +144,7 @@ def _stack_entry(column: Column) -> dict[str, Any]:
         "name": names.shown(column.track.name),
         "hardware": names.shown(column.track.hardware),
         "modes": list(map(names.slug, column.modes)),
-        "facts": {"State": "; ".join([column.verdict.word, *column.doubts])}
+        "facts": {"State": "; ".join([column.headline, *column.doubts])}
         | {name: value and names.shown(value) for name, value in facts.items()},
     }
 

@@ -94,7 +94,7 @@ def _entry(items: Sequence[Item]) -> Entry:
 
 
 def _badge(name: str, label: str, column: Column) -> Badge:
-    message = column.verdict.word.lower()
+    message = column.headline.lower()
     if column.verdict is Verdict.FAILING:
         message = f"{column.counts[State.NEW]} failing"
     elif column.verdict is Verdict.SAFE and State.KNOWN in column.counts:

@@ -6,6 +6,7 @@ import ast
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from torchrepro.model.errors import UserError
 from torchrepro.services import catalog, files
@@ -18,6 +19,8 @@ class Source:
     code: str
     hash: str
     bundled: bool
+    path: str | None
+    """From the working folder, if it lies there."""
     trigger: str | None = None
     family: str | None = None
     differs: str | None = None
@@ -41,7 +44,8 @@ class Library:
         except UserError:
             return None
         name = case.rpartition("/")[2]
-        return Source(code, digest, self.bundled.get(name) == path, **_described(code, name))
+        near = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else None
+        return Source(code, digest, self.bundled.get(name) == path, near, **_described(code, name))
 
 
 def _described(code: str, name: str) -> dict[str, str | None]:

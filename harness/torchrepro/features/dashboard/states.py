@@ -15,8 +15,8 @@ from torchrepro.model import text
 from torchrepro.model.records import Expected, Outcome
 
 _FLAKY_FOR_RUNS = 7
-_RETIRED_AFTER = timedelta(days=7)
-_LEAST_TRIED = 0.9
+RETIRED_AFTER = timedelta(days=7)
+LEAST_TRIED = 2 / 3  # Another stack may have run the heavy cells, which are on request.
 _LEAST_CHECKED = 0.5
 
 
@@ -57,6 +57,8 @@ class Standing:
     at: int | None = None
     """The run that it rests on."""
     sight: Sight | None = None
+    left_failing: bool = False
+    """Not run on today's versions, and a new failure when it last was."""
 
 
 def state_of(seen: Sight | None) -> State:
@@ -80,10 +82,14 @@ def standings(track: Track) -> dict[Key, Standing]:
     found = {}
     for key, series in track.series.items():
         at = latest(series, range(len(track.runs)))
-        if at is None or (nights and nights[-1] - track.runs[at].when > _RETIRED_AFTER):
+        if at is None or (nights and nights[-1] - track.runs[at].when > RETIRED_AFTER):
             continue
         epoch = track.epochs[-1]
-        found[key] = _standing(series, at, epoch) if at in epoch else Standing(State.NOT_RUN)
+        if at in epoch:
+            found[key] = _standing(series, at, epoch)
+        else:
+            failed = state_of(series.sights[at]) is State.NEW
+            found[key] = Standing(State.NOT_RUN, left_failing=failed)
     return found
 
 
@@ -118,14 +124,18 @@ def gaps(cells: Mapping[Key, Standing], due: Collection[Key], cases: Collection[
     unjudged = (State.NOT_RUN, State.SKIPPED, State.UNCHECKED, State.INCONCLUSIVE)
     checked = len(due) - sum(counts[state] for state in unjudged)
     found = []
-    if len(tried & set(cases)) < _LEAST_TRIED * len(cases):
+    if len(tried & set(cases)) < LEAST_TRIED * len(cases):
         found.append(f"only {len(tried & set(cases))} of {len(cases)} cases were tried")
     elif not due:
         found.append("no cell ran on its device")
-    elif counts[State.NOT_RUN] > (1 - _LEAST_TRIED) * len(due):
+    elif counts[State.NOT_RUN] > (1 - LEAST_TRIED) * len(due):
         found.append(f"{counts[State.NOT_RUN]:,} of {len(due):,} cells were not run")
     elif checked < _LEAST_CHECKED * len(due):
         found.append(f"only {checked:,} of {len(due):,} cells ran and were checked")
+    if left := sum(each.left_failing for each in cells.values()):
+        found.append(
+            f"{text.counted(left, 'cell')} failed on earlier versions and did not run since"
+        )
     if unsure := sum(each.state is State.INCONCLUSIVE for each in cells.values()):
         found.append(f"{text.counted(unsure, 'cell')} could not be set up")
     return found

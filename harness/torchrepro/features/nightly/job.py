@@ -31,7 +31,7 @@ def refresh(plan: Plan, name: str, report: Report, say: Progress) -> Report:
         if environment.torch or environment.cudnn:
             environments.prepare(environment, say, refresh=can_move(environment))
     except (UserError, OSError) as error:
-        return _ended(plan, report, Status.UNBUILT, str(error))
+        return ended(plan, report, Status.UNBUILT, str(error))
     return report
 
 
@@ -50,12 +50,12 @@ def perform(plan: Plan, name: str, report: Report, say: Progress) -> Report:
         environment = environments.find(name)
         runner = Runner(environments.prepare(environment, say), settings)
     except (UserError, OSError) as error:
-        return _ended(plan, report, Status.UNBUILT, str(error))
+        return ended(plan, report, Status.UNBUILT, str(error))
     with runner:
         try:
             say(f"running the suite on {runner.stack.lines()[0]}")
         except UserError as error:
-            return _ended(plan, report, Status.UNBUILT, str(error))
+            return ended(plan, report, Status.UNBUILT, str(error))
         problem = _run_suite(plan, name, report, runner.session)
         run = _run_of(plan, report)
         if run is None or not run.finished:
@@ -64,14 +64,14 @@ def perform(plan: Plan, name: str, report: Report, say: Progress) -> Report:
         report = _compared(report, found := baseline.difference(before, run))
         nights.write(plan.results, report)  # A kill during the reruns must not lose the failures.
         findings = triage.examine(found.new, before, environment, runner, plan, say)
-    return _ended(plan, dataclasses.replace(report, findings=findings), Status.DONE)
+    return ended(plan, dataclasses.replace(report, findings=findings), Status.DONE)
 
 
 def stopped(plan: Plan, report: Report, why: str) -> Report:
     """Close the report of a job that did not finish. The cells that it got through still count."""
     if run := _run_of(plan, report):
         report = _compared(report, baseline.difference(baseline.read(plan.results, run), run))
-    return _ended(plan, report, Status.STOPPED, why)
+    return ended(plan, report, Status.STOPPED, why)
 
 
 def stop_on_sigterm() -> None:
@@ -90,7 +90,7 @@ def _compared(report: Report, found: baseline.Difference) -> Report:
     )
 
 
-def _ended(plan: Plan, report: Report, status: Status, message: str | None = None) -> Report:
+def ended(plan: Plan, report: Report, status: Status, message: str | None = None) -> Report:
     clean = machine.redactor([plan.results]).text
     findings = tuple(
         dataclasses.replace(each, bisect=each.bisect and clean(each.bisect)[:_MOST_MESSAGE])

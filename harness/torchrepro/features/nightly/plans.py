@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report
+from torchrepro.model.records import Stack
 from torchrepro.services import environments, store
 
 
@@ -63,7 +63,5 @@ def listed(named: Sequence[str]) -> list[str]:
 
 def new_report(environment: str, place: str) -> Report:
     """The job's run takes the same id, so that the two find each other even after a kill."""
-    started = store.now()
-    stamp = started[:19].replace("-", "").replace(":", "").replace("T", "-")
-    name = f"{stamp}-{secrets.token_hex(3)}"
-    return Report(name, started, name_of(environment), place, run=name)
+    header = store.new_header(Stack(torch="unknown"))
+    return Report(header.id, header.started, name_of(environment), place, run=header.id)

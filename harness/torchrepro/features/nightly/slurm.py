@@ -72,8 +72,7 @@ def run(plan: Plan, environments: Sequence[str], cluster: Cluster, say: Progress
                 with local.guarded(plan, report, tell):
                     built = built or job.refresh(plan, name, report, tell)
                     if built.status is Status.UNBUILT:
-                        ending = {"status": built.status, "message": built.message}
-                        nights.write(plan.results, dataclasses.replace(report, **ending))
+                        job.ended(plan, report, built.status, built.message)
                         continue
                     number = _submit(plan, name, report, logs, cluster.options(gpu))
                     waiting[number] = report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -65,10 +66,15 @@ def moved(old: Stack, new: Stack, environment: Environment, device: str) -> dict
         parts.append("cudnn")
     spans = {}
     for part in parts:
-        ends = {(getattr(each, part) or "").partition("+")[0] for each in (old, new)} - {""}
+        ends = {_release(found) for each in (old, new) if (found := getattr(each, part))}
         if len(ends) == 2:
             spans[part] = "..".join(sorted(ends, key=versions.parse))
     return spans
+
+
+def _release(loaded: str) -> str:
+    """As an index lists it: conda-forge's 2.3.1 calls itself 2.3.1.post100."""
+    return re.sub(r"(\.post\d+)?(\+.*)?$", "", loaded)
 
 
 def wording(found: Bisection, part: str) -> str:

@@ -2,7 +2,7 @@
 
 const LEAST_RATIO = 1.25;
 const FOLDED = ["Fails on both", "Ran only on the second", "Faster", "Passes on both"];
-const GROUPS = ["Breaks", "Fails differently", "Ran only on the first", "Gets fixed", "Slower", "Another backend", ...FOLDED];
+const GROUPS = ["Breaks", "Fails differently", "Ran only on the first", "No longer checked", "Gets fixed", "Slower", "Another backend", ...FOLDED];
 const form = document.getElementById("filters");
 
 function sameHardware(a, b, mode) {
@@ -18,6 +18,8 @@ function isSlower(before, after) {
 function groupOf(before, after, timed) {
   if (!ran(before)) return ran(after) ? "Ran only on the second" : null;
   if (!ran(after)) return "Ran only on the first";
+  const judged = before.outcome === "wrong" || (before.outcome === "pass" && before.state !== "unchecked");
+  if (judged && after.state === "unchecked") return "No longer checked";
   if (failed(before) !== failed(after)) return failed(after) ? "Breaks" : "Gets fixed";
   if (failed(after)) {
     return before.outcome === after.outcome && before.why === after.why ? "Fails on both" : "Fails differently";

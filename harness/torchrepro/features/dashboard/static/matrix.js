@@ -1,6 +1,6 @@
 "use strict";
 
-const MARKS_AT_A_TIME = 5000;
+const MARKS_AT_A_TIME = 3000;
 const form = document.getElementById("filters");
 const table = document.getElementById("matrix");
 const more = document.getElementById("more");
@@ -65,7 +65,8 @@ function draw(chosen) {
     .filter((row) => words.every((word) => searchText(row).includes(word)))
     .map((row) => ({ row, cells: columns.map(({ stack, mode }) => cellOf(row, stack, mode)) }))
     .filter(({ cells }) => columns.length && (!state || cells.some(hasState)))
-    .filter(({ cells }) => !chosen.has("diff") || differs(cells, columns, stacks.length === 1));
+    .filter(({ cells }) => !chosen.has("diff") || differs(cells, columns, stacks.length === 1))
+    .sort((a, b) => b.cells.some(ran) - a.cells.some(ran)); // What ran nowhere comes last.
 
   const body = el("tbody");
   const extend = () => {
