@@ -19,8 +19,8 @@ from torch.nn import functional as F
 
 import torchrepro
 from support import ROOT
-from torchrepro.features.capture import explanation, strides
-from torchrepro.model.calls import Call, Flags, Layout, Site
+from torchrepro.features.capture import casefile, explanation, strides
+from torchrepro.model.calls import Call, Failure, Flags, Layout, Recording, Site
 from torchrepro.model.errors import UserError
 from torchrepro.model.modes import MODES
 from torchrepro.services.runner import Job
@@ -329,6 +329,17 @@ def test_the_explanation_names_limits_layouts_and_a_full_gpu():
     assert "starts 4 bytes into its storage" in facts(1, 1)
     assert "only 100 MiB of the GPU's 80 GiB was free" in facts(1, 0, (100 << 20, 80 << 30))
     assert "32-bit limit" in facts(1 << 27)
+
+
+def test_a_failure_on_a_nearly_full_gpu_gets_a_variant_with_that_little_memory(runner, out):
+    tensors = {"input": Layout((2, 3, 8), (24, 8, 1), device="cuda")}
+    call = Call("avg_pool1d", "cuda", tensors, {"kernel_size": 2}, Flags(), Site("model.py:1"))
+    failure = Failure("raised", call, 0, "RuntimeError: no engine", None, (1 << 28, 80 << 30))
+    out.write_text(casefile.render(Recording("2", (call,), failure), "model.py"))
+    (case,) = runner.cases(out)
+    assert [each.arguments["spare_gib"] for each in case.variants] == [0, 0.25]
+    cell = runner.run(Job(case, case.variant("low_memory"), MODES["cpu-native"]))
+    assert cell.outcome.value == "pass"
 
 
 @pytest.mark.gpu

@@ -5,14 +5,18 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+from pathlib import Path
 
 from torchrepro.cli import options
+from torchrepro.features.capture import casefile
 from torchrepro.features.shrink import report, search, ways
 from torchrepro.model import modes, shrinking
 from torchrepro.model.errors import Exit, StackError
 from torchrepro.model.records import Outcome
-from torchrepro.services import failing
+from torchrepro.services import failing, files
 from torchrepro.services.runner import Runner, Settings
+
+_STAND_INS = ". If the fault depends on values, capture again with --save-tensors"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +46,10 @@ def main(arguments: argparse.Namespace) -> int:
             raise StackError(f"{cell.label} cannot run here: {cell.message}")
         if not cell.outcome.failed:
             stack = runner.stack.brief(job.mode.device)
-            raise StackError(f"{arguments.case} does not fail on {stack}; nothing to shrink")
+            hint = _STAND_INS * files.read_text(
+                Path(job.case.path), 1 << 26, errors="replace"
+            ).startswith(casefile.MARK)
+            raise StackError(f"{arguments.case} does not fail on {stack}; nothing to shrink{hint}")
         options.say(f"shrinking {cell.label}")
         shrunk = search.shrink(runner, job, cell, arguments.seconds, options.say)
         tried = None

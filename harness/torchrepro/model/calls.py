@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -108,6 +108,8 @@ class Failure:
     message: str
     tensors: str | None = None
     """The file that holds its inputs, if they were asked for."""
+    gpu_memory: tuple[int, ...] = ()
+    """Free and total bytes at the failure, or as last read before it."""
 
 
 @dataclass(frozen=True)
@@ -123,5 +125,7 @@ class Recording:
     unseen: tuple[str, ...] = ()
     left_out: int = 0
     is_cut_short: bool = False
-    gpu_memory: tuple[int, ...] = ()
-    """Free and total bytes, as last read."""
+
+
+def is_nearly_full(gpu_memory: Sequence[int]) -> bool:
+    return bool(gpu_memory) and gpu_memory[0] < max(gpu_memory[1] // 20, 1 << 29)

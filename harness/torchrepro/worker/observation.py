@@ -86,7 +86,7 @@ def layout(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def flags(name: str, device: str) -> dict[str, Any]:
-    found = {
+    found: dict[str, Any] = {
         "grad": torch.is_grad_enabled(),
         "autocast": autocast(device),
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled()

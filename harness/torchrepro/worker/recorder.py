@@ -79,9 +79,10 @@ class Recorder:
             causes.append(cause)
         flights = list(self._journal.flights.values())
         in_backward = next(filter(_came_from_backward, causes), None)
-        if flights and in_backward and self._raised not in map(_identity, causes):
+        identities = [_identity(each) for each in causes]
+        if flights and in_backward and self._raised not in identities:
             self._fail(flights[-1], in_backward)
-        self._write("end", error=_message(error), by_call=self._raised in map(_identity, causes))
+        self._write("end", error=_message(error), by_call=self._raised in identities)
 
     def _handle(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._active:
@@ -120,7 +121,7 @@ class Recorder:
         return result
 
     def _see(self, name: str, arguments: dict[str, Any]) -> _Call:
-        if torch.jit.is_tracing():
+        if torch._C._is_tracing():
             raise Unseen("traced or wrapped tensors")
         devices = [each.device for each in arguments.values() if isinstance(each, torch.Tensor)]
         device = next((each for each in devices if each.type != "cpu"), devices[0])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from torchrepro.features.capture import replays, strides
 from torchrepro.features.capture.draft import Draft
 from torchrepro.model import signatures, text
-from torchrepro.model.calls import Call, Failure, Recording
+from torchrepro.model.calls import Call, Failure, Recording, is_nearly_full
 
 FORMAT = 1
 MARK = '"""Captured by torchrepro'
@@ -33,6 +33,11 @@ def names(calls: Sequence[Call]) -> list[str]:
         counts[name] += 1
         found.append(f"{name}_{counts[name]}")
     return found
+
+
+def headline(message: str) -> str:
+    """An error's first sentence. The advice that follows it is long, and changes."""
+    return re.split(r"\n|(?<=[a-zA-Z_]{3})\. (?=[A-Z])", message)[0][:300]
 
 
 def render(
@@ -81,13 +86,16 @@ def _case(
     set_up = [*_flags(call), *draft.set_up]
     sizes = draft.used_sizes("\n".join([*set_up, *step]))
     parameters = ["make: Make", *["*"] * bool(sizes), *(f"{k}={v}" for k, v in sizes.items())]
+    if failure and is_nearly_full(failure.gpu_memory):
+        parameters += ["*"] * (not sizes) + ["spare_gib=0.0"]
+        set_up += ["if spare_gib:", "    make.cap_memory(int(spare_gib * 2**30))"]
     rows = [*call.site.rows(), ["mode", call.mode]]
     passes = ("forward", "forward and backward", "forward, backward and second backward")
     title = (
         f"{replays.public_name(call)}, {passes[call.order]}, at {call.site.line.split('   ')[0]}."
     )
     if failure:
-        rows.insert(0, ["failed", failure.message.split("\n")[0][:300]])
+        rows.insert(0, ["failed", headline(failure.message)])
     lines = [
         f"@case({', '.join(_options(draft, failure, redact))})",
         f"def {name}({', '.join(parameters)}) -> Step:",
@@ -109,7 +117,10 @@ def _options(draft: Draft, failure: Failure | None, redact: Callable[[str], str]
     call = draft.call
     options = [f'family="{replays.family(call)}"']
     if failure and failure.kind in ("raised", "caught"):
-        options.append(f"symptom={signatures.of_message(redact(failure.message))!r}")
+        options.append(f"symptom={signatures.of_message(redact(headline(failure.message)))!r}")
+    if failure and is_nearly_full(failure.gpu_memory):  # Alone, the call has the whole card.
+        spare = max(round(failure.gpu_memory[0] / 2**30, 3), 0.001)
+        options.append(f'variants={{"reported": {{}}, "low_memory": {{"spare_gib": {spare}}}}}')
     if failure and failure.kind == "died":
         options.append("fresh=True")
     outputs = call.outputs or list(call.tensors.values())[:1]

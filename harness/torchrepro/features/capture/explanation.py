@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torchrepro.features.capture import casefile, replays
 from torchrepro.model import text
-from torchrepro.model.calls import Call, Failure, Layout, Recording
+from torchrepro.model.calls import Call, Failure, Layout, Recording, is_nearly_full
 
 _PASSES = ("forward", "backward", "second backward")
 _ENDINGS = {
@@ -35,13 +35,12 @@ def facts(call: Call, gpu_memory: Sequence[int] = ()) -> list[str]:
         for fact in _of_layout(name, layout)
     ]
     found += _limits(call)
-    if call.device == "cuda" and gpu_memory:
-        free, total = gpu_memory
-        if free < max(total // 20, 1 << 29):
-            found.append(
-                f"only {text.size(free)} of the GPU's {text.size(total)} was free; cuDNN often "
-                "reports a lack of workspace as another error"
-            )
+    if call.device == "cuda" and is_nearly_full(gpu_memory):
+        free, total = map(text.size, gpu_memory)
+        found.append(
+            f"only {free} of the GPU's {total} was free; cuDNN often reports a lack of "
+            "workspace as another error"
+        )
     return found
 
 
@@ -103,7 +102,7 @@ def report(
     failure = recording.failure
     lines = []
     if failure:
-        lines += _failure(failure, recording.gpu_memory, similar)
+        lines += _failure(failure, similar)
     if recording.error:
         cause = recording.error.split("\n")[0][:300]
         lines.append(f"torchrepro: the script ended outside any recorded call: {cause}")
@@ -140,16 +139,17 @@ def report(
     return [*map(text.printable, lines), *text.table(rows)]
 
 
-def _failure(failure: Failure, gpu_memory: Sequence[int], similar: Sequence[str]) -> list[str]:
-    call = failure.call
+def _failure(failure: Failure, similar: Sequence[str]) -> list[str]:
+    call, gpu_memory = failure.call, failure.gpu_memory
     title = _ENDINGS[failure.kind].format(replays.public_name(call), _PASSES[failure.order])
-    rows = [["failure", failure.message.split("\n")[0][:300]], *call.site.rows()]
-    rows += [[name, _tensor(each)] for name, each in list(call.tensors.items())[:_MOST_TENSORS]]
+    rows = [["failure", casefile.headline(failure.message)], *call.site.rows()]
+    shown = [each for each in call.tensors.items() if not each[0].startswith("params")]
+    rows += [[name, _tensor(each)] for name, each in shown[:_MOST_TENSORS]]
     rows += [["gradient", _tensor(each)] for each in call.gradients.values()]
     rows += [["call", each.partition(" = ")[2]] for each in replays.draft(call).step]
     autocast = f", autocast to {call.flags.autocast}" if call.flags.autocast else ""
     rows.append(["mode", call.mode + autocast])
-    if call.device == "cuda" and gpu_memory:
+    if gpu_memory:
         rows.append(["GPU memory", " free of ".join(map(text.size, gpu_memory))])
     rows += [["note", each] for each in facts(call, gpu_memory)]
     rows += [["like", each] for each in similar]

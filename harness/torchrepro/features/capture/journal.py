@@ -55,7 +55,11 @@ class _Journal:
         number, backward, site, order = flight
         tensors = self.folder / f"{saved}-{number}.pt"
         call = self.call(number, backward, site)
-        return Failure(kind, call, order, message, str(tensors) if tensors.exists() else None)
+        memory = self.last("memory") if call.device == "cuda" else {}
+        found = (memory["free"], memory["total"]) if memory else ()
+        return Failure(
+            kind, call, order, message, str(tensors) if tensors.exists() else None, found
+        )
 
 
 def read(folder: Path, death: str | None = None, *, was_stopped: bool = False) -> Recording:
@@ -73,7 +77,6 @@ def read(folder: Path, death: str | None = None, *, was_stopped: bool = False) -
                 if not failure or dataclasses.replace(call, site=calls[0].site) != calls[0]:
                     calls.append(call)
     explained = failure is not None and failure.kind in ("raised", "died", "unfinished")
-    memory = journal.last("memory")
     return Recording(
         torch=journal.last("start").get("torch"),
         calls=tuple(calls),
@@ -83,7 +86,6 @@ def read(folder: Path, death: str | None = None, *, was_stopped: bool = False) -
         unseen=tuple(each["what"] for each in journal.entries["unseen"]),
         left_out=sum(each["extra"] for each in journal.entries["call"]),
         is_cut_short=bool(journal.flight[-1]),
-        gpu_memory=(memory["free"], memory["total"]) if memory else (),
     )
 
 

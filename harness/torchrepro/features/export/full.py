@@ -78,7 +78,7 @@ class _Bundle:
         """With each import of this package, or of the user's own modules, as an assignment."""
         tree, lines = ast.parse(source), source.split("\n")
         nodes = [each for each in ast.walk(tree) if sources.imported(each)]
-        nodes += filter(sources.is_main_guard, tree.body)
+        nodes += [each for each in tree.body if sources.is_main_guard(each)]
         changes = [(node, self._replacement(node)) for node in nodes if isinstance(node, ast.stmt)]
         for node, new in sorted(changes, key=lambda each: (each[0].lineno, each[0].col_offset))[
             ::-1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,7 +56,9 @@ def export(runner: Runner, job: Job, cell: Cell, out: Path, *, is_full: bool = F
 def forms(runner: Runner, job: Job, cell: Cell, *, is_full: bool = False) -> list[str]:
     """The scripts to try, shortest first."""
     seen = (
-        f"{cell.signature} on torch {runner.stack.torch}" if cell.outcome.failed else job.mode.name
+        f"{textwrap.shorten(cell.signature or '', 90)} on torch {runner.stack.torch}"
+        if cell.outcome.failed
+        else job.mode.name
     )
     header = text.printable(f"{MARK}. {job.case.name}: {seen}").replace("\n", " ")
     timeout = None
