@@ -229,8 +229,9 @@ wait $nightly
 
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("slurmd") or os.getuid(), reason="needs root and slurm-wlm")
-@pytest.mark.parametrize("how", ["", "--signal=KILL"])
-def test_through_slurm_with_one_job_cancelled_midway(project, tmp_path_factory, how):
+# Slurm turns KILL into a polite cancel. USR1 ends the job with no chance to write its report.
+@pytest.mark.parametrize(("how", "said"), [("", "interrupted"), ("--signal=USR1", "ended early")])
+def test_through_slurm_with_one_job_cancelled_midway(project, tmp_path_factory, how, said):
     project.case(step_case("pass", "first") + step_case(WAITS), "mine/case_mine.py")
     project.write("hold", "")
     for name, content in (("a", AS_IT_IS), ("b", AS_IT_IS), ("c", 'torch = "nonsense"')):
@@ -243,6 +244,7 @@ def test_through_slurm_with_one_job_cancelled_midway(project, tmp_path_factory, 
     )
     assert states(project) == {"a": "incomplete", "b": "safe", "c": "did not build"}
     assert [each.status.value for each in reports(project)] == ["stopped", "done", "unbuilt"]
+    assert said in reports(project)[0].message
     assert [(len(run.cells), bool(run.finished)) for run in project.runs()] == [
         (1, False),
         (2, True),

@@ -92,7 +92,7 @@ function draw(chosen) {
   const common = GROUPS.filter((title) => !title.startsWith("Ran only")).reduce((sum, title) => sum + size(title), 0);
   const onlyNew = groups.get("Ran only on the second").filter(([row, mode]) => failed(cellOf(row, b, mode)));
   summary.textContent = [
-    `Of ${counted(common, "cell")} that ran on both: ${size("Breaks")} broken, ${size("Gets fixed")} fixed, ${size("Slower")} slower.`,
+    !common ? "No cell ran on both." : `Of ${counted(common, "cell")} that ran on both: ${size("Breaks")} broken, ${size("Gets fixed")} fixed, ${size("Slower")} slower.`,
     size("Ran only on the first") && `${counted(size("Ran only on the first"), "cell")} did not run on the second.`,
     onlyNew.length && `The second also fails ${counted(onlyNew.length, "cell")} that did not run on the first.`,
     b.modes.some((mode) => !sameHardware(a, b, mode)) && "Times from different hardware are not compared.",

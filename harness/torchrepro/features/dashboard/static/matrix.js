@@ -50,7 +50,8 @@ function line({ row, cells }, columns) {
     return el("td", edge ? { class: "edge" } : {}, mark);
   });
   const variant = row.variant !== "reported" && el("span", { class: "quiet" }, ` ${row.variant}`);
-  const name = el("a", { href: `cases/${row.page}.html` }, row.case, variant);
+  const pieces = row.case.split(/(?<=_)/).flatMap((piece) => [piece, el("wbr")]);
+  const name = el("a", { href: `cases/${row.page}.html` }, pieces, variant);
   return el("tr", {}, el("th", { scope: "row" }, name), marks);
 }
 
