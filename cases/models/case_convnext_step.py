@@ -3,9 +3,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional as F
 
-from torchrepro import Make, Step, Tolerance, Variant, case
-
-DEEP = {"grad_*": Tolerance(0.08, "rounding compounds through 18 blocks")}
+from torchrepro import Make, Step, case
 
 
 @case(
@@ -20,7 +18,7 @@ DEEP = {"grad_*": Tolerance(0.08, "rounding compounds through 18 blocks")}
         "blocks count."
     ),
     reaches={"cuda-cudnn": "cudnn_convolution"},
-    variants={"float32": {}, "bfloat16": Variant({"autocast": torch.bfloat16}, tolerance=DEEP)},
+    variants={"float32": {}, "bfloat16": {"autocast": torch.bfloat16}},
 )
 def convnext_step(
     make: Make, *, batch: int = 2, size: int = 64, autocast: torch.dtype | None = None

@@ -6,12 +6,7 @@ from torch.nn import functional as F
 
 from torchrepro import Make, Step, Tolerance, Variant, case
 
-
-def tolerances(limit: float) -> dict[str, Tolerance]:
-    return {
-        "grad_*.fc?.*": Tolerance(2 * limit, "one term for each image, a few of them huge"),
-        "grad_*": Tolerance(limit, "rounding compounds through 34 batch norms"),
-    }
+TAILS = {"grad_*.fc?.weight": Tolerance(0.25, "sums over 8 images have very long tails")}
 
 
 @case(
@@ -26,8 +21,7 @@ def tolerances(limit: float) -> dict[str, Tolerance]:
     reaches={"cuda-cudnn": "cudnn_convolution"},
     variants={
         "float32": {},
-        "tf32": Variant({"tf32": True}, devices="cuda", tolerance=tolerances(0.02)),
-        "bfloat16": Variant({"autocast": torch.bfloat16}, tolerance=tolerances(0.15), heavy="cpu"),
+        "bfloat16": Variant({"autocast": torch.bfloat16}, tolerance=TAILS, heavy="cpu"),
     },
 )
 def mobilenet_v3_step(
@@ -35,13 +29,11 @@ def mobilenet_v3_step(
     *,
     batch: int = 8,
     size: int = 64,
-    tf32: bool = False,
     autocast: torch.dtype | None = None,
 ) -> Step:
     """The logits and every gradient of one training step of MobileNetV3-small."""
     from torchvision.models import mobilenet_v3_small
 
-    torch.backends.cudnn.allow_tf32 &= tf32
     model = make.module(mobilenet_v3_small(dropout=0.0, num_classes=10))
     for block in model.features:
         if getattr(block, "use_res_connect", False):

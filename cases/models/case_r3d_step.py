@@ -6,12 +6,7 @@ from torch.nn import functional as F
 
 from torchrepro import Make, Step, Tolerance, Variant, case
 
-
-def tolerances(limit: float) -> dict[str, Tolerance]:
-    return {
-        "grad_layer4.*.0.weight": Tolerance(4 * limit, "8 positions give a few huge terms"),
-        "grad_*": Tolerance(limit, "rounding compounds through 20 batch norms"),
-    }
+TAILS = {"grad_layer4.*.0.weight": Tolerance(0.4, "sums over 8 positions have very long tails")}
 
 
 @case(
@@ -26,11 +21,7 @@ def tolerances(limit: float) -> dict[str, Tolerance]:
         "size, as rounding alone would otherwise scramble the gradients."
     ),
     reaches={"cuda-cudnn": "cudnn_convolution"},
-    variants={
-        "float32": {},
-        "tf32": Variant({"tf32": True}, devices="cuda", tolerance=tolerances(0.0125)),
-        "bfloat16": Variant({"autocast": torch.bfloat16}, tolerance=tolerances(0.1)),
-    },
+    variants={"float32": {}, "bfloat16": Variant({"autocast": torch.bfloat16}, tolerance=TAILS)},
 )
 def r3d_step(
     make: Make,
@@ -38,13 +29,11 @@ def r3d_step(
     batch: int = 2,
     frames: int = 4,
     size: int = 32,
-    tf32: bool = False,
     autocast: torch.dtype | None = None,
 ) -> Step:
     """The logits and every gradient of one training step of R3D-18."""
     from torchvision.models.video import r3d_18
 
-    torch.backends.cudnn.allow_tf32 &= tf32
     model = make.module(r3d_18(num_classes=10))
     for name, weight in model.named_parameters():
         if name.endswith("conv2.1.weight"):

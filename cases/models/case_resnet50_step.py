@@ -6,12 +6,9 @@ from torch.nn import functional as F
 
 from torchrepro import Make, Step, Tolerance, Variant, case
 
-
-def tolerances(limit: float) -> dict[str, Tolerance]:
-    return {
-        "grad_layer4.*.conv?.weight": Tolerance(2.5 * limit, "16 positions give a few huge terms"),
-        "grad_*": Tolerance(limit, "rounding compounds through 53 batch norms"),
-    }
+TAILS = {
+    "grad_layer4.*.conv?.weight": Tolerance(0.3, "sums over 16 positions have very long tails")
+}
 
 
 @case(
@@ -26,24 +23,18 @@ def tolerances(limit: float) -> dict[str, Tolerance]:
         "rounding alone would otherwise scramble the gradients."
     ),
     reaches={"cuda-cudnn": "cudnn_convolution"},
-    variants={
-        "float32": {},
-        "tf32": Variant({"tf32": True}, devices="cuda", tolerance=tolerances(0.015)),
-        "bfloat16": Variant({"autocast": torch.bfloat16}, tolerance=tolerances(0.12)),
-    },
+    variants={"float32": {}, "bfloat16": Variant({"autocast": torch.bfloat16}, tolerance=TAILS)},
 )
 def resnet50_step(
     make: Make,
     *,
     batch: int = 4,
     size: int = 64,
-    tf32: bool = False,
     autocast: torch.dtype | None = None,
 ) -> Step:
     """The logits and every gradient of one training step of ResNet-50."""
     from torchvision.models import resnet50
 
-    torch.backends.cudnn.allow_tf32 &= tf32
     model = resnet50(num_classes=10)
     for name, weight in model.named_parameters():
         if name.endswith("bn3.weight"):

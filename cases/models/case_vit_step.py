@@ -3,9 +3,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional as F
 
-from torchrepro import Make, Step, Tolerance, Variant, case
-
-TAILS = {"grad_*": Tolerance(0.06, "the class token's few terms give a gradient long tails")}
+from torchrepro import Make, Step, case
 
 
 @case(
@@ -18,7 +16,7 @@ TAILS = {"grad_*": Tolerance(0.06, "the class token's few terms give a gradient 
         "torchvision's zeros would stop every gradient."
     ),
     reaches={"cuda": "attention"},
-    variants={"float32": {}, "bfloat16": Variant({"autocast": torch.bfloat16}, tolerance=TAILS)},
+    variants={"float32": {}, "bfloat16": {"autocast": torch.bfloat16}},
 )
 def vit_step(
     make: Make,
