@@ -13,6 +13,7 @@ import pytest
 
 from dashboard_support import Results, both, failing
 from support import ROOT, STACK, is_gone, step_case, wait_for
+from test_environments import PACKAGES, wheel
 from torchrepro.cli import main
 from torchrepro.features.nightly import baseline, job, plans, slurm, triage
 from torchrepro.model.environments import Environment
@@ -207,16 +208,38 @@ def test_the_cron_example_runs(project):
     assert mail.returncode == 1 and "RuntimeError: planted" in mail.stdout
 
 
+RELABEL = """
+import importlib.machinery, os, sys
+
+class Finder:
+    def find_spec(name, *_):
+        if name == "torch.version":
+            folder = os.path.join(os.path.dirname(__file__), "label")
+            return importlib.machinery.PathFinder.find_spec(name, [folder])
+
+sys.meta_path.insert(0, Finder)
+"""
+
+
+def release(wheels, version):
+    """A small wheel that leads to the installed torch, and gives it another version."""
+    label = (PACKAGES / "torch/version.py").read_text() + f"\n__version__ = {version!r}\n"
+    files = {"relabel.py": RELABEL, "label/version.py": label}
+    wheel(wheels, "torch", version, files | {"torch.pth": f"{PACKAGES}\nimport relabel\n"})
+
+
 @pytest.mark.long
-@pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba and a network")
-def test_a_failure_that_came_with_a_new_version_is_bisected(project):
-    source = step_case("assert torch.__version__ < '2.5', 'planted in 2.5'")
-    project.case(source, "mine/case_mine.py")
-    for version, status in (("2.3.1", 0), ("2.6.0", 1)):
-        project.write("environments/team.toml", f'source = "conda"\ntorch = "{version}"')
-        night = project.cli(*QUICK)
-        assert night.status == status
-    assert "bisect: pass on torch 2.4.1, wrong on torch 2.5." in night.out
+def test_latest_picks_up_new_releases_and_what_they_break_is_bisected(project):
+    project.case(step_case("assert torch.__version__ < '9.2'"), "mine/case_mine.py")
+    project.write("environments/team.toml", 'torch = "latest"\nwheelhouse = "../wheels"')
+    wheel(wheels := project.path / "wheels", "numpy", "2.0", {})
+    release(wheels, "9.0.0")
+    assert project.cli(*QUICK).status == 0
+    for minor in (1, 2, 3):
+        release(wheels, f"9.{minor}.0")
+    night = project.cli(*QUICK)
+    assert night.status == 1 and "bisect: pass on torch 9.1.0, wrong on torch 9.2.0\n" in night.out
+    assert [run.header.stack.torch for run in project.runs()] == ["9.0.0", "9.3.0"]
 
 
 CANCEL = """
