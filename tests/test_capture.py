@@ -189,7 +189,9 @@ def test_an_error_outside_the_operators_blames_none_of_them(out, capsys):
     x = torch.ones(1, 1, 4, requires_grad=True)
     with pytest.raises(ZeroDivisionError), torchrepro.capture(out):
         F.avg_pool1d(Broken.apply(F.max_pool1d(x, 2)), 2).sum().backward()
-    assert "ended outside any recorded call: ZeroDivisionError" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "ended outside any recorded call: ZeroDivisionError" in said
+    assert "the last call before it was avg_pool1d, at test_capture.py" in said
     assert "# failed" not in out.read_text()
 
 

@@ -121,6 +121,8 @@ class Recording:
     failure: Failure | None = None
     error: str | None = None
     """What ended the program, if no recorded call did."""
+    last: Call | None = None
+    """The call that returned last."""
     stopped: str | None = None
     unseen: tuple[str, ...] = ()
     left_out: int = 0

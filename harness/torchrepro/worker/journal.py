@@ -15,9 +15,8 @@ import threading
 from typing import Any
 
 _SLOTS = 256
-_SLOT = struct.Struct(
-    "5q"
-)  # Turn (0 when empty), call, backward or -1, site, order of the derivative.
+# Turn (negative once left), call, backward or -1, site, order of the derivative.
+_SLOT = struct.Struct("5q")
 
 Flight = tuple[int, int, int, int]
 
@@ -48,8 +47,8 @@ class Journal:
 
     def leave(self, thread: int | None = None) -> None:
         thread = thread or threading.get_ident()
-        self.flights.pop(thread, None)
-        _SLOT.pack_into(self._memory, self._offset(thread), 0, 0, 0, 0, 0)
+        if flight := self.flights.pop(thread, None):
+            _SLOT.pack_into(self._memory, self._offset(thread), -next(self._turns), *flight)
 
     def mark_broken(self) -> None:
         """The last byte of `flight` says that the journal lacks its end, on a full disk too."""

@@ -106,6 +106,10 @@ def report(
     if recording.error:
         cause = recording.error.split("\n")[0][:300]
         lines.append(f"torchrepro: the script ended outside any recorded call: {cause}")
+        if last := recording.last:
+            lines.append(
+                f"  the last call before it was {replays.public_name(last)}, at {last.site.line}"
+            )
     said = (failure.message if failure else "") + (recording.error or "")
     if _REPORTED_LATE.search(said) and not sync:
         lines.append("CUDA reports a fault late. To be sure of the call, capture with --sync.")

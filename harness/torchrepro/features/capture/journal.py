@@ -42,7 +42,11 @@ class _Journal:
     def in_flight(self) -> Sequence[int] | None:
         """The call entered last, of those that never returned."""
         latest = max(_SLOT.iter_unpack(self.flight[:-1]), default=(0,))
-        return latest[1:] if latest[0] and not self.flight[-1] else None
+        return latest[1:] if latest[0] > 0 and not self.flight[-1] else None
+
+    def returned_last(self) -> Call | None:
+        latest = min(_SLOT.iter_unpack(self.flight[:-1]), default=(0,))
+        return self.call(*latest[1:4]) if latest[0] < 0 and not self.flight[-1] else None
 
     def call(self, number: int, backward: int = -1, site: int | None = None) -> Call:
         entry = self._numbered[number]
@@ -82,6 +86,7 @@ def read(folder: Path, death: str | None = None, *, was_stopped: bool = False) -
         calls=tuple(calls),
         failure=failure,
         error=None if explained or was_stopped else journal.last("end").get("error", death),
+        last=journal.returned_last(),
         stopped=journal.last("stopped").get("after"),
         unseen=tuple(each["what"] for each in journal.entries["unseen"]),
         left_out=sum(each["extra"] for each in journal.entries["call"]),

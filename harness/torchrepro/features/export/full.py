@@ -173,4 +173,4 @@ def _plain_script(job: Job, header: str, timeout: float | None) -> str:
     own = [*settings.before_torch(job), "import torch", *settings.flags(job, with_attention=True)]
     if timeout:
         own += ["import faulthandler", f"faulthandler.dump_traceback_later({timeout}, exit=True)"]
-    return "\n".join([header, *lines[:at], *own, "", *lines[at:]])
+    return "\n".join([header, "", *lines[:at], *own, "", *lines[at:]])

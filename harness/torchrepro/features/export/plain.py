@@ -145,7 +145,7 @@ class Rewriter(ast.NodeTransformer):
         return f"print({text})"
 
     def _make_skip(self, reason: str) -> str:
-        return f"sys.exit({reason})"
+        return f"sys.exit(print({reason}) or 125)"
 
     def _grads(self, node: ast.Call, y: str, inputs: str, *args: str, **keywords: str) -> str:
         named = node.args[1] if len(node.args) > 1 else None
