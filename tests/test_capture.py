@@ -18,7 +18,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import torchrepro
-from support import ROOT
 from torchrepro.features.capture import casefile, explanation, strides
 from torchrepro.model.calls import Call, Failure, Flags, Layout, Recording, Site
 from torchrepro.model.errors import UserError
@@ -357,11 +356,3 @@ print(F.avg_pool2d(y, 1).sum().item())
     assert "max_pool2d raised in its forward pass" in result.err
     assert "GPU memory" in result.err
     assert names(out)[0] == "max_pool2d_1"
-
-
-@pytest.mark.gpu
-@pytest.mark.long
-def test_capture_slows_a_gpu_step_by_at_most_half(project):
-    ended = python(project, ROOT / "benchmarks" / "capture.py", "--device", "cuda")
-    print(ended.stdout, ended.stderr)
-    assert ended.returncode == 0

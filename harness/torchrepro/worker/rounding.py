@@ -37,7 +37,7 @@ class _Round(torch.autograd.Function):
         return torch.where(torch.isfinite(split), split - (split - x), x)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
         return _Round.apply(gradient, context.gradient_bits, 0), None, None
 
 
