@@ -5,6 +5,7 @@ import re
 import runpy
 from collections import Counter, defaultdict
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -84,7 +85,11 @@ def test_a_bare_case_lacks_its_metadata(project, runner):
 
 
 def test_each_report_is_one_case(cases):
-    links = Counter(case.source for case in cases.values() if case.kind != "model" and case.source)
+    links = Counter(
+        case.source
+        for case in cases.values()
+        if case.kind != "model" and urlsplit(case.source).path != "/"
+    )
     assert len(links) >= 80
     assert max(links.values()) == 1
 

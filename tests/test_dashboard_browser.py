@@ -116,6 +116,7 @@ def test_the_front_page_leads_from_what_broke_to_its_command(visit):
     expect(page.locator("#newly-broke")).to_contain_text("wrong on torch 2.12.0")
     page.locator("#newly-broke").get_by_role("link", name="conv").click()
     result = page.locator(".result:visible")
+    expect(result).to_have_count(1)
     for words in ("grad_x NaN", "onednn", "0.53", "'conv[reported-cpu-onednn]' --env=newest"):
         expect(result).to_contain_text(words)
     expect(page.get_by_role("link", name=REPORT)).to_have_attribute("href", REPORT)

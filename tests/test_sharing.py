@@ -1,14 +1,18 @@
 """Devices are shared through real file locks. A `Device` is only a name and a size."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import threading
 from itertools import combinations
 
+import pytest
+
 from support import step_case
 from torchrepro.services import sharing
 from torchrepro.services.sharing import Device, Turn
+from torchrepro.worker import timing
 
 FIRST, SECOND = Device("first", 10, 10), Device("second", 10, 10)
 
@@ -82,3 +86,10 @@ def test_two_runs_at_once_never_overlap_timed_steps_and_share_one_results_folder
     assert len({pid for pid, _, _ in steps}) == 8
     assert all(a[2] <= b[1] or b[2] <= a[1] for a, b in combinations(steps, 2))
     assert [len(run.cells) for run in project.runs()] == [4, 4]
+
+
+@pytest.mark.parametrize(("running", "free"), [(1, True), (os.cpu_count() + 1, False)])
+def test_a_timed_cell_waits_for_idle_cores_but_not_for_ever(tmp_path, running, free):
+    loadavg = tmp_path / "loadavg"
+    loadavg.write_text(f"0.52 0.58 0.59 {running}/412 30211\n")
+    assert timing.wait_for_cores(2, str(loadavg)) is free

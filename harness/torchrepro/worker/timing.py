@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import statistics
 import time
 from typing import Any
@@ -18,11 +19,32 @@ _BUDGET_S = 0.2
 _MOST_SAMPLES = 30
 _LONG_STEP_S = 0.5
 _VERY_LONG_STEP_S = 3.0
+_LOOK_S = 0.002
+_MOST_LOOKS = 200
+_IDLE_LOOKS = 4
 
 
 def synchronize(device: str) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
+
+
+def wait_for_cores(threads: int, loadavg: str = "/proc/loadavg") -> bool:
+    """Give the machine a moment to free a core for each thread, and say whether it did.
+
+    A neighbour that has just lost its turn is still ending one child and starting the next. OpenMP
+    threads that share a core meanwhile lose a scheduler tick at every barrier: 8 ms for 10 us.
+    """
+    spare, idle = max((os.cpu_count() or 1) - threads, 0), 0
+    with contextlib.suppress(OSError):
+        for _ in range(_MOST_LOOKS):
+            with open(loadavg) as file:
+                others = int(file.read().split()[3].split("/")[0]) - 1
+            idle = idle + 1 if others <= spare else 0
+            if idle == _IDLE_LOOKS:
+                return True
+            time.sleep(_LOOK_S)
+    return False
 
 
 def measure(step: Step, device: str, first_s: float, host: HostMemory) -> dict[str, Any]:
