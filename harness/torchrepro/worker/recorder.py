@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -17,14 +16,13 @@ import torch
 
 from torchrepro.worker import observation, operators, sites
 from torchrepro.worker.journal import Flight, Journal
+from torchrepro.worker.keeping import Keeper
 from torchrepro.worker.observation import Unseen
 from torchrepro.worker.operators import Operator, tensors_in
 from torchrepro.worker.stopping import Enough, Limit
 
 _MOST_CALLS = 1000
 _MOST_NODES = 32
-_MOST_KEPT = 16
-_TENSORS_FORMAT = 1
 _graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 
 
@@ -53,7 +51,7 @@ class Recorder:
         self._distinct = 0
         self._said: set[Any] = set()
         self._raised: tuple[int, str] | None = None
-        self._kept: collections.deque[str] = collections.deque()
+        self._keeper = Keeper(self._journal.folder)
         self._active = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_active", False))
 
@@ -172,7 +170,7 @@ class Recorder:
         if call.is_new:
             self._note_memory(call.device)
         if self._save:
-            self._keep(call, flight)
+            self._keeper.keep(call.number, call.values)
         self._journal.enter(flight)
 
     def _wait(self, call: _Call) -> None:
@@ -189,36 +187,11 @@ class Recorder:
                 )
                 self._write("memory", free=free, total=total)
 
-    def _keep(self, call: _Call, flight: Flight) -> None:
-        """Before the call: after a crash or a CUDA fault, nothing could be read."""
-        path = self._tensors_path("flight", flight)
-        copies = {k: v.detach().to("cpu", copy=True).contiguous() for k, v in call.values.items()}
-        try:
-            torch.save({"format": _TENSORS_FORMAT, **copies}, path + ".part")
-            os.replace(path + ".part", path)
-        except (OSError, RuntimeError):
-            self._kept.appendleft(path)
-            self._forget_oldest()
-            return
-        if path in self._kept:
-            self._kept.remove(path)
-        self._kept.append(path)
-        if len(self._kept) > _MOST_KEPT:
-            self._forget_oldest()
-
-    def _forget_oldest(self) -> None:
-        with contextlib.suppress(OSError):
-            os.remove(self._kept.popleft())
-
-    def _tensors_path(self, kind: str, flight: Flight) -> str:
-        return os.path.join(self._journal.folder, f"{kind}-{flight[0]}.pt")
-
     def _fail(self, flight: Flight, error: BaseException | None) -> None:
         """`error` is None for a call that made NaN."""
         kind = "nan" if error is None else "raised"
         self._raised = self._raised if error is None else _identity(error)
-        with contextlib.suppress(OSError):
-            os.replace(self._tensors_path("flight", flight), self._tensors_path(kind, flight))
+        self._keeper.set_aside(flight[0], kind)
         self._note_memory(None)
         self._write(kind, flight=flight, error=None if error is None else _message(error))
 
