@@ -6,6 +6,7 @@ import sys
 import textwrap
 import time
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ from torchrepro.model.records import Cell, Header, Outcome, Run, Stack
 from torchrepro.services import store
 
 ROOT = Path(__file__).parent.parent
+PLUGIN = "torchrepro.plugin"
 SAMPLES = Path(__file__).parent / "samples"
 STACK = Stack(torch="2.11.0+cu130", cudnn="9.19.0", gpu="NVIDIA H200", cpu="Xeon", cpu_isa="AVX2")
 PREAMBLE = """\
@@ -95,6 +97,8 @@ class Project:
     def start(self, module, *words, env=None, **how):
         """A variable set to None in `env` is removed."""
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        if not entry_points(group="pytest11", name=PLUGIN):  # A checkout that is not installed.
+            inherited["PYTEST_PLUGINS"] = PLUGIN
         variables = {**inherited, "COLUMNS": "200", **(env or {})}
         return subprocess.Popen(
             [sys.executable, "-m", module, *map(str, words)],
