@@ -25,6 +25,7 @@ class Check:
     _choices: ties.Choices = field(default_factory=list)
 
     def run(self, stem: str) -> list[Finding]:
+        reference.keep_freed_memory()  # Only now: the step was timed on the usual allocator.
         right = reference.shared(self.channel, self.subject, stem)
         if right.outputs.keys() != self.outputs.keys():
             raise CaseError(

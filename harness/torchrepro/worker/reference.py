@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import os
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from torchrepro.worker.subject import Subject, seed_everything, snapshot
 
 _MOST_SHARED_BYTES = 1 << 29
 _MOST_THREADS = 8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,14 @@ def shared(channel: Channel, subject: Subject, stem: str) -> Reference:
         if sum(each.numel() * 8 for each in reference.outputs.values()) <= _MOST_SHARED_BYTES:
             _save(reference, paths[reference.depends_on_mode])
         return reference
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Fresh pages can cost a reference more than its arithmetic."""
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def compute(channel: Channel, subject: Subject, *within: Any, reseed: bool = False) -> Reference:
