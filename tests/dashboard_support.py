@@ -24,9 +24,9 @@ def failing(case="conv", signature="RuntimeError: boom", known=False, **rest):
     return both(case, "error", signature=signature, message=signature, expected=expected, **rest)
 
 
-def timed(seconds, case="conv", **rest):
+def timed(seconds, case="conv", disturbed=False, **rest):
     samples = tuple(seconds * each for each in (0.97, 0.99, 1, 1.01, 1.03))
-    return both(case, timing=Timing(seconds, samples_s=samples), **rest)
+    return both(case, timing=Timing(seconds, samples_s=samples, disturbed=disturbed), **rest)
 
 
 class Results:

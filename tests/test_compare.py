@@ -68,10 +68,14 @@ def test_runs_with_nothing_in_common_say_nothing():
 
 @pytest.mark.parametrize(
     ("stack", "changes", "why"),
-    [({"cpu": "EPYC"}, {}, "hardware differs"), ({}, {"source_hash": "b"}, "case changed")],
+    [
+        ({"cpu": "EPYC"}, {}, "hardware differs"),
+        ({}, {"source_hash": "b"}, "case changed"),
+        ({}, {"timing": timing(5, disturbed=True)}, "wait for cores"),
+    ],
 )
 def test_timings_that_cannot_be_compared_say_why(stack, changes, why):
-    new = run(cell(timing=timing(5), **changes), stack=dataclasses.replace(STACK, **stack))
+    new = run(cell(**{"timing": timing(5), **changes}), stack=dataclasses.replace(STACK, **stack))
     comparison = compare(run(cell(timing=timing(1))), new)
     assert not comparison.changes
     assert why in comparison.remarks[0]

@@ -158,6 +158,7 @@ def test_a_failure_that_comes_and_goes_is_flaky_unless_a_version_explains_it(res
         ([timed(2.0, source_hash="edited")] * 4, {}, []),
         ([timed(2.0, threads=1)] * 4, {}, []),
         ([timed(2.0)] * 4, {"cpu": "another"}, []),
+        ([timed(2.0, disturbed=True)] * 4, {}, []),
     ],
 )
 def test_slowdowns(results, later, parts, told):

@@ -1,7 +1,6 @@
 """Devices are shared through real file locks. A `Device` is only a name and a size."""
 
 import contextlib
-import os
 import subprocess
 import sys
 import threading
@@ -12,7 +11,6 @@ import pytest
 from support import step_case
 from torchrepro.services import sharing
 from torchrepro.services.sharing import Device, Turn
-from torchrepro.worker import timing
 
 FIRST, SECOND = Device("first", 10, 10), Device("second", 10, 10)
 
@@ -88,8 +86,15 @@ def test_two_runs_at_once_never_overlap_timed_steps_and_share_one_results_folder
     assert [len(run.cells) for run in project.runs()] == [4, 4]
 
 
-@pytest.mark.parametrize(("running", "free"), [(1, True), (os.cpu_count() + 1, False)])
-def test_a_timed_cell_waits_for_idle_cores_but_not_for_ever(tmp_path, running, free):
-    loadavg = tmp_path / "loadavg"
-    loadavg.write_text(f"0.52 0.58 0.59 {running}/412 30211\n")
-    assert timing.wait_for_cores(2, str(loadavg)) is free
+@pytest.mark.parametrize("crowded", [False, True])
+def test_timings_say_whether_their_threads_had_to_wait_for_a_core(run_case, crowded):
+    if not crowded:
+        source = step_case("time.sleep(0.05)", options="threads=1")
+    else:
+        rivals = """
+            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+            for _ in range(2):
+                subprocess.Popen(["sh", "-c", "while :; do :; done"])
+        """
+        source = step_case("sum(range(200_000))", options="threads=1", set_up=rivals)
+    assert run_case(source, timed=True).timing.disturbed is crowded

@@ -200,6 +200,8 @@ def _why_not_timed(old: Cell, new: Cell, before: Stack, after: Stack) -> str | N
         return f"the hardware differs ({hardware[0]}, then {hardware[1]})"
     if old.source_hash != new.source_hash:
         return "the case changed"
+    if old.timing.disturbed or new.timing.disturbed:
+        return "they had to wait for cores"
     return "the thread count differs" if old.threads != new.threads else None
 
 

@@ -86,6 +86,8 @@ class Timing:
     samples_s: tuple[float, ...] = ()
     calls_per_sample: int = 1
     peak_bytes: int | None = None
+    disturbed: bool = False
+    """Its threads had to wait for cores, each time that it was sampled."""
 
 
 @dataclass(frozen=True)

@@ -124,8 +124,6 @@ class _Cell:
 
         # The first call is alone too: benchmark mode picks its kernels by timing them there.
         channel.enter("step", device, alone=timed)
-        if timed and device == "cpu":
-            timing.wait_for_cores(subject.options.threads)
         self._stage = "step"
         host = timing.HostMemory()
         observed = backend.Observed()

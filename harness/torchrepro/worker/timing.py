@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import math
-import os
 import statistics
 import time
 from typing import Any
@@ -19,9 +19,8 @@ _BUDGET_S = 0.2
 _MOST_SAMPLES = 30
 _LONG_STEP_S = 0.5
 _VERY_LONG_STEP_S = 3.0
-_LOOK_S = 0.002
-_MOST_LOOKS = 200
-_IDLE_LOOKS = 4
+_MOST_WAITING = 0.25
+_RETAKES_S = 1.0
 
 
 def synchronize(device: str) -> None:
@@ -29,29 +28,32 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def wait_for_cores(threads: int, loadavg: str = "/proc/loadavg") -> bool:
-    """Give the machine a moment to free a core for each thread, and say whether it did.
-
-    A neighbour that has just lost its turn is still ending one child and starting the next. OpenMP
-    threads that share a core meanwhile lose a scheduler tick at every barrier: 8 ms for 10 us.
-    """
-    spare, idle = max((os.cpu_count() or 1) - threads, 0), 0
-    with contextlib.suppress(OSError):
-        for _ in range(_MOST_LOOKS):
-            with open(loadavg) as file:
-                others = int(file.read().split()[3].split("/")[0]) - 1
-            idle = idle + 1 if others <= spare else 0
-            if idle == _IDLE_LOOKS:
-                return True
-            time.sleep(_LOOK_S)
-    return False
-
-
 def measure(step: Step, device: str, first_s: float, host: HostMemory) -> dict[str, Any]:
     """Steady timings of a step whose first call is already done."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
+    # OpenMP threads that must share a core lose a scheduler tick at each barrier: 8 ms for 10 us.
+    began = time.perf_counter()
+    while True:
+        start, waited = time.perf_counter(), _waited_for_a_core()
+        samples, calls = _sample(step, device)
+        now = time.perf_counter()
+        disturbed = _waited_for_a_core() - waited > _MOST_WAITING * (now - start)
+        if not disturbed or now - began > _RETAKES_S:
+            break
+    return {
+        "median_s": _rounded(statistics.median(samples)),
+        "first_s": _rounded(first_s),
+        "samples_s": [_rounded(sample) for sample in samples],
+        "calls_per_sample": calls,
+        "peak_bytes": torch.cuda.max_memory_allocated() - held if device == "cuda" else host.peak(),
+        "disturbed": disturbed,
+    }
+
+
+def _sample(step: Step, device: str) -> tuple[list[float], int]:
+    """The samples, and how many calls each is the mean of."""
     each = spent = _time(step, device, 1)
     samples = [each] if each > _LONG_STEP_S else []  # At that length, the first call warmed it.
     while spent < _WARM_UP_S:
@@ -63,13 +65,16 @@ def measure(step: Step, device: str, first_s: float, host: HostMemory) -> dict[s
         len(samples) < _MOST_SAMPLES and sum(samples) * calls < _BUDGET_S
     ):
         samples.append(_time(step, device, calls))
-    return {
-        "median_s": _rounded(statistics.median(samples)),
-        "first_s": _rounded(first_s),
-        "samples_s": [_rounded(sample) for sample in samples],
-        "calls_per_sample": calls,
-        "peak_bytes": torch.cuda.max_memory_allocated() - held if device == "cuda" else host.peak(),
-    }
+    return samples, calls
+
+
+def _waited_for_a_core() -> float:
+    """The seconds for which this process's threads were ready but not run, where Linux can say."""
+    nanoseconds = 0
+    for path in glob.glob("/proc/self/task/*/schedstat"):
+        with contextlib.suppress(OSError, IndexError, ValueError), open(path) as file:
+            nanoseconds += int(file.read().split()[1])
+    return nanoseconds / 1e9
 
 
 def _time(step: Step, device: str, calls: int) -> float:

@@ -199,6 +199,8 @@ def _cells(records: Iterable[Any]) -> tuple[dict[Key, tuple[Any, Any, Any]], boo
 
 def _quartiles(timing: Any) -> tuple[float, float, float]:
     middle = timing["median_s"]
+    if timing.get("disturbed"):
+        return _UNTIMED
     samples = sorted(timing.get("samples_s") or [middle])
     low, high = samples[len(samples) // 4], samples[-1 - len(samples) // 4]
     if not 1e-12 < middle < 1e12:
