@@ -15,6 +15,7 @@ from torchrepro import Make, Step, case
     differs="Only the loss is checked.",
     workaround="Drop samples with no frames from the batch.",
     faults_gpu=True,
+    threads=1,  # It reads the first sample's table, which a second thread may not have filled yet.
 )
 def ctc_no_frames(make: Make, *, frames: int = 4) -> Step:
     """ctc_loss where the second sample has no frames and no labels, so its loss must be zero."""
