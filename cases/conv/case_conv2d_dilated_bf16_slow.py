@@ -16,7 +16,7 @@ from torchrepro import Control, Make, Step, Variant, case
     ),
     workaround="Run dilated convolutions in float32.",
     devices="cpu",
-    min_torch="2.0",
+    min_torch="2.1",  # Older releases cannot say whether oneDNN runs bfloat16.
     reaches={"cpu-onednn": "onednn"},
     variants={"reported": Variant(control=Control("float32")), "float32": {"dtype": torch.float32}},
 )
