@@ -98,3 +98,11 @@ def test_timings_say_whether_their_threads_had_to_wait_for_a_core(run_case, crow
         """
         source = step_case("sum(range(200_000))", options="threads=1", set_up=rivals)
     assert run_case(source, timed=True).timing.disturbed is crowded
+
+
+@pytest.mark.parametrize(("policy", "spins"), [(None, "10000"), ("ACTIVE", "unset")])
+def test_idle_threads_spin_briefly_unless_the_user_has_a_policy(project, policy, spins):
+    project.case(step_case('make.note(os.environ.get("GOMP_SPINCOUNT", "unset"))'))
+    env = {"OMP_WAIT_POLICY": policy, "GOMP_SPINCOUNT": None, "TORCHREPRO_SESSION": None}
+    project.cli("run", ".", "--mode=cpu-native", "--no-timing", env=env)
+    assert project.runs()[0].cells[0].notes == (spins,)

@@ -134,7 +134,7 @@ class Connection:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    env=self._interpreter.environment(),
+                    env=_with_short_spins(self._interpreter.environment()),
                     pass_fds=[listener.fileno()],
                     start_new_session=True,  # Ctrl-C reaches its clients, who then hang up.
                 )
@@ -162,3 +162,8 @@ class Connection:
         elif said and said not in cause and "torch does not" not in cause:
             cause += ": " + said.splitlines()[-1]
         return StackError(f"{self._interpreter.python}: {cause}")
+
+
+def _with_short_spins(variables: dict[str, str]) -> dict[str, str]:
+    """An idle OpenMP thread spins for milliseconds, on a core that another cell is waiting for."""
+    return variables if "OMP_WAIT_POLICY" in variables else {"GOMP_SPINCOUNT": "10000", **variables}
