@@ -83,3 +83,12 @@ def test_a_killed_server_is_restarted_and_its_cell_run_again(project, run_case):
     """
     assert run_case(step_case(body)).outcome is Outcome.PASS
     wait_for(lambda: is_gone(int(record.read_text())))
+
+
+def test_reading_a_long_profile_is_no_timeout_of_the_step(run_case):
+    slow_profiler = """
+        profile, leave = torch.autograd.profiler.profile, torch.autograd.profiler.profile.__exit__
+        profile.__exit__ = lambda *given: time.sleep(3) or leave(*given)
+    """
+    cell = run_case(step_case("pass", set_up=slow_profiler), timeout=2)
+    assert cell.outcome.value == "pass"

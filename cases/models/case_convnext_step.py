@@ -13,7 +13,6 @@ from torchrepro import Make, Step, case
     needs="torchvision",
     memory=3,
     heavy="cpu",
-    timeout=400,  # Native depthwise convolutions make 380,000 calls, and each is recorded.
     differs=(
         "Small images, ten classes and no stochastic depth. The layer scale is 0.1, so that the "
         "blocks count."

@@ -19,6 +19,7 @@ from torchrepro.services.connection import Connection, Lines
 
 _TICK_S = 0.1
 _START_S = 120
+_TRACE_S = 900  # A profile of many small calls takes ten times as long to read as to make.
 _TEARDOWN_S = 20
 _KEPT_OUTPUT = 1 << 15
 
@@ -165,6 +166,8 @@ class _Watch:
             seconds = float("inf")  # The cell ahead of it has a limit of its own.
         elif phase == "timing":
             seconds += 6 * self._ending.facts.get("first_s", 0)
+        elif phase == "trace":
+            seconds = max(seconds, _TRACE_S)
         elif phase not in ("step", "set-up"):
             seconds = max(seconds, _START_S)  # A short limit is meant for the case's own code.
         self._deadline = time.monotonic() + seconds

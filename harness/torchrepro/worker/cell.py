@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import importlib
@@ -128,7 +129,8 @@ class _Cell:
         host = timing.HostMemory()
         observed = backend.Observed()
         try:
-            with backend.observe() as observed:
+            with backend.observe() as observed, contextlib.ExitStack() as after:
+                after.callback(channel.enter, "trace", device, alone=timed)
                 start = time.perf_counter()
                 returned = step()
                 timing.synchronize(device)
