@@ -123,10 +123,10 @@ def _fresh_jump(logs: list[float], start: int, spread: float) -> list[Step]:
     """The newest run or two, if they lie beyond anything that this level has done before."""
     for at in range(max(len(logs) - SETTLED + 1, start + 1), len(logs)):
         past, fresh = logs[start:at], logs[at:]
+        if min(fresh) <= max(past) + _LEAST_STEP and max(fresh) >= min(past) - _LEAST_STEP:
+            continue
         level = median(past)
         least = max(_LEAST_JUMP, 2 * spread, _SIGMAS * _noise(past))
-        slower = min(fresh) > max(level + least, max(past) + _LEAST_STEP)
-        faster = max(fresh) < min(level - least, min(past) - _LEAST_STEP)
-        if slower or faster:
+        if min(fresh) > level + least or max(fresh) < level - least:
             return [Step(at, math.exp(level), math.exp(median(fresh)), settled=False)]
     return []
