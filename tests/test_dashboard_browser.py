@@ -184,6 +184,16 @@ def test_two_stacks_side_by_side(visit):
     assert page.url.endswith(f"?a={NEW}&b={OLD}")
 
 
+def test_scatter_between_two_stacks_is_no_slowdown(visit, tmp_path):
+    results, ratios = Results(tmp_path), [0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.3, 1.4, 1.6, 3]
+    results.run(*(timed(1, f"c{each}") for each in ratios), env="old")
+    results.run(*(timed(each, f"c{each}") for each in ratios), env="newest")
+    results.build()
+    page = visit("index.html")
+    page.goto(f"{results.out.as_uri()}/compare.html?a={OLD}&b={NEW}")
+    expect(page.locator("#summary")).to_contain_text("0 fixed, 2 slower.")
+
+
 def test_the_chart_draws_its_line_band_and_step(visit):
     page = visit(f"cases/norm.html#{NEW}.reported.cpu-native")
     expect(page.locator("#steps")).to_contain_text("2.00\u00d7 slower from")

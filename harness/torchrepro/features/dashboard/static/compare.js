@@ -10,12 +10,27 @@ function sameHardware(a, b, mode) {
   return a.facts[part] === b.facts[part];
 }
 
-// A time is [lower quartile, median, upper quartile]. The two middle halves must lie well apart.
-function isSlower(before, after) {
-  return after.time[0] > before.time[2] * LEAST_RATIO;
+const bothTimed = (before, after) => before?.time && after?.time && before.basis === after.basis;
+const middle = (values) => [...values].sort((x, y) => x - y)[values.length >> 1];
+
+// The least ratio that counts, as in `torchrepro compare`: how all the cells' ratios scatter.
+function noise(a, b, device) {
+  const modes = Object.keys(DATA.modes).filter((mode) => mode.startsWith(device));
+  const logs = DATA.rows
+    .flatMap((row) => modes.map((mode) => [cellOf(row, a, mode), cellOf(row, b, mode)]))
+    .filter((pair) => bothTimed(...pair))
+    .map(([before, after]) => Math.log(after.time[1] / before.time[1]));
+  if (logs.length < 8) return 1;
+  const centre = middle(logs);
+  return Math.min(Math.exp(4 * 1.4826 * middle(logs.map((each) => Math.abs(each - centre)))), 2);
 }
 
-function groupOf(before, after, timed) {
+// A time is [lower quartile, median, upper quartile]. The two middle halves must lie well apart.
+function isSlower(before, after, least) {
+  return after.time[0] > before.time[2] * LEAST_RATIO && after.time[1] > before.time[1] * least;
+}
+
+function groupOf(before, after, least) {
   if (!ran(before)) return ran(after) ? "Ran only on the second" : null;
   if (!ran(after)) return "Ran only on the first";
   const judged = before.outcome === "wrong" || (before.outcome === "pass" && before.state !== "unchecked");
@@ -24,9 +39,9 @@ function groupOf(before, after, timed) {
   if (failed(after)) {
     return before.outcome === after.outcome && before.why === after.why ? "Fails on both" : "Fails differently";
   }
-  if (timed && before.time && after.time && before.basis === after.basis) {
-    if (isSlower(before, after)) return "Slower";
-    if (isSlower(after, before)) return "Faster";
+  if (bothTimed(before, after)) {
+    if (isSlower(before, after, least)) return "Slower";
+    if (isSlower(after, before, least)) return "Faster";
   }
   return before.backend === after.backend ? "Passes on both" : "Another backend";
 }
@@ -83,9 +98,10 @@ function draw(chosen) {
   }
   const groups = new Map(GROUPS.map((title) => [title, []]));
   const modes = Object.keys(DATA.modes);
+  const [cpu, cuda] = ["cpu", "cuda"].map((device) => (sameHardware(a, b, device) ? noise(a, b, device) : Infinity));
   for (const row of DATA.rows) {
     for (const mode of modes) {
-      groups.get(groupOf(cellOf(row, a, mode), cellOf(row, b, mode), sameHardware(a, b, mode)))?.push([row, mode]);
+      groups.get(groupOf(cellOf(row, a, mode), cellOf(row, b, mode), mode.startsWith("cuda") ? cuda : cpu))?.push([row, mode]);
     }
   }
   const size = (title) => groups.get(title).length;
