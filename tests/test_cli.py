@@ -62,7 +62,7 @@ def test_bad_usage_gets_one_line(project, words, message):
 
 def test_an_interpreter_with_no_torch_is_not_given_the_harnesss_own(project):
     venv.create(project.path / "bare")
-    ours = str(Path(torch.__file__).parent.parent)
+    ours = f"{Path(torch.__file__).parent.parent}:{ROOT / 'harness'}"
     for verb in ("run", "doctor"):
         result = project.cli(verb, "--python", "bare", env={"PYTHONPATH": ours})
         assert (result.status, result.err.count("\n")) == (125, 1)

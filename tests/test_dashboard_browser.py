@@ -6,13 +6,15 @@ import shutil
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from dashboard_support import Results, both, failing, timed
 from support import cell
 from torchrepro.features.dashboard import names
 from torchrepro.model.nights import Finding, Status
 from torchrepro.model.records import OutputError, Timing
+
+sync_api = pytest.importorskip("playwright.sync_api")
+expect, sync_playwright = sync_api.expect, sync_api.sync_playwright
 
 HOSTILE = "<img src=x onerror=alert(1)></script><script>alert(2)</script>\"'`${alert(3)}"
 REPORT = "https://github.com/pytorch/pytorch/issues/2917"

@@ -20,7 +20,7 @@ def test_a_checkout_runs_without_being_installed(project):
         "-n1",
         f"cases/forum/case_maml_second_order.py::{CELL}",
         f"--repro-results={project.path / 'results'}",
-        env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": None},
+        env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": None, "PYTHONPATH": None},
     )
     assert (result.status, project.outcomes()) == (0, {CELL: "pass"})
 

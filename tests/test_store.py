@@ -19,7 +19,9 @@ def test_the_format_1_sample_opens_whole():
     run = store.read_run(SAMPLE)
     assert (run.header.id, run.finished) == (header["id"], end["finished"])
     for read, stored in zip(run.cells, cells, strict=True):
-        assert stored.items() <= {"kind": "cell", **encode(read)}.items()
+        again = {"kind": "cell", **encode(read)}
+        assert (stored.pop("timing") or {}).items() <= (again["timing"] or {}).items()
+        assert stored.items() <= again.items()
 
 
 @pytest.mark.parametrize(
