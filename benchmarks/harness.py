@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -62,6 +63,13 @@ def harness(*words: object) -> tuple[float, Run]:
     with tempfile.TemporaryDirectory() as results:
         took = seconds("-m", "torchrepro", "run", "--results", results, *words)
         return took, store.find_run("latest", Path(results))
+
+
+def profile(run: Run) -> str:
+    spent = Counter[str]()
+    for each in run.cells:
+        spent.update(each.phases_s)
+    return "  seconds by phase: " + ", ".join(f"{name} {s:.0f}" for name, s in spent.most_common())
 
 
 def selection(arguments: argparse.Namespace) -> list[str]:
@@ -130,7 +138,7 @@ def suite(arguments: argparse.Namespace) -> None:
     os.environ["BASELINE_CELLS"] = "cells.json"
     baselines = ROOT / "benchmarks/baselines.py"
     plain = ["-m", "pytest", "-c", os.devnull, "--noconftest", "-p", "no:cacheprovider"]
-    print(f"{len(cells)} cells at -n {workers}: {ours:.0f} s", flush=True)
+    print(f"{len(cells)} cells at -n {workers}: {ours:.0f} s", profile(run), sep="\n", flush=True)
     for name, measure in (
         ("the floor", lambda: seconds(baselines, "cells.json", workers)),
         ("plain pytest", lambda: seconds(*plain, f"-n={workers}", baselines)),
@@ -142,7 +150,9 @@ def suite(arguments: argparse.Namespace) -> None:
 
 def timings(arguments: argparse.Namespace) -> None:
     took, parallel = harness(*selection(arguments), f"-n={arguments.n}")
-    print(f"with timings at -n {arguments.n}: {took:.0f} s", flush=True)
+    print(
+        f"with timings at -n {arguments.n}: {took:.0f} s", profile(parallel), sep="\n", flush=True
+    )
     serial = {each.key: each.timing for each in harness(*selection(arguments))[1].cells}
     ratios = [
         each.timing.median_s / alone.median_s

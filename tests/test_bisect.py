@@ -156,6 +156,11 @@ def test_a_slow_first_step_counts_only_when_it_is_long():
     assert findings.slowdown(timed(0.1), [cell(outcome="timeout", duration_s=120)])[0] == 1200
 
 
+def test_a_disturbed_round_is_no_slowdown():
+    calm, crowded = (cell(timing=Timing(s, disturbed=s > 1)) for s in (1, 5))
+    assert findings.slowdown([calm], [crowded, calm, crowded]) == (1, "step")
+
+
 def test_the_report_offers_a_scan_and_warns_of_an_unconfirmed_answer():
     def written(*flips):
         return report.for_markdown(Bisection("c", "v", "cpu-native", None, flips, (), 4), "again")

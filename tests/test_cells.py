@@ -2,8 +2,11 @@
 
 import pytest
 
+import support
 from support import step_case
-from torchrepro.model.records import Outcome
+from torchrepro.model.cases import ControlInfo
+from torchrepro.model.controls import against_control
+from torchrepro.model.records import Outcome, Timing
 
 PRECISE_MODES = ["cpu-onednn", pytest.param("cuda-cudnn-default", marks=pytest.mark.gpu)]
 NETWORK = """
@@ -273,6 +276,24 @@ def test_slow_is_judged_against_the_control_even_without_timings(run_case):
     assert run_case(source % 3).signature == "step time far above quick"
     assert run_case(source % 1e4).outcome is Outcome.PASS
     assert run_case(source % 3, variant="quick").outcome is Outcome.PASS
+
+
+@pytest.mark.parametrize(
+    ("seconds", "disturbed", "outcome", "checked"),
+    [
+        (9, "mine", "inconclusive", True),
+        (9, "control", "slow", True),
+        (1, "mine", "pass", True),
+        (1, "control", "pass", False),
+    ],
+)
+def test_waiting_for_a_core_decides_neither_slow_nor_pass(seconds, disturbed, outcome, checked):
+    mine, control = (
+        support.cell(variant=name, timing=Timing(time, disturbed=name == disturbed))
+        for name, time in (("mine", seconds), ("control", 1))
+    )
+    judged = against_control(mine, control, ControlInfo("control", 3, "time"))
+    assert (judged.outcome.value, judged.checked) == (outcome, checked)
 
 
 @pytest.mark.parametrize(

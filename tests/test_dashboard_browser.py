@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from importlib import import_module
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -13,7 +14,7 @@ from torchrepro.features.dashboard import names
 from torchrepro.model.nights import Finding, Status
 from torchrepro.model.records import OutputError, Timing
 
-sync_api = pytest.importorskip("playwright.sync_api")
+sync_api = (import_module if os.environ.get("CI") else pytest.importorskip)("playwright.sync_api")
 expect, sync_playwright = sync_api.expect, sync_api.sync_playwright
 
 HOSTILE = "<img src=x onerror=alert(1)></script><script>alert(2)</script>\"'`${alert(3)}"

@@ -4,6 +4,7 @@ import contextlib
 import subprocess
 import sys
 import threading
+from functools import partial
 from itertools import combinations
 
 import pytest
@@ -54,6 +55,37 @@ def test_a_turn_alone_waits_for_the_others_and_keeps_newcomers_out():
     assert joined.wait(30)
     newcomer.release()
     working.release()
+
+
+def test_turns_alone_go_back_to_back_before_those_who_waited_to_share():
+    order, first = [], Turn()
+
+    def visit(alone):
+        turn = Turn()
+        turn.take(FIRST, alone=alone)
+        order.append(alone)
+        turn.release()
+
+    first.take(FIRST, alone=True)
+    visits = []
+    for alone in (False, True, False, True):
+        visits.append(in_thread(partial(visit, alone)))
+        assert not visits[-1].wait(0.2)
+    first.release()
+    assert all(each.wait(30) for each in visits)
+    assert order == [True, True, False, False]
+
+
+def test_a_cell_says_where_its_time_went_and_waiting_is_no_part_of_its_duration(run_case, runner):
+    source = step_case("time.sleep(0.2)", set_up="time.sleep(0 if make.is_reference else 0.1)")
+    rival = Turn()
+    rival.take(runner.machine.host, alone=True)
+    threading.Timer(3, rival.release).start()
+    seen = run_case(source)
+    spent = dict(seen.phases_s)
+    assert spent.pop("waiting") > 0
+    assert spent["step"] >= 0.2 and spent["set-up"] >= 0.1 and "exit" in spent
+    assert seen.duration_s == pytest.approx(sum(spent.values()), abs=0.01)
 
 
 def test_a_killed_holder_frees_its_memory_and_its_turn():

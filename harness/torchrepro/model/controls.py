@@ -27,8 +27,16 @@ def against_control(cell: Cell, control: Cell, rule: ControlInfo) -> Cell:
         f"{what} is {ratio:,.1f}x that of {rule.variant}: "
         f"{show(mine)} against {show(theirs)}, limit {rule.ratio:g}x"
     )
+    # Waiting for a core only adds time, so it matters only on the side that came out behind.
+    behind = control if ratio <= rule.ratio else cell
+    doubtful = rule.measure == "time" and behind.timing is not None and behind.timing.disturbed
+    if doubtful:
+        summary += f", but {behind.variant} had to wait for cores"
     if ratio <= rule.ratio:
-        return dataclasses.replace(cell, notes=(*cell.notes, summary))
+        checked = cell.checked and not doubtful
+        return dataclasses.replace(cell, checked=checked, notes=(*cell.notes, summary))
+    if doubtful:
+        return dataclasses.replace(cell, outcome=Outcome.INCONCLUSIVE, message=summary)
     signature = f"{what} far above {rule.variant}"
     return dataclasses.replace(cell, outcome=Outcome.SLOW, signature=signature, message=summary)
 

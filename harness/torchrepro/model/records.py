@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 
 from torchrepro.model.errors import Exit
@@ -126,6 +126,7 @@ class Cell:
     file: str | None = None
     source: str | None = None
     source_hash: str | None = None
+    phases_s: Mapping[str, float] = field(default_factory=dict, compare=False)
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -13,7 +13,7 @@ from torchrepro.model.cases import CaseInfo
 from torchrepro.model.codec import decode
 from torchrepro.model.records import Cell, Outcome
 from torchrepro.model.redaction import Redactor
-from torchrepro.services.supervision import Ending, Limits
+from torchrepro.services.supervision import WAITING, Ending, Limits
 
 _CHANNEL_LOST = 121
 _JUDGING = ("queue", "reference", "verdict")
@@ -37,7 +37,8 @@ def to_cell(blank: Cell, case: CaseInfo, ending: Ending, limits: Limits, redact:
         file=blank.file,
         source=blank.source,
         source_hash=blank.source_hash,
-        duration_s=round(ending.busy_s, 3),
+        duration_s=round(sum(s for phase, s in ending.phases_s.items() if phase != WAITING), 3),
+        phases_s={phase: round(s, 3) for phase, s in ending.phases_s.items()},
     )
     if cell.outcome is Outcome.WRONG and cell.errors:
         lines = [f"{each.name} {each.fault}: {each.detail}" for each in cell.errors]

@@ -94,12 +94,15 @@ class Turn:
             return
         self.release()
         if device is not None:
-            folder = locks.machine_folder()
-            # Whoever waits to be alone holds the gate, so that newcomers cannot keep it waiting.
-            with locks.locked(folder / f"{device.key}.gate"):
-                self._held.enter_context(
-                    locks.locked(folder / f"{device.key}.turn", shared=not alone)
-                )
+            gate, turn = (locks.machine_folder() / f"{device.key}.{n}" for n in ("gate", "turn"))
+            # Those who want to be alone keep the gate shut together, so they go back to back
+            # and the device is emptied once for all of them.
+            if alone:
+                self._held.enter_context(locks.locked(gate, shared=True))
+                self._held.enter_context(locks.locked(turn))
+            else:
+                with locks.locked(gate):
+                    self._held.enter_context(locks.locked(turn, shared=True))
         self._current = (device, alone)
 
     def release(self) -> None:

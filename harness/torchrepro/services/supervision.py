@@ -9,6 +9,7 @@ import select
 import signal
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ import psutil
 
 from torchrepro.services.connection import Connection, Lines
 
+WAITING = "waiting"
 _TICK_S = 0.1
 _START_S = 120
 _TRACE_S = 900  # A profile of many small calls takes ten times as long to read as to make.
@@ -36,8 +38,8 @@ class Ending:
     stopped_for: str | None = None
     """Why it was killed: "time" or "memory"."""
     output: str = ""
-    busy_s: float = 0.0
-    """Its time without the waits for a turn."""
+    phases_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Its time in each phase, and under `WAITING` that spent waiting for a turn."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,9 @@ class _Watch:
         self._lines = Lines()
         self._tail = b""
         self._pid: int | None = None
-        self._started = self._checked = time.monotonic()
-        self._deadline = self._started + max(_START_S, limits.seconds)
+        self._device: str | None = None
+        self._since = self._checked = time.monotonic()
+        self._deadline = self._since + max(_START_S, limits.seconds)
         self._oom_kills = _oom_kills()
 
     def run(self, task: Mapping[str, Any]) -> Ending:
@@ -116,7 +119,7 @@ class _Watch:
         if killed and _oom_kills() > self._oom_kills:
             ending.stopped_for = "memory"
         ending.output = self._tail.decode(errors="replace")
-        ending.busy_s = time.monotonic() - self._started
+        self._book(self._ending.phase)
         return ending
 
     def kill(self) -> None:
@@ -152,15 +155,28 @@ class _Watch:
             if "phase" in message and self._ending.status is None:
                 self._enter(message["phase"], message["device"], message["alone"])
             self._ending.facts.update(message.get("facts", {}))
-        if self._ending.facts.get("done"):
-            self._deadline = min(self._deadline, time.monotonic() + _TEARDOWN_S)
+        if self._ending.facts.get("done") and self._ending.phase != "exit":
+            self._leave()
         return bool(data)
 
+    def _leave(self) -> None:
+        self._book(self._ending.phase)
+        self._ending.phase = "exit"
+        self._deadline = min(self._deadline, time.monotonic() + _TEARDOWN_S)
+        if self._device == "cuda":
+            self._wait_for_turn(None, False)  # The card would stand idle while its context ends.
+
+    def _book(self, phase: str) -> None:
+        now = time.monotonic()
+        self._ending.phases_s[phase] += now - self._since
+        self._since = now
+
     def _enter(self, phase: str, device: str | None, alone: bool) -> None:
+        self._book(self._ending.phase)
         self._ending.phase = phase
-        asked = time.monotonic()
+        self._device = device
         self._wait_for_turn(device, alone)
-        self._started += time.monotonic() - asked
+        self._book(WAITING)
         seconds = self._limits.seconds
         if phase == "queue":
             seconds = float("inf")  # The cell ahead of it has a limit of its own.

@@ -51,9 +51,12 @@ class _Cell:
         self._pinned: str | None = None
 
     def run(self, caught: list[warnings.WarningMessage]) -> None:
-        # A GPU cell's imports take no turn: the card would stand idle for them.
+        # A GPU cell's imports and context take no turn: the card would stand idle for them.
         self._channel.enter("load", "cpu" if self._device == "cpu" else None)
         subject = self._load()
+        if self._device == "cuda":
+            self._channel.enter("context")
+            torch.cuda.synchronize()
         outputs, precision = self._exercise(subject)
         self.warnings = describe_warnings(caught)
         if self._device == "cuda":
@@ -117,7 +120,6 @@ class _Cell:
         """Set up, call and time the step. Its tensors are freed on return."""
         channel, device, timed = self._channel, self._device, self._task["timed"]
         channel.enter("set-up", device)
-        timing.synchronize(device)  # Makes the CUDA context, which is no part of the first step.
         make: Make = subject.make()
         make.notes = self.notes
         step = subject.set_up(make)

@@ -119,7 +119,8 @@ def side(sighting: Sighting) -> Side:
 def slowdown(base: Sequence[Cell], other: Sequence[Cell]) -> tuple[float, str] | None:
     """How many times slower `other` is, by its steady step or its first, whichever is worse.
 
-    Each side is the median of its rounds. A timeout counts as the time that it was given.
+    Each side is the median of its rounds, without the disturbed ones if it has others. A timeout
+    counts as the time that it was given.
     """
     ratios = []
     for what, field in (("step", "median_s"), ("first step", "first_s")):
@@ -131,9 +132,10 @@ def slowdown(base: Sequence[Cell], other: Sequence[Cell]) -> tuple[float, str] |
 
 
 def _seconds(cells: Sequence[Cell], field: str) -> float | None:
+    calm = [cell for cell in cells if not (cell.timing and cell.timing.disturbed)]
     values = [
         cell.duration_s if cell.outcome is Outcome.TIMEOUT else getattr(cell.timing, field, None)
-        for cell in cells
+        for cell in calm or cells
         if cell.outcome is Outcome.PASS or (cell.outcome is Outcome.TIMEOUT and field == "first_s")
     ]
     known = [value for value in values if value]
