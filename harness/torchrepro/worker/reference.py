@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import mmap
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,8 @@ from torchrepro.worker.subject import Subject, seed_everything, snapshot
 
 _MOST_SHARED_BYTES = 1 << 29
 _MOST_THREADS = 8
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_HUGE_HEAP_BYTES = 1 << 32
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,20 @@ def shared(channel: Channel, subject: Subject, stem: str) -> Reference:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Fresh pages can cost a reference more than its arithmetic."""
+    """Have glibc reuse large blocks, and take new ones in huge pages.
+
+    Fresh small pages can cost a reference more than its arithmetic.
+    """
     with contextlib.suppress(OSError, AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.malloc.restype = ctypes.c_void_p
+        size = ctypes.c_size_t(_HUGE_HEAP_BYTES)
+        # Untouched, the block takes no memory. Freed, it stays in the heap with its advice.
+        if block := libc.malloc(size):
+            libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, _MADV_HUGEPAGE)
+            libc.free(ctypes.c_void_p(block))
 
 
 def compute(channel: Channel, subject: Subject, *within: Any, reseed: bool = False) -> Reference:
