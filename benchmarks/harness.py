@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -47,6 +48,15 @@ def convolution(make, channels):
     layer, x = make.module(torch.nn.Conv2d(channels, 32, 3)), make.randn(4, channels, 48, 48)
     calls = 5 if channels == 32 and os.path.exists("planted") else 4
     return lambda: {"y": [layer(x) for _ in range(calls)][0]}
+"""
+WAITS = """
+import os, time
+from torchrepro import case
+
+@case(variants={f"c{n}": {"length": n} for n in range(16, 64, 4)}, threads=1)
+def wait(make, length):
+    x, slower = make.randn(1), 1.25 if length == 32 and os.path.exists("planted") else 1
+    return lambda: (time.sleep(slower * length / 4000), {"x": x})[1]
 """
 
 
@@ -164,15 +174,26 @@ def timings(arguments: argparse.Namespace) -> None:
 
 
 def comparisons(arguments: argparse.Namespace) -> None:
-    Path("case_convolution.py").write_text(CONVOLUTIONS)
-    words = ["case_convolution.py", *(selection(arguments) or ["--mode=cpu-onednn"])]
-    runs = [harness(*words)[1] for _ in range(11)]
-    alarms = [compare(old, new).of(Kind.SLOWER) for old, new in itertools.pairwise(runs)]
-    print(f"no slowdown reported in {alarms.count([])} of 10 pairs of runs of one stack")
-    Path("planted").touch()
-    slower = [compare(old, harness(*words)[1]).of(Kind.SLOWER) for old in runs[-5:]]
-    found = sum(any(change.variant == "c32" for change in each) for each in slower)
-    print(f"a planted 1.25x slowdown found in {found} of 5 runs")
+    for name, source in (("convolutions", CONVOLUTIONS), ("steps of a set length", WAITS)):
+        Path("case_timed.py").write_text(source)
+        Path("planted").unlink(missing_ok=True)
+        words = ["case_timed.py", *(selection(arguments) or ["--mode=cpu-onednn"])]
+        runs = [harness(*words)[1] for _ in range(11)]
+        Path("planted").touch()
+        slower = [compare(old, harness(*words)[1]).of(Kind.SLOWER) for old in runs[-5:]]
+        found = sum(any(change.variant == "c32" for change in each) for each in slower)
+        alarms = [compare(old, new).of(Kind.SLOWER) for old, new in itertools.pairwise(runs)]
+        spread = statistics.median(
+            statistics.stdev(math.log(each.timing.median_s) for each in same)
+            for same in zip(*(run.cells for run in runs), strict=True)
+        )
+        print(
+            f"{name}: a median varies by {spread:.1%} from run to run",
+            f"  no slowdown reported in {alarms.count([])} of 10 pairs of runs of one stack",
+            f"  a planted 1.25x slowdown found in {found} of 5 runs",
+            sep="\n",
+            flush=True,
+        )
 
 
 def main() -> None:

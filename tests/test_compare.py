@@ -93,6 +93,19 @@ def test_scatter_between_processes_is_no_slowdown_but_a_planted_one_is(scatter, 
         assert [each.case for each in compare(suite(1), suite(planted)).of(Kind.SLOWER)] == ["c0"]
 
 
+def test_lucky_samples_do_not_hide_a_slowdown_among_steady_medians():
+    def suite(first, luck):
+        draw = random.Random(luck)
+        return run(
+            *(
+                cell(f"c{i}", timing=Timing(t, samples_s=(t * draw.uniform(low, 1), *[t] * 9)))
+                for i, (t, low) in enumerate([(first, 1), *[(1, 0.5)] * 20])
+            )
+        )
+
+    assert [each.case for each in compare(suite(1, 0), suite(1.25, 1)).of(Kind.SLOWER)] == ["c0"]
+
+
 def test_hostile_text_stays_text():
     hostile = cell(outcome="error", signature="a | `b` <img src=x> @all\n# \x1b[2J")
     comparison = compare(run(cell()), run(hostile))

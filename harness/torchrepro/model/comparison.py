@@ -140,15 +140,14 @@ def time_change(old: Timing, new: Timing, threshold: float = SMALLEST_CHANGE) ->
 def noise_threshold(pairs: Sequence[tuple[Timing, Timing]]) -> float:
     """The smallest ratio that counts. Samples of one process cannot show how processes differ,
     but the scatter of all the cells' ratios does."""
-    logs = [
-        math.log(min(new.samples_s) / min(old.samples_s))
-        for old, new in pairs
-        if not _too_few(old, new)
-    ]
-    if len(logs) < _FEWEST_CELLS_FOR_DRIFT:
+    pairs = [pair for pair in pairs if not _too_few(*pair)]
+    if len(pairs) < _FEWEST_CELLS_FOR_DRIFT:
         return SMALLEST_CHANGE
-    middle = statistics.median(logs)
-    sigma = 1.4826 * statistics.median(abs(each - middle) for each in logs)
+    # A change must show in the best samples and in the medians, so the steadier of them decides.
+    sigma = min(
+        _scatter([min(new.samples_s) / min(old.samples_s) for old, new in pairs]),
+        _scatter([new.median_s / old.median_s for old, new in pairs]),
+    )
     return max(SMALLEST_CHANGE, math.exp(min(_DRIFT_SIGMAS * sigma, math.log(2))))
 
 
@@ -220,6 +219,13 @@ def _measures(old: Cell, new: Cell, threshold: float) -> Iterator[Change]:
             if high > times * low and high - low > more:
                 ratio = after / before if before else None
                 yield Change(kind, *new.key, show(before), show(after), ratio)
+
+
+def _scatter(ratios: Sequence[float]) -> float:
+    """The standard deviation of their logarithms, as far as outliers leave it alone."""
+    logs = [math.log(each) for each in ratios]
+    middle = statistics.median(logs)
+    return 1.4826 * statistics.median(abs(each - middle) for each in logs)
 
 
 def _too_few(*timings: Timing) -> bool:
