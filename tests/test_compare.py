@@ -93,17 +93,23 @@ def test_scatter_between_processes_is_no_slowdown_but_a_planted_one_is(scatter, 
         assert [each.case for each in compare(suite(1), suite(planted)).of(Kind.SLOWER)] == ["c0"]
 
 
-def test_lucky_samples_do_not_hide_a_slowdown_among_steady_medians():
-    def suite(first, luck):
-        draw = random.Random(luck)
+@pytest.mark.parametrize("scattered", ["best samples", "medians"])
+def test_scatter_in_either_measure_raises_the_threshold(scattered):
+    def suite(first, seed):
+        draw = random.Random(seed)
+        pairs = [(first, first)] + [
+            (draw.uniform(0.5, 1), 1) if scattered == "best samples" else (1, draw.uniform(1, 2))
+            for _ in range(20)
+        ]
         return run(
             *(
-                cell(f"c{i}", timing=Timing(t, samples_s=(t * draw.uniform(low, 1), *[t] * 9)))
-                for i, (t, low) in enumerate([(first, 1), *[(1, 0.5)] * 20])
+                cell(f"c{i}", timing=Timing(median, samples_s=(best, *[median] * 9)))
+                for i, (best, median) in enumerate(pairs)
             )
         )
 
-    assert [each.case for each in compare(suite(1, 0), suite(1.25, 1)).of(Kind.SLOWER)] == ["c0"]
+    assert not compare(suite(1, 0), suite(1.25, 1)).of(Kind.SLOWER)
+    assert [each.case for each in compare(suite(1, 0), suite(2.5, 1)).of(Kind.SLOWER)] == ["c0"]
 
 
 def test_hostile_text_stays_text():

@@ -143,8 +143,8 @@ def noise_threshold(pairs: Sequence[tuple[Timing, Timing]]) -> float:
     pairs = [pair for pair in pairs if not _too_few(*pair)]
     if len(pairs) < _FEWEST_CELLS_FOR_DRIFT:
         return SMALLEST_CHANGE
-    # A change must show in the best samples and in the medians, so the steadier of them decides.
-    sigma = min(
+    # A few cells give a rough estimate, and one that is too low raises false alarms.
+    sigma = max(
         _scatter([min(new.samples_s) / min(old.samples_s) for old, new in pairs]),
         _scatter([new.median_s / old.median_s for old, new in pairs]),
     )
