@@ -125,6 +125,7 @@ def test_results_name_no_person_machine_path_or_secret_and_the_terminal_gets_tex
         ("import torch\nassert not torch.backends.mkldnn.enabled\nraise SystemExit(0)", "pass"),
         ("import torch\ntorch.ones(1).cuda()", "skip"),
         ("import sys\nif __name__ == '__main__': sys.exit(3)", "error"),
+        ("# Only a comment.", "inconclusive"),
         pytest.param("assert 1 == 2", "wrong", marks=pytest.mark.long),
         pytest.param("import os\nos.abort()", "crash", marks=pytest.mark.long),
         pytest.param("import os\nos._exit(0)", "pass", marks=pytest.mark.long),

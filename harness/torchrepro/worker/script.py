@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import re
 import runpy
@@ -31,7 +32,10 @@ def run(channel: Channel, task: dict[str, Any]) -> None:
     torch.set_num_threads(task["threads"])
     try:
         with open(path, "rb") as file:
-            channel.tell(checked=loading.has_assertion(file.read()))
+            source = file.read()
+        if not ast.parse(source).body:
+            raise ValueError(f"{os.path.basename(path)} holds no code")
+        channel.tell(checked=loading.has_assertion(source))
     except (OSError, SyntaxError, ValueError) as error:
         if isinstance(error, SyntaxError):
             error.filename = path
