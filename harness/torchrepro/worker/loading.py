@@ -32,9 +32,9 @@ def load(path: str) -> dict[str, Spec]:
     }
 
 
-def has_assertion(source: str | bytes) -> bool:
+def has_assertion(tree: ast.AST) -> bool:
     """Whether the code holds an `assert`, or calls something like `assert_close`."""
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(tree):
         called = node.func if isinstance(node, ast.Call) else None
         name = getattr(called, "attr", None) or getattr(called, "id", "")
         if isinstance(node, ast.Assert) or name.startswith("assert"):
@@ -44,7 +44,7 @@ def has_assertion(source: str | bytes) -> bool:
 
 def asserts(function: Any) -> bool:
     try:
-        return has_assertion(textwrap.dedent(inspect.getsource(function)))
+        return has_assertion(ast.parse(textwrap.dedent(inspect.getsource(function))))
     except (OSError, TypeError, SyntaxError):
         return False
 

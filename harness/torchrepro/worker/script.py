@@ -32,10 +32,10 @@ def run(channel: Channel, task: dict[str, Any]) -> None:
     torch.set_num_threads(task["threads"])
     try:
         with open(path, "rb") as file:
-            source = file.read()
-        if not ast.parse(source).body:
+            tree = ast.parse(file.read())
+        if not tree.body:
             raise ValueError(f"{os.path.basename(path)} holds no code")
-        channel.tell(checked=loading.has_assertion(source))
+        channel.tell(checked=loading.has_assertion(tree))
     except (OSError, SyntaxError, ValueError) as error:
         if isinstance(error, SyntaxError):
             error.filename = path
