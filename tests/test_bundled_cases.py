@@ -177,6 +177,13 @@ def test_the_code_of_gpu_only_variants_runs_on_a_cpu(cases, runner):
     assert failed == {}
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(5))
+def test_bfloat16_rounding_between_layers_is_no_fault(seed, run_case):
+    cell = run_case(FILES["mobilenet_v3_step"], variant="bfloat16", seed=seed)
+    assert cell.outcome is Outcome.PASS, cell.message
+
+
 def test_the_gpu_tables_name_real_variants(cases):
     for row in MEASURED:
         assert "cuda" in cases[row.case].variant(row.variant).devices

@@ -1,7 +1,10 @@
 """A captured call replays as it ran. torch's profiler is the witness, not the recorder."""
 
+import json
 import re
 import runpy
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,10 +29,13 @@ def kernels(work):
         activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
     ) as profile:
         work()
+    with tempfile.TemporaryDirectory() as folder:  # In torch 2.11, only a trace has strides.
+        profile.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
     return {
-        (each.name(), *map(str, (each.dtypes(), each.shapes(), each.structured_input_strides())))
-        for each in profile.profiler.kineto_results.events()
-        if each.name().startswith("aten::") and KERNELS.search(each.name())
+        (each["name"], *(str(each["args"][f"Input {key}"]) for key in ("type", "Dims", "Strides")))
+        for each in events
+        if each.get("name", "").startswith("aten::") and KERNELS.search(each["name"])
     }
 
 

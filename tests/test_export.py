@@ -266,7 +266,7 @@ def test_every_failing_bundled_case_reproduces_with_torchrepro_not_installed(
             {
                 "device": "cuda",
                 "batch": 70_000,
-                "size": 8,
+                "size": 16,  # Under 12, cuDNN takes any batch.
                 "dtype": "torch.float32",
                 "trains": True,
             },

@@ -51,6 +51,12 @@ def test_exactly_the_planted_cells_fail(project):
     assert "illegal memory access" in cells["illegal_access"].signature
 
 
+def test_a_fault_is_named_though_something_else_raised_first(run_case):
+    cell = run_case(step_case(ILLEGAL_ACCESS + "raise ValueError('first')"), "cuda-native")
+    assert cell.signature == "ValueError: first"
+    assert "had faulted by then: CUDA error: an illegal memory access" in cell.message
+
+
 def test_native_launches_no_cudnn_kernel_and_benchmark_mode_autotunes(project, run_case):
     record, launched, backends = project.path / "kernels.json", {}, {}
     for mode in ("native", "cudnn-default", "cudnn-benchmark"):

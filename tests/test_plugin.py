@@ -54,6 +54,24 @@ def test_collecting_lists_every_mode_and_records_nothing(project):
     assert not (project.path / "results").exists()
 
 
+def test_workers_take_long_cells_early_and_timed_ones_last(project):
+    controlled = "variants={'a': {}, 'b': {}}, control=Control('b', 1000)"
+    long = "variants={f'v{n}': {} for n in range(6)}, heavy=True"
+    quick = "variants={f'v{n}': {} for n in range(6)}"
+    cases = {"timed": controlled, "quick": quick, "long": long}
+    project.case("".join(step_case("pass", name, options) for name, options in cases.items()))
+    for workers in ("0", "1"):
+        assert project.pytest("-n", workers, "--repro-all", *QUICK).status == 0
+    serial, parallel = ([cell.label for cell in run.cells] for run in project.runs())
+    assert sorted(serial) == sorted(parallel)
+    assert serial[0] == parallel[-1] == "timed[a-cpu-native]"
+    places = {
+        name: sum(at for at, label in enumerate(parallel) if label.startswith(name))
+        for name in cases
+    }
+    assert places["long"] < places["quick"]
+
+
 def test_selection_by_marker_id_last_failure_and_first_failure(project):
     project.case(MIXED)
     for words, cases in [

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from torchrepro.model import expectations, summary, text
+from torchrepro.model import expectations, scheduling, summary, text
 from torchrepro.model.errors import UserError
 from torchrepro.model.records import Cell, Expected, Outcome
 from torchrepro.plugin import PAYLOAD
@@ -62,6 +62,7 @@ class CaseItem(pytest.Item):
         super().__init__(name=name, parent=parent, nodeid=f"{parent.nodeid}::{name}", **rest)
         self.case = case
         self.order = 0
+        self.place = 0.0
         self.on_request: tuple[str, ...] = ()
         self.suite = Suite.of(self.config)
         self.suite.items.append(self)
@@ -109,6 +110,7 @@ class CellItem(CaseItem):
     def __init__(self, *, job: Job, **rest: Any) -> None:
         super().__init__(case=job.case.name, **rest)
         self.job = job
+        self.place = scheduling.place(job.case, job.variant)
         self.on_request = job.variant.on_request(job.mode.device)
         cudnn = "cudnn" if job.mode.cudnn else None
         for name in filter(None, (job.mode.device, cudnn, job.case.family, *self.on_request)):

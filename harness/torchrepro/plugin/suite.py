@@ -146,6 +146,8 @@ class Suite:
         labels = cases.labels(list({(str(each.path), each.case): None for each in self.items}))
         for order, item in enumerate(self.items):
             item.case, item.order = labels[str(item.path), item.case], order
+        if hasattr(self.config, "workerinput"):
+            self._schedule(items)
         yield
         mine = set(self.items).intersection(items)
         reasons = {item: why for item in mine if (why := self._not_requested(item, session))}
@@ -153,6 +155,12 @@ class Suite:
             self.config.hook.pytest_deselected(items=list(reasons))
         items[:] = [] if self.problem else [each for each in items if each not in reasons]
         self._announce(len(mine) - len(reasons), Counter(reasons.values()))
+
+    def _schedule(self, items: list[pytest.Item]) -> None:
+        """Cells change places among themselves; a project's other tests keep theirs."""
+        places: dict[pytest.Item, float] = {each: each.place for each in self.items}
+        cells = iter(sorted((each for each in items if each in places), key=places.__getitem__))
+        items[:] = [next(cells) if each in places else each for each in items]
 
     def _not_requested(self, item: CaseItem, session: pytest.Session) -> str | None:
         option = self.config.option

@@ -46,13 +46,14 @@ class _Cell:
         self._channel = channel
         self._task = task
         self._device: str = task["mode"]["device"]
+        # A GPU cell takes no turn for its work on the host: the card would stand idle.
+        self._host_turn = "cpu" if self._device == "cpu" else None
         self._stage = "set-up"
         self._checked = True
         self._pinned: str | None = None
 
     def run(self, caught: list[warnings.WarningMessage]) -> None:
-        # A GPU cell's imports and context take no turn: the card would stand idle for them.
-        self._channel.enter("load", "cpu" if self._device == "cpu" else None)
+        self._channel.enter("load", self._host_turn)
         subject = self._load()
         if self._device == "cuda":
             self._channel.enter("context")
@@ -88,6 +89,9 @@ class _Cell:
             outcome = "inconclusive"
         if outcome == "inconclusive" and not isinstance(error, CaseError):
             facts["message"] = f"in the {self._stage}: {facts['message']}"
+        fault = failures.gpu_fault()
+        if fault and fault not in facts["message"]:
+            facts["message"] += f"\nThe GPU had faulted by then: {fault}"
         if self._stage == "timing":
             self.notes.append("the first call ran; a later one failed")
         self._channel.tell(outcome=outcome, **facts)
@@ -132,13 +136,14 @@ class _Cell:
         observed = backend.Observed()
         try:
             with backend.observe() as observed, contextlib.ExitStack() as after:
-                after.callback(channel.enter, "trace", device, alone=timed)
+                after.callback(channel.enter, "trace", self._host_turn, alone=timed)
                 start = time.perf_counter()
                 returned = step()
                 timing.synchronize(device)
                 first_s = time.perf_counter() - start
         finally:
             channel.tell(backend=observed.libraries(device), kernels=observed.kernels)
+        channel.enter("step", device, alone=timed)
         if subject.options.reference is None:
             self._checked = loading.asserts(step)
         outputs = snapshot(

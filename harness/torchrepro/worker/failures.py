@@ -7,6 +7,8 @@ import re
 import traceback
 from typing import Any
 
+import torch
+
 from torchrepro.worker.make import Skipped
 
 _OUT_OF_MEMORY = re.compile(
@@ -43,6 +45,16 @@ def describe(error: BaseException, path: str) -> dict[str, Any]:
     plain = isinstance(error, (CaseError, Skipped))
     message = text if plain else f"{type(error).__name__}: {text}".rstrip(": ")
     return {"message": message[:4000], "location": location}
+
+
+def gpu_fault() -> str | None:
+    """CUDA reports a fault late, so a library that meets it first may name another cause."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        return str(error).split("\n")[0]
+    return None
 
 
 def _place(path: str, line: int | None, code: str | None) -> str:

@@ -71,7 +71,7 @@ def compute(channel: Channel, subject: Subject, *within: Any, reseed: bool = Fal
     make = subject.make(is_reference=True)
     with flags.plain_kernels(), contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(min(_usable_cores(), _MOST_THREADS))
+        torch.set_num_threads(_threads())
         step = subject.set_up(make)
         if reseed:
             seed_everything(subject.seed + 1)
@@ -95,8 +95,13 @@ def _generator_states(device: str) -> list[Any]:
     return [state.tolist() for state in states]
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _threads() -> int:
+    """Half of the idle cores. Threads that must share one can take ten times as long as two."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+    idle = cores
+    with contextlib.suppress(OSError), open("/proc/loadavg") as file:
+        idle -= int(file.read().split()[3].split("/")[0]) - 1
+    return min(max(idle // 2, 2), cores, _MOST_THREADS)
 
 
 def _save(reference: Reference, path: str) -> None:

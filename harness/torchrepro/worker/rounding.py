@@ -23,6 +23,7 @@ _MOST_OVERALL = 0.15
 _MOST_WORST = 0.75
 _CONVOLUTIONS = {getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)}
 _PRODUCTS = {F.linear, torch.matmul, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__}
+_BETWEEN = {F.batch_norm, F.hardswish, F.hardsigmoid, F.silu, F.gelu, F.adaptive_avg_pool2d}
 
 
 class _Round(torch.autograd.Function):
@@ -42,7 +43,7 @@ class _Round(torch.autograd.Function):
 
 
 class Rounder(FunctionMode):  # type: ignore[misc]
-    """TF32 rounds what goes into a convolution. The 16-bit types also round what comes out."""
+    """TF32 rounds what goes into a convolution. The 16-bit types round what each layer gives."""
 
     def __init__(self, precision: str) -> None:
         super().__init__()
@@ -51,6 +52,8 @@ class Rounder(FunctionMode):  # type: ignore[misc]
         self._functions = _CONVOLUTIONS if precision == "tf32" else _CONVOLUTIONS | _PRODUCTS
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._stored and func in _BETWEEN and args and args[0].dtype == torch.float64:
+            return _Round.apply(func(*args, **(kwargs or {})), self._stored, self._stored)
         if func not in self._functions or len(args) < 2 or args[0].dtype != torch.float64:
             return func(*args, **(kwargs or {}))
         factors = [_Round.apply(each, self._bits, self._stored) for each in args[:2]]
