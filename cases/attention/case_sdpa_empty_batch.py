@@ -9,8 +9,9 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/133780",
     family="attention",
-    symptom="batch size must be positive",
-    differs="torch picks the backend.",
+    seen=True,
+    symptom=("batch size must be positive", "attention returned None"),
+    differs="torch picks the backend. The report has a refusal, and None in its place counts too.",
     workaround="Use the efficient or the math backend.",
     min_torch="2.3",
 )
@@ -19,6 +20,8 @@ def sdpa_empty_batch(make: Make, *, queries: int = 3952, keys: int = 16) -> Step
     q, k, v = (make.randn(1, 10, n, 64, dtype=torch.float16)[:0] for n in (queries, keys, keys))
 
     def step() -> dict[str, torch.Tensor]:
-        return {"y": F.scaled_dot_product_attention(q, k, v)}
+        y = F.scaled_dot_product_attention(q, k, v)
+        assert y is not None, "attention returned None"
+        return {"y": y}
 
     return step

@@ -9,8 +9,9 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/110213",
     family="attention",
-    symptom="y has NaN",
-    differs="The head size is 8, not 4.",
+    seen=True,
+    symptom=("y has NaN", "y off by"),
+    differs="The head size is 8, not 4. The report has NaN in that row, and zeros count too.",
     workaround="Mask with a milder number, such as -1e4, and leave each row one key.",
     min_torch="2.0",
 )

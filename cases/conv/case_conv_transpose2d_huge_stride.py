@@ -9,8 +9,12 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/144611",
     family="conv",
+    seen=True,
     symptom="illegal memory access",
-    differs="Only the outputs on which an input lands are checked.",
+    differs=(
+        "Only the outputs on which an input lands are checked. It has no bias, as cuBLAS would "
+        "meet the fault first while adding one, and call it an error of its own."
+    ),
     workaround="Tile the input, or keep cuDNN on.",
     devices="cuda",
     memory=26,
@@ -18,10 +22,10 @@ from torchrepro import Make, Step, case
 )
 def conv_transpose2d_huge_stride(make: Make, *, height: int = 40_000, stride: int = 200) -> Step:
     """A 1x1 transposed convolution of stride 200, whose output passes 2**31 elements."""
-    x, weight, bias = make.randn(10, height, 2), make.randn(10, 2, 1, 1), make.randn(2)
+    x, weight = make.randn(10, height, 2), make.randn(10, 2, 1, 1)
     spacing = 1 if make.is_reference else stride
 
     def step() -> dict[str, torch.Tensor]:
-        return {"y": F.conv_transpose2d(x, weight, bias, spacing)[:, ::spacing, ::spacing]}
+        return {"y": F.conv_transpose2d(x, weight, None, spacing)[:, ::spacing, ::spacing]}
 
     return step

@@ -12,6 +12,7 @@ from torchrepro import Make, Step, case
     symptom="grad_x off by",
     differs="The report is about the forward rule; this checks that backward follows the same one.",
     workaround="Pass size in place of scale_factor.",
+    reference="same-device",  # The CPU and CUDA have different forward rules at these sizes.
 )
 def interpolate_nearest_backward(make: Make, *, height: int = 4, width: int = 2) -> Step:
     """Backward of nearest interpolation by the fractional factors 2.05 and 3.15."""
