@@ -33,9 +33,13 @@ def kernels(work):
         profile.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
     return {
-        (each["name"], *(str(each["args"][f"Input {key}"]) for key in ("type", "Dims", "Strides")))
+        (
+            each["name"],
+            *(str(each["args"].get(f"Input {key}")) for key in ("type", "Dims", "Strides")),
+        )
         for each in events
         if each.get("name", "").startswith("aten::") and KERNELS.search(each["name"])
+        if "flatten_weight" not in each["name"]  # That is part of building an RNN.
     }
 
 

@@ -8,10 +8,17 @@ from torch.nn import functional as F
 from torchrepro import Make, Step, case
 
 
-def written_out(make: Make, *, size: int) -> Step:
-    terms = make.randn(1, 1, size, size, dtype=torch.float16) * math.inf
-    shifted = [F.pad(terms, (i, 2 - i, j, 2 - j)) for i in range(3) for j in range(3)]
-    return lambda: {"y": torch.stack(shifted).sum(0)}
+def images(make: Make, size: int, shapes: int) -> list[torch.Tensor]:
+    return [make.randn(1, 1, size, size + extra, dtype=torch.float16) for extra in range(shapes)]
+
+
+def written_out(make: Make, *, size: int, shapes: int) -> Step:
+    def spread(terms: torch.Tensor) -> torch.Tensor:
+        shifted = [F.pad(terms, (i, 2 - i, j, 2 - j)) for i in range(3) for j in range(3)]
+        return torch.stack(shifted).sum(0)
+
+    xs = images(make, size, shapes)
+    return lambda: {"y": torch.cat([spread(x * math.inf) for x in xs], -1)}
 
 
 @case(
@@ -19,18 +26,21 @@ def written_out(make: Make, *, size: int) -> Step:
     family="conv",
     seen=True,
     symptom="y has NaN",
-    differs="The reference is the sum written out, not the CPU's kernel.",
+    differs=(
+        "The reference is the sum written out, not the CPU's kernel. It tries twelve widths, as "
+        "benchmark mode picks a sound kernel for any one of them now and then."
+    ),
     workaround="Turn cuDNN off, or keep weights finite.",
     reference=written_out,
     min_torch="2.2",
     reaches={"cuda-cudnn": "cudnn_convolution"},
 )
-def conv_transpose2d_infinite_weight(make: Make, *, size: int = 4) -> Step:
+def conv_transpose2d_infinite_weight(make: Make, *, size: int = 4, shapes: int = 12) -> Step:
     """A float16 transposed convolution with infinite weights, whose corners must stay infinite."""
-    x = make.randn(1, 1, size, size, dtype=torch.float16)
+    xs = images(make, size, shapes)
     weight = make.tensor(torch.full((1, 1, 3, 3), math.inf), torch.float16)
 
     def step() -> dict[str, torch.Tensor]:
-        return {"y": F.conv_transpose2d(x, weight)}
+        return {"y": torch.cat([F.conv_transpose2d(x, weight) for x in xs], -1)}
 
     return step
