@@ -48,7 +48,7 @@ def tables(runs: Sequence[Run]) -> str:
     others = [name for name in failures if name not in wrong]
     for title, names in (("Wrong values", wrong), ("Errors, crashes and slowness", others)):
         rows = [row for name in names for row in _rows(by_case[name])]
-        head = ["| Case | Failure | Fails on | Passes on |", "| --- | --- | --- | --- |"]
+        head = ["| Case | Where | Failure | Fails on | Passes on |", "| --- " * 5 + "|"]
         parts += [f"## {title}", "\n".join(head + rows)]
     return "\n\n".join(parts)
 
@@ -67,14 +67,21 @@ def _rows(seen: Sequence[Sighting]) -> list[str]:
         spans: dict[bool, list[str]] = {True: [], False: []}
         for fails, group in itertools.groupby(releases, bad.__contains__):
             first, *rest = group
-            spans[fails].append(f"{first} to {rest[-1]}" if rest else first)
+            last = rest and rest[-1].removeprefix(first.rpartition(" ")[0] + " ")
+            spans[fails].append(f"{first} to {last}" if last else first)
         name = f"[{cell.case}]({cell.source})" if cell.source else cell.case
         signature = (cell.signature or "").partition(". ")[0]
         failure = markdown.code(signature).replace("|", "\\|")
-        rows.append(
-            f"| {name} | {failure} | {', '.join(spans[True])} | {', '.join(spans[False])} |"
-        )
+        where = _where({each.mode for _, each in failed if each.variant == cell.variant})
+        columns = [name, where, failure, ", ".join(spans[True]), ", ".join(spans[False])]
+        rows.append(f"| {' | '.join(columns)} |")
     return rows
+
+
+def _where(modes: set[str]) -> str:
+    if len(modes) == 1:
+        return f"`{min(modes)}`"
+    return "CPU" if "cpu-native" in modes else "GPU" if "cuda-native" in modes else "cuDNN"
 
 
 def _age(sighting: Sighting) -> tuple[Version, Version]:

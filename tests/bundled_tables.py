@@ -54,11 +54,13 @@ MEASURED = [
     Measured("sdpa_mask_past_4g", NATIVE, "wrong", variant="cudnn"),
     Measured("conv3d_patch_embedding", NATIVE, "slow"),
     Measured("sdpa_changing_length", CUDNN, "slow"),
+    # Its probe asked only that nothing be raised, and nothing is: the result is None.
+    Measured("sdpa_empty_batch", CUDNN, "wrong", ("9.19",)),
 ]
 
 PASSED = """
     grid_sample_large_image affine_grid_large_batch ctc_host_lengths ctc_256_labels
-    ctc_float64_long_target adaptive_avg_pool_long_backward sdpa_empty_batch
+    ctc_float64_long_target adaptive_avg_pool_long_backward
     sdpa_one_query_backward sdpa_new_thread sdpa_huge_mask_backward conv1d_pointwise_large_batch
     conv2d_209_channels conv2d_permuted_backward conv2d_dilated_large_image
     conv_transpose2d_gradient_penalty conv3d_single_channel_volume conv2d_514_channels

@@ -154,7 +154,7 @@ def test_the_faults_table_orders_releases_and_leaves_skips_out():
         for torch, outcome in outcomes.items()
     ]
     text = FAULTS["tables"](runs)
-    assert "| conv | `y has NaN` | 2.9.1 to 2.10.0 | 2.1.0, 2.11.0 |" in text
+    assert "| conv | `cpu-native` | `y has NaN` | 2.9.1 to 2.10.0 | 2.1.0, 2.11.0 |" in text
     assert "sound" not in text
 
 
@@ -190,26 +190,16 @@ def test_the_gpu_tables_name_real_variants(cases):
     assert {*PASSED.split(), *SMALL} <= cases.keys()
 
 
-@pytest.mark.gpu
-@pytest.mark.long
+@pytest.mark.parametrize("cudnn", ["9.14", "9.19"])
 @pytest.mark.parametrize("name", sorted({row.case for row in MEASURED} | {*PASSED.split()}))
-def test_a_gpu_report_does_what_its_probe_did(name, cases, runner):
-    """Some of these fault the GPU, and some need 47 GiB."""
-    stack = runner.stack
-    cudnn = ".".join((stack.cudnn or "").split(".")[:2])
-    if (
-        not in_range(stack.torch, "2.11")
-        or cudnn not in ("9.14", "9.19")
-        or stack.capability != "9.0"
-    ):
-        pytest.skip("the probes ran on Hopper, with torch 2.11 and cuDNN 9.14 or 9.19")
-    case = cases[name]
-    wanted = {(variant.name, mode): "pass" for variant in case.variants for mode in ALL}
+def test_a_gpu_report_does_what_its_probe_did(name, cudnn, cases, sightings):
+    wanted = {(each.name, mode): {"pass"} for each in cases[name].variants for mode in ALL}
     for row in MEASURED:
         if row.case == name and cudnn in row.cudnn:
-            wanted.update({(row.variant, mode): row.outcome for mode in row.modes})
-    cells = {key: runner.run(Job(case, case.variant(key[0]), MODES[key[1]])) for key in wanted}
-    print(*(f"{each.label}: {each.message} {each.notes}" for each in cells.values()), sep="\n")
-    assert {key: each.outcome.value for key, each in cells.items()} == wanted
-    assert all(each.matches_report for each in cells.values() if each.outcome.failed)
-    assert not [note for each in cells.values() for note in each.notes if "not reach" in note]
+            wanted.update({(row.variant, mode): {row.outcome} for mode in row.modes})
+    published = defaultdict(set)
+    for stack, seen in sightings[name]:
+        if seen.device == "cuda" and in_range(stack.torch, "2.11") and in_range(stack.cudnn, cudnn):
+            published[seen.variant, seen.mode].add(seen.outcome.value)
+            assert seen.matches_report == seen.outcome.failed
+    assert published == wanted

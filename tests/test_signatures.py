@@ -20,6 +20,12 @@ def test_one_failure_has_one_signature(one, other):
     assert signatures.of_message(one) == signatures.of_message(other)
 
 
+def test_a_signature_is_shown_without_torchs_request_for_a_better_message():
+    message = "E: Expected ok() to be true, but got false.  (Could this error message be improved?)"
+    assert signatures.shown(signatures.of_message(message)) == message.partition(".  ")[0]
+    assert signatures.shown("E: one. Two") == "E: one. Two"
+
+
 @pytest.mark.parametrize(
     ("one", "other"),
     [

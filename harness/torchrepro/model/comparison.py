@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from torchrepro.model import text
+from torchrepro.model import signatures, text
 from torchrepro.model.errors import Exit
 from torchrepro.model.records import Cell, Header, Outcome, Run, Stack, Timing
 
@@ -156,7 +156,7 @@ def state(cell: Cell | None) -> str:
         return "not run"
     if cell.outcome is Outcome.PASS:
         return "pass" if cell.checked else "pass, unchecked"
-    why = cell.signature or (cell.message or "").partition("\n")[0]
+    why = signatures.shown(cell.signature) or (cell.message or "").partition("\n")[0]
     return f"{cell.outcome.value}: {why}" if why else cell.outcome.value
 
 

@@ -35,6 +35,11 @@ def of_outputs(errors: Sequence[OutputError], faults: int) -> str:
     return _SEPARATOR.join(parts) + (" and more" if faults > _MOST_OUTPUTS else "")
 
 
+def shown(signature: str | None) -> str:
+    """Without torch's request for a better message, which says nothing of the failure."""
+    return (signature or "").partition(". (Could this error message")[0]
+
+
 def mentions(signature: str, phrase: str) -> bool:
     """Whether `phrase` stands in the signature as whole words. It may keep its numbers."""
     return any(

@@ -67,14 +67,16 @@ def remarks(cells: Sequence[Cell]) -> list[str]:
         lines += [f"{title}: {each}" for each in _by_variant(members)]
     if without := sum(cell.outcome is Outcome.SKIP and cell.message == NO_GPU for cell in cells):
         lines.append(f"no GPU: the CUDA modes were skipped ({text.counted(without, 'cell')})")
-    said: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    said: dict[tuple[str, str], list[Cell]] = defaultdict(list)
     for cell in cells:
         if cell.outcome is Outcome.SKIP and not _out_of_reach(cell):
-            said["skipped", cell.message or ""][cell.case] = None
+            said["skipped", cell.message or ""].append(cell)
         elif cell.outcome is Outcome.PASS:
             for note in cell.notes:
-                said["note", note][cell.case] = None
-    lines += [f"{kind}: {', '.join(cases)}: {words}" for (kind, words), cases in said.items()]
+                said["note", note].append(cell)
+    for (kind, words), about in said.items():
+        names = [about[0].label] if len(about) == 1 else dict.fromkeys(c.case for c in about)
+        lines.append(f"{kind}: {', '.join(names)}: {words}")
     return [text.printable(line) for line in lines]
 
 

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torchrepro.model import signatures
 from torchrepro.model.records import Cell, Outcome, Stack
 from torchrepro.model.search import Answer
 
@@ -41,7 +42,7 @@ class Sighting:
         if cell is None:
             why = self.problem or (self.cells[0].message if self.cells else None) or "not run"
             return f"unknown: {' '.join(why.split())[:300]}"
-        words = f"{cell.outcome.value}: {cell.signature}" if cell.signature else cell.outcome.value
+        words = ": ".join(filter(None, [cell.outcome.value, signatures.shown(cell.signature)]))
         failed = sum(each.outcome.failed for each in self.cells)
         return words + (f" ({failed} of {len(self.cells)} tries)" if self.is_flaky else "")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchrepro.features.bisect.findings import Bisection, Flip, Side
-from torchrepro.model import markdown
+from torchrepro.model import markdown, signatures
 from torchrepro.model.codec import encode
 from torchrepro.model.markdown import code
 
@@ -54,7 +54,11 @@ def _flip(cell: str, flip: Flip, mode: str) -> list[str]:
         else "cuda"
     )
     rows = [
-        [label, each.stack.brief(device), ": ".join(filter(None, [each.outcome, each.signature]))]
+        [
+            label,
+            each.stack.brief(device),
+            ": ".join(filter(None, [each.outcome, signatures.shown(each.signature)])),
+        ]
         for label, each in (("before", before), ("after", after))
     ]
     parts = [
