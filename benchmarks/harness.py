@@ -11,6 +11,7 @@ import itertools
 import json
 import math
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -28,7 +29,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONP
 from torchrepro.model.codec import encode  # noqa: E402
 from torchrepro.model.comparison import Kind, compare  # noqa: E402
 from torchrepro.model.modes import MODES  # noqa: E402
-from torchrepro.model.records import Run  # noqa: E402
+from torchrepro.model.records import Outcome, Run  # noqa: E402
 from torchrepro.services import catalog, store  # noqa: E402
 
 EMPTY = """
@@ -163,14 +164,22 @@ def timings(arguments: argparse.Namespace) -> None:
     print(
         f"with timings at -n {arguments.n}: {took:.0f} s", profile(parallel), sep="\n", flush=True
     )
-    serial = {each.key: each.timing for each in harness(*selection(arguments))[1].cells}
-    ratios = [
-        each.timing.median_s / alone.median_s
-        for each in parallel.cells
-        if each.timing and (alone := serial.get(each.key)) and alone.median_s > 1e-3
-    ]
-    close = statistics.mean(abs(ratio - 1) <= 0.05 for ratio in ratios)
-    print(f"{close:.0%} of {len(ratios)} medians over 1 ms are within 5% of a serial run's")
+    long = sorted(label for label, median in medians(parallel).items() if median > 1e-3)
+    chosen = random.Random(0).sample(long, min(len(long), arguments.sample))
+    # A second serial run shows how much of a difference is the machine's own.
+    serial, again = (medians(harness(*chosen)[1]) for _ in range(2))
+    for name, other in ((f"-n {arguments.n}", medians(parallel)), ("a second serial run", again)):
+        ratios = [other[label] / alone for label, alone in serial.items() if alone > 1e-3]
+        close = statistics.mean(abs(ratio - 1) <= 0.05 for ratio in ratios)
+        print(
+            f"{name}: {close:.0%} of {len(ratios)} medians over 1 ms are within 5% of a serial "
+            f"run's; the median ratio is {statistics.median(ratios):.3f}"
+        )
+
+
+def medians(run: Run) -> dict[str, float]:
+    passed = (each for each in run.cells if each.outcome is Outcome.PASS)
+    return {each.label: each.timing.median_s for each in passed if each.timing}
 
 
 def comparisons(arguments: argparse.Namespace) -> None:
@@ -204,6 +213,7 @@ def main() -> None:
     parser.add_argument("--mode", action="append", default=[])
     parser.add_argument("-k", help="only these cells of the bundled suite")
     parser.add_argument("-n", type=int, default=psutil.cpu_count(logical=False))
+    parser.add_argument("--sample", type=int, default=60, help="cells that `timings` runs serially")
     arguments = parser.parse_args()
     for name in arguments.measures:
         with tempfile.TemporaryDirectory() as folder:

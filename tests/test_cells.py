@@ -122,6 +122,38 @@ def test_depth_excuses_rounding_and_nothing_else(run_case, depth, plant, outcome
     assert outcome == "wrong" or cell.errors[0].overall > 5e-3
 
 
+LONE_SUM = """
+@case()
+def lone(make):
+    terms = make.randn(10_000)
+    size = terms.norm()
+    if %s:  # The draw in which the terms all but cancel.
+        terms = terms - terms.mean() + size / 50 / len(terms)
+
+    def step():
+        total = terms.sum()
+        return {"total": total if make.is_reference else %s}
+
+    return step
+"""
+
+
+@pytest.mark.parametrize(
+    ("cancels", "total", "outcome"),
+    [
+        ("torch.initial_seed() == 0", "total + 2e-5 * size", "pass"),
+        ("torch.initial_seed() == 0", "total * 1.01", "wrong"),
+        ("True", "total + 2e-5 * size", "wrong"),
+    ],
+)
+def test_a_sum_that_is_small_by_chance_is_judged_at_its_usual_size(
+    run_case, cancels, total, outcome
+):
+    cell = run_case(LONE_SUM % (cancels, total))
+    assert cell.outcome.value == outcome, cell.message
+    assert cell.errors[0].overall > 2e-4
+
+
 RANDOM = """
 @case()
 def noisy(make):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +19,15 @@ from torchrepro.plugin.suite import Suite
 from torchrepro.services import machine
 from torchrepro.services.runner import CaseFileError, Job
 
+_MET = pytest.StashKey[list[Path]]()
+
 
 class CaseFile(pytest.File):
+    def __init__(self, *, parent: pytest.Collector, **rest: Any) -> None:
+        super().__init__(parent=parent, **rest)
+        self._neighbours = parent.stash.setdefault(_MET, [])
+        self._neighbours.append(self.path)
+
     def collect(self) -> Iterator[pytest.Item]:
         suite = Suite.of(self.config)
         if suite.problem is None:
@@ -40,6 +48,7 @@ class CaseFile(pytest.File):
 
     def _cells(self, suite: Suite) -> Iterator[pytest.Item]:
         suite.expectations(self.path.parent)
+        self._list_a_share_of_the_folder(suite)
         found = suite.runner.cases(self.path)
         if not found:
             raise CaseFileError(f"{self.path.name} holds no function decorated with @case()")
@@ -48,6 +57,16 @@ class CaseFile(pytest.File):
                 for mode in suite.modes:
                     name = f"{case.name}[{variant.name}-{mode.name}]"
                     yield CellItem.from_parent(self, name=name, job=Job(case, variant, mode))
+
+    def _list_a_share_of_the_folder(self, suite: Suite) -> None:
+        """Every worker needs every listing. In the same order, all would wait while one works."""
+        worker = getattr(self.config, "workerinput", None)
+        if worker and not self.session.isinitpath(self.path):
+            number = int("".join(filter(str.isdigit, worker["workerid"])) or 0)
+            for path in self._neighbours[number :: worker["workercount"]]:
+                with contextlib.suppress(UserError):  # Said when that file's turn comes.
+                    suite.runner.cases(path)
+            self._neighbours.clear()
 
 
 class CellFailed(Exception):

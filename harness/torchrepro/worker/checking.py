@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+import statistics
+from dataclasses import dataclass, field, replace
 
 from torchrepro.worker import reference, rounding, ties, verdict
 from torchrepro.worker.channel import Channel
@@ -11,6 +13,8 @@ from torchrepro.worker.subject import Subject, snapshot
 from torchrepro.worker.verdict import Finding, Outputs
 
 _MOST_ELEMENTS_RERUN = 1 << 27
+_FEW_ELEMENTS = 4
+_MOST_MAGNIFIED = 20
 
 
 @dataclass
@@ -38,6 +42,8 @@ class Check:
             findings, replayed = self._with_ties_replayed(findings, right.outputs)
             if _only_drift(findings) and self.precision in rounding.BITS:
                 findings = self._with_rounding_allowed(findings, replayed)
+        if _only_drift(findings) and small:
+            findings = self._with_chance_zeros_allowed(findings, right.outputs)
         if _only_drift(findings) and (small or right.drew_randomness):
             findings = self._without_random_outputs(findings, right)
         return findings
@@ -121,6 +127,27 @@ class Check:
                 f"limits follow how much the step amplifies {self.precision} rounding"
             )
         return allowed
+
+    def _with_chance_zeros_allowed(self, findings: list[Finding], right: Outputs) -> list[Finding]:
+        """A lone sum can cancel to near zero by luck, which magnifies its relative error."""
+        faults = [each for each in findings if each.fault]
+        if any(
+            right[each.name].numel() > _FEW_ELEMENTS
+            or not 0 < each.overall <= _MOST_MAGNIFIED * each.limit
+            for each in faults
+        ):
+            return findings
+        subjects = (replace(self.subject, seed=self.subject.seed + step) for step in (1, 2, 3))
+        others = [reference.compute(self.channel, each).outputs for each in subjects]
+        allowed = {}
+        for each in faults:
+            usual = statistics.median(verdict.rms(other[each.name]) for other in others)
+            limit = each.limit * usual / (verdict.rms(right[each.name]) or math.inf)
+            if each.overall > limit:
+                return findings
+            allowed[each.name] = replace(each, limit=limit, fault=None, detail=None)
+        self.notes.append(f"{', '.join(allowed)}: near zero by chance, so judged at its usual size")
+        return [allowed.get(each.name, each) for each in findings]
 
     def _without_random_outputs(
         self, findings: list[Finding], right: reference.Reference
