@@ -122,6 +122,17 @@ def test_depth_excuses_rounding_and_nothing_else(run_case, depth, plant, outcome
     assert outcome == "wrong" or cell.errors[0].overall > 5e-3
 
 
+def test_a_large_batch_is_convolved_in_parts_in_the_reference(run_case):
+    source = """
+    @case()
+    def large(make):
+        conv, x = make.module(nn.Conv2d(16, 1, 7, padding=3)), make.randn(5, 16, 128, 128)
+        return lambda: {"y": (y := conv(x)), **make.grads(y, conv)}
+    """
+    cell = run_case(source)
+    assert (cell.outcome, cell.checked) == (Outcome.PASS, True)
+
+
 LONE_SUM = """
 @case()
 def lone(make):

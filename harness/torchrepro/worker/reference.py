@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import functools
 import mmap
 import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 
 from torchrepro.worker import flags
 from torchrepro.worker.channel import Channel
@@ -18,6 +20,7 @@ from torchrepro.worker.subject import Subject, seed_everything, snapshot
 
 _MOST_SHARED_BYTES = 1 << 29
 _MOST_THREADS = 8
+_MOST_UNFOLDED = 1 << 25
 _HUGE_HEAP_BYTES = 1 << 32
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14
 
@@ -72,6 +75,8 @@ def compute(channel: Channel, subject: Subject, *within: Any, reseed: bool = Fal
     with flags.plain_kernels(), contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(_threads())
+        undo.callback(setattr, F, "conv2d", F.conv2d)
+        F.conv2d = functools.partial(_convolve_in_parts, F.conv2d)
         step = subject.set_up(make)
         if reseed:
             seed_everything(subject.seed + 1)
@@ -86,6 +91,18 @@ def compute(channel: Channel, subject: Subject, *within: Any, reseed: bool = Fal
             returned = step()
         drew = before != _generator_states(subject.reference_device)
     return Reference(snapshot(returned), drew, make.depends_on_mode)
+
+
+def _convolve_in_parts(convolve: Any, *args: Any, **kwargs: Any) -> Any:
+    """The CPU's kernel unfolds the whole batch at once, and is far quicker on a part of it."""
+    if len(args) < 2 or args[0].dim() != 4 or args[0].device.type != "cpu":
+        return convolve(*args, **kwargs)
+    x, weight = args[:2]
+    unfolded = x.numel() * weight.shape[2:].numel()
+    if unfolded <= _MOST_UNFOLDED:
+        return convolve(*args, **kwargs)
+    parts = x.split(max(len(x) * _MOST_UNFOLDED // unfolded, 1))
+    return torch.cat([convolve(part, *args[1:], **kwargs) for part in parts])
 
 
 def _generator_states(device: str) -> list[Any]:

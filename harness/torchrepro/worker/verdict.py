@@ -64,14 +64,21 @@ def rms(tensor: torch.Tensor) -> float:
     total, count = 0.0, 0
     for _, chunk in _chunks(tensor):
         wide = chunk.double()
-        finite = torch.isfinite(wide)
-        total += torch.where(finite, wide, wide.new_zeros(())).square().sum().item()
-        count += int(finite.sum())
+        if not _is_finite(wide):
+            wide = wide[torch.isfinite(wide)]
+        total += (wide * wide).sum().item()
+        count += wide.numel()
     return math.sqrt(total / count) if count else 0.0
 
 
 def has_nan(tensor: torch.Tensor) -> bool:
-    return any(bool(torch.isnan(chunk).any()) for _, chunk in _chunks(tensor))
+    suspects = (chunk for _, chunk in _chunks(tensor) if not _is_finite(chunk))
+    return any(bool(torch.isnan(chunk).any()) for chunk in suspects)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """One pass and no mask. A sum that overflows only costs the careful way."""
+    return math.isfinite(tensor.sum().item())
 
 
 def _scales(expected: Outputs) -> dict[str, float]:
@@ -101,20 +108,21 @@ def _judge(
         if not limit:
             _count(misplaced, "differs", got != want, origin, got, want)
             continue
-        # A right value beyond the output type's range may come out as that infinity.
-        overflowed = torch.isinf(got) & (want.to(got.dtype) == got)
         got, want = got.double(), want.double()
-        finite = torch.isfinite(got) & torch.isfinite(want)
         error, size = got - want, want / scale
-        if not bool(finite.all()):
+        count += error.numel()
+        if not _is_finite(error):
+            finite = torch.isfinite(got) & torch.isfinite(want)
+            count -= int((~finite).sum())
+            # A right value beyond the output type's range may come out as that infinity.
+            overflowed = torch.isinf(got) & (want.to(actual.dtype).double() == got)
             for fault, where in _non_finite_faults(got, want, overflowed).items():
                 _count(misplaced, fault, where, origin, got, want)
             error.masked_fill_(~finite, 0)
             size.masked_fill_(~finite, 0)
         error /= scale
-        squares += error.square().sum().item()
+        squares += (error * error).sum().item()
         along += (error * size).sum().item()
-        count += int(finite.sum())
         relative = error.abs_().div_(size.abs_().add_(1)).reshape(-1)
         index = int(relative.argmax())
         if relative[index].item() > worst:
