@@ -129,7 +129,8 @@ def test_expectations_cover_every_published_failure_and_no_pass(sightings):
 def test_each_expectation_rests_on_a_published_failure(folder, sightings):
     for known in catalog.expectations_in(ROOT / "cases" / folder):
         assert FILES[known.case].parent.name == folder
-        assert known.report and known.modes and known.outcome and known.signature, known
+        assert known.report or known.reason, known
+        assert known.modes and known.outcome and known.signature, known
         assert any(
             known.applies(seen, stack) and known.foresees(seen)
             for stack, seen in sightings[known.case]

@@ -133,6 +133,13 @@ def test_a_large_batch_is_convolved_in_parts_in_the_reference(run_case):
     assert (cell.outcome, cell.checked) == (Outcome.PASS, True)
 
 
+def test_among_many_faults_the_worst_are_named_first(run_case):
+    factors = "[*[1.01] * 12, -1, float('nan')]"
+    outputs = f"{{f'y{{n}}': y * (1 if make.is_reference else f) for n, f in enumerate({factors})}}"
+    source = f"@case()\ndef many(make):\n    y = make.randn(64)\n    return lambda: {outputs}"
+    assert run_case(source).signature.startswith("y13 has NaN; y12 off by 1e0; y0 off by 1e-2")
+
+
 LONE_SUM = """
 @case()
 def lone(make):

@@ -21,6 +21,7 @@ from torchrepro.worker.make import Make, Skipped
 from torchrepro.worker.subject import Subject, snapshot
 
 _MOST_FINDINGS = 8
+_GARBAGE = 0.5
 _NO_KERNEL = re.compile(r"No available kernel|No viable backend")
 
 
@@ -71,6 +72,8 @@ class _Cell:
         check = Check(self._channel, subject, outputs, precision, self.notes)
         findings = check.run(self._task["reference"])
         faults = [each for each in findings if each.fault]
+        if len(faults) > _MOST_FINDINGS:  # The worst of them must not be cut off.
+            faults.sort(key=lambda each: (each.is_drift, each.overall < _GARBAGE))
         shown = faults or sorted(findings, key=lambda each: -each.overall / (each.limit or 1))
         self._channel.tell(
             outcome="wrong" if faults else "pass",
