@@ -180,5 +180,5 @@ def test_the_format_1_samples_open_also_as_saved_on_windows(tmp_path):
 def test_the_shipped_files_open_and_tox_names_only_those():
     assert all(environments.find(name).description for name in environments.listed())
     assert all(len(environments.find_ladder(name)) > 5 for name in environments.listed("ladders"))
-    (pins,) = re.findall(r"\[testenv:torch-\{(.*)\}\]", (ROOT / "tox.ini").read_text())
-    assert {f"torch-{each}" for each in pins.split(",")} <= environments.listed().keys()
+    pins = re.findall(r"--repro-env=(\S+)", (ROOT / "tox.ini").read_text())
+    assert pins and set(pins) <= environments.listed().keys()
