@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import StackError
+from torchrepro.services import locks
 from torchrepro.services.environments.tools import Progress, call
 
 _CHANNEL = ["--override-channels", "-c", "conda-forge"]
@@ -20,7 +21,7 @@ _OLDEST = Version("1.10")  # Older builds predate what the worker uses of torch.
 def available(environment: Environment, say: Progress) -> list[str]:
     command = [_micromamba(), "search", *_CHANNEL, "--json", _spec(environment, "*")]
     try:
-        packages = json.loads(call(command, "looking up torch", say))["result"]["pkgs"]
+        packages = json.loads(_call(command, "looking up torch", say))["result"]["pkgs"]
     except (ValueError, KeyError):
         raise StackError("micromamba's search gave no list; version 2 or newer is needed") from None
     return list({each["version"] for each in packages if Version(each["version"]) >= _OLDEST})
@@ -32,7 +33,16 @@ def install_torch(environment: Environment, version: str, folder: Path, say: Pro
     python = f"python={environment.python}" if environment.python else "python>=3.9"
     wanted = [_spec(environment, version), python, *pins, *environment.packages]
     command = [_micromamba(), "create", "-y", "-q", "-p", str(folder), *_CHANNEL, *wanted]
-    call(command, f"installing torch {version}", say)
+    _call(command, f"installing torch {version}", say)
+
+
+def _call(command: list[str], doing: str, say: Progress) -> str:
+    """One at a time: a second micromamba rewrites the channel's index while the first reads it."""
+    lock = locks.machine_folder() / "micromamba"
+    if locks.is_held(lock):
+        say("  waiting for another build's micromamba")
+    with locks.locked(lock):
+        return call(command, doing, say)
 
 
 def _spec(environment: Environment, version: str) -> str:
