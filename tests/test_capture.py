@@ -253,13 +253,12 @@ def test_scripting_tracing_pickling_and_subclasses_work_as_before(out, capsys):
     model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.GroupNorm(1, 3), nn.AvgPool2d(2), nn.MaxPool2d(2))
     right, plain = model(x), pickle.dumps([F.conv2d, F.avg_pool2d])
     with torchrepro.capture(out):
-        for form in (
-            torch.jit.script(model),
-            torch.jit.trace(model, x),
-            torch.fx.symbolic_trace(model),
-        ):
+        forms = [torch.fx.symbolic_trace(model)]
+        if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
+            forms += [torch.jit.script(model), torch.jit.trace(model, x)]
+            torch.jit.save(torch.jit.script(nn.LSTM(2, 2)), io.BytesIO())
+        for form in forms:
             torch.testing.assert_close(form(x), right)
-        torch.jit.save(torch.jit.script(nn.LSTM(2, 2)), io.BytesIO())
         torch.testing.assert_close(torch.vmap(model)(x[:, None])[:, 0], right)
         torch.testing.assert_close(model(x.as_subclass(Logged)).as_subclass(torch.Tensor), right)
         assert pickle.dumps([F.conv2d, F.avg_pool2d]) == plain

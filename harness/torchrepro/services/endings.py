@@ -103,7 +103,7 @@ def _death(case: CaseInfo, ending: Ending, limits: Limits) -> dict[str, Any]:
 def _location(case: CaseInfo, output: str) -> str | None:
     """The case's innermost line in the stack that faulthandler printed."""
     path = Path(case.path)
-    dump = output.rpartition("(most recent call first)")[2]
+    dump = output.rpartition("Stack (most recent call first)")[2]  # Python 3.14 adds a C stack.
     found = re.search(rf'{re.escape(path.name)}", line (\d+) in', dump)
     if found is None:
         return None
