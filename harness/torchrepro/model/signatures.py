@@ -40,6 +40,10 @@ def shown(signature: str | None) -> str:
     return (signature or "").partition(". (Could this error message")[0]
 
 
+def headline(outcome: str, signature: str | None) -> str:
+    return f"{outcome}: {shown(signature)}" if signature else outcome
+
+
 def mentions(signature: str, phrase: str) -> bool:
     """Whether `phrase` stands in the signature as whole words. It may keep its numbers."""
     return any(

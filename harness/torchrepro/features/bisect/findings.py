@@ -42,7 +42,7 @@ class Sighting:
         if cell is None:
             why = self.problem or (self.cells[0].message if self.cells else None) or "not run"
             return f"unknown: {' '.join(why.split())[:300]}"
-        words = ": ".join(filter(None, [cell.outcome.value, signatures.shown(cell.signature)]))
+        words = signatures.headline(cell.outcome.value, cell.signature)
         failed = sum(each.outcome.failed for each in self.cells)
         return words + (f" ({failed} of {len(self.cells)} tries)" if self.is_flaky else "")
 

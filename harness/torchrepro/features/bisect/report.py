@@ -54,11 +54,7 @@ def _flip(cell: str, flip: Flip, mode: str) -> list[str]:
         else "cuda"
     )
     rows = [
-        [
-            label,
-            each.stack.brief(device),
-            ": ".join(filter(None, [each.outcome, signatures.shown(each.signature)])),
-        ]
+        [label, each.stack.brief(device), signatures.headline(each.outcome, each.signature)]
         for label, each in (("before", before), ("after", after))
     ]
     parts = [
