@@ -203,4 +203,5 @@ def test_a_gpu_report_does_what_its_probe_did(name, cudnn, cases, sightings):
         if seen.device == "cuda" and in_range(stack.torch, "2.11") and in_range(stack.cudnn, cudnn):
             published[seen.variant, seen.mode].add(seen.outcome.value)
             assert seen.matches_report == seen.outcome.failed
+            assert not [note for note in seen.notes if "not reach" in note]
     assert published == wanted
