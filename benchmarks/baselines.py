@@ -14,18 +14,21 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker import flags, loading, server, timing
-from torchrepro.worker.make import Make
+from torchrepro.protocol import Mode
+from torchrepro.worker.backend import flags, timing
+from torchrepro.worker.cases import loading
+from torchrepro.worker.cases.make import Make
+from torchrepro.worker.process import server
 
 
 def run_step(cell: dict[str, Any]) -> None:
     spec = loading.load(cell["path"])[cell["case"]]
     arguments, options = spec.variants[cell["variant"]]
-    mode = cell["mode"]
+    mode = Mode(**cell["mode"])
     flags.apply(mode, options.attention)
     torch.set_num_threads(options.threads)
-    spec.function(Make(mode["name"], mode["device"]), **arguments)()
-    timing.synchronize(mode["device"])
+    spec.function(Make(mode.name, mode.device), **arguments)()
+    timing.synchronize(mode.device)
 
 
 def pytest_generate_tests(metafunc: Any) -> None:

@@ -26,12 +26,14 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "harness"))
 os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONPATH", "")])
 
+from torchrepro.codec import encode  # noqa: E402
 from torchrepro.model import summary  # noqa: E402
-from torchrepro.model.codec import encode  # noqa: E402
 from torchrepro.model.comparison import Kind, compare  # noqa: E402
 from torchrepro.model.modes import MODES  # noqa: E402
-from torchrepro.model.records import Outcome, Run  # noqa: E402
-from torchrepro.services import catalog, store  # noqa: E402
+from torchrepro.model.records import Run  # noqa: E402
+from torchrepro.protocol import Outcome  # noqa: E402
+from torchrepro.services import catalog  # noqa: E402
+from torchrepro.services.history import store  # noqa: E402
 
 EMPTY = """
 from torchrepro import case

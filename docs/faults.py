@@ -10,8 +10,9 @@ from pathlib import Path
 from packaging.version import Version
 
 from torchrepro.model import markdown
-from torchrepro.model.records import Cell, Outcome, Run, Stack
-from torchrepro.services import store
+from torchrepro.model.records import Cell, Run
+from torchrepro.protocol import Outcome, Stack
+from torchrepro.services.history import store
 
 PAGE = Path(__file__).with_name("faults.md")
 PUBLISHED = PAGE.parent.parent / "results/published"

@@ -5,7 +5,7 @@ import pytest
 
 from support import Project
 from torchrepro.model.modes import MODES
-from torchrepro.services.runner import Job, Runner, Settings
+from torchrepro.services.execution.runner import Job, Runner, Settings
 
 
 def pytest_addoption(parser):

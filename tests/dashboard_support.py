@@ -8,8 +8,9 @@ from datetime import datetime, timedelta, timezone
 from support import STACK, cell
 from torchrepro.features.dashboard import site
 from torchrepro.model.nights import Report, Status
-from torchrepro.model.records import Expected, Header, Timing
-from torchrepro.services import nights, store
+from torchrepro.model.records import Expected, Header
+from torchrepro.protocol import Timing
+from torchrepro.services.history import nights, store
 
 CPU = dataclasses.replace(STACK, gpu=None, cudnn=None)
 MODES = ("cpu-native", "cpu-onednn")

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from torchrepro.model.records import Cell, Header, Outcome, Run, Stack
-from torchrepro.services import store
+from torchrepro.model.records import Cell, Header, Run
+from torchrepro.protocol import Outcome, Stack
+from torchrepro.services.history import store
 
 ROOT = Path(__file__).parent.parent
 PLUGIN = "torchrepro.plugin"

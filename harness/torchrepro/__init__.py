@@ -6,20 +6,20 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchrepro.notebook import capture as capture
-    from torchrepro.worker.make import Make
-    from torchrepro.worker.spec import Control, Step, Tolerance, Variant, case
+    from torchrepro.worker.cases.make import Make
+    from torchrepro.worker.cases.spec import Control, Step, Tolerance, Variant, case
 
 __version__ = "0.1.0"
 __all__ = ["Control", "Make", "Step", "Tolerance", "Variant", "case"]
 
 _HOMES = {
-    "Control": "torchrepro.worker.spec",
-    "Make": "torchrepro.worker.make",
-    "Step": "torchrepro.worker.spec",
-    "Tolerance": "torchrepro.worker.spec",
-    "Variant": "torchrepro.worker.spec",
+    "Control": "torchrepro.worker.cases.spec",
+    "Make": "torchrepro.worker.cases.make",
+    "Step": "torchrepro.worker.cases.spec",
+    "Tolerance": "torchrepro.worker.cases.spec",
+    "Variant": "torchrepro.worker.cases.spec",
     "capture": "torchrepro.notebook",
-    "case": "torchrepro.worker.spec",
+    "case": "torchrepro.worker.cases.spec",
 }
 
 

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from torchrepro.codec import encode
 from torchrepro.features.capture import journal, session, watcher
-from torchrepro.model.codec import encode
-from torchrepro.worker.recorder import Recorder
-from torchrepro.worker.stopping import Enough
+from torchrepro.worker.ops.recorder import Recorder
+from torchrepro.worker.ops.step_limit import Enough
 
 
 @contextlib.contextmanager

@@ -28,7 +28,8 @@ VERBS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    # Not list(): here that name is the verb's module, once it has been imported.
+    words = [*(sys.argv[1:] if argv is None else argv)]
     if not words or words[0].startswith("-"):
         parser = _overview()
         parser.parse_args(words)
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     # Only the chosen verb is imported, which keeps `--help` quick.
     from torchrepro.model import text
-    from torchrepro.model.errors import Exit, UserError, unknown
+    from torchrepro.model.errors import Exit, UserError
+    from torchrepro.suggestions import unknown
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text, in an ASCII locale.

@@ -8,8 +8,9 @@ from pathlib import Path
 from torchrepro.cli import options
 from torchrepro.model import acceptance, text
 from torchrepro.model.errors import Exit
-from torchrepro.model.records import Outcome
-from torchrepro.services import catalog, store
+from torchrepro.protocol import Outcome
+from torchrepro.services import catalog
+from torchrepro.services.history import store
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -73,7 +73,14 @@ def main(arguments: argparse.Namespace) -> int:
         for name in ("slower", "repeat", "scan", "restart", "timeout", "seed")
     }
     found = bisect(
-        Request(target.path, tuple(rungs), target.selector, chosen, **given), options.say
+        Request(
+            target.path,
+            tuple(rungs),
+            str(target.selector) if target.selector else None,
+            chosen,
+            **given,
+        ),
+        options.say,
     )
     if arguments.json:
         print(json.dumps(report.for_json(found), indent=2))

@@ -8,7 +8,7 @@ import json
 from torchrepro.cli import options
 from torchrepro.model import comparison_report
 from torchrepro.model.comparison import compare
-from torchrepro.services import store
+from torchrepro.services.history import store
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

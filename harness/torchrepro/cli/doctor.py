@@ -9,12 +9,12 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.cli.list import gather
+from torchrepro.codec import encode
 from torchrepro.model import symptoms, text
-from torchrepro.model.codec import encode
 from torchrepro.model.errors import Exit
 from torchrepro.model.expectations import in_range
-from torchrepro.services.machine import Machine
-from torchrepro.services.runner import Runner
+from torchrepro.services.execution.machine import Machine
+from torchrepro.services.execution.runner import Runner
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from torchrepro.model import text
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.services import environments
 from torchrepro.services.environments import cache, finding
-from torchrepro.services.runner import Runner
+from torchrepro.services.execution.runner import Runner
 
 parse = argparse.ArgumentParser.parse_args
 

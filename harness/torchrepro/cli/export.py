@@ -13,8 +13,8 @@ from torchrepro.features.export import writing
 from torchrepro.features.shrink import search
 from torchrepro.model import modes, signatures, text
 from torchrepro.model.errors import Exit
-from torchrepro.services import failing
-from torchrepro.services.runner import Runner, Settings
+from torchrepro.services.execution import first_failure
+from torchrepro.services.execution.runner import Runner, Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +48,8 @@ def main(arguments: argparse.Namespace) -> int:
         writing.claim(arguments.out)
     settings = Settings(timed=False, timeout=arguments.timeout)
     with Runner(options.interpreter(arguments), settings) as runner:
-        jobs = failing.jobs(runner, arguments.case, chosen, changes)
-        job, cell = failing.first(runner, jobs, options.say)
+        jobs = first_failure.jobs(runner, arguments.case, chosen, changes)
+        job, cell = first_failure.first(runner, jobs, options.say)
         out = arguments.out or Path(f"repro_{job.case.name}.py")
         writing.claim(out)
         if arguments.shrink and cell.outcome.failed:

@@ -8,12 +8,14 @@ import sys
 import textwrap
 
 from torchrepro.cli import options
+from torchrepro.codec import encode
 from torchrepro.model import text
-from torchrepro.model.cases import CaseInfo
-from torchrepro.model.codec import encode
-from torchrepro.model.errors import Exit, UserError, unknown
+from torchrepro.model.cases import on_request, public_file
+from torchrepro.model.errors import Exit, UserError
+from torchrepro.protocol import CaseInfo
 from torchrepro.services import catalog
-from torchrepro.services.runner import CaseFileError, Runner
+from torchrepro.services.execution.runner import CaseFileError, Runner
+from torchrepro.suggestions import unknown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise UserError(unknown("family", family, families))
     cases = [case for case in found if _wanted(case, arguments)]
     if arguments.json:
-        print(json.dumps([{**encode(case), "file": case.file} for case in cases], indent=2))
+        print(json.dumps([{**encode(case), "file": public_file(case)} for case in cases], indent=2))
     else:
         rows = [["case", "family", "variants", "marks", "trigger"], *map(_row, cases)]
         print("\n".join(text.table(rows)), text.counted(len(cases), "case"), sep="\n")
@@ -50,7 +52,7 @@ def gather(runner: Runner, words: list[str]) -> tuple[list[CaseInfo], Exit]:
     cases: list[CaseInfo] = []
     status = Exit.OK
     for target in catalog.resolve(words):
-        name = (target.selector or "").partition("[")[0]
+        name = target.selector.case if target.selector else ""
         for path in target.files():
             try:
                 cases += [case for case in runner.cases(path) if name in ("", case.name)]
@@ -61,7 +63,7 @@ def gather(runner: Runner, words: list[str]) -> tuple[list[CaseInfo], Exit]:
 
 
 def _on_request(case: CaseInfo) -> list[str]:
-    return sorted({why for v in case.variants for d in v.devices for why in v.on_request(d)})
+    return sorted({why for v in case.variants for d in v.devices for why in on_request(v, d)})
 
 
 def _wanted(case: CaseInfo, arguments: argparse.Namespace) -> bool:

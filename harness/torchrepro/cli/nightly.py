@@ -12,7 +12,8 @@ from torchrepro.features.dashboard import output
 from torchrepro.features.nightly import job, local, plans, slurm, summary
 from torchrepro.model import modes, nights
 from torchrepro.model.errors import Exit, UserError
-from torchrepro.services import catalog, store
+from torchrepro.services import catalog
+from torchrepro.services.history import store
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,13 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.model import modes
-from torchrepro.model.errors import Exit, UserError, unknown
-from torchrepro.services import catalog, store
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.errors import Exit, UserError
+from torchrepro.services import catalog
 from torchrepro.services.catalog import Target
-from torchrepro.services.runner import CaseFileError, Runner
+from torchrepro.services.execution.runner import CaseFileError, Runner
+from torchrepro.services.history import store
+from torchrepro.suggestions import unknown
 
 _VALUES = ("python", "env", "results", "timeout", "max_memory", "seed", "data")
 _SWITCHES = ("all", "no_timing", "fresh", "require_cuda")
@@ -83,13 +86,13 @@ def _check_selector(runner: Runner, target: Target) -> None:
     except CaseFileError:
         return  # The run reports it, beside the other cases.
     ids = [case.name for case in cases] + [
-        f"{case.name}[{variant.name}-{mode}]"
+        CellId(case.name, variant.name, mode).test_name
         for case in cases
         for variant in case.variants
         for mode in modes.MODES
     ]
-    if target.selector not in ids:
-        raise UserError(f"{target.path.name}: {unknown('cell', target.selector, ids)}")
+    if str(target.selector) not in ids:
+        raise UserError(f"{target.path.name}: {unknown('cell', str(target.selector), ids)}")
 
 
 def _command(arguments: argparse.Namespace, targets: list[Target], session: str) -> list[str]:
@@ -112,9 +115,10 @@ def _command(arguments: argparse.Namespace, targets: list[Target], session: str)
             f"{prefix}{n.replace('_', '-')}={given[n]}" for n in names if given[n] is not None
         ]
     words += [f"--repro-{name.replace('_', '-')}" for name in _SWITCHES if given[name]]
-    words += [f"-{name}={given[name]}" for name in "nkm" if given[name]] + ["-x"] * arguments.x
+    words += [f"-{name}={given[name]}" for name in "nkm" if given[name]]
+    words += ["-x"] if arguments.x else []
     words += [f"--repro-script={each.path}" for each in targets if each.path.is_file()]
-    return words + ["::".join(filter(None, [str(each.path), each.selector])) for each in targets]
+    return words + [f"{t.path}::{t.selector}" if t.selector else str(t.path) for t in targets]
 
 
 def _pytest(command: list[str]) -> int:
@@ -130,7 +134,7 @@ def _pytest(command: list[str]) -> int:
             ended.append(session)
 
     status = pytest.main(command, [Watcher()])
-    # The recorder sets the status of any run that got as far as a case.
+    # The run's reporter sets the status of any run that got as far as a case.
     if ended and isinstance(ended[0].exitstatus, Exit):
         return status
     early: dict[int, Exit] = {

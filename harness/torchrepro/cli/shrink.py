@@ -12,9 +12,10 @@ from torchrepro.features.capture import casefile
 from torchrepro.features.shrink import report, search, ways
 from torchrepro.model import modes, shrinking
 from torchrepro.model.errors import Exit, StackError
-from torchrepro.model.records import Outcome
-from torchrepro.services import failing, files
-from torchrepro.services.runner import Runner, Settings
+from torchrepro.protocol import Outcome
+from torchrepro.services import files
+from torchrepro.services.execution import first_failure
+from torchrepro.services.execution.runner import Runner, Settings
 
 _STAND_INS = ". If the fault depends on values, capture again with --save-tensors"
 
@@ -41,7 +42,9 @@ def main(arguments: argparse.Namespace) -> int:
     chosen = modes.select(arguments.mode)
     settings = Settings(timed=False, fresh=arguments.fresh, timeout=arguments.timeout)
     with Runner(options.interpreter(arguments), settings) as runner:
-        job, cell = failing.first(runner, failing.jobs(runner, arguments.case, chosen), options.say)
+        job, cell = first_failure.first(
+            runner, first_failure.jobs(runner, arguments.case, chosen), options.say
+        )
         if not cell.outcome.ran:
             raise StackError(f"{cell.label} cannot run here: {cell.message}")
         if not cell.outcome.failed:

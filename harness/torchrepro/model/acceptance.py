@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from packaging.version import InvalidVersion, Version
 
-from torchrepro.model.codec import encode
+from torchrepro.codec import encode
 from torchrepro.model.expectations import Expectation, weigh
-from torchrepro.model.records import Cell, Run, Stack
+from torchrepro.model.records import Cell, Run
+from torchrepro.protocol import Stack
 
 
 def accepted(run: Run, already: Sequence[Expectation]) -> list[Expectation]:

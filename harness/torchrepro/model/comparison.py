@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from enum import Enum
 
 from torchrepro.model import signatures, text
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit
-from torchrepro.model.records import Cell, Header, Outcome, Run, Stack, Timing
+from torchrepro.model.records import Cell, Header, Run
+from torchrepro.protocol import Outcome, Stack, Timing
 
 SMALLEST_CHANGE = 1.15
 _FEWEST_SAMPLES = 3
@@ -51,7 +53,7 @@ class Change:
 
     @property
     def label(self) -> str:
-        return f"{self.case}[{self.variant}-{self.mode}]"
+        return CellId(self.case, self.variant, self.mode).label
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Comparison:
 
 
 def compare(old: Run, new: Run) -> Comparison:
-    before, after = ({cell.key: cell for cell in run.cells} for run in (old, new))
+    before, after = ({cell.id: cell for cell in run.cells} for run in (old, new))
     keys = sorted(before.keys() | after.keys())
     changes = [each for key in keys for each in _verdicts(before.get(key), after.get(key))]
     both = [(before[key], after[key]) for key in keys if key in before and key in after]
@@ -169,9 +171,9 @@ def _verdicts(old: Cell | None, new: Cell | None) -> Iterator[Change]:
         remark = "the case changed too" if edited else None
         if kind is Kind.NEW_FAILURE and not cell.is_new_failure:
             remark = remark or "a known failure of the new stack"
-        yield Change(kind, *cell.key, state(old), state(new), remark=remark)
+        yield Change(kind, *cell.id, state(old), state(new), remark=remark)
     if old and new and old.backend and new.backend and old.backend != new.backend:
-        yield Change(Kind.BACKEND, *cell.key, "+".join(old.backend), "+".join(new.backend))
+        yield Change(Kind.BACKEND, *cell.id, "+".join(old.backend), "+".join(new.backend))
 
 
 def _kind(old: Cell | None, new: Cell | None) -> Kind | None:
@@ -209,7 +211,7 @@ def _measures(old: Cell, new: Cell, threshold: float) -> Iterator[Change]:
     assert a and b
     if ratio := time_change(a, b, threshold):
         kind = Kind.SLOWER if ratio > 1 else Kind.FASTER
-        yield Change(kind, *new.key, text.seconds(a.median_s), text.seconds(b.median_s), ratio)
+        yield Change(kind, *new.id, text.seconds(a.median_s), text.seconds(b.median_s), ratio)
     for kind, before, after, (times, more), show in (
         (Kind.FIRST_STEP, a.first_s, b.first_s, _FIRST_STEP, text.seconds),
         (Kind.MEMORY, a.peak_bytes, b.peak_bytes, _MEMORY[new.device], text.size),
@@ -218,7 +220,7 @@ def _measures(old: Cell, new: Cell, threshold: float) -> Iterator[Change]:
             low, high = sorted((before, after))
             if high > times * low and high - low > more:
                 ratio = after / before if before else None
-                yield Change(kind, *new.key, show(before), show(after), ratio)
+                yield Change(kind, *new.id, show(before), show(after), ratio)
 
 
 def _scatter(ratios: Sequence[float]) -> float:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torchrepro.codec import encode
 from torchrepro.model import markdown, text
-from torchrepro.model.codec import encode
 from torchrepro.model.comparison import Change, Comparison, Kind
 from torchrepro.model.errors import Exit
 

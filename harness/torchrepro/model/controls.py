@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from torchrepro.model import text
-from torchrepro.model.cases import ControlInfo
-from torchrepro.model.records import Cell, Outcome, Timing
+from torchrepro.model.records import Cell
+from torchrepro.protocol import ControlInfo, Outcome, Timing
 
 _MEASURES = {"time": "step time", "first": "first-step time", "memory": "peak memory"}
 # Below these, a ratio is the noise of the clock or of the allocator.

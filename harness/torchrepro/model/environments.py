@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from torchrepro.codec import DecodeError, decode
 from torchrepro.model import versions
-from torchrepro.model.codec import DecodeError, decode
 from torchrepro.model.errors import UserError
 
 FORMAT = 1

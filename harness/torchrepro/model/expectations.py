@@ -11,10 +11,12 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from torchrepro.codec import DecodeError, decode
 from torchrepro.model import modes, signatures
-from torchrepro.model.codec import DecodeError, decode
-from torchrepro.model.errors import UserError, unknown
-from torchrepro.model.records import Cell, Expected, Outcome, Stack
+from torchrepro.model.errors import UserError
+from torchrepro.model.records import Cell, Expected
+from torchrepro.protocol import Outcome, Stack
+from torchrepro.suggestions import unknown
 
 
 @dataclass(frozen=True)

@@ -3,22 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from torchrepro.model.errors import UserError, unknown
-
-
-@dataclass(frozen=True)
-class Mode:
-    name: str
-    device: str
-    onednn: bool = True
-    cudnn: bool = False
-    benchmark: bool = False
-    deterministic: bool = False
-    tf32: bool = True
-    default: bool = True
-
+from torchrepro.model.errors import UserError
+from torchrepro.protocol import Mode
+from torchrepro.suggestions import unknown
 
 MODES = {
     mode.name: mode
@@ -33,6 +21,11 @@ MODES = {
     )
 }
 DEVICES = ("cpu", "cuda")
+
+
+def device_of(mode: str) -> str:
+    """By name, since a stored run may hold a mode that this version lacks."""
+    return mode.partition("-")[0]
 
 
 def select(names: Iterable[str] = ()) -> tuple[Mode, ...]:

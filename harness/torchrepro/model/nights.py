@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit
 
 FORMAT = 1
@@ -34,8 +35,8 @@ class Finding:
     """What bisecting found, or why it found nothing."""
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        return (self.case, self.variant, self.mode)
+    def id(self) -> CellId:
+        return CellId(self.case, self.variant, self.mode)
 
     @property
     def flaky(self) -> bool:

@@ -6,30 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from torchrepro.model import failures
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit
+from torchrepro.model.failures import Failure
+from torchrepro.protocol import Fault, Outcome, OutputError, Stack, Timing
 
 FORMAT = 1
-
-
-class Outcome(Enum):
-    PASS = "pass"
-    WRONG = "wrong"
-    ERROR = "error"
-    CRASH = "crash"
-    TIMEOUT = "timeout"
-    OOM = "oom"
-    SLOW = "slow"
-    SKIP = "skip"
-    INCONCLUSIVE = "inconclusive"
-
-    @property
-    def ran(self) -> bool:
-        """Whether the cell says anything of the stack."""
-        return self not in (Outcome.SKIP, Outcome.INCONCLUSIVE)
-
-    @property
-    def failed(self) -> bool:
-        return self.ran and self is not Outcome.PASS
 
 
 class Expected(Enum):
@@ -40,66 +23,11 @@ class Expected(Enum):
     CHANGED = "changed"
 
 
-@dataclass(frozen=True)
-class Stack:
-    torch: str
-    python: str | None = None
-    torchvision: str | None = None
-    cuda: str | None = None
-    cudnn: str | None = None
-    onednn: str | None = None
-    driver: str | None = None
-    gpu: str | None = None
-    capability: str | None = None
-    cpu: str | None = None
-    cpu_isa: str | None = None
-    platform: str | None = None
+class Absence(Enum):
+    """Why a cell could only be skipped, whatever the stack's versions."""
 
-    @property
-    def processor(self) -> str:
-        return f"{self.cpu or 'unknown CPU'}" + (f" ({self.cpu_isa})" if self.cpu_isa else "")
-
-    def brief(self, device: str) -> str:
-        """The parts that matter on one device."""
-        if device == "cuda":
-            return f"torch {self.torch}, cuDNN {self.cudnn or 'absent'}, {self.gpu or 'no GPU'}"
-        return f"torch {self.torch}, oneDNN {self.onednn or 'absent'}, {self.processor}"
-
-    def lines(self) -> list[str]:
-        software = {
-            "Python": self.python,
-            "torch": self.torch,
-            "torchvision": self.torchvision,
-            "CUDA": self.cuda,
-            "cuDNN": self.cudnn,
-            "oneDNN": self.onednn,
-        }
-        gpu = f"{self.gpu}, driver {self.driver or 'unknown'}" if self.gpu else "no GPU"
-        versions = ", ".join(f"{name} {value}" for name, value in software.items() if value)
-        return [versions, f"{self.processor}, {gpu}"]
-
-
-@dataclass(frozen=True)
-class Timing:
-    median_s: float
-    first_s: float | None = None
-    samples_s: tuple[float, ...] = ()
-    calls_per_sample: int = 1
-    peak_bytes: int | None = None
-    disturbed: bool = False
-    """Its threads had to wait for cores, each time that it was sampled."""
-
-
-@dataclass(frozen=True)
-class OutputError:
-    """One output against the reference. `fault` is None when it is within `limit`."""
-
-    name: str
-    limit: float
-    overall: float
-    worst: float
-    fault: str | None = None
-    detail: str | None = None
+    NO_GPU = "no GPU"
+    OTHER_DEVICE = "runs only on"
 
 
 @dataclass(frozen=True)
@@ -127,18 +55,37 @@ class Cell:
     source: str | None = None
     source_hash: str | None = None
     phases_s: Mapping[str, float] = field(default_factory=dict, compare=False)
+    faults: tuple[Fault, ...] = ()
+    """Every faulty output. `errors` has the figures of the first few."""
+    absence: Absence | None = None
+
+    def __post_init__(self) -> None:
+        """Records that were stored without `faults` and `absence` get them here, once."""
+        if self.outcome is Outcome.WRONG and self.signature and not self.faults:
+            object.__setattr__(self, "faults", failures.stored_faults(self.signature))
+        elif self.outcome is Outcome.SKIP and self.message and not self.absence:
+            if self.message == Absence.NO_GPU.value:
+                object.__setattr__(self, "absence", Absence.NO_GPU)
+            elif self.message.startswith(Absence.OTHER_DEVICE.value):
+                object.__setattr__(self, "absence", Absence.OTHER_DEVICE)
 
     @property
-    def key(self) -> tuple[str, str, str]:
-        return (self.case, self.variant, self.mode)
+    def id(self) -> CellId:
+        return CellId(self.case, self.variant, self.mode)
 
     @property
     def label(self) -> str:
-        return f"{self.case}[{self.variant}-{self.mode}]"
+        return self.id.label
 
     @property
     def device(self) -> str:
-        return self.mode.partition("-")[0]
+        return self.id.device
+
+    @property
+    def failure(self) -> Failure | None:
+        if not self.outcome.failed:
+            return None
+        return Failure.of(self.outcome, self.signature, self.faults)
 
     @property
     def is_new_failure(self) -> bool:

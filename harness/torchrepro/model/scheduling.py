@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 
-from torchrepro.model.cases import CaseInfo, VariantInfo
+from torchrepro.protocol import CaseInfo, VariantInfo
 
 
 def place(case: CaseInfo, variant: VariantInfo) -> float:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchrepro.model.records import Cell, Outcome, OutputError
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome, OutputError
 
 Arguments = Mapping[str, Any]
 GARBAGE = 0.3

@@ -1,14 +1,11 @@
-"""A failure's signature: its kind and key phrase, equal from run to run."""
+"""The key phrase of an error, equal from run to run, and matching users' phrases against it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
-from torchrepro.model.records import OutputError
+from torchrepro.model.failures import SEPARATOR
 
-_SEPARATOR = "; "
-_MOST_OUTPUTS = 6
 _LONGEST = 200
 _NOISE = [
     (re.compile(r"\b(torch\.)?AcceleratorError\b"), "RuntimeError"),  # Renamed in torch 2.8.
@@ -28,11 +25,6 @@ def of_message(message: str) -> str:
     if status := re.search(r"\bCU(?:DNN|BLAS)_STATUS_[A-Z_]+", phrase):
         phrase = phrase[: status.end()]  # The advice that follows changes between releases.
     return _without_noise(phrase)[:_LONGEST].rstrip(" .")
-
-
-def of_outputs(errors: Sequence[OutputError], faults: int) -> str:
-    parts = [f"{each.name} {each.fault}" for each in errors[:_MOST_OUTPUTS]]
-    return _SEPARATOR.join(parts) + (" and more" if faults > _MOST_OUTPUTS else "")
 
 
 def shown(signature: str | None) -> str:
@@ -55,9 +47,9 @@ def mentions(signature: str, phrase: str) -> bool:
 
 def covers(expected: str, signature: str) -> bool:
     """Whether every part of the signature is foreseen: one known bad output hides no other."""
-    phrases = [expected, *expected.split(_SEPARATOR)]
+    phrases = [expected, *expected.split(SEPARATOR)]
     return all(
-        any(mentions(part, phrase) for phrase in phrases) for part in signature.split(_SEPARATOR)
+        any(mentions(part, phrase) for phrase in phrases) for part in signature.split(SEPARATOR)
     )
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 
 from torchrepro.model import text
 from torchrepro.model.modes import MODES
-from torchrepro.model.records import Cell, Expected, Outcome, Stack
+from torchrepro.model.records import Absence, Cell, Expected
+from torchrepro.protocol import Outcome, Stack
 
-NO_GPU = "no GPU"
 _MARKS = {
     "*": "the mode allows cuDNN, but the step never reached it",
     "?": "it ran, but not all of its values were checked",
@@ -52,22 +52,20 @@ def abridged(cell: Cell) -> Cell:
         notes=cell.notes,
         timing=cell.timing and dataclasses.replace(cell.timing, samples_s=()),
         source=cell.source,
+        absence=cell.absence,
     )
 
 
 def matrix(cells: Sequence[Cell]) -> list[str]:
     """Cases by modes, with a key to the marks in it. What could only be skipped is left out."""
-    shown = [cell for cell in cells if not _out_of_reach(cell)]
+    shown = [cell for cell in cells if not cell.absence]
     if not shown:
         return []
     modes = [name for name in MODES if any(cell.mode == name for cell in shown)]
-    rows: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    rows: dict[str, dict[str, str]] = defaultdict(dict)
     for cell in shown:
-        rows[cell.case, cell.variant][cell.mode] = _entry(cell)
-    body = [
-        [f"{case}[{variant}]", *(entries.get(mode, "-") for mode in modes)]
-        for (case, variant), entries in rows.items()
-    ]
+        rows[cell.id.variant_label][cell.mode] = _entry(cell)
+    body = [[name, *(entries.get(mode, "-") for mode in modes)] for name, entries in rows.items()]
     used = {mark for cell in shown for mark in _marks(cell)}
     key = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in used]
     return text.table([["case", *modes], *body]) + key
@@ -84,11 +82,11 @@ def remarks(cells: Sequence[Cell]) -> list[str]:
     }
     for title, members in groups.items():
         lines += [f"{title}: {each}" for each in _by_variant(members)]
-    if without := sum(cell.outcome is Outcome.SKIP and cell.message == NO_GPU for cell in cells):
+    if without := sum(cell.absence is Absence.NO_GPU for cell in cells):
         lines.append(f"no GPU: the CUDA modes were skipped ({text.counted(without, 'cell')})")
     said: dict[tuple[str, str], list[Cell]] = defaultdict(list)
     for cell in cells:
-        if cell.outcome is Outcome.SKIP and not _out_of_reach(cell):
+        if cell.outcome is Outcome.SKIP and not cell.absence:
             said["skipped", cell.message or ""].append(cell)
         elif cell.outcome is Outcome.PASS:
             for note in cell.notes:
@@ -104,11 +102,6 @@ def tally(cells: Iterable[Cell]) -> str:
         "known" if cell.expected is Expected.KNOWN else cell.outcome.value for cell in cells
     )
     return ", ".join(f"{number} {name}" for name, number in counts.most_common())
-
-
-def _out_of_reach(cell: Cell) -> bool:
-    reason = cell.message or ""
-    return cell.outcome is Outcome.SKIP and (reason == NO_GPU or reason.startswith("runs only on"))
 
 
 def _entry(cell: Cell) -> str:
@@ -142,7 +135,7 @@ def _reading(cell: Cell) -> str | None:
 def _by_variant(cells: Sequence[Cell]) -> list[str]:
     modes = defaultdict(list)
     for cell in cells:
-        modes[f"{cell.case}[{cell.variant}]"].append(cell.mode)
+        modes[cell.id.variant_label].append(cell.mode)
     return [f"{name} in {', '.join(each)}" for name, each in modes.items()]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from torchrepro.model import signatures, text
-from torchrepro.model.cases import CaseInfo
+from torchrepro.protocol import CaseInfo
 
 
 def sharing(error: str, cases: Iterable[CaseInfo]) -> list[CaseInfo]:

@@ -79,7 +79,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Listener:
-    """Wakes the recorder at the first sign of a case, which under xdist comes from a worker."""
+    """Starts the reporter at the first sign of a case, which under xdist comes from a worker."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -87,13 +87,13 @@ class _Listener:
     @pytest.hookimpl(tryfirst=True)  # On disk before the terminal says that it is done.
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, PAYLOAD):
-            from torchrepro.plugin.recording import Recorder
+            from torchrepro.plugin.reporting import RunReporter
 
-            Recorder.of(self._config).add(report)
+            RunReporter.of(self._config).add(report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if plan := getattr(node, "workeroutput", {}).get(PAYLOAD):
-            from torchrepro.plugin.recording import Plan, Recorder
+            from torchrepro.plugin.reporting import Plan, RunReporter
 
-            Recorder.of(self._config).expect(Plan.loads(plan))
+            RunReporter.of(self._config).expect(Plan.loads(plan))

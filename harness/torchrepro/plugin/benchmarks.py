@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchrepro.model.records import Cell, Outcome
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome
 
 
 def add(config: pytest.Config, nodeid: str, cell: Cell) -> None:

@@ -10,14 +10,15 @@ from typing import Any
 
 import pytest
 
-from torchrepro.model import expectations, scheduling, summary, text
+from torchrepro.model import cases, expectations, scheduling, summary, text
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Cell, Expected, Outcome
+from torchrepro.model.records import Cell, Expected
 from torchrepro.plugin import PAYLOAD
-from torchrepro.plugin.recording import Finished
-from torchrepro.plugin.suite import Suite
-from torchrepro.services import machine
-from torchrepro.services.runner import CaseFileError, Job
+from torchrepro.plugin.reporting import Finished
+from torchrepro.plugin.suite import Suite, SuiteItem
+from torchrepro.protocol import Outcome
+from torchrepro.services.execution import machine
+from torchrepro.services.execution.runner import CaseFileError, Job
 
 _MET = pytest.StashKey[list[Path]]()
 
@@ -40,7 +41,7 @@ class CaseFile(pytest.File):
                 suite.problem, message = error, str(error)
         else:
             message = str(suite.problem)
-        # Named as asked, or pytest would add "not found" to the real cause.
+        # The item takes the name that was asked for, or pytest would also report "not found".
         asked = [each.partition("::") for each in self.config.args]
         names = [name for path, _, name in asked if name and Path(path).name == self.path.name]
         for name in names or ["load"]:
@@ -55,11 +56,11 @@ class CaseFile(pytest.File):
         for case in found:
             for variant in case.variants:
                 for mode in suite.modes:
-                    name = f"{case.name}[{variant.name}-{mode.name}]"
-                    yield CellItem.from_parent(self, name=name, job=Job(case, variant, mode))
+                    job = Job(case, variant, mode)
+                    yield CellItem.from_parent(self, name=job.id.test_name, job=job)
 
     def _list_a_share_of_the_folder(self, suite: Suite) -> None:
-        """Every worker needs every listing. In the same order, all would wait while one works."""
+        """Every worker needs every listing, so each makes a share and reads the others' answers."""
         worker = getattr(self.config, "workerinput", None)
         if worker and not self.session.isinitpath(self.path):
             number = int("".join(filter(str.isdigit, worker["workerid"])) or 0)
@@ -73,16 +74,13 @@ class CellFailed(Exception):
     pass
 
 
-class CaseItem(pytest.Item):
+class CaseItem(SuiteItem):
     """The work is done in `setup`, where pytest counts an inconclusive cell as an error."""
 
     def __init__(self, *, name: str, parent: CaseFile, case: str, **rest: Any) -> None:
         # Without its own node id, a name with brackets never matches under --lf.
         super().__init__(name=name, parent=parent, nodeid=f"{parent.nodeid}::{name}", **rest)
         self.case = case
-        self.order = 0
-        self.place = 0.0
-        self.on_request: tuple[str, ...] = ()
         self.suite = Suite.of(self.config)
         self.suite.items.append(self)
         self._cell: Cell | None = None
@@ -111,7 +109,7 @@ class CaseItem(pytest.Item):
             raise CellFailed
 
     def complete_report(self, report: pytest.TestReport) -> None:
-        """Put the cell on the one report that ends it, for the recorder."""
+        """Put the cell on the one report that ends it, for the run's reporter."""
         cell = self._cell
         if cell is None or (report.when == "setup" and report.passed):
             return
@@ -130,7 +128,7 @@ class CellItem(CaseItem):
         super().__init__(case=job.case.name, **rest)
         self.job = job
         self.place = scheduling.place(job.case, job.variant)
-        self.on_request = job.variant.on_request(job.mode.device)
+        self.on_request = cases.on_request(job.variant, job.mode.device)
         cudnn = "cudnn" if job.mode.cudnn else None
         for name in filter(None, (job.mode.device, cudnn, job.case.family, *self.on_request)):
             self.suite.mark(self, name)

@@ -9,21 +9,19 @@ import sys
 from collections import Counter
 from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 
 from torchrepro.model import cases, modes
+from torchrepro.model.cell_ids import Selector
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.expectations import Expectation
 from torchrepro.plugin import PAYLOAD
-from torchrepro.plugin.recording import Plan, Recorder, results_folder
-from torchrepro.services import catalog, environments, store
+from torchrepro.plugin.reporting import Plan, RunReporter, results_folder
+from torchrepro.services import catalog, environments
+from torchrepro.services.execution.runner import Runner, Settings
+from torchrepro.services.history import store
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.runner import Runner, Settings
-
-if TYPE_CHECKING:
-    from torchrepro.plugin.collection import CaseItem
 
 _NAME = "torchrepro-suite"
 _REPEATED_OPTIONS = ("python", "env", "seed", "data", "timeout")
@@ -47,6 +45,17 @@ def interpreter(config: pytest.Config) -> Interpreter:
     return environments.prepare(environment, lambda line: print(line, file=sys.stderr))
 
 
+class SuiteItem(pytest.Item):
+    """What the suite needs of an item in order to name, order and deselect it."""
+
+    case: str
+    order = 0
+    """Its position in collection, which the closing table follows."""
+    place = 0.0
+    """Its position in a parallel run."""
+    on_request: tuple[str, ...] = ()
+
+
 class Suite:
     @classmethod
     def of(cls, config: pytest.Config) -> Suite:
@@ -57,9 +66,9 @@ class Suite:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.items: list[CaseItem] = []
+        self.items: list[SuiteItem] = []
         self.problem: UserError | None = None
-        """What stops the whole run. It is said once, by the recorder."""
+        """What stops the whole run. It is said once, by the run's reporter."""
         self._markers: set[str] = set()
         self._known: dict[Path, tuple[Expectation, ...]] = {}
         try:
@@ -69,7 +78,7 @@ class Suite:
 
     def _prepare(self) -> None:
         config, option = self.config, self.config.option
-        named = [m for m in modes.MODES for each in config.args if each.endswith(f"-{m}]")]
+        named = filter(None, (Selector.parse(each).mode for each in config.args))
         self.modes = modes.select([*(option.repro_mode or modes.DEVICES), *named])
         settings = self._settings()
         self._everywhere = catalog.expectations_in(config.invocation_params.dir)
@@ -123,7 +132,7 @@ class Suite:
             self.config.addinivalue_line("markers", f"{name}: {meaning}")
         item.add_marker(name)
 
-    def again(self, item: CaseItem) -> str:
+    def again(self, item: SuiteItem) -> str:
         """The command that runs this one cell."""
         option, here = self.config.option, self.config.invocation_params.dir
         path = os.path.relpath(item.path, here) if item.path.is_relative_to(here) else item.path
@@ -137,7 +146,9 @@ class Suite:
         for name in _REPEATED_OPTIONS:
             if value := getattr(option, f"repro_{name}"):
                 words.append(f"{prefix}{name}={value}")
-        return shlex.join(words + [f"{prefix}fresh"] * option.repro_fresh)
+        if option.repro_fresh:
+            words.append(f"{prefix}fresh")
+        return shlex.join(words)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
@@ -162,7 +173,7 @@ class Suite:
         cells = iter(sorted((each for each in items if each in places), key=places.__getitem__))
         items[:] = [next(cells) if each in places else each for each in items]
 
-    def _not_requested(self, item: CaseItem, session: pytest.Session) -> str | None:
+    def _not_requested(self, item: SuiteItem, session: pytest.Session) -> str | None:
         option = self.config.option
         if option.repro_all or session.isinitpath(item.path):
             return None
@@ -176,7 +187,7 @@ class Suite:
         if hasattr(self.config, "workeroutput"):
             self.config.workeroutput[PAYLOAD] = plan.dumps()
         else:
-            Recorder.of(self.config).expect(plan)
+            RunReporter.of(self.config).expect(plan)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -11,9 +11,12 @@ from pathlib import Path
 
 import torchrepro
 from torchrepro.model import expectations
-from torchrepro.model.errors import UserError, unknown
+from torchrepro.model.cell_ids import CellId, Selector
+from torchrepro.model.errors import UserError
 from torchrepro.model.expectations import Expectation
+from torchrepro.protocol import Mode
 from torchrepro.services import files
+from torchrepro.suggestions import unknown
 
 EXPECTATIONS = "expectations.toml"
 _IMPORTS_CASE = re.compile(rb"^[ \t]*(from|import)[ \t]+torchrepro\b", re.MULTILINE)
@@ -25,7 +28,13 @@ class Target:
     """A file or folder that a user named. `selector` is what followed `::` in a pytest id."""
 
     path: Path
-    selector: str | None = None
+    selector: Selector | None = None
+
+    def selects(self, cell: CellId, modes: Iterable[Mode]) -> bool:
+        """A mode that the selector names counts even if it is not among `modes`."""
+        if self.selector and not self.selector.matches(cell):
+            return False
+        return bool(self.selector and self.selector.mode) or cell.mode in (m.name for m in modes)
 
     def files(self) -> list[Path]:
         return case_files(self.path) if self.path.is_dir() else [self.path]
@@ -75,15 +84,15 @@ def resolve(words: Iterable[str]) -> list[Target]:
 def _resolve(word: str) -> Target:
     place, _, selector = word.partition("::")
     root = shipped("cases")
-    name = word.partition("[")[0]
+    name = Selector.parse(word).case
     if not Path(place).exists() and name in bundled():
-        return Target(bundled()[name], word if word != name else None)
+        return Target(bundled()[name], Selector.parse(word) if word != name else None)
     # An id printed on another machine still names the bundled file.
     for path in (Path(place), root / place, root.parent / place):
         if path.is_file():
             if path.suffix != ".py":
                 raise UserError(f"{place}: a case is a Python file")
-            return Target(path.resolve(), selector or None)
+            return Target(path.resolve(), Selector.parse(selector) if selector else None)
         if path.is_dir() and place:
             if case_files(path):
                 return Target(path.resolve())

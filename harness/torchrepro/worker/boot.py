@@ -1,4 +1,4 @@
-"""The worker's entry point: `python boot.py MODULE [ARG...]` calls that worker module's `main`.
+"""The worker's entry point: `python boot.py MODULE [ARG...]` calls `process.MODULE.main`.
 
 It is run by path and loads only this package. Putting the harness's site-packages on
 `sys.path` would swap the torch under test for the harness's own.
@@ -21,7 +21,7 @@ def boot() -> None:
     assert spec and spec.loader
     package = sys.modules["torchrepro"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
-    importlib.import_module("torchrepro.worker." + sys.argv[1]).main(*sys.argv[2:])
+    importlib.import_module("torchrepro.worker.process." + sys.argv[1]).main(*sys.argv[2:])
 
 
 if __name__ == "__main__":

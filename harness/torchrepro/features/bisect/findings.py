@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchrepro.model import signatures
-from torchrepro.model.records import Cell, Outcome, Stack
+from torchrepro.model.records import Cell
 from torchrepro.model.search import Answer
+from torchrepro.protocol import Outcome, Stack
 
 _SIZE = re.compile(r" off by 1e-?\d+( or more)?")
 _FIRST_STEP_GAP_S = 0.25

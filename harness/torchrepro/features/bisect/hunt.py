@@ -18,8 +18,8 @@ from torchrepro.features.bisect.questions import (
 )
 from torchrepro.features.bisect.trials import Key, Request, Trials
 from torchrepro.model import search
-from torchrepro.model.records import Outcome
 from torchrepro.model.search import Answer
+from torchrepro.protocol import Outcome
 from torchrepro.services.environments import Progress
 
 

@@ -6,8 +6,8 @@ import contextlib
 import json
 import time
 
+from torchrepro.codec import decode, encode
 from torchrepro.features.bisect.findings import Sighting
-from torchrepro.model.codec import decode, encode
 from torchrepro.services import files
 from torchrepro.services.environments import cache
 

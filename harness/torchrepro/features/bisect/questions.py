@@ -10,7 +10,8 @@ from torchrepro.features.bisect import findings
 from torchrepro.features.bisect.findings import Sighting
 from torchrepro.features.bisect.trials import Key, Trials
 from torchrepro.model.environments import Environment
-from torchrepro.model.records import Cell, Outcome
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome
 
 END_TRIES = 3
 FLAKY_TRIES = 12

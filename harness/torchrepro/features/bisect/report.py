@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from torchrepro.codec import encode
 from torchrepro.features.bisect.findings import Bisection, Flip, Side
 from torchrepro.model import markdown, signatures
-from torchrepro.model.codec import encode
 from torchrepro.model.markdown import code
 
 _VERBS = {

@@ -7,19 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchrepro.codec import encode
 from torchrepro.features.bisect import findings
 from torchrepro.features.bisect.findings import Sighting
 from torchrepro.features.bisect.journal import Journal
 from torchrepro.model import versions
-from torchrepro.model.cases import CaseInfo
-from torchrepro.model.codec import encode
 from torchrepro.model.environments import Environment
-from torchrepro.model.errors import StackError, UserError, unknown
-from torchrepro.model.modes import MODES, Mode, select
+from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.modes import MODES, select
 from torchrepro.model.records import Cell
+from torchrepro.protocol import CaseInfo, Mode
 from torchrepro.services import catalog, environments
 from torchrepro.services.environments import Progress
-from torchrepro.services.runner import Job, Runner, Settings
+from torchrepro.services.execution.runner import Job, Runner, Settings
+from torchrepro.suggestions import unknown
 
 Key = tuple[str, str, str]
 """A cell: its case, variant and mode."""

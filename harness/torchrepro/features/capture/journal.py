@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torchrepro.codec import decode
 from torchrepro.model.calls import Call, Failure, Recording
-from torchrepro.model.codec import decode
 
 _SLOT = struct.Struct("5q")
 _ASKED = ("SIGTERM", "SIGINT", "SIGHUP")

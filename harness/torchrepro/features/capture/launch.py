@@ -12,10 +12,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchrepro.codec import encode
 from torchrepro.features.capture.session import Settings
-from torchrepro.model.codec import encode
 from torchrepro.model.errors import StackError
-from torchrepro.services.connection import BOOT
+from torchrepro.services.execution.connection import BOOT
 from torchrepro.services.interpreter import Interpreter
 
 _GRACE_S = 3.0

@@ -11,7 +11,8 @@ from pathlib import Path
 from torchrepro.features.capture import casefile, explanation, similar
 from torchrepro.model.calls import Recording
 from torchrepro.model.errors import UserError
-from torchrepro.services import files, machine, outputs
+from torchrepro.services import files, outputs
+from torchrepro.services.execution import machine
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import ast
 import contextlib
 from pathlib import Path
 
+from torchrepro.codec import decode
 from torchrepro.features.capture import replays
 from torchrepro.model import symptoms
 from torchrepro.model.calls import Failure
-from torchrepro.model.cases import CaseInfo
-from torchrepro.model.codec import decode
+from torchrepro.protocol import CaseInfo
 from torchrepro.services import catalog
 
 _MOST = 4

@@ -15,7 +15,7 @@ from torchrepro.features.dashboard.digests import Digest, Packed
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report, Status
 from torchrepro.model.records import Header
-from torchrepro.services import nights
+from torchrepro.services.history import nights
 
 _FILES_FOR_A_WORKER = 100
 _MOST_WORKERS = 8

@@ -17,8 +17,8 @@ from torchrepro.features.dashboard.tracks import Identity, Track
 from torchrepro.model import text
 from torchrepro.model.modes import MODES
 from torchrepro.model.nights import Report, Status
-from torchrepro.model.records import Stack
 from torchrepro.model.steps import Step
+from torchrepro.protocol import Stack
 
 _ABSENT = Standing(State.NOT_RUN)
 

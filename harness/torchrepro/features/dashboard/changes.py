@@ -13,8 +13,9 @@ from enum import Enum
 from torchrepro.features.dashboard.digests import Key, Sight
 from torchrepro.features.dashboard.tracks import Series, Track
 from torchrepro.model import signatures, steps, text
-from torchrepro.model.records import Expected, Outcome
+from torchrepro.model.records import Expected
 from torchrepro.model.steps import Step
+from torchrepro.protocol import Outcome
 
 
 class Kind(Enum):

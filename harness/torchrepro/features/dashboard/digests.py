@@ -14,11 +14,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from torchrepro.model.codec import decode, encode
+from torchrepro.codec import decode, encode
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import FORMAT, Expected, Header, Outcome
-from torchrepro.model.summary import NO_GPU
-from torchrepro.services import store
+from torchrepro.model.records import FORMAT, Absence, Expected, Header
+from torchrepro.protocol import Outcome
+from torchrepro.services.history import store
 
 Key = tuple[str, str, str]
 Basis = tuple[str | None, int | None]
@@ -184,7 +184,7 @@ def _cells(records: Iterable[Any]) -> tuple[dict[Key, tuple[Any, Any, Any]], boo
         get, outcome = record.get, record["outcome"]
         signature = get("message") if outcome == "skip" else get("signature")
         key = (record["case"], record["variant"], record["mode"])
-        if (outcome == "skip" and signature == NO_GPU) or (
+        if (outcome == "skip" and signature == Absence.NO_GPU.value) or (
             key in cells and cells[key][1][0] in _FAILURES  # A cell run twice keeps its failure.
         ):
             continue

@@ -19,7 +19,7 @@ from torchrepro.model.errors import UserError
 from torchrepro.model.modes import MODES
 from torchrepro.model.nights import Finding
 from torchrepro.model.records import Cell
-from torchrepro.services import store
+from torchrepro.services.history import store
 
 _MOST_EARLIER_ROWS = 8
 _WORST_FIRST = {state: place for place, state in enumerate(State)}
@@ -40,11 +40,11 @@ class Result:
 
     @property
     def anchor(self) -> str:
-        return anchor(self.column, self.cell.key)
+        return anchor(self.column, self.cell.id)
 
     @property
     def quartiles(self) -> tuple[float, float, float] | None:
-        series = self.column.track.series[self.cell.key]
+        series = self.column.track.series[self.cell.id]
         found = series.low[self.at], series.median[self.at], series.high[self.at]
         return found if found[1] > 0 else None
 
@@ -56,10 +56,10 @@ class Result:
     @property
     def finding(self) -> Finding | None:
         """What the nightly learnt when this failure was new."""
-        wanted = (self.cell.key, self.cell.signature)
+        wanted = (self.cell.id, self.cell.signature)
         reports = reversed(list(self.column.track.reports.values()))
         found = (
-            each for r in reports for each in r.findings if (each.key, each.signature) == wanted
+            each for r in reports for each in r.findings if (each.id, each.signature) == wanted
         )
         return next(found, None) if self.cell.outcome.failed else None
 
@@ -159,7 +159,7 @@ def gather(results: Sequence[Result], library: Library) -> dict[str, Dossier]:
     return {
         name: Dossier(
             name,
-            {(each.column, each.cell.key): each for each in members},
+            {(each.column, each.cell.id): each for each in members},
             library.find(name, max(members, key=lambda each: each.run.when).cell.file),
         )
         for name, members in sorted(by_case.items())
@@ -169,6 +169,6 @@ def gather(results: Sequence[Result], library: Library) -> dict[str, Dossier]:
 def _cells(path: Path) -> dict[Key, Cell]:
     cells: dict[Key, Cell] = {}
     for cell in store.read_run(path).cells:
-        if cell.key not in cells or not cells[cell.key].outcome.failed:
-            cells[cell.key] = cell
+        if cell.id not in cells or not cells[cell.id].outcome.failed:
+            cells[cell.id] = cell
     return cells

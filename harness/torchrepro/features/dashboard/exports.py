@@ -13,13 +13,13 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from torchrepro.codec import encode
 from torchrepro.features.dashboard import names, tracks
 from torchrepro.features.dashboard.board import Board, Column, in_order
 from torchrepro.features.dashboard.dossiers import Dossier, Result
 from torchrepro.features.dashboard.news import Item
 from torchrepro.features.dashboard.output import File
 from torchrepro.features.dashboard.states import State
-from torchrepro.model.codec import encode
 
 FORMAT = 1
 

@@ -49,7 +49,7 @@ class Item:
     def finding(self) -> Finding | None:
         report = self.column.track.reports.get(self.run.header.id)
         keys = {change.key for change in self.changes}
-        found = [each for each in report.findings if each.key in keys] if report else []
+        found = [each for each in report.findings if each.id in keys] if report else []
         return max(found, key=lambda each: each.bisect is not None, default=None)
 
 

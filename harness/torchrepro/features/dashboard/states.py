@@ -12,7 +12,8 @@ from enum import Enum
 from torchrepro.features.dashboard.digests import Key, Sight
 from torchrepro.features.dashboard.tracks import Series, Track
 from torchrepro.model import text
-from torchrepro.model.records import Expected, Outcome
+from torchrepro.model.records import Expected
+from torchrepro.protocol import Outcome
 
 _FLAKY_FOR_RUNS = 7
 RETIRED_AFTER = timedelta(days=7)

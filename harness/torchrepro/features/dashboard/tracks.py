@@ -13,7 +13,8 @@ from typing import Any
 
 from torchrepro.features.dashboard.digests import Basis, Digest, Key, Layout, Sight, sight
 from torchrepro.model.nights import Report
-from torchrepro.model.records import Header, Stack
+from torchrepro.model.records import Header
+from torchrepro.protocol import Stack
 
 Identity = tuple[str, str]
 """A name and its hardware."""
@@ -125,7 +126,7 @@ def _widened(values: Sequence[Any], places: list[int], absent: object) -> list[A
 
 
 def _with_flakes(run: Digest, report: Report | None) -> Sequence[Sight]:
-    flaky = {finding.key for finding in report.findings if finding.flaky} if report else None
+    flaky = {finding.id for finding in report.findings if finding.flaky} if report else None
     if not flaky:
         return run.sights
     return [

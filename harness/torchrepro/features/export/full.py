@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from torchrepro.codec import encode
 from torchrepro.features.export import settings, sources
 from torchrepro.model import controls
-from torchrepro.model.codec import encode
-from torchrepro.services.runner import Job, Settings
+from torchrepro.services.execution.runner import Job, Settings
 
 _WORKER = "torchrepro.worker"
 _PRELUDE = '''\
@@ -28,7 +28,7 @@ def script(job: Job, header: str, timeout: float | None, chosen: Settings) -> st
     if job.case.is_script:
         return _plain_script(job, header, timeout)
     bundle = _Bundle(path)
-    bundle.add("standalone", sources.WORKER / "standalone.py")
+    bundle.add("standalone", sources.WORKER / "process" / "standalone.py")
     case = bundle.localised(_without_other_cases(sources.read(path), job.case.name))
     start = ["from __future__ import annotations", "", "import types", *settings.before_torch(job)]
     library = "\n\n".join(["\n".join(start) + "\n", _PRELUDE, *bundle.parts.values()])
@@ -117,10 +117,9 @@ class _Bundle:
                 values = (f"{k}={self._worker(v)}.{k}" for k, v in public.items())
                 return f"types.SimpleNamespace({', '.join(values)})"
             module = homes.get(name, "")
-        if module == _WORKER and member:
-            return self._worker(name)
-        if module.startswith(f"{_WORKER}.") and member:
-            return self._worker(module) + member
+        if module.startswith("torchrepro.") and member:
+            is_package = _path(module).with_suffix("").is_dir()
+            return self._worker(module + member) if is_package else self._worker(module) + member
         path = sources.neighbour(module, self._case_path)
         if path is None or _needs_a_module(sources.read(path)):
             return None
@@ -128,7 +127,11 @@ class _Bundle:
 
     def _worker(self, module: str) -> str:
         name = module.rpartition(".")[2]
-        return self.add(name, sources.WORKER / f"{name}.py")
+        return self.add(name, _path(module))
+
+
+def _path(module: str) -> Path:
+    return sources.WORKER.parent.joinpath(*module.split(".")[1:]).with_suffix(".py")
 
 
 def _needs_a_module(source: str) -> bool:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from torchrepro.features.export.trial import Trial
 from torchrepro.model import markdown
-from torchrepro.model.records import Cell, Stack
-from torchrepro.services.runner import Job
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Stack
+from torchrepro.services.execution.runner import Job
 
 MARK = "<!-- Exported by torchrepro -->"
 _MOST_LINES = 150

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchrepro.services.runner import Job
+from torchrepro.services.execution.runner import Job
 
 _ATTENTION = {"cudnn": "cudnn", "flash": "flash", "efficient": "mem_efficient", "math": "math"}
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from torchrepro.features.export import plain, settings, sources
 from torchrepro.features.export.plain import NotPlain
-from torchrepro.model.records import Cell, Outcome
-from torchrepro.services.runner import Job
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome
+from torchrepro.services.execution.runner import Job
 
 _ATTENDS = re.compile(r"[aA]ttention|Transformer")
 _UNSTEADY = re.compile(
@@ -240,9 +241,11 @@ def _check(job: Job, cell: Cell, code: str) -> str:
     if not faults and _UNSTEADY.search(code):
         return check.rstrip()
     limit = (
-        faults[0].limit if faults else sources.constant("verdict", "LIMITS")[_precision(job, code)]
+        faults[0].limit
+        if faults
+        else sources.constant("judge/verdict", "LIMITS")[_precision(job, code)]
     )
-    worst = limit * sources.constant("verdict", "WORST_FACTOR")
+    worst = limit * sources.constant("judge/verdict", "WORST_FACTOR")
     return (check + _VALUE_CHECK.format(limit=limit, worst=worst)).rstrip()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torchrepro.services.connection import BOOT
+from torchrepro.services.execution.connection import BOOT
 
 WORKER = BOOT.parent
 

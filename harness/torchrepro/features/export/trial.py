@@ -13,8 +13,10 @@ from pathlib import Path
 
 from torchrepro.model import shrinking
 from torchrepro.model.modes import MODES
-from torchrepro.model.records import Cell, Outcome, OutputError
-from torchrepro.services.runner import DEFAULT_TIMEOUT_S, Job, Runner
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome, OutputError
+from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S
+from torchrepro.services.execution.runner import Job, Runner
 
 _NUMBER = r"([\d.]+(?:e[+-]?\d+)?|inf)"
 _AMOUNTS = re.compile(rf"(?:overall error|off by) {_NUMBER}[ ,][^:]*?worst (?:element )?{_NUMBER}")

@@ -13,9 +13,11 @@ from torchrepro.features.export.plain import NotPlain
 from torchrepro.features.export.trial import Trial
 from torchrepro.model import modes, text
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Cell, Outcome
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome
 from torchrepro.services import files, outputs
-from torchrepro.services.runner import DEFAULT_TIMEOUT_S, Job, Runner
+from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S
+from torchrepro.services.execution.runner import Job, Runner
 
 MARK = "# Exported by torchrepro"
 

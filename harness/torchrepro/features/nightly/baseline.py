@@ -13,8 +13,9 @@ from torchrepro.model import comparison, text
 from torchrepro.model.comparison import Kind
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Status
-from torchrepro.model.records import Cell, Outcome, Run, Stack
-from torchrepro.services import store
+from torchrepro.model.records import Cell, Run
+from torchrepro.protocol import Outcome, Stack
+from torchrepro.services.history import store
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ def read(results: Path, run: Run) -> Baseline:
     Neither was ever reported as a real failure, so neither may make tonight's look old.
     """
     found = archive.read([results])
-    flaky = {(r.run, each.key) for r in found.reports for each in r.findings if each.flaky}
+    flaky = {(r.run, each.id) for r in found.reports for each in r.findings if each.flaky}
     unreported = {each.run for each in found.reports if each.status is not Status.DONE}
-    header, wanted = run.header, {cell.key for cell in run.cells}
+    header, wanted = run.header, {cell.id for cell in run.cells}
     earlier = [
         each
         for each in reversed(found.runs)
@@ -58,7 +59,7 @@ def read(results: Path, run: Run) -> Baseline:
         }:
             with contextlib.suppress(UserError):  # The dashboard names it.
                 old = store.read_run(each.path)
-                cells |= {c.key: (c, old.header.stack) for c in old.cells if c.key in keys}
+                cells |= {c.id: (c, old.header.stack) for c in old.cells if c.id in keys}
                 wanted -= keys
     stacks = (each.header.stack for each in earlier)
     return Baseline(cells, next((s.gpu for s in stacks if s.cpu == header.stack.cpu), None))
@@ -72,7 +73,7 @@ def difference(baseline: Baseline, run: Run) -> Difference:
         for each in changes.of(Kind.NEW_FAILURE) + changes.of(Kind.CHANGED)
     }
     failing = [cell for cell in run.cells if cell.is_new_failure]
-    new = [cell for cell in failing if cell.key in changed]
+    new = [cell for cell in failing if cell.id in changed]
     unsure = sum(cell.outcome is Outcome.INCONCLUSIVE for cell in run.cells)
     doubt = None
     if not any(cell.outcome.ran for cell in run.cells):

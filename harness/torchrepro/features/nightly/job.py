@@ -16,9 +16,11 @@ from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report, Status
 from torchrepro.model.records import Run
-from torchrepro.services import environments, machine, nights, store
+from torchrepro.services import environments
 from torchrepro.services.environments import Progress
-from torchrepro.services.runner import Runner, Settings
+from torchrepro.services.execution import machine
+from torchrepro.services.execution.runner import Runner, Settings
+from torchrepro.services.history import nights, store
 
 _MOST_MESSAGE = 2000
 _GRACE_S = 10

@@ -15,8 +15,9 @@ from torchrepro.features.nightly import job, plans
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report, Status
-from torchrepro.services import locks, nights
+from torchrepro.services import locks
 from torchrepro.services.environments import Progress
+from torchrepro.services.history import nights
 
 
 def run(plan: Plan, environments: Sequence[str], say: Progress) -> list[Report]:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report
-from torchrepro.model.records import Stack
-from torchrepro.services import environments, store
+from torchrepro.protocol import Stack
+from torchrepro.services import environments
+from torchrepro.services.history import store
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from torchrepro.features.nightly import job, local, plans
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report, Status
-from torchrepro.services import nights
 from torchrepro.services.environments import Progress
+from torchrepro.services.history import nights
 
 ANY_GPU = "any"
 _POLL_S = (1.0, 30.0)

@@ -15,17 +15,18 @@ from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
 from torchrepro.model.modes import MODES
 from torchrepro.model.nights import Finding
-from torchrepro.model.records import Cell, Outcome, Stack
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome, Stack
 from torchrepro.services import catalog, environments
 from torchrepro.services.environments import Progress
-from torchrepro.services.runner import Job, Runner
+from torchrepro.services.execution.runner import Job, Runner
 
 _MOST_RERUN_CELLS = 60  # When everything breaks at once, it is not by chance.
 _PARTS = {"torch": "torch", "cudnn": "cuDNN"}
 
 
 def unexamined(cell: Cell) -> Finding:
-    return Finding(*cell.key, cell.signature)
+    return Finding(*cell.id, cell.signature)
 
 
 def examine(
@@ -49,8 +50,8 @@ def examine(
             finding = _rerun(cell, path, runner, plan.reruns)
             say(f"{cell.label}: {cell.outcome.value}, {finding.reading}")
         has_turn = cell.case not in bisected and len(bisected) < plan.bisects
-        if path and has_turn and not finding.flaky and cell.key in baseline.cells:
-            old, stack = baseline.cells[cell.key]
+        if path and has_turn and not finding.flaky and cell.id in baseline.cells:
+            old, stack = baseline.cells[cell.id]
             if old.outcome.ran and (spans := moved(stack, runner.stack, environment, cell.device)):
                 bisected.add(cell.case)
                 answer = "; ".join(_answers(cell, path, spans, environment, plan, say))

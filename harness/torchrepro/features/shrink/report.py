@@ -10,7 +10,8 @@ from typing import Any
 from torchrepro.features.shrink.search import Edge, Shrunk
 from torchrepro.features.shrink.ways import Way
 from torchrepro.model import shrinking, signatures, text
-from torchrepro.model.records import Cell, Outcome
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome
 
 
 def edge_words(edge: Edge, failure: Cell) -> str:

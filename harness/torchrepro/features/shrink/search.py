@@ -12,8 +12,8 @@ from typing import Any
 from torchrepro.model import shrinking
 from torchrepro.model.records import Cell
 from torchrepro.model.shrinking import Arguments
-from torchrepro.services.failing import Progress
-from torchrepro.services.runner import Job, Runner
+from torchrepro.services.execution.first_failure import Progress
+from torchrepro.services.execution.runner import Job, Runner
 
 DEFAULT_SECONDS = 600
 

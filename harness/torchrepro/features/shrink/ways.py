@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.model.modes import MODES, Mode
-from torchrepro.model.records import Cell, Outcome
-from torchrepro.services.runner import Job, Runner
+from torchrepro.model.modes import MODES
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Mode, Outcome
+from torchrepro.services.execution.runner import Job, Runner
 
 _DETOURS = {
     "contiguous": "contiguous inputs",
@@ -20,7 +21,7 @@ _DETOURS = {
 }
 _PARTS = (2, 16)
 _WRAPPER = """\
-from torchrepro.worker.detours import detoured
+from torchrepro.worker.ops.workarounds import detoured
 
 {name} = detoured({path!r}, {name!r}, __name__)
 """

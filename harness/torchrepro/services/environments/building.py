@@ -12,11 +12,11 @@ from typing import Any
 from torchrepro.model import versions
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.model.records import Stack
+from torchrepro.protocol import Stack
 from torchrepro.services.environments import cache, conda, wheels
 from torchrepro.services.environments.tools import Progress
+from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.runner import Runner
 
 __all__ = ["Progress", "available", "prepare"]
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from torchrepro.model import environments
 from torchrepro.model.environments import Environment
-from torchrepro.model.errors import UserError, unknown
+from torchrepro.model.errors import UserError
 from torchrepro.services import catalog
 from torchrepro.services.files import read_toml
+from torchrepro.suggestions import unknown
 
 
 def listed(subfolder: str = "") -> dict[str, Path]:

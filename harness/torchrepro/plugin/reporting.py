@@ -1,0 +1,176 @@
+"""The controller's side of a run: the results file, the closing summary and the exit status."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+from torchrepro.codec import decode, encode
+from torchrepro.model import summary, text
+from torchrepro.model.errors import Exit, UserError
+from torchrepro.model.records import Cell, exit_status
+from torchrepro.plugin import PAYLOAD, benchmarks
+from torchrepro.protocol import Outcome, Stack
+from torchrepro.services.history import store
+
+_NAME = "torchrepro-reporter"
+_LEFT_OUT = {"heavy": "over 8 GiB or 10 s", "faults_gpu": "able to fault the GPU"}
+M = TypeVar("M", bound="_Message")
+
+
+class _Message:
+    """Travels from an xdist worker as JSON."""
+
+    def dumps(self) -> str:
+        return json.dumps(encode(self))
+
+    @classmethod
+    def loads(cls: type[M], data: str) -> M:
+        return decode(cls, json.loads(data))
+
+
+@dataclass(frozen=True)
+class Plan(_Message):
+    cells: int
+    left_out: Mapping[str, int]
+    problem: str | None = None
+    status: int = Exit.USAGE
+
+
+@dataclass(frozen=True)
+class Finished(_Message):
+    cell: Cell
+    stack: Stack
+    again: str
+    order: int
+
+
+def results_folder(config: pytest.Config) -> Path:
+    given = config.getoption("repro_results")
+    return config.invocation_params.dir / given if given else config.rootpath / "results"
+
+
+class RunReporter:
+    @classmethod
+    def of(cls, config: pytest.Config) -> RunReporter:
+        reporter = config.pluginmanager.get_plugin(_NAME)
+        if not isinstance(reporter, cls):
+            config.pluginmanager.register(reporter := cls(config), _NAME)
+        return reporter
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._is_cli = bool(config.getoption("repro_cli_session"))
+        self._plan: Plan | None = None
+        self._problem: tuple[str, Exit] | None = None
+        self._writer: store.RunWriter | None = None
+        self._stack: Stack | None = None
+        self._rows: list[tuple[int, Cell]] = []
+        self._failures: list[tuple[pytest.TestReport, Finished]] = []
+        self._complete = False
+
+    def expect(self, plan: Plan) -> None:
+        self._plan = plan
+        if plan.problem:
+            self._problem = (plan.problem, Exit(plan.status))
+
+    def add(self, report: pytest.TestReport) -> None:
+        finished = Finished.loads(vars(report).pop(PAYLOAD))
+        if self._writer is None:
+            option = self._config.option
+            environment = option.repro_env and Path(option.repro_env).name.removesuffix(".toml")
+            header = store.new_header(
+                finished.stack, environment=environment, seed=option.repro_seed
+            )
+            # A scheduler names the run, so that it can find the file even if the job is killed.
+            if re.fullmatch(r"[\w-]+", chosen := os.environ.get("TORCHREPRO_RUN_ID", "")):
+                header = dataclasses.replace(header, id=chosen)
+            self._writer = store.RunWriter(results_folder(self._config), header)
+        self._writer.add(finished.cell)
+        self._stack = finished.stack
+        self._rows.append((finished.order, summary.abridged(finished.cell)))
+        if report.failed:
+            self._failures.append((report, finished))
+        benchmarks.add(self._config, report.nodeid, finished.cell)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._rows.sort(key=lambda row: row[0])
+        self._complete = self._plan is not None and len(self._rows) >= self._plan.cells
+        if self._writer is not None:
+            if self._complete:
+                self._writer.end()
+            try:
+                self._writer.rescue()
+            except UserError as error:
+                self._problem = (str(error), error.status)
+        self._tell_failures_what_passes()
+        status = self._exit_status(session.exitstatus)
+        if status is not None:
+            session.exitstatus = status
+
+    def _exit_status(self, pytests: int) -> int | None:
+        if self._problem:
+            status = self._problem[1]
+            return (
+                pytest.ExitCode.USAGE_ERROR if status is Exit.USAGE and not self._is_cli else status
+            )
+        if not self._is_cli:
+            return None
+        if pytests == pytest.ExitCode.USAGE_ERROR:
+            return Exit.USAGE
+        status = exit_status((cell for _, cell in self._rows), complete=self._complete)
+        stopped_by_x = status is Exit.FAILED and self._config.getoption("maxfail")
+        return (
+            Exit.INTERRUPTED
+            if pytests == pytest.ExitCode.INTERRUPTED and not stopped_by_x
+            else status
+        )
+
+    def _tell_failures_what_passes(self) -> None:
+        passes: dict[tuple[str, str], list[str]] = {}
+        for _, cell in self._rows:
+            if cell.outcome is Outcome.PASS:
+                passes.setdefault((cell.case, cell.variant), []).append(cell.mode)
+        for report, each in self._failures:
+            passing = passes.get((each.cell.case, each.cell.variant), [])
+            report.longrepr = summary.failure(each.cell, each.stack, each.again, passing)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        try:
+            yield
+        finally:
+            if lines := self._summary():
+                terminalreporter.section("torchrepro")
+                for line in lines:
+                    terminalreporter.write_line(line)
+            if self._problem:
+                terminalreporter.write_line(f"error: {text.printable(self._problem[0])}", red=True)
+
+    def _summary(self) -> list[str]:
+        cells = [cell for _, cell in self._rows]
+        lines = []
+        if self._stack:
+            lines += [*map(text.printable, self._stack.lines()), ""]
+            lines += [*summary.matrix(cells), "", *summary.remarks(cells)]
+            if not any(cell.outcome.ran for cell in cells):
+                lines.append("no cell ran, so nothing is known of this stack")
+        if self._plan and self._plan.left_out:
+            counts = sorted(self._plan.left_out.items())
+            parts = [f"{text.counted(count, 'cell')} {_LEFT_OUT[why]}" for why, count in counts]
+            flag = "--all" if self._is_cli else "--repro-all"
+            lines.append(f"left out: {', '.join(parts)}; {flag} runs them")
+        if self._writer is not None:
+            path, here = self._writer.path, self._config.invocation_params.dir
+            shown = os.path.relpath(path, here) if path.is_relative_to(here) else path
+            lines.append(f"results: {shown}" + ("" if self._complete else " (cut short)"))
+        return lines

@@ -1,0 +1,437 @@
+"""Every message between the runner and the worker, and the records that those messages carry.
+
+This is the one module that both sides import, so it needs only the standard library of Python 3.9.
+A message travels as one line of JSON, whose `type` is the name of its class.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Protocol, TypeVar
+
+from torchrepro.codec import decode, encode
+
+CHANNEL_LOST = 121
+"""A child's exit status when the case has closed the socket to the runner."""
+JUDGE_VERSION = 1
+"""Rises whenever the same values could get another verdict."""
+GARBAGE = 0.5
+"""From this overall error on, an output no longer resembles the right one."""
+
+_T = TypeVar("_T", bound=type)
+_MESSAGES: dict[str, Any] = {}
+
+
+def _message(kind: _T) -> _T:
+    _MESSAGES[kind.__name__] = kind
+    return kind
+
+
+def dumps(message: object) -> bytes:
+    return json.dumps({"type": type(message).__name__, **encode(message)}).encode() + b"\n"
+
+
+def loads(line: bytes) -> Any:
+    """Raises `ValueError` for a line that is no message."""
+    fields = json.loads(line)
+    if not isinstance(fields, dict) or str(fields.get("type")) not in _MESSAGES:
+        raise ValueError("not a message")
+    return decode(_MESSAGES[fields["type"]], fields)
+
+
+# Records
+
+
+class Outcome(Enum):
+    PASS = "pass"
+    WRONG = "wrong"
+    ERROR = "error"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    OOM = "oom"
+    SLOW = "slow"
+    SKIP = "skip"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def ran(self) -> bool:
+        """Whether the cell says anything of the stack."""
+        return self not in (Outcome.SKIP, Outcome.INCONCLUSIVE)
+
+    @property
+    def failed(self) -> bool:
+        return self.ran and self is not Outcome.PASS
+
+
+class Phase(Enum):
+    START = "start"
+    LOAD = "load"
+    CONTEXT = "context"
+    SET_UP = "set-up"
+    STEP = "step"
+    TRACE = "trace"
+    TIMING = "timing"
+    QUEUE = "queue"
+    REFERENCE = "reference"
+    VERDICT = "verdict"
+    EXIT = "exit"
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A device and its backend flags."""
+
+    name: str
+    device: str
+    onednn: bool = True
+    cudnn: bool = False
+    benchmark: bool = False
+    deterministic: bool = False
+    tf32: bool = True
+    default: bool = True
+
+
+@dataclass(frozen=True)
+class Stack:
+    torch: str
+    python: str | None = None
+    torchvision: str | None = None
+    cuda: str | None = None
+    cudnn: str | None = None
+    onednn: str | None = None
+    driver: str | None = None
+    gpu: str | None = None
+    capability: str | None = None
+    cpu: str | None = None
+    cpu_isa: str | None = None
+    platform: str | None = None
+
+    @property
+    def processor(self) -> str:
+        return f"{self.cpu or 'unknown CPU'}" + (f" ({self.cpu_isa})" if self.cpu_isa else "")
+
+    def brief(self, device: str) -> str:
+        """The parts that matter on one device."""
+        if device == "cuda":
+            return f"torch {self.torch}, cuDNN {self.cudnn or 'absent'}, {self.gpu or 'no GPU'}"
+        return f"torch {self.torch}, oneDNN {self.onednn or 'absent'}, {self.processor}"
+
+    def lines(self) -> list[str]:
+        software = {
+            "Python": self.python,
+            "torch": self.torch,
+            "torchvision": self.torchvision,
+            "CUDA": self.cuda,
+            "cuDNN": self.cudnn,
+            "oneDNN": self.onednn,
+        }
+        gpu = f"{self.gpu}, driver {self.driver or 'unknown'}" if self.gpu else "no GPU"
+        versions = ", ".join(f"{name} {value}" for name, value in software.items() if value)
+        return [versions, f"{self.processor}, {gpu}"]
+
+
+@dataclass(frozen=True)
+class Device:
+    identity: str
+    total_gib: float
+    free_gib: float
+    name: str = "CPU"
+    selector: str = ""
+    """Its entry in CUDA_VISIBLE_DEVICES."""
+
+
+@dataclass(frozen=True)
+class ControlInfo:
+    variant: str
+    ratio: float
+    measure: str
+
+
+@dataclass(frozen=True)
+class VariantInfo:
+    name: str = "reported"
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    reference: str | None = None
+    fresh: bool = False
+    threads: int = 2
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    memory: float = 1.0
+    timeout: float | None = None
+    heavy: bool = False
+    heavy_on: str | None = None
+    """The one device on which it is heavy, if it is not so on both."""
+    faults_gpu: bool = False
+    min_torch: str | None = None
+    needs: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    attention: str | None = None
+    control: ControlInfo | None = None
+    reaches: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CaseInfo:
+    """What the runner knows of a case without importing it."""
+
+    name: str
+    path: str
+    source_hash: str
+    variants: tuple[VariantInfo, ...]
+    line: int = 1
+    is_script: bool = False
+    trigger: str = ""
+    source: str | None = None
+    symptom: tuple[str, ...] = ()
+    family: str | None = None
+    kind: str = "bug"
+    seen: bool = False
+    differs: str | None = None
+    workaround: str | None = None
+
+    def variant(self, name: str) -> VariantInfo:
+        return {each.name: each for each in self.variants}[name]
+
+
+class FaultKind(Enum):
+    NAN = "has NaN"
+    LACKS_NAN = "lacks NaN"
+    INF = "has the wrong Inf"
+    SHAPE = "has the wrong shape"
+    DIFFERS = "differs"
+    OFF = "off by"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """How one output is wrong."""
+
+    output: str
+    kind: FaultKind
+    order: int | None = None
+    """For `OFF`, the nearest power of ten. 2 stands for any larger one, too."""
+
+    @property
+    def words(self) -> str:
+        if self.order is None:
+            return self.kind.value
+        return f"{self.kind.value} 1e{self.order}" + (" or more" if self.order >= 2 else "")
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """One output against the reference. `fault` and `detail` are sentences for a reader."""
+
+    name: str
+    limit: float
+    overall: float
+    worst: float
+    fault: str | None = None
+    detail: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    """The limits at which `torch.testing.assert_close` shows this output's fault."""
+
+
+# Between a runner and the fork server
+
+
+@_message
+@dataclass(frozen=True)
+class Ready:
+    """The server has imported torch."""
+
+
+@_message
+@dataclass(frozen=True)
+class Spawn:
+    """Asks for a child. The child's socket and its output pipe are sent along with it."""
+
+    fresh: bool
+    env: Mapping[str, str]
+    cwd: str
+
+
+@_message
+@dataclass(frozen=True)
+class Started:
+    pid: int
+
+
+@_message
+@dataclass(frozen=True)
+class Exited:
+    status: int
+    """Negative for a signal."""
+
+
+# From a runner to a child: one task, and then a `Proceed` for each `Enter`
+
+
+@_message
+@dataclass(frozen=True)
+class ProbeTask:
+    """Answered by `Probed` or `Raised`."""
+
+    smoke_test: bool
+
+
+@_message
+@dataclass(frozen=True)
+class ListTask:
+    """Answered by `Listed` or `Raised`."""
+
+    path: str
+    source_hash: str
+
+
+@_message
+@dataclass(frozen=True)
+class ImportTask:
+    """Answered by `Raised` if the module does not import."""
+
+    module: str
+
+
+@_message
+@dataclass(frozen=True)
+class FlagsTask:
+    """Answered by `FlagCode`."""
+
+    mode: Mode
+    attention: str | None = None
+
+
+@_message
+@dataclass(frozen=True)
+class CellTask:
+    path: str
+    case: str
+    variant: str
+    mode: Mode
+    reference_path: str
+    """Where the cells of this variant keep their shared reference, without an ending."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    is_script: bool = False
+    threads: int = 2
+    seed: int = 0
+    data: str | None = None
+    timed: bool = False
+    check: bool = True
+
+
+@_message
+@dataclass(frozen=True)
+class Proceed:
+    """The runner holds the turn that the child asked for."""
+
+
+# From a child to its runner. Each is sent as soon as it is known, so that it outlives a crash.
+
+
+@_message
+@dataclass(frozen=True)
+class Enter:
+    """Starts a phase, which needs a turn on `device`, or none."""
+
+    phase: Phase
+    device: str | None = None
+    alone: bool = False
+
+
+@_message
+@dataclass(frozen=True)
+class Probed:
+    stack: Stack
+    torch_file: str
+    gpus: tuple[Device, ...]
+    cuda_problem: str | None
+    cudnn_files: tuple[str, ...]
+
+
+@_message
+@dataclass(frozen=True)
+class Listed:
+    cases: tuple[CaseInfo, ...]
+
+
+@_message
+@dataclass(frozen=True)
+class FlagCode:
+    """Python statements that set this torch's flags, for a script that runs without the worker."""
+
+    cell: tuple[str, ...]
+    attention: tuple[str, ...]
+    reference: tuple[str, ...]
+    reference_attention: tuple[str, ...]
+    """The statements for attention are apart, since most scripts do not need them."""
+
+
+@_message
+@dataclass(frozen=True)
+class Raised:
+    message: str
+    location: str | None = None
+
+
+@_message
+@dataclass(frozen=True)
+class Kernels:
+    backend: tuple[str, ...]
+    kernels: tuple[str, ...]
+
+
+@_message
+@dataclass(frozen=True)
+class FirstCall:
+    seconds: float
+    precision: str
+
+
+@_message
+@dataclass(frozen=True)
+class Timing:
+    median_s: float
+    first_s: float | None = None
+    samples_s: tuple[float, ...] = ()
+    calls_per_sample: int = 1
+    peak_bytes: int | None = None
+    disturbed: bool = False
+    """Its threads had to wait for cores, each time that it was sampled."""
+
+
+@_message
+@dataclass(frozen=True)
+class Result:
+    """A later one replaces an earlier one."""
+
+    outcome: Outcome
+    checked: bool = True
+    message: str | None = None
+    location: str | None = None
+    faults: tuple[Fault, ...] = ()
+    errors: tuple[OutputError, ...] = ()
+
+
+@_message
+@dataclass(frozen=True)
+class Remarks:
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@_message
+@dataclass(frozen=True)
+class Done:
+    """The task is finished. A child that ends without saying so has died."""
+
+
+class Reporter(Protocol):
+    """A child's end of the conversation."""
+
+    def send(self, message: object) -> None: ...
+
+    def enter(self, phase: Phase, device: str | None = None, *, alone: bool = False) -> None:
+        """Start a phase with a new time limit, once the runner has a turn on `device`."""

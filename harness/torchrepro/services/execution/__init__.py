@@ -1,0 +1,1 @@
+"""Running cells: the runner, its fork server, supervision and the sharing of devices."""

@@ -1,0 +1,125 @@
+"""From a child's transcript to its cell's record: outcome, message and signature."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import signal
+from pathlib import Path
+
+from torchrepro import protocol
+from torchrepro.model import signatures, text
+from torchrepro.model.failures import Failure
+from torchrepro.model.records import Cell
+from torchrepro.model.redaction import Redactor
+from torchrepro.protocol import CaseInfo, Outcome, Phase, Result
+from torchrepro.services.execution.supervision import WAITING, Limits, Transcript
+
+_HARNESS_PHASES = (Phase.START, Phase.QUEUE, Phase.REFERENCE, Phase.VERDICT)
+_HARNESS_FRAMES = re.compile(
+    r'^(  File ".*/torchrepro/worker/[\w/]+\.py", line \d+ in|Extension modules:) .*\n?',
+    re.MULTILINE,
+)
+_LAST_WORDS = re.compile(
+    r"^(?:.*what\(\):|free\(\)|malloc|corrupted|double free|munmap_chunk|Could not load|Unable to)"
+    r".*",
+    re.MULTILINE,
+)
+
+
+def to_cell(
+    blank: Cell, case: CaseInfo, transcript: Transcript, limits: Limits, redact: Redactor
+) -> Cell:
+    result, phrase = _result(case, transcript, limits)
+    kernels = transcript.last(protocol.Kernels) or protocol.Kernels((), ())
+    remarks = transcript.last(protocol.Remarks) or protocol.Remarks()
+    first = transcript.last(protocol.FirstCall)
+    cell = dataclasses.replace(
+        blank,
+        outcome=result.outcome,
+        checked=result.checked,
+        message=result.message,
+        location=result.location,
+        faults=result.faults,
+        errors=result.errors,
+        backend=kernels.backend,
+        kernels=kernels.kernels,
+        notes=remarks.notes,
+        warnings=remarks.warnings,
+        precision=first.precision if first else None,
+        timing=transcript.last(protocol.Timing),
+        duration_s=round(sum(s for phase, s in transcript.phases_s.items() if phase != WAITING), 3),
+        phases_s={phase: round(s, 3) for phase, s in transcript.phases_s.items()},
+    )
+    cell = redact.cell(cell)
+    if not cell.outcome.failed:
+        return cell
+    failure = Failure(cell.outcome, phrase or _key_phrase(cell), cell.faults)
+    return dataclasses.replace(cell, signature=failure.signature)
+
+
+def _key_phrase(cell: Cell) -> str:
+    phrase = "out of memory" if cell.outcome is Outcome.OOM else cell.message or ""
+    if phrase == "AssertionError" and cell.location:  # A bare `assert` is known by its code.
+        phrase += ": " + cell.location.partition("   ")[2]
+    return signatures.of_message(phrase)
+
+
+def own_output(transcript: Transcript) -> str:
+    """What the child printed, without the harness's part of a crash's stack."""
+    return _HARNESS_FRAMES.sub("", transcript.output)
+
+
+def how_it_died(transcript: Transcript, limits: Limits) -> tuple[Outcome, str, str]:
+    """The outcome, signature and message for a child that did not end as it should."""
+    if transcript.stopped_for == "time":
+        return Outcome.TIMEOUT, "no end in time", f"no end within {limits.seconds:g} s"
+    if transcript.stopped_for == "memory":
+        most = text.size(limits.memory_bytes)
+        return Outcome.OOM, "out of memory", f"killed for using too much memory (limit {most})"
+    status = transcript.status or 0
+    if status < 0:
+        try:
+            name = signal.Signals(-status).name
+        except ValueError:
+            name = f"signal {-status}"
+        return Outcome.CRASH, name, f"killed by {name}"
+    return Outcome.CRASH, f"exit status {status}", f"exited with status {status}"
+
+
+def _result(case: CaseInfo, transcript: Transcript, limits: Limits) -> tuple[Result, str | None]:
+    """The child's own result, unless its death overrules that, and the death's key phrase."""
+    own = transcript.last(Result)
+    if own and transcript.is_done:
+        ended_well = transcript.status == 0 or transcript.stopped_for == "time"
+        if ended_well or own.outcome is not Outcome.PASS:
+            return own, None
+    if transcript.status == protocol.CHANNEL_LOST:
+        message = "the case closed the harness's file descriptors, so its result was lost"
+        return Result(Outcome.INCONCLUSIVE, message=message), None
+    if own and case.is_script and transcript.status == 0 and transcript.phase is Phase.STEP:
+        return own, None  # The script left through os._exit(0).
+    outcome, phrase, message = how_it_died(transcript, limits)
+    if transcript.is_done:
+        message += " after the step, as the process ended"
+    else:
+        message += f" in the {transcript.phase.value}"
+    if said := _LAST_WORDS.search(transcript.output):
+        message += "\n" + said[0].strip()[:400]
+    if transcript.phase in _HARNESS_PHASES:
+        outcome = Outcome.INCONCLUSIVE
+    return Result(outcome, message=message, location=_location(case, transcript.output)), phrase
+
+
+def _location(case: CaseInfo, output: str) -> str | None:
+    """The case's innermost line in the stack that faulthandler printed."""
+    path = Path(case.path)
+    dump = output.rpartition("Stack (most recent call first)")[2]  # Python 3.14 adds a C stack.
+    found = re.search(rf'{re.escape(path.name)}", line (\d+) in', dump)
+    if found is None:
+        return None
+    try:
+        code = path.read_text(errors="replace").split("\n")[int(found[1]) - 1].strip()
+    except (OSError, IndexError):
+        code = ""
+    return f"{path.name}:{found[1]}   {code[:200]}".rstrip()

@@ -1,0 +1,97 @@
+"""The stack under test with its devices, and whether a cell can run on it."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import glob
+import os
+import socket
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro.model.expectations import in_range
+from torchrepro.model.records import Absence
+from torchrepro.model.redaction import Redactor
+from torchrepro.protocol import Device, Mode, Outcome, Stack, VariantInfo
+
+CONTEXT_GIB = 1.0
+"""What a process takes before its first tensor: a CUDA context, or torch itself."""
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    message: str
+    outcome: Outcome = Outcome.SKIP
+    absence: Absence | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    stack: Stack
+    torch_file: str
+    host: Device
+    gpus: tuple[Device, ...] = ()
+    cuda_problem: str | None = None
+    gpu_present: bool = False
+    """Whether the system shows a GPU, whatever torch makes of it."""
+    can_fork: bool = True
+    cudnn_files: tuple[str, ...] = ()
+
+    def devices(self, kind: str) -> tuple[Device, ...]:
+        """A run has one stack, so it uses the GPUs of the first one's model."""
+        if kind == "cpu":
+            return (self.host,)
+        return tuple(gpu for gpu in self.gpus if gpu.name == self.stack.gpu)
+
+    @property
+    def unusable_gpu(self) -> str | None:
+        if self.gpus or not self.gpu_present:
+            return None
+        return f"a GPU is present but unusable: {self.cuda_problem}"
+
+    def obstacle(self, variant: VariantInfo, mode: Mode) -> Obstacle | None:
+        """Why this cell cannot run here, if that is known beforehand."""
+        if mode.device not in variant.devices:
+            message = f"{Absence.OTHER_DEVICE.value} {' and '.join(variant.devices)}"
+            return Obstacle(message, absence=Absence.OTHER_DEVICE)
+        if mode.device == "cuda" and self.unusable_gpu:
+            return Obstacle(self.unusable_gpu, Outcome.INCONCLUSIVE)
+        if mode.device == "cuda" and not self.gpus:
+            return Obstacle(Absence.NO_GPU.value, absence=Absence.NO_GPU)
+        if mode.cudnn and not self.stack.cudnn:
+            return Obstacle("this torch has no cuDNN")
+        if variant.min_torch and not in_range(self.stack.torch, f">={variant.min_torch}"):
+            return Obstacle(f"needs torch {variant.min_torch} or newer")
+        device = max(self.devices(mode.device), key=lambda each: each.total_gib)
+        if (need := variant.memory + CONTEXT_GIB) > device.total_gib:
+            has = f"the {device.name} has {device.total_gib:.0f} GiB"
+            return Obstacle(f"needs {need:g} GiB of memory; {has}")
+        return None
+
+
+def gpu_present(visible: str | None) -> bool:
+    """`visible` is CUDA_VISIBLE_DEVICES. A job with no GPU of its own cannot open the nodes."""
+    if visible is not None and visible.strip() in ("", "-1", "NoDevFiles"):
+        return False
+    for node in glob.glob("/dev/nvidia[0-9]*"):
+        try:
+            os.close(os.open(node, os.O_RDONLY))
+        except PermissionError:
+            continue
+        except OSError:
+            pass
+        return True
+    return False
+
+
+def redactor(folders: Iterable[str | Path] = ()) -> Redactor:
+    """One that knows this machine's names, secrets and usual folders."""
+    host = socket.gethostname()
+    names = [host, host.partition(".")[0]]
+    with contextlib.suppress(KeyError, OSError):
+        names.append(getpass.getuser())
+    places = [os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), *map(str, folders)]
+    return Redactor(names, places, os.environ)

@@ -1,0 +1,201 @@
+"""The one way to run a cell."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchrepro import protocol
+from torchrepro.model import cases, controls, reports
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.records import Cell
+from torchrepro.protocol import CaseInfo, Mode, Outcome, Stack, VariantInfo
+from torchrepro.services import catalog
+from torchrepro.services.execution import cell_records, machine, sharing
+from torchrepro.services.execution.connection import ServerLost
+from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer, digest
+from torchrepro.services.execution.machine import CONTEXT_GIB, Machine
+from torchrepro.services.execution.supervision import Limits
+from torchrepro.services.interpreter import Interpreter
+
+# What a shortage of memory looks like from inside cuDNN and cuBLAS.
+_MAYBE_MEMORY = re.compile(
+    r"unable to find an engine|find a valid cuDNN algorithm|_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)"
+    r"|ALLOCATION_FAILED|out of memory|can't allocate memory"
+)
+
+
+class CaseFileError(UserError):
+    """A case file does not load. The other files still run."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    timed: bool = True
+    fresh: bool = False
+    timeout: float | None = None
+    """Overrules every case's own limit."""
+    seed: int = 0
+    data: str | None = None
+    max_memory_gib: float | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    case: CaseInfo
+    variant: VariantInfo
+    mode: Mode
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values that replace the variant's own."""
+
+    @property
+    def id(self) -> CellId:
+        return CellId(self.case.name, self.variant.name, self.mode.name)
+
+
+class Runner:
+    """Runs cells one at a time. Runners of one `session` share a server and its references."""
+
+    def __init__(
+        self,
+        interpreter: Interpreter | None = None,
+        settings: Settings | None = None,
+        session: str | None = None,
+    ) -> None:
+        self.interpreter = interpreter or Interpreter()
+        self.settings = settings or Settings()
+        self.session = session or os.environ.get("TORCHREPRO_SESSION") or secrets.token_hex(8)
+        self.output = ""
+        """The end of what the last cell printed."""
+        self._server = ForkServer(self.interpreter, self.session)
+
+    def __enter__(self) -> Runner:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._server.close()
+
+    @property
+    def stack(self) -> Stack:
+        return self.machine.stack
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        """Raises `StackError` if torch does not import, or is not the one asked for."""
+        found = self._server.machine()
+        self.interpreter.verify(found.stack, found.cudnn_files)
+        return found
+
+    def cases(self, path: Path) -> tuple[CaseInfo, ...]:
+        """The cases in a file; a plain script is one. Raises `CaseFileError` if it is broken."""
+        source_hash = catalog.source_hash(path)
+        if not catalog.is_case_file(path):
+            script = (VariantInfo(fresh=True),)
+            return (CaseInfo(path.stem, str(path), source_hash, script, is_script=True),)
+        answer = self._server.listing(protocol.ListTask(str(path), source_hash))
+        if isinstance(answer, protocol.Raised):
+            where = f" (at {answer.location})" if answer.location else ""
+            raise CaseFileError(f"{path.name} does not load: {answer.message}{where}")
+        return answer.cases
+
+    def import_error(self, module: str) -> str | None:
+        """Why a module does not import in the interpreter under test, if it does not."""
+        answer = self._server.ask(protocol.ImportTask(module), protocol.Done)
+        return answer.message if isinstance(answer, protocol.Raised) else None
+
+    def flag_code(self, job: Job) -> protocol.FlagCode:
+        """The statements that set a job's backend flags on this stack."""
+        task = protocol.FlagsTask(job.mode, job.variant.attention)
+        answer = self._server.ask(task, protocol.FlagCode)
+        if isinstance(answer, protocol.Raised):
+            raise StackError(f"reading torch's flags failed: {answer.message}")
+        return answer
+
+    def run(self, job: Job, settings: Settings | None = None) -> Cell:
+        settings = settings or self.settings
+        rule = job.variant.control
+        if rule:
+            # Without timings `slow` could not be seen, and the cell would pass falsely.
+            settings = dataclasses.replace(settings, timed=True)
+        cell, self.output = self._observe(job, settings, check=True)
+        if rule and cell.outcome is Outcome.PASS:
+            twin = dataclasses.replace(job, variant=job.case.variant(rule.variant))
+            control, _ = self._observe(twin, settings, check=False)
+            cell = controls.against_control(cell, control, rule)
+        return reports.against_report(cell, job.case, job.variant)
+
+    def _observe(self, job: Job, settings: Settings, *, check: bool) -> tuple[Cell, str]:
+        """The cell's record, and what it printed."""
+        blank = _blank_cell(job)
+        if obstacle := self.machine.obstacle(job.variant, job.mode):
+            return dataclasses.replace(blank, **vars(obstacle)), ""
+
+        task = _task(job, settings, self._server.folder, check=check)
+        most_gib = settings.max_memory_gib or 0.9 * self.machine.host.total_gib
+        seconds = settings.timeout or job.variant.timeout or DEFAULT_TIMEOUT_S
+        limits = Limits(seconds, most_gib * 2**30)
+        redactor = machine.redactor([Path(job.case.path).parent, settings.data or ""])
+        fresh = settings.fresh or job.variant.fresh or not self.machine.can_fork
+        need = job.variant.memory + CONTEXT_GIB
+        devices = [each for each in self.machine.devices(job.mode.device) if each.total_gib >= need]
+
+        # A shortage of memory beside other cells may be the harness's doing, so a cell that meets
+        # one runs again with the whole device reserved.
+        for gib in (need, float("inf")):
+            try:
+                with (
+                    sharing.reserve(devices, gib) as device,
+                    sharing.turns({"cpu": self.machine.host, job.mode.device: device}) as take_turn,
+                ):
+                    env = {**job.variant.env, "CUDA_VISIBLE_DEVICES": device.selector}
+                    transcript = self._server.execute(
+                        task, limits, fresh=fresh, env=env, wait_for_turn=take_turn
+                    )
+            except ServerLost:
+                message = "the fork server was killed each time that this cell ran"
+                return dataclasses.replace(blank, message=message), ""
+            cell = cell_records.to_cell(blank, job.case, transcript, limits, redactor)
+            if cell.outcome is not Outcome.OOM and not _MAYBE_MEMORY.search(cell.message or ""):
+                break
+        return cell, cell_records.own_output(transcript)
+
+
+def _blank_cell(job: Job) -> Cell:
+    return Cell(
+        *job.id,
+        Outcome.INCONCLUSIVE,
+        threads=job.variant.threads,
+        file=cases.public_file(job.case),
+        source=job.case.source,
+        source_hash=job.case.source_hash,
+    )
+
+
+def _task(job: Job, settings: Settings, folder: Path, *, check: bool) -> protocol.CellTask:
+    variant = [job.case.path, job.case.source_hash, job.case.name, job.variant.name]
+    reference = digest([variant, job.arguments, settings.seed, settings.data])
+    return protocol.CellTask(
+        job.case.path,
+        job.case.name,
+        job.variant.name,
+        job.mode,
+        str(folder / reference),
+        arguments=job.arguments,
+        is_script=job.case.is_script,
+        threads=job.variant.threads,
+        seed=settings.seed,
+        data=settings.data,
+        timed=settings.timed,
+        check=check,
+    )

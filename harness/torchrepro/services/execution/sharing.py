@@ -1,0 +1,112 @@
+"""Sharing devices between cells, across workers and runs: memory, and turns alone for timing."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import psutil
+
+from torchrepro.protocol import Device
+from torchrepro.services import locks
+
+_POLL_S = 0.02
+
+
+def _key(device: Device) -> str:
+    """The start of the names of its lock files."""
+    return hashlib.sha256(device.identity.encode()).hexdigest()[:12]
+
+
+def host() -> Device:
+    """The CPU. Jobs pinned to other cores of the machine count as on another."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    memory = psutil.virtual_memory()
+    total = min(memory.total, _cgroup_limit() or memory.total)
+    return Device(f"cpu {cores}", total / 2**30, min(memory.available, total) / 2**30)
+
+
+def _cgroup_limit() -> int | None:
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as file:
+        return int(file.read())
+    return None
+
+
+@contextlib.contextmanager
+def reserve(devices: Sequence[Device], gib: float) -> Iterator[Device]:
+    """Wait for `gib` on the least loaded device. An idle device admits any request."""
+    folder = locks.machine_folder()
+    queue = hashlib.sha256(" ".join(_key(each) for each in devices).encode()).hexdigest()[:12]
+    with contextlib.ExitStack() as held:
+        # Holding the head of the queue while waiting keeps small requests from starving a big one.
+        with locks.locked(folder / f"{queue}.queue"):
+            while (device := _admit(devices, gib, held)) is None:
+                time.sleep(_POLL_S)
+        yield device
+
+
+def _admit(devices: Sequence[Device], gib: float, held: contextlib.ExitStack) -> Device | None:
+    folder = locks.machine_folder()
+    with locks.locked(folder / "ledger"):
+        loads = {each: _reserved(each) for each in devices}
+        fitting = [each for each, load in loads.items() if not load or load + gib <= each.free_gib]
+        if not fitting:
+            return None
+        device = min(fitting, key=loads.__getitem__)
+        claim = folder / f"{_key(device)}_{gib!r}_{secrets.token_hex(4)}.claim"
+        held.enter_context(locks.locked(claim))
+        held.callback(claim.unlink, missing_ok=True)
+        return device
+
+
+def _reserved(device: Device) -> float:
+    total = 0.0
+    for claim in locks.machine_folder().glob(f"{_key(device)}_*.claim"):
+        if locks.is_held(claim):
+            total += float(claim.name.split("_")[1])
+        else:
+            claim.unlink(missing_ok=True)
+    return total
+
+
+class Turn:
+    """One cell's place on one device at a time: beside other cells, or alone."""
+
+    def __init__(self) -> None:
+        self._held = contextlib.ExitStack()
+        self._current: tuple[Device | None, bool] = (None, False)
+
+    def take(self, device: Device | None, *, alone: bool = False) -> None:
+        if (device, alone) == self._current:
+            return
+        self.release()
+        if device is not None:
+            stem = locks.machine_folder() / _key(device)
+            gate, turn = stem.with_suffix(".gate"), stem.with_suffix(".turn")
+            # Cells that wait to be alone all hold the gate, which keeps sharing cells out. So they
+            # run back to back, and the device is emptied only once for all of them.
+            if alone:
+                self._held.enter_context(locks.locked(gate, shared=True))
+                self._held.enter_context(locks.locked(turn))
+            else:
+                with locks.locked(gate):
+                    self._held.enter_context(locks.locked(turn, shared=True))
+        self._current = (device, alone)
+
+    def release(self) -> None:
+        self._held.close()
+        self._current = (None, False)
+
+
+@contextlib.contextmanager
+def turns(devices: Mapping[str, Device]) -> Iterator[Callable[[str | None, bool], None]]:
+    """A function that takes one cell's turns. `devices` says which it means by "cpu" or "cuda"."""
+    turn = Turn()
+    try:
+        yield lambda kind, alone: turn.take(devices[kind] if kind else None, alone=alone)
+    finally:
+        turn.release()

@@ -1,0 +1,235 @@
+"""Watching one child from its fork to its end: its phases, its limits and its output."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import psutil
+
+from torchrepro import protocol
+from torchrepro.protocol import Phase
+from torchrepro.services.execution.connection import Connection, Lines
+
+WAITING = "waiting"
+_TICK_S = 0.1
+_START_S = 120
+_TRACE_S = 900  # A profile of many small calls takes ten times as long to read as to make.
+_TEARDOWN_S = 20
+_KEPT_OUTPUT = 1 << 15
+
+M = TypeVar("M")
+Waiter = Callable[[str | None, bool], None]
+
+
+@dataclass
+class Transcript:
+    """All that is known of a child once it is gone."""
+
+    messages: dict[type, object] = field(default_factory=dict)
+    """The last one of each type."""
+    phase: Phase = Phase.START
+    status: int | None = None
+    stopped_for: str | None = None
+    """Why it was killed: "time" or "memory"."""
+    output: str = ""
+    phases_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Its time in each phase, and under `WAITING` that spent waiting for a turn."""
+
+    def last(self, kind: type[M]) -> M | None:
+        message = self.messages.get(kind)
+        return message if isinstance(message, kind) else None
+
+    @property
+    def is_done(self) -> bool:
+        return protocol.Done in self.messages
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    """For each phase. Waiting for a turn does not count."""
+    memory_bytes: float
+
+
+def supervise(
+    connection: Connection,
+    task: object,
+    limits: Limits,
+    fresh: bool,
+    env: dict[str, str],
+    wait_for_turn: Waiter,
+) -> Transcript:
+    with contextlib.ExitStack() as cleanup:
+        channel, far_channel = map(cleanup.enter_context, socket.socketpair())
+        output, far_output = os.pipe()
+        cleanup.callback(os.close, output)
+        try:
+            connection.spawn(far_channel.fileno(), far_output, fresh=fresh, env=env)
+        finally:
+            far_channel.close()
+            os.close(far_output)
+        watch = _Watch(connection, channel, output, limits, wait_for_turn)
+        cleanup.callback(watch.kill)
+        return watch.run(task)
+
+
+class _Watch:
+    def __init__(
+        self,
+        connection: Connection,
+        channel: socket.socket,
+        output: int,
+        limits: Limits,
+        wait_for_turn: Waiter,
+    ) -> None:
+        self._connection = connection
+        self._channel = channel
+        self._output = output
+        self._limits = limits
+        self._wait_for_turn = wait_for_turn
+        self._transcript = Transcript()
+        self._lines = Lines()
+        self._tail = b""
+        self._pid: int | None = None
+        self._device: str | None = None
+        self._since = self._checked = time.monotonic()
+        self._deadline = self._since + max(_START_S, limits.seconds)
+        self._oom_kills = _oom_kills()
+
+    def run(self, task: object) -> Transcript:
+        self._send(task)
+        readers = {self._channel.fileno(): self._read_channel, self._output: self._read_output}
+        poll = select.poll()
+        for descriptor in (*readers, self._connection.socket.fileno()):
+            poll.register(descriptor, select.POLLIN)
+        transcript = self._transcript
+        while transcript.status is None:
+            for descriptor, _ in poll.poll(_TICK_S * 1000):
+                if descriptor not in readers:
+                    self._read_server()
+                elif not readers[descriptor]():
+                    poll.unregister(descriptor)
+            self._enforce_limits()
+        for descriptor, read in readers.items():
+            os.set_blocking(descriptor, False)
+            with contextlib.suppress(BlockingIOError):
+                for _ in range(64):
+                    if not read():
+                        break
+        killed = transcript.status == -signal.SIGKILL and not transcript.stopped_for
+        if killed and _oom_kills() > self._oom_kills:
+            transcript.stopped_for = "memory"
+        transcript.output = self._tail.decode(errors="replace")
+        self._book(self._transcript.phase.value)
+        return transcript
+
+    def kill(self) -> None:
+        if self._pid is not None and self._transcript.status is None:
+            with contextlib.suppress(psutil.Error):
+                for descendant in psutil.Process(self._pid).children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        descendant.kill()
+            for send in (os.killpg, os.kill):
+                with contextlib.suppress(OSError):
+                    send(self._pid, signal.SIGKILL)
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # A dead child is reported by the server.
+            self._channel.sendall(protocol.dumps(message))
+
+    def _read_server(self) -> None:
+        for message in self._connection.read():
+            if isinstance(message, protocol.Started):
+                self._pid = message.pid
+            elif isinstance(message, protocol.Exited):
+                self._transcript.status = message.status
+
+    def _read_output(self) -> bool:
+        data = os.read(self._output, 1 << 20)
+        self._tail = (self._tail + data)[-_KEPT_OUTPUT:]
+        return bool(data)
+
+    def _read_channel(self) -> bool:
+        try:
+            data = self._channel.recv(1 << 16)
+        except ConnectionError:
+            return False
+        for message in self._lines.feed(data):
+            if isinstance(message, protocol.Enter) and self._transcript.status is None:
+                self._enter(message.phase, message.device, message.alone)
+            self._transcript.messages[type(message)] = message
+        if self._transcript.is_done and self._transcript.phase is not Phase.EXIT:
+            self._leave()
+        return bool(data)
+
+    def _leave(self) -> None:
+        self._book(self._transcript.phase.value)
+        self._transcript.phase = Phase.EXIT
+        self._deadline = min(self._deadline, time.monotonic() + _TEARDOWN_S)
+        if self._device == "cuda":
+            self._wait_for_turn(None, False)  # The card would stand idle while its context ends.
+
+    def _book(self, phase: str) -> None:
+        now = time.monotonic()
+        self._transcript.phases_s[phase] += now - self._since
+        self._since = now
+
+    def _enter(self, phase: Phase, device: str | None, alone: bool) -> None:
+        self._book(self._transcript.phase.value)
+        self._transcript.phase = phase
+        self._device = device
+        self._wait_for_turn(device, alone)
+        self._book(WAITING)
+        seconds = self._limits.seconds
+        if phase is Phase.QUEUE:
+            seconds = float("inf")  # The cell ahead of it has a limit of its own.
+        elif phase is Phase.TIMING:
+            first = self._transcript.last(protocol.FirstCall)
+            seconds += 6 * first.seconds if first else 0
+        elif phase is Phase.TRACE:
+            seconds = max(seconds, _TRACE_S)
+        elif phase not in (Phase.STEP, Phase.SET_UP):
+            seconds = max(seconds, _START_S)  # A short limit is meant for the case's own code.
+        self._deadline = time.monotonic() + seconds
+        self._send(protocol.Proceed())
+
+    def _enforce_limits(self) -> None:
+        now = time.monotonic()
+        if (
+            self._pid is None
+            or self._transcript.status is not None
+            or now - self._checked < _TICK_S
+        ):
+            return
+        self._checked = now
+        if self._transcript.stopped_for:
+            self.kill()
+        elif now > self._deadline:
+            self._transcript.stopped_for = "time"
+            with contextlib.suppress(OSError):
+                os.kill(self._pid, signal.SIGUSR1)  # It prints its stack, and dies a tick later.
+        elif _resident_bytes(self._pid) > self._limits.memory_bytes:
+            self._transcript.stopped_for = "memory"
+            self.kill()
+
+
+def _resident_bytes(pid: int) -> int:
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:
+        return 0
+
+
+def _oom_kills() -> int:
+    with contextlib.suppress(OSError), open("/proc/vmstat") as file:
+        return int(file.read().partition("\noom_kill ")[2].partition("\n")[0] or 0)
+    return 0

@@ -1,0 +1,39 @@
+"""Nightly reports on disk: one small file for each job, beside the runs, merged by copying."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from torchrepro.codec import decode, encode
+from torchrepro.model.errors import UserError
+from torchrepro.model.nights import FORMAT, Report
+from torchrepro.services.files import read_text, replace_text
+
+SUFFIX = ".nightly.json"
+_MOST_BYTES = 16 << 20
+
+
+def path_of(folder: Path, report: Report) -> Path:
+    return folder / f"{report.id}{SUFFIX}"
+
+
+def write(folder: Path, report: Report) -> None:
+    """Replaces the job's earlier word whole, so that a reader never sees half of one."""
+    document = {"format": FORMAT, **encode(report)}
+    replace_text(path_of(folder, report), json.dumps(document, indent=1) + "\n")
+
+
+def read(path: Path) -> Report:
+    try:
+        document = json.loads(read_text(path, _MOST_BYTES))
+        if not isinstance(document, dict) or type(document.get("format")) is not int:
+            raise ValueError("it has no format")
+        if document["format"] > FORMAT:
+            raise UserError(
+                f"{path}: format {document['format']} is newer than this torchrepro reads "
+                f"({FORMAT}); upgrade it"
+            )
+        return decode(Report, document)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: not a nightly report: {error}") from None

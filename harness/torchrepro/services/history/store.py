@@ -1,0 +1,162 @@
+"""The result store: one append-only JSON Lines file for each run."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import tempfile
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from torchrepro import __version__
+from torchrepro.codec import decode, encode
+from torchrepro.model import text
+from torchrepro.model.errors import UserError
+from torchrepro.model.records import FORMAT, Cell, Header, Run
+from torchrepro.protocol import Stack
+from torchrepro.services.files import read_text
+from torchrepro.suggestions import unknown
+
+MOST_BYTES = 128 << 20
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def new_header(stack: Stack, *, environment: str | None = None, seed: int = 0) -> Header:
+    started = now()
+    stamp = started[:19].replace("-", "").replace(":", "").replace("T", "-")
+    return Header(f"{stamp}-{secrets.token_hex(3)}", started, stack, environment, __version__, seed)
+
+
+def ensure_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"\n")
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(f"{folder}: results cannot be written there: {cause}") from None
+
+
+class RunWriter:
+    """Writes each line as it comes, so that a killed run keeps every finished cell."""
+
+    def __init__(self, folder: Path, header: Header) -> None:
+        self.path = folder / f"{header.id}.jsonl"
+        self._written = 0
+        self._pending = b""
+        self._append({"kind": "run", "format": FORMAT, **encode(header)})
+
+    def add(self, cell: Cell) -> None:
+        self._append({"kind": "cell", **encode(cell)})
+
+    def end(self) -> None:
+        self._append({"kind": "end", "finished": now()})
+
+    def rescue(self) -> None:
+        """Raise if lines are still unwritten, after saving the whole run elsewhere if possible."""
+        problem = self._flush()
+        if problem is None:
+            return
+        try:
+            head = self.path.read_bytes()[: self._written] if self._written else b""
+            copy = Path(tempfile.mkdtemp(prefix="torchrepro-results-")) / self.path.name
+            copy.write_bytes(head + self._pending)
+            kept = f"the whole run is saved as {copy}"
+        except OSError:
+            kept = "the cells after that point are only in the output above"
+        raise UserError(f"{self.path}: cannot be written: {problem}; {kept}")
+
+    def _append(self, record: dict[str, Any]) -> None:
+        self._pending += json.dumps(record, allow_nan=False).encode() + b"\n"
+        self._flush()
+
+    def _flush(self) -> str | None:
+        """What a full disk refuses waits in memory, and goes out with the next line."""
+        try:
+            descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            try:
+                while self._pending:
+                    count = os.write(descriptor, self._pending)
+                    self._written += count
+                    self._pending = self._pending[count:]
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            return error.strerror
+        return None
+
+
+def read_run(path: Path) -> Run:
+    """A run. One that was cut short, even in the middle of a line, keeps its whole cells."""
+    lines = read_text(path, MOST_BYTES).split("\n")
+    header, cells, finished = None, [], None
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            if header and number == len(lines):
+                break
+            raise UserError(f"{path}: line {number} is not a JSON record") from None
+        kind = record.get("kind") if isinstance(record, dict) else None
+        try:
+            if header is None:
+                header = _header(record, kind)
+            elif kind == "cell":
+                cells.append(decode(Cell, record))
+            elif kind == "end":
+                finished = str(record.get("finished", header.started))
+            elif kind == "run":
+                raise ValueError("a second run starts here; keep one run in each file")
+            else:
+                raise ValueError("its kind is none of run, cell and end")
+        except ValueError as error:
+            raise UserError(f"{path}: line {number}: {error}") from None
+    if header is None:
+        raise UserError(f"{path}: the file is empty")
+    return Run(header, tuple(cells), finished)
+
+
+def find_run(name: str, folder: Path) -> Run:
+    """By file, by the start of its id, as `latest`, or as `latest~N` for N runs before that."""
+    if Path(name).is_file() or name.endswith(".jsonl") or os.sep in name:
+        return read_run(Path(name))
+    if back := re.fullmatch(r"latest(?:~(\d{1,9}))?", name):
+        # Not in subfolders: published runs are someone else's.
+        paths = sorted(folder.glob("*.jsonl"), key=_started, reverse=True)
+        if int(back[1] or 0) >= len(paths):
+            raise UserError(f"{name}: {folder} holds {text.counted(len(paths), 'run')}")
+        return read_run(paths[int(back[1] or 0)])
+    everything = {path.stem: path for path in sorted(folder.rglob("*.jsonl"))}
+    found = [name] if name in everything else [each for each in everything if each.startswith(name)]
+    if not found:
+        raise UserError(f"{folder}: {unknown('run', name, everything)}")
+    if len(found) > 1:
+        raise UserError(f"{name} starts the ids of {len(found)} runs: {', '.join(found[:5])}")
+    return read_run(everything[found[0]])
+
+
+def _started(path: Path) -> str:
+    """A damaged file counts by its age, so that `latest` never passes over it in silence."""
+    try:
+        with path.open("rb") as file:
+            return str(json.loads(file.readline(1 << 20))["started"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return datetime.fromtimestamp(path.lstat().st_mtime, timezone.utc).isoformat()
+
+
+def _header(record: Any, kind: object) -> Header:
+    if kind != "run" or type(record.get("format")) is not int:
+        raise ValueError("not the start of a torchrepro run")
+    if record["format"] > FORMAT:
+        raise ValueError(
+            f"format {record['format']} is newer than this torchrepro reads ({FORMAT}); upgrade it"
+        )
+    return decode(Header, record)

@@ -1,0 +1,1 @@
+"""torch's backends: their flags, the stack's probe, which kernels ran, and timing."""

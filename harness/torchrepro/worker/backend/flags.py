@@ -1,0 +1,191 @@
+"""torch's backend flags: which ones a mode sets, how they are read, and how they are restored."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchrepro.protocol import FlagCode, Mode
+
+_ATTENTION = {"cudnn": "cudnn", "flash": "flash", "efficient": "mem_efficient", "math": "math"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A value for one flag under `torch.backends`: an attribute, or a getter and a setter."""
+
+    owner: str
+    name: str
+    value: object
+    getter: str | None = None
+
+    def apply(self) -> Setting:
+        """Set it, and return the setting that undoes that."""
+        owner = functools.reduce(getattr, self.owner.split("."), torch.backends)
+        if self.getter:
+            before = getattr(owner, self.getter)()
+            getattr(owner, self.name)(self.value)
+        else:
+            before = getattr(owner, self.name)
+            setattr(owner, self.name, self.value)
+        return Setting(self.owner, self.name, before, self.getter)
+
+    @property
+    def code(self) -> str:
+        flag = f"torch.backends.{self.owner}.{self.name}"
+        return f"{flag}({self.value!r})" if self.getter else f"{flag} = {self.value!r}"
+
+
+def apply(mode: Mode, attention: str | None = None) -> None:
+    """Set only what the mode changes, so that the rest stays at this torch's defaults."""
+    for setting in (*_of_onednn(mode), *_of_cudnn(mode), *_of_attention(mode, attention)):
+        setting.apply()
+
+
+def code(mode: Mode, attention: str | None) -> FlagCode:
+    """What `apply` and `plain_kernels` do on the mode's device, as statements."""
+    on_gpu = mode.device == "cuda"
+    groups = (
+        _of_cudnn(mode) if on_gpu else _of_onednn(mode),
+        _of_attention(mode, attention) if on_gpu else [],
+        _without_libraries(),
+        _plain_attention(),
+    )
+    return FlagCode(*(tuple(each.code for each in group) for group in groups))
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Native kernels, math attention, no transformer fast path and no autocast."""
+    with _temporarily([*_without_libraries(), *_plain_attention()]), contextlib.ExitStack() as undo:
+        if not hasattr(torch.backends, "mha") and hasattr(torch.overrides, "TorchFunctionMode"):
+            undo.enter_context(_transparent_mode())
+        enter = torch.autocast.__enter__
+
+        def enter_disabled(self: Any) -> Any:
+            self._enabled = False
+            return enter(self)
+
+        undo.callback(setattr, torch.autocast, "__enter__", enter)
+        torch.autocast.__enter__ = enter_disabled  # type: ignore[method-assign]
+        yield
+
+
+def math_attention() -> contextlib.AbstractContextManager[None]:
+    return _temporarily(_only_attention("math"))
+
+
+def can_pin(attention: str) -> bool:
+    return hasattr(torch.backends.cuda, f"enable_{_ATTENTION[attention]}_sdp")
+
+
+def attention_turned_off() -> tuple[str, ...]:
+    """The attention backends that are off, by torch's own names for them."""
+    cuda = torch.backends.cuda
+    return tuple(
+        name for name in _ATTENTION.values() if not getattr(cuda, f"{name}_sdp_enabled", _on)()
+    )
+
+
+def in_force(device: str) -> dict[str, bool]:
+    """The flags that choose a kernel on `device`."""
+    if device != "cuda":
+        return {"onednn": torch._C._get_mkldnn_enabled()}
+    return {
+        "cudnn": torch._C._get_cudnn_enabled(),
+        "benchmark": torch._C._get_cudnn_benchmark(),
+        "deterministic": torch._C._get_cudnn_deterministic(),
+        "tf32": allows_tf32("conv"),
+        "matmul_tf32": allows_tf32("matmul"),
+    }
+
+
+def allows_tf32(operator: str) -> bool:
+    """For "conv", "rnn" or "matmul" on CUDA."""
+    backend: Any = torch.backends.cuda.matmul if operator == "matmul" else torch.backends.cudnn
+    # The newer setting comes first, since reading the old switch can then warn or raise.
+    if hasattr(torch.backends.cudnn, "conv"):
+        owner = backend if operator == "matmul" else getattr(backend, operator)
+        return bool(owner.fp32_precision == "tf32")
+    return bool(backend.allow_tf32)
+
+
+def autocast(device: str) -> str | None:
+    """The name of the dtype that autocast gives on `device`, if it is on."""
+    if hasattr(torch, "get_autocast_dtype"):
+        on, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+    elif device == "cuda":
+        on, dtype = torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
+    else:
+        on, dtype = torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
+    return str(dtype).split(".")[-1] if on else None
+
+
+def _on() -> bool:
+    return True
+
+
+def _of_onednn(mode: Mode) -> list[Setting]:
+    return [Setting("mkldnn", "enabled", mode.onednn)]
+
+
+def _of_cudnn(mode: Mode) -> list[Setting]:
+    settings = [Setting("cudnn", "enabled", mode.cudnn)]
+    if mode.cudnn:
+        settings.append(Setting("cudnn", "benchmark", mode.benchmark))
+    if mode.deterministic:
+        settings.append(Setting("cudnn", "deterministic", True))
+    if not mode.tf32:
+        settings.append(Setting("cudnn", "allow_tf32", False))
+    return settings
+
+
+def _of_attention(mode: Mode, pinned: str | None) -> list[Setting]:
+    if pinned and mode.device == "cuda" and (mode.cudnn or pinned != "cudnn"):
+        return _only_attention(pinned)
+    return [] if mode.cudnn else _attention({"cudnn": False})  # Attention ignores `cudnn.enabled`.
+
+
+def _without_libraries() -> list[Setting]:
+    return [Setting("mkldnn", "enabled", False), Setting("cudnn", "enabled", False)]
+
+
+def _plain_attention() -> list[Setting]:
+    fast_path = Setting("mha", "set_fastpath_enabled", False, "get_fastpath_enabled")
+    return _only_attention("math") + ([fast_path] if hasattr(torch.backends, "mha") else [])
+
+
+def _only_attention(chosen: str) -> list[Setting]:
+    return _attention({name: name == chosen for name in _ATTENTION})
+
+
+def _attention(allowed: Mapping[str, bool]) -> list[Setting]:
+    """Of the switches that this torch has."""
+    return [
+        Setting("cuda", f"enable_{_ATTENTION[name]}_sdp", on, f"{_ATTENTION[name]}_sdp_enabled")
+        for name, on in allowed.items()
+        if can_pin(name)
+    ]
+
+
+@contextlib.contextmanager
+def _temporarily(settings: Iterable[Setting]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for setting in settings:
+            undo.callback(setting.apply().apply)
+        yield
+
+
+def _transparent_mode() -> Any:
+    """Before the fast path had a switch, any active function mode turned it off."""
+
+    class Transparent(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return func(*args, **(kwargs or {}))
+
+    return Transparent() if hasattr(Transparent, "__enter__") else contextlib.nullcontext()

@@ -1,0 +1,107 @@
+"""What the stack under test really is."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib.metadata
+import os
+import platform
+import re
+import warnings
+
+import torch
+
+from torchrepro.protocol import Device, Probed, Stack
+from torchrepro.worker.backend import smoke
+
+_GIB = 1 << 30
+
+
+def probe(*, smoke_test: bool) -> Probed:
+    config = torch.__config__.show()
+    gpus, problem = _gpus()
+    stack = Stack(
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        torchvision=_installed("torchvision"),
+        cuda=torch.version.cuda,
+        cudnn=_cudnn(),
+        onednn=_search(r"(?:MKL-DNN|oneDNN) v([\d.]+)", config),
+        driver=_driver() if gpus else None,
+        gpu=gpus[0].name if gpus else None,
+        capability=".".join(map(str, torch.cuda.get_device_capability(0))) if gpus else None,
+        cpu=_cpu(),
+        cpu_isa=_search(r"CPU capability usage: (.+)", config),
+        platform=f"{platform.system()} {platform.machine()}",
+    )
+    if smoke_test:
+        smoke.load_cudnn_parts()
+        for device in ("cpu", "cuda") if gpus else ("cpu",):
+            smoke.convolve(device)
+    torch_file = os.path.realpath(torch.__file__)
+    return Probed(stack, torch_file, tuple(gpus), problem, tuple(smoke.cudnn_files()))
+
+
+def _gpus() -> tuple[list[Device], str | None]:
+    """The GPUs on which a kernel really runs, or why there are none."""
+    if not torch.version.cuda:
+        return [], "this torch was built without CUDA"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            if not torch.cuda.is_available():
+                return [], str(caught[0].message) if caught else "torch sees no GPU"
+            return [_gpu(index) for index in range(torch.cuda.device_count())], None
+        except Exception as error:
+            return [], f"{type(error).__name__}: {error}"
+
+
+def _gpu(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    torch.ones(1, device=f"cuda:{index}").add(1).item()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    selector = visible.split(",")[index].strip() if visible else str(index)
+    return Device(
+        identity=str(getattr(properties, "uuid", selector)),
+        total_gib=properties.total_memory / _GIB,
+        free_gib=torch.cuda.mem_get_info(index)[0] / _GIB,
+        name=properties.name,
+        selector=selector,
+    )
+
+
+def _cudnn() -> str | None:
+    """The library that is loaded. `cudnn.version()` raises if it is older than torch's own."""
+    try:
+        return ".".join(map(str, torch._C._cudnn.getRuntimeVersion()))
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def _driver() -> str | None:
+    with contextlib.suppress(OSError, AttributeError):
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        text = ctypes.create_string_buffer(96)
+        if nvml.nvmlInit_v2() == 0 and nvml.nvmlSystemGetDriverVersion(text, len(text)) == 0:
+            return text.value.decode()
+    return None
+
+
+def _cpu() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        if name := _search(r"model name\s*: (.+)", file.read(1 << 14)):
+            return name
+    return platform.processor() or platform.machine()
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _search(pattern: str, text: str) -> str | None:
+    found = re.search(pattern, text)
+    return found[1].strip() if found else None

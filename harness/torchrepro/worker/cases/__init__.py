@@ -1,0 +1,1 @@
+"""What a case is made of: the decorator, its inputs, its file, and plain scripts."""

@@ -1,0 +1,1 @@
+"""Whether a step's values are right: the reference, the allowance and the verdict."""

@@ -1,0 +1,1 @@
+"""Recording and changing single operator calls."""

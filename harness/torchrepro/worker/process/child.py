@@ -1,0 +1,58 @@
+"""One child's life: take a task from the runner, do it, say that it is done."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import importlib
+import os
+import resource
+import signal
+import sys
+import threading
+
+from torchrepro import protocol
+from torchrepro.worker.backend import flags, probe
+from torchrepro.worker.cases import exceptions, loading, scripts
+from torchrepro.worker.process import cell
+from torchrepro.worker.process.channel import Channel
+
+
+def main(descriptor: str) -> None:
+    """In a new interpreter. It exits normally, since a heap bug may only show in teardown."""
+    work(int(descriptor))
+    if any(not each.daemon for each in threading.enumerate()[1:]):
+        os._exit(0)
+
+
+def work(descriptor: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1, all_threads=False)  # The runner asks where it hangs.
+    channel = Channel(descriptor)
+    task = channel.receive()
+    if not isinstance(task, protocol.CellTask):
+        try:
+            channel.send(_answer(task))
+        except BaseException as error:
+            channel.send(exceptions.describe(error, getattr(task, "path", "")))
+    elif task.is_script:
+        scripts.run(channel, task)
+    else:
+        cell.run(channel, task)
+    channel.send(protocol.Done())
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _answer(task: object) -> object:
+    if isinstance(task, protocol.ProbeTask):
+        return probe.probe(smoke_test=task.smoke_test)
+    if isinstance(task, protocol.ListTask):
+        return loading.listing(task)
+    if isinstance(task, protocol.FlagsTask):
+        return flags.code(task.mode, task.attention)
+    assert isinstance(task, protocol.ImportTask)
+    importlib.import_module(task.module)
+    return protocol.Done()

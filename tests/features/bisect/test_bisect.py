@@ -1,0 +1,170 @@
+"""Bisects over real interpreters. Each is this torch, with a variable for its place."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support import STACK, cell, step_case, wait_for
+from torchrepro.features.bisect import findings, report
+from torchrepro.features.bisect.findings import Bisection, Flip, Sighting
+from torchrepro.model.search import Answer
+from torchrepro.protocol import Timing
+
+PLACE = "place = int(os.environ['PLACE'])"
+LOG = "open('log', 'a').write(f'{place}\\n')"
+
+
+def ladder(project, count, broken=()):
+    words = []
+    for place in range(count):
+        body = "exit 1" if place in broken else f'PLACE={place} exec "{sys.executable}" "$@"'
+        project.write(f"v{place}", f"#!/bin/sh\n{body}\n").chmod(0o755)
+        words += ["--python", f"./v{place}"]
+    return [*words, "--mode", "cpu-native"]
+
+
+def bisected(project, body, count, *words, broken=()):
+    project.case(step_case(body, set_up=PLACE))
+    result = project.cli(
+        "bisect", "case_mine.py", *ladder(project, count, broken), "--json", *words
+    )
+    return result.status, json.loads(result.out)
+
+
+def names(flip):
+    return flip["kind"], flip["before"]["name"], flip["after"]["name"]
+
+
+def test_it_steps_round_what_gives_no_answer_and_says_that_a_range_is_left(project):
+    body = "if place == 2: raise OSError('another failure')\nif place > 2: y = -y"
+    status, found = bisected(project, body, 6, broken=(0, 3, 5))
+    assert (status, names(found), found["confirmed"]) == (0, ("break", "./v1", "./v4"), True)
+    assert found["untested"] == ["./v2", "./v3"]
+    assert (found["before"]["outcome"], found["after"]["outcome"]) == ("pass", "wrong")
+    assert {"torch", "cudnn"} <= found["after"].keys()
+
+
+@pytest.mark.long
+def test_it_finds_the_fix_of_a_plain_script(project):
+    project.write("bug.py", f"import os\n{PLACE}\nassert place >= 2")
+    result = project.cli("bisect", "bug.py", *ladder(project, 3))
+    assert "is fixed in `./v2`" in result.out
+
+
+@pytest.mark.long
+def test_ends_that_agree_get_the_offer_of_a_scan_which_finds_both_flips(project):
+    status, found = bisected(project, "if place == 1: y = -y", 3)
+    assert (status, found["before"], found["why_not"]) == (125, None, "the two ends agree")
+    _, found = bisected(project, "if place == 1: y = -y", 3, "--scan")
+    assert list(map(names, found["flips"])) == [("break", "./v0", "./v1"), ("fix", "./v1", "./v2")]
+
+
+@pytest.mark.long
+def test_a_flaky_case_is_repeated(project):
+    body = f"{LOG}\nif place and len(open('log').readlines()) % 3 == 0: os.abort()"
+    status, found = bisected(project, body, 3)
+    assert (status, names(found), found["flaky"]) == (0, ("break", "./v0", "./v1"), True)
+
+
+@pytest.mark.long
+def test_a_fault_that_a_fork_hides_is_found(project):
+    _, found = bisected(project, "if place and 'child' in sys.argv: os.abort()", 2)
+    assert names(found) == ("break", "./v0", "./v1")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("slow", "kind"), [("place == 2", "slowdown"), ("place < 2", "speedup")])
+def test_it_follows_a_change_of_speed(project, slow, kind):
+    _, found = bisected(project, f"time.sleep(0.1 if {slow} else 0.02)", 3, "--slower", "2")
+    assert names(found) == (kind, "./v1", "./v2")
+
+
+@pytest.mark.long
+def test_it_resumes_after_ctrl_c(project):
+    body = f"{LOG}\nif place == 1 and not os.path.exists('go'): time.sleep(600)\nif place: y = -y"
+    project.case(step_case(body, set_up=PLACE))
+    words = ["bisect", "case_mine.py", *ladder(project, 3)]
+    process, log = project.start("torchrepro", *words), project.path / "log"
+    wait_for(lambda: log.exists() and "1" in log.read_text(), 300)
+    process.send_signal(signal.SIGINT)
+    assert project.finish(process).status == 130
+    project.write("go", "")
+    log.unlink()
+    assert "breaks in `./v1`" in project.cli(*words).out
+    assert "2" not in log.read_text()
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="no git")
+def test_git_bisect_run(project):
+    def git(*words):
+        identity = ["-c", "user.name=tests", "-c", "user.email=tests@example.org"]
+        return subprocess.check_output(["git", *identity, *words], cwd=project.path, text=True)
+
+    git("init", "-q")
+    project.case(step_case("import layer; y = layer.double(x)"))
+    for number, factor in enumerate(["2", "2", "2; import missing", "2", "2.02", "2.02"]):
+        project.write("layer.py", f"# {number}\nFACTOR = {factor}\ndouble = lambda x: x * FACTOR")
+        git("add", "*.py")
+        git("commit", "-qm", f"change {number}")
+    git("bisect", "start", "HEAD", "HEAD~5")
+    command = ["-B", "-m", "torchrepro", "run", "case_mine.py", "--mode=cpu-native", "--no-timing"]
+    git("bisect", "run", sys.executable, *command)
+    assert git("log", "-1", "--format=%s", "refs/bisect/bad") == "change 4\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "say what to search"),
+        (["--torch", "2.6..2.4"], "reversed"),
+        (["--ladder", "conda"], "did you mean 'conda-cpu'"),
+        (["--python", "/no/python"], "no such interpreter"),
+        (["--ladder", "torch", "--slower", "0.5"], "above 1"),
+    ],
+)
+def test_bad_usage(project, words, message):
+    result = project.cli("bisect", "maml_second_order", *words)
+    assert (result.status, result.err.count("\n")) == (2, 1)
+    assert message in result.err
+
+
+@pytest.mark.parametrize(
+    ("tries", "reply"),
+    [
+        ([cell(), cell()], Answer.OLD),
+        ([cell(), cell(outcome="wrong", signature="y off by 1e-1")], Answer.NEW),
+        ([cell(), cell(outcome="wrong", signature="y has NaN")], Answer.UNKNOWN),
+        ([cell(outcome="skip")], Answer.UNKNOWN),
+        ([], Answer.UNKNOWN),
+    ],
+)
+def test_only_the_followed_failure_counts(tries, reply):
+    new = cell(outcome="wrong", signature="y off by 1e0")
+    assert findings.answer(Sighting("v", STACK, tuple(tries)), cell(), new) is reply
+
+
+def test_a_slow_first_step_counts_only_when_it_is_long():
+    def timed(first):
+        return [cell(timing=Timing(0.001, first))]
+
+    assert findings.slowdown(timed(0.01), timed(0.1)) == (1, "step")
+    assert findings.slowdown(timed(0.1), timed(90)) == (900, "first step")
+    assert findings.slowdown(timed(0.1), [cell(outcome="timeout", duration_s=120)])[0] == 1200
+
+
+def test_a_disturbed_round_is_no_slowdown():
+    calm, crowded = (cell(timing=Timing(s, disturbed=s > 1)) for s in (1, 5))
+    assert findings.slowdown([calm], [crowded, calm, crowded]) == (1, "step")
+
+
+def test_the_report_offers_a_scan_and_warns_of_an_unconfirmed_answer():
+    def written(*flips):
+        return report.for_markdown(Bisection("c", "v", "cpu-native", None, flips, (), 4), "again")
+
+    sides = [findings.side(Sighting(name, STACK, (cell(),))) for name in "ab"]
+    assert "--scan" in written()
+    assert "did not confirm" in written(Flip("break", *sides))

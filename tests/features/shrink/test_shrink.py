@@ -1,0 +1,177 @@
+"""`torchrepro shrink`: the search, its edges, and the ways round."""
+
+import json
+import shlex
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from support import cell
+from torchrepro.model import shrinking
+from torchrepro.protocol import OutputError
+from torchrepro.worker.ops import operators, workarounds
+
+ONE_MODE = ("--mode", "cpu-onednn")
+PLANTED = """
+@case()
+def planted(make, *, rows: int = 900, shape=(6, 40), rate: float = 0.5, on: bool = True):
+    x = make.randn(4)
+
+    def step():
+        if not make.is_reference and shape[1] < 8:
+            raise ValueError("too narrow")
+        if not make.is_reference and rows > 64:
+            raise RuntimeError(f"refused {rows} rows")
+        return {"y": x * 2}
+
+    return step
+"""
+
+
+@given(st.integers(1, 10**9), st.integers(0, 10**9))
+def test_the_search_finds_any_edge_in_few_runs(edge, above):
+    tried = set()
+
+    def fails(arguments):
+        tried.add(tuple(arguments.values()))
+        return arguments["n"] >= edge
+
+    assert shrinking.smallest({"n": edge + above, "m": 70}, fails) == {"n": edge, "m": 1}
+    assert len(tried) <= 2 * edge.bit_length() + 6
+
+
+@given(st.integers(1, 5000), st.integers(1, 8))
+def test_the_result_fails_and_no_number_in_it_fails_at_one_less(area, multiple):
+    def fails(arguments):
+        return arguments["h"] * arguments["w"] >= area and arguments["w"] % multiple == 0
+
+    found = shrinking.smallest({"h": 100, "w": 840}, fails)
+    assert fails(found)
+    assert not any(fails({**found, k: v - 1}) for k, v in found.items() if v > 1)
+
+
+def test_only_garbage_in_the_same_output_may_change_its_signature():
+    def wrong(name, fault, worst):
+        errors = (OutputError(name, 2e-4, worst / 10, worst, fault),)
+        return cell(outcome="wrong", signature=f"{name} {fault}", errors=errors)
+
+    nan = wrong("y", "has NaN", 0)
+    assert shrinking.same_failure(nan, wrong("y", "off by 1e2 or more", 1e9))
+    assert not shrinking.same_failure(nan, wrong("y", "off by 1e-3", 0.01))
+    assert not shrinking.same_failure(nan, wrong("grad_x", "has NaN", 0))
+    assert not shrinking.same_failure(cell(), cell())
+
+
+def test_it_keeps_the_signature_and_names_each_edge(project):
+    path = project.case(PLANTED)
+    result = project.cli("shrink", path, *ONE_MODE, "--json", "--no-ways")
+    found = json.loads(result.out)
+    assert result.status == 0
+    assert found["arguments"] == {"rows": 65, "shape": [1, 8], "rate": 0.5, "on": True}
+    assert [each["summary"] for each in found["edges"]] == [
+        "fails from 65; 64 passes",
+        "fails at 1 too",
+        "fails from 8; 7 fails another way: ValueError: too narrow",
+    ]
+    assert shlex.split(found["export"])[-2:] == ["--set", "rows=65,shape=[1,8]"]
+
+
+def test_the_suggested_commands_stay_on_the_stack_that_was_named(project):
+    project.write("my python", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n').chmod(0o755)
+    project.write(
+        "train.py", "import torch\ntorch.conv1d(torch.ones(1, 2, 4), torch.ones(1, 3, 1))"
+    )
+    python = "--python=./my python"
+    said = project.cli("capture", "--out", "case_it.py", python, "--", "train.py").err
+    shrink = shlex.split(said.rpartition("torchrepro")[2])
+    assert shrink[0] == "shrink" and python in shrink
+    found = json.loads(project.cli(*shrink, "--json", "--no-ways", "--seconds=0.01").out)
+    assert python in shlex.split(found["export"])
+
+
+def test_out_of_time_it_claims_no_edge(project):
+    result = project.cli("shrink", project.case(PLANTED), *ONE_MODE, "--seconds", 1e-9, "--no-ways")
+    assert "Time ran out" in result.out and "its edge was not found" in result.out
+    assert "passes" not in result.out
+
+
+def test_it_says_which_ways_fail_and_leaves_out_those_that_change_nothing(project):
+    source = """
+    @case()
+    def overflow(make):
+        x = make.tensor(torch.full((2, 1, 4), 200.0), torch.float16)
+        weight = make.tensor(torch.full((1, 1, 4), 200.0), torch.float16)
+
+        def step():
+            assert make.is_reference or torch.backends.mkldnn.enabled, "needs oneDNN"
+            return {"y": F.conv1d(x.transpose(0, 1).contiguous().transpose(0, 1), weight) / 8}
+
+        return step
+    """
+    result = project.cli("shrink", project.case(source), *ONE_MODE, "--json")
+    ways = {each["name"]: each["summary"] for each in json.loads(result.out)["ways"]}
+    assert ways["oneDNN off"] == "fails another way: AssertionError: needs oneDNN"
+    assert ways["the batch in 2 parts"] == "fails in the same way"
+    assert not {"channels_last inputs", "math attention"} & ways.keys()
+
+
+def test_math_attention_is_a_way_round_a_missing_derivative(project):
+    result = project.cli("shrink", "sdpa_double_backward", *ONE_MODE, "--seconds", 1e-9)
+    (line,) = [each for each in result.out.splitlines() if "math attention" in each]
+    assert "works" in line and "a step" in line
+
+
+@pytest.mark.parametrize("way", ["contiguous", "channels_last", "float32", "math", "split:2"])
+def test_a_way_round_changes_no_value(way, tmp_path):
+    def work():
+        torch.manual_seed(0)
+        x = torch.randn(3, 6, 4, 6).transpose(1, 2).requires_grad_()
+        statistics = torch.zeros(8)[::2], torch.ones(8)[::2]
+        y = F.batch_norm(nn.Conv2d(4, 4, 3)(x), *statistics, training=True)
+        y = F.grid_sample(F.max_pool2d(y, 2), torch.rand(3, 2, 4, 2), align_corners=True)
+        y = F.scaled_dot_product_attention(y, y, y, attn_mask=torch.randn(3, 1, 2, 2))
+        y, (h, _) = nn.LSTM(4, 4)(F.layer_norm(y, [4]).flatten(1, 2).transpose(0, 1))
+        narrow = F.avg_pool1d(y.detach().bfloat16(), 2).float().round(decimals=1)
+        return [y, h, narrow, *statistics, *torch.autograd.grad(y.square().sum(), x)]
+
+    right, marker = work(), tmp_path / "taken"
+    with operators.intercepted(workarounds.Detour(way, str(marker))):
+        torch.testing.assert_close(work(), right, rtol=1e-3, atol=1e-4)
+    assert marker.exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "complaint"),
+    [
+        (["case_mine.py"], 125, "does not fail"),
+        (["case_mine.py::plante"], 2, "did you mean 'planted'"),
+        (["no_such_case"], 2, "unknown case"),
+    ],
+)
+def test_with_nothing_to_shrink_it_says_why(project, words, status, complaint):
+    project.case(PLANTED.replace("900", "9"))
+    result = project.cli("shrink", *words, *ONE_MODE)
+    assert (result.status, result.out) == (status, "")
+    assert complaint in result.err
+
+
+@pytest.mark.long
+def test_half_grid_sample_fails_from_182_and_float32_is_the_way_round(project):
+    result = project.cli("shrink", "grid_sample_half", *ONE_MODE)
+    if result.status == 125:
+        pytest.skip("this torch does not have the bug")
+    assert "fails from 182; 181 passes" in result.out
+    assert any("float32" in line and "works" in line for line in result.out.splitlines())
+
+
+@pytest.mark.gpu
+def test_cudnn_grid_sample_fails_from_65536(project):
+    result = project.cli("shrink", "grid_sample_large_batch", "--mode", "cuda-cudnn-default")
+    assert "fails from 65,536; 65,535 passes" in result.out
+    for way in ("cuDNN off", "the batch in 2 parts"):
+        assert any(way in line and "works" in line for line in result.out.splitlines())

@@ -1,0 +1,133 @@
+import dataclasses
+import json
+import random
+import statistics
+
+import pytest
+
+from support import STACK, cell, run, step_case
+from torchrepro.model import comparison_report
+from torchrepro.model.comparison import Kind, compare
+from torchrepro.model.errors import Exit
+from torchrepro.model.records import Expected
+from torchrepro.protocol import Timing
+
+ERROR = {"outcome": "error", "signature": "A"}
+
+
+def timing(seconds, noise=0.02, draw=None, count=15, **rest):
+    draw = draw or random.Random(0)
+    samples = tuple(seconds * (1 + abs(draw.gauss(0, noise))) for _ in range(count))
+    return Timing(statistics.median(samples), samples_s=samples, **rest)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kinds", "status"),
+    [
+        ({}, {}, [], 0),
+        (ERROR, ERROR, [], 0),
+        ({}, ERROR, [Kind.NEW_FAILURE], 1),
+        ({}, {**ERROR, "expected": Expected.KNOWN}, [Kind.NEW_FAILURE], 1),
+        (None, ERROR, [Kind.NEW_FAILURE], 1),
+        (None, {}, [Kind.ADDED], 0),
+        (ERROR, {**ERROR, "signature": "B"}, [Kind.CHANGED], 1),
+        (ERROR, {}, [Kind.FIXED], 0),
+        (ERROR, {"outcome": "skip"}, [Kind.LOST], 1),
+        ({}, None, [Kind.LOST], 1),
+        ({}, {"outcome": "inconclusive"}, [Kind.LOST], 1),
+        ({}, {"checked": False}, [Kind.LOST], 1),
+        (
+            {"backend": ("flash",)},
+            {**ERROR, "backend": ("cudnn",)},
+            [Kind.NEW_FAILURE, Kind.BACKEND],
+            1,
+        ),
+        ({"timing": timing(1)}, {"timing": timing(1.25)}, [Kind.SLOWER], 0),
+        ({"timing": timing(1.25)}, {"timing": timing(1)}, [Kind.FASTER], 0),
+        ({"timing": timing(1, 0.8)}, {"timing": timing(1.25, 0.8)}, [], 0),
+        ({"timing": timing(1, count=1)}, {"timing": timing(2, count=1)}, [], 0),
+        ({"timing": timing(1, first_s=1)}, {"timing": timing(1, first_s=90)}, [Kind.FIRST_STEP], 0),
+        (
+            {"timing": timing(1, peak_bytes=0)},
+            {"timing": timing(1, peak_bytes=1 << 30)},
+            [Kind.MEMORY],
+            0,
+        ),
+    ],
+)
+def test_each_kind_of_change(old, new, kinds, status):
+    runs = [run(cell("steady"), *([] if each is None else [cell(**each)])) for each in (old, new)]
+    comparison = compare(*runs)
+    assert [change.kind for change in comparison.changes] == kinds
+    assert comparison.status() == status
+    assert (comparison.status(slower_fails=True) == 1) is (status == 1 or Kind.SLOWER in kinds)
+
+
+def test_runs_with_nothing_in_common_say_nothing():
+    assert compare(run(cell(outcome="skip")), run(cell())).status() is Exit.UNKNOWN
+
+
+@pytest.mark.parametrize(
+    ("stack", "changes", "why"),
+    [
+        ({"cpu": "EPYC"}, {}, "hardware differs"),
+        ({}, {"source_hash": "b"}, "case changed"),
+        ({}, {"timing": timing(5, disturbed=True)}, "wait for cores"),
+    ],
+)
+def test_timings_that_cannot_be_compared_say_why(stack, changes, why):
+    new = run(cell(**{"timing": timing(5), **changes}), stack=dataclasses.replace(STACK, **stack))
+    comparison = compare(run(cell(timing=timing(1))), new)
+    assert not comparison.changes
+    assert why in comparison.remarks[0]
+
+
+@pytest.mark.parametrize(("scatter", "planted"), [(0.01, 1.25), (0.08, 2.5)])
+def test_scatter_between_processes_is_no_slowdown_but_a_planted_one_is(scatter, planted):
+    draw = random.Random(1)
+
+    def suite(first):
+        times = [first, *(draw.lognormvariate(0, scatter) for _ in range(99))]
+        return run(*(cell(f"c{i}", timing=timing(t, draw=draw)) for i, t in enumerate(times)))
+
+    for _ in range(10):
+        assert [each.case for each in compare(suite(1), suite(planted)).of(Kind.SLOWER)] == ["c0"]
+
+
+@pytest.mark.parametrize("scattered", ["best samples", "medians"])
+def test_scatter_in_either_measure_raises_the_threshold(scattered):
+    def suite(first, seed):
+        draw = random.Random(seed)
+        pairs = [(first, first)] + [
+            (draw.uniform(0.5, 1), 1) if scattered == "best samples" else (1, draw.uniform(1, 2))
+            for _ in range(20)
+        ]
+        return run(
+            *(
+                cell(f"c{i}", timing=Timing(median, samples_s=(best, *[median] * 9)))
+                for i, (best, median) in enumerate(pairs)
+            )
+        )
+
+    assert not compare(suite(1, 0), suite(1.25, 1)).of(Kind.SLOWER)
+    assert [each.case for each in compare(suite(1, 0), suite(2.5, 1)).of(Kind.SLOWER)] == ["c0"]
+
+
+def test_hostile_text_stays_text():
+    hostile = cell(outcome="error", signature="a | `b` <img src=x> @all\n# \x1b[2J")
+    comparison = compare(run(cell()), run(hostile))
+    row = next(r for r in comparison_report.for_markdown(comparison).splitlines() if "img" in r)
+    assert row.endswith("| `` error: a \\| `b` <img src=x> @all # \\x1b[2J `` |")
+    assert "\x1b" not in comparison_report.for_terminal(comparison)
+
+
+def test_the_command_compares_two_real_runs(project):
+    project.case(step_case("if os.path.exists('upgraded'): y = -y"))
+    for name in ("before", "upgraded"):
+        project.write(name, "")
+        project.cli("run", ".", "--mode", "cpu-native", "--no-timing")
+    result = project.cli("compare", "latest~1", "latest")
+    assert result.status == 1
+    assert "planted[reported-cpu-native]  pass -> wrong: y off by 1e0" in result.out
+    back = project.cli("compare", "latest", "latest~1", "--json")
+    assert (back.status, json.loads(back.out)["fixes"][0]["case"]) == (0, "planted")

@@ -1,0 +1,141 @@
+"""Devices are shared through real file locks. A `Device` is only a name and a size."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+from functools import partial
+from itertools import combinations
+
+import pytest
+
+from support import step_case
+from torchrepro.protocol import Device
+from torchrepro.services.execution import sharing
+from torchrepro.services.execution.sharing import Turn
+
+FIRST, SECOND = Device("first", 10, 10), Device("second", 10, 10)
+
+
+def in_thread(work):
+    done = threading.Event()
+    threading.Thread(target=lambda: (work(), done.set()), daemon=True).start()
+    return done
+
+
+def reserve_briefly(devices, gib):
+    with sharing.reserve(devices, gib):
+        pass
+
+
+def test_cells_spread_over_every_device():
+    with contextlib.ExitStack() as held:
+        chosen = [held.enter_context(sharing.reserve([FIRST, SECOND], 2)) for _ in range(4)]
+    assert chosen == [FIRST, SECOND, FIRST, SECOND]
+
+
+def test_a_cell_waits_until_its_memory_is_free():
+    with sharing.reserve([FIRST], 6):
+        assert in_thread(lambda: reserve_briefly([FIRST], 4)).wait(30)
+        too_much = in_thread(lambda: reserve_briefly([FIRST], 5))
+        assert not too_much.wait(0.3)
+    assert too_much.wait(30)
+
+
+def test_a_turn_alone_waits_for_the_others_and_keeps_newcomers_out():
+    working, timed, newcomer = Turn(), Turn(), Turn()
+    working.take(FIRST)
+    alone = in_thread(lambda: timed.take(FIRST, alone=True))
+    assert not alone.wait(0.3)
+    working.release()
+    assert alone.wait(30)
+    working.take(SECOND, alone=True)
+    joined = in_thread(lambda: newcomer.take(FIRST))
+    assert not joined.wait(0.3)
+    timed.release()
+    assert joined.wait(30)
+    newcomer.release()
+    working.release()
+
+
+def test_turns_alone_go_back_to_back_before_those_who_waited_to_share():
+    order, first = [], Turn()
+
+    def visit(alone):
+        turn = Turn()
+        turn.take(FIRST, alone=alone)
+        order.append(alone)
+        turn.release()
+
+    first.take(FIRST, alone=True)
+    visits = []
+    for alone in (False, True, False, True):
+        visits.append(in_thread(partial(visit, alone)))
+        assert not visits[-1].wait(0.2)
+    first.release()
+    assert all(each.wait(30) for each in visits)
+    assert order == [True, True, False, False]
+
+
+def test_a_cell_says_where_its_time_went_and_waiting_is_no_part_of_its_duration(run_case, runner):
+    source = step_case("time.sleep(0.2)", set_up="time.sleep(0 if make.is_reference else 0.1)")
+    rival = Turn()
+    rival.take(runner.machine.host, alone=True)
+    threading.Timer(3, rival.release).start()
+    seen = run_case(source)
+    spent = dict(seen.phases_s)
+    assert spent.pop("waiting") > 0
+    assert spent["step"] >= 0.2 and spent["set-up"] >= 0.1 and "exit" in spent
+    assert seen.duration_s == pytest.approx(sum(spent.values()), abs=0.01)
+
+
+def test_a_killed_holder_frees_its_memory_and_its_turn():
+    code = """if True:
+        from torchrepro.services.execution.sharing import *
+        with reserve([Device("first", 10, 10)], 9) as device:
+            turn = Turn(); turn.take(device, alone=True); print(flush=True); input()
+    """
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as holder:
+        holder.stdout.readline()
+        turn = Turn()
+        freed = in_thread(lambda: (reserve_briefly([FIRST], 9), turn.take(FIRST), turn.release()))
+        assert not freed.wait(0.3)
+        holder.kill()
+    assert freed.wait(30)
+
+
+def test_two_runs_at_once_never_overlap_timed_steps_and_share_one_results_folder(project):
+    body = """
+    start = time.time(); time.sleep(0.02)
+    open("steps", "a").write(f"{os.getpid()} {start} {time.time()}\\n")
+    """
+    project.case(step_case(body, "one") + step_case(body, "two"))
+    both = [project.start("pytest", "--repro-mode=cpu", *n) for n in (["-n", "2"], [])]
+    assert [project.finish(each).status for each in both] == [0, 0]
+    steps = [list(map(float, line.split())) for line in (project.path / "steps").open()]
+    assert len({pid for pid, _, _ in steps}) == 8
+    assert all(a[2] <= b[1] or b[2] <= a[1] for a, b in combinations(steps, 2))
+    assert [len(run.cells) for run in project.runs()] == [4, 4]
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_timings_say_whether_their_threads_had_to_wait_for_a_core(run_case, crowded):
+    if not crowded:
+        source = step_case("time.sleep(0.05)", options="threads=1")
+    else:
+        rivals = """
+            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+            for _ in range(2):
+                subprocess.Popen(["sh", "-c", "while :; do :; done"])
+        """
+        source = step_case("sum(range(200_000))", options="threads=1", set_up=rivals)
+    assert run_case(source, timed=True).timing.disturbed is crowded
+
+
+@pytest.mark.parametrize(("policy", "spins"), [(None, "10000"), ("ACTIVE", "unset")])
+def test_idle_threads_spin_briefly_unless_the_user_has_a_policy(project, policy, spins):
+    project.case(step_case('make.note(os.environ.get("GOMP_SPINCOUNT", "unset"))'))
+    env = {"OMP_WAIT_POLICY": policy, "GOMP_SPINCOUNT": None, "TORCHREPRO_SESSION": None}
+    project.cli("run", ".", "--mode=cpu-native", "--no-timing", env=env)
+    assert project.runs()[0].cells[0].notes == (spins,)

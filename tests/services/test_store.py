@@ -1,0 +1,122 @@
+import json
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, SAMPLES, STACK, cell
+from torchrepro.codec import encode
+from torchrepro.model import summary
+from torchrepro.model.errors import UserError
+from torchrepro.model.records import exit_status
+from torchrepro.services.history import store
+
+SAMPLE = SAMPLES / "run-1.jsonl"
+
+
+def test_the_format_1_sample_opens_whole():
+    header, *cells, end = map(json.loads, SAMPLE.read_text().splitlines())
+    run = store.read_run(SAMPLE)
+    assert (run.header.id, run.finished) == (header["id"], end["finished"])
+    for read, stored in zip(run.cells, cells, strict=True):
+        again = {"kind": "cell", **encode(read)}
+        assert (stored.pop("timing") or {}).items() <= (again["timing"] or {}).items()
+        assert stored.items() <= again.items()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("results/published/*.jsonl")), ids=lambda p: p.stem
+)
+def test_a_published_run_is_whole_and_holds_no_path(path):
+    run = store.read_run(path)
+    assert (run.header.id, bool(run.finished)) == (path.stem, True)
+    assert not any(place in path.read_text() for place in ("/home/", "/root/", "/tmp/", "/opt/"))
+
+
+def test_a_run_cut_anywhere_keeps_its_whole_cells(tmp_path):
+    data, whole = SAMPLE.read_bytes(), store.read_run(SAMPLE)
+    for length in range(data.index(b"\n"), len(data) - 2, 211):
+        (tmp_path / "cut.jsonl").write_bytes(data[:length])
+        run = store.read_run(tmp_path / "cut.jsonl")
+        assert run.finished is None
+        assert len(run.cells) >= data[:length].count(b"\n") - 1
+        assert run.cells == whole.cells[: len(run.cells)]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda s: s.replace('"format": 1', '"format": 2'), "format 2 is newer"),
+        (lambda s: s.replace('"outcome": "pass"', '"outcome": "fine"'), r"line \d+: outcome"),
+        (lambda s: s.replace('"mode"', "mode", 1), "line 2 is not a JSON record"),
+        (lambda s: s + s, "a second run"),
+        (lambda s: s.partition("\n")[2], "not the start"),
+        (lambda s: "[" * 100_000 + "\n", "line 1"),
+        (lambda s: "", "empty"),
+    ],
+)
+def test_a_damaged_file_is_named_with_its_cause(tmp_path, damage, message):
+    (tmp_path / "bad.jsonl").write_text(damage(SAMPLE.read_text()))
+    with pytest.raises(UserError, match=f"bad.jsonl: .*{message}"):
+        store.read_run(tmp_path / "bad.jsonl")
+
+
+def test_a_run_is_found_by_file_prefix_or_age(tmp_path):
+    for name, day in (("aab", 2), ("abc", 1)):
+        store.RunWriter(tmp_path, store.Header(name, f"2026-01-0{day}T00:00:00Z", STACK))
+    (tmp_path / "published").mkdir()
+    shutil.copy(SAMPLE, tmp_path / "published")
+    names = ["latest", "latest~1", "ab", str(tmp_path / "aab.jsonl")]
+    assert [store.find_run(name, tmp_path).header.id for name in names] == [
+        "aab",
+        "abc",
+        "abc",
+        "aab",
+    ]
+    for name, message in (
+        ("a", "2 runs: aab, abc"),
+        ("zzz", "unknown run"),
+        ("latest~2", "holds 2"),
+    ):
+        with pytest.raises(UserError, match=message):
+            store.find_run(name, tmp_path)
+
+
+def test_cells_outlast_a_disk_that_fills(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    writer = store.RunWriter(tmp_path, store.new_header(STACK))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, before[1]))
+    try:
+        for number in range(20):
+            writer.add(cell(f"case{number}"))
+        writer.end()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert 0 < len(store.read_run(writer.path).cells) < 20
+    writer.rescue()
+    assert len(store.read_run(writer.path).cells) == 20
+
+
+def test_a_run_that_stays_unwritable_is_saved_elsewhere(tmp_path):
+    header = store.new_header(STACK)
+    (tmp_path / f"{header.id}.jsonl").symlink_to("/dev/full")
+    writer = store.RunWriter(tmp_path, header)
+    writer.add(cell())
+    with pytest.raises(UserError, match=r"No space left.*saved as") as caught:
+        writer.rescue()
+    copy = Path(str(caught.value).partition("saved as ")[2])
+    assert store.read_run(copy).cells == (cell(),)
+    shutil.rmtree(copy.parent)
+
+
+def test_the_closing_summary_reads_the_same_from_abridged_cells():
+    for path in ROOT.glob("results/published/*.jsonl"):
+        cells = store.read_run(path).cells
+        abridged = [*map(summary.abridged, cells)]
+        assert summary.matrix(abridged) == summary.matrix(cells)
+        assert summary.remarks(abridged) == summary.remarks(cells)
+        assert exit_status(abridged) == exit_status(cells)
