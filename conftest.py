@@ -8,6 +8,6 @@ pytest_plugins = ["torchrepro.plugin"]
 
 
 def pytest_configure(config):
-    # In xdist's usual chunks, a few cells can wait behind a long one until the rest are done.
-    if getattr(config.option, "maxschedchunk", 1) is None:
-        config.option.maxschedchunk = 1
+    from torchrepro.plugin import hand_out_singly
+
+    hand_out_singly(config)

@@ -27,7 +27,7 @@ sys.path.insert(0, str(ROOT / "harness"))
 os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONPATH", "")])
 
 from torchrepro.codec import encode  # noqa: E402
-from torchrepro.model import summary  # noqa: E402
+from torchrepro.model import run_options, summary  # noqa: E402
 from torchrepro.model.comparison import Kind, compare  # noqa: E402
 from torchrepro.model.modes import MODES  # noqa: E402
 from torchrepro.model.records import Run  # noqa: E402
@@ -83,7 +83,7 @@ def seconds(*words: object, repeat: int = 1) -> float:
 
 
 def harness(*words: object) -> tuple[float, Run]:
-    # By name: after a run that recorded nothing, the latest would be the one before.
+    # The run is named, since `latest` would be the one before if this one recorded nothing.
     name = os.environ["TORCHREPRO_RUN_ID"] = str(time.time_ns())
     took = seconds("-m", "torchrepro", "run", "--results=results", *words)
     return took, store.find_run(name, Path("results"))
@@ -98,7 +98,7 @@ def profile(run: Run) -> str:
 
 
 def selection(arguments: argparse.Namespace) -> list[str]:
-    return [f"--mode={each}" for each in arguments.mode] + [f"-k={arguments.k}"] * bool(arguments.k)
+    return [*run_options.words("--mode", arguments.mode), *run_options.words("-k", arguments.k)]
 
 
 def cell(_: argparse.Namespace) -> None:

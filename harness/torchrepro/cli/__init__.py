@@ -28,7 +28,7 @@ VERBS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Not list(): here that name is the verb's module, once it has been imported.
+    # The name `list` is the verb's module here, once that has been imported.
     words = [*(sys.argv[1:] if argv is None else argv)]
     if not words or words[0].startswith("-"):
         parser = _overview()
@@ -41,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from torchrepro.suggestions import unknown
 
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text, in an ASCII locale.
+        # Users' text may hold characters that the locale cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     verb, *rest = words
     try:
         if verb not in VERBS:
@@ -62,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Exit.UNKNOWN
-    except OSError as error:  # A full disk, say. Status 1 would blame the stack.
+    except OSError as error:  # Status 1 would blame the stack for a full disk, say.
         where = f"{error.filename}: " if error.filename else ""
         print(text.printable(f"torchrepro: {where}{error.strerror or error}"), file=sys.stderr)
         return Exit.UNKNOWN

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.model import acceptance, text
+from torchrepro.model.cell_ids import Selector
 from torchrepro.model.errors import Exit
 from torchrepro.protocol import Outcome
 from torchrepro.services import catalog
@@ -30,8 +31,8 @@ def main(arguments: argparse.Namespace) -> int:
     run, path = store.find_run(arguments.run, arguments.results), arguments.expectations
     entries = acceptance.accepted(run, catalog.read_expectations(path) if path.exists() else ())
     for entry in entries:
-        cells = f"{entry.case}[{','.join(entry.variant or ())}] in {', '.join(entry.modes or ())}"
-        print(text.printable(f"{cells}: {entry.signature}"))
+        variant = Selector(entry.case, *entry.variant or ())
+        print(text.printable(f"{variant} in {', '.join(entry.modes or ())}: {entry.signature}"))
     if entries:
         catalog.add_expectations(path, acceptance.as_toml(entries))
         print(text.printable(f"{text.counted(len(entries), 'expectation')} added to {path}"))

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 from torchrepro.cli import options
-from torchrepro.cli.list import gather
+from torchrepro.cli.list import load_cases
 from torchrepro.codec import encode
 from torchrepro.model import symptoms, text
 from torchrepro.model.errors import Exit
-from torchrepro.model.expectations import in_range
+from torchrepro.model.versions import in_range
 from torchrepro.services.execution.machine import Machine
 from torchrepro.services.execution.runner import Runner
 
@@ -56,9 +56,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _problems(runner: Runner, require_cuda: bool) -> list[str]:
     machine = runner.machine
-    problems = [machine.unusable_gpu] if machine.unusable_gpu else []
-    if require_cuda and not machine.gpus and not problems:
-        problems.append(f"CUDA is required, but there is none: {machine.cuda_problem}")
+    gpu_problem = machine.unusable_gpu or (machine.missing_gpu if require_cuda else None)
+    problems = [gpu_problem] if gpu_problem else []
     if machine.stack.torchvision and (error := runner.import_error("torchvision")):
         problems.append(f"torchvision does not import beside this torch: {error}")
     return problems
@@ -96,7 +95,7 @@ def _remarks(runner: Runner, machine: Machine) -> list[str]:
 
 def _explain(runner: Runner, arguments: argparse.Namespace) -> int:
     error = sys.stdin.read() if arguments.explain == "-" else arguments.explain
-    cases = symptoms.sharing(error, gather(runner, [])[0])
+    cases = symptoms.matching(error, load_cases(runner, [])[0])
     if arguments.json:
         print(json.dumps(encode(cases), indent=2))
     elif cases:

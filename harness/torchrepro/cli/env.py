@@ -10,7 +10,7 @@ from torchrepro.cli import options
 from torchrepro.model import text
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.services import environments
-from torchrepro.services.environments import cache, finding
+from torchrepro.services.environments import cache, lookup
 from torchrepro.services.execution.runner import Runner
 
 parse = argparse.ArgumentParser.parse_args
@@ -38,7 +38,7 @@ def _list(arguments: argparse.Namespace) -> Exit:
     for group, subfolder in (("environments", ""), ("ladders", "ladders")):
         for name, path in environments.listed(subfolder).items():
             try:
-                described[group][name] = finding.read(path).description or ""
+                described[group][name] = lookup.read(path).description or ""
             except UserError as error:
                 options.say(f"torchrepro: {error}")
                 status = Exit.USAGE

@@ -19,9 +19,9 @@ from torchrepro.suggestions import unknown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"{options.CASE_HELP} (default: all bundled)")
+    options.add_cases(parser)
     options.add_stack(parser)
+    add = parser.add_argument
     add("--family", action="append", default=[], help="only this family of operators; repeats")
     add("--device", choices=["cpu", "cuda"], help="only cases that run on this device")
     add("--kind", choices=["bug", "limit", "model"], help="only cases of this kind")
@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     with Runner(options.interpreter(arguments)) as runner:
-        found, status = gather(runner, arguments.cases)
+        found, status = load_cases(runner, arguments.cases)
     families = {case.family for case in found if case.family}
     for family in arguments.family:
         if family not in families:
@@ -47,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
-def gather(runner: Runner, words: list[str]) -> tuple[list[CaseInfo], Exit]:
+def load_cases(runner: Runner, words: list[str]) -> tuple[list[CaseInfo], Exit]:
     """The cases that load. Each file that does not is named on stderr."""
     cases: list[CaseInfo] = []
     status = Exit.OK
@@ -79,6 +79,8 @@ def _wanted(case: CaseInfo, arguments: argparse.Namespace) -> bool:
 
 
 def _row(case: CaseInfo) -> list[str]:
-    marks = [case.kind] * (case.kind != "bug") + ["seen"] * case.seen + _on_request(case)
+    marks = [] if case.kind == "bug" else [case.kind]
+    marks += ["seen"] if case.seen else []
+    marks += _on_request(case)
     trigger = textwrap.shorten(case.trigger, 80, placeholder="...")
     return [case.name, case.family or "-", str(len(case.variants)), ",".join(marks) or "-", trigger]

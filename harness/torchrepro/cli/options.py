@@ -7,21 +7,43 @@ import sys
 from pathlib import Path
 
 from torchrepro.model import text
+from torchrepro.model.run_options import RUN_OPTIONS, words
 from torchrepro.services.interpreter import Interpreter
 
 CASE_HELP = "a bundled case's name, a file, a folder or a pytest id"
 RUN_HELP = "a results file, the start of a run's id, latest, or latest~1 for the one before"
 
 
+def add_run_options(parser: argparse._ActionsContainer, *names: str) -> None:
+    for name in names:
+        keywords = RUN_OPTIONS[name].keywords()
+        if RUN_OPTIONS[name].kind is float:
+            keywords["type"] = positive
+        parser.add_argument(f"--{name}", **keywords)
+
+
+def add_cases(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"{CASE_HELP} (default: all bundled)"
+    )
+
+
 def add_stack(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--python", metavar="PATH", help="the interpreter to test; it needs only torch")
-    add("--env", metavar="NAME", help="the environment to test, by name or file; built on demand")
+    add_run_options(parser.add_mutually_exclusive_group(), "python", "env")
+
+
+def add_modes(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser, "mode")
+
+
+def add_results(parser: argparse.ArgumentParser) -> None:
+    keywords = {**RUN_OPTIONS["results"].keywords(), "type": Path, "default": Path("results")}
+    parser.add_argument("--results", **keywords)
 
 
 def stack_words(arguments: argparse.Namespace) -> list[str]:
-    """What keeps a suggested command on the same stack."""
-    return [f"--{name}={value}" for name in ("python", "env") if (value := vars(arguments)[name])]
+    """The options that keep a suggested command on the same stack."""
+    return [*words("--python", arguments.python), *words("--env", arguments.env)]
 
 
 def interpreter(arguments: argparse.Namespace) -> Interpreter:
@@ -35,25 +57,6 @@ def interpreter(arguments: argparse.Namespace) -> Interpreter:
 def say(line: str) -> None:
     """Progress goes to stderr, which leaves stdout to the answer."""
     print(text.printable(line), file=sys.stderr, flush=True)
-
-
-def add_results(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--results",
-        type=Path,
-        default=Path("results"),
-        metavar="DIR",
-        help="the folder of runs (default: results)",
-    )
-
-
-def add_modes(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--mode",
-        action="append",
-        default=[],
-        help="a mode, or cpu or cuda for that device's default modes; repeats",
-    )
 
 
 def positive(word: str) -> float:

@@ -7,51 +7,24 @@ import os
 from pathlib import Path
 
 from torchrepro.cli import options
-from torchrepro.model import modes
+from torchrepro.model import modes, run_options
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit, UserError
+from torchrepro.model.run_options import RUN_OPTIONS
 from torchrepro.services import catalog
 from torchrepro.services.catalog import Target
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.services.history import store
 from torchrepro.suggestions import unknown
 
-_VALUES = ("python", "env", "results", "timeout", "max_memory", "seed", "data")
-_SWITCHES = ("all", "no_timing", "fresh", "require_cuda")
-_PYTEST_VALUES = ("junitxml", "benchmark_json")
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"{options.CASE_HELP} (default: all bundled)")
-    options.add_modes(parser)
+    options.add_cases(parser)
     options.add_stack(parser)
     options.add_results(parser)
-    add(
-        "--expectations",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="more known failures; repeats",
-    )
-    add(
-        "--timeout",
-        type=options.positive,
-        metavar="S",
-        help="the limit for a cell's set-up, and for its step",
-    )
-    add(
-        "--max-memory",
-        type=options.positive,
-        metavar="GIB",
-        help="the most host memory that a cell may hold",
-    )
-    add("--seed", type=int, metavar="N", help="the seed of every input (default: 0)")
-    add("--data", metavar="DIR", help="a folder of real data, for cases that can read it")
-    add("--all", action="store_true", help="also run heavy cells, and those that can fault the GPU")
-    add("--no-timing", action="store_true", help="check values only")
-    add("--fresh", action="store_true", help="run each cell in a new interpreter")
-    add("--require-cuda", action="store_true", help="stop if there is no usable GPU")
+    added = ("python", "env", "results")
+    options.add_run_options(parser, *(name for name in RUN_OPTIONS if name not in added))
+    add = parser.add_argument
     add("-n", type=_workers, metavar="N", help="how many cells run at once, or auto (default: 1)")
     add("-k", metavar="EXPR", help="only cells whose ids match, as in pytest")
     add("-m", metavar="EXPR", help="only cells with these markers, as in pytest")
@@ -105,16 +78,11 @@ def _command(arguments: argparse.Namespace, targets: list[Target], session: str)
     for plugin in ("torchrepro.plugin", "xdist.plugin", "no:cacheprovider", "no:python"):
         words += ["-p", plugin]
     words += ["-v" if arguments.v else "-q", "--no-header", "-rN", f"--repro-cli-session={session}"]
-    words += ["--maxschedchunk=1"]  # No cells wait behind a long one while workers stand idle.
     if arguments.benchmark_json:
-        words += ["-p", "pytest_benchmark.plugin"]
-    words += [f"--repro-mode={name}" for name in arguments.mode]
-    words += [f"--repro-expectations={path}" for path in arguments.expectations]
-    for prefix, names in (("--repro-", _VALUES), ("--", _PYTEST_VALUES)):
-        words += [
-            f"{prefix}{n.replace('_', '-')}={given[n]}" for n in names if given[n] is not None
-        ]
-    words += [f"--repro-{name.replace('_', '-')}" for name in _SWITCHES if given[name]]
+        words += ["-p", "pytest_benchmark.plugin", f"--benchmark-json={arguments.benchmark_json}"]
+    for name in RUN_OPTIONS:
+        words += run_options.words(f"--repro-{name}", given[name.replace("-", "_")])
+    words += run_options.words("--junitxml", arguments.junitxml)
     words += [f"-{name}={given[name]}" for name in "nkm" if given[name]]
     words += ["-x"] if arguments.x else []
     words += [f"--repro-script={each.path}" for each in targets if each.path.is_file()]
@@ -129,11 +97,11 @@ def _pytest(command: list[str]) -> int:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     ended = []
 
-    class Watcher:
+    class SessionEnd:
         def pytest_sessionfinish(self, session: pytest.Session) -> None:
             ended.append(session)
 
-    status = pytest.main(command, [Watcher()])
+    status = pytest.main(command, [SessionEnd()])
     # The run's reporter sets the status of any run that got as far as a case.
     if ended and isinstance(ended[0].exitstatus, Exit):
         return status

@@ -9,6 +9,8 @@ from pathlib import PurePath
 from torchrepro.protocol import CaseInfo, VariantInfo
 
 HEAVY_GIB = 8
+ON_REQUEST = {"heavy": f"over {HEAVY_GIB} GiB or 10 s", "faults_gpu": "able to fault the GPU"}
+"""The markers of the cells that run only when asked for, and what each says of a cell."""
 
 
 def on_request(variant: VariantInfo, device: str) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from torchrepro.model.records import Cell
 from torchrepro.protocol import ControlInfo, Outcome, Timing
 
 _MEASURES = {"time": "step time", "first": "first-step time", "memory": "peak memory"}
-# Below these, a ratio is the noise of the clock or of the allocator.
+# Below these values, a ratio shows only the noise of the clock or of the allocator.
 FLOORS = {"time": 1e-5, "first": 0.01, "memory": float(1 << 20)}
 
 

@@ -80,7 +80,7 @@ def parse(document: Mapping[str, Any], name: str, file: str) -> Environment:
     try:
         if type(document.get("format")) is int and document["format"] > FORMAT:
             raise DecodeError(f"format {document['format']} is newer than this torchrepro reads")
-        if not document:  # Else a file cut short would quietly test the current stack.
+        if not document:  # A file that was cut short must not test the current stack.
             raise DecodeError("the file sets nothing; give it at least a description")
         if "name" in document:
             raise DecodeError("an environment is named by its file; remove the key 'name'")

@@ -8,20 +8,20 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.specifiers import InvalidSpecifier
 
 from torchrepro.codec import DecodeError, decode
 from torchrepro.model import modes, signatures
 from torchrepro.model.errors import UserError
 from torchrepro.model.records import Cell, Expected
+from torchrepro.model.versions import in_range, specifiers
 from torchrepro.protocol import Outcome, Stack
 from torchrepro.suggestions import unknown
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """What is left out matches all."""
+    """A field that is None matches every cell."""
 
     case: str
     variant: tuple[str, ...] | None = None
@@ -42,11 +42,11 @@ class Expectation:
             and (self.modes is None or cell.mode in self.modes or cell.device in self.modes)
             and in_range(stack.torch, self.torch)
             and in_range(stack.cudnn, self.cudnn)
-            and _names(stack.gpu, self.gpu)
-            and _names(stack.processor, self.cpu)
+            and _is_named(stack.gpu, self.gpu)
+            and _is_named(stack.processor, self.cpu)
         )
 
-    def foresees(self, cell: Cell) -> bool:
+    def covers(self, cell: Cell) -> bool:
         return self.outcome in (None, cell.outcome) and (
             self.signature is None or signatures.covers(self.signature, cell.signature or "")
         )
@@ -59,7 +59,7 @@ def weigh(cell: Cell, stack: Stack, expectations: Iterable[Expectation]) -> Cell
         return cell
     if cell.outcome is Outcome.PASS:
         return dataclasses.replace(cell, expected=Expected.FIXED)
-    if any(each.foresees(cell) for each in applying):
+    if any(each.covers(cell) for each in applying):
         return dataclasses.replace(cell, expected=Expected.KNOWN)
     known = " or ".join(
         " ".join(filter(None, [each.outcome and each.outcome.value, each.signature]))
@@ -67,16 +67,6 @@ def weigh(cell: Cell, stack: Stack, expectations: Iterable[Expectation]) -> Cell
     )
     notes = (*cell.notes, f"it is known to fail in another way: {known}")
     return dataclasses.replace(cell, expected=Expected.CHANGED, notes=notes)
-
-
-def in_range(version: str | None, wanted: str | None) -> bool:
-    """A nightly or a local build counts as its release, and a bare "2.5" means any 2.5.x."""
-    if wanted is None:
-        return True
-    try:
-        return version is not None and Version(version).base_version in _specifiers(wanted)
-    except InvalidVersion:
-        return False
 
 
 def parse(document: Mapping[str, Any], file: str) -> tuple[Expectation, ...]:
@@ -109,19 +99,14 @@ def _checked(entry: Expectation) -> Expectation:
         raise DecodeError(f"outcome {entry.outcome.value!r} is no failure, so it cannot be known")
     for name, wanted in (("torch", entry.torch), ("cudnn", entry.cudnn)):
         try:
-            _specifiers(wanted or "")
+            specifiers(wanted or "")
         except InvalidSpecifier:
             raise DecodeError(f"{name}: {wanted!r} is no range, such as '>=2.5,<2.7'") from None
     return entry
 
 
-def _specifiers(wanted: str) -> SpecifierSet:
-    bare = re.fullmatch(r"\s*(\d+(\.\d+)*)\s*", wanted)
-    return SpecifierSet(f"=={bare[1]}.*" if bare else wanted)
-
-
-def _names(hardware: str | None, wanted: str | None) -> bool:
-    """Whole words, so that "A10" is not an A100."""
+def _is_named(hardware: str | None, wanted: str | None) -> bool:
+    """Only whole words match, so that "A10" is not an A100."""
     if wanted is None:
         return True
     pattern = rf"(?<![a-z0-9]){re.escape(wanted.strip().lower())}(?![a-z0-9])"

@@ -8,7 +8,7 @@ from torchrepro.model.failures import SEPARATOR
 
 _LONGEST = 200
 _NOISE = [
-    (re.compile(r"\b(torch\.)?AcceleratorError\b"), "RuntimeError"),  # Renamed in torch 2.8.
+    (re.compile(r"\b(torch\.)?AcceleratorError\b"), "RuntimeError"),  # torch 2.8 renamed it.
     (re.compile(r"https?://\S+"), "URL"),
     (re.compile(r"""(?<![\w)\]])["']?(?:\.{0,2}/[\w.+@~-]+){2,}["']?(?::\d+)?"""), "PATH"),
     (re.compile(r"\b0x[0-9a-fA-F]+\b"), "ADDRESS"),

@@ -8,7 +8,7 @@ from torchrepro.model import signatures, text
 from torchrepro.protocol import CaseInfo
 
 
-def sharing(error: str, cases: Iterable[CaseInfo]) -> list[CaseInfo]:
+def matching(error: str, cases: Iterable[CaseInfo]) -> list[CaseInfo]:
     """Cases whose symptom is in the text, or holds it. Those seen to fail come first."""
     words = " ".join(error.lower().split())
     found = [

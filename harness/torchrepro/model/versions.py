@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import re
 from collections.abc import Iterable
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from torchrepro.model.errors import UserError
@@ -66,3 +68,18 @@ def between(what: str, words: str, available: Iterable[str]) -> list[str]:
     if len(found) < 2:
         raise UserError(f"{words} holds only {what} {low}; a search needs two versions")
     return found
+
+
+def in_range(version: str | None, wanted: str | None) -> bool:
+    """A nightly or a local build counts as its release, and a bare "2.5" means any 2.5.x."""
+    if wanted is None:
+        return True
+    try:
+        return version is not None and Version(version).base_version in specifiers(wanted)
+    except InvalidVersion:
+        return False
+
+
+def specifiers(wanted: str) -> SpecifierSet:
+    bare = re.fullmatch(r"\s*(\d+(\.\d+)*)\s*", wanted)
+    return SpecifierSet(f"=={bare[1]}.*" if bare else wanted)

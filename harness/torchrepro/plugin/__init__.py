@@ -9,38 +9,20 @@ from typing import Any
 
 import pytest
 
+from torchrepro.model.run_options import RUN_OPTIONS, RunOption
+
 PAYLOAD = "torchrepro"
-"""The attribute that carries a cell on its report, and the key of a worker's last word."""
+"""The attribute that carries a cell on its report, and the key of an xdist worker's plan."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torchrepro", "PyTorch bug reports as cases")
-
-    def add(name: str, text: str, **how: Any) -> None:
-        group.addoption(f"--repro-{name}", help=text, **how)
-
-    def switch(name: str, text: str) -> None:
-        add(name, text, action="store_true")
-
-    def several(name: str, text: str, metavar: str) -> None:
-        add(name, text, action="append", default=[], metavar=metavar)
-
-    several("mode", "A mode, or cpu or cuda for that device's default modes. Repeats.", "MODE")
-    add("python", "The interpreter to test. It needs only torch.", metavar="PATH")
-    add("env", "The environment to test, by name or file. Built on demand.", metavar="NAME")
-    add("results", "Where the run is recorded (default: results/ in the rootdir).", metavar="DIR")
-    several("expectations", "More known failures. Repeats.", "FILE")
-    add("timeout", "The limit for a cell's set-up, and for its step.", type=float, metavar="S")
-    add("max-memory", "The most host memory that a cell may hold.", type=float, metavar="GIB")
-    add("seed", "The seed of every input (default: 0).", type=int, default=0, metavar="N")
-    add("data", "A folder of real data, for cases that can read it.", metavar="DIR")
-    several("script", "Run this file as a case, whatever its name. Repeats.", "FILE")
-    switch("all", "Also run heavy cells, and those that can fault the GPU.")
-    switch("no-timing", "Check values only.")
-    switch("fresh", "Run each cell in a new interpreter.")
-    switch("require-cuda", "Stop if there is no usable GPU.")
-    # How `torchrepro run` joins its own server, and gets its own exit statuses.
-    add("cli-session", argparse.SUPPRESS)
+    for name, option in RUN_OPTIONS.items():
+        group.addoption(f"--repro-{name}", **option.keywords())
+    script = RunOption("run this file as a case, whatever its name; repeats", "FILE", repeats=True)
+    group.addoption("--repro-script", **script.keywords())
+    # `torchrepro run` passes this to share its fork server, and to get its own exit statuses.
+    group.addoption("--repro-cli-session", help=argparse.SUPPRESS)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,7 +42,7 @@ def pytest_collect_file(
         return collectors
     from torchrepro.plugin.collection import CaseFile
 
-    # In place of pytest's own collector, which would import the file, and torch with it.
+    # This replaces pytest's own collector, which would import the file, and torch with it.
     return [CaseFile.from_parent(parent, path=file_path)]
 
 
@@ -68,14 +50,22 @@ def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         return
     config.pluginmanager.register(_Listener(config))
+    if config.getoption("repro_cli_session"):
+        hand_out_singly(config)
     if config.getoption("repro_env"):
         from torchrepro.model.errors import UserError
         from torchrepro.plugin.suite import interpreter
 
         try:
-            interpreter(config)  # Built here, where its progress shows, and not in each worker.
+            interpreter(config)  # The controller builds it, since a worker's progress is hidden.
         except UserError as error:
             raise pytest.UsageError(str(error)) from None
+
+
+def hand_out_singly(config: pytest.Config) -> None:
+    """In xdist's usual chunks, a few cells can wait behind a long one while workers stand idle."""
+    if getattr(config.option, "maxschedchunk", 1) is None:
+        config.option.maxschedchunk = 1
 
 
 class _Listener:
@@ -84,7 +74,8 @@ class _Listener:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
-    @pytest.hookimpl(tryfirst=True)  # On disk before the terminal says that it is done.
+    # A cell must be on disk before the terminal says that it is done.
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, PAYLOAD):
             from torchrepro.plugin.reporting import RunReporter

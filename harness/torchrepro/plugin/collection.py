@@ -10,23 +10,23 @@ from typing import Any
 
 import pytest
 
-from torchrepro.model import cases, expectations, scheduling, summary, text
+from torchrepro.model import cases, expectations, scheduling, signatures, summary, text
 from torchrepro.model.errors import UserError
 from torchrepro.model.records import Cell, Expected
 from torchrepro.plugin import PAYLOAD
-from torchrepro.plugin.reporting import Finished
+from torchrepro.plugin.reporting import CellReport
 from torchrepro.plugin.suite import Suite, SuiteItem
 from torchrepro.protocol import Outcome
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import CaseFileError, Job
 
-_MET = pytest.StashKey[list[Path]]()
+_FILES_IN_FOLDER = pytest.StashKey[list[Path]]()
 
 
 class CaseFile(pytest.File):
     def __init__(self, *, parent: pytest.Collector, **rest: Any) -> None:
         super().__init__(parent=parent, **rest)
-        self._neighbours = parent.stash.setdefault(_MET, [])
+        self._neighbours = parent.stash.setdefault(_FILES_IN_FOLDER, [])
         self._neighbours.append(self.path)
 
     def collect(self) -> Iterator[pytest.Item]:
@@ -65,7 +65,7 @@ class CaseFile(pytest.File):
         if worker and not self.session.isinitpath(self.path):
             number = int("".join(filter(str.isdigit, worker["workerid"])) or 0)
             for path in self._neighbours[number :: worker["workercount"]]:
-                with contextlib.suppress(UserError):  # Said when that file's turn comes.
+                with contextlib.suppress(UserError):  # That file's own collector reports it.
                     suite.runner.cases(path)
             self._neighbours.clear()
 
@@ -85,7 +85,7 @@ class CaseItem(SuiteItem):
         self.suite.items.append(self)
         self._cell: Cell | None = None
         if getattr(self.config.option, "benchmark_only", False):
-            self.fixturenames = ["benchmark"]  # What that option looks for.
+            self.fixturenames = ["benchmark"]  # That option skips items without this fixture.
 
     def observe(self) -> Cell:
         raise NotImplementedError
@@ -102,9 +102,8 @@ class CaseItem(SuiteItem):
     def runtest(self) -> None:
         assert self._cell is not None
         if self._cell.expected is Expected.KNOWN:
-            pytest.xfail(
-                text.printable(f"known {self._cell.outcome.value}: {self._cell.signature}")
-            )
+            headline = signatures.headline(self._cell.outcome.value, self._cell.signature)
+            pytest.xfail(text.printable(f"known {headline}"))
         if self._cell.outcome.failed:
             raise CellFailed
 
@@ -114,10 +113,10 @@ class CaseItem(SuiteItem):
         if cell is None or (report.when == "setup" and report.passed):
             return
         self._cell = None
-        finished = Finished(cell, self.suite.runner.stack, self.suite.again(self), self.order)
-        setattr(report, PAYLOAD, finished.dumps())
+        stack, again = self.suite.runner.stack, self.suite.rerun_command(self)
+        setattr(report, PAYLOAD, CellReport(cell, stack, again, self.order).dumps())
         if report.failed:
-            report.longrepr = summary.failure(cell, finished.stack, finished.again)
+            report.longrepr = summary.failure(cell, stack, again)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         return "" if excinfo.errisinstance(CellFailed) else super().repr_failure(excinfo, style)
@@ -127,7 +126,7 @@ class CellItem(CaseItem):
     def __init__(self, *, job: Job, **rest: Any) -> None:
         super().__init__(case=job.case.name, **rest)
         self.job = job
-        self.place = scheduling.place(job.case, job.variant)
+        self.sort_key = scheduling.sort_key(job.case, job.variant)
         self.on_request = cases.on_request(job.variant, job.mode.device)
         cudnn = "cudnn" if job.mode.cudnn else None
         for name in filter(None, (job.mode.device, cudnn, job.case.family, *self.on_request)):
@@ -146,7 +145,7 @@ class CellItem(CaseItem):
 
 
 class BrokenItem(CaseItem):
-    """Stands for a file that does not load, so that the other files still run."""
+    """An item that stands for a file that does not load, so that the other files still run."""
 
     def __init__(self, *, message: str, parent: CaseFile, **rest: Any) -> None:
         super().__init__(case=parent.path.stem.removeprefix("case_"), parent=parent, **rest)

@@ -15,6 +15,7 @@ import pytest
 
 from torchrepro.codec import decode, encode
 from torchrepro.model import summary, text
+from torchrepro.model.cases import ON_REQUEST
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.records import Cell, exit_status
 from torchrepro.plugin import PAYLOAD, benchmarks
@@ -22,12 +23,11 @@ from torchrepro.protocol import Outcome, Stack
 from torchrepro.services.history import store
 
 _NAME = "torchrepro-reporter"
-_LEFT_OUT = {"heavy": "over 8 GiB or 10 s", "faults_gpu": "able to fault the GPU"}
 M = TypeVar("M", bound="_Message")
 
 
 class _Message:
-    """Travels from an xdist worker as JSON."""
+    """A record that travels from an xdist worker as JSON."""
 
     def dumps(self) -> str:
         return json.dumps(encode(self))
@@ -39,6 +39,8 @@ class _Message:
 
 @dataclass(frozen=True)
 class Plan(_Message):
+    """What collection found: how many cells will run, or the problem that stops them all."""
+
     cells: int
     left_out: Mapping[str, int]
     problem: str | None = None
@@ -46,7 +48,7 @@ class Plan(_Message):
 
 
 @dataclass(frozen=True)
-class Finished(_Message):
+class CellReport(_Message):
     cell: Cell
     stack: Stack
     again: str
@@ -74,7 +76,7 @@ class RunReporter:
         self._writer: store.RunWriter | None = None
         self._stack: Stack | None = None
         self._rows: list[tuple[int, Cell]] = []
-        self._failures: list[tuple[pytest.TestReport, Finished]] = []
+        self._failures: list[tuple[pytest.TestReport, CellReport]] = []
         self._complete = False
 
     def expect(self, plan: Plan) -> None:
@@ -83,23 +85,23 @@ class RunReporter:
             self._problem = (plan.problem, Exit(plan.status))
 
     def add(self, report: pytest.TestReport) -> None:
-        finished = Finished.loads(vars(report).pop(PAYLOAD))
+        done = CellReport.loads(vars(report).pop(PAYLOAD))
         if self._writer is None:
             option = self._config.option
             environment = option.repro_env and Path(option.repro_env).name.removesuffix(".toml")
             header = store.new_header(
-                finished.stack, environment=environment, seed=option.repro_seed
+                done.stack, environment=environment, seed=option.repro_seed or 0
             )
             # A scheduler names the run, so that it can find the file even if the job is killed.
             if re.fullmatch(r"[\w-]+", chosen := os.environ.get("TORCHREPRO_RUN_ID", "")):
                 header = dataclasses.replace(header, id=chosen)
             self._writer = store.RunWriter(results_folder(self._config), header)
-        self._writer.add(finished.cell)
-        self._stack = finished.stack
-        self._rows.append((finished.order, summary.abridged(finished.cell)))
+        self._writer.add(done.cell)
+        self._stack = done.stack
+        self._rows.append((done.order, summary.abridged(done.cell)))
         if report.failed:
-            self._failures.append((report, finished))
-        benchmarks.add(self._config, report.nodeid, finished.cell)
+            self._failures.append((report, done))
+        benchmarks.add(self._config, report.nodeid, done.cell)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -112,12 +114,12 @@ class RunReporter:
                 self._writer.rescue()
             except UserError as error:
                 self._problem = (str(error), error.status)
-        self._tell_failures_what_passes()
+        self._add_passing_modes_to_failures()
         status = self._exit_status(session.exitstatus)
         if status is not None:
             session.exitstatus = status
 
-    def _exit_status(self, pytests: int) -> int | None:
+    def _exit_status(self, pytest_status: int) -> int | None:
         if self._problem:
             status = self._problem[1]
             return (
@@ -125,17 +127,17 @@ class RunReporter:
             )
         if not self._is_cli:
             return None
-        if pytests == pytest.ExitCode.USAGE_ERROR:
+        if pytest_status == pytest.ExitCode.USAGE_ERROR:
             return Exit.USAGE
         status = exit_status((cell for _, cell in self._rows), complete=self._complete)
         stopped_by_x = status is Exit.FAILED and self._config.getoption("maxfail")
         return (
             Exit.INTERRUPTED
-            if pytests == pytest.ExitCode.INTERRUPTED and not stopped_by_x
+            if pytest_status == pytest.ExitCode.INTERRUPTED and not stopped_by_x
             else status
         )
 
-    def _tell_failures_what_passes(self) -> None:
+    def _add_passing_modes_to_failures(self) -> None:
         passes: dict[tuple[str, str], list[str]] = {}
         for _, cell in self._rows:
             if cell.outcome is Outcome.PASS:
@@ -166,7 +168,7 @@ class RunReporter:
                 lines.append("no cell ran, so nothing is known of this stack")
         if self._plan and self._plan.left_out:
             counts = sorted(self._plan.left_out.items())
-            parts = [f"{text.counted(count, 'cell')} {_LEFT_OUT[why]}" for why, count in counts]
+            parts = [f"{text.counted(count, 'cell')} {ON_REQUEST[why]}" for why, count in counts]
             flag = "--all" if self._is_cli else "--repro-all"
             lines.append(f"left out: {', '.join(parts)}; {flag} runs them")
         if self._writer is not None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from torchrepro.model import cases, modes
+from torchrepro.model import cases, modes, run_options
 from torchrepro.model.cell_ids import Selector
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.expectations import Expectation
@@ -24,10 +24,8 @@ from torchrepro.services.history import store
 from torchrepro.services.interpreter import Interpreter
 
 _NAME = "torchrepro-suite"
-_REPEATED_OPTIONS = ("python", "env", "seed", "data", "timeout")
 _MARKERS = {
-    "heavy": "over 8 GiB or 10 s; runs only on request",
-    "faults_gpu": "can fault the GPU; runs only on request",
+    **{name: f"{meaning}; runs only on request" for name, meaning in cases.ON_REQUEST.items()},
     "cpu": "a cell in a CPU mode",
     "cuda": "a cell in a CUDA mode",
     "cudnn": "a cell in a mode that allows cuDNN",
@@ -35,7 +33,7 @@ _MARKERS = {
 
 
 def interpreter(config: pytest.Config) -> Interpreter:
-    """The one that the options name, built first if need be."""
+    """The interpreter that the options name, built first if need be."""
     option = config.option
     if not option.repro_env:
         return Interpreter.named(option.repro_python)
@@ -51,9 +49,12 @@ class SuiteItem(pytest.Item):
     case: str
     order = 0
     """Its position in collection, which the closing table follows."""
-    place = 0.0
+    sort_key = 0.0
     """Its position in a parallel run."""
     on_request: tuple[str, ...] = ()
+
+    def complete_report(self, report: pytest.TestReport) -> None:
+        raise NotImplementedError
 
 
 class Suite:
@@ -81,9 +82,9 @@ class Suite:
         named = filter(None, (Selector.parse(each).mode for each in config.args))
         self.modes = modes.select([*(option.repro_mode or modes.DEVICES), *named])
         settings = self._settings()
-        self._everywhere = catalog.expectations_in(config.invocation_params.dir)
+        self._known_everywhere = catalog.expectations_in(config.invocation_params.dir)
         for path in option.repro_expectations:
-            self._everywhere += catalog.read_expectations(Path(path))
+            self._known_everywhere += catalog.read_expectations(Path(path))
         if not option.collectonly:
             store.ensure_writable(results_folder(config))
         session = (
@@ -94,8 +95,8 @@ class Suite:
         self.runner = Runner(interpreter(config), settings, session)
         config.add_cleanup(self.runner.close)
         machine = self.runner.machine
-        if option.repro_require_cuda and not machine.gpus:
-            raise StackError(f"CUDA is required, but there is none: {machine.cuda_problem}")
+        if option.repro_require_cuda and machine.missing_gpu:
+            raise StackError(machine.missing_gpu)
         if machine.unusable_gpu and any(mode.device == "cuda" for mode in self.modes):
             raise StackError(f"{machine.unusable_gpu}. The CPU modes can be run alone: mode 'cpu'")
 
@@ -108,21 +109,22 @@ class Suite:
             value = getattr(option, f"repro_{name}")
             if value is not None and not value > 0:
                 raise UserError(f"the {name.replace('_', ' ')} must be above 0, not {value:g}")
-        if not 0 <= option.repro_seed < 2**31:
-            raise UserError(f"the seed must be from 0 to {2**31 - 1}, not {option.repro_seed}")
+        seed = option.repro_seed or 0
+        if not 0 <= seed < 2**31:
+            raise UserError(f"the seed must be from 0 to {2**31 - 1}, not {seed}")
         untimed = [getattr(option, f"benchmark_{name}", False) for name in ("disable", "skip")]
         return Settings(
             timed=not option.repro_no_timing and not any(untimed),
             fresh=option.repro_fresh,
             timeout=option.repro_timeout,
-            seed=option.repro_seed,
+            seed=seed,
             data=data and os.path.abspath(data),
             max_memory_gib=option.repro_max_memory,
         )
 
     def expectations(self, folder: Path) -> tuple[Expectation, ...]:
         if folder not in self._known:
-            self._known[folder] = catalog.expectations_in(folder) + self._everywhere
+            self._known[folder] = catalog.expectations_in(folder) + self._known_everywhere
         return self._known[folder]
 
     def mark(self, item: pytest.Item, name: str) -> None:
@@ -132,7 +134,7 @@ class Suite:
             self.config.addinivalue_line("markers", f"{name}: {meaning}")
         item.add_marker(name)
 
-    def again(self, item: SuiteItem) -> str:
+    def rerun_command(self, item: SuiteItem) -> str:
         """The command that runs this one cell."""
         option, here = self.config.option, self.config.invocation_params.dir
         path = os.path.relpath(item.path, here) if item.path.is_relative_to(here) else item.path
@@ -143,11 +145,9 @@ class Suite:
         else:
             words, prefix = ["pytest", target], "--repro-"
             words += [f"--repro-script={path}"] if option.repro_script else []
-        for name in _REPEATED_OPTIONS:
-            if value := getattr(option, f"repro_{name}"):
-                words.append(f"{prefix}{name}={value}")
-        if option.repro_fresh:
-            words.append(f"{prefix}fresh")
+        for name, described in run_options.RUN_OPTIONS.items():
+            if described.shapes_cell:
+                words += run_options.words(prefix + name, getattr(option, f"repro_{name}") or None)
         return shlex.join(words)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -169,7 +169,7 @@ class Suite:
 
     def _schedule(self, items: list[pytest.Item]) -> None:
         """Cells change places among themselves; a project's other tests keep theirs."""
-        places: dict[pytest.Item, float] = {each: each.place for each in self.items}
+        places: dict[pytest.Item, float] = {each: each.sort_key for each in self.items}
         cells = iter(sorted((each for each in items if each in places), key=places.__getitem__))
         items[:] = [next(cells) if each in places else each for each in items]
 
@@ -194,6 +194,6 @@ class Suite:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if complete := getattr(item, "complete_report", None):
-            complete(report)
+        if isinstance(item, SuiteItem):
+            item.complete_report(report)
         return report

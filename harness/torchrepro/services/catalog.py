@@ -57,7 +57,8 @@ def is_case_file(path: Path) -> bool:
         source = path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r", b"\n")
     except OSError:
         return True  # Loading it will give the reason.
-    source = source.replace(b"\0", b"").lstrip(b"\xff\xfe")  # So does UTF-16.
+    # A case file in UTF-16 counts as one too, so that loading it can say what is wrong.
+    source = source.replace(b"\0", b"").lstrip(b"\xff\xfe")
     return bool(_IMPORTS_CASE.search(source) and _DECORATES.search(source))
 
 
@@ -77,7 +78,7 @@ def case_files(folder: Path) -> list[Path]:
 
 
 def resolve(words: Iterable[str]) -> list[Target]:
-    """Each CASE is a bundled case's name, a file, a folder or a pytest id. None means all."""
+    """Each CASE is a bundled case's name, a file, a folder or a pytest id. No word means all."""
     return list(dict.fromkeys(map(_resolve, words))) or [Target(shipped("cases"))]
 
 

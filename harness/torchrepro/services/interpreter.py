@@ -25,7 +25,7 @@ class Interpreter:
     cudnn: str | None = None
     cudnn_folder: str | None = None
     cuda: str | None = None
-    """These four are what it must turn out to load."""
+    """`verify` holds the loaded stack to these four."""
 
     @property
     def is_built(self) -> bool:
@@ -61,7 +61,7 @@ class Interpreter:
         found = found or shutil.which(given)
         if found is None:
             raise UserError(f"{python}: no such interpreter")
-        return cls(os.path.abspath(found))  # Not resolved: a venv's python is a link out of it.
+        return cls(os.path.abspath(found))  # Resolving the link would leave the venv.
 
     def environment(self) -> dict[str, str]:
         variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
@@ -72,5 +72,5 @@ class Interpreter:
             # A torch on PYTHONPATH would be tested in place of the interpreter's own.
             if kept := [each for each in entries if each and not Path(each, "torch").exists()]:
                 variables["PYTHONPATH"] = os.pathsep.join(kept)
-        variables.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler's own chatter.
+        variables.setdefault("KINETO_LOG_LEVEL", "6")  # This silences the profiler.
         return {**variables, **self.env}

@@ -22,7 +22,7 @@ def to(failure: Failure | None) -> list[str]:
     if failure is None:
         return []
     words = "y has NaN" if failure.kind == "nan" else failure.message
-    found = symptoms.sharing(words, (_read(*each) for each in catalog.bundled().items()))
+    found = symptoms.matching(words, (_read(*each) for each in catalog.bundled().items()))
     name, family = replays.public_name(failure.call), replays.family(failure.call)
     if failure.kind in ("nan", "died"):  # Too common a symptom to mean much across families.
         found = [case for case in found if case.family == family]

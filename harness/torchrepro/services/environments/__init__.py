@@ -1,6 +1,7 @@
 """Environments, built on demand and cached."""
 
-from torchrepro.services.environments.building import Progress, available, prepare
-from torchrepro.services.environments.finding import find, find_ladder, listed
+from torchrepro.services.environments.building import available, prepare
+from torchrepro.services.environments.installers import Progress
+from torchrepro.services.environments.lookup import find, find_ladder, listed
 
 __all__ = ["Progress", "available", "find", "find_ladder", "listed", "prepare"]

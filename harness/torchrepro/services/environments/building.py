@@ -14,11 +14,9 @@ from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.protocol import Stack
 from torchrepro.services.environments import cache, conda, wheels
-from torchrepro.services.environments.tools import Progress
+from torchrepro.services.environments.installers import Progress
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
-
-__all__ = ["Progress", "available", "prepare"]
 
 _GIB = {Source.WHEEL: 8.0, Source.CONDA: 3.0, Source.CONDA_CUDA: 8.0}
 _OVERLAY_GIB = 1.5
@@ -44,7 +42,7 @@ def available(environment: Environment, part: str, say: Progress = lambda line: 
     if part == "cudnn":
         package = _cudnn_package(_base(environment, say, refresh=False))
         found = wheels.available(environment, package, say)
-        return [each for each in found if not each.startswith("0.")]  # A placeholder upload.
+        return [each for each in found if not each.startswith("0.")]  # 0.x is a placeholder upload.
     if environment.source is Source.WHEEL:
         return list(wheels.available(environment, "torch", say))
     return conda.available(environment, say)
@@ -65,7 +63,10 @@ def _origin(environment: Environment) -> dict[str, Any]:
 
 
 def _local_build(environment: Environment, package: str, version: str) -> dict[str, str]:
-    """In a wheelhouse, another build can take the same name. Once it is gone, the last stands."""
+    """A hash of the wheelhouse's wheel, since another build can take the same name there.
+
+    Once the wheel is gone, the last hash is used, so the environment built from it still works.
+    """
     if not environment.wheelhouse:
         return {}
     found = wheels.contents(environment.wheelhouse, package, version)
@@ -132,7 +133,7 @@ def _overlay_from_folder(base: Interpreter, source: Path, say: Progress) -> Inte
         raise UserError(f"{source}: holds no libcudnn.so.N")
 
     def link(folder: Path) -> None:
-        # Only cuDNN: the folder itself on the search path could swap cuBLAS and more with it.
+        # Only cuDNN is linked: the whole folder on the search path could replace cuBLAS too.
         (folder / "lib").mkdir()
         for name, target in libraries.items():
             (folder / "lib" / name).symlink_to(target)

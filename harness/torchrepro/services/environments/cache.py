@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -21,6 +20,7 @@ from typing import IO, Any
 from torchrepro.model import text
 from torchrepro.model.errors import StackError
 from torchrepro.services import files, locks
+from torchrepro.services.hashing import digest as digest
 
 _RECORD = "torchrepro-entry.json"
 _in_use: dict[Path, IO[str]] = {}
@@ -30,10 +30,6 @@ def root() -> Path:
     if chosen := os.environ.get("TORCHREPRO_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchrepro")
-
-
-def digest(recipe: object) -> str:
-    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ def obtain(
 
 
 def _build(folder: Path, title: str, build: Callable[[Path], None], gib: float) -> None:
-    shutil.rmtree(folder, ignore_errors=True)  # What a killed build left.
+    shutil.rmtree(folder, ignore_errors=True)  # A killed build may have left it.
     free = shutil.disk_usage(folder.parent).free
     if free < gib * 2**30:
         raise StackError(

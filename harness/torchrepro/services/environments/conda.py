@@ -12,7 +12,7 @@ from packaging.version import Version
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import StackError
 from torchrepro.services import locks
-from torchrepro.services.environments.tools import Progress, call
+from torchrepro.services.environments.installers import Progress, call
 
 _CHANNEL = ["--override-channels", "-c", "conda-forge"]
 _OLDEST = Version("1.10")  # Older builds predate what the worker uses of torch.
@@ -37,7 +37,7 @@ def install_torch(environment: Environment, version: str, folder: Path, say: Pro
 
 
 def _call(command: list[str], doing: str, say: Progress) -> str:
-    """One at a time: a second micromamba rewrites the channel's index while the first reads it."""
+    """Calls take turns, or one would rewrite the channel's index while another reads it."""
     lock = locks.machine_folder() / "micromamba"
     if locks.is_held(lock):
         say("  waiting for another build's micromamba")

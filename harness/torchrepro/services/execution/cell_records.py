@@ -20,7 +20,7 @@ _HARNESS_FRAMES = re.compile(
     r'^(  File ".*/torchrepro/worker/[\w/]+\.py", line \d+ in|Extension modules:) .*\n?',
     re.MULTILINE,
 )
-_LAST_WORDS = re.compile(
+_FATAL_MESSAGE = re.compile(
     r"^(?:.*what\(\):|free\(\)|malloc|corrupted|double free|munmap_chunk|Could not load|Unable to)"
     r".*",
     re.MULTILINE,
@@ -72,9 +72,9 @@ def own_output(transcript: Transcript) -> str:
 
 def how_it_died(transcript: Transcript, limits: Limits) -> tuple[Outcome, str, str]:
     """The outcome, signature and message for a child that did not end as it should."""
-    if transcript.stopped_for == "time":
+    if transcript.stopped_for is Outcome.TIMEOUT:
         return Outcome.TIMEOUT, "no end in time", f"no end within {limits.seconds:g} s"
-    if transcript.stopped_for == "memory":
+    if transcript.stopped_for is Outcome.OOM:
         most = text.size(limits.memory_bytes)
         return Outcome.OOM, "out of memory", f"killed for using too much memory (limit {most})"
     status = transcript.status or 0
@@ -91,7 +91,7 @@ def _result(case: CaseInfo, transcript: Transcript, limits: Limits) -> tuple[Res
     """The child's own result, unless its death overrules that, and the death's key phrase."""
     own = transcript.last(Result)
     if own and transcript.is_done:
-        ended_well = transcript.status == 0 or transcript.stopped_for == "time"
+        ended_well = transcript.status == 0 or transcript.stopped_for is Outcome.TIMEOUT
         if ended_well or own.outcome is not Outcome.PASS:
             return own, None
     if transcript.status == protocol.CHANNEL_LOST:
@@ -104,7 +104,7 @@ def _result(case: CaseInfo, transcript: Transcript, limits: Limits) -> tuple[Res
         message += " after the step, as the process ended"
     else:
         message += f" in the {transcript.phase.value}"
-    if said := _LAST_WORDS.search(transcript.output):
+    if said := _FATAL_MESSAGE.search(transcript.output):
         message += "\n" + said[0].strip()[:400]
     if transcript.phase in _HARNESS_PHASES:
         outcome = Outcome.INCONCLUSIVE

@@ -30,7 +30,7 @@ class ServerLost(Exception):
 
 def session_folder(session: str) -> Path:
     """Where a run's clients meet. A socket's path must be short, and TMPDIR may not be."""
-    name = f"torchrepro-{session[:16]}"
+    name = f"torchrepro-{session}"
     folder = Path(tempfile.gettempdir(), name)
     fits = len(os.fsencode(folder / "socket")) <= _LONGEST_SOCKET_PATH
     return folder if fits else Path("/tmp", name)
@@ -38,7 +38,7 @@ def session_folder(session: str) -> Path:
 
 def _sweep(beside: Path) -> None:
     """Remove the folders, with their cached references, that killed servers left long ago."""
-    for folder in beside.parent.glob("torchrepro-" + "[0-9a-f]" * 16):
+    for folder in beside.parent.glob("torchrepro-" + "[0-9a-f]" * 12 + "*"):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
             status = folder.lstat()
             old = status.st_uid == os.getuid() and time.time() - status.st_mtime > _STALE_S
@@ -46,8 +46,8 @@ def _sweep(beside: Path) -> None:
                 shutil.rmtree(folder)
 
 
-class Lines:
-    """Messages out of a stream of bytes."""
+class MessageReader:
+    """Cuts a stream of bytes into messages."""
 
     def __init__(self) -> None:
         self._buffer = b""
@@ -66,7 +66,7 @@ class Connection:
         self._interpreter = interpreter
         self._folder = folder
         self._started: subprocess.Popen[bytes] | None = None
-        self._lines = Lines()
+        self._reader = MessageReader()
         for last_try in (False, False, False, True):
             try:
                 self.socket = self._connect()
@@ -85,7 +85,7 @@ class Connection:
     def read(self) -> list[Any]:
         with contextlib.suppress(ConnectionError):
             if data := self.socket.recv(1 << 16):
-                return self._lines.feed(data)
+                return self._reader.feed(data)
         raise ServerLost
 
     def close(self) -> None:

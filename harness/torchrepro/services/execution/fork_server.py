@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import sys
 from collections.abc import Callable, Mapping
@@ -17,16 +16,13 @@ from torchrepro.services.execution import cell_records, machine, sharing, superv
 from torchrepro.services.execution.connection import Connection, ServerLost, session_folder
 from torchrepro.services.execution.machine import Machine
 from torchrepro.services.execution.supervision import Limits, Transcript, Waiter
+from torchrepro.services.hashing import digest
 from torchrepro.services.interpreter import Interpreter
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT_S = 120.0
 _TRIES = 4
 _CAN_FORK = sys.platform != "darwin"
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
 class ForkServer:

@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.model.expectations import in_range
 from torchrepro.model.records import Absence
 from torchrepro.model.redaction import Redactor
+from torchrepro.model.versions import in_range
 from torchrepro.protocol import Device, Mode, Outcome, Stack, VariantInfo
 
 CONTEXT_GIB = 1.0
@@ -52,6 +52,11 @@ class Machine:
             return None
         return f"a GPU is present but unusable: {self.cuda_problem}"
 
+    @property
+    def missing_gpu(self) -> str | None:
+        """The complaint for a user who requires a GPU."""
+        return None if self.gpus else f"CUDA is required, but there is none: {self.cuda_problem}"
+
     def obstacle(self, variant: VariantInfo, mode: Mode) -> Obstacle | None:
         """Why this cell cannot run here, if that is known beforehand."""
         if mode.device not in variant.devices:
@@ -88,7 +93,7 @@ def gpu_present(visible: str | None) -> bool:
 
 
 def redactor(folders: Iterable[str | Path] = ()) -> Redactor:
-    """One that knows this machine's names, secrets and usual folders."""
+    """A redactor that knows this machine's names, secrets and usual folders."""
     host = socket.gethostname()
     names = [host, host.partition(".")[0]]
     with contextlib.suppress(KeyError, OSError):

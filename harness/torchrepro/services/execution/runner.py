@@ -21,12 +21,13 @@ from torchrepro.protocol import CaseInfo, Mode, Outcome, Stack, VariantInfo
 from torchrepro.services import catalog
 from torchrepro.services.execution import cell_records, machine, sharing
 from torchrepro.services.execution.connection import ServerLost
-from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer, digest
+from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer
 from torchrepro.services.execution.machine import CONTEXT_GIB, Machine
 from torchrepro.services.execution.supervision import Limits
+from torchrepro.services.hashing import digest
 from torchrepro.services.interpreter import Interpreter
 
-# What a shortage of memory looks like from inside cuDNN and cuBLAS.
+# cuDNN and cuBLAS report a shortage of memory in these words.
 _MAYBE_MEMORY = re.compile(
     r"unable to find an engine|find a valid cuDNN algorithm|_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)"
     r"|ALLOCATION_FAILED|out of memory|can't allocate memory"
@@ -42,7 +43,7 @@ class Settings:
     timed: bool = True
     fresh: bool = False
     timeout: float | None = None
-    """Overrules every case's own limit."""
+    """It overrules every case's own limit."""
     seed: int = 0
     data: str | None = None
     max_memory_gib: float | None = None

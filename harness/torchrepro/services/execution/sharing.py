@@ -23,7 +23,7 @@ def _key(device: Device) -> str:
 
 
 def host() -> Device:
-    """The CPU. Jobs pinned to other cores of the machine count as on another."""
+    """The CPU. Jobs that are pinned to other cores do not share this device."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     memory = psutil.virtual_memory()
     total = min(memory.total, _cgroup_limit() or memory.total)

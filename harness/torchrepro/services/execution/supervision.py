@@ -16,8 +16,8 @@ from typing import TypeVar
 import psutil
 
 from torchrepro import protocol
-from torchrepro.protocol import Phase
-from torchrepro.services.execution.connection import Connection, Lines
+from torchrepro.protocol import Outcome, Phase
+from torchrepro.services.execution.connection import Connection, MessageReader
 
 WAITING = "waiting"
 _TICK_S = 0.1
@@ -35,11 +35,11 @@ class Transcript:
     """All that is known of a child once it is gone."""
 
     messages: dict[type, object] = field(default_factory=dict)
-    """The last one of each type."""
+    """The last message of each type."""
     phase: Phase = Phase.START
     status: int | None = None
-    stopped_for: str | None = None
-    """Why it was killed: "time" or "memory"."""
+    stopped_for: Outcome | None = None
+    """`TIMEOUT` or `OOM`, if it was killed for passing a limit."""
     output: str = ""
     phases_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """Its time in each phase, and under `WAITING` that spent waiting for a turn."""
@@ -56,7 +56,7 @@ class Transcript:
 @dataclass(frozen=True)
 class Limits:
     seconds: float
-    """For each phase. Waiting for a turn does not count."""
+    """Each phase may take this long. Waiting for a turn does not count."""
     memory_bytes: float
 
 
@@ -77,12 +77,12 @@ def supervise(
         finally:
             far_channel.close()
             os.close(far_output)
-        watch = _Watch(connection, channel, output, limits, wait_for_turn)
-        cleanup.callback(watch.kill)
-        return watch.run(task)
+        supervisor = _Supervisor(connection, channel, output, limits, wait_for_turn)
+        cleanup.callback(supervisor.kill)
+        return supervisor.run(task)
 
 
-class _Watch:
+class _Supervisor:
     def __init__(
         self,
         connection: Connection,
@@ -97,7 +97,7 @@ class _Watch:
         self._limits = limits
         self._wait_for_turn = wait_for_turn
         self._transcript = Transcript()
-        self._lines = Lines()
+        self._reader = MessageReader()
         self._tail = b""
         self._pid: int | None = None
         self._device: str | None = None
@@ -127,9 +127,9 @@ class _Watch:
                         break
         killed = transcript.status == -signal.SIGKILL and not transcript.stopped_for
         if killed and _oom_kills() > self._oom_kills:
-            transcript.stopped_for = "memory"
+            transcript.stopped_for = Outcome.OOM
         transcript.output = self._tail.decode(errors="replace")
-        self._book(self._transcript.phase.value)
+        self._count_time(self._transcript.phase.value)
         return transcript
 
     def kill(self) -> None:
@@ -163,32 +163,32 @@ class _Watch:
             data = self._channel.recv(1 << 16)
         except ConnectionError:
             return False
-        for message in self._lines.feed(data):
+        for message in self._reader.feed(data):
             if isinstance(message, protocol.Enter) and self._transcript.status is None:
                 self._enter(message.phase, message.device, message.alone)
             self._transcript.messages[type(message)] = message
         if self._transcript.is_done and self._transcript.phase is not Phase.EXIT:
-            self._leave()
+            self._enter_exit_phase()
         return bool(data)
 
-    def _leave(self) -> None:
-        self._book(self._transcript.phase.value)
+    def _enter_exit_phase(self) -> None:
+        self._count_time(self._transcript.phase.value)
         self._transcript.phase = Phase.EXIT
         self._deadline = min(self._deadline, time.monotonic() + _TEARDOWN_S)
         if self._device == "cuda":
             self._wait_for_turn(None, False)  # The card would stand idle while its context ends.
 
-    def _book(self, phase: str) -> None:
+    def _count_time(self, phase: str) -> None:
         now = time.monotonic()
         self._transcript.phases_s[phase] += now - self._since
         self._since = now
 
     def _enter(self, phase: Phase, device: str | None, alone: bool) -> None:
-        self._book(self._transcript.phase.value)
+        self._count_time(self._transcript.phase.value)
         self._transcript.phase = phase
         self._device = device
         self._wait_for_turn(device, alone)
-        self._book(WAITING)
+        self._count_time(WAITING)
         seconds = self._limits.seconds
         if phase is Phase.QUEUE:
             seconds = float("inf")  # The cell ahead of it has a limit of its own.
@@ -214,11 +214,11 @@ class _Watch:
         if self._transcript.stopped_for:
             self.kill()
         elif now > self._deadline:
-            self._transcript.stopped_for = "time"
+            self._transcript.stopped_for = Outcome.TIMEOUT
             with contextlib.suppress(OSError):
                 os.kill(self._pid, signal.SIGUSR1)  # It prints its stack, and dies a tick later.
         elif _resident_bytes(self._pid) > self._limits.memory_bytes:
-            self._transcript.stopped_for = "memory"
+            self._transcript.stopped_for = Outcome.OOM
             self.kill()
 
 

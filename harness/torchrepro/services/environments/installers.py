@@ -32,7 +32,7 @@ def call(
     feed: str = "",
     tolerate: str | None = None,
 ) -> str:
-    """Its output. A failure whose text has `tolerate` gives an empty one."""
+    """The command's output, which is empty if it failed with `tolerate` in its message."""
     pipe, started = subprocess.PIPE, time.monotonic()
     with subprocess.Popen(
         command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, text=True, errors="replace"
