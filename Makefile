@@ -19,9 +19,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed-run: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[torch]'
+	$(BIN)/python -m pip install --quiet $(INSTALL_FLAGS) --editable '.[torch]'
 	touch $@
 
-.venv/installed-test: .venv/installed-run
-	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
-	touch $@
+.venv/installed-test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(INSTALL_FLAGS) --editable '.[torch,test,lint]'
+	touch .venv/installed-run $@

@@ -1,3 +1,4 @@
+import inspect
 import secrets
 from pathlib import Path
 
@@ -10,6 +11,14 @@ from torchrepro.services.execution.runner import Job, Runner, Settings
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the long forms of tests")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector, obj):
+    """A long test may have hundreds of parameters, which are not expanded only to be skipped."""
+    marks = getattr(obj, "pytestmark", ()) if inspect.isfunction(obj) else ()
+    is_long = any(mark.name == "long" for mark in marks)
+    return [] if is_long and not collector.config.getoption("long") else None
 
 
 def pytest_runtest_setup(item):

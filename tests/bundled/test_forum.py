@@ -13,10 +13,8 @@ from torchrepro.services.execution.runner import Job, Settings
 FORUM = ROOT / "cases/forum"
 MNIST = FORUM / "case_mnist_hessian_vector.py"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
-SEEDS = [
-    *(pytest.param("cpu", seed, marks=pytest.mark.long) for seed in range(10)),
-    *(pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(5)),
-]
+SEEDS = {"cpu": 10, "cuda": 5}
+DEVICES = [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def alarms(runner, path, device, seed, **arguments):
@@ -33,10 +31,11 @@ def alarms(runner, path, device, seed, **arguments):
     return [(cell.label, cell.message) for cell in weighed if cell.is_new_failure]
 
 
-@pytest.mark.parametrize(("device", "seed"), SEEDS)
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("path", catalog.case_files(FORUM), ids=lambda path: path.stem)
-def test_no_false_alarm(runner, path, device, seed):
-    assert alarms(runner, path, device, seed) == []
+def test_no_false_alarm(runner, path, device):
+    found = {seed: alarms(runner, path, device, seed) for seed in range(SEEDS[device])}
+    assert not any(found.values()), found
 
 
 @pytest.mark.parametrize(

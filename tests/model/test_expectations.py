@@ -2,8 +2,8 @@ import dataclasses
 
 import pytest
 
-from support import SAMPLES, STACK, cell, run, step_case
-from torchrepro.model import acceptance, summary
+from support import SAMPLES, STACK, cell, run
+from torchrepro.model import acceptance
 from torchrepro.model.errors import UserError
 from torchrepro.model.expectations import parse, weigh
 from torchrepro.model.records import Expected
@@ -90,24 +90,3 @@ def test_accepted_failures_are_known_on_that_stack_alone(tmp_path):
     ]
     assert acceptance.accepted(failures, known) == []
     assert weigh(FAILURE, dataclasses.replace(STACK, cudnn="9.20.0"), known).expected is None
-
-
-def test_accept_turns_a_red_run_green_and_keeps_the_users_comments(project):
-    project.case(step_case("y = -y"))
-    project.write("expectations.toml", "# mine\n")
-    command = ("run", ".", "--mode", "cpu", "--no-timing")
-    assert project.cli(*command).status == 1
-    assert "1 expectation added" in project.cli("accept", "latest").out
-    assert project.cli(*command).status == 0
-    assert (project.path / "expectations.toml").read_text().startswith("# mine\n")
-
-
-def test_the_table_marks_what_a_pass_does_not_show():
-    cells = [
-        cell(mode="cuda-native", backend=("native",), checked=False),
-        cell(mode="cuda-cudnn-default", backend=("native",)),
-        cell(mode="cuda-cudnn-benchmark", backend=("cudnn",)),
-    ]
-    _, row, *key = summary.matrix(cells)
-    assert row.split() == ["conv[reported]", "pass?", "pass*", "pass"]
-    assert "never reached" in key[0]

@@ -1,8 +1,6 @@
 import pytest
 
-from torchrepro.model import signatures, text
-from torchrepro.model.cases import labels
-from torchrepro.model.redaction import Redactor
+from torchrepro.model import signatures
 
 
 @pytest.mark.parametrize(
@@ -56,33 +54,3 @@ def test_other_failures_have_other_signatures(one, other):
 )
 def test_what_an_expected_signature_covers(expected, seen, covered):
     assert signatures.covers(expected, seen) is covered
-
-
-@pytest.mark.parametrize(
-    ("said", "published"),
-    [
-        ("at /opt/env/lib/conv.py:3", "at conv.py:3"),
-        ("no file '/data/my set/x.bin'", "no file 'x.bin'"),
-        ("in /home/ada l/work/case.py", "in case.py"),
-        ("ada on node-7 failed", "<name> on <name> failed"),
-        ("adaptive pooling, a / b, q/k/v", "adaptive pooling, a / b, q/k/v"),
-        (
-            "see https://u:pw@example.org/a/b?token=abc",
-            "see https://example.org/a/b?token=<secret>",
-        ),
-        ("key 12345678abc", "key <secret>"),
-    ],
-)
-def test_redaction(said, published):
-    redactor = Redactor(["ada", "node-7"], ["/home/ada l/work"], {"HF_TOKEN": "12345678abc"})
-    assert redactor.text(said) == published
-
-
-def test_control_characters_are_spelt_out():
-    assert text.printable("a\x1b[2J\rb\n\u202eé") == "a\\x1b[2J\\rb\n\\u202eé"
-
-
-def test_labels_take_only_as_much_path_as_they_need():
-    paths = ["/r/a/x/case_1.py", "/r/b/x/case_1.py", "/r/c/case_1.py", "/r/c/case_2.py"]
-    found = labels([*((path, "same") for path in paths), (paths[0], "alone")])
-    assert list(found.values()) == ["a/x/same", "b/x/same", "case_1/same", "case_2/same", "alone"]

@@ -24,7 +24,7 @@ from torchrepro.model.records import Cell
 from torchrepro.model.redaction import Redactor
 from torchrepro.protocol import Timing
 from torchrepro.services import catalog, files
-from torchrepro.services.environments import finding
+from torchrepro.services.environments import lookup
 from torchrepro.services.history import store
 
 WORDS = st.sampled_from(["2.5", ">=9", "latest", "cpu", "wrong", "pass", "conda", "1!2.0rc1+x", ""])
@@ -63,7 +63,7 @@ def fuzz(request):
     [
         ("run-1.jsonl", store.read_run),
         ("expectations-1.toml", catalog.read_expectations),
-        ("ladder-1.toml", finding.read),
+        ("ladder-1.toml", lookup.read),
     ],
 )
 def test_damaged_bytes(fuzz, tmp_path, sample, read):

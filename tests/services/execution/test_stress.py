@@ -26,7 +26,6 @@ def mixed(make, right):
     x = make.randn(8)
     return lambda: (time.sleep(0.01), {"y": x if right or make.is_reference else -x})[1]
 """
-ROUNDS = [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 50))]
 
 
 class Victim:
@@ -77,13 +76,22 @@ def begun(project):
     return any(path.read_text().count("\n") > 1 for path in project.path.glob("results/*"))
 
 
-@pytest.mark.parametrize("seed", ROUNDS)
-def test_kills_lose_nothing_and_leave_nothing(project, seed):
+def kill_each_role(project, seed):
     draw, victim = random.Random(seed), Victim(project, 300)
     wait_for(lambda: begun(project), 120)
     for role in [*draw.sample(["child", "server", "worker"], 3), "controller"]:
         victim.kill(role, draw)
     assert victim.check().finished is None
+
+
+def test_kills_lose_nothing_and_leave_nothing(project):
+    kill_each_role(project, 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(1, 50))
+def test_many_more_kills(project, seed):
+    kill_each_role(project, seed)
 
 
 def test_a_run_outlasts_its_server(project):

@@ -17,7 +17,7 @@ from support import ROOT, SAMPLES, step_case
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.services import environments
-from torchrepro.services.environments import cache, finding, wheels
+from torchrepro.services.environments import cache, lookup, wheels
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
 
@@ -63,7 +63,7 @@ def test_an_environment_is_built_once_run_listed_and_pruned(project, wheelhouse)
     assert re.search(rf"torch {RELEASE} \(wheel\) +[\d.]+ .iB", project.cli("env", "list").out)
     stranger = project.write("cache/builds/stranger/data", "not ours")
     assert "Nothing" in project.cli("env", "prune", "--unused-for", "1").out
-    environments.prepare(finding.read(project.path / "environments/mine.toml"))
+    environments.prepare(lookup.read(project.path / "environments/mine.toml"))
     assert "it is in use" in project.cli("env", "prune").out
     cache._in_use.popitem()[1].close()
     assert "removed torch" in project.cli("env", "prune").out
