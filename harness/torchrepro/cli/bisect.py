@@ -9,8 +9,8 @@ import shlex
 from collections.abc import Sequence
 
 from torchrepro.cli import options
-from torchrepro.features.bisect import Request, bisect, report
-from torchrepro.model import modes, versions
+from torchrepro.features.bisect import Request, bisect, report, versions_between
+from torchrepro.model import modes
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.services import catalog, environments
@@ -73,14 +73,7 @@ def main(arguments: argparse.Namespace) -> int:
         for name in ("slower", "repeat", "scan", "restart", "timeout", "seed")
     }
     found = bisect(
-        Request(
-            target.path,
-            tuple(rungs),
-            str(target.selector) if target.selector else None,
-            chosen,
-            **given,
-        ),
-        options.say,
+        Request(target.path, tuple(rungs), target.selector, chosen, **given), options.say
     )
     if arguments.json:
         print(json.dumps(report.for_json(found), indent=2))
@@ -93,7 +86,7 @@ def _interpreter(python: str) -> Environment:
     return Environment(python, interpreter=Interpreter.named(python).python)
 
 
-def _rungs(arguments: argparse.Namespace) -> list[Environment]:
+def _rungs(arguments: argparse.Namespace) -> Sequence[Environment]:
     stacks: list[Environment] = arguments.stacks
     if arguments.conda and not arguments.torch:
         raise UserError("--conda goes with --torch A..B")
@@ -114,6 +107,4 @@ def _rungs(arguments: argparse.Namespace) -> list[Environment]:
     if arguments.conda:
         base = dataclasses.replace(base, source=Source.CONDA)
     part, words = ("torch", arguments.torch) if arguments.torch else ("cudnn", arguments.cudnn)
-    versions.parse_range(words)  # Refused before any look-up.
-    found = versions.between(part, words, environments.available(base, part, options.say))
-    return list(map(base.with_torch if arguments.torch else base.with_cudnn, found))
+    return versions_between(base, part, words, options.say)

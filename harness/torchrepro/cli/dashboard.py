@@ -53,13 +53,13 @@ def main(arguments: argparse.Namespace) -> int:
 
 def publish(arguments: argparse.Namespace, results: Sequence[Path], cases: Sequence[str]) -> None:
     looks = Options(arguments.title, arguments.url, arguments.stale_after)
-    board = site.build(results, arguments.out, looks, cases)
-    for each in board.damaged:
+    overview = site.build(results, arguments.out, looks, cases)
+    for each in overview.damaged:
         warning = f"torchrepro: warning: {each.path} is left out: {each.cause}"
         print(text.printable(warning), file=sys.stderr)
     rows = [
-        [column.headline, column.track.name, column.track.hardware, "; ".join(column.doubts)]
-        for column in board.columns
+        [status.headline, status.name, status.hardware, "; ".join(status.doubts)]
+        for status in overview.stacks
     ]
     print(*text.table(rows), text.printable(f"site: {arguments.out / 'index.html'}"), sep="\n")
 

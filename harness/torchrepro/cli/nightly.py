@@ -111,11 +111,12 @@ def _plan(arguments: argparse.Namespace) -> plans.Plan:
     given = vars(arguments)
     passed = [f"--{name}={each}" for name in ("mode", "expectations") for each in given[name]]
     passed += [f"-{name}={given[name]}" for name in "kmn" if given[name]]
+    passed += ["--all"] if arguments.all else []
     data = arguments.data or os.environ.get("TORCHREPRO_DATA")
     return plans.Plan(
         arguments.results.absolute(),
         tuple(arguments.cases),
-        (*passed, *["--all"] * arguments.all),
+        tuple(passed),
         timed=not arguments.no_timing,
         fresh=arguments.fresh,
         timeout=arguments.timeout,

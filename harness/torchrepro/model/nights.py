@@ -8,6 +8,7 @@ from enum import Enum
 
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit
+from torchrepro.model.records import Cell
 
 FORMAT = 1
 
@@ -33,6 +34,10 @@ class Finding:
     passes: int = 0
     bisect: str | None = None
     """What bisecting found, or why it found nothing."""
+
+    @classmethod
+    def of(cls, cell: Cell) -> Finding:
+        return cls(*cell.id, cell.signature)
 
     @property
     def id(self) -> CellId:
@@ -69,6 +74,8 @@ class Report:
     slower: int = 0
     doubt: str | None = None
     """Why a finished run does not vouch for the stack."""
+    known: tuple[Finding, ...] = ()
+    """Failures that began or changed, but that an expectation covers."""
 
 
 def exit_status(reports: Iterable[Report]) -> Exit:

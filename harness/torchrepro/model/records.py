@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from torchrepro.model import failures
 from torchrepro.model.cell_ids import CellId
@@ -92,6 +93,13 @@ class Cell:
         return self.outcome.failed and self.expected is not Expected.KNOWN
 
 
+class StackId(NamedTuple):
+    """One environment on one kind of hardware, through whatever versions it has held."""
+
+    name: str
+    hardware: str
+
+
 @dataclass(frozen=True)
 class Header:
     id: str
@@ -101,6 +109,11 @@ class Header:
     harness: str | None = None
     seed: int = 0
 
+    @property
+    def stack_id(self) -> StackId:
+        name = self.environment or main_versions(self.stack)
+        return StackId(name, self.stack.gpu or self.stack.processor)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -108,6 +121,20 @@ class Run:
     cells: tuple[Cell, ...]
     finished: str | None = None
     """When it ended, or None for a run that was cut short."""
+
+
+def main_versions(stack: Stack) -> str:
+    cudnn = f", cuDNN {stack.cudnn}" if stack.gpu and stack.cudnn else ""
+    return f"torch {stack.torch}{cudnn}"
+
+
+def by_id(cells: Iterable[Cell]) -> dict[CellId, Cell]:
+    """Of a cell that was run twice, the first failure counts, or else the last result."""
+    found: dict[CellId, Cell] = {}
+    for cell in cells:
+        if cell.id not in found or not found[cell.id].outcome.failed:
+            found[cell.id] = cell
+    return found
 
 
 def exit_status(cells: Iterable[Cell], *, complete: bool = True) -> Exit:

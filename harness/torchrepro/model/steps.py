@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from torchrepro.model.transitions import SMALLEST_RATIO
+
 SETTLED = 3
 """How many runs a level must last to be told from a bad night."""
-_LEAST_STEP = math.log(1.15)
+_LEAST_STEP = math.log(SMALLEST_RATIO)
 _LEAST_JUMP = math.log(1.4)
 _LEAST_NOISE = 0.01
 _SIGMAS = 5.0
@@ -51,7 +53,7 @@ def find(times: Sequence[float], spread: float = 0.0) -> list[Step]:
 
 
 def _noise(logs: Sequence[float]) -> float:
-    """From neighbours' differences, which a step leaves alone."""
+    """The noise is taken from neighbours' differences, since a step changes only one of them."""
     gaps = list(map(abs, map(operator.sub, logs[1:], logs)))
     return max(median(gaps) * 1.05, _LEAST_NOISE) if gaps else _LEAST_NOISE
 
@@ -110,7 +112,7 @@ def _sharpened(logs: list[float], start: int, edge: int, end: int) -> int:
 
 
 def _strength(a: list[float], b: list[float], noise: float) -> float:
-    """1 or more for a step. Both sides are sorted."""
+    """The result is 1 or more if there is a step between the two sorted sides."""
     low, high = sorted((a, b), key=median)
     # A short level must hold in nearly every run, or a cluster of bad nights would make one.
     top = low[-1 - len(low) // 6] if len(low) < _SHORT else median(low)

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from support import STACK, cell, step_case, wait_for
-from torchrepro.features.bisect import findings, report
-from torchrepro.features.bisect.findings import Bisection, Flip, Sighting
+from torchrepro.features.bisect import report, results
+from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
 from torchrepro.model.search import Answer
 from torchrepro.protocol import Timing
 
@@ -139,32 +139,33 @@ def test_bad_usage(project, words, message):
         ([cell(), cell(outcome="wrong", signature="y off by 1e-1")], Answer.NEW),
         ([cell(), cell(outcome="wrong", signature="y has NaN")], Answer.UNKNOWN),
         ([cell(outcome="skip")], Answer.UNKNOWN),
+        ([cell(checked=False)], Answer.UNKNOWN),
         ([], Answer.UNKNOWN),
     ],
 )
 def test_only_the_followed_failure_counts(tries, reply):
     new = cell(outcome="wrong", signature="y off by 1e0")
-    assert findings.answer(Sighting("v", STACK, tuple(tries)), cell(), new) is reply
+    assert results.answer(VersionResult("v", STACK, tuple(tries)), cell(), new) is reply
 
 
 def test_a_slow_first_step_counts_only_when_it_is_long():
     def timed(first):
         return [cell(timing=Timing(0.001, first))]
 
-    assert findings.slowdown(timed(0.01), timed(0.1)) == (1, "step")
-    assert findings.slowdown(timed(0.1), timed(90)) == (900, "first step")
-    assert findings.slowdown(timed(0.1), [cell(outcome="timeout", duration_s=120)])[0] == 1200
+    assert results.slowdown(timed(0.01), timed(0.1)) == (1, "step")
+    assert results.slowdown(timed(0.1), timed(90)) == (900, "first step")
+    assert results.slowdown(timed(0.1), [cell(outcome="timeout", duration_s=120)])[0] == 1200
 
 
 def test_a_disturbed_round_is_no_slowdown():
     calm, crowded = (cell(timing=Timing(s, disturbed=s > 1)) for s in (1, 5))
-    assert findings.slowdown([calm], [crowded, calm, crowded]) == (1, "step")
+    assert results.slowdown([calm], [crowded, calm, crowded]) == (1, "step")
 
 
 def test_the_report_offers_a_scan_and_warns_of_an_unconfirmed_answer():
     def written(*flips):
         return report.for_markdown(Bisection("c", "v", "cpu-native", None, flips, (), 4), "again")
 
-    sides = [findings.side(Sighting(name, STACK, (cell(),))) for name in "ab"]
+    sides = [results.side(VersionResult(name, STACK, (cell(),))) for name in "ab"]
     assert "--scan" in written()
     assert "did not confirm" in written(Flip("break", *sides))

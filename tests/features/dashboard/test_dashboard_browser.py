@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from importlib import import_module
 from urllib.parse import unquote, urlsplit
 
@@ -15,11 +14,10 @@ from torchrepro.model.nights import Finding, Status
 from torchrepro.protocol import OutputError, Timing
 
 sync_api = (import_module if os.environ.get("CI") else pytest.importorskip)("playwright.sync_api")
-expect, sync_playwright = sync_api.expect, sync_api.sync_playwright
+expect = sync_api.expect
 
 HOSTILE = "<img src=x onerror=alert(1)></script><script>alert(2)</script>\"'`${alert(3)}"
 REPORT = "https://github.com/pytorch/pytorch/issues/2917"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 OLD, NEW = (names.slug(each, "Xeon (AVX2)") for each in ("old", "newest"))
 PAGES = ["index", "matrix", "compare", "changes", f"stacks/{NEW}", "cases/conv", "cases/norm"]
 
@@ -65,15 +63,6 @@ def site(tmp_path_factory):
     results.job(Status.UNBUILT, env=HOSTILE, message=HOSTILE)
     results.build()
     return results.out
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    if not program and not os.environ.get("CI"):
-        pytest.skip("no chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, "--disable-gpu"])
 
 
 @pytest.fixture(scope="module")

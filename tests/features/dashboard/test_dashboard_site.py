@@ -14,9 +14,10 @@ import pytest
 from dashboard_support import Results, both, failing
 from support import ROOT, SAMPLES, Project
 from torchrepro.cli import main
-from torchrepro.features.dashboard import archive, digests, names, output, site
+from torchrepro.features.dashboard import names, output, site
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Status
+from torchrepro.services.history import summaries
 
 ATOM = "{http://www.w3.org/2005/Atom}"
 
@@ -196,8 +197,8 @@ def test_builds_at_once_give_the_same_site(results):
 def test_the_cache_saves_reading_and_changes_nothing(results, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHREPRO_CACHE", str(tmp_path / "cache"))
     results.build()
-    cold, read, pack = results.files(), [], digests.pack
-    monkeypatch.setattr(digests, "pack", lambda path: read.append(path) or pack(path))
+    cold, read, pack = results.files(), [], summaries.pack
+    monkeypatch.setattr(summaries, "pack", lambda path: read.append(path) or pack(path))
     results.build()
     assert (read, results.files()) == ([], cold)
     next((tmp_path / "cache/dashboard").iterdir()).write_bytes(b"damaged" * 500)
@@ -205,28 +206,20 @@ def test_the_cache_saves_reading_and_changes_nothing(results, tmp_path, monkeypa
     assert results.files() == cold
     (path,) = results.folder.iterdir()
     path.write_text(path.read_text().replace('"pass"', '"slow"'))
-    assert results.build().columns[0].verdict.word == "Failing"
-
-
-def test_many_files_are_read_by_several_processes(results):
-    for _ in range(210):
-        results.run(both())
-    (results.folder / "bad.jsonl").write_text("?")
-    found = archive.read([results.folder])
-    assert (len(found.runs), [each.path.name for each in found.damaged]) == (211, ["bad.jsonl"])
+    assert results.build().stacks[0].verdict.word == "Failing"
 
 
 def test_samples_of_each_stored_format_still_open(tmp_path):
     (tmp_path / "site").mkdir()
     shutil.copy(SAMPLES / "site-manifest-1.json", tmp_path / "site" / output.MANIFEST)
     (tmp_path / "site/index.html").write_text("from the last build")
-    board = site.build([SAMPLES / "nightly"], tmp_path / "site")
-    assert not board.damaged
-    assert [each.verdict.word for each in board.columns] == ["Did not build", "Failing"]
+    overview = site.build([SAMPLES / "nightly"], tmp_path / "site")
+    assert not overview.damaged
+    assert [each.verdict.word for each in overview.stacks] == ["Did not build", "Failing"]
     assert "torch 2.5.1" in (tmp_path / "site/index.html").read_text()
 
 
 def test_the_published_results_make_a_site(tmp_path):
-    board = site.build([ROOT / "results/published"], tmp_path)
-    assert not board.damaged
-    assert len({each.stack.torch for each in board.columns if each.track.reports}) >= 5
+    overview = site.build([ROOT / "results/published"], tmp_path)
+    assert not overview.damaged
+    assert len({each.stack.torch for each in overview.stacks if each.history.reports}) >= 5

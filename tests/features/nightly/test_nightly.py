@@ -123,6 +123,11 @@ def test_bad_usage_is_refused_before_anything_runs(tmp_path, monkeypatch, capsys
     assert not list(tmp_path.glob("results/*.json*"))
 
 
+def compared(results, run):
+    blank = Report("id", "", "main", "here", Status.DONE)
+    return baseline.compared(blank, baseline.read(results.folder, run), run)
+
+
 FLAKY = {"findings": (Finding("conv", "reported", "cpu-native", None, 3, 1),)}
 
 
@@ -147,7 +152,7 @@ def test_what_counts_as_new(tmp_path, earlier, new):
     for cells, how in earlier:
         results.run(cells, **how)
     run = store.read_run(results.run(failing(), failing("old", known=True)))
-    assert len(baseline.difference(baseline.read(results.folder, run), run).new) == new
+    assert len(compared(results, run).findings) == new
 
 
 @pytest.mark.parametrize(
@@ -163,7 +168,7 @@ def test_a_night_that_shows_less_than_the_last_is_not_green(tmp_path, before, ce
     results = Results(tmp_path)
     results.run(both(), **before)
     run = store.read_run(results.run(cells))
-    found = baseline.difference(baseline.read(results.folder, run), run).doubt
+    found = compared(results, run).doubt
     assert found.startswith(doubt)
     assert exit_status([Report("id", "", "main", "here", Status.DONE, doubt=found)]) == 125
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from torchrepro.features.bisect import findings
-from torchrepro.features.bisect.findings import Flip, Sighting
+from torchrepro.features.bisect import results
 from torchrepro.features.bisect.questions import Question
+from torchrepro.features.bisect.results import Flip, VersionResult
 from torchrepro.features.bisect.trials import Trials
 from torchrepro.model.environments import Environment
 from torchrepro.model.search import Answer
@@ -16,7 +16,7 @@ from torchrepro.model.search import Answer
 def assign(
     flip: Flip,
     rungs: tuple[Environment, Environment],
-    sightings: tuple[Sighting, Sighting],
+    sides: tuple[VersionResult, VersionResult],
     question: Question,
     trials: Trials,
 ) -> Flip:
@@ -34,9 +34,9 @@ def assign(
         folder = str(Path(old_runner.machine.cudnn_files[0]).parent)  # No download needed.
         mixed = dataclasses.replace(mixed, cudnn=None, cudnn_folder=folder)
     seen = question.look(mixed)
-    old, new = (each.cell for each in sightings)
+    old, new = (each.cell for each in sides)
     assert old and new
-    reply = findings.answer(seen, old, new)
+    reply = results.answer(seen, old, new)
     blame, reason = {
         Answer.OLD: ("cudnn", f"{mixed.name} behaves as before"),
         Answer.NEW: ("torch", f"{mixed.name} shows the change too"),

@@ -6,9 +6,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Protocol
 
-from torchrepro.features.bisect import findings
-from torchrepro.features.bisect.findings import Sighting
-from torchrepro.features.bisect.trials import Key, Trials
+from torchrepro.features.bisect import results
+from torchrepro.features.bisect.results import VersionResult
+from torchrepro.features.bisect.trials import Trials
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.environments import Environment
 from torchrepro.model.records import Cell
 from torchrepro.protocol import Outcome
@@ -18,26 +19,28 @@ FLAKY_TRIES = 12
 
 
 class Question(Protocol):
-    def look(self, rung: Environment, *, confirming: bool = False) -> Sighting:
+    def look(self, rung: Environment, *, confirming: bool = False) -> VersionResult:
         """What the version does. `confirming` looks anew, in fresh interpreters."""
         ...
 
-    def kind(self, before: Cell, after: Cell) -> str: ...
+    def kind(self, before: Cell, after: Cell) -> str | None:
+        """The kind of flip between two versions, or None if there is none."""
+        ...
 
 
 @dataclass(frozen=True)
 class OutcomeQuestion:
     trials: Trials
-    key: Key
+    cell_id: CellId
     tries: int = 1
     fresh: bool = False
 
-    def look(self, rung: Environment, *, confirming: bool = False) -> Sighting:
+    def look(self, rung: Environment, *, confirming: bool = False) -> VersionResult:
         fresh = self.fresh or confirming
-        return self.trials.see(rung, self.key, self.tries, fresh=fresh, again=confirming)
+        return self.trials.see(rung, self.cell_id, self.tries, fresh=fresh, again=confirming)
 
-    def kind(self, before: Cell, after: Cell) -> str:
-        return findings.kind_of(before, after)
+    def kind(self, before: Cell, after: Cell) -> str | None:
+        return results.flip_between(before, after)
 
 
 @dataclass(frozen=True)
@@ -45,24 +48,26 @@ class TimeQuestion:
     """A version that is `ratio` times slower than `base` is given the outcome `slow`."""
 
     trials: Trials
-    key: Key
+    cell_id: CellId
     base: Environment
     ratio: float
 
-    def look(self, rung: Environment, *, confirming: bool = False) -> Sighting:
+    def look(self, rung: Environment, *, confirming: bool = False) -> VersionResult:
         if rung == self.base:
-            return self.trials.see(rung, self.key, fresh=confirming, again=confirming)
-        base, other = self.trials.race(self.base, rung, self.key, fresh=confirming)
+            return self.trials.see(rung, self.cell_id, fresh=confirming, again=confirming)
+        base, other = self.trials.race(self.base, rung, self.cell_id, fresh=confirming)
         return judged(base, other, self.ratio)
 
-    def kind(self, before: Cell, after: Cell) -> str:
+    def kind(self, before: Cell, after: Cell) -> str | None:
+        if before.outcome is after.outcome:
+            return None
         return "slowdown" if after.outcome is Outcome.SLOW else "speedup"
 
 
-def judged(base: Sighting, other: Sighting, limit: float) -> Sighting:
-    measured = findings.slowdown(base.cells, other.cells)
+def judged(base: VersionResult, other: VersionResult, limit: float) -> VersionResult:
+    measured = results.slowdown(base.cells, other.cells)
     if measured is None:
-        return Sighting(other.name, other.stack, problem=f"no timing ({other.describe()})")
+        return VersionResult(other.name, other.stack, problem=f"no timing ({other.describe()})")
     ratio, what = measured
     cell = dataclasses.replace(
         other.cells[0],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchrepro.codec import encode
-from torchrepro.features.bisect.findings import Bisection, Flip, Side
+from torchrepro.features.bisect.results import PART_NAMES, Bisection, Flip, Side
 from torchrepro.model import markdown, signatures
 from torchrepro.model.markdown import code
 
@@ -16,7 +16,6 @@ _VERBS = {
     "slowdown": "slows down",
     "speedup": "speeds up",
 }
-_NAMES = {"torch": "torch", "cudnn": "cuDNN"}
 
 
 def for_json(found: Bisection) -> dict[str, Any]:
@@ -26,8 +25,8 @@ def for_json(found: Bisection) -> dict[str, Any]:
 
 
 def for_markdown(found: Bisection, command: str) -> str:
-    cell = code(f"{found.case}[{found.variant}-{found.mode}]")
-    parts = [part for flip in found.flips for part in _flip(cell, flip, found.mode)]
+    cell = code(found.id.label)
+    parts = [part for flip in found.flips for part in _flip(cell, flip, found.id.device)]
     if not found.flips:
         parts.append(f"## No change found in {cell}: {found.why_not}")
         if found.untried:
@@ -44,15 +43,12 @@ def for_markdown(found: Bisection, command: str) -> str:
     return "\n\n".join([*parts, "To repeat this:", markdown.block(command)])
 
 
-def _flip(cell: str, flip: Flip, mode: str) -> list[str]:
+def _flip(cell: str, flip: Flip, device: str) -> list[str]:
     before, after = flip.before, flip.after
     old, new = _version(before, after), _version(after, before)
     where = f"after {code(old)}, by {code(new)}" if flip.untested else f"in {code(new)}"
-    device = (
-        mode.partition("-")[0]
-        if before.torch != after.torch or before.cudnn == after.cudnn
-        else "cuda"
-    )
+    if before.torch == after.torch and before.cudnn != after.cudnn:
+        device = "cuda"
     rows = [
         [label, each.stack.brief(device), signatures.headline(each.outcome, each.signature)]
         for label, each in (("before", before), ("after", after))
@@ -65,7 +61,9 @@ def _flip(cell: str, flip: Flip, mode: str) -> list[str]:
         names = ", ".join(map(code, flip.untested))
         parts.append(f"This is a range, because these versions gave no answer: {names}.")
     if flip.blame_reason:
-        culprit = f"{_NAMES[flip.blame]} is to blame" if flip.blame else "Which of them is unknown"
+        culprit = (
+            f"{PART_NAMES[flip.blame]} is to blame" if flip.blame else "Which of them is unknown"
+        )
         parts.append(
             f"This step changed both torch and cuDNN. {culprit}: {code(flip.blame_reason)}."
         )

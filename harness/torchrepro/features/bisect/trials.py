@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.codec import encode
-from torchrepro.features.bisect import findings
-from torchrepro.features.bisect.findings import Sighting
-from torchrepro.features.bisect.journal import Journal
+from torchrepro.features.bisect import results
+from torchrepro.features.bisect.results import VersionResult
+from torchrepro.features.bisect.saved_progress import SavedProgress
 from torchrepro.model import versions
+from torchrepro.model.cell_ids import CellId, Selector
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.modes import MODES, select
@@ -21,9 +22,6 @@ from torchrepro.services import catalog, environments
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.suggestions import unknown
-
-Key = tuple[str, str, str]
-"""A cell: its case, variant and mode."""
 
 _MOST_SERVERS = 3
 _LONG_CELL_S = 20
@@ -36,8 +34,7 @@ class Request:
     path: Path
     rungs: tuple[Environment, ...]
     """Oldest first."""
-    selector: str | None = None
-    """A case's name or a cell's id, as after `::`."""
+    selector: Selector | None = None
     modes: tuple[Mode, ...] = _DEFAULT_MODES
     slower: float | None = None
     repeat: int | None = None
@@ -48,6 +45,15 @@ class Request:
     seed: int = 0
 
 
+def versions_between(
+    base: Environment, part: str, span: str, say: Progress
+) -> tuple[Environment, ...]:
+    """`base` with each release of torch or cuDNN in the range `A..B`, oldest first."""
+    versions.parse_range(span)  # A bad range is refused before any look-up.
+    found = versions.between(part, span, environments.available(base, part, say))
+    return tuple(map(base.with_torch if part == "torch" else base.with_cudnn, found))
+
+
 class Trials:
     def __init__(self, request: Request, say: Progress) -> None:
         self._request = request
@@ -56,23 +62,24 @@ class Trials:
         self._problems: dict[Environment, str] = {}
         self._cases: dict[str, CaseInfo] = {}
         question = {**encode(request), "path": str(request.path), "restart": None, "scan": None}
-        self.journal = Journal([question, catalog.source_hash(request.path)])
+        question["selector"] = request.selector and str(request.selector)
+        self.saved = SavedProgress([question, catalog.source_hash(request.path)])
         if request.restart:
-            self.journal.discard()
-        if self.journal.seen:
+            self.saved.discard()
+        if self.saved.seen:
             say("resuming an unfinished bisect; --restart forgets it")
 
     def close(self) -> None:
         while self._runners:
             self._runners.popitem()[1].close()
 
-    def candidates(self) -> tuple[list[Key], str | None]:
+    def candidates(self) -> tuple[list[CellId], str | None]:
         """The cells that the request names, as the newest version that works lists them."""
         for rung in reversed(self._request.rungs):
             if runner := self.runner(rung):
                 self._cases = {case.name: case for case in runner.cases(self._request.path)}
-                keys = self._select(runner)
-                return keys, self._cases[keys[0][0]].source
+                cells = self._select(runner)
+                return cells, self._cases[cells[0].case].source
         raise self._nothing_runs()
 
     def runner(self, rung: Environment) -> Runner | None:
@@ -97,60 +104,63 @@ class Trials:
     def see(
         self,
         rung: Environment,
-        key: Key,
+        cell_id: CellId,
         tries: int = 1,
         *,
         fresh: bool = False,
         again: bool = False,
-    ) -> Sighting:
-        """`again` ignores what is in the journal."""
-        entry = f"{rung.name} {key} {fresh}"
-        seen = None if again else self.journal.seen.get(entry)
+    ) -> VersionResult:
+        """`again` ignores the saved progress."""
+        entry = f"{rung.name} {tuple(cell_id)} {fresh}"
+        seen = None if again else self.saved.seen.get(entry)
         if seen and (len(seen.cells) >= tries or self._enough(seen.cells) or seen.problem):
             return seen
-        runner = self._able_runner(rung, key)
+        runner = self._able_runner(rung, cell_id)
         if isinstance(runner, str):
-            return Sighting(rung.name, problem=runner)
+            return VersionResult(rung.name, problem=runner)
         cells = seen.cells if seen else ()
         while len(cells) < tries and not self._enough(cells):
-            cells += (self._run(runner, key, fresh=fresh, timed=False),)
-        seen = Sighting(rung.name, runner.stack, cells)
-        self.journal.add(entry, seen)
+            cells += (self._run(runner, cell_id, fresh=fresh, timed=False),)
+        seen = VersionResult(rung.name, runner.stack, cells)
+        self.saved.add(entry, seen)
         return seen
 
-    def is_able(self, rung: Environment, key: Key) -> bool:
-        return not isinstance(self._able_runner(rung, key), str)
+    def is_able(self, rung: Environment, cell_id: CellId) -> bool:
+        return not isinstance(self._able_runner(rung, cell_id), str)
 
     def race(
-        self, base: Environment, rung: Environment, key: Key, *, fresh: bool = False
-    ) -> tuple[Sighting, Sighting]:
+        self, base: Environment, rung: Environment, cell_id: CellId, *, fresh: bool = False
+    ) -> tuple[VersionResult, VersionResult]:
         """Both sides timed in turn, so that a busy spell of the machine falls on both."""
-        entries = [f"{base.name} against {rung.name} {key} {side}" for side in ("base", "other")]
-        if not fresh and all(entry in self.journal.seen for entry in entries):
-            return self.journal.seen[entries[0]], self.journal.seen[entries[1]]
-        first, second = (self._able_runner(each, key) for each in (base, rung))
+        entries = [
+            f"{base.name} against {rung.name} {tuple(cell_id)} {side}" for side in ("base", "other")
+        ]
+        if not fresh and all(entry in self.saved.seen for entry in entries):
+            return self.saved.seen[entries[0]], self.saved.seen[entries[1]]
+        first, second = (self._able_runner(each, cell_id) for each in (base, rung))
         if isinstance(first, str) or isinstance(second, str):
             problems = [each if isinstance(each, str) else "not run" for each in (first, second)]
-            return Sighting(base.name, problem=problems[0]), Sighting(
-                rung.name, problem=problems[1]
+            return (
+                VersionResult(base.name, problem=problems[0]),
+                VersionResult(rung.name, problem=problems[1]),
             )
         ours: list[Cell] = []
         theirs: list[Cell] = []
         for _ in range(self._request.repeat or _ROUNDS):
-            ours.append(self._run(first, key, fresh=fresh, timed=True))
-            theirs.append(self._run(second, key, fresh=fresh, timed=True))
+            ours.append(self._run(first, cell_id, fresh=fresh, timed=True))
+            theirs.append(self._run(second, cell_id, fresh=fresh, timed=True))
             if self._beyond_doubt(ours, theirs):
                 break
         pair = (
-            Sighting(base.name, first.stack, tuple(ours)),
-            Sighting(rung.name, second.stack, tuple(theirs)),
+            VersionResult(base.name, first.stack, tuple(ours)),
+            VersionResult(rung.name, second.stack, tuple(theirs)),
         )
-        for entry, sighting in zip(entries, pair, strict=True):
-            self.journal.add(entry, sighting)
+        for entry, result in zip(entries, pair, strict=True):
+            self.saved.add(entry, result)
         return pair
 
     def _beyond_doubt(self, ours: Sequence[Cell], theirs: Sequence[Cell]) -> bool:
-        ratios = [findings.slowdown(ours, theirs), findings.slowdown(theirs, ours)]
+        ratios = [results.slowdown(ours, theirs), results.slowdown(theirs, ours)]
         wide = 10 * (self._request.slower or 1)
         return not any(ratios) or any(each and each[0] > wide for each in ratios)
 
@@ -159,44 +169,41 @@ class Trials:
         long = not self._request.repeat and any((c.duration_s or 0) > _LONG_CELL_S for c in cells)
         return long or any(not cell.outcome.ran for cell in cells)
 
-    def _able_runner(self, rung: Environment, key: Key) -> Runner | str:
-        least = self._cases[key[0]].variant(key[1]).min_torch
+    def _able_runner(self, rung: Environment, cell_id: CellId) -> Runner | str:
+        least = self._cases[cell_id.case].variant(cell_id.variant).min_torch
         torch = rung.torch if rung.torch != versions.LATEST else None
         too_old = least and torch and versions.parse(torch) < versions.parse(least)
         if too_old and not versions.matches(str(torch), str(least)):
-            return f"needs torch {least} or newer"  # Known without building it.
+            return f"needs torch {least} or newer"  # This needs no build.
         return self.runner(rung) or self._problems[rung]
 
-    def _run(self, runner: Runner, key: Key, *, fresh: bool, timed: bool) -> Cell:
-        case = self._cases[key[0]]
-        variant = case.variant(key[1])
+    def _run(self, runner: Runner, cell_id: CellId, *, fresh: bool, timed: bool) -> Cell:
+        case = self._cases[cell_id.case]
+        variant = case.variant(cell_id.variant)
         request = self._request
         if request.slower:
             variant = dataclasses.replace(variant, control=None)  # Another version is its control.
         settings = Settings(timed=timed, fresh=fresh, timeout=request.timeout, seed=request.seed)
-        return runner.run(Job(case, variant, MODES[key[2]]), settings)
+        return runner.run(Job(case, variant, MODES[cell_id.mode]), settings)
 
-    def _select(self, runner: Runner) -> list[Key]:
+    def _select(self, runner: Runner) -> list[CellId]:
         selector = self._request.selector
-        everything = {
-            f"{case.name}[{variant.name}-{mode.name}]": (case, variant, mode)
+        variants = {
+            CellId(case.name, variant.name, mode): variant
             for case in self._cases.values()
             for variant in case.variants
-            for mode in MODES.values()
+            for mode in MODES
         }
-        chosen = [
-            cell
-            for name, cell in everything.items()
-            if name == selector
-            or (selector in (None, cell[0].name) and cell[2] in self._request.modes)
-        ]
+        chosen = [cell for cell in variants if selector is None or selector.matches(cell)]
+        if not (selector and selector.mode):
+            chosen = [cell for cell in chosen if MODES[cell.mode] in self._request.modes]
         if not chosen:
-            names = [*self._cases, *everything]
-            raise UserError(f"{self._request.path.name}: {unknown('case', selector, names)}")
-        # Each device's default mode first: it is what a user runs.
-        chosen.sort(key=lambda cell: cell[2].name not in ("cuda-cudnn-default", "cpu-onednn"))
-        able = [each for each in chosen if not runner.machine.obstacle(*each[1:])]
-        return [(case.name, variant.name, mode.name) for case, variant, mode in able or chosen[:1]]
+            names = [*self._cases, *(cell.label for cell in variants)]
+            raise UserError(f"{self._request.path.name}: {unknown('case', str(selector), names)}")
+        # Each device's default mode comes first, since it is what a user runs.
+        chosen.sort(key=lambda cell: cell.mode not in ("cuda-cudnn-default", "cpu-onednn"))
+        able = [c for c in chosen if not runner.machine.obstacle(variants[c], MODES[c.mode])]
+        return able or chosen[:1]
 
     def _nothing_runs(self) -> UserError:
         name, problem = next((rung.name, problem) for rung, problem in self._problems.items())

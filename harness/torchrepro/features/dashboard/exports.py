@@ -9,26 +9,32 @@ import itertools
 import json
 import math
 import sys
+import zlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torchrepro.codec import encode
-from torchrepro.features.dashboard import names, tracks
-from torchrepro.features.dashboard.board import Board, Column, in_order
-from torchrepro.features.dashboard.dossiers import Dossier, Result
-from torchrepro.features.dashboard.news import Item
+from torchrepro.features.dashboard import histories, names
+from torchrepro.features.dashboard.case_pages import CasePage, Result
+from torchrepro.features.dashboard.event_groups import EventGroup
 from torchrepro.features.dashboard.output import File
+from torchrepro.features.dashboard.overview import Overview, StackStatus, in_order
 from torchrepro.features.dashboard.states import State
+from torchrepro.model import transitions
+from torchrepro.model.records import main_versions
+from torchrepro.model.transitions import Behaviour, StepTime
 
 FORMAT = 1
 
 
-def tables(board: Board, dossiers: Mapping[str, Dossier], items: Sequence[Item]) -> Iterator[File]:
+def tables(
+    overview: Overview, cases: Mapping[str, CasePage], groups: Sequence[EventGroup]
+) -> Iterator[File]:
     found = {
-        "stacks": list(map(_stack_row, board.columns)),
-        "cells": [_cell_row(d, each) for d in dossiers.values() for each in d.results.values()],
-        "changes": [row for item in items for row in _change_rows(item)],
+        "stacks": list(map(_stack_row, overview.stacks)),
+        "cells": [_cell_row(d, each) for d in cases.values() for each in d.results.values()],
+        "changes": [row for group in groups for row in _change_rows(group)],
     }
     for name, rows in found.items():
         yield f"data/{name}.json", json.dumps({"format": FORMAT, name: rows}) + "\n"
@@ -39,18 +45,19 @@ def tables(board: Board, dossiers: Mapping[str, Dossier], items: Sequence[Item])
         yield f"data/{name}.csv", sheet.getvalue()
 
 
-def overview(board: Board, dossiers: Mapping[str, Dossier]) -> str:
-    """For the matrix and the comparison. A script, because `file://` allows no fetch."""
-    columns = [each for each in board.columns if each.stack]
-    modes = in_order({mode for column in columns for mode in column.modes})
+def matrix(overview: Overview, cases: Mapping[str, CasePage]) -> str:
+    """The matrix's and the comparison's data. It is a script, since `file://` allows no fetch."""
+    statuses = [each for each in overview.stacks if each.stack]
+    modes = in_order({mode for status in statuses for mode in status.modes})
+    numbers: dict[Behaviour | None, int] = {None: 0}
     rows = []
-    for name, dossier in dossiers.items():
-        source = dossier.source
-        about = [dossier.report, *([source.trigger, source.family] if source else [])]
-        for variant in dossier.variants:
+    for name, case in cases.items():
+        source = case.source
+        about = [case.report, *([source.trigger, source.family] if source else [])]
+        for variant in case.variants:
             cells = [
-                [_brief(dossier.results.get((c, (name, variant, mode)))) for mode in c.modes]
-                for c in columns
+                [_brief(case.result(c, variant, mode), numbers) for mode in c.modes]
+                for c in statuses
             ]
             rows.append(
                 {
@@ -66,42 +73,43 @@ def overview(board: Board, dossiers: Mapping[str, Dossier]) -> str:
         {
             "states": {each.css: {"word": each.word, "sign": each.sign} for each in State},
             "modes": {names.slug(mode): names.shown(mode) for mode in modes},
-            "stacks": list(map(_stack_entry, columns)),
+            "stacks": list(map(_stack_entry, statuses)),
             "rows": rows,
+            "transitions": _transitions(statuses, numbers),
         }
     )
 
 
-def timings(dossier: Dossier, timelines: Mapping[Column, Any]) -> str:
+def timings(case: CasePage, timelines: Mapping[StackStatus, Any]) -> str:
     cells = {
         result.anchor: {
-            "stack": column.slug,
-            "cell": names.shown(f"{key[1]}, {key[2]}"),
+            "stack": status.slug,
+            "cell": names.shown(f"{cell.variant}, {cell.mode}"),
             "now": result.quartiles,
             "times": _floats(series.low + series.median + series.high),
-            "steps": [[each.at, each.ratio, each.settled] for each in column.steps[key]],
+            "steps": [[each.at, each.ratio, each.settled] for each in status.steps[cell]],
             "edits": _edits(series),
         }
-        for (column, key), result in dossier.results.items()
-        if any(map(math.isfinite, (series := column.track.series[key]).median))
+        for (status, cell), result in case.results.items()
+        if any(map(math.isfinite, (series := status.history.cells[cell]).median))
     }
     return _script({"stacks": {c.slug: each for c, each in timelines.items()}, "cells": cells})
 
 
-def timeline(column: Column) -> dict[str, Any]:
-    runs = column.track.runs
+def timeline(status: StackStatus) -> dict[str, Any]:
+    runs = status.history.runs
     return {
-        "name": names.shown(column.track.name),
-        "hardware": names.shown(column.track.hardware),
+        "name": names.shown(status.name),
+        "hardware": names.shown(status.hardware),
         "times": [round(run.when.timestamp(), 3) for run in runs],
         "versions": [
-            [each.start, names.shown(tracks.versions(runs[each.start].header.stack))]
-            for each in column.track.epochs
+            [each.start, names.shown(main_versions(runs[each.start].header.stack))]
+            for each in status.history.version_spans
         ],
     }
 
 
-def _edits(series: tracks.Series) -> list[int]:
+def _edits(series: histories.CellHistory) -> list[int]:
     """The runs at which the case itself had changed."""
     if len(set(series.bases) - {None}) < 2:
         return []
@@ -119,57 +127,73 @@ def _script(data: object) -> str:
     return f"const DATA = JSON.parse({json.dumps(json.dumps(data, separators=(',', ':')))});\n"
 
 
-def _brief(result: Result | None) -> dict[str, Any] | None:
+def _transitions(
+    stacks: Sequence[StackStatus], numbers: Mapping[Behaviour | None, int]
+) -> dict[str, str]:
+    """The answer for each pair of behaviours that one cell shows, so the browser decides none."""
+    found = {}
+    for cell in sorted({cell for each in stacks for cell in each.cells}):
+        seen = sorted({each.of(cell).behaviour for each in stacks}, key=numbers.__getitem__)
+        for old, new in itertools.product(seen, seen):
+            found[f"{numbers[old]} {numbers[new]}"] = transitions.between(old, new).value
+    return found
+
+
+def _brief(result: Result | None, numbers: dict[Behaviour | None, int]) -> dict[str, Any] | None:
     if result is None:
         return None
     cell = result.cell
     why = cell.signature if cell.outcome.ran else cell.message
-    entry = {
+    time = transitions.step_time(cell)
+    conditions = transitions.timing_conditions(cell, result.run.header.stack)
+    entry: dict[str, object] = {
+        "behaviour": numbers.setdefault(result.status.of(cell.id).behaviour, len(numbers)),
         "state": result.state.css,
         "outcome": cell.outcome.value,
         "why": why and names.shown(why[:300]),
         "backend": names.shown(", ".join(cell.backend)),
-        "time": result.quartiles and [float(f"{each:.4g}") for each in result.quartiles],
-        "basis": result.quartiles and f"{cell.source_hash}/{cell.threads}",
+        "median": result.quartiles and float(f"{result.quartiles[1]:.4g}"),
     }
+    if isinstance(time, StepTime):
+        entry |= {"time": time, "conditions": zlib.crc32(ascii(conditions).encode())}
     return {name: value for name, value in entry.items() if value}
 
 
-def _stack_entry(column: Column) -> dict[str, Any]:
-    stack = column.stack
+def _stack_entry(status: StackStatus) -> dict[str, Any]:
+    stack = status.stack
     assert stack is not None
-    facts = tracks.software(stack) | {"GPU": stack.gpu, "CPU": stack.processor}
+    facts = histories.software(stack) | {"GPU": stack.gpu, "CPU": stack.processor}
     return {
-        "slug": column.slug,
-        "name": names.shown(column.track.name),
-        "hardware": names.shown(column.track.hardware),
-        "modes": list(map(names.slug, column.modes)),
-        "facts": {"State": "; ".join([column.headline, *column.doubts])}
+        "slug": status.slug,
+        "name": names.shown(status.name),
+        "hardware": names.shown(status.hardware),
+        "modes": list(map(names.slug, status.modes)),
+        "facts": {"State": "; ".join([status.headline, *status.doubts])}
         | {name: value and names.shown(value) for name, value in facts.items()},
     }
 
 
-def _who(column: Column) -> dict[str, Any]:
-    return {"stack": column.track.name, "hardware": column.track.hardware}
+def _who(status: StackStatus) -> dict[str, Any]:
+    return {"stack": status.name, "hardware": status.hardware}
 
 
-def _stack_row(column: Column) -> dict[str, Any]:
-    versions = encode(column.stack) or {}
+def _stack_row(status: StackStatus) -> dict[str, Any]:
+    versions = encode(status.stack) or {}
     return {
-        **_who(column),
-        "state": column.verdict.word.lower(),
-        "doubts": "; ".join(column.doubts),
-        "last_run": column.when and column.when.isoformat(),
-        "runs": len(column.track.runs),
+        **_who(status),
+        "state": status.verdict.word.lower(),
+        "doubts": "; ".join(status.doubts),
+        "last_run": status.when and status.when.isoformat(),
+        "runs": len(status.history.runs),
         **{name: versions.get(name) for name in ("torch", "cudnn", "cuda", "driver", "python")},
-        **{state.name.lower(): column.counts.get(state, 0) for state in State},
+        **{state.name.lower(): status.counts.get(state, 0) for state in State},
     }
 
 
-def _cell_row(dossier: Dossier, result: Result) -> dict[str, Any]:
+def _cell_row(case: CasePage, result: Result) -> dict[str, Any]:
     cell, header, timing = result.cell, result.run.header, result.cell.timing
     return {
-        **_who(result.column),
+        **_who(result.status),
         "torch": header.stack.torch,
         "cudnn": header.stack.cudnn,
         "case": cell.case,
@@ -186,21 +210,21 @@ def _cell_row(dossier: Dossier, result: Result) -> dict[str, Any]:
         "peak_bytes": timing and timing.peak_bytes,
         "run": header.id,
         "started": header.started,
-        "command": dossier.command(result),
+        "command": case.command(result),
     }
 
 
-def _change_rows(item: Item) -> Iterator[dict[str, Any]]:
-    header, moved = item.run.header, item.moved
-    for change in item.changes:
+def _change_rows(group: EventGroup) -> Iterator[dict[str, Any]]:
+    header, moved = group.run.header, group.moved
+    for event in group.events:
         yield {
             "started": header.started,
             "run": header.id,
-            **_who(item.column),
-            "change": change.kind.value,
-            **dict(zip(("case", "variant", "mode"), change.key, strict=True)),
-            "detail": change.detail,
-            "known": change.known,
-            "undone": change.undone,
+            **_who(group.status),
+            "change": event.kind.value,
+            **event.cell._asdict(),
+            "detail": event.detail,
+            "known": event.known,
+            "undone": event.undone,
             "versions": moved,
         }

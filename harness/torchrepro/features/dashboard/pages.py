@@ -15,23 +15,37 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from torchrepro import __version__
-from torchrepro.features.dashboard import dossiers as cases
-from torchrepro.features.dashboard import exports, feed, names, news, states, tracks
-from torchrepro.features.dashboard.board import Board
-from torchrepro.features.dashboard.changes import Kind
-from torchrepro.features.dashboard.dossiers import Dossier
-from torchrepro.features.dashboard.news import Item
+from torchrepro.features.dashboard import (
+    case_pages,
+    event_groups,
+    exports,
+    feed,
+    histories,
+    names,
+    states,
+)
+from torchrepro.features.dashboard.case_pages import CasePage
+from torchrepro.features.dashboard.event_groups import EventGroup
+from torchrepro.features.dashboard.events import EventKind
 from torchrepro.features.dashboard.output import File
+from torchrepro.features.dashboard.overview import Overview
 from torchrepro.features.dashboard.states import State, Verdict
 from torchrepro.model import text
+from torchrepro.model.records import main_versions
 
 _HERE = Path(__file__).parent
 _RECENT = timedelta(days=7)
 _SECTIONS = {
-    "Newly broke": (Kind.BROKE, Kind.CHANGED, Kind.FOUND, Kind.FLAKY, Kind.LOST),
-    "Got fixed": (Kind.FIXED,),
-    "Slowed down": (Kind.SLOWER,),
-    "Slow once": (Kind.SLOW_ONCE,),
+    "Newly broke": (
+        EventKind.BROKE,
+        EventKind.CHANGED,
+        EventKind.FOUND,
+        EventKind.FLAKY,
+        EventKind.LOST,
+    ),
+    "Got fixed": (EventKind.FIXED,),
+    "Slowed down": (EventKind.SLOWER,),
+    "Slow once": (EventKind.SLOW_ONCE,),
 }
 
 
@@ -43,52 +57,56 @@ class Options:
     stale_days: float = 3.0
 
 
-def render(board: Board, dossiers: Mapping[str, Dossier], options: Options) -> Iterator[File]:
-    items = news.items(board)
-    environment = _environment(board=board, dossiers=dossiers, options=options)
+def render(overview: Overview, cases: Mapping[str, CasePage], options: Options) -> Iterator[File]:
+    groups = event_groups.gather(overview)
+    environment = _environment(overview=overview, cases=cases, options=options)
 
     def page(name: str, template: str | None = None, **values: object) -> File:
         root = "../" * name.count("/")
         return name, environment.get_template(template or name).render(root=root, **values)
 
-    verdicts = Counter(column.verdict for column in board.columns)
-    sections = _sections(board, items)
+    verdicts = Counter(status.verdict for status in overview.stacks)
+    sections = _sections(overview, groups)
     yield page("index.html", once=sections.pop("Slow once"), sections=sections, verdicts=verdicts)
     yield page("matrix.html")
     yield page("compare.html")
-    yield page("changes.html", items=items)
-    yield page("feed.xml", entries=feed.entries(board, items), id=feed.urn(options.title))
-    for column in board.columns:
-        own = [item for item in items if item.column is column]
-        results = [r for d in dossiers.values() for r in d.results.values() if r.column is column]
-        yield page(f"stacks/{column.slug}.html", "stack.html", c=column, items=own, results=results)
-    timelines = {column: exports.timeline(column) for column in board.columns}
-    for name, dossier in dossiers.items():
-        yield page(f"cases/{names.slug(name)}.html", "case.html", case=dossier)
-        yield f"data/timings/{names.slug(name)}.js", exports.timings(dossier, timelines)
-    for badge in feed.badges(board):
+    yield page("changes.html", groups=groups)
+    yield page("feed.xml", entries=feed.entries(overview, groups), id=feed.urn(options.title))
+    for status in overview.stacks:
+        own = [group for group in groups if group.status is status]
+        results = [r for d in cases.values() for r in d.results.values() if r.status is status]
+        yield page(
+            f"stacks/{status.slug}.html", "stack.html", status=status, groups=own, results=results
+        )
+    timelines = {status: exports.timeline(status) for status in overview.stacks}
+    for name, case in cases.items():
+        yield page(f"cases/{names.slug(name)}.html", "case.html", case=case)
+        yield f"data/timings/{names.slug(name)}.js", exports.timings(case, timelines)
+    for badge in feed.badges(overview):
         yield page(f"badges/{badge.name}.svg", "badge.svg", badge=badge)
-    yield "data/overview.js", exports.overview(board, dossiers)
-    yield from exports.tables(board, dossiers, items)
+    yield "data/overview.js", exports.matrix(overview, cases)
+    yield from exports.tables(overview, cases, groups)
     for path in sorted((_HERE / "static").rglob("*")):
         if path.is_file():
             yield path.relative_to(_HERE).as_posix(), path.read_bytes()
 
 
-def _sections(board: Board, items: Sequence[Item]) -> dict[str, list[Item]]:
+def _sections(overview: Overview, groups: Sequence[EventGroup]) -> dict[str, list[EventGroup]]:
     """What happened in the last week of results and still holds."""
     recent = [
-        item
-        for item in items
-        if board.updated and board.updated - item.run.when <= _RECENT and not item.first.undone
+        group
+        for group in groups
+        if overview.updated
+        and overview.updated - group.run.when <= _RECENT
+        and not group.first.undone
     ]
     return {
-        title: [item for item in recent if item.first.kind in kinds]
+        title: [group for group in recent if group.first.kind in kinds]
         for title, kinds in _SECTIONS.items()
     }
 
 
-def _environment(board: Board, **shared: object) -> jinja2.Environment:
+def _environment(overview: Overview, **shared: object) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "templates"),
         autoescape=True,
@@ -100,15 +118,15 @@ def _environment(board: Board, **shared: object) -> jinja2.Environment:
     )
     environment.globals.update(
         shared,
-        board=board,
-        # Changes with the results, so that a browser never pairs a new page with old data.
-        edition=feed.urn(__version__, str(board.updated), *_extent(board))[-8:],
+        overview=overview,
+        # This changes with the results, so that a browser never pairs a new page with old data.
+        edition=feed.urn(__version__, str(overview.updated), *_extent(overview))[-8:],
         State=State,
         Verdict=Verdict,
-        anchor=cases.anchor,
+        anchor=case_pages.anchor,
         state_of=states.state_of,
-        software=tracks.software,
-        versions=tracks.versions,
+        software=histories.software,
+        main_versions=main_versions,
     )
     environment.filters.update(
         slug=names.slug,
@@ -121,8 +139,8 @@ def _environment(board: Board, **shared: object) -> jinja2.Environment:
     return environment
 
 
-def _extent(board: Board) -> list[str]:
-    return [f"{len(column.track.runs)} {column.counts}" for column in board.columns]
+def _extent(overview: Overview) -> list[str]:
+    return [f"{len(status.history.runs)} {status.counts}" for status in overview.stacks]
 
 
 def _highlighted(code: str) -> Markup:

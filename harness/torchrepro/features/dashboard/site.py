@@ -6,16 +6,17 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchrepro.features.dashboard import archive, board, dossiers, output, pages
-from torchrepro.features.dashboard.board import Board
+from torchrepro.features.dashboard import case_pages, output, overview, pages
+from torchrepro.features.dashboard.overview import Overview
 from torchrepro.features.dashboard.pages import Options
 from torchrepro.features.dashboard.sources import Library
 from torchrepro.model.errors import UserError
+from torchrepro.services.history import archive
 
 
 def build(
     results: Sequence[Path], out: Path, options: Options | None = None, cases: Sequence[str] = ()
-) -> Board:
+) -> Overview:
     """`cases` names the user's own case files, whose source the site may then show."""
     library = Library(cases)
     for folder in results:
@@ -24,16 +25,16 @@ def build(
     with output.claimed(out):
         found = archive.read(results)
         while True:
-            whole = board.assemble(found, library.bundled)
-            newest, damaged = dossiers.read_results(whole)
+            whole = overview.assemble(found, library.bundled)
+            newest, damaged = case_pages.read_results(whole)
             if not damaged:
                 break
             paths = {each.path for each in damaged}
             runs = [run for run in found.runs if run.path not in paths]
             found = dataclasses.replace(found, runs=runs, damaged=[*found.damaged, *damaged])
-        if not whole.columns:
+        if not whole.stacks:
             causes = "".join(f"\n  {each.path}: {each.cause}" for each in whole.damaged)
             raise UserError(f"{', '.join(map(str, results))}: holds no readable run{causes}")
-        files = pages.render(whole, dossiers.gather(newest, library), options or Options())
+        files = pages.render(whole, case_pages.gather(newest, library), options or Options())
         output.write(out, files)
     return whole

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from enum import Enum
 
-from torchrepro.features.dashboard.digests import Key, Sight
-from torchrepro.features.dashboard.tracks import Series, Track
-from torchrepro.model import text
-from torchrepro.model.records import Expected
+from torchrepro.features.dashboard.histories import CellHistory, StackHistory
+from torchrepro.model import text, transitions
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.records import Absence, Expected
+from torchrepro.model.transitions import Behaviour, Transition
 from torchrepro.protocol import Outcome
 
 _FLAKY_FOR_RUNS = 7
@@ -53,17 +54,26 @@ class Verdict(Enum):
 
 
 @dataclass(frozen=True)
-class Standing:
+class CellStatus:
     state: State
     at: int | None = None
     """The run that it rests on."""
-    sight: Sight | None = None
+    behaviour: Behaviour | None = None
     left_failing: bool = False
-    """Not run on today's versions, and a new failure when it last was."""
+    """It has not run on today's versions, and was a new failure when it last ran."""
+
+    @property
+    def ran(self) -> bool:
+        return self.behaviour is not None and self.behaviour.outcome.ran
+
+    @property
+    def is_due(self) -> bool:
+        """A cell whose case runs only on another device is no part of this stack's suite."""
+        return self.behaviour is None or self.behaviour.absence is not Absence.OTHER_DEVICE
 
 
-def state_of(seen: Sight | None) -> State:
-    """From one result alone."""
+def state_of(seen: Behaviour | None) -> State:
+    """The state that one result gives, without the cell's history."""
     if seen is None:
         return State.NOT_RUN
     if not seen.outcome.ran:
@@ -71,57 +81,55 @@ def state_of(seen: Sight | None) -> State:
     if seen.outcome.failed:
         if seen.flaky:
             return State.FLAKY
-        return State.KNOWN if seen.expected is Expected.KNOWN else State.NEW
+        return State.KNOWN if seen.is_known else State.NEW
     if not seen.checked:
         return State.UNCHECKED
     return State.FIXED if seen.expected is Expected.FIXED else State.PASS
 
 
-def standings(track: Track) -> dict[Key, Standing]:
+def cell_statuses(history: StackHistory) -> dict[CellId, CellStatus]:
     """Each cell's newest result on today's versions. One that the nightly dropped fades out."""
-    nights = [run.when for run in track.runs if run.finished and run.header.id in track.reports]
+    nights = [run.when for run in history.runs if run.finished and run.header.id in history.reports]
     found = {}
-    for key, series in track.series.items():
-        at = latest(series, range(len(track.runs)))
-        if at is None or (nights and nights[-1] - track.runs[at].when > RETIRED_AFTER):
+    for cell, series in history.cells.items():
+        at = series.latest(range(len(history.runs)))
+        if at is None or (nights and nights[-1] - history.runs[at].when > RETIRED_AFTER):
             continue
-        epoch = track.epochs[-1]
-        if at in epoch:
-            found[key] = _standing(series, at, epoch)
+        span = history.version_spans[-1]
+        if at in span:
+            found[cell] = _status(series, at, span)
         else:
-            failed = state_of(series.sights[at]) is State.NEW
-            found[key] = Standing(State.NOT_RUN, left_failing=failed)
+            failed = state_of(series.behaviours[at]) is State.NEW
+            found[cell] = CellStatus(State.NOT_RUN, left_failing=failed)
     return found
 
 
-def latest(series: Series, runs: range) -> int | None:
-    return next((at for at in reversed(runs) if series.sights[at] is not None), None)
-
-
-def _standing(series: Series, at: int, epoch: range) -> Standing:
-    seen = series.sights[at]
+def _status(series: CellHistory, at: int, span: range) -> CellStatus:
+    seen = series.behaviours[at]
     state = state_of(seen)
     if state in (State.PASS, State.FIXED):
         recent = [
             each
-            for run in range(max(epoch.start, at - _FLAKY_FOR_RUNS), at + 1)
-            if (each := series.sights[run])
+            for run in range(max(span.start, at - _FLAKY_FOR_RUNS), at + 1)
+            if (each := series.behaviours[run])
             and each.outcome.ran
             and series.bases[run] == series.bases[at]
         ]
         turns = len(list(itertools.groupby(each.outcome.failed for each in recent))) - 1
-        earlier = (each for each in reversed(series.sights[:at]) if each and each.outcome.ran)
+        earlier = (each for each in reversed(series.behaviours[:at]) if each and each.outcome.ran)
         if turns >= 2 or any(each.flaky for each in recent):
             state = State.FLAKY
-        elif (last := next(earlier, None)) and last.outcome.failed:
+        elif transitions.between(next(earlier, None), seen) is Transition.FIXED:
             state = State.FIXED
-    return Standing(state, at, seen)
+    return CellStatus(state, at, seen)
 
 
-def gaps(cells: Mapping[Key, Standing], due: Collection[Key], cases: Collection[str]) -> list[str]:
+def gaps(
+    cells: Mapping[CellId, CellStatus], due: Collection[CellId], cases: Collection[str]
+) -> list[str]:
     """Why too little ran to call a stack safe. `due` and `cases` are what it is measured by."""
-    counts = Counter(cells[key].state if key in cells else State.NOT_RUN for key in due)
-    tried = {key[0] for key, each in cells.items() if each.state is not State.NOT_RUN}
+    counts = Counter(cells[cell].state if cell in cells else State.NOT_RUN for cell in due)
+    tried = {cell.case for cell, each in cells.items() if each.state is not State.NOT_RUN}
     unjudged = (State.NOT_RUN, State.SKIPPED, State.UNCHECKED, State.INCONCLUSIVE)
     checked = len(due) - sum(counts[state] for state in unjudged)
     found = []
@@ -142,13 +150,13 @@ def gaps(cells: Mapping[Key, Standing], due: Collection[Key], cases: Collection[
     return found
 
 
-def verdict(cells: Mapping[Key, Standing], doubts: Sequence[str], *, built: bool) -> Verdict:
+def verdict(cells: Mapping[CellId, CellStatus], doubts: Sequence[str], *, built: bool) -> Verdict:
     if any(each.state is State.NEW for each in cells.values()):
         return Verdict.FAILING
     if not built:
         return Verdict.UNBUILT
     if doubts:
         return Verdict.INCOMPLETE
-    if any(each.sight and each.sight.flaky for each in cells.values()):
+    if any(each.behaviour and each.behaviour.flaky for each in cells.values()):
         return Verdict.FLAKY
     return Verdict.SAFE

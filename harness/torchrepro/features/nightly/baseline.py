@@ -3,35 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.features.dashboard import archive, tracks
-from torchrepro.features.dashboard.digests import Key
-from torchrepro.model import comparison, text
-from torchrepro.model.comparison import Kind
+from torchrepro.model import comparison, text, transitions
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import Status
-from torchrepro.model.records import Cell, Run
+from torchrepro.model.nights import Finding, Report, Status
+from torchrepro.model.records import Run, by_id
+from torchrepro.model.transitions import Behaviour, Transition
 from torchrepro.protocol import Outcome, Stack
-from torchrepro.services.history import store
+from torchrepro.services.history import archive, store
 
 
 @dataclass(frozen=True)
 class Baseline:
-    cells: Mapping[Key, tuple[Cell, Stack]]
-    last_gpu: str | None = None
-    """Of the environment's last run on this kind of processor."""
-
-
-@dataclass(frozen=True)
-class Difference:
-    new: list[Cell]
-    still_failing: int
-    fixed: int
-    slower: int
-    doubt: str | None
+    behaviours: Mapping[CellId, Behaviour]
+    stacks: Mapping[CellId, Stack]
+    """The stack on which each cell behaved so."""
+    last_run: Run | None
+    last_gpu: str | None
+    """The GPU of the environment's last run on this kind of processor."""
 
 
 def read(results: Path, run: Run) -> Baseline:
@@ -39,50 +33,63 @@ def read(results: Path, run: Run) -> Baseline:
 
     Neither was ever reported as a real failure, so neither may make tonight's look old.
     """
-    found = archive.read([results])
-    flaky = {(r.run, each.id) for r in found.reports for each in r.findings if each.flaky}
+    found, header = archive.read([results]), run.header
     unreported = {each.run for each in found.reports if each.status is not Status.DONE}
-    header, wanted = run.header, {cell.id for cell in run.cells}
     earlier = [
         each
-        for each in reversed(found.runs)
+        for each in found.runs
         if each.header.environment == header.environment and each.header.id != header.id
     ]
-    cells: dict[Key, tuple[Cell, Stack]] = {}
-    for each in earlier:
-        if not each.finished or each.header.id in unreported:
-            continue
-        if tracks.identity(each.header) != tracks.identity(header):
-            continue
-        if keys := {
-            k for k in wanted.intersection(each.layout.keys) if (each.header.id, k) not in flaky
-        }:
-            with contextlib.suppress(UserError):  # The dashboard names it.
-                old = store.read_run(each.path)
-                cells |= {c.id: (c, old.header.stack) for c in old.cells if c.id in keys}
-                wanted -= keys
-    stacks = (each.header.stack for each in earlier)
-    return Baseline(cells, next((s.gpu for s in stacks if s.cpu == header.stack.cpu), None))
+    whole = [
+        each
+        for each in earlier
+        if each.finished
+        and each.header.id not in unreported
+        and each.header.stack_id == header.stack_id
+    ]
+    behaviours, stacks, last_run = {}, {}, None
+    for each in whole:
+        for cell, seen in zip(each.layout.ids, each.behaviours, strict=True):
+            if not seen.flaky:
+                behaviours[cell], stacks[cell] = seen, each.header.stack
+    if whole:
+        with contextlib.suppress(UserError):  # The dashboard names a damaged file.
+            last_run = store.read_run(whole[-1].path)
+    gpus = [each.header.stack.gpu for each in earlier if each.header.stack.cpu == header.stack.cpu]
+    return Baseline(behaviours, stacks, last_run, gpus[-1] if gpus else None)
 
 
-def difference(baseline: Baseline, run: Run) -> Difference:
-    before = tuple(cell for cell, _ in baseline.cells.values())
-    changes = comparison.compare(Run(run.header, before, run.header.started), run)
-    changed = {
-        (each.case, each.variant, each.mode)
-        for each in changes.of(Kind.NEW_FAILURE) + changes.of(Kind.CHANGED)
+def transitions_of(baseline: Baseline, run: Run) -> dict[CellId, Transition]:
+    return {
+        cell: transitions.between(baseline.behaviours.get(cell), Behaviour.of(record))
+        for cell, record in by_id(run.cells).items()
     }
-    failing = [cell for cell in run.cells if cell.is_new_failure]
-    new = [cell for cell in failing if cell.id in changed]
-    unsure = sum(cell.outcome is Outcome.INCONCLUSIVE for cell in run.cells)
-    doubt = None
+
+
+def compared(report: Report, baseline: Baseline, run: Run) -> Report:
+    """The report, with what has changed since the baseline."""
+    found, cells = transitions_of(baseline, run), by_id(run.cells)
+    worse = [cells[cell] for cell, each in found.items() if each in transitions.NEW_FAILURES]
+    new = tuple(Finding.of(cell) for cell in worse if cell.is_new_failure)
+    last = baseline.last_run
+    return dataclasses.replace(
+        report,
+        findings=new,
+        known=tuple(Finding.of(cell) for cell in worse if not cell.is_new_failure),
+        still_failing=sum(cell.is_new_failure for cell in cells.values()) - len(new),
+        fixed=list(found.values()).count(Transition.FIXED),
+        slower=len(comparison.compare(last, run).of(comparison.Kind.SLOWER)) if last else 0,
+        doubt=_doubt(baseline, run, list(found.values())),
+    )
+
+
+def _doubt(baseline: Baseline, run: Run, found: list[Transition]) -> str | None:
     if not any(cell.outcome.ran for cell in run.cells):
-        doubt = "no cell ran"
-    elif baseline.last_gpu and not run.header.stack.gpu:
-        doubt = f"it found no GPU, and its last run had one: {baseline.last_gpu}"
-    elif unsure:
-        doubt = f"{text.counted(unsure, 'cell')} could not be set up"
-    elif lost := len(changes.of(Kind.LOST)):
-        doubt = f"{text.counted(lost, 'cell')} no longer ran, or went unchecked"
-    fixed, slower = len(changes.of(Kind.FIXED)), len(changes.of(Kind.SLOWER))
-    return Difference(new, len(failing) - len(new), fixed, slower, doubt)
+        return "no cell ran"
+    if baseline.last_gpu and not run.header.stack.gpu:
+        return f"it found no GPU, and its last run had one: {baseline.last_gpu}"
+    if unsure := sum(cell.outcome is Outcome.INCONCLUSIVE for cell in run.cells):
+        return f"{text.counted(unsure, 'cell')} could not be set up"
+    if lost := sum(each in transitions.LOSSES for each in found):
+        return f"{text.counted(lost, 'cell')} no longer ran, or went unchecked"
+    return None

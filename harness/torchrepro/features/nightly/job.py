@@ -15,7 +15,7 @@ from torchrepro.model import versions
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report, Status
-from torchrepro.model.records import Run
+from torchrepro.model.records import Run, by_id
 from torchrepro.services import environments
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
@@ -38,7 +38,7 @@ def refresh(plan: Plan, name: str, report: Report, say: Progress) -> Report:
 
 
 def can_move(environment: Environment) -> bool:
-    """One that is pinned to the patch is never looked up again, so it needs no network."""
+    """An environment pinned to its patch is never looked up again, so it needs no network."""
     return any(
         wanted == versions.LATEST or len(versions.parse(wanted).release) < 3
         for wanted in (environment.torch, environment.cudnn)
@@ -63,33 +63,24 @@ def perform(plan: Plan, name: str, report: Report, say: Progress) -> Report:
         if run is None or not run.finished:
             return stopped(plan, report, problem)
         before = baseline.read(plan.results, run)
-        report = _compared(report, found := baseline.difference(before, run))
+        report = baseline.compared(report, before, run)
         nights.write(plan.results, report)  # A kill during the reruns must not lose the failures.
-        findings = triage.examine(found.new, before, environment, runner, plan, say)
+        cells = by_id(run.cells)
+        new = [cells[each.id] for each in report.findings]
+        findings = triage.examine(new, before, environment, runner, plan, say)
     return ended(plan, dataclasses.replace(report, findings=findings), Status.DONE)
 
 
 def stopped(plan: Plan, report: Report, why: str) -> Report:
     """Close the report of a job that did not finish. The cells that it got through still count."""
     if run := _run_of(plan, report):
-        report = _compared(report, baseline.difference(baseline.read(plan.results, run), run))
+        report = baseline.compared(report, baseline.read(plan.results, run), run)
     return ended(plan, report, Status.STOPPED, why)
 
 
 def stop_on_sigterm() -> None:
-    """As on Ctrl-C, so that the suite's processes end and the report says what happened."""
+    """Treat it as Ctrl-C, so that the suite's processes end and the report says what happened."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-
-def _compared(report: Report, found: baseline.Difference) -> Report:
-    return dataclasses.replace(
-        report,
-        findings=tuple(map(triage.unexamined, found.new)),
-        still_failing=found.still_failing,
-        fixed=found.fixed,
-        slower=found.slower,
-        doubt=found.doubt,
-    )
 
 
 def ended(plan: Plan, report: Report, status: Status, message: str | None = None) -> Report:
@@ -112,7 +103,7 @@ def _run_of(plan: Plan, report: Report) -> Run | None:
 
 
 def _run_suite(plan: Plan, name: str, report: Report, session: str) -> str:
-    """In a process of its own, as pytest runs once in each. Returns how it ended."""
+    """Returns how the suite ended. It gets a new process, since pytest runs only once in each."""
     command = [sys.executable, "-m", "torchrepro", "run", f"--env={name}", *plan.words()]
     variables = {**os.environ, "TORCHREPRO_SESSION": session, "TORCHREPRO_RUN_ID": report.id}
     with tempfile.TemporaryFile() as log:

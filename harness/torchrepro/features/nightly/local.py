@@ -9,8 +9,8 @@ import socket
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from urllib.parse import quote
 
-from torchrepro.features.dashboard import names
 from torchrepro.features.nightly import job, plans
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model.errors import UserError
@@ -53,7 +53,7 @@ def guarded(plan: Plan, report: Report, say: Progress) -> Iterator[None]:
 
 
 def private_folder(plan: Plan) -> Path:
-    """For locks and logs, which name this machine and so are never published."""
+    """The folder for locks and logs, which name this machine and so are never published."""
     folder = plan.results / ".nightly"
     folder.mkdir(exist_ok=True)
     (folder / ".gitignore").write_text("*\n")
@@ -62,8 +62,8 @@ def private_folder(plan: Plan) -> Path:
 
 @contextlib.contextmanager
 def one_at_a_time(plan: Plan, say: Progress) -> Iterator[None]:
-    """On each machine. A second nightly waits, and then compares with the first."""
-    lock = private_folder(plan) / f"{names.slug(socket.gethostname())}.lock"
+    """A second nightly on the same machine waits, and then compares with the first."""
+    lock = private_folder(plan) / f"{quote(socket.gethostname(), safe='')}.lock"
     if locks.is_held(lock):
         say("waiting for another nightly on these results")
     with locks.locked(lock):
@@ -71,7 +71,7 @@ def one_at_a_time(plan: Plan, say: Progress) -> Iterator[None]:
 
 
 def _hardware() -> str:
-    """Found without torch, so that a failed build can be filed with its machine's other runs."""
+    """This needs no torch, so that a failed build is filed with its machine's other runs."""
     for paths, label in (
         (sorted(Path("/proc/driver/nvidia/gpus").glob("*/information")), "Model"),
         ([Path("/proc/cpuinfo")], "model name"),

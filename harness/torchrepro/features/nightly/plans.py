@@ -42,7 +42,7 @@ class Plan:
 
 
 def name_of(environment: str) -> str:
-    """As a run's header has it."""
+    """The environment's name as a run's header has it."""
     return Path(environment).name.removesuffix(".toml")
 
 

@@ -64,7 +64,7 @@ def run(plan: Plan, environments: Sequence[str], cluster: Cluster, say: Progress
     try:
         for name in environments:
             tell = local.prefixed(say, plans.name_of(name))
-            # Built here and once: nodes may have no network, and every GPU gets the same versions.
+            # It is built once, here: nodes may have no network, and all need the same versions.
             built = None
             for gpu in cluster.gpus or [None]:
                 reports.append(report := plans.new_report(name, cluster.place(gpu)))
@@ -114,7 +114,7 @@ def _submit(plan: Plan, name: str, report: Report, logs: Path, options: Mapping[
 
 
 def _wait(plan: Plan, waiting: dict[str, Report], deadline: float, say: Progress) -> None:
-    """By squeue. submitit asks sacct, and so waits for ever where accounting is off."""
+    """This asks squeue. submitit asks sacct, and so waits for ever where accounting is off."""
     pause = _POLL_S[0]
     while waiting and time.monotonic() < deadline:
         time.sleep(pause)

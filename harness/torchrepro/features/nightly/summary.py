@@ -8,7 +8,11 @@ from torchrepro.model import text
 from torchrepro.model.nights import Report, Status
 
 _MOST_FINDINGS = 20
-_ENDINGS = {Status.UNBUILT: "did not build", Status.STOPPED: "stopped", Status.STARTED: "running"}
+_STATUS_WORDS = {
+    Status.UNBUILT: "did not build",
+    Status.STOPPED: "stopped",
+    Status.STARTED: "running",
+}
 
 
 def lines(reports: Sequence[Report]) -> list[str]:
@@ -25,11 +29,12 @@ def _headline(report: Report) -> str:
     real = len(report.findings) - flaky
     counts = {
         "flaky": flaky,
+        "known but changed": len(report.known),
         "still failing": report.still_failing,
         "fixed": report.fixed,
         "slower": report.slower,
     }
-    words = [_ENDINGS[report.status]] if report.status is not Status.DONE else []
+    words = [_STATUS_WORDS[report.status]] if report.status is not Status.DONE else []
     if real or not words:
         words.append(text.counted(real, "new failure") if real else "nothing new broke")
     return ", ".join(words + [f"{number} {what}" for what, number in counts.items() if number])
@@ -40,8 +45,10 @@ def _details(report: Report) -> Iterator[str]:
     if report.doubt and report.status is Status.DONE:
         yield f"but {report.doubt}"
     for each in report.findings[:_MOST_FINDINGS]:
-        yield f"{each.case}[{each.variant}-{each.mode}]: {each.signature} ({each.reading})"
+        yield f"{each.id.label}: {each.signature} ({each.reading})"
         if each.bisect:
             yield f"  bisect: {each.bisect}"
     if len(report.findings) > _MOST_FINDINGS:
         yield f"and {len(report.findings) - _MOST_FINDINGS} more"
+    for each in report.known[:_MOST_FINDINGS]:
+        yield f"{each.id.label}: {each.signature} (known)"

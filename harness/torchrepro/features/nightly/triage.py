@@ -7,26 +7,22 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torchrepro.features.bisect import Bisection, Request, bisect
+from torchrepro.features.bisect import PART_NAMES, Bisection, Request, bisect, versions_between
 from torchrepro.features.nightly.baseline import Baseline
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model import versions
+from torchrepro.model.cell_ids import Selector
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
 from torchrepro.model.modes import MODES
 from torchrepro.model.nights import Finding
 from torchrepro.model.records import Cell
 from torchrepro.protocol import Outcome, Stack
-from torchrepro.services import catalog, environments
+from torchrepro.services import catalog
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution.runner import Job, Runner
 
 _MOST_RERUN_CELLS = 60  # When everything breaks at once, it is not by chance.
-_PARTS = {"torch": "torch", "cudnn": "cuDNN"}
-
-
-def unexamined(cell: Cell) -> Finding:
-    return Finding(*cell.id, cell.signature)
 
 
 def examine(
@@ -45,14 +41,15 @@ def examine(
     findings = []
     bisected: set[str] = set()
     for number, cell in enumerate(cells):
-        finding, path = unexamined(cell), paths.get(cell.source_hash or "")
+        finding, path = Finding.of(cell), paths.get(cell.source_hash or "")
         if path and number < _MOST_RERUN_CELLS:
             finding = _rerun(cell, path, runner, plan.reruns)
             say(f"{cell.label}: {cell.outcome.value}, {finding.reading}")
         has_turn = cell.case not in bisected and len(bisected) < plan.bisects
-        if path and has_turn and not finding.flaky and cell.id in baseline.cells:
-            old, stack = baseline.cells[cell.id]
-            if old.outcome.ran and (spans := moved(stack, runner.stack, environment, cell.device)):
+        old = baseline.behaviours.get(cell.id)
+        if path and has_turn and not finding.flaky and old and old.outcome.ran:
+            spans = moved(baseline.stacks[cell.id], runner.stack, environment, cell.device)
+            if spans:
                 bisected.add(cell.case)
                 answer = "; ".join(_answers(cell, path, spans, environment, plan, say))
                 finding = dataclasses.replace(finding, bisect=answer)
@@ -74,18 +71,18 @@ def moved(old: Stack, new: Stack, environment: Environment, device: str) -> dict
 
 
 def _release(loaded: str) -> str:
-    """As an index lists it: conda-forge's 2.3.1 calls itself 2.3.1.post100."""
+    """The version as an index lists it: conda-forge's 2.3.1 calls itself 2.3.1.post100."""
     return re.sub(r"(\.post\d+)?(\+.*)?$", "", loaded)
 
 
 def wording(found: Bisection, part: str) -> str:
     if not found.flips:
-        return f"no {_PARTS[part]} version is to blame: {found.why_not}"
+        return f"no {PART_NAMES[part]} version is to blame: {found.why_not}"
     flip = found.flips[0]
     ends = [f"{each.outcome} on {each.name}" for each in (flip.before, flip.after)]
     remarks = [
         flip.untested and f"no answer from {', '.join(flip.untested)}",
-        flip.blame and f"{_PARTS[flip.blame]} is to blame",
+        flip.blame and f"{PART_NAMES[flip.blame]} is to blame",
         not flip.confirmed and "fresh interpreters did not confirm it",
     ]
     said = "; ".join(each for each in remarks if isinstance(each, str))
@@ -93,27 +90,25 @@ def wording(found: Bisection, part: str) -> str:
 
 
 def _rerun(cell: Cell, path: Path, runner: Runner, times: int) -> Finding:
-    name = cell.case.rpartition("/")[2]
-    case = next(each for each in runner.cases(path) if each.name == name)
+    case = next(each for each in runner.cases(path) if each.name == cell.id.function)
     job = Job(case, case.variant(cell.variant), MODES[cell.mode])
     outcomes = [runner.run(job).outcome for _ in range(times)]
     ran = sum(each.ran for each in outcomes)
-    return dataclasses.replace(unexamined(cell), reruns=ran, passes=outcomes.count(Outcome.PASS))
+    return dataclasses.replace(Finding.of(cell), reruns=ran, passes=outcomes.count(Outcome.PASS))
 
 
 def _answers(
     cell: Cell, path: Path, spans: dict[str, str], base: Environment, plan: Plan, say: Progress
 ) -> Iterator[str]:
-    selector = f"{cell.case.rpartition('/')[2]}[{cell.variant}-{cell.mode}]"
+    selector = Selector(cell.id.function, cell.variant, cell.mode)
     for part, span in spans.items():
-        say(f"{cell.label}: bisecting {_PARTS[part]} {span}")
+        say(f"{cell.label}: bisecting {PART_NAMES[part]} {span}")
         try:
-            found = versions.between(part, span, environments.available(base, part, say))
-            rungs = tuple(map(base.with_torch if part == "torch" else base.with_cudnn, found))
+            rungs = versions_between(base, part, span, say)
             request = Request(path, rungs, selector, (MODES[cell.mode],), timeout=plan.timeout)
             answer = bisect(request, say)
         except UserError as error:
-            yield f"{_PARTS[part]} {span} could not be searched: {' '.join(str(error).split())}"
+            yield f"{PART_NAMES[part]} {span} could not be searched: {' '.join(str(error).split())}"
             continue
         yield wording(answer, part)
         if answer.flips:

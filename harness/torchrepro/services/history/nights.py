@@ -19,7 +19,7 @@ def path_of(folder: Path, report: Report) -> Path:
 
 
 def write(folder: Path, report: Report) -> None:
-    """Replaces the job's earlier word whole, so that a reader never sees half of one."""
+    """Replaces the job's earlier report whole, so that a reader never sees half of one."""
     document = {"format": FORMAT, **encode(report)}
     replace_text(path_of(folder, report), json.dumps(document, indent=1) + "\n")
 

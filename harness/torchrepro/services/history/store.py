@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
 import secrets
 import tempfile
+from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torchrepro import __version__
 from torchrepro.codec import decode, encode
@@ -20,11 +22,24 @@ from torchrepro.protocol import Stack
 from torchrepro.services.files import read_text
 from torchrepro.suggestions import unknown
 
-MOST_BYTES = 128 << 20
+_MOST_BYTES = 128 << 20
+T = TypeVar("T")
 
 
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def parse_time(stamp: str) -> datetime:
+    """Raises `ValueError` for a `started` that is no time."""
+    try:
+        when = datetime.fromisoformat(stamp.replace("Z", "+00:00"))
+        when = when.replace(tzinfo=when.tzinfo or timezone.utc).astimezone(timezone.utc)
+        if when.year >= 1970:
+            return when
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError(f"started: {stamp[:60]!r} is not a time")
 
 
 def new_header(stack: Stack, *, environment: str | None = None, seed: int = 0) -> Header:
@@ -93,8 +108,14 @@ class RunWriter:
 
 
 def read_run(path: Path) -> Run:
-    """A run. One that was cut short, even in the middle of a line, keeps its whole cells."""
-    lines = read_text(path, MOST_BYTES).split("\n")
+    return Run(*read_records(path, functools.partial(decode, Cell)))
+
+
+def read_records(
+    path: Path, read_cell: Callable[[Any], T]
+) -> tuple[Header, tuple[T, ...], str | None]:
+    """A run that was cut short, even in the middle of a line, keeps its whole cells."""
+    lines = read_text(path, _MOST_BYTES).split("\n")
     header, cells, finished = None, [], None
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -110,7 +131,7 @@ def read_run(path: Path) -> Run:
             if header is None:
                 header = _header(record, kind)
             elif kind == "cell":
-                cells.append(decode(Cell, record))
+                cells.append(read_cell(record))
             elif kind == "end":
                 finished = str(record.get("finished", header.started))
             elif kind == "run":
@@ -121,7 +142,7 @@ def read_run(path: Path) -> Run:
             raise UserError(f"{path}: line {number}: {error}") from None
     if header is None:
         raise UserError(f"{path}: the file is empty")
-    return Run(header, tuple(cells), finished)
+    return header, tuple(cells), finished
 
 
 def find_run(name: str, folder: Path) -> Run:
@@ -129,7 +150,7 @@ def find_run(name: str, folder: Path) -> Run:
     if Path(name).is_file() or name.endswith(".jsonl") or os.sep in name:
         return read_run(Path(name))
     if back := re.fullmatch(r"latest(?:~(\d{1,9}))?", name):
-        # Not in subfolders: published runs are someone else's.
+        # Subfolders are left out, since they hold other people's runs.
         paths = sorted(folder.glob("*.jsonl"), key=_started, reverse=True)
         if int(back[1] or 0) >= len(paths):
             raise UserError(f"{name}: {folder} holds {text.counted(len(paths), 'run')}")
@@ -143,13 +164,22 @@ def find_run(name: str, folder: Path) -> Run:
     return read_run(everything[found[0]])
 
 
-def _started(path: Path) -> str:
-    """A damaged file counts by its age, so that `latest` never passes over it in silence."""
+def read_header(path: Path) -> Header | None:
+    """The header of a file that may be damaged, if its first line still holds one."""
     try:
         with path.open("rb") as file:
-            return str(json.loads(file.readline(1 << 20))["started"])
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return datetime.fromtimestamp(path.lstat().st_mtime, timezone.utc).isoformat()
+            header = decode(Header, json.loads(file.readline(1 << 20)))
+        parse_time(header.started)
+    except (OSError, ValueError, RecursionError):
+        return None
+    return header
+
+
+def _started(path: Path) -> datetime:
+    """A damaged file counts by its age, so that `latest` never passes over it in silence."""
+    if header := read_header(path):
+        return parse_time(header.started)
+    return datetime.fromtimestamp(path.lstat().st_mtime, timezone.utc)
 
 
 def _header(record: Any, kind: object) -> Header:

@@ -1,49 +1,63 @@
 "use strict";
 
-const LEAST_RATIO = 1.25;
-const FOLDED = ["Fails on both", "Ran only on the second", "Faster", "Passes on both"];
-const GROUPS = ["Breaks", "Fails differently", "Ran only on the first", "No longer checked", "Gets fixed", "Slower", "Another backend", ...FOLDED];
+// What each cell did between two stacks is decided by model/transitions.py, and looked up here.
+// Only its rule for step times is ported, and a test holds the two equal.
+const SMALLEST_RATIO = 1.15;
+const TITLES = {
+  "broke": "Breaks",
+  "first failure": "Fails, and did not run on the first",
+  "changed": "Fails differently",
+  "lost": "Ran only on the first",
+  "unchecked": "No longer checked",
+  "fixed": "Gets fixed",
+  "slower": "Slower",
+  "backend": "Another backend",
+  "still fails": "Fails on both",
+  "added": "Ran only on the second",
+  "faster": "Faster",
+  "still passes": "Passes on both",
+};
+const FOLDED = ["still fails", "added", "faster", "still passes"];
+const [BEST, LOW, MEDIAN, HIGH] = [0, 1, 2, 3];
 const form = document.getElementById("filters");
 
+const deviceOf = (mode) => mode.split("-")[0];
+const bothTimed = ({ before, after }) => before?.time && after?.time && before.conditions === after.conditions;
+
 function sameHardware(a, b, mode) {
-  const part = mode.startsWith("cuda") ? "GPU" : "CPU";
+  const part = deviceOf(mode) === "cuda" ? "GPU" : "CPU";
   return a.facts[part] === b.facts[part];
 }
 
-const bothTimed = (before, after) => before?.time && after?.time && before.basis === after.basis;
-const middle = (values) => [...values].sort((x, y) => x - y)[values.length >> 1];
-
-// The least ratio that counts, as in `torchrepro compare`: how all the cells' ratios scatter.
-function noise(a, b, device) {
-  const modes = Object.keys(DATA.modes).filter((mode) => mode.startsWith(device));
-  const logs = DATA.rows
-    .flatMap((row) => modes.map((mode) => [cellOf(row, a, mode), cellOf(row, b, mode)]))
-    .filter((pair) => bothTimed(...pair))
-    .map(([before, after]) => Math.log(after.time[1] / before.time[1]));
-  if (logs.length < 8) return 1;
-  const centre = middle(logs);
-  return Math.min(Math.exp(4 * 1.4826 * middle(logs.map((each) => Math.abs(each - centre)))), 2);
+function median(values) {
+  const sorted = [...values].sort((x, y) => x - y);
+  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
 }
 
-// A time is [lower quartile, median, upper quartile]. The two middle halves must lie well apart.
-function isSlower(before, after, least) {
-  return after.time[0] > before.time[2] * LEAST_RATIO && after.time[1] > before.time[1] * least;
+function noiseThreshold(pairs) {
+  if (pairs.length < 8) return SMALLEST_RATIO;
+  const scatters = [BEST, MEDIAN].map((part) => {
+    const logs = pairs.map(({ before, after }) => Math.log(after.time[part] / before.time[part]));
+    const middle = median(logs);
+    return 1.4826 * median(logs.map((each) => Math.abs(each - middle)));
+  });
+  return Math.max(SMALLEST_RATIO, Math.min(Math.exp(4 * Math.max(...scatters)), 2));
 }
 
-function groupOf(before, after, least) {
-  if (!ran(before)) return ran(after) ? "Ran only on the second" : null;
-  if (!ran(after)) return "Ran only on the first";
-  const judged = before.outcome === "wrong" || (before.outcome === "pass" && before.state !== "unchecked");
-  if (judged && after.state === "unchecked") return "No longer checked";
-  if (failed(before) !== failed(after)) return failed(after) ? "Breaks" : "Gets fixed";
-  if (failed(after)) {
-    return before.outcome === after.outcome && before.why === after.why ? "Fails on both" : "Fails differently";
-  }
-  if (bothTimed(before, after)) {
-    if (isSlower(before, after, least)) return "Slower";
-    if (isSlower(after, before, least)) return "Faster";
-  }
-  return before.backend === after.backend ? "Passes on both" : "Another backend";
+function isSlower(fast, slow, threshold) {
+  return slow[LOW] > fast[HIGH] && Math.min(slow[MEDIAN] / fast[MEDIAN], slow[BEST] / fast[BEST]) > threshold;
+}
+
+// A cell can be in several groups, as in `torchrepro compare`.
+function groupsOf(pair, threshold) {
+  const { before, after } = pair;
+  const transition = DATA.transitions[`${before?.behaviour ?? 0} ${after?.behaviour ?? 0}`];
+  const others = [
+    bothTimed(pair) && isSlower(before.time, after.time, threshold) && "slower",
+    bothTimed(pair) && isSlower(after.time, before.time, threshold) && "faster",
+    before?.backend && after?.backend && before.backend !== after.backend && "backend",
+  ].filter(Boolean);
+  return transition === "still passes" && others.length ? others : [transition, ...others];
 }
 
 function side(row, stack, mode) {
@@ -52,7 +66,7 @@ function side(row, stack, mode) {
   const sign = el("span", { class: `sign ${state}`, "aria-hidden": true }, DATA.states[state].sign);
   const word = DATA.states[state].word + (failed(cell) ? ` ${cell.outcome}` : "");
   if (!cell) return el("td", {}, sign, ` ${word}`);
-  const facts = [cell.time && seconds(cell.time[1]), cell.backend].filter(Boolean).join(", ");
+  const facts = [cell.median && seconds(cell.median), cell.backend].filter(Boolean).join(", ");
   return el(
     "td", {}, sign, " ", el("a", { href: cellUrl(row, stack, mode) }, word), " ",
     el("span", { class: "quiet" }, facts), cell.why && el("p", { class: "detail" }, cell.why),
@@ -64,19 +78,19 @@ function sides(first, a, b, rows) {
   return el("table", { class: "plain sides" }, el("thead", {}, head), el("tbody", {}, rows));
 }
 
-function section(title, members, a, b, open) {
-  const heading = el("h2", {}, `${title} `, el("span", { class: "quiet" }, members.length));
-  const details = el("details", {}, el("summary", {}, heading));
+function section(group, members, a, b) {
+  const heading = el("h2", {}, `${TITLES[group]} `, el("span", { class: "quiet" }, members.length));
+  const details = el("details", { "data-group": group }, el("summary", {}, heading));
   const fill = () => {
     if (details.querySelector("table")) return;
-    const rows = members.map(([row, mode]) => {
+    const rows = members.map(({ row, mode }) => {
       const cell = el("span", { class: "quiet" }, `${row.variant}, ${DATA.modes[mode]}`);
       return el("tr", {}, el("th", { scope: "row" }, row.case, cell), side(row, a, mode), side(row, b, mode));
     });
     details.append(sides("Cell", a, b, rows));
   };
   details.addEventListener("toggle", fill);
-  if ((details.open = open)) fill();
+  if ((details.open = !FOLDED.includes(group))) fill();
   return details;
 }
 
@@ -96,27 +110,29 @@ function draw(chosen) {
     summary.textContent = DATA.stacks.length < 2 ? "It takes two stacks with results." : "Choose two different stacks.";
     return document.getElementById("sides").replaceChildren();
   }
-  const groups = new Map(GROUPS.map((title) => [title, []]));
-  const modes = Object.keys(DATA.modes);
-  const [cpu, cuda] = ["cpu", "cuda"].map((device) => (sameHardware(a, b, device) ? noise(a, b, device) : Infinity));
-  for (const row of DATA.rows) {
-    for (const mode of modes) {
-      groups.get(groupOf(cellOf(row, a, mode), cellOf(row, b, mode), mode.startsWith("cuda") ? cuda : cpu))?.push([row, mode]);
-    }
+  const pairs = DATA.rows.flatMap((row) => {
+    return Object.keys(DATA.modes).map((mode) => ({ row, mode, before: cellOf(row, a, mode), after: cellOf(row, b, mode) }));
+  });
+  const timed = pairs.filter(bothTimed);
+  const [cpu, cuda] = ["cpu", "cuda"].map((device) => noiseThreshold(timed.filter(({ mode }) => deviceOf(mode) === device)));
+  const groups = new Map(Object.keys(TITLES).map((group) => [group, []]));
+  for (const pair of pairs) {
+    for (const group of groupsOf(pair, deviceOf(pair.mode) === "cuda" ? cuda : cpu)) groups.get(group)?.push(pair);
   }
-  const size = (title) => groups.get(title).length;
-  const common = GROUPS.filter((title) => !title.startsWith("Ran only")).reduce((sum, title) => sum + size(title), 0);
-  const onlyNew = groups.get("Ran only on the second").filter(([row, mode]) => failed(cellOf(row, b, mode)));
+  const size = (group) => groups.get(group).length;
+  const common = pairs.filter(({ before, after }) => ran(before) && ran(after)).length;
+  const onlyNew = pairs.filter(({ before, after }) => !ran(before) && failed(after));
   summary.textContent = [
-    !common ? "No cell ran on both." : `Of ${counted(common, "cell")} that ran on both: ${size("Breaks")} broken, ${size("Gets fixed")} fixed, ${size("Slower")} slower.`,
-    size("Ran only on the first") && `${counted(size("Ran only on the first"), "cell")} did not run on the second.`,
+    !common ? "No cell ran on both." : `Of ${counted(common, "cell")} that ran on both: ${size("broke")} broken, ${size("fixed")} fixed, ${size("slower")} slower.`,
+    size("lost") && `${counted(size("lost"), "cell")} did not run on the second.`,
+    size("changed") && `The second fails differently in ${counted(size("changed"), "cell")}.`,
     onlyNew.length && `The second also fails ${counted(onlyNew.length, "cell")} that did not run on the first.`,
     b.modes.some((mode) => !sameHardware(a, b, mode)) && "Times from different hardware are not compared.",
   ].filter(Boolean).join(" ");
   const sections = [...groups].filter(([, members]) => members.length);
   document.getElementById("sides").replaceChildren(
     facts(a, b),
-    ...sections.map(([title, members]) => section(title, members, a, b, !FOLDED.includes(title))),
+    ...sections.map(([group, members]) => section(group, members, a, b)),
   );
 }
 

@@ -3,7 +3,7 @@
 <feed xmlns="http://www.w3.org/2005/Atom">
   <id>{{ id }}</id>
   <title type="text">{{ options.title }}: changes</title>
-  <updated>{{ board.updated.isoformat() }}</updated>
+  <updated>{{ overview.updated.isoformat() }}</updated>
   <author><name>torchrepro</name></author>
   <link rel="self" href="{{ base }}feed.xml"/>
   <link rel="alternate" href="{{ base }}changes.html"/>
@@ -12,7 +12,7 @@
     <id>{{ entry.id }}</id>
     <title type="text">{{ entry.title }}</title>
     <updated>{{ entry.when.isoformat() }}</updated>
-    <link rel="alternate" href="{{ base }}stacks/{{ entry.column.slug }}.html"/>
+    <link rel="alternate" href="{{ base }}stacks/{{ entry.status.slug }}.html"/>
     <content type="xhtml"><div xmlns="http://www.w3.org/1999/xhtml"><ul>
       {% for line in entry.lines %}
       <li>{{ line }}</li>

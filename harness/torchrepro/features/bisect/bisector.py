@@ -7,8 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from torchrepro.features.bisect import blame, findings, questions
-from torchrepro.features.bisect.findings import Bisection, Flip, Sighting
+from torchrepro.features.bisect import blame, questions, results
 from torchrepro.features.bisect.questions import (
     END_TRIES,
     FLAKY_TRIES,
@@ -16,8 +15,10 @@ from torchrepro.features.bisect.questions import (
     Question,
     TimeQuestion,
 )
-from torchrepro.features.bisect.trials import Key, Request, Trials
+from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
+from torchrepro.features.bisect.trials import Request, Trials
 from torchrepro.model import search
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.search import Answer
 from torchrepro.protocol import Outcome
 from torchrepro.services.environments import Progress
@@ -25,64 +26,64 @@ from torchrepro.services.environments import Progress
 
 def bisect(request: Request, say: Progress = lambda line: None) -> Bisection:
     with contextlib.closing(Trials(request, say)) as trials:
-        found = _Hunt(request, trials, say).run()
-        trials.journal.discard()
+        found = _Bisector(request, trials, say).run()
+        trials.saved.discard()
         return found
 
 
-class _Hunt:
+class _Bisector:
     def __init__(self, request: Request, trials: Trials, say: Progress) -> None:
         self._request = request
         self._rungs = request.rungs
         self._trials = trials
         self._say = say
-        self._keys, self._source = trials.candidates()
-        self._seen: dict[int, Sighting] = {}
+        self._cells, self._source = trials.candidates()
+        self._seen: dict[int, VersionResult] = {}
         self._flaky = False
 
     def run(self) -> Bisection:
         follow = self._scan if self._request.scan else self._search
-        first: tuple[Key, dict[int, Sighting]] | None = None
-        for key, question in self._questions():
+        first: tuple[CellId, dict[int, VersionResult]] | None = None
+        for cell_id, question in self._questions():
             self._seen = {}
             fresh = isinstance(question, OutcomeQuestion) and question.fresh
-            self._say(f"{key[0]}[{key[1]}-{key[2]}]" + (", in fresh interpreters" if fresh else ""))
+            self._say(cell_id.label + (", in fresh interpreters" if fresh else ""))
             if flips := follow(question):
-                return self._result(key, flips)
+                return self._result(cell_id, flips)
             if first is None or not any(each.cell for each in first[1].values()):
-                first = (key, self._seen)
+                first = (cell_id, self._seen)
         assert first
-        key, self._seen = first
-        return self._result(key, [])
+        cell_id, self._seen = first
+        return self._result(cell_id, [])
 
-    def _questions(self) -> Iterator[tuple[Key, Question]]:
+    def _questions(self) -> Iterator[tuple[CellId, Question]]:
         """Each cell in turn, until one differs between the ends."""
         request, trials = self._request, self._trials
-        for key in self._keys:
+        for cell_id in self._cells:
             if request.slower:
-                yield key, self._time_question(key, request.slower)
+                yield cell_id, self._time_question(cell_id, request.slower)
             else:
-                yield key, OutcomeQuestion(trials, key, request.repeat or 1)
+                yield cell_id, OutcomeQuestion(trials, cell_id, request.repeat or 1)
         if not request.slower and not request.scan:
             # A fork can hide a heap bug.
-            key = self._keys[0]
-            yield key, OutcomeQuestion(trials, key, request.repeat or 1, fresh=True)
+            cell_id = self._cells[0]
+            yield cell_id, OutcomeQuestion(trials, cell_id, request.repeat or 1, fresh=True)
 
-    def _time_question(self, key: Key, ratio: float) -> TimeQuestion:
+    def _time_question(self, cell_id: CellId, ratio: float) -> TimeQuestion:
         """The quicker end is the one to measure against."""
         ends = [
-            next((rung for rung in order if self._trials.is_able(rung, key)), order[0])
+            next((rung for rung in order if self._trials.is_able(rung, cell_id)), order[0])
             for order in (self._rungs, self._rungs[::-1])
         ]
-        old, new = self._trials.race(ends[0], ends[1], key)
+        old, new = self._trials.race(ends[0], ends[1], cell_id)
         cell = questions.judged(new, old, ratio).cell
         sped_up = cell is not None and cell.outcome is Outcome.SLOW
-        return TimeQuestion(self._trials, key, ends[sped_up], ratio)
+        return TimeQuestion(self._trials, cell_id, ends[sped_up], ratio)
 
-    def _look(self, question: Question, place: int) -> Sighting:
-        sighting = self._seen[place] = question.look(self._rungs[place])
-        self._say(f"  {sighting.name}: {_describe(sighting)}")
-        return sighting
+    def _look(self, question: Question, place: int) -> VersionResult:
+        result = self._seen[place] = question.look(self._rungs[place])
+        self._say(f"  {result.name}: {_describe(result)}")
+        return result
 
     def _search(self, question: Question) -> list[Flip]:
         at_ends = question
@@ -91,7 +92,7 @@ class _Hunt:
         places = range(len(self._rungs))
         low = next((place for place in places if self._look(at_ends, place).cell), len(places))
         high = next((p for p in reversed(places[low + 1 :]) if self._look(at_ends, p).cell), None)
-        if high is None or self._agree(low, high):
+        if high is None or not self._kind(question, low, high):
             return []
         flaky = self._seen[low].is_flaky or self._seen[high].is_flaky
         if flaky and (careful := self._more_careful(question, fresh=False)):
@@ -100,7 +101,7 @@ class _Hunt:
         old, new = self._seen[low].cell, self._seen[high].cell
         assert old and new
         low, high = search.narrow(
-            low, high, lambda place: findings.answer(self._look(question, place), old, new)
+            low, high, lambda place: results.answer(self._look(question, place), old, new)
         )
         flip = self._flip(question, low, high)
         if not flip.confirmed and (careful := self._more_careful(question, fresh=True)):
@@ -120,12 +121,13 @@ class _Hunt:
 
     def _scan(self, question: Question) -> list[Flip]:
         answered = [p for p in range(len(self._rungs)) if self._look(question, p).cell]
-        return [self._flip(question, a, b) for a, b in pairwise(answered) if not self._agree(a, b)]
+        return [
+            self._flip(question, a, b) for a, b in pairwise(answered) if self._kind(question, a, b)
+        ]
 
-    def _agree(self, one: int, other: int) -> bool:
-        first, second = self._seen[one].cell, self._seen[other].cell
-        assert first and second
-        return findings.same_behaviour(first, second)
+    def _kind(self, question: Question, low: int, high: int) -> str | None:
+        old, new = self._seen[low].cell, self._seen[high].cell
+        return question.kind(old, new) if old and new else None
 
     def _flip(self, question: Question, low: int, high: int) -> Flip:
         before, after = self._seen[low], self._seen[high]
@@ -133,28 +135,31 @@ class _Hunt:
         assert old and new
         self._say(f"  confirming {before.name} and {after.name} in fresh interpreters")
         replies = [
-            findings.answer(question.look(self._rungs[place], confirming=True), old, new)
+            results.answer(question.look(self._rungs[place], confirming=True), old, new)
             for place in (low, high)
         ]
         flip = Flip(
-            question.kind(old, new),
-            findings.side(before),
-            findings.side(after),
+            question.kind(old, new) or "change",
+            results.side(before),
+            results.side(after),
             untested=tuple(rung.name for rung in self._rungs[low + 1 : high]),
             confirmed=replies == [Answer.OLD, Answer.NEW],
         )
         rungs = (self._rungs[low], self._rungs[high])
         return blame.assign(flip, rungs, (before, after), question, self._trials)
 
-    def _result(self, key: Key, flips: Sequence[Flip]) -> Bisection:
+    def _result(self, cell_id: CellId, flips: Sequence[Flip]) -> Bisection:
         seen = [self._seen[place] for place in sorted(self._seen)]
         why_not = None
         if not flips:
             why_not = "no version differs" if self._request.scan else "the two ends agree"
-            if sum(each.cell is not None for each in seen) < 2:
+            cells = [each.cell for each in seen if each.cell]
+            if any(results.hides(new, old) for old, new in pairwise(cells)):
+                why_not = "the wrong values are no longer checked"
+            if len(cells) < 2:
                 why_not = "fewer than two versions gave an answer"
         return Bisection(
-            *key,
+            *cell_id,
             source=self._source,
             flips=tuple(flips),
             tried=tuple((each.name, _describe(each)) for each in seen),
@@ -164,7 +169,7 @@ class _Hunt:
         )
 
 
-def _describe(sighting: Sighting) -> str:
-    cell = sighting.cell
+def _describe(result: VersionResult) -> str:
+    cell = result.cell
     timed = cell and cell.message and cell.outcome in (Outcome.PASS, Outcome.SLOW)
-    return f"{cell.outcome.value}: {cell.message}" if cell and timed else sighting.describe()
+    return f"{cell.outcome.value}: {cell.message}" if cell and timed else result.describe()

@@ -1,23 +1,26 @@
-"""What a bisect sees, and what it concludes. Pure."""
+"""What a bisect sees, and what it concludes."""
 
 from __future__ import annotations
 
-import re
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchrepro.model import signatures
+from torchrepro.model import signatures, transitions
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.records import Cell
 from torchrepro.model.search import Answer
+from torchrepro.model.transitions import Transition
 from torchrepro.protocol import Outcome, Stack
 
-_SIZE = re.compile(r" off by 1e-?\d+( or more)?")
+PART_NAMES = {"torch": "torch", "cudnn": "cuDNN"}
+_FLIPS = {Transition.BROKE: "break", Transition.FIXED: "fix", Transition.CHANGED: "change"}
 _FIRST_STEP_GAP_S = 0.25
 
 
 @dataclass(frozen=True)
-class Sighting:
+class VersionResult:
     """The tries of one cell on one version. With none, `problem` says why."""
 
     name: str
@@ -87,35 +90,43 @@ class Bisection:
     why_not: str | None = None
     """Why there is no flip."""
 
-
-def same_behaviour(one: Cell, other: Cell) -> bool:
-    """A wrong value may be wrong by another amount on another version, and still be one bug."""
-    kinds = [(each.outcome, _SIZE.sub(" off", each.signature or "")) for each in (one, other)]
-    return kinds[0] == kinds[1]
+    @property
+    def id(self) -> CellId:
+        return CellId(self.case, self.variant, self.mode)
 
 
-def answer(sighting: Sighting, old: Cell, new: Cell) -> Answer:
-    """A failure that is neither end's is unknown, not bad."""
-    seen = [cell for cell in sighting.cells if cell.outcome.failed] or sighting.cells
-    for reply, end in ((Answer.OLD, old), (Answer.NEW, new)):
-        if any(same_behaviour(cell, end) for cell in seen):
+def flip_between(before: Cell, after: Cell) -> str | None:
+    """The kind of flip. A value that is wrong by another amount is still the same bug."""
+    if _distance(before, after) < math.inf:
+        return None
+    return _FLIPS.get(transitions.of_cells(before, after))
+
+
+def answer(result: VersionResult, old: Cell, new: Cell) -> Answer:
+    """A failure that is neither end's is unknown, and so is a pass that could hide one."""
+    seen = [cell for cell in result.cells if cell.outcome.failed] or result.cells
+    for reply, end, other in ((Answer.OLD, old, new), (Answer.NEW, new, old)):
+        if any(_distance(cell, end) < math.inf and not hides(cell, other) for cell in seen):
             return reply
     return Answer.UNKNOWN
 
 
-def kind_of(before: Cell, after: Cell) -> str:
-    if before.outcome.failed and after.outcome.failed:
-        return "change"
-    return "break" if after.outcome.failed else "fix"
+def _distance(one: Cell, other: Cell) -> float:
+    if one.failure and other.failure:
+        return transitions.size_gap(one.failure, other.failure)
+    return 0 if one.outcome is other.outcome else math.inf
 
 
-def side(sighting: Sighting) -> Side:
-    cell, stack = sighting.cell, sighting.stack
+def hides(cell: Cell, end: Cell) -> bool:
+    """Whether `cell` passes only because the values that are wrong at `end` went unchecked."""
+    return end.outcome.failed and transitions.of_cells(end, cell) is Transition.UNCHECKED
+
+
+def side(result: VersionResult) -> Side:
+    cell, stack = result.cell, result.stack
     assert cell and stack
     outcome = cell.outcome.value
-    return Side(
-        sighting.name, stack.torch, stack.cudnn, outcome, cell.signature, cell.message, stack
-    )
+    return Side(result.name, stack.torch, stack.cudnn, outcome, cell.signature, cell.message, stack)
 
 
 def slowdown(base: Sequence[Cell], other: Sequence[Cell]) -> tuple[float, str] | None:

@@ -7,7 +7,7 @@ import json
 import time
 
 from torchrepro.codec import decode, encode
-from torchrepro.features.bisect.findings import Sighting
+from torchrepro.features.bisect.results import VersionResult
 from torchrepro.services import files
 from torchrepro.services.environments import cache
 
@@ -15,17 +15,17 @@ _FORMAT = 1
 _KEPT_S = 7 * 86400
 
 
-class Journal:
+class SavedProgress:
     def __init__(self, question: object) -> None:
         self._path = cache.root() / "bisects" / f"{cache.digest([_FORMAT, question])}.json"
-        self.seen: dict[str, Sighting] = {}
+        self.seen: dict[str, VersionResult] = {}
         with contextlib.suppress(OSError, ValueError, AttributeError):
             if time.time() - self._path.stat().st_mtime < _KEPT_S:
                 stored = json.loads(self._path.read_text(encoding="utf-8"))
-                self.seen = {key: decode(Sighting, each) for key, each in stored.items()}
+                self.seen = {key: decode(VersionResult, each) for key, each in stored.items()}
 
-    def add(self, key: str, sighting: Sighting) -> None:
-        self.seen[key] = sighting
+    def add(self, key: str, result: VersionResult) -> None:
+        self.seen[key] = result
         # A version that would not install is tried again on resuming: the network may be back.
         lasting = {key: each for key, each in self.seen.items() if not each.problem}
         with contextlib.suppress(OSError):

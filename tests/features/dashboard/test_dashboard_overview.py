@@ -1,17 +1,17 @@
 """What the dashboard concludes from a folder of results."""
 
-import shutil
-
 import pytest
 
 from dashboard_support import Results, both, failing, timed
-from support import SAMPLES, STACK, cell
-from torchrepro.features.dashboard import archive, board, digests
+from support import STACK, cell
+from torchrepro.features.dashboard import overview
 from torchrepro.features.dashboard.states import State, Verdict
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.nights import Finding, Status
 from torchrepro.model.records import Expected
+from torchrepro.services.history import archive
 
-KEY = ("conv", "reported", "cpu-native")
+KEY = CellId("conv", "reported", "cpu-native")
 SUITE = [each for number in range(10) for each in both(f"case{number}")]
 
 
@@ -20,14 +20,14 @@ def results(tmp_path):
     return Results(tmp_path)
 
 
-def columns(results, bundled=()):
-    found = board.assemble(archive.read([results.folder]), bundled)
-    return {column.track.name: column for column in found.columns}
+def stacks(results, bundled=()):
+    found = overview.assemble(archive.read([results.folder]), bundled)
+    return {each.name: each for each in found.stacks}
 
 
 def story(results):
-    changes = columns(results)["main"].changes
-    return [(each.at, each.kind.value) for each in changes if each.key == KEY]
+    changes = stacks(results)["main"].events
+    return [(each.at, each.kind.value) for each in changes if each.cell == KEY]
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def story(results):
 )
 def test_each_result_has_its_state(results, cells, state, verdict):
     results.run(cells)
-    main = columns(results)["main"]
-    assert (main.standing(KEY).state, main.verdict) == (state, verdict)
+    main = stacks(results)["main"]
+    assert (main.of(KEY).state, main.verdict) == (state, verdict)
 
 
 def test_a_stack_on_which_little_ran_is_not_safe(results):
@@ -57,7 +57,7 @@ def test_a_stack_on_which_little_ran_is_not_safe(results):
     results.run(SUITE, env="cut", finished=False)
     results.run(SUITE, env="gpu-unused", stack=STACK)
     results.run(env="empty")
-    found = {name: (each.verdict, *each.doubts) for name, each in columns(results).items()}
+    found = {name: (each.verdict, *each.doubts) for name, each in stacks(results).items()}
     assert found == {
         "whole": (Verdict.SAFE,),
         "one-case": (Verdict.INCOMPLETE, "only 1 of 10 cases were tried"),
@@ -71,7 +71,7 @@ def test_a_stack_on_which_little_ran_is_not_safe(results):
 def test_a_lone_run_is_measured_by_the_bundled_suite_and_a_nightly_by_its_own(results):
     results.run(both(), env="lone")
     results.run(both(), env="nightly", report={})
-    found = columns(results, bundled=["conv", "lstm", "norm"])
+    found = stacks(results, bundled=["conv", "lstm", "norm"])
     assert found["lone"].doubts == ["only 1 of 3 cases were tried"]
     assert found["nightly"].headline == "Safe on 1 case"
 
@@ -79,28 +79,28 @@ def test_a_lone_run_is_measured_by_the_bundled_suite_and_a_nightly_by_its_own(re
 def test_a_cpu_stack_is_not_blamed_for_cuda_cells(results):
     skips = both("cuda_only", "skip", message="runs only on cuda")
     results.run(both(), skips, [cell(mode="cuda-native", outcome="skip", message="no GPU")])
-    main = columns(results)["main"]
+    main = stacks(results)["main"]
     assert (main.verdict, main.counts) == (Verdict.SAFE, {State.PASS: 2})
 
 
 def test_a_later_run_of_one_case_hides_no_failure(results):
     results.run(SUITE, failing())
     results.run(both("case0"))
-    assert columns(results)["main"].verdict is Verdict.FAILING
+    assert stacks(results)["main"].verdict is Verdict.FAILING
 
 
 def test_results_do_not_carry_over_to_new_versions(results):
     results.run(SUITE, both())
     results.run(both("case0"), torch="2.12.0")
-    main = columns(results)["main"]
-    assert (main.standing(KEY).state, main.verdict) == (State.NOT_RUN, Verdict.INCOMPLETE)
+    main = stacks(results)["main"]
+    assert (main.of(KEY).state, main.verdict) == (State.NOT_RUN, Verdict.INCOMPLETE)
 
 
 def test_leaving_a_failure_out_or_unchecked_does_not_fix_it(results):
     for name, later, torch in (("out", [], "3"), ("unchecked", both(checked=False), "2")):
         results.run(SUITE, both(outcome="wrong"), env=name, torch="2")
         results.run(SUITE, later, env=name, torch=torch)
-    assert {name: each.doubts for name, each in columns(results).items()} == {
+    assert {name: each.doubts for name, each in stacks(results).items()} == {
         "out": ["2 cells failed on earlier versions and did not run since"],
         "unchecked": ["2 cells no longer ran, or went unchecked"],
     }
@@ -111,7 +111,7 @@ def test_a_case_that_the_nightly_dropped_fades_out_after_a_week(results):
     seen = []
     for _ in range(8):
         results.run(SUITE, report={})
-        seen.append(columns(results)["main"].verdict)
+        seen.append(stacks(results)["main"].verdict)
     assert seen == [Verdict.FAILING] * 7 + [Verdict.SAFE]
 
 
@@ -125,18 +125,18 @@ def test_changes_are_told_across_runs_that_lack_the_cell(results):
         (5, "fixed"),
         (6, "lost coverage"),
     ]
-    main = columns(results)["main"]
-    assert [each.undone for each in main.changes if each.key == KEY] == [True, True, False, False]
+    main = stacks(results)["main"]
+    assert [each.undone for each in main.events if each.cell == KEY] == [True, True, False, False]
     assert main.doubts == ["2 cells no longer ran, or went unchecked"]
 
 
 def test_a_failure_that_passed_a_rerun_is_flaky_and_never_fixed(results):
     results.run(both(), report={})
     results.run(failing()[:1], both()[1:], report={"findings": (Finding(*KEY, None, 3, 1),)})
-    assert columns(results)["main"].verdict is Verdict.FLAKY
+    assert stacks(results)["main"].verdict is Verdict.FLAKY
     results.run(both(), report={})
     assert story(results) == [(1, "flaky")]
-    assert columns(results)["main"].standing(KEY).state is State.FLAKY
+    assert stacks(results)["main"].of(KEY).state is State.FLAKY
 
 
 @pytest.mark.parametrize(("torch", "state"), [("2.11.0+cu130", State.FLAKY), ("3", State.FIXED)])
@@ -144,7 +144,7 @@ def test_a_failure_that_comes_and_goes_is_flaky_unless_a_version_explains_it(res
     results.run(both())
     results.run(failing())
     results.run(both(), torch=torch)
-    assert columns(results)["main"].standing(KEY).state is state
+    assert stacks(results)["main"].of(KEY).state is state
 
 
 @pytest.mark.parametrize(
@@ -174,14 +174,14 @@ def test_a_failed_build_shows_on_its_stack_until_a_later_one_works(results):
     results.job(Status.UNBUILT)
     results.job(Status.UNBUILT, env="never")
     results.job(Status.STARTED, env="killed")
-    assert {name: each.verdict for name, each in columns(results).items()} == {
+    assert {name: each.verdict for name, each in stacks(results).items()} == {
         "main": Verdict.UNBUILT,
         "never": Verdict.UNBUILT,
         "killed": Verdict.INCOMPLETE,
     }
     results.run(both(), report={})
     results.run(both(), env="never", report={})
-    assert [each.verdict for each in columns(results).values()][1:] == [Verdict.SAFE] * 2
+    assert [each.verdict for each in stacks(results).values()][1:] == [Verdict.SAFE] * 2
 
 
 def test_machines_merge_by_copying_and_a_second_copy_counts_once(results):
@@ -189,21 +189,8 @@ def test_machines_merge_by_copying_and_a_second_copy_counts_once(results):
     results.run(failing(), cpu="EPYC")
     (results.folder / "node").mkdir()
     (results.folder / "node" / path.name).write_bytes(path.read_bytes()[:-200])
-    found = board.assemble(archive.read([results.folder])).columns
-    assert [(each.track.hardware, len(each.track.runs), each.verdict) for each in found] == [
+    found = overview.assemble(archive.read([results.folder])).stacks
+    assert [(each.hardware, len(each.history.runs), each.verdict) for each in found] == [
         ("Xeon (AVX2)", 1, Verdict.SAFE),
         ("EPYC (AVX2)", 1, Verdict.FAILING),
     ]
-
-
-def test_the_quick_reader_agrees_with_the_stores(results, monkeypatch):
-    tricky = failing("text", signature='", "errors": [], "timing": null, "duration_s": 1, "x": "')
-    paths = [results.run(timed(0.25, threads=2, source_hash="abc"), tricky)]
-    paths += [shutil.copy(each, results.folder) for each in SAMPLES.glob("nightly/*.jsonl")]
-    paths = [results.folder / each for each in paths]
-    with monkeypatch.context() as patch:
-        patch.delattr(digests.store, "read_run")
-        quick = list(map(digests.pack, paths))
-    for path in paths:  # Only the store reads a byte-order mark.
-        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert list(map(digests.pack, paths)) == quick

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import zlib
 from collections.abc import Iterator, Sequence
@@ -10,54 +11,64 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.features.dashboard import cache, digests
-from torchrepro.features.dashboard.digests import Digest, Packed
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report, Status
 from torchrepro.model.records import Header
-from torchrepro.services.history import nights
+from torchrepro.services.history import nights, store, summaries, summary_cache
+from torchrepro.services.history.summaries import Packed, RunSummary
 
 _FILES_FOR_A_WORKER = 100
 _MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
-class Damage:
+class DamagedFile:
     path: Path
     cause: str
     header: Header | None = None
 
     @classmethod
-    def of(cls, path: Path, error: Exception) -> Damage:
-        return cls(path, str(error).removeprefix(f"{path}: "), digests.header_of(path))
+    def of(cls, path: Path, error: Exception) -> DamagedFile:
+        return cls(path, str(error).removeprefix(f"{path}: "), store.read_header(path))
 
 
 @dataclass(frozen=True)
 class Archive:
-    runs: Sequence[Digest]
+    runs: Sequence[RunSummary]
     """Oldest first, as are the reports."""
     reports: Sequence[Report] = ()
-    damaged: Sequence[Damage] = ()
+    damaged: Sequence[DamagedFile] = ()
 
 
 def read(folders: Sequence[Path]) -> Archive:
     paths = sorted({path for folder in folders for path in _files(folder)})
-    runs, damaged = _runs([each for each in paths if each.suffix == ".jsonl"], cache.Cache(folders))
+    cache = summary_cache.Cache(folders)
+    runs, damaged = _runs([each for each in paths if each.suffix == ".jsonl"], cache)
     reports = []
     for path in (each for each in paths if each.name.endswith(nights.SUFFIX)):
         try:
-            digests.moment((report := nights.read(path)).started)
+            store.parse_time((report := nights.read(path)).started)
             reports.append(report)
         except (UserError, ValueError) as error:
-            damaged.append(Damage.of(path, error))
+            damaged.append(DamagedFile.of(path, error))
     # A file may have been copied twice, once before its writer had finished.
-    runs.sort(key=lambda run: (run.when, run.header.id, run.finished, len(run.sights)))
-    reports.sort(key=lambda r: (digests.moment(r.started), r.id, r.status is not Status.STARTED))
-    return Archive(
-        list({(run.header.id, run.when): run for run in runs}.values()),
-        list({report.id: report for report in reports}.values()),
-        damaged,
-    )
+    runs.sort(key=lambda run: (run.when, run.header.id, run.finished, len(run.behaviours)))
+    reports.sort(key=lambda r: (store.parse_time(r.started), r.id, r.status is not Status.STARTED))
+    reports = list({report.id: report for report in reports}.values())
+    runs = list({(run.header.id, run.when): run for run in runs}.values())
+    by_run = {report.run: report for report in reports}
+    return Archive([_with_flakes(run, by_run.get(run.header.id)) for run in runs], reports, damaged)
+
+
+def _with_flakes(run: RunSummary, report: Report | None) -> RunSummary:
+    flaky = {finding.id for finding in report.findings if finding.flaky} if report else None
+    if not flaky:
+        return run
+    behaviours = [
+        dataclasses.replace(seen, flaky=True) if cell in flaky and seen.failure else seen
+        for cell, seen in zip(run.layout.ids, run.behaviours, strict=True)
+    ]
+    return dataclasses.replace(run, behaviours=behaviours)
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -71,28 +82,30 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from (path for path in paths if path.is_file() or not path.exists())
 
 
-def _runs(paths: list[Path], kept: cache.Cache) -> tuple[list[Digest], list[Damage]]:
-    known = kept.load()
+def _runs(
+    paths: list[Path], cache: summary_cache.Cache
+) -> tuple[list[RunSummary], list[DamagedFile]]:
+    known = cache.load()
     runs, damaged, stamps, unread = [], [], {}, []
     for path in paths:
         with contextlib.suppress(OSError, LookupError, TypeError, ValueError, zlib.error):
-            stamps[path] = cache.stamp(path)
-            runs.append(digests.unpack(path, known[stamps[path]]))
+            stamps[path] = summary_cache.stamp(path)
+            runs.append(summaries.unpack(path, known[stamps[path]]))
             continue
         unread.append(path)
     added = {}
     for path, packed in zip(unread, _pack_all(unread), strict=True):
-        if isinstance(packed, Damage):
+        if isinstance(packed, DamagedFile):
             damaged.append(packed)
             continue
-        runs.append(digests.unpack(path, packed))
+        runs.append(summaries.unpack(path, packed))
         if path in stamps:
             added[stamps[path]] = packed
-    kept.update(added, known.keys() - stamps.values())
+    cache.update(added, known.keys() - stamps.values())
     return runs, damaged
 
 
-def _pack_all(paths: list[Path]) -> list[Packed | Damage]:
+def _pack_all(paths: list[Path]) -> list[Packed | DamagedFile]:
     workers = min(len(paths) // _FILES_FOR_A_WORKER, os.cpu_count() or 1, _MOST_WORKERS)
     if workers < 2:
         return list(map(_pack, paths))
@@ -100,8 +113,8 @@ def _pack_all(paths: list[Path]) -> list[Packed | Damage]:
         return list(pool.map(_pack, paths, chunksize=16))
 
 
-def _pack(path: Path) -> Packed | Damage:
+def _pack(path: Path) -> Packed | DamagedFile:
     try:
-        return digests.pack(path)
-    except UserError as error:
-        return Damage.of(path, error)
+        return summaries.pack(path)
+    except (UserError, ValueError) as error:
+        return DamagedFile.of(path, error)

@@ -1,32 +1,31 @@
-"""Digests kept between builds, so that one more night costs one night's reading."""
+"""Summaries of runs, kept between builds, so that one more night costs one night's reading."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import sqlite3
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from torchrepro.features.dashboard.digests import Packed
-from torchrepro.services.environments.cache import root
+from torchrepro.services.environments.cache import digest, root
+from torchrepro.services.history.summaries import Packed
 
-_FORMAT = 1
-_TABLE = "digests(stamp TEXT PRIMARY KEY, facts TEXT, layout BLOB, numbers BLOB)"
+_FORMAT = 2
+_TABLE = "summaries(stamp TEXT PRIMARY KEY, facts TEXT, layout BLOB, numbers BLOB)"
 
 
 class Cache:
-    """Only ever a saving: one that is missing, damaged or unwritable changes no page."""
+    """A cache that is missing, damaged or unwritable costs time, and changes no result."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        name = _hash(sorted(str(each.resolve()) for each in folders))
+        name = digest(sorted(str(each.resolve()) for each in folders))
         self._path = root() / "dashboard" / f"{name}-{_FORMAT}.sqlite"
 
     def load(self) -> dict[str, Packed]:
         try:
             with contextlib.closing(self._connect()) as database:
-                return {row[0]: row[1:] for row in database.execute("SELECT * FROM digests")}
+                return {row[0]: row[1:] for row in database.execute("SELECT * FROM summaries")}
         except (OSError, sqlite3.OperationalError):
             return {}
         except sqlite3.DatabaseError:
@@ -40,9 +39,11 @@ class Cache:
             contextlib.closing(self._connect()) as database,
             database,
         ):
-            database.executemany("DELETE FROM digests WHERE stamp = ?", [(each,) for each in gone])
+            database.executemany(
+                "DELETE FROM summaries WHERE stamp = ?", [(each,) for each in gone]
+            )
             rows = [(name, *packed) for name, packed in added.items()]
-            database.executemany("REPLACE INTO digests VALUES (?, ?, ?, ?)", rows)
+            database.executemany("REPLACE INTO summaries VALUES (?, ?, ?, ?)", rows)
 
     def _connect(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,10 +53,6 @@ class Cache:
 
 
 def stamp(path: Path) -> str:
-    """Changes whenever the file does."""
+    """A key that changes whenever the file does."""
     status = path.stat()
-    return _hash([os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]
+    return digest([os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])

@@ -1,0 +1,146 @@
+"""What changed from run to run on one stack."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from torchrepro.features.dashboard.histories import CellHistory, StackHistory
+from torchrepro.model import steps, text, transitions
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.steps import Step
+from torchrepro.model.transitions import Behaviour, Transition
+
+
+class EventKind(Enum):
+    BROKE = "broke"
+    CHANGED = "fails differently"
+    FOUND = "failed at first run"
+    FLAKY = "flaky"
+    LOST = "lost coverage"
+    SLOWER = "slower"
+    SLOW_ONCE = "slow once"
+    FIXED = "fixed"
+    FASTER = "faster"
+
+
+_KINDS = {
+    Transition.BROKE: EventKind.BROKE,
+    Transition.CHANGED: EventKind.CHANGED,
+    Transition.FIRST_FAILURE: EventKind.FOUND,
+    Transition.FIXED: EventKind.FIXED,
+}
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: EventKind
+    cell: CellId
+    at: int
+    """The run that showed it."""
+    detail: str
+    since: int | None = None
+    """The run that it is measured against."""
+    known: bool = False
+    undone: bool = False
+
+
+def _of_outcomes(cell: CellId, series: CellHistory) -> list[Event]:
+    """Each cell is held against its own last result, so a run that lacks it hides nothing."""
+    found: list[Event] = []
+    last: Behaviour | None = None
+    since, at, lost = None, 0, False
+    for seen, stretch in itertools.groupby(series.behaviours):
+        start, at = at, at + len(list(stretch))
+        if seen is None:
+            continue
+        transition, detail = transitions.between(last, seen), seen.headline
+        if transition in transitions.LOSSES:
+            if transition is Transition.UNCHECKED:
+                detail = "its values are no longer checked"
+            if not lost:
+                found.append(Event(EventKind.LOST, cell, start, detail, since))
+            lost = True
+            continue
+        if lost:
+            found, lost = _undo(found, EventKind.LOST), False
+        if seen.flaky:
+            found.append(Event(EventKind.FLAKY, cell, start, detail, since))
+            continue
+        if transition is Transition.FIXED and last:
+            found = _undo(found, EventKind.BROKE, EventKind.CHANGED, EventKind.FOUND)
+            detail = f"was {last.headline}"
+        elif transition is Transition.BROKE:
+            found = _undo(found, EventKind.FIXED)
+        if kind := _KINDS.get(transition):
+            found.append(Event(kind, cell, start, detail, since, seen.is_known))
+        last, since = seen, at - 1
+    return found
+
+
+def _undo(found: list[Event], *kinds: EventKind) -> list[Event]:
+    return [
+        dataclasses.replace(each, undone=True) if each.kind in kinds and not each.undone else each
+        for each in found
+    ]
+
+
+def steps_of(history: StackHistory) -> dict[CellId, list[Step]]:
+    """Timings are compared only while the case, its threads and its processor stay the same."""
+    processors = [run.header.stack.processor for run in history.runs]
+    mixed = len(set(processors)) > 1
+    found = {}
+    for cell, series in history.cells.items():
+        bases: Sequence[object] = series.bases
+        if mixed and cell.device == "cpu":
+            bases = list(zip(bases, processors, strict=True))
+        each = [step for runs in _comparable(series, bases) for step in _steps(series, runs)]
+        found[cell] = sorted(each, key=lambda step: step.at)
+    return found
+
+
+def _of_steps(history: StackHistory, cell: CellId, found: Sequence[Step]) -> Iterator[Event]:
+    medians = history.cells[cell].median
+    for step, following in itertools.zip_longest(found, found[1:]):
+        slower = step.ratio > 1
+        detail = (
+            f"{max(step.ratio, 1 / step.ratio):.2f}x {'slower' if slower else 'faster'}: "
+            f"{text.seconds(step.before)} to {text.seconds(step.after)}"
+        )
+        since = next(at for at in reversed(range(step.at)) if medians[at] > 0)
+        alone = sum(map(math.isfinite, medians[step.at :])) == 1
+        if alone and any(since in span and step.at in span for span in history.version_spans):
+            # With no new version to explain it, one slow run is as likely a busy machine.
+            if slower:
+                yield Event(EventKind.SLOW_ONCE, cell, step.at, detail, since)
+            continue
+        undone = following is not None and following.settled and (following.ratio > 1) != slower
+        kind = EventKind.SLOWER if slower else EventKind.FASTER
+        yield Event(kind, cell, step.at, detail, since, undone=undone)
+
+
+def of_stack(history: StackHistory, found: Mapping[CellId, Sequence[Step]]) -> list[Event]:
+    return [
+        event
+        for cell, series in history.cells.items()
+        for event in (*_of_outcomes(cell, series), *_of_steps(history, cell, found[cell]))
+    ]
+
+
+def _comparable(series: CellHistory, bases: Sequence[object]) -> list[list[int]]:
+    timed = list(itertools.compress(itertools.count(), map(math.isfinite, series.median)))
+    groups: dict[object, list[int]] = defaultdict(list)
+    for basis, runs in itertools.groupby(timed, bases.__getitem__):
+        groups[basis] += runs
+    return list(groups.values())
+
+
+def _steps(series: CellHistory, runs: list[int]) -> list[Step]:
+    spread = max(math.log(series.high[at] / series.low[at]) for at in runs[-steps.SETTLED :])
+    found = steps.find(list(map(series.median.__getitem__, runs)), spread)
+    return [dataclasses.replace(step, at=runs[step.at]) for step in found]

@@ -1,0 +1,98 @@
+"""Runs lined up by stack, and turned into one history for each cell."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.nights import Report
+from torchrepro.model.records import StackId
+from torchrepro.model.transitions import Behaviour
+from torchrepro.protocol import Stack
+from torchrepro.services.history.archive import Archive
+from torchrepro.services.history.summaries import Basis, RunSummary
+
+_BLANKS = (None, None, math.nan, math.nan, math.nan)
+
+
+@dataclass(frozen=True)
+class CellHistory:
+    """One cell over a stack's runs. Where a run lacks it there is None, or NaN."""
+
+    behaviours: Sequence[Behaviour | None]
+    bases: Sequence[Basis | None]
+    low: array[float]
+    median: array[float]
+    high: array[float]
+
+    def latest(self, runs: range) -> int | None:
+        """The newest of these runs that holds the cell."""
+        return next((at for at in reversed(runs) if self.behaviours[at] is not None), None)
+
+
+@dataclass(frozen=True)
+class StackHistory:
+    id: StackId
+    runs: Sequence[RunSummary] = ()
+    cells: Mapping[CellId, CellHistory] = dataclasses.field(default_factory=dict)
+    reports: Mapping[str, Report] = dataclasses.field(default_factory=dict)
+    """The nightly's reports, by the id of their run."""
+    version_spans: Sequence[range] = ()
+    """The stretches of runs over which the software stayed the same."""
+
+
+def software(stack: Stack) -> dict[str, str | None]:
+    return {
+        "torch": stack.torch,
+        "cuDNN": stack.cudnn,
+        "CUDA": stack.cuda,
+        "driver": stack.driver,
+        "oneDNN": stack.onednn,
+        "torchvision": stack.torchvision,
+        "Python": stack.python,
+    }
+
+
+def by_stack(archive: Archive) -> dict[StackId, StackHistory]:
+    grouped = defaultdict(list)
+    for run in archive.runs:
+        grouped[run.header.stack_id].append(run)
+    by_run = {report.run: report for report in archive.reports if report.run}
+    return {stack: _history(stack, runs, by_run) for stack, runs in grouped.items()}
+
+
+def _history(stack: StackId, runs: list[RunSummary], by_run: Mapping[str, Report]) -> StackHistory:
+    reports = {run.header.id: by_run[run.header.id] for run in runs if run.header.id in by_run}
+    spans, start = [], 0
+    for _, members in itertools.groupby(software(run.header.stack) for run in runs):
+        spans.append(range(start, start := start + len(list(members))))
+    return StackHistory(stack, runs, _transpose(runs), reports, spans)
+
+
+def _transpose(runs: list[RunSummary]) -> dict[CellId, CellHistory]:
+    """Each run is padded to hold every cell, so that a cell's history is one slice of them all."""
+    layouts = {run.layout for run in runs}
+    ids = sorted({cell for layout in layouts for cell in layout.ids})
+    places = {}
+    for layout in layouts:
+        index = {cell: place for place, cell in enumerate(layout.ids)}
+        places[layout] = [index.get(cell, -1) for cell in ids]
+    fields: list[Any] = [[], [], array("f"), array("f"), array("f")]
+    for run in runs:
+        parts = (run.behaviours, run.layout.bases, *run.quartiles)
+        for field, values, blank in zip(fields, parts, _BLANKS, strict=True):
+            is_whole = len(values) == len(ids)
+            field.extend(
+                values if is_whole else map([*values, blank].__getitem__, places[run.layout])
+            )
+    return {
+        cell: CellHistory(*(field[place :: len(ids)] for field in fields))
+        for place, cell in enumerate(ids)
+    }

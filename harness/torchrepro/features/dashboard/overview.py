@@ -1,0 +1,217 @@
+"""The whole picture: how each stack stands, and what has happened on it."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from torchrepro.features.dashboard import events, histories, names, states
+from torchrepro.features.dashboard.events import Event, EventKind
+from torchrepro.features.dashboard.histories import StackHistory
+from torchrepro.features.dashboard.states import CellStatus, State, Verdict
+from torchrepro.model import text
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.modes import MODES
+from torchrepro.model.nights import Report, Status
+from torchrepro.model.records import StackId, main_versions
+from torchrepro.model.steps import Step
+from torchrepro.protocol import Stack
+from torchrepro.services.history.archive import Archive, DamagedFile
+from torchrepro.services.history.store import parse_time
+
+_ABSENT = CellStatus(State.NOT_RUN)
+
+
+@dataclass(frozen=True, eq=False)
+class StackStatus:
+    """One stack on the dashboard."""
+
+    history: StackHistory
+    cells: Mapping[CellId, CellStatus]
+    verdict: Verdict
+    doubts: Sequence[str]
+    not_run: int
+    narrow: bool
+    """Whether its nightly picks out only a small part of the bundled suite."""
+    unfinished_job: Report | None
+    """The newest nightly job, if it did not finish."""
+    steps: Mapping[CellId, Sequence[Step]]
+    events: Sequence[Event]
+
+    @property
+    def name(self) -> str:
+        return self.history.id.name
+
+    @property
+    def hardware(self) -> str:
+        return self.history.id.hardware
+
+    @functools.cached_property
+    def slug(self) -> str:
+        return names.slug(*self.history.id)
+
+    @property
+    def stack(self) -> Stack | None:
+        return self.history.runs[-1].header.stack if self.history.runs else None
+
+    @property
+    def when(self) -> datetime | None:
+        return self.history.runs[-1].when if self.history.runs else None
+
+    @property
+    def headline(self) -> str:
+        if self.verdict is Verdict.SAFE and self.narrow:
+            ran = {cell.case for cell, each in self.cells.items() if each.ran}
+            return f"Safe on {text.counted(len(ran), 'case')}"
+        return self.verdict.word
+
+    @functools.cached_property
+    def counts(self) -> dict[State, int]:
+        seen = [each for each in self.cells.values() if each.behaviour and each.is_due]
+        counts = Counter(each.state for each in seen) + Counter({State.NOT_RUN: self.not_run})
+        return {state: counts[state] for state in State if counts[state]}
+
+    @functools.cached_property
+    def modes(self) -> list[str]:
+        return in_order({cell.mode for cell in self.cells})
+
+    def of(self, cell: CellId) -> CellStatus:
+        return self.cells.get(cell, _ABSENT)
+
+
+@dataclass(frozen=True)
+class Overview:
+    stacks: Sequence[StackStatus]
+    """GPUs first, then the newest versions first."""
+    updated: datetime | None
+    damaged: Sequence[DamagedFile]
+    unfinished_jobs: Sequence[tuple[Report, StackStatus]]
+    """Every nightly job that did not finish, oldest first."""
+    untried: Collection[str]
+    """Bundled cases with no result."""
+
+
+def in_order(modes: Collection[str]) -> list[str]:
+    return [mode for mode in MODES if mode in modes] + sorted(set(modes) - set(MODES))
+
+
+def assemble(archive: Archive, bundled: Collection[str] = ()) -> Overview:
+    by_stack = histories.by_stack(archive)
+    stack_of = _stacks_of_jobs(archive)
+    newest = {(report.environment, report.place): report for report in archive.reports}
+    unfinished_jobs = {stack_of[r.id]: r for r in newest.values() if r.status is not Status.DONE}
+    times = [run.when for run in archive.runs] + [parse_time(r.started) for r in archive.reports]
+    updated = max(times, default=None)
+    # A stack that never ran is shown for as long as the nightly still tries it.
+    for stack, report in unfinished_jobs.items():
+        if updated and updated - parse_time(report.started) <= states.RETIRED_AFTER:
+            by_stack.setdefault(stack, StackHistory(stack))
+    cells = {stack: states.cell_statuses(history) for stack, history in by_stack.items()}
+    suite = _suite(cells.values())
+    recorded = {cell.case for each in cells.values() for cell in each}
+    untried = set(bundled) - recorded if recorded & set(bundled) else set()
+    statuses = {
+        stack: _stack_status(
+            history, cells[stack], suite, untried, unfinished_jobs.get(stack), archive.damaged
+        )
+        for stack, history in by_stack.items()
+    }
+    stopped = [r for r in archive.reports if r.status in (Status.UNBUILT, Status.STOPPED)]
+    return Overview(
+        sorted(statuses.values(), key=_rank, reverse=True),
+        updated,
+        archive.damaged,
+        [(job, statuses[stack_of[job.id]]) for job in stopped if stack_of[job.id] in statuses],
+        sorted(untried),
+    )
+
+
+def _stacks_of_jobs(archive: Archive) -> dict[str, StackId]:
+    """A job with no run belongs where the last job of its environment and place did."""
+    owners = {run.header.id: run.header.stack_id for run in archive.runs}
+    usual: dict[StackId, StackId] = {}
+    stack_of = {}
+    for report in archive.reports:
+        asked = StackId(report.environment, report.place)
+        usual[asked] = stack_of[report.id] = owners.get(report.run or "") or usual.get(asked, asked)
+    return stack_of
+
+
+def _suite(every: Collection[Mapping[CellId, CellStatus]]) -> dict[str, set[tuple[str, str]]]:
+    """For each device, the variants that any stack has tried on it."""
+    found = defaultdict(set)
+    for cells in every:
+        for cell, each in cells.items():
+            if each.is_due:
+                found[cell.device].add((cell.case, cell.variant))
+    return found
+
+
+def _stack_status(
+    history: StackHistory,
+    cells: Mapping[CellId, CellStatus],
+    suite: Mapping[str, set[tuple[str, str]]],
+    untried: set[str],
+    job: Report | None,
+    damaged: Sequence[DamagedFile],
+) -> StackStatus:
+    steps = events.steps_of(history)
+    found = events.of_stack(history, steps)
+    doubts, not_run, narrow = [], 0, False
+    if history.runs:
+        last = history.runs[-1]
+        if job and job.run != last.header.id and parse_time(job.started) < last.when:
+            job = None  # Someone has run it since.
+        device = "cuda" if last.header.stack.gpu else "cpu"
+        modes = {name for name, mode in MODES.items() if mode.default and mode.device == device}
+        cases = {case for case, _ in suite[device]}
+        if history.reports:  # A nightly states its suite. A lone run may be of a single cell.
+            modes = {cell.mode for cell in cells if cell.device == device} or modes
+            narrow = len(cases) < states.LEAST_TRIED * len(cases | untried)
+        else:
+            cases |= untried
+        due = [CellId(*variant, mode) for variant in suite[device] for mode in modes]
+        not_run = sum(cells.get(cell, _ABSENT).state is State.NOT_RUN for cell in due)
+        doubts = _interruptions(history, found, damaged) + states.gaps(cells, due, cases)
+    if job:
+        doubts.insert(0, why_unfinished(job))
+    built = not job or job.status is not Status.UNBUILT
+    verdict = states.verdict(cells, doubts, built=built)
+    return StackStatus(history, cells, verdict, doubts, not_run, narrow, job, steps, found)
+
+
+def why_unfinished(report: Report) -> str:
+    words = {
+        Status.UNBUILT: "the environment did not build",
+        Status.STOPPED: "the nightly job was stopped",
+    }
+    return words.get(report.status, "the nightly job has not finished")
+
+
+def _interruptions(
+    history: StackHistory, found: Sequence[Event], damaged: Sequence[DamagedFile]
+) -> list[str]:
+    last = history.runs[-1]
+    doubts = [] if last.finished else ["the last run was cut short"]
+    if any(
+        each.header
+        and each.header.stack_id == history.id
+        and parse_time(each.header.started) > last.when
+        for each in damaged
+    ):
+        doubts.append("a newer run's file is damaged")
+    latest = [each.kind for each in found if each.at == len(history.runs) - 1]
+    if lost := latest.count(EventKind.LOST):
+        doubts.append(f"{text.counted(lost, 'cell')} no longer ran, or went unchecked")
+    return doubts
+
+
+def _rank(status: StackStatus) -> tuple[object, ...]:
+    stack = status.stack
+    if stack is None:
+        return (2, names.natural(status.name), status.hardware)
+    versions = names.natural(main_versions(stack))
+    return (int(bool(stack.gpu)), versions, status.name, status.hardware)

@@ -1,0 +1,203 @@
+"""What changed between two results of one cell, and whether a move between stacks is safe."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from torchrepro.model import signatures
+from torchrepro.model.errors import Exit
+from torchrepro.model.failures import Failure
+from torchrepro.model.records import Absence, Cell, Expected
+from torchrepro.protocol import Fault, FaultKind, Outcome, Stack
+
+SMALLEST_RATIO = 1.15
+_FEWEST_SAMPLES = 3
+_FEWEST_CELLS_FOR_DRIFT = 8
+_DRIFT_SIGMAS = 4
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """The part of a cell's record that decides a transition."""
+
+    outcome: Outcome
+    checked: bool = True
+    failure: Failure | None = None
+    expected: Expected | None = None
+    skip_reason: str | None = None
+    absence: Absence | None = None
+    flaky: bool = False
+    """The failure passed one of the nightly's reruns."""
+
+    @classmethod
+    def of(cls, cell: Cell) -> Behaviour:
+        reason = cell.message if cell.outcome is Outcome.SKIP else None
+        return cls(cell.outcome, cell.checked, cell.failure, cell.expected, reason, cell.absence)
+
+    @property
+    def is_known(self) -> bool:
+        return self.expected is Expected.KNOWN
+
+    @property
+    def reason(self) -> str | None:
+        return self.failure.signature if self.failure else self.skip_reason
+
+    @property
+    def headline(self) -> str:
+        return signatures.headline(self.outcome.value, self.reason)
+
+
+class Transition(Enum):
+    BROKE = "broke"
+    FIRST_FAILURE = "first failure"
+    """It fails, and did not run before."""
+    CHANGED = "changed"
+    LOST = "lost"
+    UNCHECKED = "unchecked"
+    """It passes, but its values are no longer checked."""
+    FIXED = "fixed"
+    ADDED = "added"
+    STILL_FAILS = "still fails"
+    STILL_PASSES = "still passes"
+    NEVER_RAN = "never ran"
+
+
+NEW_FAILURES = (Transition.BROKE, Transition.FIRST_FAILURE, Transition.CHANGED)
+LOSSES = (Transition.LOST, Transition.UNCHECKED)
+
+
+def between(old: Behaviour | None, new: Behaviour | None) -> Transition:
+    """None stands for a cell that the run lacks."""
+    if old is None or not old.outcome.ran:
+        return _first_result(old, new)
+    if new is None or not new.outcome.ran:
+        return Transition.LOST
+    if old.failure and new.failure:
+        is_same = size_gap(old.failure, new.failure) == 0
+        return Transition.STILL_FAILS if is_same else Transition.CHANGED
+    if new.failure:
+        return Transition.BROKE
+    if not new.checked and _values_were_checked(old):
+        return Transition.UNCHECKED
+    return Transition.FIXED if old.failure else Transition.STILL_PASSES
+
+
+def of_cells(old: Cell | None, new: Cell | None) -> Transition:
+    return between(Behaviour.of(old) if old else None, Behaviour.of(new) if new else None)
+
+
+def safety(found: Collection[Transition]) -> Exit:
+    """Whether a move is safe, unsafe or unknown, given its cells' transitions."""
+    if any(each in NEW_FAILURES + LOSSES for each in found):
+        return Exit.FAILED
+    return Exit.OK if set(found) - {Transition.ADDED, Transition.NEVER_RAN} else Exit.UNKNOWN
+
+
+def size_gap(one: Failure, other: Failure) -> float:
+    """How many powers of ten lie between two failures. It is infinite if more than sizes differ."""
+    if one.has_unnamed_faults != other.has_unnamed_faults:
+        cut, whole = (one, other) if one.has_unnamed_faults else (other, one)
+        one, other = cut, _cut_like(whole, cut)
+    sizes, other_sizes = _sizes(one.faults), _sizes(other.faults)
+    kinds = {(each.kind, each.phrase, each.has_unnamed_faults) for each in (one, other)}
+    if len(kinds) > 1 or sizes.keys() != other_sizes.keys():
+        return math.inf
+    return max((abs(size - other_sizes[key]) for key, size in sizes.items()), default=0)
+
+
+def _sizes(faults: Sequence[Fault]) -> dict[tuple[str, FaultKind], int]:
+    return {(each.output, each.kind): each.order or 0 for each in faults}
+
+
+def _cut_like(whole: Failure, cut: Failure) -> Failure:
+    """An old record's unnamed faults may stand for outputs that are off, but never for a NaN."""
+    named = {each.output for each in cut.faults}
+    kept = tuple(
+        each
+        for each in whole.faults
+        if each.output in named or each.kind not in (FaultKind.OFF, FaultKind.DIFFERS)
+    )
+    return dataclasses.replace(whole, faults=kept, has_unnamed_faults=kept != whole.faults)
+
+
+def _first_result(old: Behaviour | None, new: Behaviour | None) -> Transition:
+    if new is None or not new.outcome.ran:
+        return Transition.NEVER_RAN
+    was_skipped = old and old.outcome is Outcome.SKIP and old.absence is not Absence.NO_GPU
+    if new.failure and (was_skipped or not new.is_known):
+        return Transition.FIRST_FAILURE
+    return Transition.ADDED
+
+
+def _values_were_checked(seen: Behaviour) -> bool:
+    if seen.failure and seen.failure.faults:
+        return True
+    return seen.checked and seen.outcome in (Outcome.PASS, Outcome.WRONG)
+
+
+# Step times. The dashboard's compare.js has a port of `time_change` and `noise_threshold`.
+
+
+class StepTime(NamedTuple):
+    best: float
+    low: float
+    median: float
+    high: float
+    """`low` and `high` are the quartiles."""
+
+
+def step_time(cell: Cell) -> StepTime | str:
+    """The cell's time, or why it cannot be compared with any other."""
+    timing = cell.timing
+    if timing is None or cell.outcome not in (Outcome.PASS, Outcome.SLOW):
+        return "one run has none"
+    if timing.disturbed:
+        return "they had to wait for cores"
+    samples = timing.samples_s
+    if len(samples) < _FEWEST_SAMPLES or min(timing.median_s, *samples) <= 0:
+        return f"under {_FEWEST_SAMPLES} samples, so their noise is unknown"
+    low, _, high = statistics.quantiles(samples, n=4)
+    return StepTime(min(samples), low, timing.median_s, high)
+
+
+def timing_conditions(cell: Cell, stack: Stack) -> dict[str, object]:
+    """What two times must share, each under the reason that is given if they do not."""
+    return {
+        "the hardware differs": stack.gpu if cell.device == "cuda" else stack.processor,
+        "the case changed": cell.source_hash,
+        "the thread count differs": cell.threads,
+    }
+
+
+def time_change(old: StepTime, new: StepTime, threshold: float) -> float | None:
+    """The ratio of the medians, if it lies beyond the noise of both sets of samples."""
+    fast, slow = sorted((old, new), key=lambda each: each.median)
+    # Interference only ever adds time, so a real change moves the best sample too.
+    moved = min(slow.median / fast.median, slow.best / fast.best)
+    return new.median / old.median if slow.low > fast.high and moved > threshold else None
+
+
+def noise_threshold(pairs: Collection[tuple[StepTime, StepTime]]) -> float:
+    """The smallest ratio that counts. Samples of one process cannot show how processes differ,
+    but the scatter of all the cells' ratios does."""
+    if len(pairs) < _FEWEST_CELLS_FOR_DRIFT:
+        return SMALLEST_RATIO
+    # A few cells give a rough estimate, and one that is too low raises false alarms.
+    sigma = max(
+        _scatter([new.best / old.best for old, new in pairs]),
+        _scatter([new.median / old.median for old, new in pairs]),
+    )
+    return max(SMALLEST_RATIO, math.exp(min(_DRIFT_SIGMAS * sigma, math.log(2))))
+
+
+def _scatter(ratios: Sequence[float]) -> float:
+    """The standard deviation of their logarithms, estimated so that outliers do not move it."""
+    logs = [math.log(each) for each in ratios]
+    middle = statistics.median(logs)
+    return 1.4826 * statistics.median(abs(each - middle) for each in logs)

@@ -1,0 +1,144 @@
+"""A run reduced to what history needs, so that a year of runs fits in memory."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import zlib
+from array import array
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchrepro.codec import decode, encode
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.records import Absence, Cell, Header, by_id
+from torchrepro.model.transitions import Behaviour
+from torchrepro.protocol import Outcome
+from torchrepro.services.history import store
+
+Basis = tuple[str | None, int | None]
+"""A cell's source hash and thread count. Timings compare only on one basis."""
+Packed = tuple[str, bytes, bytes]
+"""A summary as it crosses processes and lies in the cache: facts, layout and numbers."""
+
+_UNTIMED = (math.nan,) * 3
+_STEADY_KEYS = (*CellId._fields, "outcome", "checked", "expected", "source_hash", "threads")
+_MOST_REMEMBERED = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A run's cells in sorted order. Most runs share theirs with the night before."""
+
+    ids: tuple[CellId, ...]
+    bases: tuple[Basis, ...]
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    path: Path
+    header: Header
+    when: datetime
+    finished: bool
+    layout: Layout
+    behaviours: list[Behaviour]
+    quartiles: tuple[array[float], ...]
+    """The cells' lower quartiles, medians and upper quartiles. NaN stands for no time."""
+
+
+class _Steady(NamedTuple):
+    """The part of a cell that is the same on most nights, with its JSON for `pack`."""
+
+    cell: Cell
+    id: CellId
+    layout_json: str
+    behaviour_json: str
+
+
+_remembered: dict[object, _Steady] = {}
+
+
+def pack(path: Path) -> Packed:
+    """Raises `UserError` or `ValueError` for a damaged file."""
+    header, records, finished = store.read_records(path, _read_cell)
+    store.parse_time(header.started)
+    rows = {row[0].id: row for row in records if row[0].cell.absence is not Absence.NO_GPU}
+    if len({steady.id for steady, _ in records}) < len(records):
+        chosen = by_id(steady.cell for steady, _ in records)
+        rows |= {
+            s.id: (s, times) for s, times in records if s.id in rows and s.cell is chosen[s.id]
+        }
+    ordered = [rows[cell] for cell in sorted(rows)]
+    table: dict[str, int] = {}
+    codes = array("I", [table.setdefault(each.behaviour_json, len(table)) for each, _ in ordered])
+    times = array("f", [value for _, quartiles in ordered for value in quartiles])
+    facts = {"header": encode(header), "finished": bool(finished), "behaviours": list(table)}
+    layout = _compressed(",".join(each.layout_json for each, _ in ordered))
+    return json.dumps(facts), layout, codes.tobytes() + times.tobytes()
+
+
+def unpack(path: Path, packed: Packed) -> RunSummary:
+    facts = json.loads(packed[0])
+    header, layout = decode(Header, facts["header"]), _layout(packed[1])
+    table = list(map(_behaviour, facts["behaviours"]))
+    split = len(layout.ids) * array("I").itemsize
+    codes, times = array("I", packed[2][:split]), array("f", packed[2][split:])
+    when, behaviours = store.parse_time(header.started), list(map(table.__getitem__, codes))
+    quartiles = tuple(times[part::3] for part in range(3))
+    return RunSummary(path, header, when, facts["finished"], layout, behaviours, quartiles)
+
+
+def _read_cell(record: Any) -> tuple[_Steady, tuple[float, float, float]]:
+    """Decoding a record costs several times its parsing, so it is done once for each behaviour."""
+    get = record.get
+    reason = get("signature") or get("message")
+    key = (*map(get, _STEADY_KEYS), reason, get("absence"), str(get("faults")))
+    try:
+        steady = _remembered.get(key) or _remember(key, decode(Cell, record))
+        is_timed = steady.cell.outcome in (Outcome.PASS, Outcome.SLOW) and get("timing")
+        return steady, _quartiles(record["timing"]) if is_timed else _UNTIMED
+    except (TypeError, LookupError, AttributeError):
+        decode(Cell, record)  # This raises an error that names the damaged field.
+        raise
+
+
+def _remember(key: object, cell: Cell) -> _Steady:
+    if len(_remembered) >= _MOST_REMEMBERED:
+        _remembered.clear()
+    layout = json.dumps([*cell.id, cell.source_hash, cell.threads])
+    _remembered[key] = _Steady(cell, cell.id, layout, json.dumps(encode(Behaviour.of(cell))))
+    return _remembered[key]
+
+
+def _quartiles(timing: Any) -> tuple[float, float, float]:
+    middle = timing["median_s"]
+    if timing.get("disturbed") or not 1e-12 < middle < 1e12:
+        return _UNTIMED
+    samples = sorted(timing.get("samples_s") or [middle])
+    low, high = samples[len(samples) // 4], samples[-1 - len(samples) // 4]
+    return (low, middle, high) if 1e-12 < low <= middle <= high < 1e12 else (middle,) * 3
+
+
+@functools.cache
+def _behaviour(stored: str) -> Behaviour:
+    """Equal behaviours become one object, which makes long histories small and quick to scan."""
+    return decode(Behaviour, json.loads(stored))
+
+
+@functools.lru_cache(maxsize=64)
+def _compressed(rows: str) -> bytes:
+    return zlib.compress(f"[{rows}]".encode())
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(blob: bytes) -> Layout:
+    rows = [_row(*row) for row in json.loads(zlib.decompress(blob))]
+    return Layout(tuple(cell for cell, _ in rows), tuple(basis for _, basis in rows))
+
+
+@functools.cache
+def _row(case: str, variant: str, mode: str, source: str, threads: int) -> tuple[CellId, Basis]:
+    return CellId(case, variant, mode), (source, threads)
