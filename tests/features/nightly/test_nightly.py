@@ -10,7 +10,6 @@ import subprocess
 import sys
 
 import pytest
-from test_environments import PACKAGES, wheel
 
 from dashboard_support import Results, both, failing
 from support import ROOT, STACK, is_gone, step_case, wait_for
@@ -19,6 +18,7 @@ from torchrepro.features.nightly import baseline, job, plans, slurm, triage
 from torchrepro.model.environments import Environment
 from torchrepro.model.nights import Finding, Report, Status, exit_status
 from torchrepro.services.history import nights, store
+from wheel_support import PACKAGES, wheel
 
 QUICK = ("nightly", "mine", "--mode=cpu-native", "--no-timing", "--reruns=2")
 AS_IT_IS = 'description = "this interpreter"'

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -20,8 +19,8 @@ from torchrepro.services import environments
 from torchrepro.services.environments import cache, lookup, wheels
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
+from wheel_support import PACKAGES, wheel
 
-PACKAGES = Path(torch.__file__).parent.parent
 CUDNN = PACKAGES / "nvidia/cudnn/lib"
 RELEASE = torch.__version__.partition("+")[0]
 needs_cudnn = pytest.mark.skipif(not CUDNN.is_dir(), reason="this torch has no cuDNN wheel")
@@ -30,18 +29,6 @@ needs_cudnn = pytest.mark.skipif(not CUDNN.is_dir(), reason="this torch has no c
 @pytest.fixture(autouse=True)
 def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHREPRO_CACHE", str(tmp_path / "cache"))
-
-
-def wheel(folder, name, version, files):
-    folder.mkdir(exist_ok=True)
-    info = f"{name}-{version}.dist-info"
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
-        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        archive.writestr(f"{info}/METADATA", metadata)
-        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        archive.writestr(f"{info}/RECORD", "")
-        for path, content in files.items():
-            archive.writestr(path, content)
 
 
 @pytest.fixture
