@@ -10,10 +10,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrepro.codec import encode
-from torchrepro.features.capture import journal, session, watcher
-from torchrepro.worker.ops.recorder import Recorder
-from torchrepro.worker.ops.step_limit import Enough
+from torchrepro.calls import CaptureSettings
+from torchrepro.features.capture import crash_watcher, log_reader, session
+from torchrepro.worker.ops.call_recorder import CallRecorder
+from torchrepro.worker.ops.step_limit import LimitReached
 
 
 @contextlib.contextmanager
@@ -37,27 +37,25 @@ def capture(
         folder = session.prepare(path)
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         cleanup.callback(_watch(folder, path).communicate, b"alive")
-        recorder = Recorder(
-            str(folder), encode(session.Settings(steps, seconds, save_tensors, sync))
-        )
+        recorder = CallRecorder(str(folder), CaptureSettings(steps, seconds, save_tensors, sync))
         with recorder.recording():
             try:
                 yield
-            except Enough:
+            except LimitReached:
                 pass
             except BaseException as error:
                 recorder.ended(error)
                 raise
             finally:
                 shown = Path(out) if Path(out).absolute() == path else path
-                said = session.finish(journal.read(folder), shown, "a notebook", sync=sync)
+                said = session.finish(log_reader.read(folder), shown, "a notebook", sync=sync)
                 print(said, file=sys.stderr)
 
 
 def _watch(folder: Path, out: Path) -> subprocess.Popen[bytes]:
     roots = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     return subprocess.Popen(
-        [sys.executable, "-m", watcher.__name__, str(folder), str(out)],
+        [sys.executable, "-m", crash_watcher.__name__, str(folder), str(out)],
         stdin=subprocess.PIPE,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(roots)},
         start_new_session=True,  # An interrupt or a restart is sent to the kernel's whole group.

@@ -214,6 +214,13 @@ class Fault:
     """For `OFF`, the nearest power of ten. 2 stands for any larger one, too."""
 
     @property
+    def is_garbage(self) -> bool:
+        """Whether the output no longer resembles the right one: an error of 0.32 or more."""
+        if self.order is None:
+            return self.kind in (FaultKind.NAN, FaultKind.INF)
+        return self.order >= 0
+
+    @property
     def words(self) -> str:
         if self.order is None:
             return self.kind.value

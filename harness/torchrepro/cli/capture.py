@@ -12,8 +12,9 @@ import signal
 import sys
 from pathlib import Path
 
+from torchrepro.calls import CaptureSettings
 from torchrepro.cli import options
-from torchrepro.features.capture import journal, launch, session
+from torchrepro.features.capture import launch, log_reader, session
 from torchrepro.model.errors import UserError
 
 
@@ -48,13 +49,13 @@ def main(arguments: argparse.Namespace) -> int:
     command, out = arguments.command, arguments.out
     _check(command, out)
     interpreter = options.interpreter(arguments)
-    settings = session.Settings(
+    settings = CaptureSettings(
         arguments.steps, arguments.seconds, arguments.save_tensors, arguments.sync
     )
     folder = session.prepare(out)
     try:
         status, forced = launch.run(interpreter, command, folder, settings)
-        recording = journal.read(folder, launch.death(status), was_stopped=forced)
+        recording = log_reader.read(folder, launch.death(status), was_stopped=forced)
         if forced:
             status = 0
             recording = dataclasses.replace(recording, stopped=f"{settings.seconds:g} s")

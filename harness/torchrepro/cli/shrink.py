@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.capture import casefile
-from torchrepro.features.shrink import report, search, ways
+from torchrepro.features.shrink import report, search, workarounds
 from torchrepro.model import modes, shrinking
 from torchrepro.model.errors import Exit, StackError
 from torchrepro.protocol import Outcome
@@ -49,16 +49,15 @@ def main(arguments: argparse.Namespace) -> int:
             raise StackError(f"{cell.label} cannot run here: {cell.message}")
         if not cell.outcome.failed:
             stack = runner.stack.brief(job.mode.device)
-            hint = _STAND_INS * files.read_text(
-                Path(job.case.path), 1 << 26, errors="replace"
-            ).startswith(casefile.MARK)
+            source = files.read_text(Path(job.case.path), 1 << 26, errors="replace")
+            hint = _STAND_INS if source.startswith(casefile.MARK) else ""
             raise StackError(f"{arguments.case} does not fail on {stack}; nothing to shrink{hint}")
         options.say(f"shrinking {cell.label}")
         shrunk = search.shrink(runner, job, cell, arguments.seconds, options.say)
         tried = None
         if not arguments.no_ways:
             options.say("trying the ways round")
-            tried = list(ways.attempt(runner, job))
+            tried = list(workarounds.attempts(runner, job))
             if cell.outcome is Outcome.WRONG:
                 timed = runner.run(job, dataclasses.replace(settings, timed=True))
                 if shrinking.same_failure(cell, timed):

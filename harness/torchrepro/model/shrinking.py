@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrepro.model.records import Cell
-from torchrepro.protocol import Outcome, OutputError
 
 Arguments = Mapping[str, Any]
-GARBAGE = 0.3
 _MOST_ROUNDS = 4
 
 
 @dataclass(frozen=True)
-class Knob:
+class Size:
     """A whole-number argument, or one entry of an argument that is a sequence."""
 
     argument: str
@@ -37,14 +35,14 @@ class Knob:
         return {**arguments, self.argument: items}
 
 
-def knobs(arguments: Arguments) -> list[Knob]:
-    """Those above 1. A size of 0 is a different bug, and a negative number is no size."""
+def sizes(arguments: Arguments) -> list[Size]:
+    """The numbers above 1. A size of 0 is a different bug, and a negative number is no size."""
     found = []
     for name, value in arguments.items():
         if type(value) is int:
-            found.append(Knob(name))
+            found.append(Size(name))
         elif isinstance(value, list) and all(type(each) is int for each in value):
-            found += [Knob(name, index) for index in range(len(value))]
+            found += [Size(name, index) for index in range(len(value))]
     return [each for each in found if each.of(arguments) > 1]
 
 
@@ -57,40 +55,33 @@ def same_failure(one: Cell, other: Cell) -> bool:
     )
 
 
-def is_garbage(error: OutputError, least: float = GARBAGE) -> bool:
-    if error.fault in ("has NaN", "has the wrong Inf"):
-        return True
-    return (error.fault or "").startswith("off by") and max(error.overall, error.worst) >= least
-
-
-def _garbage(cell: Cell) -> list[str]:
-    is_wrong = cell.outcome is Outcome.WRONG
-    return [each.name for each in cell.errors if is_wrong and is_garbage(each)]
+def _garbage(cell: Cell) -> set[str]:
+    return {each.output for each in cell.faults if each.is_garbage}
 
 
 def smallest(start: Arguments, fails: Callable[[Arguments], bool]) -> dict[str, Any]:
     """Arguments that fail, none of whose numbers fails at one less. `fails` should remember."""
     best = dict(start)
-    for knob in knobs(best):  # The cheap wins first, so that the long searches run small.
-        if fails(knob.set(best, 1)):
-            best = knob.set(best, 1)
+    for size in sizes(best):  # Trying 1 for each comes first, so that later runs are small.
+        if fails(size.set(best, 1)):
+            best = size.set(best, 1)
     for round_ in range(_MOST_ROUNDS):
         before = best
-        for knob in knobs(best):
-            if not round_ or fails(knob.set(best, knob.of(best) - 1)):
-                best = knob.set(best, _least(knob, best, fails))
+        for size in sizes(best):
+            if not round_ or fails(size.set(best, size.of(best) - 1)):
+                best = size.set(best, _least(size, best, fails))
         if best == before:
             break
     return best
 
 
-def _least(knob: Knob, arguments: Arguments, fails: Callable[[Arguments], bool]) -> int:
+def _least(size: Size, arguments: Arguments, fails: Callable[[Arguments], bool]) -> int:
     """Powers of two come first: they are cheap, divide evenly, and are where limits lie."""
 
     def fails_at(value: int) -> bool:
-        return fails(knob.set(arguments, value))
+        return fails(size.set(arguments, value))
 
-    low, high = 0, knob.of(arguments)
+    low, high = 0, size.of(arguments)
     power = 1
     while power < high and not fails_at(power):
         low, power = power, power * 2

@@ -18,10 +18,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import torchrepro
+from torchrepro.calls import Call, Flags, GpuMemory, Layout, Site
 from torchrepro.features.capture import casefile, explanation, strides
-from torchrepro.model.calls import Call, Failure, Flags, Layout, Recording, Site
 from torchrepro.model.errors import UserError
 from torchrepro.model.modes import MODES
+from torchrepro.model.recordings import Ending, FailedCall, Recording
 from torchrepro.services.execution.runner import Job
 
 HEAD = "import os, sys, time, torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
@@ -309,6 +310,8 @@ def test_any_view_gets_its_own_strides_and_offset_back(data):
     view = view[tuple(cuts)]
     view = view.expand([data.draw(st.sampled_from([1, 3])) if n == 1 else n for n in view.shape])
     layout = Layout(tuple(view.shape), view.stride(), view.storage_offset())
+    assert layout.is_contiguous() == view.is_contiguous()
+    assert layout.dense_strides() == torch.empty(view.shape).stride()
     scope = {"torch": torch, **{f"n{axis}": size for axis, size in enumerate(view.shape)}}
     sizes = [f"n{axis}" for axis in range(view.dim())]
     code = strides.laid_out(layout, sizes, lambda shape: f"torch.zeros({', '.join(shape)})")
@@ -319,22 +322,25 @@ def test_any_view_gets_its_own_strides_and_offset_back(data):
 
 
 def test_the_explanation_names_limits_layouts_and_a_full_gpu():
-    def facts(batch, offset=0, memory=()):
+    def facts(batch, offset=0, memory=None):
         x = Layout((batch, 1, 4, 4), (16, 16, 4, 1), offset, device="cuda")
         call = Call("grid_sampler", "cuda", {"input": x}, {}, Flags(), Site("model.py:1"))
         return " | ".join(explanation.facts(call, memory))
 
-    assert facts(65_535, 4, (40 << 30, 80 << 30)) == ""
+    assert facts(65_535, 4, GpuMemory(40 << 30, 80 << 30)) == ""
     assert "the batch is 65,536, past a known limit of 65,535" in facts(65_536)
     assert "starts 4 bytes into its storage" in facts(1, 1)
-    assert "only 100 MiB of the GPU's 80 GiB was free" in facts(1, 0, (100 << 20, 80 << 30))
+    assert "only 100 MiB of the GPU's 80 GiB was free" in facts(
+        1, 0, GpuMemory(100 << 20, 80 << 30)
+    )
     assert "32-bit limit" in facts(1 << 27)
 
 
 def test_a_failure_on_a_nearly_full_gpu_gets_a_variant_with_that_little_memory(runner, out):
     tensors = {"input": Layout((2, 3, 8), (24, 8, 1), device="cuda")}
     call = Call("avg_pool1d", "cuda", tensors, {"kernel_size": 2}, Flags(), Site("model.py:1"))
-    failure = Failure("raised", call, 0, "RuntimeError: no engine", None, (1 << 28, 80 << 30))
+    memory = GpuMemory(1 << 28, 80 << 30)
+    failure = FailedCall(Ending.RAISED, call, 0, "RuntimeError: no engine", None, memory)
     out.write_text(casefile.render(Recording("2", (call,), failure), "model.py"))
     (case,) = runner.cases(out)
     assert [each.arguments["spare_gib"] for each in case.variants] == [0, 0.25]

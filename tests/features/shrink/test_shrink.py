@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from support import cell
+from torchrepro.calls import Workaround
 from torchrepro.model import shrinking
-from torchrepro.protocol import OutputError
-from torchrepro.worker.ops import operators, workarounds
+from torchrepro.worker.ops import interception, workarounds
 
 ONE_MODE = ("--mode", "cpu-onednn")
 PLANTED = """
@@ -56,14 +56,14 @@ def test_the_result_fails_and_no_number_in_it_fails_at_one_less(area, multiple):
 
 
 def test_only_garbage_in_the_same_output_may_change_its_signature():
-    def wrong(name, fault, worst):
-        errors = (OutputError(name, 2e-4, worst / 10, worst, fault),)
-        return cell(outcome="wrong", signature=f"{name} {fault}", errors=errors)
+    def wrong(signature):
+        return cell(outcome="wrong", signature=signature)
 
-    nan = wrong("y", "has NaN", 0)
-    assert shrinking.same_failure(nan, wrong("y", "off by 1e2 or more", 1e9))
-    assert not shrinking.same_failure(nan, wrong("y", "off by 1e-3", 0.01))
-    assert not shrinking.same_failure(nan, wrong("grad_x", "has NaN", 0))
+    nan = wrong("y has NaN")
+    assert shrinking.same_failure(nan, wrong("y off by 1e2 or more"))
+    assert shrinking.same_failure(nan, wrong("y off by 1e0"))
+    assert not shrinking.same_failure(nan, wrong("y off by 1e-1"))
+    assert not shrinking.same_failure(nan, wrong("grad_x has NaN"))
     assert not shrinking.same_failure(cell(), cell())
 
 
@@ -126,8 +126,10 @@ def test_math_attention_is_a_way_round_a_missing_derivative(project):
     assert "works" in line and "a step" in line
 
 
-@pytest.mark.parametrize("way", ["contiguous", "channels_last", "float32", "math", "split:2"])
-def test_a_way_round_changes_no_value(way, tmp_path):
+@pytest.mark.parametrize(
+    "workaround", [each for each in Workaround if each is not Workaround.SIXTEEN_PARTS]
+)
+def test_a_workaround_changes_no_value(workaround, tmp_path):
     def work():
         torch.manual_seed(0)
         x = torch.randn(3, 6, 4, 6).transpose(1, 2).requires_grad_()
@@ -140,7 +142,7 @@ def test_a_way_round_changes_no_value(way, tmp_path):
         return [y, h, narrow, *statistics, *torch.autograd.grad(y.square().sum(), x)]
 
     right, marker = work(), tmp_path / "taken"
-    with operators.intercepted(workarounds.Detour(way, str(marker))):
+    with interception.intercepted(workarounds.CallChanger(workaround, marker)):
         torch.testing.assert_close(work(), right, rtol=1e-3, atol=1e-4)
     assert marker.exists()
 

@@ -8,10 +8,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from torchrepro.calls import Call
 from torchrepro.features.capture import replays, strides
 from torchrepro.features.capture.draft import Draft
 from torchrepro.model import signatures, text
-from torchrepro.model.calls import Call, Failure, Recording, is_nearly_full
+from torchrepro.model.recordings import Ending, FailedCall, Recording
 
 FORMAT = 1
 MARK = '"""Captured by torchrepro'
@@ -54,8 +55,9 @@ def render(
         )
     ]
     code = "".join(cases)
-    helpers = [strides.HELPER] * bool(re.search(r"\bstrided\(", code))
-    helpers += [_SAVED.format(file=tensors_file)] * bool(tensors_file)
+    helpers = [strides.HELPER] if re.search(r"\bstrided\(", code) else []
+    if tensors_file:
+        helpers.append(_SAVED.format(file=tensors_file))
     head = [
         f"{MARK} (format {FORMAT}) from {_quoted(program)}, on torch {recording.torch}.",
         "",
@@ -76,7 +78,7 @@ def render(
 def _case(
     name: str,
     call: Call,
-    failure: Failure | None,
+    failure: FailedCall | None,
     redact: Callable[[str], str],
     *,
     has_values: bool,
@@ -85,10 +87,11 @@ def _case(
     step = _step(draft)
     set_up = [*_flags(call), *draft.set_up]
     sizes = draft.used_sizes("\n".join([*set_up, *step]))
-    parameters = ["make: Make", *["*"] * bool(sizes), *(f"{k}={v}" for k, v in sizes.items())]
-    if failure and is_nearly_full(failure.gpu_memory):
-        parameters += ["*"] * (not sizes) + ["spare_gib=0.0"]
+    keywords = [f"{name}={value}" for name, value in sizes.items()]
+    if _spare_gib(failure):
+        keywords.append("spare_gib=0.0")
         set_up += ["if spare_gib:", "    make.cap_memory(int(spare_gib * 2**30))"]
+    parameters = ["make: Make", "*", *keywords] if keywords else ["make: Make"]
     rows = [*call.site.rows(), ["mode", call.mode]]
     passes = ("forward", "forward and backward", "forward, backward and second backward")
     title = (
@@ -113,15 +116,14 @@ def _case(
     return "\n".join(lines)
 
 
-def _options(draft: Draft, failure: Failure | None, redact: Callable[[str], str]) -> list[str]:
+def _options(draft: Draft, failure: FailedCall | None, redact: Callable[[str], str]) -> list[str]:
     call = draft.call
     options = [f'family="{replays.family(call)}"']
-    if failure and failure.kind in ("raised", "caught"):
+    if failure and failure.ending in (Ending.RAISED, Ending.CAUGHT):
         options.append(f"symptom={signatures.of_message(redact(headline(failure.message)))!r}")
-    if failure and is_nearly_full(failure.gpu_memory):  # Alone, the call has the whole card.
-        spare = max(round(failure.gpu_memory[0] / 2**30, 3), 0.001)
+    if spare := _spare_gib(failure):  # Run alone, the call would have the whole card.
         options.append(f'variants={{"reported": {{}}, "low_memory": {{"spare_gib": {spare}}}}}')
-    if failure and failure.kind == "died":
+    if failure and failure.ending is Ending.DIED:
         options.append("fresh=True")
     outputs = call.outputs or list(call.tensors.values())[:1]
     elements = sum(each.count for each in (*call.tensors.values(), *outputs))
@@ -139,8 +141,14 @@ def _options(draft: Draft, failure: Failure | None, redact: Callable[[str], str]
     return options
 
 
+def _spare_gib(failure: FailedCall | None) -> float | None:
+    """The GPU's free memory, if the call failed with little of it."""
+    memory = failure.gpu_memory if failure else None
+    return max(round(memory.free / 2**30, 3), 0.001) if memory and memory.is_nearly_full else None
+
+
 def _flags(call: Call) -> list[str]:
-    """Those that the script had set and that no default mode decides."""
+    """Statements for the flags that the script had set and that no default mode decides."""
     flags = call.flags
     lines = {
         "torch.use_deterministic_algorithms(not make.is_reference)": flags.deterministic_algorithms,
@@ -156,8 +164,9 @@ def _flags(call: Call) -> list[str]:
 
 def _step(draft: Draft) -> list[str]:
     call = draft.call
-    contexts = ["torch.no_grad()"] * (not call.flags.grad)
-    contexts += [f"make.autocast(torch.{call.flags.autocast})"] * bool(call.flags.autocast)
+    contexts = [] if call.flags.grad else ["torch.no_grad()"]
+    if call.flags.autocast:
+        contexts.append(f"make.autocast(torch.{call.flags.autocast})")
     lines = list(draft.step)
     if contexts:
         lines = [f"with {', '.join(contexts)}:", *(f"    {line}" for line in lines)]
@@ -176,7 +185,9 @@ def _step(draft: Draft) -> list[str]:
             lines.append(f"d{y} = {code}")
             cotangents.append(f"d{y}")
     inputs = f"{{{', '.join(draft.differentiated)}}}"
-    arguments = [_one_or_list(outputs), inputs, *[_one_or_list(cotangents)] * bool(cotangents)]
+    arguments = [_one_or_list(outputs), inputs]
+    if cotangents:
+        arguments.append(_one_or_list(cotangents))
     if call.order < 2:
         results.append(f"**make.grads({', '.join(arguments)})")
         return [*lines, f"return {{{', '.join(results)}}}"]
@@ -203,7 +214,7 @@ def _one_or_list(items: Sequence[str]) -> str:
 
 
 def _quoted(words: str) -> str:
-    """Safe inside a docstring."""
+    """The words, made safe to stand inside a docstring."""
     return text.printable(words).replace("\n", " ").replace("\\", "\\\\").replace('"""', "'''")
 
 

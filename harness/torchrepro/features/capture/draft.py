@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torchrepro.calls import Call, Layout
 from torchrepro.features.capture.strides import laid_out, tupled
-from torchrepro.model.calls import Call, Layout
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,7 @@ class Draft:
         """As sizes shrink, the saved values are cut to fit."""
 
         def values(shape: Sequence[str]) -> str:
-            wanted = ", requires_grad=True" * layout.requires_grad
-            return f'make.tensor(saved("{name}", {tupled(shape)}){wanted})'
+            return f'make.tensor(saved("{name}", {tupled(shape)}){_requires_grad(layout)})'
 
         return laid_out(layout, sizes, values, are_saved=True)
 
@@ -126,8 +125,12 @@ def _dtype(layout: Layout, before: str) -> str:
     return "" if layout.dtype == "float32" else f"{before}torch.{layout.dtype}"
 
 
+def _requires_grad(layout: Layout) -> str:
+    return ", requires_grad=True" if layout.requires_grad else ""
+
+
 def _stand_in(layout: Layout, shape: Sequence[str], values: Values | None) -> str:
-    wanted = ", requires_grad=True" * layout.requires_grad
+    wanted = _requires_grad(layout)
     if values is None and layout.is_float:
         return f"make.randn({', '.join(shape) or '()'}{_dtype(layout, ', dtype=')}{wanted})"
     drawn = values(Shape(shape)) if values else f"torch.randint(100, {tupled(shape)})"

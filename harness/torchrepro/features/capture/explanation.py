@@ -6,17 +6,18 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from torchrepro.calls import Call, GpuMemory, Layout
 from torchrepro.features.capture import casefile, replays
 from torchrepro.model import text
-from torchrepro.model.calls import Call, Failure, Layout, Recording, is_nearly_full
+from torchrepro.model.recordings import Ending, FailedCall, Recording
 
 _PASSES = ("forward", "backward", "second backward")
 _ENDINGS = {
-    "raised": "{} raised in its {} pass",
-    "caught": "{} raised in its {} pass, and the script caught the error",
-    "died": "the process died inside {}, in its {} pass",
-    "unfinished": "{} had not returned from its {} pass when the script was stopped",
-    "nan": "{} made NaN in its {} pass",
+    Ending.RAISED: "{} raised in its {} pass",
+    Ending.CAUGHT: "{} raised in its {} pass, and the script caught the error",
+    Ending.DIED: "the process died inside {}, in its {} pass",
+    Ending.UNFINISHED: "{} had not returned from its {} pass when the script was stopped",
+    Ending.NAN: "{} made NaN in its {} pass",
 }
 _REPORTED_LATE = re.compile(r"CUDA error|illegal|misaligned|device-side|EXECUTION_FAILED")
 _MOST_16_BIT = 65_535
@@ -25,7 +26,7 @@ _MOST_TENSORS = 8
 _UNSEEN = "compiled regions (torch.compile, TorchScript, CUDA graphs) and other processes"
 
 
-def facts(call: Call, gpu_memory: Sequence[int] = ()) -> list[str]:
+def facts(call: Call, gpu_memory: GpuMemory | None = None) -> list[str]:
     """What is unusual in a call. Each is a lead, which `shrink` can confirm."""
     tensors = {**call.tensors, **{f"output {k}'s gradient": v for k, v in call.gradients.items()}}
     found = [
@@ -35,8 +36,8 @@ def facts(call: Call, gpu_memory: Sequence[int] = ()) -> list[str]:
         for fact in _of_layout(name, layout)
     ]
     found += _limits(call)
-    if call.device == "cuda" and is_nearly_full(gpu_memory):
-        free, total = map(text.size, gpu_memory)
+    if gpu_memory and gpu_memory.is_nearly_full:
+        free, total = text.size(gpu_memory.free), text.size(gpu_memory.total)
         found.append(
             f"only {free} of the GPU's {total} was free; cuDNN often reports a lack of "
             "workspace as another error"
@@ -48,11 +49,12 @@ def _of_layout(name: str, layout: Layout) -> list[str]:
     found = []
     if not layout.count:
         found.append(f"{name} is empty")
-    elif not layout.is_contiguous:
+    elif not layout.is_contiguous():
         repeats = any(n > 1 and not s for n, s in zip(layout.shape, layout.strides, strict=True))
-        how = "channels_last" if layout.is_channels_last else "a permuted or sliced view"
+        is_channels_last = layout.is_contiguous(channels_last=True)
+        how = "channels_last" if is_channels_last else "a permuted or sliced view"
         found.append(f"{name} is not contiguous: it is {'expanded' if repeats else how}")
-    if layout.is_float and layout.offset_bytes % 16:
+    if layout.is_float and not layout.is_aligned:
         found.append(
             f"{name} starts {layout.offset_bytes:,} bytes into its storage, which is not a "
             "multiple of the 16 that vector loads need"
@@ -147,9 +149,9 @@ def report(
     return [*map(text.printable, lines), *text.table(rows)]
 
 
-def _failure(failure: Failure, similar: Sequence[str]) -> list[str]:
+def _failure(failure: FailedCall, similar: Sequence[str]) -> list[str]:
     call, gpu_memory = failure.call, failure.gpu_memory
-    title = _ENDINGS[failure.kind].format(replays.public_name(call), _PASSES[failure.order])
+    title = _ENDINGS[failure.ending].format(replays.public_name(call), _PASSES[failure.order])
     rows = [["failure", casefile.headline(failure.message)], *call.site.rows()]
     shown = [each for each in call.tensors.items() if not each[0].startswith("params")]
     rows += [[name, _tensor(each)] for name, each in shown[:_MOST_TENSORS]]
@@ -158,7 +160,8 @@ def _failure(failure: Failure, similar: Sequence[str]) -> list[str]:
     autocast = f", autocast to {call.flags.autocast}" if call.flags.autocast else ""
     rows.append(["mode", call.mode + autocast])
     if gpu_memory:
-        rows.append(["GPU memory", " free of ".join(map(text.size, gpu_memory))])
+        free, total = text.size(gpu_memory.free), text.size(gpu_memory.total)
+        rows.append(["GPU memory", f"{free} free of {total}"])
     rows += [["note", each] for each in facts(call, gpu_memory)]
     rows += [["like", each] for each in similar]
     return [f"torchrepro: {title}", *text.table([[f"  {name}", value] for name, value in rows])]

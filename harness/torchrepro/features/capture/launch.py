@@ -12,8 +12,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchrepro.calls import LOG_FILE, CaptureSettings
 from torchrepro.codec import encode
-from torchrepro.features.capture.session import Settings
 from torchrepro.model.errors import StackError
 from torchrepro.services.execution.connection import BOOT
 from torchrepro.services.interpreter import Interpreter
@@ -23,7 +23,7 @@ _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, sig
 
 
 def run(
-    interpreter: Interpreter, command: Sequence[str], folder: Path, settings: Settings
+    interpreter: Interpreter, command: Sequence[str], folder: Path, settings: CaptureSettings
 ) -> tuple[int, bool]:
     """The program's status, negative for a signal, and whether it had to be stopped by force."""
     words = [str(BOOT), "capture", str(folder), json.dumps(encode(settings)), *command]
@@ -46,7 +46,7 @@ def run(
             undo.callback(signal.signal, number, signal.signal(number, forward))
         if settings.seconds is None:
             return process.wait(), False
-        while process.poll() is None and not (folder / "journal").exists():
+        while process.poll() is None and not (folder / LOG_FILE).exists():
             time.sleep(0.05)
         # The recorder stops it at its next call. Force is for one that hangs, or makes no more.
         with contextlib.suppress(subprocess.TimeoutExpired):

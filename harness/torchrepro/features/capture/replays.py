@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from torchrepro.features.capture import sequences
+from torchrepro.calls import Call
+from torchrepro.features.capture import sequence_replays
 from torchrepro.features.capture.draft import Draft, Shape, literal
 from torchrepro.features.capture.strides import tupled
-from torchrepro.model.calls import Call
 
 _SPACE = {0: [], 1: ["length"], 2: ["height", "width"], 3: ["depth", "height", "width"]}
 _PUBLIC = {
@@ -28,7 +28,7 @@ def draft(call: Call, *, has_values: bool = False) -> Draft:
     found = Draft(call, has_values=has_values)
     try:
         _writer(call)[1](found)
-    except (LookupError, TypeError, ValueError, ZeroDivisionError):  # A call that torch refused.
+    except (LookupError, TypeError, ValueError, ZeroDivisionError):  # torch refused this call.
         found = Draft(call)
         found.set_up = ['make.skip("the arguments of this call fit no form of the operator")']
         found.step = ["y = None"]
@@ -171,10 +171,10 @@ _WRITERS: list[tuple[str, str, Callable[[Draft], None]]] = [
     ("^_weight_norm", "norm", _weight_norm),
     ("_pool", "pool", _pool),
     ("^grid_sampler", "sampling", _grid_sample),
-    ("_cell$", "rnn", sequences.cell),
-    ("^(lstm|gru|rnn)", "rnn", sequences.recurrent),
-    ("^scaled_dot", "attention", sequences.attention),
-    ("^_native_multi_head", "attention", sequences.multihead),
-    ("^_transformer", "attention", sequences.encoder_layer),
-    ("^ctc_loss", "ctc", sequences.ctc),
+    ("_cell$", "rnn", sequence_replays.cell),
+    ("^(lstm|gru|rnn)", "rnn", sequence_replays.recurrent),
+    ("^scaled_dot", "attention", sequence_replays.attention),
+    ("^_native_multi_head", "attention", sequence_replays.multihead),
+    ("^_transformer", "attention", sequence_replays.encoder_layer),
+    ("^ctc_loss", "ctc", sequence_replays.ctc),
 ]

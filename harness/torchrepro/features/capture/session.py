@@ -5,22 +5,13 @@ from __future__ import annotations
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.features.capture import casefile, explanation, similar
-from torchrepro.model.calls import Recording
+from torchrepro.features.capture import casefile, explanation, similar_cases
 from torchrepro.model.errors import UserError
+from torchrepro.model.recordings import Recording
 from torchrepro.services import files, outputs
 from torchrepro.services.execution import machine
-
-
-@dataclass(frozen=True)
-class Settings:
-    steps: int | None = None
-    seconds: float | None = None
-    save_tensors: bool = False
-    sync: bool = False
 
 
 def prepare(out: Path) -> Path:
@@ -43,6 +34,6 @@ def finish(
         redact = machine.redactor([out.absolute().parent]).text
         name = tensors.name if tensors else None
         files.replace_text(out, casefile.render(recording, redact(program), name, redact))
-    alike = similar.to(recording.failure)
+    alike = similar_cases.lines(recording.failure)
     saved = str(tensors) if tensors else None
     return "\n".join(explanation.report(recording, str(out), saved, alike, sync, stack))

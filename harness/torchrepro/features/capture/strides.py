@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 
-from torchrepro.model.calls import Layout
+from torchrepro.calls import Layout
 
 HELPER = '''\
 def strided(values, strides, offset=0):
@@ -36,17 +35,16 @@ def laid_out(
     if repeated:
         shape = tuple(1 if axis in repeated else layout.shape[axis] for axis in axes)
         once = ["1" if axis in repeated else sizes[axis] for axis in axes]
-        packed = _packed(shape, list(axes))
+        packed = Layout(shape, ()).dense_strides() or ()
         kept = tuple(packed[axis] if axis in repeated else layout.strides[axis] for axis in axes)
         base = dataclasses.replace(layout, shape=shape, strides=kept)
         if not any(layout.strides) and not layout.offset:
             return f"{values(once)}.as_strided({tupled(sizes)}, {tupled(layout.strides)})"
         return f"{laid_out(base, once, values, are_saved=are_saved)}.expand({', '.join(sizes)})"
     offset = layout.offset % _LONGEST_OFFSET
-    if not offset and layout.strides == _packed(layout.shape, list(axes)):
+    if not offset and layout.strides == layout.dense_strides():
         return values(sizes)
-    last = [0, *axes[2:], 1]
-    if not offset and len(sizes) in (4, 5) and layout.strides == _packed(layout.shape, last):
+    if not offset and layout.strides == layout.dense_strides(channels_last=True):
         name = "channels_last" if len(sizes) == 4 else "channels_last_3d"
         return f"{values(sizes)}.to(memory_format=torch.{name})"
     strides = _formulas(layout, sizes) or ([*map(str, layout.strides)] if are_saved else None)
@@ -55,13 +53,6 @@ def laid_out(
         flat = values([" + ".join([*steps, str(offset)])])
         return f"{flat}.as_strided({tupled(sizes)}, {tupled(layout.strides)}, {offset})"
     return f"strided({values(sizes)}, {tupled(strides)}{f', {offset}' if offset else ''})"
-
-
-def _packed(shape: Sequence[int], order: list[int]) -> tuple[int, ...]:
-    return tuple(
-        math.prod(max(shape[inner], 1) for inner in order[order.index(axis) + 1 :])
-        for axis in range(len(shape))
-    )
 
 
 def _formulas(layout: Layout, sizes: Sequence[str]) -> list[str] | None:

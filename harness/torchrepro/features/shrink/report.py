@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchrepro.features.shrink.search import Edge, Shrunk
-from torchrepro.features.shrink.ways import Way
+from torchrepro.features.shrink.workarounds import Attempt
 from torchrepro.model import shrinking, signatures, text
+from torchrepro.model.cell_ids import Selector
 from torchrepro.model.records import Cell
 from torchrepro.protocol import Outcome
 
@@ -27,15 +28,21 @@ def edge_words(edge: Edge, failure: Cell) -> str:
     return f"{start}; {less} cannot be run: {_first_line(below)}"
 
 
-def baseline(failure: Cell, ways: Sequence[Way]) -> tuple[str, float] | None:
-    """The failing step's own time if it has one, or else the fastest way's."""
+def baseline(failure: Cell, attempts: Sequence[Attempt]) -> tuple[str, float] | None:
+    """The failing step's own time if it has one, or else the fastest workaround's."""
     if failure.timing:
         return "the failing step", failure.timing.median_s
-    times = [way.cell.timing.median_s for way in ways if way.works and way.cell.timing]
+    times = [
+        attempt.cell.timing.median_s
+        for attempt in attempts
+        if attempt.works and attempt.cell.timing
+    ]
     return ("the fastest", min(times)) if len(times) > 1 else None
 
 
-def for_terminal(failure: Cell, shrunk: Shrunk, ways: Sequence[Way] | None, export: str) -> str:
+def for_terminal(
+    failure: Cell, shrunk: Shrunk, attempts: Sequence[Attempt] | None, export: str
+) -> str:
     lines = [
         f"{failure.label}  {signatures.headline(failure.outcome.value, failure.signature)}",
         "",
@@ -56,21 +63,25 @@ def for_terminal(failure: Cell, shrunk: Shrunk, ways: Sequence[Way] | None, expo
         lines.append(
             "Run once more, it did not fail in the same way: it is flaky, as are its edges."
         )
-    if ways is not None:
-        base = baseline(failure, ways)
+    if attempts is not None:
+        base = baseline(failure, attempts)
         lines += ["", "Ways round, at the original size:"]
-        lines += text.table([[f"  {way.name}", _way_words(way, failure, base)] for way in ways])
+        lines += text.table(
+            [
+                [f"  {attempt.workaround}", _attempt_words(attempt, failure, base)]
+                for attempt in attempts
+            ]
+        )
     lines += ["", f"Next: {export}"]
     return text.printable("\n".join(lines))
 
 
 def export_command(shrunk: Shrunk, word: str, stack: Sequence[str]) -> str:
     job = shrunk.job
-    is_named = word.partition("[")[0] == job.case.name
-    place = word.partition("::")[0]
-    place = place if place.endswith(".py") else job.case.path
-    case = job.case.name if is_named else f"{place}::{job.case.name}"
-    case += f"[{job.variant.name}]" * (len(job.case.variants) > 1)
+    case = str(Selector(job.case.name, job.variant.name if len(job.case.variants) > 1 else None))
+    if Selector.parse(word).case != job.case.name:
+        place = word.partition("::")[0]
+        case = f"{place if place.endswith('.py') else job.case.path}::{case}"
     words = ["torchrepro", "export", case, "--mode", job.mode.name, *stack]
     if job.arguments:
         values = (f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in job.arguments.items())
@@ -79,9 +90,9 @@ def export_command(shrunk: Shrunk, word: str, stack: Sequence[str]) -> str:
 
 
 def for_json(
-    failure: Cell, shrunk: Shrunk, ways: Sequence[Way] | None, export: str
+    failure: Cell, shrunk: Shrunk, attempts: Sequence[Attempt] | None, export: str
 ) -> dict[str, Any]:
-    base = baseline(failure, ways or ())
+    base = baseline(failure, attempts or ())
     return {
         "case": failure.case,
         "variant": failure.variant,
@@ -101,14 +112,14 @@ def for_json(
         ],
         "ways": [
             {
-                "name": way.name,
-                "works": way.works,
-                "outcome": way.cell.outcome.value,
-                "checked": way.cell.checked,
-                "median_s": way.cell.timing and way.cell.timing.median_s,
-                "summary": _way_words(way, failure, base),
+                "name": attempt.workaround,
+                "works": attempt.works,
+                "outcome": attempt.cell.outcome.value,
+                "checked": attempt.cell.checked,
+                "median_s": attempt.cell.timing and attempt.cell.timing.median_s,
+                "summary": _attempt_words(attempt, failure, base),
             }
-            for way in ways or ()
+            for attempt in attempts or ()
         ],
         "runs": shrunk.runs,
         "complete": shrunk.is_complete,
@@ -117,13 +128,13 @@ def for_json(
     }
 
 
-def _way_words(way: Way, failure: Cell, base: tuple[str, float] | None) -> str:
-    cell = way.cell
+def _attempt_words(attempt: Attempt, failure: Cell, base: tuple[str, float] | None) -> str:
+    cell = attempt.cell
     if shrinking.same_failure(failure, cell):
         return "fails in the same way"
     if cell.outcome.failed:
         return f"fails another way: {signatures.shown(cell.signature)}"
-    if not way.works:
+    if not attempt.works:
         return f"cannot be tried: {_first_line(cell)}"
     words = "works" if cell.checked else "runs, with values unchecked"
     if cell.timing:

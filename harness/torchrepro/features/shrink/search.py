@@ -68,18 +68,18 @@ def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progres
 
     best = shrinking.smallest(start, fails)
     edges = []
-    for knob in shrinking.knobs(start):
-        below = knob.set(best, knob.of(best) - 1)
-        if knob.of(best) > 1:
+    for size in shrinking.sizes(start):
+        below = size.set(best, size.of(best) - 1)
+        if size.of(best) > 1:
             fails(below)
-        edges.append(Edge(knob.name, knob.of(start), knob.of(best), seen.get(_key(below))))
+        edges.append(Edge(size.name, size.of(start), size.of(best), seen.get(_key(below))))
     repeats = shrinking.same_failure(failure, runner.run(job_at(best)))
     return Shrunk(job_at(best), seen[_key(best)], tuple(edges), len(seen) + 1, not skipped, repeats)
 
 
 def _fails_in_forks(runner: Runner, job: Job, failure: Cell) -> bool:
     """A new interpreter costs seconds. The last run is always made as the case asks."""
-    if not job.variant.fresh or job.variant.env or not shrinking.knobs(job.variant.arguments):
+    if not job.variant.fresh or job.variant.env or not shrinking.sizes(job.variant.arguments):
         return False
     return all(shrinking.same_failure(failure, runner.run(_forked(job))) for _ in range(3))
 

@@ -9,18 +9,20 @@ from collections.abc import Mapping
 
 import torch
 
+from torchrepro.calls import CallFailed, tensors_file
+
 _MOST_KEPT = 16
 _FORMAT = 1
 
 
-class Keeper:
+class InputSaver:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._kept: collections.deque[str] = collections.deque()
 
-    def keep(self, call: int, values: Mapping[str, torch.Tensor]) -> None:
-        """Before the call: after a crash or a CUDA fault, nothing could be read."""
-        path = self._path("flight", call)
+    def save(self, call: int, values: Mapping[str, torch.Tensor]) -> None:
+        """This comes before the call, since nothing can be read after a crash or a CUDA fault."""
+        path = self._path(call)
         copies = {k: v.detach().to("cpu", copy=True).contiguous() for k, v in values.items()}
         try:
             torch.save({"format": _FORMAT, **copies}, path + ".part")
@@ -35,14 +37,15 @@ class Keeper:
         if len(self._kept) > _MOST_KEPT:
             self._forget_oldest()
 
-    def set_aside(self, call: int, failure: str) -> None:
+    def set_aside(self, failure: CallFailed) -> None:
         """Later calls of the same shape must not overwrite the tensors that failed."""
         with contextlib.suppress(OSError):
-            os.replace(self._path("flight", call), self._path(failure, call))
+            call = failure.position.call
+            os.replace(self._path(call), self._path(call, failure))
 
     def _forget_oldest(self) -> None:
         with contextlib.suppress(OSError):
             os.remove(self._kept.popleft())
 
-    def _path(self, kind: str, call: int) -> str:
-        return os.path.join(self._folder, f"{kind}-{call}.pt")
+    def _path(self, call: int, failure: CallFailed | None = None) -> str:
+        return os.path.join(self._folder, tensors_file(call, failure))

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 
-class Enough(BaseException):
-    """Not an Exception, so that a training loop's own `except Exception` lets it through."""
+class LimitReached(BaseException):
+    """This is no Exception, so that a training loop's own `except Exception` lets it through."""
 
 
-class Limit:
+class StepLimit:
     """A step is a step of every optimizer; with none, a `backward()`; else a model's forward."""
 
     def __init__(self, steps: int | None, seconds: float | None) -> None:
@@ -47,7 +47,7 @@ class Limit:
             wrap(Optimizer, "__init__", self._made_optimizer)
 
     def reached(self) -> str | None:
-        """Asked before each call, so that the last step ends with all that it prints."""
+        """The recorder asks before each call, so that the last step prints all its output."""
         self._calls += 1
         if self._seconds is not None and time.monotonic() - self._started >= self._seconds:
             return f"{self._seconds:g} s"
@@ -57,7 +57,7 @@ class Limit:
         # One optimizer may never step, so another that is a step ahead ends it too.
         taken = max(min(counts), max(counts) - 1) if counts else self._backwards or self._forwards
         if taken >= self._steps:
-            return f"{self._steps} step" + "s" * (self._steps != 1)
+            return "1 step" if self._steps == 1 else f"{self._steps} steps"
         return None
 
     def _made_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -73,7 +73,8 @@ class Limit:
             original(*args, **kwargs)
         finally:
             self._depth -= 1
-        self._backwards += not self._depth
+        if not self._depth:
+            self._backwards += 1
 
     def _forward(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(getattr(torch, "compiler", None), "is_compiling", bool)():
@@ -85,4 +86,5 @@ class Limit:
         finally:
             self._depth -= 1
             trains = torch.is_grad_enabled() and module.training
-            self._forwards += not self._depth and self._calls > before and not trains
+            if not self._depth and self._calls > before and not trains:
+                self._forwards += 1

@@ -1,151 +1,136 @@
-"""The usual ways round a failure, applied to a case's operator calls without editing the case."""
+"""The usual workarounds, applied to a case's operator calls without editing the case."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from torchrepro.calls import Workaround
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.spec import SPEC_ATTRIBUTE, CaseFunction, Step
-from torchrepro.worker.ops import operators
-from torchrepro.worker.ops.operators import Operator, tensors_in
+from torchrepro.worker.ops import descriptions, interception
+from torchrepro.worker.ops.interception import LiveCall, tensors_in
 
-Run = Callable[[dict[str, Any]], Any]
-"""Makes the call with other arguments."""
+Change = Callable[[torch.Tensor], torch.Tensor]
 
 _NARROW = (torch.float16, torch.bfloat16)
-_STATISTICS = ("running_mean", "running_var")
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_PARTS = {Workaround.TWO_PARTS: 2, Workaround.SIXTEEN_PARTS: 16}
 
 
-class _DoesNotApply(Exception):
-    pass
-
-
-def detoured(path: str, name: str, module: str) -> CaseFunction:
-    """The case `name` of `path`, as a case of `module` that takes the way in TORCHREPRO_WAY."""
+def wrap_case(path: str, name: str, module: str, workaround: str, marker: str) -> CaseFunction:
+    """The case `name` of `path`, as a case of `module` whose step uses the workaround."""
     spec = loading.load(path)[name]
+    handler = CallChanger(Workaround(workaround), Path(marker))
 
     @functools.wraps(spec.function)
     def case(make: Any, **arguments: Any) -> Step:
         step = spec.function(make, **arguments)
-        if make.is_reference:
-            return step
-        handler = Detour(os.environ["TORCHREPRO_WAY"], os.environ["TORCHREPRO_WAY_TAKEN"])
-
-        @functools.wraps(step)
-        def detoured_step() -> Any:
-            with operators.intercepted(handler):
-                return step()
-
-        return detoured_step
+        return step if make.is_reference else interception.intercepted(handler)(step)
 
     case.__module__ = module
     setattr(case, SPEC_ATTRIBUTE, dataclasses.replace(spec, function=case))
     return case
 
 
-class Detour:
-    """Takes `way` on each call that it fits, and creates the file `marker` if it ever does."""
+class CallChanger:
+    """Applies a workaround to each call that it fits, and creates `marker` if it ever does."""
 
-    def __init__(self, way: str, marker: str) -> None:
-        name, _, parts = way.partition(":")
-        self._way: Any = functools.partial(_split, int(parts)) if parts else _WAYS[name]
-        self._marker: str | None = marker
+    def __init__(self, workaround: Workaround, marker: Path) -> None:
+        self._workaround = workaround
+        self._mark = functools.cache(marker.touch)  # A file outlives a crash of the call.
 
-    def __call__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def run(changed: dict[str, Any]) -> Any:
-            named = {name: changed[name] for name in kwargs}
-            return operator.original(*list(changed.values())[: len(args)], **named)
+    def __call__(self, call: LiveCall) -> Any:
+        if self._workaround in _PARTS:
+            return self._in_parts(call, _PARTS[self._workaround])
+        if self._workaround is Workaround.FLOAT32:
+            return self._in_float32(call)
+        if self._workaround is Workaround.CONTIGUOUS:
+            return self._dense(call, channels_last=False)
+        if self._workaround is Workaround.CHANNELS_LAST:
+            is_spatial = re.search("conv|pool|(batch|group|instance)_norm", call.name)
+            if is_spatial and call.arguments["input"].dim() in _CHANNELS_LAST:
+                return self._dense(call, channels_last=True)
+        elif call.name == "scaled_dot_product_attention":
+            self._mark()
+            with flags.math_attention():
+                return call.run()
+        return call.run()
 
-        try:
-            return self._way(operator.name, operator.bind(args, kwargs), run, self._taken)
-        except _DoesNotApply:
-            return operator.original(*args, **kwargs)
+    def _dense(self, call: LiveCall, *, channels_last: bool) -> Any:
+        formats = _CHANNELS_LAST if channels_last else {}
 
-    def _taken(self) -> None:
-        """A file, which outlives a crash, says that the way changed something."""
-        if self._marker:
-            open(self._marker, "w").close()
-            self._marker = None
+        def copy(tensor: Any) -> Any:
+            if tensor is None or tensor.is_nested or tensor.layout is not torch.strided:
+                return tensor
+            layout = descriptions.layout(tensor)
+            dense = layout.dense_strides(channels_last=tensor.dim() in formats)
+            if layout.strides == dense and layout.is_aligned:
+                return tensor
+            self._mark()
+            return tensor.clone(memory_format=formats.get(tensor.dim(), torch.contiguous_format))
+
+        # A recurrent layer's weights are views of one buffer by design.
+        result = _run_changed(call, copy, but="params")
+        for output in tensors_in(result):
+            if output.requires_grad:
+                output.register_hook(copy)
+        return result
+
+    def _in_float32(self, call: LiveCall) -> Any:
+        tensors = list(descriptions.named_tensors(call.arguments).values())
+        device = tensors[0].device.type
+        if not flags.autocast(device) and not any(each.dtype in _NARROW for each in tensors):
+            return call.run()
+        self._mark()
+        with torch.autocast(device, enabled=False):
+            result = _run_changed(call, lambda x: x.float() if x.dtype in _NARROW else x)
+        return _each(result, lambda y: y.to(tensors[0].dtype) if y.is_floating_point() else y)
+
+    def _in_parts(self, call: LiveCall, parts: int) -> Any:
+        arguments = call.arguments
+        axes, result_axes = _batch_axes(call.name, arguments)
+        lead = next(iter(arguments))
+        if lead not in axes or (size := arguments[lead].size(axes[lead])) <= parts // 2:
+            return call.run()
+        self._mark()
+        each = -(-size // parts)
+
+        def piece(start: int, key: str) -> Any:
+            length = min(each, size - start)
+            # cuDNN refuses a hidden state that is not contiguous.
+            finish: Any = torch.Tensor.contiguous if key == "hx" else lambda x: x
+            return _each(arguments[key], lambda x: finish(x.narrow(axes[key], start, length)))
+
+        results = [
+            call.run({key: piece(start, key) for key in axes if key in arguments})
+            for start in range(0, size, each)
+        ]
+        if isinstance(results[0], torch.Tensor):
+            return torch.cat(results, result_axes[0])
+        return tuple(torch.cat(pieces, axis) for pieces, axis in zip(zip(*results), result_axes))
 
 
-def _each(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _each(value: Any, change: Change) -> Any:
     if isinstance(value, (tuple, list)) and tensors_in(value):
         return tuple(_each(item, change) for item in value)
     return change(value) if isinstance(value, torch.Tensor) else value
 
 
-def _converted(
-    arguments: dict[str, Any], run: Run, change: Callable[[torch.Tensor], torch.Tensor]
-) -> Any:
-    changed = {name: _each(value, change) for name, value in arguments.items()}
-    result = run(changed)
-    for name in _STATISTICS:
-        if changed.get(name) is not arguments.get(name):
-            arguments[name].data.copy_(changed[name])
+def _run_changed(call: LiveCall, change: Change, but: str | None = None) -> Any:
+    changed = {name: _each(value, change) for name, value in call.arguments.items() if name != but}
+    result = call.run(changed)
+    for name in ("running_mean", "running_var"):  # The call updates these in place.
+        if changed.get(name) is not call.arguments.get(name):
+            call.arguments[name].data.copy_(changed[name])
     return result
-
-
-def _relaid(
-    arguments: dict[str, Any], run: Run, taken: Callable[[], None], format_of: Callable[..., Any]
-) -> Any:
-    def relay(tensor: Any) -> Any:
-        if tensor is None or tensor.is_nested or tensor.layout is not torch.strided:
-            return tensor
-        wanted = format_of(tensor)
-        strides = torch.empty(tensor.shape, device="meta", memory_format=wanted).stride()
-        if tensor.stride() == strides and not tensor.storage_offset() * tensor.element_size() % 16:
-            return tensor
-        taken()
-        return tensor.clone(memory_format=wanted)
-
-    # A recurrent layer's weights are views of one buffer by design.
-    kept = {name: value for name, value in arguments.items() if name == "params"}
-    rest = {**arguments, **dict.fromkeys(kept)}
-    result = _converted(rest, lambda changed: run({**changed, **kept}), relay)
-    for output in tensors_in(result):
-        if output.requires_grad:
-            output.register_hook(relay)
-    return result
-
-
-def _contiguous(_: str, arguments: dict[str, Any], run: Run, taken: Callable[[], None]) -> Any:
-    return _relaid(arguments, run, taken, lambda _: torch.contiguous_format)
-
-
-def _channels_last(name: str, arguments: dict[str, Any], run: Run, taken: Any) -> Any:
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    if not re.search("conv|pool|(batch|group|instance)_norm", name):
-        raise _DoesNotApply
-    if arguments["input"].dim() not in formats:
-        raise _DoesNotApply
-    return _relaid(arguments, run, taken, lambda x: formats.get(x.dim(), torch.contiguous_format))
-
-
-def _float32(_: str, arguments: dict[str, Any], run: Run, taken: Callable[[], None]) -> Any:
-    tensors = [each for value in arguments.values() for each in tensors_in(value)]
-    device = tensors[0].device.type
-    if not flags.autocast(device) and not any(each.dtype in _NARROW for each in tensors):
-        raise _DoesNotApply
-    taken()
-    with torch.autocast(device, enabled=False):
-        result = _converted(arguments, run, lambda x: x.float() if x.dtype in _NARROW else x)
-    return _each(result, lambda y: y.to(tensors[0].dtype) if y.is_floating_point() else y)
-
-
-def _plain_attention(name: str, arguments: dict[str, Any], run: Run, taken: Any) -> Any:
-    if name != "scaled_dot_product_attention":
-        raise _DoesNotApply
-    taken()
-    with flags.math_attention():
-        return run(arguments)
 
 
 def _batch_axes(name: str, arguments: dict[str, Any]) -> tuple[dict[str, int], list[int]]:
@@ -168,34 +153,3 @@ def _batch_axes(name: str, arguments: dict[str, Any]) -> tuple[dict[str, int], l
         axis = int(not arguments["batch_first"])
         return {"input": axis, "hx": 1}, [axis, 1, 1]
     return {}, []
-
-
-def _split(parts: int, name: str, arguments: dict[str, Any], run: Run, taken: Any) -> Any:
-    axes, result_axes = _batch_axes(name, arguments)
-    lead = next(iter(arguments))
-    if lead not in axes or (size := arguments[lead].size(axes[lead])) <= parts // 2:
-        raise _DoesNotApply
-    taken()
-    each = -(-size // parts)
-
-    def piece(start: int, key: str) -> Any:
-        length = min(each, size - start)
-        # cuDNN refuses a hidden state that is not contiguous.
-        finish: Any = torch.Tensor.contiguous if key == "hx" else lambda x: x
-        return _each(arguments[key], lambda x: finish(x.narrow(axes[key], start, length)))
-
-    results = [
-        run({key: piece(start, key) if key in axes else value for key, value in arguments.items()})
-        for start in range(0, size, each)
-    ]
-    if isinstance(results[0], torch.Tensor):
-        return torch.cat(results, result_axes[0])
-    return tuple(torch.cat(pieces, axis) for pieces, axis in zip(zip(*results), result_axes))
-
-
-_WAYS = {
-    "contiguous": _contiguous,
-    "channels_last": _channels_last,
-    "float32": _float32,
-    "math": _plain_attention,
-}

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torchrepro
+from torchrepro.calls import CaptureSettings
 from torchrepro.worker.process import descendants
 
 _PACKAGE = os.path.dirname(torchrepro.__file__) + os.sep
@@ -60,9 +61,9 @@ def main(folder: str, settings: str, *command: str) -> None:
     recorders = []
 
     def start() -> None:
-        from torchrepro.worker.ops.recorder import Recorder
+        from torchrepro.worker.ops.call_recorder import CallRecorder
 
-        recorders.append(Recorder(folder, json.loads(settings)))
+        recorders.append(CallRecorder(folder, CaptureSettings(**json.loads(settings))))
         recording = contextlib.ExitStack()
         recording.enter_context(recorders[0].recording())
         atexit.register(recording.close)  # The script's threads may outlive its last line.

@@ -7,11 +7,11 @@ import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 import torch
 
 import torchrepro
+from torchrepro.calls import Site
 
 _FRAMEWORK = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -28,14 +28,10 @@ def caller() -> FrameType:
     return frame
 
 
-def describe(frame: FrameType, *, with_layer: bool) -> dict[str, Any]:
-    """`via` is the user's own line, when a library made the call."""
+def describe(frame: FrameType, *, with_layer: bool) -> Site:
     own = next((each for each in _outwards(frame) if not _is_library(each)), frame)
-    return {
-        "line": _line(frame),
-        "via": None if own is frame else _line(own),
-        "layer": _layer() if with_layer else None,
-    }
+    via = None if own is frame else _line(own)
+    return Site(_line(frame), via, _layer() if with_layer else None)
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:

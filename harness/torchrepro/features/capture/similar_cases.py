@@ -9,7 +9,7 @@ from pathlib import Path
 from torchrepro.codec import decode
 from torchrepro.features.capture import replays
 from torchrepro.model import symptoms
-from torchrepro.model.calls import Failure
+from torchrepro.model.recordings import Ending, FailedCall
 from torchrepro.protocol import CaseInfo
 from torchrepro.services import catalog
 
@@ -17,23 +17,23 @@ _MOST = 4
 _FIELDS = ("symptom", "family", "seen", "workaround")
 
 
-def to(failure: Failure | None) -> list[str]:
+def lines(failure: FailedCall | None) -> list[str]:
     """A line for each, those of the same operator first."""
     if failure is None:
         return []
-    words = "y has NaN" if failure.kind == "nan" else failure.message
+    words = "y has NaN" if failure.ending is Ending.NAN else failure.message
     found = symptoms.matching(words, (_read(*each) for each in catalog.bundled().items()))
     name, family = replays.public_name(failure.call), replays.family(failure.call)
-    if failure.kind in ("nan", "died"):  # Too common a symptom to mean much across families.
+    if failure.ending in (Ending.NAN, Ending.DIED):  # These mean little across families.
         found = [case for case in found if case.family == family]
         found = [case for case in found if name in case.name] or found
     found.sort(key=lambda case: (name not in case.name, case.family != family))
-    lines = [f"{case.name}: {case.trigger}" for case in found[:_MOST]]
-    return lines + [f"and {len(found) - _MOST} more"] * (len(found) > _MOST)
+    shown = [f"{case.name}: {case.trigger}" for case in found[:_MOST]]
+    return [*shown, f"and {len(found) - _MOST} more"] if len(found) > _MOST else shown
 
 
 def _read(name: str, path: Path) -> CaseInfo:
-    """From the file's text: loading every case would keep the user waiting for torch."""
+    """This reads the file's text, since loading every case would wait for torch."""
     facts = {"name": name, "path": str(path), "source_hash": "", "variants": []}
     with contextlib.suppress(SyntaxError, ValueError):
         for node in ast.parse(path.read_bytes()).body:

@@ -6,14 +6,14 @@ import shutil
 import sys
 from pathlib import Path
 
-from torchrepro.features.capture import journal, session
+from torchrepro.features.capture import log_reader, session
 
 
 def main(folder: str, out: str) -> None:
     if sys.stdin.buffer.read(1):
         return
     try:
-        recording = journal.read(Path(folder), "the process died")
+        recording = log_reader.read(Path(folder), "the process died")
         print(session.finish(recording, Path(out), "a notebook", sync=True), file=sys.stderr)
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Standing between Python and torch's convolution, norm, RNN, attention and pooling operators.
+"""Intercepting torch's convolution, norm, RNN, attention and pooling operators.
 
 The built-in functions themselves are replaced. A function mode would turn the transformer fast
 path off, and a dispatch mode sees a call only once its backend has been chosen.
@@ -10,14 +10,14 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Optional
 
 import torch
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 
-Handler = Callable[["Operator", tuple[Any, ...], dict[str, Any]], Any]
+Handler = Callable[["LiveCall"], Any]
 
 _RNN = "hx params has_biases num_layers dropout train bidirectional"
 _STATISTICS = "input weight bias running_mean running_var"
@@ -67,11 +67,7 @@ class Operator:
         given = (*args, *kwargs.values())
         if has_torch_function(given):  # A subclass may ask `func is F.conv2d`.
             return handle_torch_function(self, given, *args, **kwargs)
-        return _handler(self, args, kwargs)
-
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        packed = "params" in self.parameters and len(args) > 3 and not isinstance(args[3], bool)
-        return {**dict(zip(_PACKED if packed else self.parameters, args)), **kwargs}
+        return _handler(LiveCall(self, args, kwargs))
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self.original
@@ -86,9 +82,28 @@ class Operator:
         return repr(self.original)
 
 
+class LiveCall:
+    """A call that the program is about to make, with its real tensors by parameter name."""
+
+    def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = operator.parameters
+        if "params" in names and len(args) > 3 and not isinstance(args[3], bool):
+            names = _PACKED
+        self.name = operator.name
+        self.arguments = {**dict(zip(names, args)), **kwargs}
+        self._original, self._args, self._kwargs = operator.original, args, kwargs
+
+    def run(self, changes: Mapping[str, Any] | None = None) -> Any:
+        if not changes:
+            return self._original(*self._args, **self._kwargs)
+        changed = {**self.arguments, **changes}
+        named = {name: changed.pop(name) for name in self._kwargs}
+        return self._original(*changed.values(), **named)
+
+
 @functools.cache
 def _places() -> list[tuple[Any, Operator]]:
-    """Kept for good: TorchScript knows its built-in functions by their addresses."""
+    """The stand-ins are never freed, since TorchScript knows built-in functions by address."""
     found: dict[Any, Operator] = {}
     places = []
     homes = (torch, torch._VF, torch._C._nn, F, sys.modules["torch.nn.utils.weight_norm"])
@@ -107,7 +122,7 @@ def _places() -> list[tuple[Any, Operator]]:
 
 @contextlib.contextmanager
 def intercepted(handler: Handler) -> Iterator[None]:
-    """Inside, `handler` gets each call, from every thread, and makes it with `.original`."""
+    """Inside, `handler` gets each call, from every thread, and must run it."""
     global _handler
     if _handler is not None:
         raise RuntimeError("torchrepro is already capturing in this process")

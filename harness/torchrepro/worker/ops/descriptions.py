@@ -1,4 +1,4 @@
-"""What is recorded of one call: the form of its arguments and the flags in force, no values."""
+"""Describing a live call as the records of `torchrepro.calls`, which hold no tensor's values."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from torchrepro.calls import ALIGNMENT, Call, Flags, Layout, Site
 from torchrepro.worker.backend import flags
-from torchrepro.worker.ops.operators import tensors_in
+from torchrepro.worker.ops.interception import LiveCall, tensors_in
 
-_ALIGNMENT = 16
 _LENGTHS = ("input_lengths", "target_lengths")
 _NEVER_NUMBERS = (*_LENGTHS, "input", "weight", "bias", "g", "attn_mask")
 _functorch: Any = getattr(torch._C, "_functorch", None)
@@ -20,7 +20,7 @@ _is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: F
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-class Unseen(Exception):
+class NotRecordable(Exception):
     """A call that cannot be replayed. Its text says on what."""
 
 
@@ -30,12 +30,12 @@ def key(value: Any) -> Any:
         if type(value) not in _PLAIN and torch._C._dispatch_keys(value).has(
             torch._C.DispatchKey.Python
         ):
-            raise Unseen("traced or wrapped tensors")
+            raise NotRecordable("traced or wrapped tensors")
         if value.is_nested or value.layout is not torch.strided or value.is_quantized:
-            raise Unseen("nested, sparse or quantized tensors")
+            raise NotRecordable("nested, sparse or quantized tensors")
         if _is_transformed(value):
-            raise Unseen("tensors under torch.func")
-        offset = value.storage_offset() % _ALIGNMENT
+            raise NotRecordable("tensors under torch.func")
+        offset = value.storage_offset() % ALIGNMENT
         return (value.shape, value.stride(), offset, value.dtype, value.device, value.requires_grad)
     if isinstance(value, (tuple, list)):
         return tuple(map(key, value))
@@ -50,7 +50,8 @@ def call_key(name: str, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     return (name, *arguments, *map(key, arguments.values()))
 
 
-def describe(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def describe(call: LiveCall, device: str, in_force: Flags, site: Site) -> Call:
+    name, arguments = call.name, call.arguments
     if name == "ctc_loss":
         arguments = _without_lengths(arguments)
     tensors, others = {}, {}
@@ -62,7 +63,7 @@ def describe(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
             others[parameter] = _plain(value)
     if name == "_native_multi_head_attention":
         others["self_attention"] = arguments["query"] is arguments["key"] is arguments["value"]
-    return {"operator": name, "tensors": tensors, "arguments": others}
+    return Call(name, device, tensors, others, in_force, site)
 
 
 def named_tensors(arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -74,28 +75,27 @@ def named_tensors(arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     }
 
 
-def layout(tensor: torch.Tensor) -> dict[str, Any]:
-    return {
-        "shape": list(tensor.shape),
-        "strides": list(tensor.stride()),
-        "offset": tensor.storage_offset(),
-        "dtype": str(tensor.dtype).split(".")[-1],
-        "device": tensor.device.type,
-        "requires_grad": tensor.requires_grad,
-    }
+def layout(tensor: torch.Tensor) -> Layout:
+    return Layout(
+        tuple(tensor.shape),
+        tensor.stride(),
+        int(tensor.storage_offset()),
+        str(tensor.dtype).removeprefix("torch."),
+        tensor.device.type,
+        tensor.requires_grad,
+    )
 
 
-def call_flags(name: str, device: str) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        "grad": torch.is_grad_enabled(),
-        "autocast": flags.autocast(device),
-        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled()
+def call_flags(name: str, device: str) -> Flags:
+    attends = name == "scaled_dot_product_attention"
+    return Flags(
+        torch.is_grad_enabled(),
+        flags.autocast(device),
+        torch.are_deterministic_algorithms_enabled()
         and not torch.is_deterministic_algorithms_warn_only_enabled(),
-    }
-    found.update(flags.in_force(device))
-    if name == "scaled_dot_product_attention":
-        found["attention_off"] = flags.attention_turned_off()
-    return found
+        flags.attention_turned_off() if attends else (),
+        **flags.in_force(device),
+    )
 
 
 def _without_lengths(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,4 +117,4 @@ def _plain(value: Any) -> Any:
         return operator.index(value)
     if isinstance(value, numbers.Real):
         return float(value)
-    raise Unseen(f"an argument of type {type(value).__name__}")
+    raise NotRecordable(f"an argument of type {type(value).__name__}")

@@ -21,12 +21,15 @@ def recurrent(d: Draft) -> None:
     layers = d.size("layers", given["num_layers"])
     stack = "2 * layers" if given["bidirectional"] else "layers"
     options = d.keywords(batch_first=False, dropout=0, bidirectional=False)
-    options += ["bias=False"] * (not given["has_biases"])
-    options += ['nonlinearity="relu"'] * (name == "rnn_relu")
+    if not given["has_biases"]:
+        options.append("bias=False")
+    if name == "rnn_relu":
+        options.append('nonlinearity="relu"')
     if name == "lstm":
         projected = tensors["params1"].shape[1]
         narrow = "projected" if projected != rows // gates else "hidden"
-        options += [f"proj_size={d.size(narrow, projected)}"] * (narrow == "projected")
+        if narrow == "projected":
+            options.append(f"proj_size={d.size(narrow, projected)}")
         h0 = d.tensor("hx0", [stack, "batch", narrow], variable="h0")
         state = f"({h0}, {d.tensor('hx1', [stack, 'batch', 'hidden'], variable='c0')})"
     else:
@@ -112,7 +115,8 @@ def encoder_layer(d: Draft) -> None:
     heads = _heads(d)
     x = d.tensor("src", ["batch", "length", _WIDTH], variable="x")
     inner = d.size("hidden", d.call.tensors["linear1_weight"].shape[0])
-    options = ['activation="gelu"'] * given["use_gelu"] + d.keywords(norm_first=False)
+    options = ['activation="gelu"'] if given["use_gelu"] else []
+    options += d.keywords(norm_first=False)
     options += [f"layer_norm_eps={literal(given['eps'])}", "batch_first=True"]
     parts = ("linear1", "linear2", "norm1", "norm2")
     weights = [*_PROJECTIONS, *(f"{part}_{each}" for part in parts for each in ("weight", "bias"))]
@@ -186,7 +190,9 @@ def _mask(d: Draft, prefix: str) -> list[str]:
             return f"~{_allowed(shape)}"
         return f'torch.zeros({shape}).masked_fill(~{_allowed(shape)}, float("-inf"))'
 
-    mask = d.tensor("mask", axes, hidden) + ".flatten(0, 1)" * (len(layout.shape) == 4)
+    mask = d.tensor("mask", axes, hidden)
+    if len(layout.shape) == 4:
+        mask += ".flatten(0, 1)"
     if not prefix:  # Attention alone takes the fast path only with a boolean mask.
         mask += ".bool()"
     return [f"{prefix}key_padding_mask={mask}" if is_padding else f"{prefix or 'attn_'}mask={mask}"]

@@ -1,0 +1,231 @@
+"""The one description of an operator call, and the log in which a capture writes calls down.
+
+Both sides import this module, as they do `protocol`, so it needs only Python 3.9's own library.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+ALIGNMENT = 16
+"""The bytes that a vector load needs an address to be a multiple of."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor without its values."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    dtype: str = "float32"
+    device: str = "cpu"
+    requires_grad: bool = False
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def offset_bytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return self.offset * (int(bits[0]) // 8 if bits else 1)
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.offset_bytes % ALIGNMENT == 0
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype or "complex" in self.dtype
+
+    def dense_strides(self, *, channels_last: bool = False) -> tuple[int, ...] | None:
+        """The strides of a new tensor of this shape. Only 4 or 5 axes can be channels-last."""
+        axes = list(range(len(self.shape)))
+        if channels_last and len(axes) not in (4, 5):
+            return None
+        order = [0, *axes[2:], 1] if channels_last else axes
+        sizes = [max(self.shape[axis], 1) for axis in order]
+        return tuple(math.prod(sizes[order.index(axis) + 1 :]) for axis in axes)
+
+    def is_contiguous(self, *, channels_last: bool = False) -> bool:
+        """As torch judges it, which ignores the stride of an axis of size 1."""
+        dense = self.dense_strides(channels_last=channels_last)
+        return dense is not None and all(
+            size == 1 or self.strides[axis] == dense[axis] for axis, size in enumerate(self.shape)
+        )
+
+
+@dataclass(frozen=True)
+class Flags:
+    grad: bool = True
+    autocast: str | None = None
+    deterministic_algorithms: bool = False
+    attention_off: tuple[str, ...] = ()
+    onednn: bool = True
+    cudnn: bool = True
+    benchmark: bool = False
+    deterministic: bool = False
+    tf32: bool = True
+    matmul_tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a call was made. `via` is the user's own line, if `line` is a library's."""
+
+    line: str
+    via: str | None = None
+    layer: str | None = None
+
+    def rows(self) -> list[list[str]]:
+        named = {"at": self.line, "from": self.via, "layer": self.layer}
+        return [[name, value] for name, value in named.items() if value]
+
+
+@dataclass(frozen=True)
+class Call:
+    operator: str
+    device: str
+    tensors: Mapping[str, Layout]
+    arguments: Mapping[str, Any]
+    flags: Flags
+    site: Site
+    outputs: tuple[Layout, ...] = ()
+    gradients: Mapping[str, Layout] = field(default_factory=dict)
+    """What backward was given for each output, by its position."""
+    order: int = 0
+    """The highest derivative taken."""
+
+    @property
+    def mode(self) -> str:
+        """The mode whose backend flags the call was made under."""
+        if self.device == "cpu":
+            return "cpu-onednn" if self.flags.onednn else "cpu-native"
+        if not self.flags.cudnn:
+            return "cuda-native"
+        return "cuda-cudnn-benchmark" if self.flags.benchmark else "cuda-cudnn-default"
+
+
+class Workaround(Enum):
+    """A change to a call that should leave its result as it is."""
+
+    CONTIGUOUS = "contiguous inputs"
+    CHANNELS_LAST = "channels_last inputs"
+    FLOAT32 = "float32"
+    MATH_ATTENTION = "math attention"
+    TWO_PARTS = "the batch in 2 parts"
+    SIXTEEN_PARTS = "the batch in 16 parts"
+
+
+# A capture's folder, which is written so that it outlives the process at any instant
+
+LOG_FILE = "log"
+"""One of `LOG_ENTRIES` on each line, as `protocol.dumps` writes it."""
+SLOTS_FILE = "slots"
+"""A `SLOT` for each thread, and then one byte that is set if the log lacks its end."""
+SLOT = struct.Struct("5q")
+"""A count that rises with each write and is negated on leaving a call, then a `Position`."""
+
+
+def tensors_file(call: int, failure: CallFailed | None = None) -> str:
+    """Holds the inputs of a call's latest run, or of the run that failed."""
+    if failure is None:
+        return f"latest-{call}.pt"
+    return f"raised-{call}.pt" if failure.error else f"nan-{call}.pt"
+
+
+@dataclass(frozen=True)
+class CaptureSettings:
+    steps: int | None = None
+    seconds: float | None = None
+    save_tensors: bool = False
+    sync: bool = False
+
+
+@dataclass(frozen=True)
+class Position:
+    """The pass of a call that a thread is in, by the numbers of the log's entries."""
+
+    call: int
+    site: int
+    backward: int = -1
+    order: int = 0
+
+
+@dataclass(frozen=True)
+class TorchImported:
+    version: str
+
+
+@dataclass(frozen=True)
+class NewCall:
+    number: int
+    call: Call
+    is_over_limit: bool
+    """Such a call goes into the case file only if it fails."""
+
+
+@dataclass(frozen=True)
+class NewSite:
+    number: int
+    site: Site
+
+
+@dataclass(frozen=True)
+class NewBackward:
+    number: int
+    call: int
+    order: int
+    gradients: Mapping[str, Layout]
+
+
+@dataclass(frozen=True)
+class CallReturned:
+    call: int
+    outputs: tuple[Layout, ...]
+
+
+@dataclass(frozen=True)
+class CallFailed:
+    position: Position
+    error: str | None
+    """None for a call that made NaN from finite inputs."""
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    free: int
+    total: int
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return self.free < max(self.total // 20, 1 << 29)
+
+
+@dataclass(frozen=True)
+class NotRecorded:
+    what: str
+
+
+@dataclass(frozen=True)
+class ProgramStopped:
+    after: str
+
+
+@dataclass(frozen=True)
+class ProgramRaised:
+    error: str
+    by_call: bool
+
+
+LOG_ENTRIES = (
+    *(TorchImported, NewCall, NewSite, NewBackward, CallReturned, CallFailed),
+    *(GpuMemory, NotRecorded, ProgramStopped, ProgramRaised),
+)
