@@ -124,6 +124,14 @@ class Workaround(Enum):
     SIXTEEN_PARTS = "the batch in 16 parts"
 
 
+@dataclass(frozen=True)
+class CaseInput:
+    """What `make` gave at one place in a case's source. A module is known by its first weight."""
+
+    place: str
+    layout: Layout
+
+
 # A capture's folder, which is written so that it outlives the process at any instant
 
 LOG_FILE = "log"

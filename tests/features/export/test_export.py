@@ -11,7 +11,8 @@ import time
 import pytest
 
 from support import cell, step_case
-from torchrepro.features.export import settings, trial, writing
+from torchrepro.features.export import trial, writing
+from torchrepro.features.export.preamble import Preamble
 from torchrepro.model import modes
 from torchrepro.model.cases import on_request
 from torchrepro.protocol import CaseInfo, OutputError, VariantInfo
@@ -34,6 +35,15 @@ def planted(make, *, width: int = 5, dtype=torch.float32):
         return {{"y": y, **make.grads(y, conv)}}
 
     return step
+"""
+OWN_MODULE = """\
+import torchrepro
+from os.path import *
+WORDS = '''two\\n lines'''
+def refuse():
+    global WORDS
+    assert torchrepro.Make and basename
+    raise ValueError(WORDS)
 """
 FIFTY_LAYERS = """\
 import torch
@@ -80,8 +90,9 @@ def test_it_writes_a_script_and_a_report_and_says_that_it_reproduced(project):
     path, broken = planted(project, "y = y * 1.01")
     result = project.cli("export", f"{path}::planted[wide]", *ONE_MODE, "--set", "width=4")
     script = project.path / "repro_planted.py"
-    assert result.status == 0 and "\nreproduced: AssertionError: y off by 0.01" in result.out
+    assert result.status == 0 and "\nreproduced: AssertionError: y is wrong" in result.out
     assert "(4, torch.float64)" in script.read_text() and "make" not in script.read_text()
+    assert script.read_text().count("assert") == 1
     report = script.with_suffix(".md").read_text()
     for fact in ("y off by 1e-2", "torch 2.", "| `cpu-onednn` | `pass` |", "```python"):
         assert fact in report
@@ -119,7 +130,7 @@ def test_each_form_fails_as_its_case_does_and_passes_once_mended(project, runner
 
 
 def test_the_users_own_module_goes_into_the_script(project, runner):
-    project.write("layers.py", 'WORDS = """two\n lines"""\ndef refuse(): raise ValueError(WORDS)')
+    project.write("layers.py", OWN_MODULE)
     path = project.case("import layers\n" + step_case("layers.refuse()"))
     job, seen = first_failure.first(
         runner, first_failure.jobs(runner, str(path), modes.select(["cpu"])), print
@@ -130,17 +141,24 @@ def test_the_users_own_module_goes_into_the_script(project, runner):
     assert in_a_fork(runner, script).message == "ValueError: two\n lines"
 
 
+def test_a_case_with_no_failure_to_take_limits_from_gets_the_judge(project, runner):
+    path, _ = planted(project, "pass")
+    job = first_failure.jobs(runner, str(path), modes.select(["cpu"]))[0]
+    for outcome in ("pass", "skip"):
+        (only,) = writing.forms(runner, job, cell(outcome=outcome))
+        assert "reproduce(__file__" in only
+
+
 def test_a_script_that_ends_another_way_is_not_a_reproduction():
-    drift = (OutputError("y", 2e-4, 1e-3, 2e-3, "off by 1e-3"),)
-    wrong = cell(outcome="wrong", errors=drift, signature="y off by 1e-3")
+    wrong = cell(outcome="wrong", signature="y off by 1e-3")
 
     def said(words):
         return cell(outcome="wrong", message=f"AssertionError: {words}")
 
-    assert trial.agrees(wrong, said("y off by 0.0012, at worst 0.003"))
-    assert not trial.agrees(wrong, said("y off by 1.4, at worst 3"))
-    assert not trial.agrees(wrong, said("z off by 0.0012, at worst 0.003"))
-    assert not trial.agrees(wrong, said("y has NaN in the wrong places"))
+    assert trial.agrees(wrong, said("y is wrong: Tensor-likes are not close!"))
+    assert trial.agrees(wrong, said("y off by 1e-3: overall error 0.0012"))
+    assert not trial.agrees(wrong, said("y2 is wrong: Tensor-likes are not close!"))
+    assert not trial.agrees(wrong, cell(outcome="error", message="RuntimeError: y is wrong"))
     assert not trial.agrees(wrong, cell())
     assert not trial.agrees(
         cell(outcome="error", signature="a"), cell(outcome="error", signature="b")
@@ -149,7 +167,7 @@ def test_a_script_that_ends_another_way_is_not_a_reproduction():
 
 @pytest.mark.parametrize("mode", modes.MODES.values(), ids=modes.MODES)
 @pytest.mark.parametrize("attention", [None, "cudnn"])
-def test_the_scripts_flags_are_the_modes_own(mode, attention):
+def test_the_scripts_flags_are_the_modes_own(mode, attention, runner):
     import torch
 
     from torchrepro.worker.backend import flags
@@ -178,8 +196,8 @@ def test_the_scripts_flags_are_the_modes_own(mode, attention):
             torch.set_num_threads(threads)
 
     job = Job(CaseInfo("it", "it.py", "", ()), VariantInfo(attention=attention), mode)
-    lines = "\n".join(settings.flags(job, with_attention=True))
-    own = state_after(lambda: flags.apply(vars(mode), attention))
+    lines = "\n".join(Preamble(job, "", runner.flag_code(job), None).settings(with_attention=True))
+    own = state_after(lambda: flags.apply(mode, attention))
     assert state_after(lambda: exec(lines, {"torch": torch})) == own
 
 

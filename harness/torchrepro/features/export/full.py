@@ -3,159 +3,84 @@
 from __future__ import annotations
 
 import ast
+import pprint
 import re
 from pathlib import Path
-from typing import Any
 
 from torchrepro.codec import encode
-from torchrepro.features.export import settings, sources
+from torchrepro.features.export import sources
+from torchrepro.features.export.preamble import Preamble
 from torchrepro.model import controls
-from torchrepro.services.execution.runner import Job, Settings
+from torchrepro.services.execution.runner import Job
 
-_WORKER = "torchrepro.worker"
-_PRELUDE = '''\
-_parts = types.SimpleNamespace()
+_ENTRY = "torchrepro.worker.process.standalone"
+_IMPORTER = '''\
+class _Importer(importlib.abc.SourceLoader):
+    """Imports the modules above as if they were files."""
+
+    def find_spec(self, name, *_):
+        is_package = any(each.startswith(name + ".") for each in _MODULES)
+        if name in _MODULES:
+            return importlib.util.spec_from_loader(name, self, is_package=is_package)
+
+    def get_filename(self, name):
+        return "embedded/" + name
+
+    def get_data(self, path):
+        return _MODULES[path.removeprefix("embedded/")].encode()
 
 
-def _part(body):
-    """Each function below is a module, in a namespace of its own."""
-    setattr(_parts, body.__name__[1:], types.SimpleNamespace(**body()))
+sys.meta_path.insert(0, _Importer())
 '''
 
 
-def script(job: Job, header: str, timeout: float | None, chosen: Settings) -> str:
+def script(job: Job, preamble: Preamble, seed: int) -> str:
     path = Path(job.case.path)
+    source = sources.read(path)
     if job.case.is_script:
-        return _plain_script(job, header, timeout)
-    bundle = _Bundle(path)
-    bundle.add("standalone", sources.WORKER / "process" / "standalone.py")
-    case = bundle.localised(_without_other_cases(sources.read(path), job.case.name))
-    start = ["from __future__ import annotations", "", "import types", *settings.before_torch(job)]
-    library = "\n\n".join(["\n".join(start) + "\n", _PRELUDE, *bundle.parts.values()])
-    task = "".join(f"        {k!r}: {v!r},\n" for k, v in _task(job, timeout, chosen).items())
-    return (
-        f"{header}\n# The case starts at line {library.count(chr(10)) + 5}. "
-        "What comes before it draws the inputs and judges the outputs.\n"
-        f"{library}\n\n{case.strip()}\n\n\n"
-        f'if __name__ == "__main__":\n    task = {{\n{task}    }}\n'
-        "    _parts.standalone.reproduce(__file__, task)\n"
-    )
-
-
-def _task(job: Job, timeout: float | None, chosen: Settings) -> dict[str, Any]:
+        return _plain_script(source, preamble)
+    case = _without_other_cases(source, job.case.name)
+    modules = sources.imported_modules(f"import {_ENTRY}\n{case}", path)
+    lines = [
+        "from __future__ import annotations\n",
+        "import importlib.abc\nimport importlib.util\nimport sys",
+        *preamble.environment,
+        "\n_MODULES = {}",
+        *(f"_MODULES[{_private(k)!r}] = {_quoted(_private(v))}" for k, v in modules.items()),
+        f"\n\n{_IMPORTER}",
+    ]
+    library = "\n".join(lines)
     rule = job.variant.control
-    return {
+    task = {
         "case": job.case.name,
         "variant": job.variant.name,
         "arguments": dict(job.arguments),
         "mode": encode(job.mode),
         "threads": job.variant.threads,
-        "seed": chosen.seed,
-        "data": None,
+        "seed": seed,
         "timed": rule is not None,
-        "check": True,
-        "timeout": timeout,
+        "timeout": preamble.timeout,
         "control": rule and {**encode(rule), "floor": controls.FLOORS[rule.measure]},
     }
-
-
-class _Bundle:
-    """Modules as functions that return their locals, each after those that it imports."""
-
-    def __init__(self, case_path: Path) -> None:
-        self.parts: dict[str, str] = {}
-        self._case_path = case_path
-        self._started: set[str] = set()
-
-    def add(self, name: str, path: Path) -> str:
-        if name not in self._started:
-            self._started.add(name)
-            source = self.localised(sources.read(path))
-            self.parts[name] = f"@_part\ndef _{name}():\n{_indented(source)}\n    return locals()\n"
-        return f"_parts.{name}"
-
-    def localised(self, source: str) -> str:
-        """With each import of this package, or of the user's own modules, as an assignment."""
-        tree, lines = ast.parse(source), source.split("\n")
-        nodes = [each for each in ast.walk(tree) if sources.imported(each)]
-        nodes += [each for each in tree.body if sources.is_main_guard(each)]
-        changes = [(node, self._replacement(node)) for node in nodes if isinstance(node, ast.stmt)]
-        for node, new in sorted(changes, key=lambda each: (each[0].lineno, each[0].col_offset))[
-            ::-1
-        ]:
-            if new is not None:
-                first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
-                before = lines[first].encode()[: node.col_offset].decode()
-                after = lines[last].encode()[node.end_col_offset :].decode()
-                lines[first : last + 1] = [before + new + after]
-        return "\n".join(lines)
-
-    def _replacement(self, node: ast.stmt) -> str | None:
-        if sources.is_future(node) or sources.is_main_guard(node):
-            return ""
-        assert isinstance(node, (ast.Import, ast.ImportFrom))
-        found = {each: self._value(node, each.name) for each in node.names}
-        if not any(found.values()):
-            return None
-        statements = []
-        for alias, value in found.items():
-            node.names = [alias]
-            statements.append(
-                f"{alias.asname or alias.name} = {value}" if value else ast.unparse(node)
-            )
-        return "; ".join(statements)
-
-    def _value(self, node: ast.Import | ast.ImportFrom, name: str) -> str | None:
-        module = (node.module or "") if isinstance(node, ast.ImportFrom) else name
-        member = f".{name}" if isinstance(node, ast.ImportFrom) else ""
-        if name == "*":
-            return None
-        if module == "torchrepro":
-            homes = sources.constant("../__init__", "_HOMES")
-            if not member:
-                public = {k: v for k, v in homes.items() if v.startswith(_WORKER)}
-                values = (f"{k}={self._worker(v)}.{k}" for k, v in public.items())
-                return f"types.SimpleNamespace({', '.join(values)})"
-            module = homes.get(name, "")
-        if module.startswith("torchrepro.") and member:
-            is_package = _path(module).with_suffix("").is_dir()
-            return self._worker(module + member) if is_package else self._worker(module) + member
-        path = sources.neighbour(module, self._case_path)
-        if path is None or _needs_a_module(sources.read(path)):
-            return None
-        return self.add(f"own_{module}", path) + member
-
-    def _worker(self, module: str) -> str:
-        name = module.rpartition(".")[2]
-        return self.add(name, _path(module))
-
-
-def _path(module: str) -> Path:
-    return sources.WORKER.parent.joinpath(*module.split(".")[1:]).with_suffix(".py")
-
-
-def _needs_a_module(source: str) -> bool:
-    """What cannot stand inside a function."""
-    return any(
-        isinstance(each, ast.Global) or (isinstance(each, ast.alias) and each.name == "*")
-        for each in ast.walk(ast.parse(source))
+    return (
+        f"{preamble.header}\n# The case starts at line {library.count(chr(10)) + 5}. "
+        "What comes before it draws the inputs and judges the outputs.\n"
+        f"{library}\n\n{_private(case).strip()}\n\n\n"
+        f'if __name__ == "__main__":\n    from _{_ENTRY} import reproduce\n\n'
+        f"    reproduce(__file__, {pprint.pformat(task, indent=8, sort_dicts=False)})\n"
     )
 
 
-def _indented(source: str) -> str:
-    """Lines inside a string stay as they are, unless it is a docstring."""
-    tree = ast.parse(source)
-    prose = {each.value for each in ast.walk(tree) if isinstance(each, ast.Expr)}
-    fixed = {
-        number
-        for each in ast.walk(tree)
-        if isinstance(each, (ast.Constant, ast.JoinedStr)) and each not in prose
-        for number in range(each.lineno + 1, (each.end_lineno or 0) + 1)
-    }
-    lines = enumerate(source.rstrip().split("\n"), 1)
-    return "\n".join(
-        line if number in fixed or not line else f"    {line}" for number, line in lines
-    )
+def _private(source: str) -> str:
+    """The embedded package is `_torchrepro`, so that an installed one never takes its place."""
+    source = re.sub(r"\bimport torchrepro\b(?! as|\.)", "import _torchrepro as torchrepro", source)
+    modules = r"""(?:^|(?<=from )|(?<=import ))torchrepro\b|(?<=["'])torchrepro(?=\.\w)"""
+    return re.sub(modules, "_torchrepro", source)
+
+
+def _quoted(source: str) -> str:
+    escaped = source.replace("\\", "\\\\").replace("'''", r"\'\'\'")
+    return f"'''\\\n{escaped}\n'''"
 
 
 def _without_other_cases(source: str, name: str) -> str:
@@ -166,14 +91,13 @@ def _without_other_cases(source: str, name: str) -> str:
         decorators = getattr(node, "decorator_list", [])
         if "case" in sources.names_in(decorators) and not sources.defined_by(node) & used:
             del lines[decorators[0].lineno - 1 : node.end_lineno]
+        elif sources.is_future(node) or sources.is_main_guard(node):
+            del lines[node.lineno - 1 : node.end_lineno]
     return re.sub(r"\n{4,}(?=[@\w]|\Z)", "\n\n\n", "\n".join(lines))
 
 
-def _plain_script(job: Job, header: str, timeout: float | None) -> str:
-    source = sources.read(Path(job.case.path))
+def _plain_script(source: str, preamble: Preamble) -> str:
     ends = [each.end_lineno or 0 for each in ast.parse(source).body if sources.is_future(each)]
     lines, at = source.split("\n"), max(ends, default=0)
-    own = [*settings.before_torch(job), "import torch", *settings.flags(job, with_attention=True)]
-    if timeout:
-        own += ["import faulthandler", f"faulthandler.dump_traceback_later({timeout}, exit=True)"]
-    return "\n".join([header, "", *lines[:at], *own, "", *lines[at:]])
+    own = [*preamble.environment, "import torch", *preamble.settings(with_attention=True)]
+    return "\n".join([preamble.header, "", *lines[:at], *own, "", *lines[at:]])

@@ -5,70 +5,92 @@ from __future__ import annotations
 import ast
 import copy
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchrepro.features.export import plain, settings, sources
-from torchrepro.features.export.plain import NotPlain
+from torchrepro.features.export import plain_torch, sources, trial
+from torchrepro.features.export.plain_torch import NeedsFullForm
+from torchrepro.features.export.preamble import Preamble
 from torchrepro.model.records import Cell
-from torchrepro.protocol import Outcome
-from torchrepro.services.execution.runner import Job
+from torchrepro.protocol import FaultKind, OutputError
+from torchrepro.services.execution.runner import Job, Runner
 
 _ATTENDS = re.compile(r"[aA]ttention|Transformer")
-_UNSTEADY = re.compile(
-    r"relu|max_?pool|hard(tanh|swish)|dropout|Tolerance|torchvision", re.IGNORECASE
-)
-_NOT_EMPTY = "(name for name in expected if expected[name].numel())"
-_NAN_CHECK = """\
-for name in {names}:
-    got, want = (each[name].detach().cpu().double() for each in (actual, expected))
-    assert got.isnan().equal(want.isnan()), f"{{name}} has NaN in the wrong places"
-"""
-_VALUE_CHECK = """\
-    error, size = (got - want).nan_to_num(0).abs(), want.nan_to_num(0, 0, 0).abs()
-    scale = round(size.square().mean().sqrt().item(), 12) or 1
-    rms, worst = error.square().mean().sqrt() / scale, (error / (size + scale)).max()
-    assert rms <= {limit:g} and worst <= {worst:g}, \
-f"{{name}} off by {{rms:.2g}}, at worst {{worst:.2g}}"
-"""
+_SEED = "torch.manual_seed(0)"
 
 
-def script(job: Job, cell: Cell, header: str, timeout: float | None) -> str:
-    """Raises `NotPlain` if the case does not fit."""
-    path = Path(job.case.path)
+def script(runner: Runner, job: Job, cell: Cell, preamble: Preamble) -> str:
+    """Raises `NeedsFullForm` if the case does not fit."""
+    path, device = Path(job.case.path), job.mode.device
     module = ast.parse(sources.read(path))
     functions = {each.name: each for each in module.body if isinstance(each, ast.FunctionDef)}
     function = functions.get(job.case.name)
     if function is None or len(function.decorator_list) != 1 or job.variant.control:
-        raise NotPlain
+        raise NeedsFullForm
+    compared = _output_to_compare(job, cell)
     arguments, options = _declared(function, job)
-    bodies = {"run": _flattened(function, arguments)}
-    if job.variant.reference == "function":
+    runs = {"run": _flattened("run", function, arguments)}
+    devices = {"run": device if cell.outcome.ran else "cpu"}
+    if compared and job.variant.reference == "function":
         right = functions.get(ast.unparse(options["reference"]))
         if right is None:
-            raise NotPlain
-        bodies["right"] = _flattened(right, arguments)
-    statements = [*_needed(module, list(bodies.values()), path), *_as_functions(bodies)]
-    code = _rewritten(statements, len(bodies) > 1, job.mode.device)
-    attends = bool(_ATTENDS.search(code)) or bool(job.variant.needs)
+            raise NeedsFullForm
+        runs["right"], devices["right"] = _flattened("right", right, arguments), "cpu"
+    tree = ast.Module([*_needed(module, list(runs.values()), path), *runs.values()], [])
+    with tempfile.TemporaryDirectory(prefix="torchrepro-inputs-") as folder:
+        report = Path(folder, "inputs")
+        report.touch()
+        source = plain_torch.reporting_script(tree, devices, report)
+        trial.run_script(runner, job, source, devices["run"], fresh=bool(job.variant.env))
+        code = _rewritten(tree, report.read_text(), has_formulas="right" in runs)
+    for name, helper in plain_torch.HELPERS.items():
+        if re.search(rf"(?<![\w.]){name}\(", code):
+            code = f"{helper}\n{code}"
+    attends = bool(_ATTENDS.search(code) or job.variant.needs)
     imports = [line for line in code.split("\n") if line.startswith(("import ", "from "))]
-    modules = ["sys"] * ("sys.exit(" in code) + ["faulthandler"] * bool(timeout) + ["torch"]
-    lines = [
-        header,
-        *settings.before_torch(job),
-        *dict.fromkeys([*(f"import {name}" for name in modules), *imports]),
-        "",
-        *settings.flags(job, with_attention=attends),
-        *["draws = torch.Generator()"] * ("draws" in code),
-        *[f"faulthandler.dump_traceback_later({timeout}, exit=True)"] * bool(timeout),
-        "",
-        *[plain.PLACE] * bool(re.search(r"(?<![\w.])place\(", code)),
-        *[plain.GRADS] * bool(re.search(r"(?<![\w.])grads\(", code)),
-        "\n".join(line for line in code.split("\n") if line not in imports).strip(),
-        "",
-        *_ending(job, cell, code + ast.unparse(function.decorator_list[0]), attends, timeout),
-    ]
-    return "\n".join(lines) + "\n"
+    lines = [preamble.header, *preamble.environment]
+    lines += dict.fromkeys([*(["import sys"] if "sys." in code else []), "import torch", *imports])
+    lines += ["", *preamble.settings(with_attention=attends)]
+    if "draws" in code:
+        lines.append("draws = torch.Generator()")
+    body = "\n".join(line for line in code.split("\n") if line not in imports)
+    lines += ["", re.sub(r"\n\n+(?=def )", "\n\n", body.strip()), ""]
+    lines.append(f"actual = run(torch.device({device!r}), None)")
+    if device == "cuda":
+        lines.append("torch.cuda.synchronize()")
+    if compared:
+        lines += preamble.flags.reference
+        lines += preamble.flags.reference_attention if attends else ()
+        where = device if job.variant.reference == "same-device" else "cpu"
+        lines.append(f"expected = {list(runs)[-1]}(torch.device({where!r}), torch.float64)")
+        lines.append(_comparison(compared))
+    ending = "No failure." if cell.outcome.ran else "No error. The values were not compared."
+    return "\n".join([*lines, f"print({ending!r})", ""])
+
+
+def _output_to_compare(job: Job, cell: Cell) -> OutputError | None:
+    """None if the failure shows by itself, as an error or a crash does."""
+    if cell.faults:
+        if cell.notes:  # The judge may have allowed for ties or randomness, as limits cannot.
+            raise NeedsFullForm
+        return cell.errors[0]
+    # With no failure seen there are no limits, so only a case that declares an error fits.
+    symptoms = " ".join(job.case.symptom)
+    raises = symptoms and not any(kind.value in symptoms for kind in FaultKind)
+    if cell.outcome.failed or (raises and not cell.outcome.ran):
+        return None
+    raise NeedsFullForm
+
+
+def _comparison(output: OutputError) -> str:
+    name = output.name
+    return (
+        "torch.testing.assert_close(\n"
+        f"    actual[{name!r}].cpu(), expected[{name!r}].cpu(), "
+        f"rtol={output.rtol:.3g}, atol={output.atol:.3g}, equal_nan=True,\n"
+        f"    check_dtype=False, msg=lambda details: {name + ' is wrong: '!r} + details)"
+    )
 
 
 def _declared(
@@ -77,7 +99,7 @@ def _declared(
     """The variant's arguments and options, as the file spells them."""
     given = function.args
     if given.vararg or given.kwarg or given.posonlyargs:
-        raise NotPlain
+        raise NeedsFullForm
     pairs = [
         *zip(reversed(given.args), reversed(given.defaults), strict=False),
         *zip(given.kwonlyargs, given.kw_defaults, strict=True),
@@ -100,22 +122,22 @@ def _declared(
 
 def _keywords(call: ast.expr) -> dict[str, ast.expr]:
     if not isinstance(call, ast.Call) or any(each.arg is None for each in call.keywords):
-        raise NotPlain
+        raise NeedsFullForm
     return {str(each.arg): each.value for each in call.keywords}
 
 
 def _entries(node: ast.expr | None) -> dict[str, ast.expr]:
     if not isinstance(node, ast.Dict) or not all(isinstance(k, ast.Constant) for k in node.keys):
-        raise NotPlain
+        raise NeedsFullForm
     return {ast.literal_eval(k): v for k, v in zip(node.keys, node.values, strict=True) if k}
 
 
-def _flattened(function: ast.FunctionDef, arguments: dict[str, ast.expr]) -> list[ast.stmt]:
-    """Its arguments, set-up and step as one body."""
+def _flattened(name: str, function: ast.FunctionDef, arguments: dict[str, ast.expr]) -> ast.stmt:
+    """The case's arguments, set-up and step as one function."""
     *body, last = (each for each in copy.deepcopy(function.body) if not sources.is_docstring(each))
     step = last.value if isinstance(last, ast.Return) else None
     if function.args.args[0].arg != "make" or any(map(_returns, body)):
-        raise NotPlain
+        raise NeedsFullForm
     if isinstance(step, ast.Lambda):
         body.append(ast.Return(step.body))
     elif (
@@ -124,13 +146,16 @@ def _flattened(function: ast.FunctionDef, arguments: dict[str, ast.expr]) -> lis
         and sources.names_in([last]) == {body[-1].name}
     ):
         if not isinstance(step, ast.Name) or body[-1].decorator_list:
-            raise NotPlain
+            raise NeedsFullForm
         body[-1:] = [each for each in body[-1].body if not isinstance(each, ast.Nonlocal)]
     else:
-        raise NotPlain
+        raise NeedsFullForm
     used = {k: ast.unparse(v) for k, v in arguments.items() if k in sources.names_in(body)}
     assignment = f"{', '.join(used)} = {', '.join(used.values())}" if used else ""
-    return [*ast.parse(assignment).body, *body]
+    (flat,) = ast.parse(f"def {name}(make): {_SEED}; {assignment}").body
+    assert isinstance(flat, ast.FunctionDef)
+    flat.body += body
+    return _without_annotations(flat)
 
 
 def _returns(node: ast.AST) -> bool:
@@ -140,8 +165,8 @@ def _returns(node: ast.AST) -> bool:
     )
 
 
-def _needed(module: ast.Module, bodies: Sequence[list[ast.stmt]], path: Path) -> list[ast.stmt]:
-    """The file's own statements that these bodies use, and any that is there for its effect."""
+def _needed(module: ast.Module, roots: Sequence[ast.stmt], path: Path) -> list[ast.stmt]:
+    """The file's own statements that `roots` use, and any that is there for its effect."""
     bare = [
         _without_annotations(each)
         for each in module.body
@@ -149,7 +174,6 @@ def _needed(module: ast.Module, bodies: Sequence[list[ast.stmt]], path: Path) ->
             sources.is_docstring(each) or sources.is_future(each) or sources.is_main_guard(each)
         )
     ]
-    roots = [_without_annotations(each) for body in bodies for each in body]
     kept = [each for each in bare if not sources.defined_by(each)]
     while True:
         wanted = sources.names_in([*roots, *kept])
@@ -162,7 +186,7 @@ def _needed(module: ast.Module, bodies: Sequence[list[ast.stmt]], path: Path) ->
     ):
         top = name.partition(".")[0]
         if top == "torchrepro" or sources.neighbour(top, path):
-            raise NotPlain
+            raise NeedsFullForm
     return [each for each in bare if each in kept]
 
 
@@ -170,89 +194,27 @@ def _without_annotations(node: ast.stmt) -> ast.stmt:
     for each in ast.walk(node):
         if isinstance(each, ast.FunctionDef):
             each.returns = None
+            if ast.get_docstring(each) is not None and len(each.body) > 1:
+                del each.body[0]
         elif isinstance(each, ast.arg):
             each.annotation = None
     return node
 
 
-def _as_functions(bodies: dict[str, list[ast.stmt]]) -> list[ast.stmt]:
-    found: list[ast.stmt] = []
-    for name, body in bodies.items():
-        (function,) = ast.parse(f"def {name}(make): torch.manual_seed(0)").body
-        assert isinstance(function, ast.FunctionDef)
-        function.body += body
-        found.append(function)
-    return found
-
-
-def _rewritten(statements: list[ast.stmt], has_formulas: bool, device: str) -> str:
-    original = "\n".join(map(ast.unparse, statements))
-    taken = sources.names_in(statements) | {
-        each.arg for node in statements for each in ast.walk(node) if isinstance(each, ast.arg)
-    }
-    renamed = {name: f"{name}_" for name in taken & plain.OWN_NAMES}
+def _rewritten(tree: ast.Module, report: str, *, has_formulas: bool) -> str:
+    """The code in plain torch, with any name that the script needs for itself renamed."""
+    original = ast.unparse(tree)
+    parameters = {each.arg for each in ast.walk(tree) if isinstance(each, ast.arg)}
+    taken = sources.names_in([tree]) | parameters
+    renamed = {name: f"{name}_" for name in taken & plain_torch.OWN_NAMES}
     if any(re.search(rf"(def|class) {name}\b|\b{name}=", original) for name in renamed):
-        raise NotPlain
-    for each in (each for node in statements for each in ast.walk(node)):
+        raise NeedsFullForm
+    for each in ast.walk(tree):
         if isinstance(each, ast.Name):
             each.id = renamed.get(each.id, each.id)
         elif isinstance(each, ast.arg):
             each.arg = renamed.get(each.arg, each.arg)
     # Two sides that differ may draw differently, and must still get the same inputs.
     differ = has_formulas or "make.is_reference" in original
-    rewriter = plain.Rewriter(
-        device, own_generator=differ, inline_grads=original.count("make.grads") == 1
-    )
-    code = ast.unparse(ast.Module([rewriter.visit(each) for each in statements], []))
-    seed = "    torch.manual_seed(0)\n"
-    return code.replace(seed, f"{seed}    draws.manual_seed(1)\n") if "draws" in code else code
-
-
-def _ending(job: Job, cell: Cell, code: str, attends: bool, timeout: float | None) -> list[str]:
-    device, reference = job.mode.device, job.variant.reference
-    lines = [f"actual = run(torch.device({device!r}), None)"]
-    if reference is None:
-        return [*lines, *["torch.cuda.synchronize()"] * (device == "cuda"), "print('No failure.')"]
-    lines += ["torch.cuda.synchronize()"] * (device == "cuda")
-    lines += ["faulthandler.cancel_dump_traceback_later()"] * bool(timeout)
-    lines.append("torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False")
-    if attends:
-        lines += [
-            settings.attention_switch("flash", False),
-            settings.attention_switch("math", True),
-        ]
-    if re.search("MultiheadAttention|Transformer", code):
-        lines.append("torch.backends.mha.set_fastpath_enabled(False)")
-    function = "right" if reference == "function" else "run"
-    where = device if reference == "same-device" else "cpu"
-    lines.append(f"expected = {function}(torch.device({where!r}), torch.float64)")
-    return [*lines, _check(job, cell, code), "print('No failure.')"]
-
-
-def _check(job: Job, cell: Cell, code: str) -> str:
-    """Of the outputs seen to be wrong; with none, of all, as far as plain limits are fair."""
-    faults = [each for each in cell.errors if each.fault and cell.outcome is Outcome.WRONG]
-    if any("ties" in note or "random" in note for note in cell.notes):
-        raise NotPlain
-    if any(each.fault in ("has the wrong shape", "differs") for each in faults):
-        raise NotPlain
-    faults = [each for each in faults if each.limit == faults[0].limit]
-    check = _NAN_CHECK.format(names=[each.name for each in faults] or _NOT_EMPTY)
-    if not faults and _UNSTEADY.search(code):
-        return check.rstrip()
-    limit = (
-        faults[0].limit
-        if faults
-        else sources.constant("judge/verdict", "LIMITS")[_precision(job, code)]
-    )
-    worst = limit * sources.constant("judge/verdict", "WORST_FACTOR")
-    return (check + _VALUE_CHECK.format(limit=limit, worst=worst)).rstrip()
-
-
-def _precision(job: Job, code: str) -> str:
-    """The coarsest that the code names: a step that raised showed none."""
-    if "torch.bfloat16" in code:
-        return "bfloat16"
-    if re.search(r"float16|half", code):
-        return "float16"
-    return "tf32" if job.mode.device == "cuda" else "float32"
+    code = ast.unparse(plain_torch.Rewriter(report, own_generator=differ).visit(tree))
+    return code.replace(_SEED, f"{_SEED}; draws.manual_seed(1)") if "draws" in code else code

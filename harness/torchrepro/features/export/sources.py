@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torchrepro.services.execution.connection import BOOT
 
-WORKER = BOOT.parent
+_HARNESS = BOOT.parents[2]
 
 
 def read(path: Path) -> str:
     with tokenize.open(path) as file:
         return file.read()
-
-
-def constant(module: str, name: str) -> Any:
-    """A worker module's literal, without importing torch."""
-    for node in ast.parse(read(WORKER / f"{module}.py")).body:
-        if isinstance(node, ast.Assign) and name in defined_by(node):
-            return ast.literal_eval(node.value)
-    raise LookupError(name)
 
 
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:
@@ -55,10 +48,40 @@ def is_main_guard(node: ast.stmt) -> bool:
 
 
 def imported(node: ast.AST) -> list[str]:
-    """The modules that an import statement names."""
+    """The dotted names that an import statement asks for."""
     if isinstance(node, ast.Import):
         return [each.name for each in node.names]
-    return [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+    if isinstance(node, ast.ImportFrom):
+        return [f"{node.module}.{each.name}" for each in node.names]
+    return []
+
+
+def imported_modules(source: str, case_path: Path) -> dict[str, str]:
+    """The sources of the harness's and the user's own modules that `source` needs, by name."""
+    found: dict[str, str] = {}
+    waiting = [source]
+    for text in waiting:
+        for name in _needed_at_run_time(ast.parse(text)):
+            if name not in found and (path := _own_module(name) or neighbour(name, case_path)):
+                found[name] = read(path)
+                waiting.append(found[name])
+    return dict(sorted(found.items()))
+
+
+def _needed_at_run_time(node: ast.AST) -> Iterator[str]:
+    """Each imported name and the packages above it."""
+    for name in imported(node):
+        yield from itertools.accumulate(name.split("."), "{}.{}".format)
+    is_for_types = isinstance(node, ast.If) and "TYPE_CHECKING" in names_in([node.test])
+    for child in getattr(node, "orelse", []) if is_for_types else ast.iter_child_nodes(node):
+        yield from _needed_at_run_time(child)
+
+
+def _own_module(name: str) -> Path | None:
+    path = _HARNESS.joinpath(*name.split("."))
+    places = (path / "__init__.py", path.with_suffix(".py"))
+    is_own = name.partition(".")[0] == "torchrepro"
+    return next((each for each in places if is_own and each.is_file()), None)
 
 
 def neighbour(module: str, case_path: Path) -> Path | None:

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import re
-import shutil
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchrepro.model import shrinking
 from torchrepro.model.modes import MODES
 from torchrepro.model.records import Cell
-from torchrepro.protocol import Outcome, OutputError
+from torchrepro.protocol import Outcome
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S
 from torchrepro.services.execution.runner import Job, Runner
 
-_NUMBER = r"([\d.]+(?:e[+-]?\d+)?|inf)"
-_AMOUNTS = re.compile(rf"(?:overall error|off by) {_NUMBER}[ ,][^:]*?worst (?:element )?{_NUMBER}")
-_NEAR = 5
 _TORCH_DEFAULTS = {"cpu": "cpu-onednn", "cuda": "cuda-cudnn-default"}
 
 
@@ -31,57 +23,53 @@ class Trial:
     """How the script ended, in its own words."""
 
 
-def run(runner: Runner, job: Job, cell: Cell, script: str, beside: Sequence[Path]) -> Trial:
-    """In a new interpreter and an empty folder, with default flags: it must set its own."""
-    limit = runner.settings.timeout or job.variant.timeout or DEFAULT_TIMEOUT_S
+def time_limit(runner: Runner, job: Job) -> float:
+    return runner.settings.timeout or job.variant.timeout or DEFAULT_TIMEOUT_S
+
+
+def saved_tensors(job: Job, script: str) -> list[Path]:
+    """The file of a captured call's own tensors, if the script loads it."""
+    path = Path(job.case.path).with_suffix(".tensors.pt")
+    return [path] if path.exists() and "saved(" in script and path.name in script else []
+
+
+def run_script(runner: Runner, job: Job, script: str, device: str, *, fresh: bool) -> Cell:
+    """It runs in an empty folder and with torch's default flags, so it must set its own."""
     with tempfile.TemporaryDirectory(prefix="torchrepro-export-") as folder:
         path = Path(folder, "exported.py")
         path.write_text(script, encoding="utf-8")
-        for each in beside:
-            shutil.copy(each, folder)
-        plain = dataclasses.replace(job.variant, fresh=True, env={}, control=None, reaches={})
-        case = dataclasses.replace(job.case, path=str(path), is_script=True, variants=(plain,))
-        whole = dataclasses.replace(runner.settings, timeout=3 * limit + DEFAULT_TIMEOUT_S)
+        for each in saved_tensors(job, script):
+            Path(folder, each.name).symlink_to(each)
+        plain = replace(
+            job.variant, fresh=fresh, devices=(device,), env={}, control=None, reaches={}
+        )
+        case = replace(job.case, path=str(path), is_script=True, variants=(plain,))
+        whole = replace(runner.settings, timeout=3 * time_limit(runner, job) + DEFAULT_TIMEOUT_S)
         home = os.getcwd()
         os.chdir(folder)
         try:
-            seen = runner.run(Job(case, plain, MODES[_TORCH_DEFAULTS[job.mode.device]]), whole)
+            return runner.run(Job(case, plain, MODES[_TORCH_DEFAULTS[device]]), whole)
         finally:
             os.chdir(home)
-    if seen.outcome is Outcome.CRASH and "Timeout (" in runner.output:
-        seen = dataclasses.replace(seen, outcome=Outcome.TIMEOUT, message="no end in time")
-    elif said := re.search("Nothing can be said: .*", runner.output):
-        seen = dataclasses.replace(seen, outcome=Outcome.INCONCLUSIVE, message=said[0])
+
+
+def run(runner: Runner, job: Job, cell: Cell, script: str) -> Trial:
+    seen = run_script(runner, job, script, job.mode.device, fresh=True)
+    if seen.outcome is Outcome.CRASH and "Timeout (" in runner.output:  # faulthandler ended it.
+        seen = replace(seen, outcome=Outcome.TIMEOUT, message="no end in time")
+    elif seen.message == "SystemExit: 125":
+        reason = runner.output.strip().split("\n")[-1]
+        seen = replace(seen, outcome=Outcome.INCONCLUSIVE, message=reason or seen.message)
     return Trial(agrees(cell, seen), seen.message or "no failure")
 
 
 def agrees(cell: Cell, script: Cell) -> bool:
-    """A script can only raise, so `wrong` and `slow` are read from its AssertionError."""
-    said = (script.message or "").removeprefix("AssertionError").removeprefix(": ").split("\n")[0]
-    if cell.outcome is Outcome.SLOW:
-        return script.outcome is Outcome.WRONG and said.startswith("slow: ")
+    """A script can only raise, so its AssertionError starts with a wrong output, or `slow:`."""
+    subjects = ["slow:"] if cell.outcome is Outcome.SLOW else [each.output for each in cell.faults]
+    if subjects:
+        starts = tuple(f"AssertionError: {each} " for each in subjects)
+        return script.outcome is Outcome.WRONG and (script.message or "").startswith(starts)
     if cell.outcome is not script.outcome or not cell.outcome.failed:
         return False
-    if cell.outcome is Outcome.WRONG and cell.errors:
-        return any(_is_that_fault(each, said) for each in cell.errors if each.fault)
     is_bare = cell.message == script.message == "AssertionError"
-    return cell.signature == script.signature or is_bare or cell.outcome is Outcome.TIMEOUT
-
-
-def _is_that_fault(error: OutputError, said: str) -> bool:
-    if not said.startswith(f"{error.name} "):
-        return False
-    words = said.removeprefix(f"{error.name} ")
-    is_nan = words.startswith("has NaN in the wrong places") and "NaN" in (error.fault or "")
-    if is_nan or words.startswith(f"{error.fault}:"):
-        return True
-    if amounts := _AMOUNTS.search(words):
-        mine = dataclasses.replace(
-            error, overall=float(amounts[1]), worst=float(amounts[2]), fault="off by"
-        )
-        if shrinking.is_garbage(error):
-            # Shrinking ends at the very edge of garbage, and stray memory differs by process.
-            return shrinking.is_garbage(mine, shrinking.GARBAGE / _NEAR)
-        is_drift = (error.fault or "").startswith("off by")
-        return is_drift and mine.overall / _NEAR <= error.overall <= mine.overall * _NEAR
-    return words.startswith(("has NaN", "has the wrong Inf")) and shrinking.is_garbage(error)
+    return cell.failure == script.failure or is_bare or cell.outcome is Outcome.TIMEOUT

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.features.export import full, report, short, trial
-from torchrepro.features.export.plain import NotPlain
+from torchrepro.features.export.plain_torch import NeedsFullForm
+from torchrepro.features.export.preamble import Preamble
 from torchrepro.features.export.trial import Trial
 from torchrepro.model import modes, text
 from torchrepro.model.errors import UserError
@@ -38,10 +39,8 @@ def claim(out: Path) -> None:
 
 
 def export(runner: Runner, job: Job, cell: Cell, out: Path, *, is_full: bool = False) -> Exported:
-    saved = Path(job.case.path).with_suffix(".tensors.pt")
     for script in forms(runner, job, cell, is_full=is_full):
-        beside = [saved] if saved.exists() and "saved(" in script and saved.name in script else []
-        tried = trial.run(runner, job, cell, script, beside) if cell.outcome.ran else None
+        tried = trial.run(runner, job, cell, script) if cell.outcome.ran else None
         if tried is None or tried.reproduced or tried.ending == (cell.message or "no failure"):
             break
     siblings = [each for each in modes.select([job.mode.device]) if each != job.mode]
@@ -49,6 +48,7 @@ def export(runner: Runner, job: Job, cell: Cell, out: Path, *, is_full: bool = F
     files.replace_text(out, script)
     page = report.render(job, cell, others, runner.stack, script, out.name, tried)
     files.replace_text(out.with_suffix(".md"), page)
+    beside = trial.saved_tensors(job, script)
     for each in beside:
         with contextlib.suppress(shutil.SameFileError):
             shutil.copy(each, out.parent)
@@ -63,11 +63,10 @@ def forms(runner: Runner, job: Job, cell: Cell, *, is_full: bool = False) -> lis
         else job.mode.name
     )
     header = text.printable(f"{MARK}. {job.case.name}: {seen}").replace("\n", " ")
-    timeout = None
-    if cell.outcome is Outcome.TIMEOUT:
-        timeout = runner.settings.timeout or job.variant.timeout or DEFAULT_TIMEOUT_S
-    found = [full.script(job, header, timeout, runner.settings)]
+    timeout = trial.time_limit(runner, job) if cell.outcome is Outcome.TIMEOUT else None
+    preamble = Preamble(job, header, runner.flag_code(job), timeout)
+    found = [full.script(job, preamble, runner.settings.seed)]
     if not (is_full or job.case.is_script):
-        with contextlib.suppress(NotPlain):
-            found.insert(0, short.script(job, cell, header, timeout))
+        with contextlib.suppress(NeedsFullForm):
+            found.insert(0, short.script(runner, job, cell, preamble))
     return found

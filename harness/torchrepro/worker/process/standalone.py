@@ -16,8 +16,8 @@ from torchrepro.worker.process import cell
 _MEASURES = {"time": "median_s", "first": "first_s", "memory": "peak_bytes"}
 
 
-class _Messages:
-    """Takes the place of the line to a runner."""
+class _LocalReporter:
+    """Stands in for the channel to a runner."""
 
     def __init__(self, timeout: float | None) -> None:
         self.last: dict[type, Any] = {}
@@ -43,7 +43,7 @@ def reproduce(path: str, task: dict[str, Any]) -> None:
         return
     said = _run(path, **task)
     if control:
-        # In a process of its own: a first call, and peak memory, happen only once in each.
+        # The control gets its own process, since a process has one first call and one peak.
         lines = subprocess.check_output([sys.executable, path, "--control"], text=True)
         theirs, measure = json.loads(lines.splitlines()[-1]), _MEASURES[control["measure"]]
         ratio = getattr(said[Timing], measure) / max(theirs[measure], control["floor"])
@@ -54,7 +54,7 @@ def reproduce(path: str, task: dict[str, Any]) -> None:
 
 
 def _run(path: str, timeout: float | None, mode: dict[str, Any], **task: Any) -> dict[type, Any]:
-    messages = _Messages(timeout)
+    messages = _LocalReporter(timeout)
     with tempfile.TemporaryDirectory() as folder:
         reference = os.path.join(folder, "right")
         cell.run(messages, CellTask(path, mode=Mode(**mode), reference_path=reference, **task))

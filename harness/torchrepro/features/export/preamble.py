@@ -1,0 +1,34 @@
+"""The first lines of an exported script, which set its process up as the cell's was."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torchrepro.protocol import FlagCode
+from torchrepro.services.execution.runner import Job
+
+
+@dataclass(frozen=True)
+class Preamble:
+    job: Job
+    header: str
+    flags: FlagCode
+    timeout: float | None
+
+    @property
+    def environment(self) -> list[str]:
+        env = dict(self.job.variant.env)
+        if self.job.case.is_script and self.job.mode.device == "cpu":
+            env["CUDA_VISIBLE_DEVICES"] = ""  # A plain script picks its own device.
+        return ["import os", f"os.environ.update({env!r})"] if env else []
+
+    def settings(self, *, with_attention: bool) -> list[str]:
+        lines = list(self.flags.cell)
+        if with_attention or self.job.variant.attention:
+            lines += self.flags.attention
+        if self.job.mode.device == "cpu":
+            lines.append(f"torch.set_num_threads({self.job.variant.threads})")
+        if self.timeout:
+            lines.append("import faulthandler")
+            lines.append(f"faulthandler.dump_traceback_later({self.timeout}, exit=True)")
+        return lines
