@@ -15,7 +15,7 @@ from torchrepro.features.export import trial, writing
 from torchrepro.features.export.preamble import Preamble
 from torchrepro.model import modes
 from torchrepro.model.cases import on_request
-from torchrepro.protocol import CaseInfo, OutputError, VariantInfo
+from torchrepro.protocol import CaseInfo, VariantInfo
 from torchrepro.services import catalog
 from torchrepro.services.execution import first_failure
 from torchrepro.services.execution.runner import Job

@@ -7,7 +7,6 @@ import itertools
 import tokenize
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from torchrepro.services.execution.connection import BOOT
 

@@ -17,7 +17,6 @@ from torchrepro.model.errors import UserError
 from torchrepro.model.records import Cell
 from torchrepro.protocol import Outcome
 from torchrepro.services import files, outputs
-from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S
 from torchrepro.services.execution.runner import Job, Runner
 
 MARK = "# Exported by torchrepro"
