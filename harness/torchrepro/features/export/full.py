@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import pprint
 import re
 from pathlib import Path
 
@@ -62,12 +61,13 @@ def script(job: Job, preamble: Preamble, seed: int) -> str:
         "timeout": preamble.timeout,
         "control": rule and {**encode(rule), "floor": controls.FLOORS[rule.measure]},
     }
+    entries = "".join(f"        {key!r}: {value!r},\n" for key, value in task.items())
     return (
         f"{preamble.header}\n# The case starts at line {library.count(chr(10)) + 5}. "
         "What comes before it draws the inputs and judges the outputs.\n"
         f"{library}\n\n{_private(case).strip()}\n\n\n"
         f'if __name__ == "__main__":\n    from _{_ENTRY} import reproduce\n\n'
-        f"    reproduce(__file__, {pprint.pformat(task, indent=8, sort_dicts=False)})\n"
+        f"    reproduce(__file__, {{\n{entries}    }})\n"
     )
 
 

@@ -111,11 +111,12 @@ class Rewriter(ast.NodeTransformer):
         layout = self._layout(node)
         dtype = f"torch.{layout.dtype}"
         rounding = "" if layout.dtype == "float32" else f".to({dtype})"
-        placing = ".to(device, wide)" if layout.is_float else ".to(device)"
+        where = "device, wide" if layout.is_float else "device"
+        placing = f".to({where}, copy=True)" if member == "tensor" else f".to({where})"
         if member == "module":
             return f"({args[0]}){rounding}{placing}"
         if member == "tensor":
-            values = f"torch.as_tensor({args[0]}, dtype={dtype}).detach().clone()"
+            values = f"torch.as_tensor({args[0]}, dtype={dtype})"
         elif layout.device == "cuda" and any(each.arg == "on_device" for each in node.keywords):
             values = f"torch.{member}({', '.join(args)}, device='cuda', dtype={dtype})"
         else:
