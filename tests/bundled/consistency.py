@@ -1,6 +1,7 @@
 """Whether the bundled cases, their expectations and the published runs agree with each other."""
 
 import dataclasses
+import json
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -16,6 +17,7 @@ from torchrepro.protocol import Outcome
 from torchrepro.services import catalog
 
 FAULT_WORDS = re.compile(r"illegal memory access|misaligned address")
+PLACES = ("/home/", "/root/", "/tmp/", "/opt/")
 PROBED = {row.case for row in MEASURED} | {*PASSED.split()}
 
 
@@ -63,6 +65,11 @@ def missing_metadata(case):
 
 
 def _in_the_files(cases):
+    for path in sorted(ROOT.glob("results/published/*.jsonl")):
+        text = path.read_text()
+        if json.loads(text.partition("\n")[0])["id"] != path.stem:
+            yield f"{path.name} is not named by its run's id"
+        yield from (f"{path.name} holds a path in {each}" for each in PLACES if each in text)
     for path in set(ROOT.glob("cases/*/*.py")) ^ {Path(case.path) for case in cases.values()}:
         yield f"{path.name} is not a case with a name of its own"
     for name in {*PROBED, *SMALL} - cases.keys():

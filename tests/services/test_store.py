@@ -23,16 +23,9 @@ def test_the_format_1_sample_opens_whole():
     for read, stored in zip(run.cells, cells, strict=True):
         again = {"kind": "cell", **encode(read)}
         assert (stored.pop("timing") or {}).items() <= (again["timing"] or {}).items()
+        for error, read_error in zip(stored.pop("errors"), again["errors"], strict=True):
+            assert error.items() <= read_error.items()
         assert stored.items() <= again.items()
-
-
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("results/published/*.jsonl")), ids=lambda p: p.stem
-)
-def test_a_published_run_is_whole_and_holds_no_path(path):
-    run = store.read_run(path)
-    assert (run.header.id, bool(run.finished)) == (path.stem, True)
-    assert not any(place in path.read_text() for place in ("/home/", "/root/", "/tmp/", "/opt/"))
 
 
 def test_a_run_cut_anywhere_keeps_its_whole_cells(tmp_path):
