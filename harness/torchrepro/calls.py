@@ -11,7 +11,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, Optional
 
 ALIGNMENT = 16
 """The bytes that a vector load needs an address to be a multiple of."""
@@ -65,7 +65,7 @@ class Layout:
 @dataclass(frozen=True)
 class Flags:
     grad: bool = True
-    autocast: str | None = None
+    autocast: Optional[str] = None
     deterministic_algorithms: bool = False
     attention_off: tuple[str, ...] = ()
     onednn: bool = True
@@ -81,8 +81,8 @@ class Site:
     """Where a call was made. `via` is the user's own line, if `line` is a library's."""
 
     line: str
-    via: str | None = None
-    layer: str | None = None
+    via: Optional[str] = None
+    layer: Optional[str] = None
 
     def rows(self) -> list[list[str]]:
         named = {"at": self.line, "from": self.via, "layer": self.layer}
@@ -151,8 +151,8 @@ def tensors_file(call: int, failure: CallFailed | None = None) -> str:
 
 @dataclass(frozen=True)
 class CaptureSettings:
-    steps: int | None = None
-    seconds: float | None = None
+    steps: Optional[int] = None
+    seconds: Optional[float] = None
     save_tensors: bool = False
     sync: bool = False
 
@@ -203,7 +203,7 @@ class CallReturned:
 @dataclass(frozen=True)
 class CallFailed:
     position: Position
-    error: str | None
+    error: Optional[str]
     """None for a call that made NaN from finite inputs."""
 
 

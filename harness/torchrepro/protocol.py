@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Protocol, TypeVar
+from typing import Any, Optional, Protocol, TypeVar
 
 from torchrepro.codec import decode, encode
 
@@ -97,17 +97,17 @@ class Mode:
 @dataclass(frozen=True)
 class Stack:
     torch: str
-    python: str | None = None
-    torchvision: str | None = None
-    cuda: str | None = None
-    cudnn: str | None = None
-    onednn: str | None = None
-    driver: str | None = None
-    gpu: str | None = None
-    capability: str | None = None
-    cpu: str | None = None
-    cpu_isa: str | None = None
-    platform: str | None = None
+    python: Optional[str] = None
+    torchvision: Optional[str] = None
+    cuda: Optional[str] = None
+    cudnn: Optional[str] = None
+    onednn: Optional[str] = None
+    driver: Optional[str] = None
+    gpu: Optional[str] = None
+    capability: Optional[str] = None
+    cpu: Optional[str] = None
+    cpu_isa: Optional[str] = None
+    platform: Optional[str] = None
 
     @property
     def processor(self) -> str:
@@ -154,21 +154,21 @@ class ControlInfo:
 class VariantInfo:
     name: str = "reported"
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    reference: str | None = None
+    reference: Optional[str] = None
     fresh: bool = False
     threads: int = 2
     devices: tuple[str, ...] = ("cpu", "cuda")
     memory: float = 1.0
-    timeout: float | None = None
+    timeout: Optional[float] = None
     heavy: bool = False
-    heavy_on: str | None = None
+    heavy_on: Optional[str] = None
     """The one device on which it is heavy, if it is not so on both."""
     faults_gpu: bool = False
-    min_torch: str | None = None
+    min_torch: Optional[str] = None
     needs: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
-    attention: str | None = None
-    control: ControlInfo | None = None
+    attention: Optional[str] = None
+    control: Optional[ControlInfo] = None
     reaches: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -183,13 +183,13 @@ class CaseInfo:
     line: int = 1
     is_script: bool = False
     trigger: str = ""
-    source: str | None = None
+    source: Optional[str] = None
     symptom: tuple[str, ...] = ()
-    family: str | None = None
+    family: Optional[str] = None
     kind: str = "bug"
     seen: bool = False
-    differs: str | None = None
-    workaround: str | None = None
+    differs: Optional[str] = None
+    workaround: Optional[str] = None
 
     def variant(self, name: str) -> VariantInfo:
         return {each.name: each for each in self.variants}[name]
@@ -210,7 +210,7 @@ class Fault:
 
     output: str
     kind: FaultKind
-    order: int | None = None
+    order: Optional[int] = None
     """For `OFF`, the nearest power of ten. 2 stands for any larger one, too."""
 
     @property
@@ -235,10 +235,10 @@ class OutputError:
     limit: float
     overall: float
     worst: float
-    fault: str | None = None
-    detail: str | None = None
-    rtol: float | None = None
-    atol: float | None = None
+    fault: Optional[str] = None
+    detail: Optional[str] = None
+    rtol: Optional[float] = None
+    atol: Optional[float] = None
     """The limits at which `torch.testing.assert_close` shows this output's fault."""
 
 
@@ -308,7 +308,7 @@ class FlagsTask:
     """Answered by `FlagCode`."""
 
     mode: Mode
-    attention: str | None = None
+    attention: Optional[str] = None
 
 
 @_message
@@ -324,7 +324,7 @@ class CellTask:
     is_script: bool = False
     threads: int = 2
     seed: int = 0
-    data: str | None = None
+    data: Optional[str] = None
     timed: bool = False
     check: bool = True
 
@@ -344,7 +344,7 @@ class Enter:
     """Starts a phase, which needs a turn on `device`, or none."""
 
     phase: Phase
-    device: str | None = None
+    device: Optional[str] = None
     alone: bool = False
 
 
@@ -354,7 +354,7 @@ class Probed:
     stack: Stack
     torch_file: str
     gpus: tuple[Device, ...]
-    cuda_problem: str | None
+    cuda_problem: Optional[str]
     cudnn_files: tuple[str, ...]
 
 
@@ -380,7 +380,7 @@ class FlagCode:
 @dataclass(frozen=True)
 class Raised:
     message: str
-    location: str | None = None
+    location: Optional[str] = None
 
 
 @_message
@@ -401,10 +401,10 @@ class FirstCall:
 @dataclass(frozen=True)
 class Timing:
     median_s: float
-    first_s: float | None = None
+    first_s: Optional[float] = None
     samples_s: tuple[float, ...] = ()
     calls_per_sample: int = 1
-    peak_bytes: int | None = None
+    peak_bytes: Optional[int] = None
     disturbed: bool = False
     """Its threads had to wait for cores, each time that it was sampled."""
 
@@ -416,8 +416,8 @@ class Result:
 
     outcome: Outcome
     checked: bool = True
-    message: str | None = None
-    location: str | None = None
+    message: Optional[str] = None
+    location: Optional[str] = None
     faults: tuple[Fault, ...] = ()
     errors: tuple[OutputError, ...] = ()
 

@@ -1,0 +1,29 @@
+"""The messages between the runner and the worker."""
+
+import dataclasses
+
+import pytest
+
+from torchrepro import calls, protocol
+from torchrepro.model.modes import MODES
+
+
+def test_a_message_arrives_as_it_was_sent():
+    task = protocol.CellTask("a.py", "conv", "tiny", MODES["cpu-native"], "ref", {"size": [1, 2]})
+    assert protocol.loads(protocol.dumps(task)) == task
+
+
+@pytest.mark.parametrize(
+    "line", [b"noise", b"[1]", b'{"type": "Nothing"}', b'{"type": "Exited", "status": "0"}']
+)
+def test_anything_else_is_refused(line):
+    with pytest.raises(ValueError):
+        protocol.loads(line)
+
+
+def test_python_3_9_can_evaluate_every_field_that_a_worker_decodes():
+    kinds = [each for module in (protocol, calls) for each in vars(module).values()]
+    fields = [
+        f for each in filter(dataclasses.is_dataclass, kinds) for f in dataclasses.fields(each)
+    ]
+    assert fields and not [each.name for each in fields if "|" in each.type]
