@@ -1,5 +1,9 @@
-# Copy to .github/workflows/ in a fork of torchrepro, and set Pages' source to "GitHub Actions".
+# Copy to .github/workflows/ in your copy of torchrepro, and set Pages' source to "GitHub Actions".
 # In another repository, install torchrepro from your clone or wheel in place of `pip install .`.
+#
+# Attach a self-hosted runner only to a private repository that does not run workflows from fork pull
+# requests. A pull request can change any workflow, so in a public one anybody's fork could run its
+# code on that machine. A fork of a public repository is public: push your clone to a new one.
 name: nightly
 
 on:
@@ -17,11 +21,18 @@ concurrency:
 
 jobs:
   nightly:
+    # A trigger that is added later, such as pull_request, must not start this job.
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
     runs-on: ubuntu-latest # For the CUDA modes, name a GPU runner and add --require-cuda.
     environment:
       name: github-pages
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
+      - name: Refuse a self-hosted runner in a public repository
+        if: runner.environment == 'self-hosted' && !github.event.repository.private
+        run: |
+          echo "::error::Forks can run code on this runner. Use it only in a private repository."
+          exit 1
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:

@@ -356,6 +356,7 @@ class Probed:
     gpus: tuple[Device, ...]
     cuda_problem: Optional[str]
     cudnn_files: tuple[str, ...]
+    is_rocm: bool = False
 
 
 @_message

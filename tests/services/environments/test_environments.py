@@ -75,6 +75,26 @@ def test_a_wheel_replaced_under_the_same_name_is_the_one_installed(wheelhouse):
     assert (prepared(), len(list(cache.entries()))) == ("first", 2)
 
 
+@pytest.mark.parametrize("has_own_settings", [False, True])
+def test_a_projects_pins_do_not_choose_the_torch(
+    wheelhouse, tmp_path, monkeypatch, has_own_settings
+):
+    environment = Environment("x", wheelhouse=wheelhouse)
+    override = 'override-dependencies = ["torch==2.3.0"]'
+    (tmp_path / "pyproject.toml").write_text(f"[tool.uv]\n{override}")
+    (tmp_path / "pins.txt").write_text("torch==2.3.0")
+    (tmp_path / "config/uv").mkdir(parents=True)
+    if has_own_settings:
+        (tmp_path / "config/uv/uv.toml").write_text("offline = true")
+    monkeypatch.chdir(tmp_path / "config")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("UV_OVERRIDE", str(tmp_path / "pins.txt"))
+    assert wheels.newest(environment, "torch", "latest", print) == RELEASE
+    Path("uv.toml").write_text(override)
+    with pytest.raises(UserError, match="remove the override"):
+        wheels.newest(environment, "torch", RELEASE, print)
+
+
 def test_a_damaged_wheel_is_named(wheelhouse):
     (damaged,) = Path(wheelhouse).glob(f"torch-{RELEASE}-*")
     damaged.write_text("cut short")

@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
@@ -65,7 +66,8 @@ def contents(wheelhouse: str, package: str, version: str) -> dict[str, int]:
 def install_torch(environment: Environment, version: str, folder: Path, say: Progress) -> None:
     doing = f"installing torch {version}"
     python = environment.python or sys.executable
-    call([_uv(), "venv", "-q", "--no-project", "--python", python, str(folder)], doing, say)
+    command = [_uv(), "venv", "-q", "--no-project", "--python", python, str(folder)]
+    call(command, doing, say, env=_variables(environment))
     numpy = "numpy<2" if Version(version).release < (2, 3) else "numpy"
     wanted = [f"torch=={version}", numpy, *environment.packages]
     words = ["install", "--compile-bytecode", "--python", str(folder / "bin" / "python"), *wanted]
@@ -92,7 +94,12 @@ def _resolve(environment: Environment, requirement: str, say: Progress) -> str |
     words += ["--python-version", environment.python] if environment.python else []
     doing = f"looking up {requirement}"
     found = _pip(environment, words, doing, say, feed=requirement, tolerate="No solution found")
-    return found.partition("==")[2].strip() or None
+    version = found.partition("==")[2].strip()
+    if version and not Requirement(requirement).specifier.contains(version, prereleases=True):
+        raise UserError(
+            f"uv gives {version} for {requirement}: remove the override in its settings"
+        )
+    return version or None
 
 
 def _pip(
@@ -111,12 +118,15 @@ def _pip(
 
 
 def _variables(environment: Environment) -> dict[str, str]:
-    variables = dict(os.environ)
+    """uv gets the user's settings for indexes, but not a project's pins and overrides."""
+    variables = {name: value for name, value in os.environ.items() if name != "UV_OVERRIDE"}
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    if any(
-        path.exists() for path in (config / "uv/uv.toml", Path("uv.toml"), Path("/etc/uv/uv.toml"))
-    ):
-        return variables
+    if Path("uv.toml").exists():
+        return variables  # uv then reads no pyproject.toml.
+    for path in (config / "uv/uv.toml", Path("/etc/uv/uv.toml")):
+        if path.exists() and "UV_NO_CONFIG" not in variables:
+            return {"UV_CONFIG_FILE": str(path), **variables}
+    variables["UV_NO_CONFIG"] = "1"
     pip = configparser.RawConfigParser()
     with contextlib.suppress(configparser.Error, UnicodeError):
         homes = [Path.home() / ".pip/pip.conf", config / "pip/pip.conf"]

@@ -39,6 +39,7 @@ class Machine:
     """Whether the system shows a GPU, whatever torch makes of it."""
     can_fork: bool = True
     cudnn_files: tuple[str, ...] = ()
+    is_rocm: bool = False
 
     def devices(self, kind: str) -> tuple[Device, ...]:
         """A run has one stack, so it uses the GPUs of the first one's model."""
@@ -57,6 +58,10 @@ class Machine:
         """The complaint for a user who requires a GPU."""
         return None if self.gpus else f"CUDA is required, but there is none: {self.cuda_problem}"
 
+    def refusal_of_cuda(self, *, by_name: bool) -> str | None:
+        """Why a run with CUDA modes must stop. `by_name` is false for the default modes."""
+        return self.cuda_problem if self.is_rocm and by_name else self.unusable_gpu
+
     def obstacle(self, variant: VariantInfo, mode: Mode) -> Obstacle | None:
         """Why this cell cannot run here, if that is known beforehand."""
         if mode.device not in variant.devices:
@@ -65,7 +70,8 @@ class Machine:
         if mode.device == "cuda" and self.unusable_gpu:
             return Obstacle(self.unusable_gpu, Outcome.INCONCLUSIVE)
         if mode.device == "cuda" and not self.gpus:
-            return Obstacle(Absence.NO_GPU.value, absence=Absence.NO_GPU)
+            why = self.cuda_problem if self.is_rocm else None
+            return Obstacle(why or Absence.NO_GPU.value, absence=Absence.NO_GPU)
         if mode.cudnn and not self.stack.cudnn:
             return Obstacle("this torch has no cuDNN")
         if variant.min_torch and not in_range(self.stack.torch, f">={variant.min_torch}"):

@@ -8,6 +8,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import psutil
 
@@ -26,14 +27,26 @@ def host() -> Device:
     """The CPU. Jobs that are pinned to other cores do not share this device."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     memory = psutil.virtual_memory()
-    total = min(memory.total, _cgroup_limit() or memory.total)
+    total = min(memory.total, cgroup_limit() or memory.total)
     return Device(f"cpu {cores}", total / 2**30, min(memory.available, total) / 2**30)
 
 
-def _cgroup_limit() -> int | None:
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/memory.max") as file:
-        return int(file.read())
-    return None
+def cgroup_limit(root: Path = Path("/")) -> int | None:
+    """The least memory limit of this process's cgroup and its ancestors, in version 1 or 2."""
+    limits = []
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(path.lstrip("/"))
+            # A container may see its own cgroup as the root, so any of these may be missing.
+            for group in (own, *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # "max" is no limit.
+                    file = root / "sys/fs/cgroup" / controllers / group / name
+                    limits.append(int(file.read_text()))
+    return min(limits, default=None)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ def probe(*, smoke_test: bool) -> Probed:
         torch=str(torch.__version__),
         torchvision=_installed("torchvision"),
         cuda=torch.version.cuda,
-        cudnn=_cudnn(),
+        cudnn=None if _rocm() else _cudnn(),  # Under ROCm, MIOpen answers for cuDNN.
         onednn=_search(r"(?:MKL-DNN|oneDNN) v([\d.]+)", config),
         driver=_driver() if gpus else None,
         gpu=gpus[0].name if gpus else None,
@@ -40,11 +40,14 @@ def probe(*, smoke_test: bool) -> Probed:
         for device in ("cpu", "cuda") if gpus else ("cpu",):
             smoke.convolve(device)
     torch_file = os.path.realpath(torch.__file__)
-    return Probed(stack, torch_file, tuple(gpus), problem, tuple(smoke.cudnn_files()))
+    cudnn_files = tuple(smoke.cudnn_files())
+    return Probed(stack, torch_file, tuple(gpus), problem, cudnn_files, is_rocm=bool(_rocm()))
 
 
 def _gpus() -> tuple[list[Device], str | None]:
     """The GPUs on which a kernel really runs, or why there are none."""
+    if _rocm():
+        return [], f"this torch is built for ROCm {_rocm()}, whose GPUs torchrepro does not support"
     if not torch.version.cuda:
         return [], "this torch was built without CUDA"
     with warnings.catch_warnings(record=True) as caught:
@@ -55,6 +58,10 @@ def _gpus() -> tuple[list[Device], str | None]:
             return [_gpu(index) for index in range(torch.cuda.device_count())], None
         except Exception as error:
             return [], f"{type(error).__name__}: {error}"
+
+
+def _rocm() -> str | None:
+    return getattr(torch.version, "hip", None)
 
 
 def _gpu(index: int) -> Device:
