@@ -6,21 +6,22 @@ import ast
 import dataclasses
 import os
 import re
-import runpy
 import sys
 import time
+import traceback
+import types
 import warnings
 
 import torch
 
 from torchrepro.protocol import CellTask, Outcome, Phase, Remarks, Reporter, Result, Timing
 from torchrepro.worker.backend import flags, timing
-from torchrepro.worker.cases import exceptions, loading
+from torchrepro.worker.cases import exceptions, script_checks
 
 _WANTS_CUDA = re.compile(
     r"No CUDA GPUs are available|not compiled with CUDA|Found no NVIDIA driver"
     r"|no CUDA-capable device|CUDA driver version is insufficient|NVIDIA driver on your system"
-    r"|cuda\.is_available\(\)|with 'CUDA' backend|from the 'CUDA' backend"
+    r"|cuda\.is_available\(\) is False|with 'CUDA' backend|from the 'CUDA' backend"
     r"|(CUDA|GPU) (is )?(not available|required)|(requires|needs) (an? )?(CUDA|GPU)",
     re.IGNORECASE,
 )
@@ -35,47 +36,59 @@ def run(reporter: Reporter, task: CellTask) -> None:
             tree = ast.parse(file.read())
         if not tree.body:
             raise ValueError(f"{os.path.basename(path)} holds no code")
+        code = compile(script_checks.instrument(tree), path, "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError) as error:
         if isinstance(error, SyntaxError):
             error.filename = path
         reporter.send(Result(Outcome.INCONCLUSIVE, **vars(exceptions.describe(error, path))))
         return
-    result = Result(Outcome.PASS, checked=loading.has_assertion(tree))
-    reporter.send(result)  # It stands if the script leaves through os._exit(0).
+    # These two stand if the script leaves through os._exit(0).
+    reporter.send(Result(Outcome.PASS, checked=False))
+    reporter.send(Remarks(("the script ended abruptly, so its assertions were not counted",)))
     sys.argv = [path]
     sys.path.insert(0, os.path.dirname(path))
     reporter.enter(Phase.STEP, device, alone=task.timed)
+    held: dict[int, bool] = {}
     with warnings.catch_warnings(record=True) as caught:
         start = time.perf_counter()
-        failure = _execute(path, device)
+        result = _execute(code, tree, held, device)
         seconds = round(time.perf_counter() - start, 6)
-    if failure:
-        result = dataclasses.replace(failure, checked=result.checked)
-    elif task.timed:
-        reporter.send(Timing(seconds, seconds, (seconds,)))
-    notes: tuple[str, ...] = ()
+    note = None
+    if result.outcome is Outcome.PASS:
+        note = script_checks.why_unchecked(tree, held)
+        if task.timed:
+            reporter.send(Timing(seconds, seconds, (seconds,)))
     if device == "cuda" and not torch.cuda.is_initialized():
-        result, notes = (
-            dataclasses.replace(result, checked=False),
-            ("the script never used the GPU",),
-        )
-    reporter.send(result)
-    reporter.send(Remarks(notes, exceptions.describe_warnings(caught)))
+        note = "the script never used the GPU"
+    reporter.send(dataclasses.replace(result, checked=bool(held) and not note))
+    reporter.send(Remarks((note,) if note else (), exceptions.describe_warnings(caught)))
 
 
-def _execute(path: str, device: str) -> Result | None:
-    """None if the script ends well."""
+def _execute(code: types.CodeType, tree: ast.Module, held: dict[int, bool], device: str) -> Result:
+    path = code.co_filename
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update({"__file__": path, script_checks.HELD: held})
     try:
         try:
-            runpy.run_path(path, run_name="__main__")
+            exec(code, vars(main))
         except SystemExit as stop:
             if stop.code not in (None, 0):
                 raise
         if torch.cuda.is_initialized():
             timing.synchronize(device)  # A fault in a kernel still running belongs to the script.
     except BaseException as error:
-        raised = exceptions.describe(error, path)
-        if device == "cpu" and _WANTS_CUDA.search(f"{raised.message} {raised.location}"):
+        if device == "cpu" and insists_on_cuda(error, tree, path):
             return Result(Outcome.SKIP, message="the script insists on CUDA")
+        raised = exceptions.describe(error, path)
         return Result(exceptions.outcome_of(error, in_step=True), **vars(raised))
-    return None
+    return Result(Outcome.PASS)
+
+
+def insists_on_cuda(error: BaseException, tree: ast.Module, path: str) -> bool:
+    """Either the error says so, or a guard of the script's own raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [each.lineno or 0 for each in frames if each.filename == path]
+    exited = isinstance(error, SystemExit)
+    return bool(_WANTS_CUDA.search(str(error))) or any(
+        script_checks.is_cuda_guard(tree, line, exited=exited) for line in lines[-1:]
+    )
