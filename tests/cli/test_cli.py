@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import os
 import re
 import shlex
 import socket
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import ROOT, step_case
+from support import ROOT, Project, step_case
 
 QUICK = ("--mode", "cpu-native", "--no-timing")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "TORCHREPRO_SESSION": None}
@@ -69,9 +70,9 @@ def test_an_interpreter_with_no_torch_is_not_given_the_harnesss_own(project):
         assert "No module named 'torch'" in result.err
 
 
-def test_require_cuda_with_none(project):
+def test_require_cuda_with_none(project, runner):
     project.case(step_case("pass"))
-    result = project.cli("run", ".", "--require-cuda", env=NO_GPU)
+    result = project.cli("run", ".", "--require-cuda", env=NO_GPU if runner.stack.gpu else {})
     assert result.status == 125
     assert "CUDA is required" in result.out
 
@@ -94,6 +95,41 @@ def test_the_again_line_runs_that_one_cell_from_an_awkward_path(project):
     assert project.cli(*again).status == 1
     assert project.outcomes() == {"planted[a-cpu-native]": "wrong"}
     assert project.runs()[-1].header.seed == 7
+
+
+def test_files_as_people_write_them(project):
+    """In a folder that pytest refuses, with `case` from a helper, beside a file that is no case."""
+    folder = "proj [old]"
+    project.write(f"{folder}/case_tools.py", "from torchrepro import case")
+    project.write(f"{folder}/case_mine.py", "from case_tools import case\n" + step_case("y = -y"))
+    project.write(f"{folder}/case_study.py", "raise SystemExit('not ours')")
+    project.case(step_case("pass", "built"), f"{folder}/build/case_built.py")
+    first = project.cli("run", folder, *QUICK, "-n2", "-k", "old")
+    assert project.outcomes() == {
+        "planted[reported-cpu-native]": "wrong",
+        "built[reported-cpu-native]": "pass",
+    }
+    assert f"left out: 1 file with no @case: {folder}/case_study.py\n" in first.out
+    again = shlex.split(re.search(r"again +torchrepro (.*)", first.out)[1])
+    assert project.cli(*again).status == 1
+    assert Project(project.path / folder).cli("run", "case_mine.py", *QUICK).status == 1
+
+
+def test_a_locks_folder_that_cannot_be_written_is_said_before_anything_runs(project):
+    locks = project.path / "locks"
+    locks.mkdir(0o500)
+    env = {"TORCHREPRO_LOCKS": "/proc" if os.getuid() == 0 else locks}  # root ignores the mode.
+    result = project.cli("run", "maml_second_order", env=env)
+    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
+    assert "Set TORCHREPRO_LOCKS" in result.err
+
+
+def test_a_lock_that_fails_midway_makes_its_cell_inconclusive(project):
+    (project.path / "locks/ledger").mkdir(parents=True)
+    project.case(step_case("pass"))
+    result = project.cli("run", ".", *QUICK, env={"TORCHREPRO_LOCKS": "locks"})
+    assert (result.status, "Traceback" in result.text) == (125, False)
+    assert "ledger: cannot be locked" in project.runs()[0].cells[0].message
 
 
 def test_a_bundled_case_runs_by_name_from_anywhere(project):
@@ -137,6 +173,8 @@ def test_a_plain_script_is_a_case(project, source, outcome):
     project.write("bug.py", source)
     project.cli("run", "bug.py", *QUICK)
     assert project.outcomes() == {"bug[reported-cpu-native]": outcome}
+    if outcome == "pass":
+        assert project.runs()[0].cells[0].checked is ("assert" in source)
 
 
 def test_list_filters_and_names_a_broken_file(project):

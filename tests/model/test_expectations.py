@@ -57,6 +57,7 @@ def test_a_nightly_counts_as_its_release_and_a_skip_fixes_nothing():
         ('[[known]]\ncase = "a"\nmodes = ["cpu-nativ"]', "did you mean 'cpu-native'"),
         ('[[known]]\ncase = "a"\noutcome = "inconclusive"', "is no failure"),
         ('[[known]]\ncase = "a"\nsignature = ""', "signature is empty"),
+        ('[[known]]\ncase = "a"\nexact = true', "exact needs a signature"),
         ("[[known]]\ncase = a", "line 2"),
         pytest.param("a = " + "[" * 100_000, "nested", id="deep"),
         pytest.param("#" * (5 << 20), "larger than", id="large"),
@@ -80,9 +81,7 @@ def test_the_format_1_sample_opens_however_it_was_saved(tmp_path, encoding):
 def test_accepted_failures_are_known_on_that_stack_alone(tmp_path):
     odd = dataclasses.replace(FAILURE, case="odd", signature='a "quote" \\ \x7f \U0001f600')
     failures = run(FAILURE, dataclasses.replace(FAILURE, mode="cuda-native"), odd, cell("fine"))
-    catalog.add_expectations(
-        tmp_path / "e.toml", acceptance.as_toml(acceptance.accepted(failures, ()))
-    )
+    catalog.accept(failures, tmp_path / "e.toml")
     known = catalog.read_expectations(tmp_path / "e.toml")
     assert [each.modes for each in known] == [
         ("cuda-cudnn-default", "cuda-native"),

@@ -35,22 +35,3 @@ def test_a_signature_is_shown_without_torchs_request_for_a_better_message():
 )
 def test_other_failures_have_other_signatures(one, other):
     assert signatures.of_message(one) != signatures.of_message(other)
-
-
-@pytest.mark.parametrize(
-    ("expected", "seen", "covered"),
-    [
-        ("NOT_SUPPORTED", "Error: NOT_SUPPORTED", True),
-        ("NOT_SUPPORTED", "Error: NOT_SUPPORTED_SHAPE", False),
-        ("over 65535 rows", "Error: over N rows", True),
-        ("y has NaN", "dy has NaN", False),
-        ("dq has NaN", "dq has NaN; dk off by 1e0", False),
-        ("has NaN", "dq has NaN; dk has NaN", True),
-        ("dq has NaN; dk off by 1e0", "dq has NaN; dk off by 1e0", True),
-        ("y off by 1e-3", "y off by 1e-1", False),
-        ("y off by 1e-3", "y off by 1e0", False),
-        ("a has NaN", "a has NaN; b has NaN and more", False),
-    ],
-)
-def test_what_an_expected_signature_covers(expected, seen, covered):
-    assert signatures.covers(expected, seen) is covered

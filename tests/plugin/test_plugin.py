@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import xml.etree.ElementTree as ET
 
@@ -28,6 +29,9 @@ def test_a_run_reaches_the_table_junit_benchmarks_and_results(project):
     assert "3 failed, 4 passed, 12 skipped, 2 errors" in result.out
     assert "no GPU: the CUDA modes were skipped (12 cells)" in result.out
     assert "passes   cpu-native" in result.out
+    ending = result.out.partition(" torchrepro ==")[2]
+    assert "new failures: 3 cells of 2 cases" in ending and len(ending.splitlines()) <= 25
+    assert "FAILED" not in ending and "Name (time in" not in result.out
     assert "again    pytest 'case_mine.py::half[reported-cpu-onednn]'" in result.out
     suite = ET.parse(project.path / "junit.xml").find("testsuite")
     assert (suite.get("failures"), suite.get("errors")) == ("3", "2")
@@ -44,6 +48,17 @@ def test_a_run_reaches_the_table_junit_benchmarks_and_results(project):
     )
     assert "good[reported-cpu-native] (0001_first)" in compared.out
     assert "good[reported-cpu-native] (NOW)" in compared.out
+
+
+def test_verbose_gives_the_table_and_enable_overrides_disable(project):
+    project.case(step_case("pass"))
+    project.write("test_own.py", "def test_own(benchmark): benchmark.pedantic(int)")
+    result = project.pytest("-v", QUICK[0], "--benchmark-disable", "--benchmark-enable")
+    assert re.search(r"^planted\[reported\] +pass [\d.]+ .s$", result.out, re.MULTILINE)
+    benchmarks = result.out.partition("Name (time in")[2].partition("Legend")[0]
+    assert ("test_own" in benchmarks, "planted" in benchmarks) == (True, False)
+    project.pytest(QUICK[0], "--benchmark-disable")
+    assert project.runs()[-1].cells[0].timing is None
 
 
 def test_collecting_lists_every_mode_and_records_nothing(project):
@@ -103,6 +118,7 @@ def test_known_failures_are_xfails_and_only_with_their_signature(project):
     assert "fixed, though known to fail: good[reported] in cpu-native" in result.out
     assert "known to fail in another way: y off by 1e0" in result.out
     assert list(project.outcomes().values()) == ["pass", "wrong", "wrong"]
+    assert "2 failed, 1 passed" in project.pytest(*QUICK, "--repro-strict").out
 
 
 def test_a_broken_file_fails_alone(project):

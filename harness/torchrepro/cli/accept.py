@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from torchrepro.cli import options
-from torchrepro.model import acceptance, text
+from torchrepro.model import text
 from torchrepro.model.cell_ids import Selector
 from torchrepro.model.errors import Exit
 from torchrepro.protocol import Outcome
@@ -29,12 +29,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     run, path = store.find_run(arguments.run, arguments.results), arguments.expectations
-    entries = acceptance.accepted(run, catalog.read_expectations(path) if path.exists() else ())
+    entries = catalog.accept(run, path)
     for entry in entries:
         variant = Selector(entry.case, *entry.variant or ())
         print(text.printable(f"{variant} in {', '.join(entry.modes or ())}: {entry.signature}"))
     if entries:
-        catalog.add_expectations(path, acceptance.as_toml(entries))
         print(text.printable(f"{text.counted(len(entries), 'expectation')} added to {path}"))
     else:
         print("No new failure to accept.")

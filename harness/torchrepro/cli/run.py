@@ -11,7 +11,7 @@ from torchrepro.model import modes, run_options
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.run_options import RUN_OPTIONS
-from torchrepro.services import catalog
+from torchrepro.services import catalog, locks
 from torchrepro.services.catalog import Target
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.services.history import store
@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-k", metavar="EXPR", help="only cells whose ids match, as in pytest")
     add("-m", metavar="EXPR", help="only cells with these markers, as in pytest")
     add("-x", action="store_true", help="stop at the first failure")
-    add("-v", action="store_true", help="a line for each cell")
+    add("-v", action="store_true", help="a line for each cell, and the full table")
     add("--junitxml", metavar="FILE", help="also write a JUnit report")
     add("--benchmark-json", metavar="FILE", help="also write pytest-benchmark's JSON")
 
@@ -38,6 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
     modes.select(arguments.mode)
     targets = catalog.resolve(arguments.cases)
     store.ensure_writable(arguments.results)
+    locks.ensure_writable()
     with Runner(options.interpreter(arguments)) as runner:
         runner.stack  # noqa: B018 - a missing torch is said before pytest starts
         for target in targets:
@@ -58,14 +59,15 @@ def _check_selector(runner: Runner, target: Target) -> None:
         cases = runner.cases(target.path)
     except CaseFileError:
         return  # The run reports it, beside the other cases.
-    ids = [case.name for case in cases] + [
-        CellId(case.name, variant.name, mode).test_name
+    ids = [
+        CellId(case.name, variant.name, mode)
         for case in cases
         for variant in case.variants
         for mode in modes.MODES
     ]
-    if str(target.selector) not in ids:
-        raise UserError(f"{target.path.name}: {unknown('cell', str(target.selector), ids)}")
+    if not any(map(target.selector.matches, ids)):
+        names = [*(case.name for case in cases), *(each.test_name for each in ids)]
+        raise UserError(f"{target.path.name}: {unknown('cell', str(target.selector), names)}")
 
 
 def _command(arguments: argparse.Namespace, targets: list[Target], session: str) -> list[str]:
@@ -85,8 +87,8 @@ def _command(arguments: argparse.Namespace, targets: list[Target], session: str)
     words += run_options.words("--junitxml", arguments.junitxml)
     words += [f"-{name}={given[name]}" for name in "nkm" if given[name]]
     words += ["-x"] if arguments.x else []
-    words += [f"--repro-script={each.path}" for each in targets if each.path.is_file()]
-    return words + [f"{t.path}::{t.selector}" if t.selector else str(t.path) for t in targets]
+    # Without a path, pytest would parse the working folder's own as one.
+    return [*words, *(f"--repro-cli-target={each.dumps()}" for each in targets), "."]
 
 
 def _pytest(command: list[str]) -> int:

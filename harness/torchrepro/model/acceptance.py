@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from packaging.version import InvalidVersion, Version
 
 from torchrepro.codec import encode
+from torchrepro.model import matching
 from torchrepro.model.expectations import Expectation, weigh
 from torchrepro.model.records import Cell, Run
 from torchrepro.protocol import Stack
@@ -42,7 +43,8 @@ def _entry(cell: Cell, stack: Stack, run_id: str) -> Expectation:
         gpu=stack.gpu if on_gpu else None,
         cpu=None if on_gpu else stack.cpu_isa,
         outcome=cell.outcome,
-        signature=cell.signature,
+        signature=matching.full_signature(cell),
+        exact=bool(cell.signature) and not cell.faults,
         report=cell.source if cell.matches_report else None,
         reason=f"accepted from run {run_id}",
     )

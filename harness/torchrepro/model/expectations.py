@@ -11,12 +11,14 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier
 
 from torchrepro.codec import DecodeError, decode
-from torchrepro.model import modes, signatures
+from torchrepro.model import matching, modes
 from torchrepro.model.errors import UserError
 from torchrepro.model.records import Cell, Expected
 from torchrepro.model.versions import in_range, specifiers
 from torchrepro.protocol import Outcome, Stack
 from torchrepro.suggestions import unknown
+
+_LONGEST_NOTE = 4000
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Expectation:
     cpu: str | None = None
     outcome: Outcome | None = None
     signature: str | None = None
+    exact: bool = False
+    """The signature is the failure's whole one, and not a phrase of it."""
     report: str | None = None
     reason: str | None = None
 
@@ -47,9 +51,11 @@ class Expectation:
         )
 
     def covers(self, cell: Cell) -> bool:
-        return self.outcome in (None, cell.outcome) and (
-            self.signature is None or signatures.covers(self.signature, cell.signature or "")
-        )
+        if self.outcome not in (None, cell.outcome):
+            return False
+        if self.exact:
+            return self.signature == matching.full_signature(cell)
+        return self.signature is None or matching.covers(self.signature, cell)
 
 
 def weigh(cell: Cell, stack: Stack, expectations: Iterable[Expectation]) -> Cell:
@@ -65,7 +71,10 @@ def weigh(cell: Cell, stack: Stack, expectations: Iterable[Expectation]) -> Cell
         " ".join(filter(None, [each.outcome and each.outcome.value, each.signature]))
         for each in applying
     )
-    notes = (*cell.notes, f"it is known to fail in another way: {known}")
+    note = f"it is known to fail in another way: {known}"
+    if (full := matching.full_signature(cell)) != cell.signature:
+        note += f"\nin full, it now fails with: {full}"
+    notes = (*cell.notes, note[:_LONGEST_NOTE])
     return dataclasses.replace(cell, expected=Expected.CHANGED, notes=notes)
 
 
@@ -92,6 +101,8 @@ def _checked(entry: Expectation) -> Expectation:
             value == () or (isinstance(value, str) and not value.strip())
         ):
             raise DecodeError(f"{field.name} is empty; fill it in or leave it out")
+    if entry.exact and entry.signature is None:
+        raise DecodeError("exact needs a signature")
     for name in entry.modes or ():
         if name not in modes.MODES and name not in modes.DEVICES:
             raise DecodeError(unknown("mode", name, [*modes.MODES, *modes.DEVICES]))

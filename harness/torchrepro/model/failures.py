@@ -9,7 +9,7 @@ from torchrepro.protocol import Fault, FaultKind, Outcome
 
 SEPARATOR = "; "
 _MOST_NAMED = 6
-_MORE = " and more"
+MORE = " and more"
 _KINDS = "|".join(kind.value for kind in FaultKind)
 _STORED_FAULT = re.compile(rf"((?:(?!: ).)+?) ({_KINDS})(?: 1e(-?\d+)(?: or more)?)?")
 
@@ -27,7 +27,7 @@ class Failure:
     def of(cls, kind: Outcome, signature: str | None, faults: tuple[Fault, ...]) -> Failure:
         if not faults:
             return cls(kind, signature)
-        is_cut = len(faults) <= _MOST_NAMED and (signature or "").endswith(_MORE)
+        is_cut = len(faults) <= _MOST_NAMED and (signature or "").endswith(MORE)
         return cls(kind, None, faults, is_cut)
 
     @property
@@ -36,13 +36,13 @@ class Failure:
             return self.phrase
         named = SEPARATOR.join(f"{each.output} {each.words}" for each in self.faults[:_MOST_NAMED])
         has_more = self.has_unnamed_faults or len(self.faults) > _MOST_NAMED
-        return named + (_MORE if has_more else "")
+        return named + (MORE if has_more else "")
 
 
 def stored_faults(signature: str) -> tuple[Fault, ...]:
     """The faults that a stored signature names. A failed assertion's names none."""
     faults = []
-    for part in signature.removesuffix(_MORE).split(SEPARATOR):
+    for part in signature.removesuffix(MORE).split(SEPARATOR):
         found = _STORED_FAULT.fullmatch(part)
         if found is None:
             return ()

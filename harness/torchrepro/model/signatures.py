@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 
-from torchrepro.model.failures import SEPARATOR
-
 _LONGEST = 200
 _NOISE = [
     (re.compile(r"\b(torch\.)?AcceleratorError\b"), "RuntimeError"),  # torch 2.8 renamed it.
@@ -42,14 +40,6 @@ def mentions(signature: str, phrase: str) -> bool:
         re.search(rf"(?<!\w){re.escape(form)}(?!\w)", signature)
         for form in {phrase.strip().rstrip("."), _without_noise(phrase).rstrip(".")}
         if form
-    )
-
-
-def covers(expected: str, signature: str) -> bool:
-    """Whether every part of the signature is foreseen: one known bad output hides no other."""
-    phrases = [expected, *expected.split(SEPARATOR)]
-    return all(
-        any(mentions(part, phrase) for phrase in phrases) for part in signature.split(SEPARATOR)
     )
 
 

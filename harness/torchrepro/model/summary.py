@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from torchrepro.model import text
 from torchrepro.model.modes import MODES
-from torchrepro.model.records import Absence, Cell, Expected
+from torchrepro.model.records import Cell, Expected
 from torchrepro.protocol import Outcome, Stack
 
 _MARKS = {
@@ -19,10 +19,11 @@ _MARKS = {
 
 def failure(cell: Cell, stack: Stack, again: str, passes: Sequence[str] = ()) -> str:
     """What failed, where, on what, what still works, and how to run it again."""
+    other = "" if cell.matches_report else "this is not the symptom of "
     rows = [
         (cell.outcome.value, cell.message),
         ("at", cell.location),
-        ("reading", _reading(cell)),
+        ("reading", reading(cell) and f"{reading(cell)}: {other}{cell.source}"),
         ("stack", stack.brief(cell.device)),
         ("backend", ", ".join(cell.backend) + _in_brackets(cell.kernels[:4])),
         *(("note", note) for note in cell.notes),
@@ -37,14 +38,41 @@ def failure(cell: Cell, stack: Stack, again: str, passes: Sequence[str] = ()) ->
     )
 
 
+def reading(cell: Cell) -> str | None:
+    """What a failure says of its case's report."""
+    if not cell.outcome.failed or not cell.source:
+        return None
+    return "this report's bug is present" if cell.matches_report else "something else went wrong"
+
+
+def by_failure(cells: Iterable[Cell]) -> list[tuple[Cell, str]]:
+    """One cell for each way in which a variant fails, with the variant's name and its modes."""
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[cell.id.variant_label, cell.outcome, cell.signature].append(cell)
+    return [
+        (group[0], f"{name} in {', '.join(cell.mode for cell in group)}")
+        for (name, _, _), group in groups.items()
+    ]
+
+
+def messages(cells: Iterable[Cell]) -> list[str]:
+    lines = []
+    for cell, where in by_failure(cells):
+        first, *rest = text.printable(cell.message or cell.outcome.value).strip().split("\n")
+        lines += [text.printable(f"{where}: ") + first, *(f"  {each}" for each in rest if each)]
+    return lines
+
+
 def abridged(cell: Cell) -> Cell:
-    """Only what `matrix` and `remarks` read, since a run holds every cell until its end."""
+    """Only what the table and the summary read, since a run holds every cell until its end."""
     return Cell(
         cell.case,
         cell.variant,
         cell.mode,
         cell.outcome,
-        message=cell.message if cell.outcome is Outcome.SKIP else None,
+        signature=cell.signature,
+        message=None if cell.is_new_failure else cell.message,
         checked=cell.checked,
         matches_report=cell.matches_report,
         expected=cell.expected,
@@ -72,18 +100,8 @@ def matrix(cells: Sequence[Cell]) -> list[str]:
 
 
 def remarks(cells: Sequence[Cell]) -> list[str]:
-    """What the table cannot show: fixes, readings of new failures, skips and notes."""
+    """What the table cannot show: skips and notes."""
     lines = []
-    new = [cell for cell in cells if cell.is_new_failure]
-    groups = {
-        "fixed, though known to fail": [c for c in cells if c.expected is Expected.FIXED],
-        "this report's bug is present": [cell for cell in new if cell.matches_report],
-        "something else went wrong": [c for c in new if c.source and not c.matches_report],
-    }
-    for title, members in groups.items():
-        lines += [f"{title}: {each}" for each in _by_variant(members)]
-    if without := sum(cell.absence is Absence.NO_GPU for cell in cells):
-        lines.append(f"no GPU: the CUDA modes were skipped ({text.counted(without, 'cell')})")
     said: dict[tuple[str, str], list[Cell]] = defaultdict(list)
     for cell in cells:
         if cell.outcome is Outcome.SKIP and not cell.absence:
@@ -122,21 +140,6 @@ def _marks(cell: Cell) -> str:
     return ("*" if missed else "") + (
         "?" if cell.outcome is Outcome.PASS and not cell.checked else ""
     )
-
-
-def _reading(cell: Cell) -> str | None:
-    if not cell.outcome.failed or not cell.source:
-        return None
-    if cell.matches_report:
-        return f"this report's bug is present: {cell.source}"
-    return f"something else went wrong: this is not the symptom of {cell.source}"
-
-
-def _by_variant(cells: Sequence[Cell]) -> list[str]:
-    modes = defaultdict(list)
-    for cell in cells:
-        modes[cell.id.variant_label].append(cell.mode)
-    return [f"{name} in {', '.join(each)}" for name, each in modes.items()]
 
 
 def _in_brackets(words: Sequence[str]) -> str:

@@ -13,6 +13,8 @@ from torchrepro.model.run_options import RUN_OPTIONS, RunOption
 
 PAYLOAD = "torchrepro"
 """The attribute that carries a cell on its report, and the key of an xdist worker's plan."""
+PASSED_OVER = pytest.StashKey[list[Path]]()
+"""The files named `case_*.py` that declare no case, which the summary names."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,6 +25,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--repro-script", **script.keywords())
     # `torchrepro run` passes this to share its fork server, and to get its own exit statuses.
     group.addoption("--repro-cli-session", help=argparse.SUPPRESS)
+    # It passes its targets so, since pytest refuses a path with brackets or `::` in it.
+    group.addoption("--repro-cli-target", action="append", default=[], help=argparse.SUPPRESS)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> pytest.CollectReport | None:
+    if not isinstance(collector, pytest.Session) or not collector.config.option.repro_cli_target:
+        return None
+    from torchrepro.plugin.collection import files_of_targets
+
+    return pytest.CollectReport(collector.nodeid, "passed", None, [*files_of_targets(collector)])
 
 
 @pytest.hookimpl(wrapper=True)
@@ -30,16 +43,17 @@ def pytest_collect_file(
     file_path: Path, parent: pytest.Collector
 ) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
     collectors = yield
-    named = file_path.name.startswith("case_") and file_path.suffix == ".py"
     scripts = parent.config.getoption("repro_script")
-    if not named and not scripts:
-        return collectors
-    from torchrepro.services.catalog import is_case_file
+    if not any(file_path.resolve() == Path(each).resolve() for each in scripts):
+        if not (file_path.name.startswith("case_") and file_path.suffix == ".py"):
+            return collectors
+        from torchrepro.services.case_files import is_case_file
 
-    if not any(file_path.resolve() == Path(each).resolve() for each in scripts) and not (
-        named and is_case_file(file_path)
-    ):
-        return collectors
+        if not is_case_file(file_path):
+            # pytest also looks at the neighbours of a file that was named.
+            if not collectors and any(map(parent.session.isinitpath, file_path.parents)):
+                parent.config.stash.setdefault(PASSED_OVER, []).append(file_path)
+            return collectors
     from torchrepro.plugin.collection import CaseFile
 
     # This replaces pytest's own collector, which would import the file, and torch with it.

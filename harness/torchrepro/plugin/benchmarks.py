@@ -9,6 +9,35 @@ import pytest
 from torchrepro.model.records import Cell
 from torchrepro.protocol import Outcome
 
+_ADDED = pytest.StashKey[set[str]]()
+_ASKS_FOR_TABLE = ("compare", "only", "histogram", "verbose")
+_SHAPES_TABLE = tuple(f"--benchmark-{name}" for name in ("columns", "sort", "group-by", "name"))
+
+
+def is_timing_off(config: pytest.Config) -> bool:
+    """As in pytest-benchmark, `--benchmark-enable` and `--benchmark-only` have the last word."""
+    skips = _option(config, "skip") and not _option(config, "only")
+    return skips or (_option(config, "disable") and not _option(config, "enable"))
+
+
+def hide_unless_asked(config: pytest.Config) -> None:
+    """Take the cells out of pytest-benchmark's table. A project's own benchmarks stay in it."""
+    session = getattr(config, "_benchmarksession", None)
+    # A project's settings may shape the table for every run, so only typed options count.
+    is_typed = any(str(each).startswith(_SHAPES_TABLE) for each in config.invocation_params.args)
+    if session is None or is_typed or any(_option(config, name) for name in _ASKS_FOR_TABLE):
+        return
+    ours = config.stash.get(_ADDED, set())
+    session.groups = [
+        (name, kept)
+        for name, rows in session.groups or ()
+        if (kept := [row for row in rows if row["fullname"] not in ours])
+    ]
+
+
+def _option(config: pytest.Config, name: str) -> bool:
+    return bool(config.getoption(f"benchmark_{name}", False))
+
 
 def add(config: pytest.Config, nodeid: str, cell: Cell) -> None:
     session = getattr(config, "_benchmarksession", None)
@@ -36,3 +65,4 @@ def add(config: pytest.Config, nodeid: str, cell: Cell) -> None:
     for sample in timing.samples_s:
         benchmark.update(sample * timing.calls_per_sample)
     session.benchmarks.append(benchmark)
+    config.stash.setdefault(_ADDED, set()).add(nodeid)

@@ -4,28 +4,54 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from torchrepro.model import cases, expectations, scheduling, signatures, summary, text
+from torchrepro.model.cell_ids import Selector
 from torchrepro.model.errors import UserError
 from torchrepro.model.records import Cell, Expected
-from torchrepro.plugin import PAYLOAD
+from torchrepro.plugin import PASSED_OVER, PAYLOAD
 from torchrepro.plugin.reporting import CellReport
 from torchrepro.plugin.suite import Suite, SuiteItem
 from torchrepro.protocol import Outcome
+from torchrepro.services import case_files
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import CaseFileError, Job
 
 _FILES_IN_FOLDER = pytest.StashKey[list[Path]]()
 
 
+def files_of_targets(session: pytest.Session) -> Iterator[CaseFile]:
+    """What `torchrepro run` collects, in place of pytest's walk of its arguments."""
+    config = session.config
+    selectors: dict[Path, list[Selector | None]] = {}
+    for target in Suite.of(config).targets:
+        files = target.files()
+        for path in files:
+            selectors.setdefault(path, []).append(target.selector)
+        others = [each for each in case_files.candidates(target.path) if each not in files]
+        config.stash.setdefault(PASSED_OVER, []).extend(others)
+    for path, chosen in selectors.items():
+        file = CaseFile.from_parent(session, path=path, selectors=chosen)
+        file.extra_keyword_matches.update(path.parent.relative_to(config.rootpath).parts)
+        yield file
+
+
 class CaseFile(pytest.File):
-    def __init__(self, *, parent: pytest.Collector, **rest: Any) -> None:
+    def __init__(
+        self,
+        *,
+        parent: pytest.Collector,
+        selectors: Sequence[Selector | None] = (None,),
+        **rest: Any,
+    ) -> None:
+        """A selector that is None chooses every cell."""
         super().__init__(parent=parent, **rest)
+        self._selectors = selectors
         self._neighbours = parent.stash.setdefault(_FILES_IN_FOLDER, [])
         self._neighbours.append(self.path)
 
@@ -51,18 +77,19 @@ class CaseFile(pytest.File):
         suite.expectations(self.path.parent)
         self._list_a_share_of_the_folder(suite)
         found = suite.runner.cases(self.path)
-        if not found:
+        if not found and not case_files.is_helper(self.path):
             raise CaseFileError(f"{self.path.name} holds no function decorated with @case()")
         for case in found:
             for variant in case.variants:
                 for mode in suite.modes:
                     job = Job(case, variant, mode)
-                    yield CellItem.from_parent(self, name=job.id.test_name, job=job)
+                    if any(each is None or each.matches(job.id) for each in self._selectors):
+                        yield CellItem.from_parent(self, name=job.id.test_name, job=job)
 
     def _list_a_share_of_the_folder(self, suite: Suite) -> None:
         """Every worker needs every listing, so each makes a share and reads the others' answers."""
         worker = getattr(self.config, "workerinput", None)
-        if worker and not self.session.isinitpath(self.path):
+        if worker and not suite.is_named(self):
             number = int("".join(filter(str.isdigit, worker["workerid"])) or 0)
             for path in self._neighbours[number :: worker["workercount"]]:
                 with contextlib.suppress(UserError):  # That file's own collector reports it.
@@ -114,7 +141,8 @@ class CaseItem(SuiteItem):
             return
         self._cell = None
         stack, again = self.suite.runner.stack, self.suite.rerun_command(self)
-        setattr(report, PAYLOAD, CellReport(cell, stack, again, self.order).dumps())
+        done = CellReport(cell, stack, again, self.order, self.suite.is_named(self))
+        setattr(report, PAYLOAD, done.dumps())
         if report.failed:
             report.longrepr = summary.failure(cell, stack, again)
 
@@ -133,7 +161,11 @@ class CellItem(CaseItem):
             self.suite.mark(self, name)
 
     def observe(self) -> Cell:
-        cell = self.suite.runner.run(self.job)
+        try:
+            cell = self.suite.runner.run(self.job)
+        except (UserError, OSError) as error:  # The locks' folder has turned read-only, say.
+            message = machine.redactor().text(str(error))
+            return Cell(*self.job.id, Outcome.INCONCLUSIVE, message=message)
         if output := self.suite.runner.output.strip():
             self.add_report_section(
                 "call" if cell.outcome.ran else "setup", "output", text.printable(output)

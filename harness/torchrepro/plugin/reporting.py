@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import re
+import shlex
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,11 @@ from typing import Any, TypeVar
 import pytest
 
 from torchrepro.codec import decode, encode
-from torchrepro.model import summary, text
+from torchrepro.model import closing, summary, text
 from torchrepro.model.cases import ON_REQUEST
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit, UserError
-from torchrepro.model.records import Cell, exit_status
+from torchrepro.model.records import Cell, Expected, exit_status
 from torchrepro.plugin import PAYLOAD, benchmarks
 from torchrepro.protocol import Outcome, Stack
 from torchrepro.services.history import store
@@ -43,6 +45,8 @@ class Plan(_Message):
 
     cells: int
     left_out: Mapping[str, int]
+    passed_over: tuple[str, ...] = ()
+    """The files named `case_*.py` that declare no case."""
     problem: str | None = None
     status: int = Exit.USAGE
 
@@ -53,11 +57,17 @@ class CellReport(_Message):
     stack: Stack
     again: str
     order: int
+    is_named: bool
 
 
 def results_folder(config: pytest.Config) -> Path:
     given = config.getoption("repro_results")
     return config.invocation_params.dir / given if given else config.rootpath / "results"
+
+
+def shown_path(config: pytest.Config, path: Path) -> str:
+    here = config.invocation_params.dir
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 class RunReporter:
@@ -77,6 +87,7 @@ class RunReporter:
         self._stack: Stack | None = None
         self._rows: list[tuple[int, Cell]] = []
         self._failures: list[tuple[pytest.TestReport, CellReport]] = []
+        self._named_known: set[CellId] = set()
         self._complete = False
 
     def expect(self, plan: Plan) -> None:
@@ -99,6 +110,8 @@ class RunReporter:
         self._writer.add(done.cell)
         self._stack = done.stack
         self._rows.append((done.order, summary.abridged(done.cell)))
+        if done.is_named and done.cell.expected is Expected.KNOWN:
+            self._named_known.add(done.cell.id)
         if report.failed:
             self._failures.append((report, done))
         benchmarks.add(self._config, report.nodeid, done.cell)
@@ -146,33 +159,55 @@ class RunReporter:
             passing = passes.get((each.cell.case, each.cell.variant), [])
             report.longrepr = summary.failure(each.cell, each.stack, each.again, passing)
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
+    # As the outermost wrapper, it writes after pytest's own list of failures.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        benchmarks.hide_unless_asked(self._config)
         try:
             yield
         finally:
-            if lines := self._summary():
-                terminalreporter.section("torchrepro")
-                for line in lines:
-                    terminalreporter.write_line(line)
-            if self._problem:
-                terminalreporter.write_line(f"error: {text.printable(self._problem[0])}", red=True)
+            for title, lines in (("every cell", self._table()), ("torchrepro", self._summary())):
+                if lines:
+                    terminalreporter.section(title)
+                    terminalreporter.write_line("\n".join(lines))
+
+    def _table(self) -> list[str]:
+        if self._config.get_verbosity() <= 0:
+            return []
+        cells = [cell for _, cell in self._rows]
+        messages = summary.messages(each for each in cells if each.id in self._named_known)
+        return [*summary.matrix(cells), *summary.remarks(cells), *messages]
 
     def _summary(self) -> list[str]:
-        cells = [cell for _, cell in self._rows]
+        footer = self._left_out()
+        if self._writer is not None:
+            path = shown_path(self._config, self._writer.path)
+            footer.append(f"results: {path}" + ("" if self._complete else " (cut short)"))
+            footer.append(self._where_the_table_is())
+        if self._problem:
+            footer.append(f"error: {self._problem[0]}")
+        if self._stack is None:
+            return [text.printable(line) for line in footer]
+        cells, strict = [cell for _, cell in self._rows], self._config.option.repro_strict
+        return closing.lines(
+            self._stack, cells, named=self._named_known, footer=footer, strict=strict
+        )
+
+    def _left_out(self) -> list[str]:
         lines = []
-        if self._stack:
-            lines += [*map(text.printable, self._stack.lines()), ""]
-            lines += [*summary.matrix(cells), "", *summary.remarks(cells)]
-            if not any(cell.outcome.ran for cell in cells):
-                lines.append("no cell ran, so nothing is known of this stack")
         if self._plan and self._plan.left_out:
             counts = sorted(self._plan.left_out.items())
             parts = [f"{text.counted(count, 'cell')} {ON_REQUEST[why]}" for why, count in counts]
             flag = "--all" if self._is_cli else "--repro-all"
             lines.append(f"left out: {', '.join(parts)}; {flag} runs them")
-        if self._writer is not None:
-            path, here = self._writer.path, self._config.invocation_params.dir
-            shown = os.path.relpath(path, here) if path.is_relative_to(here) else path
-            lines.append(f"results: {shown}" + ("" if self._complete else " (cut short)"))
+        if self._plan and (files := self._plan.passed_over):
+            names = ", ".join(files[:3]) + (", ..." if len(files) > 3 else "")
+            lines.append(f"left out: {text.counted(len(files), 'file')} with no @case: {names}")
         return lines
+
+    def _where_the_table_is(self) -> str:
+        if self._config.get_verbosity() > 0:
+            return "the full table is above"
+        folder = shown_path(self._config, results_folder(self._config))
+        site = shlex.join(["torchrepro", "dashboard", "--results", folder])
+        return f"the full table: add -v, or see this run's with `{site}`"

@@ -16,9 +16,10 @@ from torchrepro.model import cases, modes, run_options
 from torchrepro.model.cell_ids import Selector
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.expectations import Expectation
-from torchrepro.plugin import PAYLOAD
-from torchrepro.plugin.reporting import Plan, RunReporter, results_folder
-from torchrepro.services import catalog, environments
+from torchrepro.plugin import PASSED_OVER, PAYLOAD, benchmarks
+from torchrepro.plugin.reporting import Plan, RunReporter, results_folder, shown_path
+from torchrepro.services import catalog, environments, locks
+from torchrepro.services.case_files import is_helper
 from torchrepro.services.execution.runner import Runner, Settings
 from torchrepro.services.history import store
 from torchrepro.services.interpreter import Interpreter
@@ -67,6 +68,7 @@ class Suite:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
+        self.targets = [catalog.Target.loads(each) for each in config.option.repro_cli_target]
         self.items: list[SuiteItem] = []
         self.problem: UserError | None = None
         """What stops the whole run. It is said once, by the run's reporter."""
@@ -79,14 +81,17 @@ class Suite:
 
     def _prepare(self) -> None:
         config, option = self.config, self.config.option
-        named = filter(None, (Selector.parse(each).mode for each in config.args))
-        self.modes = modes.select([*(option.repro_mode or modes.DEVICES), *named])
+        selectors = [*map(Selector.parse, config.args), *(each.selector for each in self.targets)]
+        named_modes = [each.mode for each in selectors if each and each.mode]
+        self.modes = modes.select([*(option.repro_mode or modes.DEVICES), *named_modes])
         settings = self._settings()
-        self._known_everywhere = catalog.expectations_in(config.invocation_params.dir)
-        for path in option.repro_expectations:
-            self._known_everywhere += catalog.read_expectations(Path(path))
+        if not option.repro_strict:
+            self._known_everywhere = catalog.expectations_in(config.invocation_params.dir)
+            for path in option.repro_expectations:
+                self._known_everywhere += catalog.read_expectations(Path(path))
         if not option.collectonly:
             store.ensure_writable(results_folder(config))
+            locks.ensure_writable()
         session = (
             option.repro_cli_session
             or os.environ.get("TORCHREPRO_SESSION")
@@ -97,8 +102,10 @@ class Suite:
         machine = self.runner.machine
         if option.repro_require_cuda and machine.missing_gpu:
             raise StackError(machine.missing_gpu)
-        if machine.unusable_gpu and any(mode.device == "cuda" for mode in self.modes):
-            raise StackError(f"{machine.unusable_gpu}. The CPU modes can be run alone: mode 'cpu'")
+        by_name = bool(option.repro_mode) or any(modes.device_of(m) == "cuda" for m in named_modes)
+        refusal = machine.refusal_of_cuda(by_name=by_name)
+        if refusal and any(mode.device == "cuda" for mode in self.modes):
+            raise StackError(f"{refusal}. The CPU modes can be run alone: mode 'cpu'")
 
     def _settings(self) -> Settings:
         option = self.config.option
@@ -112,9 +119,8 @@ class Suite:
         seed = option.repro_seed or 0
         if not 0 <= seed < 2**31:
             raise UserError(f"the seed must be from 0 to {2**31 - 1}, not {seed}")
-        untimed = [getattr(option, f"benchmark_{name}", False) for name in ("disable", "skip")]
         return Settings(
-            timed=not option.repro_no_timing and not any(untimed),
+            timed=not option.repro_no_timing and not benchmarks.is_timing_off(self.config),
             fresh=option.repro_fresh,
             timeout=option.repro_timeout,
             seed=seed,
@@ -123,9 +129,15 @@ class Suite:
         )
 
     def expectations(self, folder: Path) -> tuple[Expectation, ...]:
+        if self.config.option.repro_strict:
+            return ()
         if folder not in self._known:
             self._known[folder] = catalog.expectations_in(folder) + self._known_everywhere
         return self._known[folder]
+
+    def is_named(self, node: pytest.Item | pytest.File) -> bool:
+        """Whether the command line named its file, rather than a folder."""
+        return node.session.isinitpath(node.path) or any(t.path == node.path for t in self.targets)
 
     def mark(self, item: pytest.Item, name: str) -> None:
         if name not in self._markers:
@@ -136,10 +148,9 @@ class Suite:
 
     def rerun_command(self, item: SuiteItem) -> str:
         """The command that runs this one cell."""
-        option, here = self.config.option, self.config.invocation_params.dir
-        path = os.path.relpath(item.path, here) if item.path.is_relative_to(here) else item.path
+        option, path = self.config.option, shown_path(self.config, item.path)
         target = f"{path}::{item.name}"
-        if option.repro_cli_session:
+        if option.repro_cli_session or "[" in path:  # pytest refuses a path with brackets.
             bundled = item.path.is_relative_to(catalog.shipped("cases"))
             words, prefix = ["torchrepro", "run", item.name if bundled else target], "--"
         else:
@@ -152,7 +163,7 @@ class Suite:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
-        self, session: pytest.Session, items: list[pytest.Item]
+        self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         labels = cases.labels(list({(str(each.path), each.case): None for each in self.items}))
         for order, item in enumerate(self.items):
@@ -161,7 +172,7 @@ class Suite:
             self._schedule(items)
         yield
         mine = set(self.items).intersection(items)
-        reasons = {item: why for item in mine if (why := self._not_requested(item, session))}
+        reasons = {item: why for item in mine if (why := self._not_requested(item))}
         if reasons:
             self.config.hook.pytest_deselected(items=list(reasons))
         items[:] = [] if self.problem else [each for each in items if each not in reasons]
@@ -173,17 +184,18 @@ class Suite:
         cells = iter(sorted((each for each in items if each in places), key=places.__getitem__))
         items[:] = [next(cells) if each in places else each for each in items]
 
-    def _not_requested(self, item: SuiteItem, session: pytest.Session) -> str | None:
+    def _not_requested(self, item: SuiteItem) -> str | None:
         option = self.config.option
-        if option.repro_all or session.isinitpath(item.path):
+        if option.repro_all or self.is_named(item):
             return None
         asked = re.findall(r"\w+", option.markexpr or "")
         return next((each for each in reversed(item.on_request) if each not in asked), None)
 
     def _announce(self, cells: int, left_out: Counter[str]) -> None:
-        plan = Plan(cells, left_out)
+        files = [each for each in self.config.stash.get(PASSED_OVER, []) if not is_helper(each)]
+        plan = Plan(cells, left_out, tuple(shown_path(self.config, each) for each in files))
         if self.problem:
-            plan = Plan(0, {}, str(self.problem), int(self.problem.status))
+            plan = Plan(0, {}, problem=str(self.problem), status=int(self.problem.status))
         if hasattr(self.config, "workeroutput"):
             self.config.workeroutput[PAYLOAD] = plan.dumps()
         else:

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torchrepro
-from torchrepro.model import expectations
+from torchrepro.model import acceptance, expectations
 from torchrepro.model.cell_ids import CellId, Selector
 from torchrepro.model.errors import UserError
 from torchrepro.model.expectations import Expectation
+from torchrepro.model.records import Run
 from torchrepro.protocol import Mode
-from torchrepro.services import files
+from torchrepro.services import files, locks
+from torchrepro.services.case_files import candidates, is_case_file
 from torchrepro.suggestions import unknown
 
 EXPECTATIONS = "expectations.toml"
-_IMPORTS_CASE = re.compile(rb"^[ \t]*(from|import)[ \t]+torchrepro\b", re.MULTILINE)
-_DECORATES = re.compile(rb"\bcase\b")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,14 @@ class Target:
         if self.selector and not self.selector.matches(cell):
             return False
         return bool(self.selector and self.selector.mode) or cell.mode in (m.name for m in modes)
+
+    def dumps(self) -> str:
+        return json.dumps([str(self.path), str(self.selector or "")])
+
+    @classmethod
+    def loads(cls, word: str) -> Target:
+        path, selector = json.loads(word)
+        return cls(Path(path), Selector.parse(selector) if selector else None)
 
     def files(self) -> list[Path]:
         return case_files(self.path) if self.path.is_dir() else [self.path]
@@ -51,30 +59,8 @@ def bundled() -> dict[str, Path]:
     return {path.stem.removeprefix("case_"): path for path in case_files(shipped("cases"))}
 
 
-def is_case_file(path: Path) -> bool:
-    """Whether the file declares cases. Any other Python file is a plain script."""
-    try:
-        source = path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r", b"\n")
-    except OSError:
-        return True  # Loading it will give the reason.
-    # A case file in UTF-16 counts as one too, so that loading it can say what is wrong.
-    source = source.replace(b"\0", b"").lstrip(b"\xff\xfe")
-    return bool(_IMPORTS_CASE.search(source) and _DECORATES.search(source))
-
-
 def case_files(folder: Path) -> list[Path]:
-    found: list[Path] = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith(".")
-            and name not in ("node_modules", "site-packages")
-            and not Path(parent, name, "pyvenv.cfg").exists()
-        )
-        paths = [Path(parent, n) for n in sorted(names) if re.fullmatch(r"case_.*\.py", n)]
-        found += filter(is_case_file, paths)
-    return found
+    return list(filter(is_case_file, candidates(folder)))
 
 
 def resolve(words: Iterable[str]) -> list[Target]:
@@ -83,7 +69,7 @@ def resolve(words: Iterable[str]) -> list[Target]:
 
 
 def _resolve(word: str) -> Target:
-    place, _, selector = word.partition("::")
+    place, _, selector = (word, "", "") if os.path.exists(word) else word.partition("::")
     root = shipped("cases")
     name = Selector.parse(word).case
     if not Path(place).exists() and name in bundled():
@@ -99,7 +85,7 @@ def _resolve(word: str) -> Target:
                 return Target(path.resolve())
             if name in bundled():
                 return Target(bundled()[name])
-            raise UserError(f"{place}: holds no case_*.py file that imports torchrepro")
+            raise UserError(f"{place}: holds no case_*.py file that uses torchrepro's @case")
     if place.endswith(".py") or os.sep in place:
         raise UserError(f"{place}: no such file or folder")
     raise UserError(unknown("case", name, bundled()))
@@ -116,15 +102,21 @@ def read_expectations(path: Path) -> tuple[Expectation, ...]:
     return expectations.parse(files.read_toml(path), str(path))
 
 
-def add_expectations(path: Path, entries: str) -> None:
-    """Append TOML text, keeping the user's own entries and comments."""
-    before = files.read_text(path, files.MOST_TOML_BYTES) if path.exists() else ""
-    content = "\n\n".join(filter(None, [before.rstrip(), entries]))
-    expectations.parse(files.parse_toml(content, path), str(path))
+def accept(run: Run, path: Path) -> list[Expectation]:
+    """Add the run's new failures to a file, keeping the user's own entries and comments."""
+    if not acceptance.accepted(run, read_expectations(path) if path.exists() else ()):
+        return []
     try:
-        files.replace_text(path, content)
+        with locks.rewriting(path):
+            # Another `accept` may have added to the file since it was read above.
+            entries = acceptance.accepted(run, read_expectations(path))
+            before = files.read_text(path, files.MOST_TOML_BYTES)
+            content = f"{before.rstrip()}\n\n{acceptance.as_toml(entries)}".strip() + "\n"
+            expectations.parse(files.parse_toml(content, path), str(path))
+            files.replace_text(path, content)
     except OSError as error:
         raise UserError(f"{path}: cannot be written: {error.strerror}") from None
+    return entries
 
 
 def expectations_in(folder: Path) -> tuple[Expectation, ...]:

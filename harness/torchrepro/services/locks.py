@@ -8,15 +8,34 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from torchrepro.model.errors import UserError
 
 
 @contextlib.contextmanager
-def locked(path: Path, *, shared: bool = False) -> Iterator[None]:
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
-        yield
+def locked(path: Path, *, shared: bool = False) -> Iterator[IO[str]]:
+    with contextlib.ExitStack() as held:
+        try:
+            file = held.enter_context(path.open("a"))
+            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        except FileNotFoundError:
+            raise  # The folder is gone, which a caller may be able to mend.
+        except OSError as error:
+            raise UserError(f"{path}: cannot be locked for writing: {error.strerror}") from None
+        yield file
+
+
+@contextlib.contextmanager
+def rewriting(path: Path) -> Iterator[None]:
+    """Lock a file that its writers replace by renaming. It is made if it is missing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with locked(path) as file:
+            # The holder before us may have put a new file under the name.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                yield
+                return
 
 
 def is_held(path: Path) -> bool:
@@ -47,3 +66,14 @@ def machine_folder() -> Path:
         return private_folder(Path(chosen))
     root = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
     return private_folder(Path(root, f"torchrepro-locks-{os.getuid()}"))
+
+
+def ensure_writable() -> None:
+    folder = machine_folder()
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"{folder}: locks cannot be written there: {error.strerror}. "
+            "Set TORCHREPRO_LOCKS to a folder of your own"
+        ) from None

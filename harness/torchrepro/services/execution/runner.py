@@ -19,6 +19,7 @@ from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.records import Cell
 from torchrepro.protocol import CaseInfo, Mode, Outcome, Stack, VariantInfo
 from torchrepro.services import catalog
+from torchrepro.services.case_files import is_case_file
 from torchrepro.services.execution import cell_records, machine, sharing
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer
@@ -101,7 +102,7 @@ class Runner:
     def cases(self, path: Path) -> tuple[CaseInfo, ...]:
         """The cases in a file; a plain script is one. Raises `CaseFileError` if it is broken."""
         source_hash = catalog.source_hash(path)
-        if not catalog.is_case_file(path):
+        if not is_case_file(path):
             script = (VariantInfo(fresh=True),)
             return (CaseInfo(path.stem, str(path), source_hash, script, is_script=True),)
         answer = self._server.listing(protocol.ListTask(str(path), source_hash))
