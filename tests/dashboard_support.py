@@ -41,9 +41,9 @@ class Results:
             (f"run-{n}", (start + timedelta(days=n)).isoformat()) for n in itertools.count()
         )
 
-    def run(self, *groups, env="main", finished=True, report=None, stack=CPU, **parts):
+    def run(self, *groups, env="main", finished=True, report=None, stack=CPU, judge=1, **parts):
         name, started = next(self._days)
-        header = Header(name, started, dataclasses.replace(stack, **parts), env)
+        header = Header(name, started, dataclasses.replace(stack, **parts), env, judge=judge)
         writer = store.RunWriter(self.folder, header)
         for each in itertools.chain(*groups):
             writer.add(each)

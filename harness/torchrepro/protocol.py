@@ -18,6 +18,8 @@ CHANNEL_LOST = 121
 """A child's exit status when the case has closed the socket to the runner."""
 JUDGE_VERSION = 1
 """Rises whenever the same values could get another verdict."""
+LONG_STEP_S = 3.0
+"""A step that takes longer is timed once."""
 GARBAGE = 0.5
 """From this overall error on, an output no longer resembles the right one."""
 

@@ -32,6 +32,10 @@ def takes(seconds, **rest):
     return {"timing": Timing(seconds, samples_s=samples, disturbed=rest.pop("busy", False)), **rest}
 
 
+def takes_long(seconds):
+    return {"timing": Timing(seconds, first_s=seconds, samples_s=(seconds,))}
+
+
 def known(failure):
     return {**failure, "expected": Expected.KNOWN}
 
@@ -46,7 +50,7 @@ CRASH = {"outcome": "crash", "signature": "SIGSEGV"}
 WRONG = wrong("y off by 1e-3")
 AND_MORE = wrong("; ".join(f"y{number} off by 1e-1" for number in range(6)) + " and more")
 
-TABLE = {
+ONE_JUDGE = {
     "pass_stays": (PASS, PASS, "same"),
     "pass_to_wrong": (PASS, WRONG, "new failure"),
     "pass_to_error": (PASS, ERROR, "new failure"),
@@ -94,6 +98,12 @@ TABLE = {
     "inconclusive_to_error": (INCONCLUSIVE, ERROR, "new failure"),
     "absent_to_pass": (None, PASS, "added"),
     "absent_to_error": (None, ERROR, "new failure"),
+    "absent_to_known": (None, known(ERROR), "undecided"),
+    "inconclusive_stays": (INCONCLUSIVE, INCONCLUSIVE, "undecided"),
+    "pass_vanishes": (PASS, None, "lost"),
+    "known_vanishes": (known(ERROR), None, "lost"),
+    "long_step_slows": (takes_long(4), takes_long(5), "slower"),
+    "long_step_stays": (takes_long(4), takes_long(4.2), "same"),
     "twice_as_slow": (takes(1), takes(2), "slower"),
     "a_fifth_slower": (takes(1), takes(1.2), "slower"),
     "a_tenth_slower": (takes(1), takes(1.1), "same"),
@@ -102,6 +112,23 @@ TABLE = {
     "slower_on_one_thread": (takes(1), takes(2, threads=1), "same"),
     "slower_on_a_busy_machine": (takes(1), takes(2, busy=True), "same"),
 }
+
+ACROSS_JUDGES = {
+    "judge_pass_stays": (PASS, PASS, "same"),
+    "judge_wrong_stays": (WRONG, WRONG, "same"),
+    "judge_pass_to_wrong": (PASS, WRONG, "rejudged"),
+    "judge_wrong_to_pass": (WRONG, PASS, "rejudged"),
+    "judge_pass_to_unchecked": (PASS, UNCHECKED, "rejudged"),
+    "judge_wrong_grows": (WRONG, wrong("y off by 1e0"), "rejudged"),
+    "judge_wrong_spreads": (WRONG, wrong("y off by 1e-3; z has NaN"), "rejudged"),
+    "judge_pass_to_error": (PASS, ERROR, "new failure"),
+    "judge_wrong_to_crash": (WRONG, CRASH, "changed"),
+    "judge_error_to_pass": (ERROR, PASS, "fixed"),
+    "judge_pass_to_skip": (PASS, SKIP, "lost"),
+}
+"""In these the new side has the second version of the judge."""
+TABLE = ONE_JUDGE | ACROSS_JUDGES
+BY_JUDGE = {1: ONE_JUDGE, 2: ACROSS_JUDGES}
 
 
 class Answer(NamedTuple):
@@ -121,6 +148,8 @@ ANSWERS = {
     "changed": Answer(Kind.CHANGED, Exit.FAILED, ("fails differently",), ("changed",)),
     "lost": Answer(Kind.LOST, Exit.FAILED, ("lost coverage",), ("lost", "unchecked")),
     "fixed": Answer(Kind.FIXED, Exit.OK, ("fixed",), ("fixed",)),
+    "rejudged": Answer(Kind.REJUDGED, Exit.UNKNOWN, ("judged differently",), ("rejudged",)),
+    "undecided": Answer(Kind.UNDECIDED, Exit.UNKNOWN, ("",), ("undecided",)),
     "added": Answer(Kind.ADDED, Exit.OK, ("",), ("added",)),
     "slower": Answer(Kind.SLOWER, Exit.OK, ("slower",), ("slower",)),
     "faster": Answer(Kind.FASTER, Exit.OK, ("faster",), ("faster",)),
@@ -129,7 +158,11 @@ ROWS = pytest.mark.parametrize("name", TABLE)
 OLD, NEW = 0, 1
 
 
-def cells(side, names=TABLE):
+def judge(name):
+    return 2 if name in ACROSS_JUDGES else 1
+
+
+def cells(side, names):
     rows = [(name, TABLE[name][side]) for name in names]
     return [cell("steady"), *(cell(name, **row) for name, row in rows if row is not None)]
 
@@ -137,7 +170,7 @@ def cells(side, names=TABLE):
 @ROWS
 def test_compare(name):
     answer = ANSWERS[TABLE[name][2]]
-    found = compare(run(*cells(OLD, [name])), run(*cells(NEW, [name])))
+    found = compare(run(*cells(OLD, [name])), run(*cells(NEW, [name]), judge=judge(name)))
     assert [each.kind for each in found.changes] == ([answer.compare] if answer.compare else [])
     assert found.status() is answer.status
 
@@ -147,13 +180,15 @@ def test_nightly(name, tmp_path):
     _, new, answer = TABLE[name]
     results = Results(tmp_path)
     results.run(cells(OLD, [name]), report={})
-    tonight = store.read_run(results.run(cells(NEW, [name])))
+    tonight = store.read_run(results.run(cells(NEW, [name]), judge=judge(name)))
     blank = Report("id", "", "main", "here", Status.DONE)
     report = baseline.compared(blank, baseline.read(results.folder, tonight), tonight)
     listed = [each.case for each in report.findings + report.known]
     assert listed == ([name] if answer in ("new failure", "changed") else [])
     assert (report.fixed, report.slower) == (answer == "fixed", answer == "slower")
-    assert bool(report.doubt) is (answer == "lost")
+    assert bool(report.doubt) is (answer in ("lost", "rejudged") or new is INCONCLUSIVE)
+    assert [each.case for each in report.rejudged] == ([name] if answer == "rejudged" else [])
+    assert bool(report.remark) is (name in ACROSS_JUDGES)
     if listed:  # A failure that an expectation covers is listed, and leaves the night green.
         assert exit_status([report]) is (Exit.OK if new == known(new) else Exit.FAILED)
 
@@ -163,11 +198,13 @@ def history(tmp_path_factory):
     """Three nights on each side, which is how long a small step in time must last."""
     results = Results(tmp_path_factory.mktemp("history"))
     for side in (OLD, OLD, OLD, NEW, NEW, NEW):
-        results.run(cells(side), torch=f"2.{side}", report={})
+        for version, rows in BY_JUDGE.items():
+            how = {"env": f"judge-{version}", "judge": version if side == NEW else 1}
+            results.run(cells(side, rows), torch=f"2.{side}", report={}, **how)
     results.build()
     found = defaultdict(list)
     for row in results.data("changes"):
-        if row["run"] >= "run-3":
+        if int(row["run"].removeprefix("run-")) >= 6:
             found[row["case"]].append(row["change"])
     return found
 
@@ -177,10 +214,10 @@ def test_the_sites_history(name, history):
     assert ", ".join(history[name]) in ANSWERS[TABLE[name][2]].history
 
 
-def groups_on_the_page(browser, folder, old, new):
+def groups_on_the_page(browser, folder, old, new, judge=1):
     results = Results(folder)
     results.run(old, env="old", torch="2.0")
-    results.run(new, env="new", torch="2.1")
+    results.run(new, env="new", torch="2.1", judge=judge)
     results.build()
     page = browser.new_page()
     page.goto(f"{results.out.as_uri()}/compare.html")
@@ -192,13 +229,18 @@ def groups_on_the_page(browser, folder, old, new):
             "a => a.map(th => th.firstChild.data)"
         ):
             found[case].append(section.get_attribute("data-group"))
+    assert ("The judge's version changed" in page.inner_text("#summary")) is (judge != 1)
     page.close()
     return found
 
 
 @pytest.fixture(scope="module")
 def groups(browser, tmp_path_factory):
-    return groups_on_the_page(browser, tmp_path_factory.mktemp("page"), cells(OLD), cells(NEW))
+    found = defaultdict(list)
+    for version, rows in BY_JUDGE.items():
+        sides = cells(OLD, rows), cells(NEW, rows)
+        found |= groups_on_the_page(browser, tmp_path_factory.mktemp("page"), *sides, version)
+    return found
 
 
 @ROWS

@@ -113,6 +113,54 @@ def test_scatter_in_either_measure_raises_the_threshold(scattered):
     assert [each.case for each in compare(suite(1, 0), suite(2.5, 1)).of(Kind.SLOWER)] == ["c0"]
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (
+            run(cell("steady"), finished=False),
+            run(cell("steady"), cell(**ERROR, expected=Expected.KNOWN)),
+            "1 could not be compared",
+        ),
+        (run(cell(), finished=False), run(cell(), finished=False), "the new run was cut short"),
+        (
+            run(cell()),
+            run(cell(outcome="wrong", signature="y has NaN"), judge=2),
+            "the judge's version changed from 1 to 2",
+        ),
+    ],
+)
+def test_a_move_is_safe_only_on_evidence(old, new, said):
+    comparison = compare(old, new)
+    shown = comparison_report.for_terminal(comparison)
+    assert comparison.status() is Exit.UNKNOWN
+    assert said in shown and "Not known to be safe" in shown and "Nothing broke" not in shown
+
+
+def once(seconds, first_s=None):
+    return Timing(seconds, first_s, samples_s=(seconds,))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [
+        (once(4, 4), once(8, 8), Exit.FAILED),
+        (once(4, 4), once(8, 4), Exit.FAILED),
+        (timing(2.5), once(5, 5), Exit.FAILED),
+        (once(4, 4), once(4.1, 4.3), Exit.OK),
+        (once(4, 4), once(4.7, 4.1), Exit.OK),
+        (once(1), once(1), Exit.UNKNOWN),
+        (timing(1), timing(1, disturbed=True), Exit.UNKNOWN),
+        (timing(1), None, Exit.UNKNOWN),
+        (None, None, Exit.UNKNOWN),
+    ],
+)
+def test_the_gate_on_time_passes_only_what_it_compared(old, new, status):
+    comparison = compare(*(run(cell(timing=each), cell("script")) for each in (old, new)))
+    assert (comparison.status(), comparison.status(slower_fails=True)) == (Exit.OK, status)
+    shown = comparison_report.for_terminal(comparison, slower_fails=True)
+    assert ("Nothing broke" in shown) is (status is Exit.OK)
+
+
 def test_hostile_text_stays_text():
     hostile = cell(outcome="error", signature="a | `b` <img src=x> @all\n# \x1b[2J")
     comparison = compare(run(cell()), run(hostile))

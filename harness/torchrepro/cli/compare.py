@@ -15,7 +15,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="OLD", help=options.RUN_HELP)
     parser.add_argument("new", metavar="NEW", help="the run to judge, named likewise")
     options.add_results(parser)
-    parser.add_argument("--fail-on-slower", action="store_true", help="exit 1 for a slowdown too")
+    parser.add_argument(
+        "--fail-on-slower",
+        action="store_true",
+        help="exit 1 for a slowdown too, and 125 for timings that cannot be compared",
+    )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
@@ -27,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(comparison_report.for_json(comparison), indent=2))
     elif arguments.markdown:
-        print(comparison_report.for_markdown(comparison))
+        print(comparison_report.for_markdown(comparison, slower_fails=arguments.fail_on_slower))
     else:
-        print(comparison_report.for_terminal(comparison))
+        print(comparison_report.for_terminal(comparison, slower_fails=arguments.fail_on_slower))
     return comparison.status(slower_fails=arguments.fail_on_slower)

@@ -18,7 +18,7 @@ from torchrepro.services.history import store
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"{options.CASE_HELP} (default: all bundled)")
+    options.add_cases(parser)
     add(
         "--env",
         action="append",
@@ -33,17 +33,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     dashboard.add_site(parser)
 
     options.add_modes(parser)
-    add = parser.add_argument_group("as in torchrepro run").add_argument
+    group = parser.add_argument_group("as in torchrepro run")
+    add = group.add_argument
     add("-k", metavar="EXPR", help="only cells whose ids match")
     add("-m", metavar="EXPR", help="only cells with these markers")
     add("-n", metavar="N", help="how many cells run at once, or auto")
-    add("--expectations", action="append", default=[], metavar="FILE", help="more known failures")
-    add("--timeout", type=options.positive, metavar="S", help="the limit for a cell's step")
-    add("--data", metavar="DIR", help="a folder of real data")
-    add("--all", action="store_true", help="also run heavy cells, and those that can fault the GPU")
-    add("--no-timing", action="store_true", help="check values only")
-    add("--fresh", action="store_true", help="run each cell in a new interpreter")
-    add("--require-cuda", action="store_true", help="stop a job that has no usable GPU")
+    options.add_run_options(group, "expectations", "timeout", "data", "all")
+    options.add_run_options(group, "no-timing", "fresh", "require-cuda")
 
     add = parser.add_argument_group("on a cluster").add_argument
     add("--slurm", action="store_true", help="submit a job for each environment and GPU type")
@@ -102,6 +98,7 @@ def _check(arguments: argparse.Namespace) -> None:
     if not re.fullmatch(r"auto|logical|\d+", arguments.n or "1"):
         raise UserError(f"-n: {arguments.n!r} is neither a whole number nor auto")
     if arguments.slurm:
+        slurm.whole_minutes(dict(arguments.sbatch).get("time", "0"))
         slurm.require()
     elif arguments.gpu or arguments.sbatch:
         raise UserError("--gpu and --sbatch go with --slurm")

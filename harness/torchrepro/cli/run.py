@@ -15,6 +15,7 @@ from torchrepro.services import catalog, locks
 from torchrepro.services.catalog import Target
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.services.history import store
+from torchrepro.services.history.attempts import Attempt
 from torchrepro.suggestions import unknown
 
 
@@ -35,6 +36,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    with Attempt(arguments.results, arguments.env, arguments.python).starting():
+        return _run(arguments)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     modes.select(arguments.mode)
     targets = catalog.resolve(arguments.cases)
     store.ensure_writable(arguments.results)

@@ -25,6 +25,8 @@ class Kind(Enum):
 
     NEW_FAILURE = "new_failures"
     CHANGED = "changed_signatures"
+    REJUDGED = "judged_differently"
+    UNDECIDED = "undecided"
     FIXED = "fixes"
     LOST = "lost_coverage"
     BACKEND = "backend_changes"
@@ -39,6 +41,8 @@ _KINDS = {
     Transition.BROKE: Kind.NEW_FAILURE,
     Transition.FIRST_FAILURE: Kind.NEW_FAILURE,
     Transition.CHANGED: Kind.CHANGED,
+    Transition.REJUDGED: Kind.REJUDGED,
+    Transition.UNDECIDED: Kind.UNDECIDED,
     Transition.FIXED: Kind.FIXED,
     Transition.LOST: Kind.LOST,
     Transition.UNCHECKED: Kind.LOST,
@@ -72,6 +76,10 @@ class Comparison:
     """Cells that ran on both sides."""
     still_failing: int
     remarks: tuple[str, ...]
+    is_complete: bool
+    """Whether the new run finished."""
+    untimed: int
+    """Cells that passed on both sides, but whose times could not be compared."""
 
     @property
     def stack(self) -> Mapping[str, tuple[str | None, str | None]]:
@@ -85,7 +93,8 @@ class Comparison:
     def status(self, *, slower_fails: bool = False) -> Exit:
         if slower_fails and self.of(Kind.SLOWER):
             return Exit.FAILED
-        return transitions.safety(self.transitions)
+        status = transitions.safety(self.transitions, is_complete=self.is_complete)
+        return Exit.UNKNOWN if status is Exit.OK and slower_fails and self.untimed else status
 
 
 def compare(old: Run, new: Run) -> Comparison:
@@ -93,9 +102,10 @@ def compare(old: Run, new: Run) -> Comparison:
     changes: list[Change] = []
     found = Counter[Transition]()
     both = []
+    judges = old.header.judge, new.header.judge
     for cell in sorted(before.keys() | after.keys()):
         a, b = before.get(cell), after.get(cell)
-        transition = transitions.of_cells(a, b)
+        transition = transitions.of_cells(a, b, judges)
         found[transition] += 1
         if kind := _KINDS.get(transition):
             changes.append(Change(kind, *cell, _state(a), _state(b), remark=_remark(kind, a, b)))
@@ -110,6 +120,8 @@ def compare(old: Run, new: Run) -> Comparison:
     ]
     if old.header.seed != new.header.seed:
         remarks.append(f"the seeds differ: {old.header.seed} and {new.header.seed}")
+    if old.header.judge != new.header.judge:
+        remarks.append(transitions.judges_remark(*judges))
     timings = _Timings(both, old.header, new.header)
     return Comparison(
         old.header,
@@ -119,6 +131,8 @@ def compare(old: Run, new: Run) -> Comparison:
         len(both),
         sum(a.outcome.failed and b.outcome.failed for a, b in both),
         (*remarks, *timings.remarks),
+        is_complete=bool(new.finished),
+        untimed=timings.untimed,
     )
 
 
@@ -150,6 +164,9 @@ class _Timings:
         timed = [(a, b) for a, b in both if {a.outcome, b.outcome} <= {Outcome.PASS, Outcome.SLOW}]
         for device in modes.DEVICES:
             self._compare(device, [(a, b) for a, b in timed if a.device == device])
+        # A plain script is never timed. It is no gap, unless nothing else was timed either.
+        never_timed = sum(a.timing is None and b.timing is None for a, b in timed)
+        self.untimed = self.left_out.total() - (never_timed if never_timed < len(timed) else 0)
         self.remarks += [
             f"timings of {text.counted(count, 'cell')} are not compared: {reason}"
             for reason, count in self.left_out.items()

@@ -12,6 +12,8 @@ from torchrepro.model.errors import Exit
 _TITLES = {
     Kind.NEW_FAILURE: "New failures",
     Kind.CHANGED: "Changed signatures",
+    Kind.REJUDGED: "Judged differently, by another version of the judge",
+    Kind.UNDECIDED: "Could not be compared",
     Kind.FIXED: "Fixed",
     Kind.LOST: "Lost coverage",
     Kind.BACKEND: "Changed backend",
@@ -21,10 +23,10 @@ _TITLES = {
     Kind.MEMORY: "Peak memory",
     Kind.ADDED: "New coverage",
 }
-_MOST_ROWS = {Kind.LOST: 30, Kind.ADDED: 10}
+_MOST_ROWS = {Kind.LOST: 30, Kind.UNDECIDED: 30, Kind.ADDED: 10}
 
 
-def for_terminal(comparison: Comparison) -> str:
+def for_terminal(comparison: Comparison, *, slower_fails: bool = False) -> str:
     stack = [[f"  {name}", old, "->", new] for name, old, new in _stack_rows(comparison)]
     parts = [
         [f"old  {comparison.old.id}", f"new  {comparison.new.id}"],
@@ -33,13 +35,15 @@ def for_terminal(comparison: Comparison) -> str:
     for title, rows, rest in _sections(comparison):
         lines = text.table([[f"  {label}", f"{old} -> {new}"] for label, old, new in rows])
         parts.append([title, *lines, *([f"  {rest}"] if rest else [])])
-    parts.append([*(f"Note: {each}." for each in comparison.remarks), _conclusion(comparison)])
+    parts.append(
+        [*(f"Note: {each}." for each in comparison.remarks), _conclusion(comparison, slower_fails)]
+    )
     return text.printable("\n\n".join("\n".join(part) for part in parts))
 
 
-def for_markdown(comparison: Comparison) -> str:
+def for_markdown(comparison: Comparison, *, slower_fails: bool = False) -> str:
     ids = f"{markdown.code(comparison.old.id)} to {markdown.code(comparison.new.id)}"
-    parts = [f"## torchrepro: {ids}", f"**{_conclusion(comparison)}**"]
+    parts = [f"## torchrepro: {ids}", f"**{_conclusion(comparison, slower_fails)}**"]
     stack = _stack_rows(comparison)
     parts.append(
         markdown.table(["Stack", "Old", "New"], stack) if stack else "The stacks are the same."
@@ -58,6 +62,7 @@ def for_json(comparison: Comparison) -> dict[str, Any]:
         **{kind.value: encode(comparison.of(kind)) for kind in Kind},
         "compared": comparison.compared,
         "still_failing": comparison.still_failing,
+        "untimed": comparison.untimed,
         "remarks": list(comparison.remarks),
     }
 
@@ -82,19 +87,32 @@ def _row(change: Change) -> list[str]:
     return [change.label, change.old, change.new + (f" ({aside})" if aside else "")]
 
 
-def _conclusion(comparison: Comparison) -> str:
+def _conclusion(comparison: Comparison, slower_fails: bool) -> str:
     count = {kind: len(comparison.of(kind)) for kind in Kind}
-    if comparison.status() is Exit.UNKNOWN:
-        return "No cell ran in both, so nothing can be said."
     scope = f"{text.counted(comparison.compared, 'cell')} ran in both"
     scope += f", and {comparison.still_failing} failed in both" if comparison.still_failing else ""
-    if comparison.status() is Exit.OK:
+    status = comparison.status(slower_fails=slower_fails)
+    if status is Exit.OK:
         slower = f", but {count[Kind.SLOWER]} got slower" if count[Kind.SLOWER] else ""
         return f"Nothing broke{slower}. {scope}."
-    harms = {
-        "newly failing": count[Kind.NEW_FAILURE],
-        "failing in another way": count[Kind.CHANGED],
-        "no longer checked": count[Kind.LOST],
+    if status is Exit.FAILED:
+        harms = {
+            "newly failing": count[Kind.NEW_FAILURE],
+            "failing in another way": count[Kind.CHANGED],
+            "no longer checked": count[Kind.LOST],
+            "slower": count[Kind.SLOWER] if slower_fails else 0,
+        }
+        return f"Not safe as it stands: {', '.join(_counted(harms))}. {scope}."
+    if not comparison.compared:
+        return "No cell ran in both, so nothing can be said."
+    gaps = {
+        "judged differently": count[Kind.REJUDGED],
+        "could not be compared": count[Kind.UNDECIDED],
+        "without comparable timings": comparison.untimed if slower_fails else 0,
     }
-    listed = ", ".join(f"{number} {what}" for what, number in harms.items() if number)
-    return f"Not safe as it stands: {listed}. {scope}."
+    reasons = _counted(gaps) + ([] if comparison.is_complete else ["the new run was cut short"])
+    return f"Not known to be safe: {', '.join(reasons)}. {scope}."
+
+
+def _counted(counts: dict[str, int]) -> list[str]:
+    return [f"{number} {what}" for what, number in counts.items() if number]

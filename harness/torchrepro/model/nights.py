@@ -76,6 +76,9 @@ class Report:
     """Why a finished run does not vouch for the stack."""
     known: tuple[Finding, ...] = ()
     """Failures that began or changed, but that an expectation covers."""
+    rejudged: tuple[Finding, ...] = ()
+    """Cells whose verdict changed along with the judge's version."""
+    remark: str | None = None
 
 
 def exit_status(reports: Iterable[Report]) -> Exit:

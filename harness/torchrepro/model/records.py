@@ -108,6 +108,8 @@ class Header:
     environment: str | None = None
     harness: str | None = None
     seed: int = 0
+    judge: int = 1
+    """The version of the judge. Runs that were stored without it had the first."""
 
     @property
     def stack_id(self) -> StackId:

@@ -14,12 +14,13 @@ from torchrepro.model import signatures
 from torchrepro.model.errors import Exit
 from torchrepro.model.failures import Failure
 from torchrepro.model.records import Absence, Cell, Expected
-from torchrepro.protocol import Fault, FaultKind, Outcome, Stack
+from torchrepro.protocol import LONG_STEP_S, Fault, FaultKind, Outcome, Stack, Timing
 
 SMALLEST_RATIO = 1.15
 _FEWEST_SAMPLES = 3
 _FEWEST_CELLS_FOR_DRIFT = 8
 _DRIFT_SIGMAS = 4
+_MOST_CALL_RATIO = 1.2
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,20 @@ class Behaviour:
     absence: Absence | None = None
     flaky: bool = False
     """The failure passed one of the nightly's reruns."""
+    judge: int = 1
 
     @classmethod
-    def of(cls, cell: Cell) -> Behaviour:
+    def of(cls, cell: Cell, judge: int = 1) -> Behaviour:
         reason = cell.message if cell.outcome is Outcome.SKIP else None
-        return cls(cell.outcome, cell.checked, cell.failure, cell.expected, reason, cell.absence)
+        return cls(
+            cell.outcome,
+            cell.checked,
+            cell.failure,
+            cell.expected,
+            reason,
+            cell.absence,
+            judge=judge,
+        )
 
     @property
     def is_known(self) -> bool:
@@ -61,6 +71,10 @@ class Transition(Enum):
     LOST = "lost"
     UNCHECKED = "unchecked"
     """It passes, but its values are no longer checked."""
+    REJUDGED = "rejudged"
+    """The verdict differs, but so does the judge's version, which alone could explain it."""
+    UNDECIDED = "undecided"
+    """It could not be set up, or it has a known failure and no old result to hold that against."""
     FIXED = "fixed"
     ADDED = "added"
     STILL_FAILS = "still fails"
@@ -70,6 +84,7 @@ class Transition(Enum):
 
 NEW_FAILURES = (Transition.BROKE, Transition.FIRST_FAILURE, Transition.CHANGED)
 LOSSES = (Transition.LOST, Transition.UNCHECKED)
+_STEADY = (Transition.STILL_FAILS, Transition.STILL_PASSES)
 
 
 def between(old: Behaviour | None, new: Behaviour | None) -> Transition:
@@ -78,6 +93,14 @@ def between(old: Behaviour | None, new: Behaviour | None) -> Transition:
         return _first_result(old, new)
     if new is None or not new.outcome.ran:
         return Transition.LOST
+    found = _between_results(old, new)
+    is_verdict = {old.outcome, new.outcome} <= {Outcome.PASS, Outcome.WRONG}
+    if old.judge != new.judge and is_verdict and found not in _STEADY:
+        return Transition.REJUDGED
+    return found
+
+
+def _between_results(old: Behaviour, new: Behaviour) -> Transition:
     if old.failure and new.failure:
         is_same = size_gap(old.failure, new.failure) == 0
         return Transition.STILL_FAILS if is_same else Transition.CHANGED
@@ -88,15 +111,29 @@ def between(old: Behaviour | None, new: Behaviour | None) -> Transition:
     return Transition.FIXED if old.failure else Transition.STILL_PASSES
 
 
-def of_cells(old: Cell | None, new: Cell | None) -> Transition:
-    return between(Behaviour.of(old) if old else None, Behaviour.of(new) if new else None)
+def of_cells(old: Cell | None, new: Cell | None, judges: tuple[int, int] = (1, 1)) -> Transition:
+    return between(
+        Behaviour.of(old, judges[0]) if old else None, Behaviour.of(new, judges[1]) if new else None
+    )
 
 
-def safety(found: Collection[Transition]) -> Exit:
-    """Whether a move is safe, unsafe or unknown, given its cells' transitions."""
+def safety(found: Collection[Transition], *, is_complete: bool = True) -> Exit:
+    """Whether a move is safe, unsafe or unknown, given its cells' transitions.
+
+    `is_complete` is false if the new run was cut short, and so may lack cells that fail.
+    """
     if any(each in NEW_FAILURES + LOSSES for each in found):
         return Exit.FAILED
+    if not is_complete or Transition.REJUDGED in found or Transition.UNDECIDED in found:
+        return Exit.UNKNOWN
     return Exit.OK if set(found) - {Transition.ADDED, Transition.NEVER_RAN} else Exit.UNKNOWN
+
+
+def judges_remark(old: int, new: int) -> str:
+    return (
+        f"the judge's version changed from {old} to {new}, "
+        "so a different verdict on values says nothing of the stack"
+    )
 
 
 def size_gap(one: Failure, other: Failure) -> float:
@@ -127,12 +164,14 @@ def _cut_like(whole: Failure, cut: Failure) -> Failure:
 
 
 def _first_result(old: Behaviour | None, new: Behaviour | None) -> Transition:
-    if new is None or not new.outcome.ran:
+    if new is None or new.outcome is Outcome.SKIP:
         return Transition.NEVER_RAN
+    if new.outcome is Outcome.PASS:
+        return Transition.ADDED
     was_skipped = old and old.outcome is Outcome.SKIP and old.absence is not Absence.NO_GPU
     if new.failure and (was_skipped or not new.is_known):
         return Transition.FIRST_FAILURE
-    return Transition.ADDED
+    return Transition.UNDECIDED
 
 
 def _values_were_checked(seen: Behaviour) -> bool:
@@ -160,10 +199,22 @@ def step_time(cell: Cell) -> StepTime | str:
     if timing.disturbed:
         return "they had to wait for cores"
     samples = timing.samples_s
+    if len(samples) < _FEWEST_SAMPLES and timing.median_s >= LONG_STEP_S:
+        return _long_step_time(timing)
     if len(samples) < _FEWEST_SAMPLES or min(timing.median_s, *samples) <= 0:
         return f"under {_FEWEST_SAMPLES} samples, so their noise is unknown"
     low, _, high = statistics.quantiles(samples, n=4)
     return StepTime(min(samples), low, timing.median_s, high)
+
+
+def _long_step_time(timing: Timing) -> StepTime:
+    """A long step is sampled once, since one call averages over short disturbances.
+
+    Its first call is a second sample, unless that was so much quicker that it did other work.
+    """
+    time, first = timing.median_s, timing.first_s or 0
+    best = min(time, first) if first * _MOST_CALL_RATIO > time else time
+    return StepTime(best, time, time, time)
 
 
 def timing_conditions(cell: Cell, stack: Stack) -> dict[str, object]:

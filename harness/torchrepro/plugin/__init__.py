@@ -68,11 +68,13 @@ def pytest_configure(config: pytest.Config) -> None:
         hand_out_singly(config)
     if config.getoption("repro_env"):
         from torchrepro.model.errors import UserError
+        from torchrepro.plugin.reporting import record_failed_start
         from torchrepro.plugin.suite import interpreter
 
         try:
             interpreter(config)  # The controller builds it, since a worker's progress is hidden.
         except UserError as error:
+            record_failed_start(config, str(error))
             raise pytest.UsageError(str(error)) from None
 
 

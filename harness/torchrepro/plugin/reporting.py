@@ -23,6 +23,7 @@ from torchrepro.model.records import Cell, Expected, exit_status
 from torchrepro.plugin import PAYLOAD, benchmarks
 from torchrepro.protocol import Outcome, Stack
 from torchrepro.services.history import store
+from torchrepro.services.history.attempts import Attempt
 
 _NAME = "torchrepro-reporter"
 M = TypeVar("M", bound="_Message")
@@ -70,6 +71,15 @@ def shown_path(config: pytest.Config, path: Path) -> str:
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
+def record_failed_start(config: pytest.Config, why: str) -> None:
+    if not config.option.collectonly:
+        _attempt(config).record_failure(why)
+
+
+def _attempt(config: pytest.Config) -> Attempt:
+    return Attempt(results_folder(config), config.option.repro_env, config.option.repro_python)
+
+
 class RunReporter:
     @classmethod
     def of(cls, config: pytest.Config) -> RunReporter:
@@ -94,6 +104,7 @@ class RunReporter:
         self._plan = plan
         if plan.problem:
             self._problem = (plan.problem, Exit(plan.status))
+            record_failed_start(self._config, plan.problem)
 
     def add(self, report: pytest.TestReport) -> None:
         done = CellReport.loads(vars(report).pop(PAYLOAD))
@@ -107,6 +118,7 @@ class RunReporter:
             if re.fullmatch(r"[\w-]+", chosen := os.environ.get("TORCHREPRO_RUN_ID", "")):
                 header = dataclasses.replace(header, id=chosen)
             self._writer = store.RunWriter(results_folder(self._config), header)
+            _attempt(self._config).forget_failure()
         self._writer.add(done.cell)
         self._stack = done.stack
         self._rows.append((done.order, summary.abridged(done.cell)))

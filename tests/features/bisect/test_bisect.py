@@ -1,5 +1,6 @@
 """Bisects over real interpreters. Each is this torch, with a variable for its place."""
 
+import dataclasses
 import json
 import shutil
 import signal
@@ -11,6 +12,7 @@ import pytest
 from support import STACK, cell, step_case, wait_for
 from torchrepro.features.bisect import report, results
 from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
+from torchrepro.features.bisect.trials import Request, Trials
 from torchrepro.model.search import Answer
 from torchrepro.protocol import Timing
 
@@ -146,6 +148,49 @@ def test_bad_usage(project, words, message):
 def test_only_the_followed_failure_counts(tries, reply):
     new = cell(outcome="wrong", signature="y off by 1e0")
     assert results.answer(VersionResult("v", STACK, tuple(tries)), cell(), new) is reply
+
+
+def off_by(order):
+    return cell(outcome="wrong", signature=f"y off by 1e{order}")
+
+
+def test_ends_differ_when_their_errors_do_by_more_than_rounding():
+    assert results.flip_between(off_by(-3), off_by(2)) == "change"
+    assert results.flip_between(off_by(-3), off_by(-2)) is None
+    assert results.flip_between(off_by(-3), cell(checked=False)) is None
+    between = [VersionResult("v", STACK, (off_by(order),)) for order in (-3, -2, -1, 0, 2)]
+    replies = [results.answer(each, off_by(-3), off_by(1)).value for each in between]
+    assert replies == ["old", "old", "unknown", "new", "new"]
+
+
+@pytest.mark.parametrize(
+    ("part", "first", "second", "warns"),
+    [
+        ("torch", "2.10.0", "2.9.1+cu128", True),
+        ("torch", "2.9.1", "2.10.0", False),
+        ("torch", "2.9.1+cu130", "2.9.1+cpu", False),
+        ("torch", "mine", "2.9.1", False),
+        ("cudnn", "9.19.0", "9.9.0", True),
+    ],
+)
+def test_stacks_given_newest_first_get_a_warning(part, first, second, warns):
+    seen = [VersionResult(v, dataclasses.replace(STACK, **{part: v})) for v in (first, second)]
+    found = Bisection("c", "v", "cpu-native", None, (), (), 0, warning=results.order_warning(seen))
+    assert ("not oldest first" in report.for_markdown(found, "again")) is warns
+
+
+def test_progress_from_another_judge_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHREPRO_CACHE", str(tmp_path))
+    (tmp_path / "case_mine.py").touch()
+    request, said = Request(tmp_path / "case_mine.py", ()), []
+    Trials(request, said.append).saved.add("entry", VersionResult("v", STACK, (cell(),)))
+    assert Trials(request, said.append).saved.seen
+    (path,) = tmp_path.glob("bisects/*.json")
+    stored = json.loads(path.read_text())
+    stored["entry"]["judge"] += 1
+    path.write_text(json.dumps(stored))
+    assert not Trials(request, said.append).saved.seen
+    assert "the judge's version changed" in said[-1]
 
 
 def test_a_slow_first_step_counts_only_when_it_is_long():

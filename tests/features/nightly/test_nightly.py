@@ -109,6 +109,7 @@ def test_a_terminated_nightly_keeps_its_cells_and_ends_its_children(project):
         (["no_such_case"], "unknown case"),
         (["--gpu", "h100"], "go with --slurm"),
         (["--slurm"], "needs sbatch"),
+        (["--slurm", "--sbatch", "time=1.5h"], "is no time limit"),
         (["-n", "many"], "neither a whole number nor auto"),
         (["--out", "taken"], "torchrepro did not write it"),
     ],
@@ -128,6 +129,7 @@ def compared(results, run):
     return baseline.compared(blank, baseline.read(results.folder, run), run)
 
 
+BY_HAND = {"report": None}
 FLAKY = {"findings": (Finding("conv", "reported", "cpu-native", None, 3, 1),)}
 
 
@@ -140,6 +142,9 @@ FLAKY = {"findings": (Finding("conv", "reported", "cpu-native", None, 3, 1),)}
         ([(failing(), {}), (both("other"), {})], 0),
         ([(failing(), {}), (both(), {})], 2),
         ([(failing(signature="another"), {})], 2),
+        ([(failing(), BY_HAND)], 2),
+        ([(both(), {}), (failing(), BY_HAND)], 2),
+        ([(failing(), {}), (both(), BY_HAND)], 0),
         ([(failing(), {"env": "other"})], 2),
         ([(failing(), {"cpu": "other"})], 2),
         ([(both(), {}), (failing(), {"finished": False})], 2),
@@ -150,7 +155,7 @@ FLAKY = {"findings": (Finding("conv", "reported", "cpu-native", None, 3, 1),)}
 def test_what_counts_as_new(tmp_path, earlier, new):
     results = Results(tmp_path)
     for cells, how in earlier:
-        results.run(cells, **how)
+        results.run(cells, **{"report": {}, **how})
     run = store.read_run(results.run(failing(), failing("old", known=True)))
     assert len(compared(results, run).findings) == new
 
@@ -161,6 +166,7 @@ def test_what_counts_as_new(tmp_path, earlier, new):
         ({}, both(outcome="skip"), "no cell ran"),
         ({}, both("other") + both(outcome="skip"), "2 cells no longer ran"),
         ({}, both("other") + both(outcome="inconclusive"), "2 cells could not be set up"),
+        ({"report": {}}, both("other"), "2 cells no longer ran"),
         ({"stack": STACK}, both(), "it found no GPU"),
     ],
 )
@@ -171,6 +177,30 @@ def test_a_night_that_shows_less_than_the_last_is_not_green(tmp_path, before, ce
     found = compared(results, run).doubt
     assert found.startswith(doubt)
     assert exit_status([Report("id", "", "main", "here", Status.DONE, doubt=found)]) == 125
+
+
+def test_a_run_made_by_hand_neither_adds_to_the_suite_nor_hides_a_loss(tmp_path):
+    results = Results(tmp_path)
+    results.run(both(), both("other"), report={})
+    results.run(both("heavy"), both(outcome="skip"))
+    tonight = store.read_run(results.run(both("other"), both(outcome="skip"), report={}))
+    assert compared(results, tonight).doubt.startswith("2 cells no longer ran")
+
+
+@pytest.mark.parametrize(
+    ("limit", "minutes"),
+    [
+        ("240", 240),
+        ("90:30", 91),
+        ("1:30:00", 90),
+        ("1-12", 2160),
+        ("1-0:30", 1470),
+        ("2-00:00:01", 2881),
+        ("UNLIMITED", 0),
+    ],
+)
+def test_each_form_of_a_time_limit_becomes_whole_minutes(limit, minutes):
+    assert slurm.whole_minutes(limit) == minutes
 
 
 @pytest.mark.parametrize(

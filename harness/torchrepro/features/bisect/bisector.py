@@ -158,6 +158,8 @@ class _Bisector:
                 why_not = "the wrong values are no longer checked"
             if len(cells) < 2:
                 why_not = "fewer than two versions gave an answer"
+        if warning := results.order_warning(seen):
+            self._say(f"warning: {warning}")
         return Bisection(
             *cell_id,
             source=self._source,
@@ -166,6 +168,7 @@ class _Bisector:
             untried=len(self._rungs) - len(seen),
             flaky=self._flaky or any(each.is_flaky for each in seen),
             why_not=why_not,
+            warning=warning,
         )
 
 

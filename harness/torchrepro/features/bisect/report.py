@@ -33,6 +33,8 @@ def for_markdown(found: Bisection, command: str) -> str:
             parts.append(
                 f"A bug may have come and gone. Add `--scan` to try the {found.untried} in between."
             )
+    if found.warning:
+        parts.insert(0, f"**Warning:** {code(found.warning)}")
     if found.flaky:
         parts.append(
             "The case is flaky, so a version counts as failing if any of its tries failed."

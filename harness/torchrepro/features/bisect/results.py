@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+
+from packaging.version import InvalidVersion, Version
 
 from torchrepro.model import signatures, transitions
 from torchrepro.model.cell_ids import CellId
@@ -17,6 +21,7 @@ from torchrepro.protocol import Outcome, Stack
 PART_NAMES = {"torch": "torch", "cudnn": "cuDNN"}
 _FLIPS = {Transition.BROKE: "break", Transition.FIXED: "fix", Transition.CHANGED: "change"}
 _FIRST_STEP_GAP_S = 0.25
+_ROUNDING_GAP = 1
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class VersionResult:
     stack: Stack | None = None
     cells: tuple[Cell, ...] = ()
     problem: str | None = None
+    judge: int = 1
+    """The version of the judge, which is set when the result is saved."""
 
     @property
     def failure(self) -> Cell | None:
@@ -89,6 +96,7 @@ class Bisection:
     flaky: bool = False
     why_not: str | None = None
     """Why there is no flip."""
+    warning: str | None = None
 
     @property
     def id(self) -> CellId:
@@ -96,19 +104,40 @@ class Bisection:
 
 
 def flip_between(before: Cell, after: Cell) -> str | None:
-    """The kind of flip. A value that is wrong by another amount is still the same bug."""
-    if _distance(before, after) < math.inf:
+    """The kind of flip. One bug's error can round to either of two neighbouring powers of ten."""
+    if _distance(before, after) <= _ROUNDING_GAP:
         return None
     return _FLIPS.get(transitions.of_cells(before, after))
 
 
 def answer(result: VersionResult, old: Cell, new: Cell) -> Answer:
-    """A failure that is neither end's is unknown, and so is a pass that could hide one."""
+    """A version belongs to the end whose behaviour is nearer to its own.
+
+    A failure that is neither end's is unknown, and so is a pass that could hide one.
+    """
     seen = [cell for cell in result.cells if cell.outcome.failed] or result.cells
-    for reply, end, other in ((Answer.OLD, old, new), (Answer.NEW, new, old)):
-        if any(_distance(cell, end) < math.inf and not hides(cell, other) for cell in seen):
-            return reply
-    return Answer.UNKNOWN
+    seen = [cell for cell in seen if not hides(cell, old) and not hides(cell, new)]
+    to_old, to_new = (
+        min((_distance(cell, end) for cell in seen), default=math.inf) for end in (old, new)
+    )
+    if to_old == to_new:
+        return Answer.UNKNOWN
+    return Answer.OLD if to_old < to_new else Answer.NEW
+
+
+def order_warning(seen: Sequence[VersionResult]) -> str | None:
+    """Versions that were given newest first make a break read as a fix."""
+    loaded = [(each.name, each.stack) for each in seen if each.stack]
+    for (first, one), (second, other) in pairwise(loaded):
+        part = "cudnn" if one.torch == other.torch else "torch"
+        old, new = getattr(one, part), getattr(other, part)
+        with contextlib.suppress(InvalidVersion):
+            if old and new and Version(old.partition("+")[0]) > Version(new.partition("+")[0]):
+                return (
+                    f"the stacks are not oldest first: {first} has {PART_NAMES[part]} {old}, and "
+                    f"then {second} has {new}, so a break reads as a fix and a fix as a break"
+                )
+    return None
 
 
 def _distance(one: Cell, other: Cell) -> float:

@@ -11,13 +11,13 @@ from torchrepro.codec import encode
 from torchrepro.features.bisect import results
 from torchrepro.features.bisect.results import VersionResult
 from torchrepro.features.bisect.saved_progress import SavedProgress
-from torchrepro.model import versions
+from torchrepro.model import transitions, versions
 from torchrepro.model.cell_ids import CellId, Selector
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.modes import MODES, select
 from torchrepro.model.records import Cell
-from torchrepro.protocol import CaseInfo, Mode
+from torchrepro.protocol import JUDGE_VERSION, CaseInfo, Mode
 from torchrepro.services import catalog, environments
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution.runner import Job, Runner, Settings
@@ -64,7 +64,9 @@ class Trials:
         question = {**encode(request), "path": str(request.path), "restart": None, "scan": None}
         question["selector"] = request.selector and str(request.selector)
         self.saved = SavedProgress([question, catalog.source_hash(request.path)])
-        if request.restart:
+        if other := self.saved.other_judge:
+            say(f"starting again: {transitions.judges_remark(other, JUDGE_VERSION)}")
+        if request.restart or other:
             self.saved.discard()
         if self.saved.seen:
             say("resuming an unfinished bisect; --restart forgets it")

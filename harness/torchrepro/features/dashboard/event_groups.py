@@ -37,8 +37,8 @@ class EventGroup:
         """The versions that differ from the run before."""
         if self.first.since is None:
             return ""
-        old = histories.software(self.status.history.runs[self.first.since].header.stack)
-        new = histories.software(self.run.header.stack)
+        old = histories.software(self.status.history.runs[self.first.since].header)
+        new = histories.software(self.run.header)
         return ", ".join(
             f"{name} {old[name] or 'absent'} \u2192 {new[name] or 'absent'}"
             for name in new

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -23,6 +24,7 @@ class EventKind(Enum):
     FOUND = "failed at first run"
     FLAKY = "flaky"
     LOST = "lost coverage"
+    REJUDGED = "judged differently"
     SLOWER = "slower"
     SLOW_ONCE = "slow once"
     FIXED = "fixed"
@@ -33,6 +35,7 @@ _KINDS = {
     Transition.BROKE: EventKind.BROKE,
     Transition.CHANGED: EventKind.CHANGED,
     Transition.FIRST_FAILURE: EventKind.FOUND,
+    Transition.REJUDGED: EventKind.REJUDGED,
     Transition.FIXED: EventKind.FIXED,
 }
 
@@ -50,7 +53,7 @@ class Event:
     undone: bool = False
 
 
-def _of_outcomes(cell: CellId, series: CellHistory) -> list[Event]:
+def _of_outcomes(cell: CellId, series: CellHistory, nights: Sequence[int]) -> list[Event]:
     """Each cell is held against its own last result, so a run that lacks it hides nothing."""
     found: list[Event] = []
     last: Behaviour | None = None
@@ -58,6 +61,12 @@ def _of_outcomes(cell: CellId, series: CellHistory) -> list[Event]:
     for seen, stretch in itertools.groupby(series.behaviours):
         start, at = at, at + len(list(stretch))
         if seen is None:
+            night = _first_night_without(series, range(start, at), nights)
+            if night and not lost and transitions.between(last, None) is Transition.LOST:
+                found.append(
+                    Event(EventKind.LOST, cell, night, "the nightly did not run it", since)
+                )
+                lost = True
             continue
         transition, detail = transitions.between(last, seen), seen.headline
         if transition in transitions.LOSSES:
@@ -75,12 +84,22 @@ def _of_outcomes(cell: CellId, series: CellHistory) -> list[Event]:
         if transition is Transition.FIXED and last:
             found = _undo(found, EventKind.BROKE, EventKind.CHANGED, EventKind.FOUND)
             detail = f"was {last.headline}"
+        elif transition is Transition.REJUDGED and last:
+            detail += f", was {last.headline}: {transitions.judges_remark(last.judge, seen.judge)}"
         elif transition is Transition.BROKE:
             found = _undo(found, EventKind.FIXED)
         if kind := _KINDS.get(transition):
             found.append(Event(kind, cell, start, detail, since, seen.is_known))
         last, since = seen, at - 1
     return found
+
+
+def _first_night_without(series: CellHistory, gap: range, nights: Sequence[int]) -> int | None:
+    """A run made by hand may leave a cell out, but a night owes every cell of the night before."""
+    place = bisect.bisect_left(nights, gap.start)
+    if 0 < place < len(nights) and nights[place] in gap and series.behaviours[nights[place - 1]]:
+        return nights[place]
+    return None
 
 
 def _undo(found: list[Event], *kinds: EventKind) -> list[Event]:
@@ -128,7 +147,10 @@ def of_stack(history: StackHistory, found: Mapping[CellId, Sequence[Step]]) -> l
     return [
         event
         for cell, series in history.cells.items()
-        for event in (*_of_outcomes(cell, series), *_of_steps(history, cell, found[cell]))
+        for event in (
+            *_of_outcomes(cell, series, history.nights),
+            *_of_steps(history, cell, found[cell]),
+        )
     ]
 
 

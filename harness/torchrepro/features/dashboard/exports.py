@@ -162,7 +162,10 @@ def _brief(result: Result | None, numbers: dict[Behaviour | None, int]) -> dict[
 def _stack_entry(status: StackStatus) -> dict[str, Any]:
     stack = status.stack
     assert stack is not None
-    facts = histories.software(stack) | {"GPU": stack.gpu, "CPU": stack.processor}
+    facts = histories.software(status.history.runs[-1].header) | {
+        "GPU": stack.gpu,
+        "CPU": stack.processor,
+    }
     return {
         "slug": status.slug,
         "name": names.shown(status.name),

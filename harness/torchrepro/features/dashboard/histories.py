@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from array import array
@@ -13,9 +14,8 @@ from typing import Any
 
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.nights import Report
-from torchrepro.model.records import StackId
+from torchrepro.model.records import Header, StackId
 from torchrepro.model.transitions import Behaviour
-from torchrepro.protocol import Stack
 from torchrepro.services.history.archive import Archive
 from torchrepro.services.history.summaries import Basis, RunSummary
 
@@ -47,8 +47,16 @@ class StackHistory:
     version_spans: Sequence[range] = ()
     """The stretches of runs over which the software stayed the same."""
 
+    @functools.cached_property
+    def nights(self) -> list[int]:
+        """The runs that a nightly made and finished."""
+        return [
+            at for at, run in enumerate(self.runs) if run.finished and run.header.id in self.reports
+        ]
 
-def software(stack: Stack) -> dict[str, str | None]:
+
+def software(header: Header) -> dict[str, str | None]:
+    stack = header.stack
     return {
         "torch": stack.torch,
         "cuDNN": stack.cudnn,
@@ -57,6 +65,7 @@ def software(stack: Stack) -> dict[str, str | None]:
         "oneDNN": stack.onednn,
         "torchvision": stack.torchvision,
         "Python": stack.python,
+        "judge": str(header.judge),
     }
 
 
@@ -71,7 +80,7 @@ def by_stack(archive: Archive) -> dict[StackId, StackHistory]:
 def _history(stack: StackId, runs: list[RunSummary], by_run: Mapping[str, Report]) -> StackHistory:
     reports = {run.header.id: by_run[run.header.id] for run in runs if run.header.id in by_run}
     spans, start = [], 0
-    for _, members in itertools.groupby(software(run.header.stack) for run in runs):
+    for _, members in itertools.groupby(software(run.header) for run in runs):
         spans.append(range(start, start := start + len(list(members))))
     return StackHistory(stack, runs, _transpose(runs), reports, spans)
 

@@ -44,6 +44,7 @@ _SECTIONS = {
         EventKind.LOST,
     ),
     "Got fixed": (EventKind.FIXED,),
+    "Judged differently": (EventKind.REJUDGED,),
     "Slowed down": (EventKind.SLOWER,),
     "Slow once": (EventKind.SLOW_ONCE,),
 }
@@ -67,6 +68,8 @@ def render(overview: Overview, cases: Mapping[str, CasePage], options: Options) 
 
     verdicts = Counter(status.verdict for status in overview.stacks)
     sections = _sections(overview, groups)
+    if not sections["Judged differently"]:
+        del sections["Judged differently"]
     yield page("index.html", once=sections.pop("Slow once"), sections=sections, verdicts=verdicts)
     yield page("matrix.html")
     yield page("compare.html")

@@ -89,7 +89,7 @@ def state_of(seen: Behaviour | None) -> State:
 
 def cell_statuses(history: StackHistory) -> dict[CellId, CellStatus]:
     """Each cell's newest result on today's versions. One that the nightly dropped fades out."""
-    nights = [run.when for run in history.runs if run.finished and run.header.id in history.reports]
+    nights = [history.runs[at].when for at in history.nights]
     found = {}
     for cell, series in history.cells.items():
         at = series.latest(range(len(history.runs)))

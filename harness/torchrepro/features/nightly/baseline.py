@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from torchrepro.model import comparison, text, transitions
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Finding, Report, Status
-from torchrepro.model.records import Run, by_id
+from torchrepro.model.records import Cell, Run, by_id
 from torchrepro.model.transitions import Behaviour, Transition
 from torchrepro.protocol import Outcome, Stack
 from torchrepro.services.history import archive, store
@@ -23,63 +23,72 @@ class Baseline:
     behaviours: Mapping[CellId, Behaviour]
     stacks: Mapping[CellId, Stack]
     """The stack on which each cell behaved so."""
+    suite: Collection[CellId]
+    """The last night's cells, all of which are due again."""
     last_run: Run | None
     last_gpu: str | None
     """The GPU of the environment's last run on this kind of processor."""
 
 
 def read(results: Path, run: Run) -> Baseline:
-    """Runs and jobs that were cut short, and failures that were flaky, are passed over.
+    """Only a failure that a finished night reported as real may make tonight's look old.
 
-    Neither was ever reported as a real failure, so neither may make tonight's look old.
+    So stopped jobs and flaky failures are passed over. A run made by hand gives only its passes,
+    and only for cells that no night has run.
     """
     found, header = archive.read([results]), run.header
-    unreported = {each.run for each in found.reports if each.status is not Status.DONE}
+    jobs = {each.run: each.status for each in found.reports}
     earlier = [
         each
-        for each in found.runs
+        for each in sorted(found.runs, key=lambda each: each.header.id in jobs)  # Nights come last.
         if each.header.environment == header.environment and each.header.id != header.id
     ]
     whole = [
         each
         for each in earlier
         if each.finished
-        and each.header.id not in unreported
+        and jobs.get(each.header.id, Status.DONE) is Status.DONE
         and each.header.stack_id == header.stack_id
     ]
     behaviours, stacks, last_run = {}, {}, None
+    suite: Collection[CellId] = ()
     for each in whole:
+        if is_night := each.header.id in jobs:
+            suite = each.layout.ids
         for cell, seen in zip(each.layout.ids, each.behaviours, strict=True):
-            if not seen.flaky:
+            if (is_night and not seen.flaky) or seen.outcome is Outcome.PASS:
                 behaviours[cell], stacks[cell] = seen, each.header.stack
     if whole:
         with contextlib.suppress(UserError):  # The dashboard names a damaged file.
             last_run = store.read_run(whole[-1].path)
     gpus = [each.header.stack.gpu for each in earlier if each.header.stack.cpu == header.stack.cpu]
-    return Baseline(behaviours, stacks, last_run, gpus[-1] if gpus else None)
-
-
-def transitions_of(baseline: Baseline, run: Run) -> dict[CellId, Transition]:
-    return {
-        cell: transitions.between(baseline.behaviours.get(cell), Behaviour.of(record))
-        for cell, record in by_id(run.cells).items()
-    }
+    return Baseline(behaviours, stacks, suite, last_run, gpus[-1] if gpus else None)
 
 
 def compared(report: Report, baseline: Baseline, run: Run) -> Report:
     """The report, with what has changed since the baseline."""
-    found, cells = transitions_of(baseline, run), by_id(run.cells)
-    worse = [cells[cell] for cell, each in found.items() if each in transitions.NEW_FAILURES]
-    new = tuple(Finding.of(cell) for cell in worse if cell.is_new_failure)
-    last = baseline.last_run
+    cells, judge, last = by_id(run.cells), run.header.judge, baseline.last_run
+    tonight = {name: Behaviour.of(cell, judge) for name, cell in cells.items()}
+    found = {
+        name: transitions.between(baseline.behaviours.get(name), tonight.get(name))
+        for name in [*tonight, *baseline.suite]
+    }
+
+    def those(*wanted: Transition) -> list[Cell]:
+        return [cell for name, cell in cells.items() if found[name] in wanted]
+
+    worse = those(*transitions.NEW_FAILURES)
+    old_judge = last.header.judge if last else judge
     return dataclasses.replace(
         report,
-        findings=new,
+        findings=tuple(Finding.of(cell) for cell in worse if cell.is_new_failure),
         known=tuple(Finding.of(cell) for cell in worse if not cell.is_new_failure),
-        still_failing=sum(cell.is_new_failure for cell in cells.values()) - len(new),
-        fixed=list(found.values()).count(Transition.FIXED),
+        rejudged=tuple(map(Finding.of, those(Transition.REJUDGED))),
+        still_failing=sum(cell.is_new_failure for cell in those(Transition.STILL_FAILS)),
+        fixed=len(those(Transition.FIXED)),
         slower=len(comparison.compare(last, run).of(comparison.Kind.SLOWER)) if last else 0,
         doubt=_doubt(baseline, run, list(found.values())),
+        remark=transitions.judges_remark(old_judge, judge) if old_judge != judge else None,
     )
 
 
@@ -92,4 +101,6 @@ def _doubt(baseline: Baseline, run: Run, found: list[Transition]) -> str | None:
         return f"{text.counted(unsure, 'cell')} could not be set up"
     if lost := sum(each in transitions.LOSSES for each in found):
         return f"{text.counted(lost, 'cell')} no longer ran, or went unchecked"
+    if rejudged := found.count(Transition.REJUDGED):
+        return f"{text.counted(rejudged, 'cell')} got another verdict from another judge"
     return None

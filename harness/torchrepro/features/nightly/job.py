@@ -21,6 +21,7 @@ from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import Runner, Settings
 from torchrepro.services.history import nights, store
+from torchrepro.services.history.attempts import Attempt
 
 _MOST_MESSAGE = 2000
 _GRACE_S = 10
@@ -92,6 +93,8 @@ def ended(plan: Plan, report: Report, status: Status, message: str | None = None
     message = message and clean(message)[:_MOST_MESSAGE]
     report = dataclasses.replace(report, status=status, message=message, findings=findings)
     nights.write(plan.results, report)
+    if not (plan.results / f"{report.run}.jsonl").exists():
+        Attempt(plan.results, report.environment).record_failure(message or status.value)
     return report
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
+import operator
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -42,6 +45,19 @@ class Cluster:
         if gpu:
             own["gres"] = "gpu:1" if gpu == ANY_GPU else f"gpu:{gpu}:1"
         return own | dict(self.sbatch)
+
+
+def whole_minutes(limit: str | bool) -> int:
+    """A time limit in any of sbatch's forms. submitit calculates with it, and so needs a number."""
+    if str(limit).lower() in ("unlimited", "infinite"):
+        return 0  # This is sbatch's number for no limit.
+    found = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", str(limit))
+    if found is None:
+        raise UserError(f"--sbatch time: {limit!r} is no time limit, such as 90, 1:30:00 or 1-12")
+    parts = list(map(int, found[2].split(":")))
+    starts_with_hours = found[1] is not None or len(parts) == 3
+    seconds = sum(map(operator.mul, parts, (3600, 60, 1) if starts_with_hours else (60, 1)))
+    return int(found[1] or 0) * 1440 + math.ceil(seconds / 60)
 
 
 def require() -> Any:
@@ -101,7 +117,7 @@ def _submit(plan: Plan, name: str, report: Report, logs: Path, options: Mapping[
     rest = dict(options)
     executor.update_parameters(
         job_name=f"torchrepro-{report.environment}",
-        time=rest.pop("time"),
+        time=whole_minutes(rest.pop("time")),
         stderr_to_stdout=True,
         additional_parameters=rest,
         srun_args=[f"--cpus-per-task={rest['cpus-per-task']}"],  # Slurm 22.05 does not pass it on.

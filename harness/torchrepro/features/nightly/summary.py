@@ -30,6 +30,7 @@ def _headline(report: Report) -> str:
     counts = {
         "flaky": flaky,
         "known but changed": len(report.known),
+        "judged differently": len(report.rejudged),
         "still failing": report.still_failing,
         "fixed": report.fixed,
         "slower": report.slower,
@@ -50,5 +51,8 @@ def _details(report: Report) -> Iterator[str]:
             yield f"  bisect: {each.bisect}"
     if len(report.findings) > _MOST_FINDINGS:
         yield f"and {len(report.findings) - _MOST_FINDINGS} more"
-    for each in report.known[:_MOST_FINDINGS]:
-        yield f"{each.id.label}: {each.signature} (known)"
+    for why, others in (("known", report.known), ("judged differently", report.rejudged)):
+        for each in others[:_MOST_FINDINGS]:
+            yield f"{each.id.label}: {each.signature or 'pass'} ({why})"
+    if report.remark:
+        yield report.remark

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -16,10 +17,11 @@ from typing import Any, TypeVar
 from torchrepro import __version__
 from torchrepro.codec import decode, encode
 from torchrepro.model import text
-from torchrepro.model.errors import UserError
+from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.records import FORMAT, Cell, Header, Run
-from torchrepro.protocol import Stack
+from torchrepro.protocol import JUDGE_VERSION, Stack
 from torchrepro.services.files import read_text
+from torchrepro.services.history import attempts
 from torchrepro.suggestions import unknown
 
 _MOST_BYTES = 128 << 20
@@ -45,7 +47,8 @@ def parse_time(stamp: str) -> datetime:
 def new_header(stack: Stack, *, environment: str | None = None, seed: int = 0) -> Header:
     started = now()
     stamp = started[:19].replace("-", "").replace(":", "").replace("T", "-")
-    return Header(f"{stamp}-{secrets.token_hex(3)}", started, stack, environment, __version__, seed)
+    name = f"{stamp}-{secrets.token_hex(3)}"
+    return Header(name, started, stack, environment, __version__, seed, JUDGE_VERSION)
 
 
 def ensure_writable(folder: Path) -> None:
@@ -151,10 +154,17 @@ def find_run(name: str, folder: Path) -> Run:
         return read_run(Path(name))
     if back := re.fullmatch(r"latest(?:~(\d{1,9}))?", name):
         # Subfolders are left out, since they hold other people's runs.
-        paths = sorted(folder.glob("*.jsonl"), key=_started, reverse=True)
+        entries = [*folder.glob("*.jsonl"), *folder.glob(attempts.PATTERN)]
+        paths = sorted(entries, key=_started, reverse=True)
         if int(back[1] or 0) >= len(paths):
             raise UserError(f"{name}: {folder} holds {text.counted(len(paths), 'run')}")
-        return read_run(paths[int(back[1] or 0)])
+        path = paths[int(back[1] or 0)]
+        if path.match(attempts.PATTERN):
+            raise StackError(
+                f"{name} is an attempt that could not start: {attempts.stored(path, 'message')}\n"
+                f"Run it again, name a run by its id, or remove {path}"
+            )
+        return read_run(path)
     everything = {path.stem: path for path in sorted(folder.rglob("*.jsonl"))}
     found = [name] if name in everything else [each for each in everything if each.startswith(name)]
     if not found:
@@ -179,6 +189,8 @@ def _started(path: Path) -> datetime:
     """A damaged file counts by its age, so that `latest` never passes over it in silence."""
     if header := read_header(path):
         return parse_time(header.started)
+    with contextlib.suppress(ValueError):
+        return parse_time(attempts.stored(path, "started"))
     return datetime.fromtimestamp(path.lstat().st_mtime, timezone.utc)
 
 

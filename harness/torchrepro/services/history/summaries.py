@@ -26,6 +26,7 @@ Packed = tuple[str, bytes, bytes]
 
 _UNTIMED = (math.nan,) * 3
 _STEADY_KEYS = (*CellId._fields, "outcome", "checked", "expected", "source_hash", "threads")
+_TIMED = (Outcome.PASS, Outcome.SLOW)
 _MOST_REMEMBERED = 1 << 14
 
 
@@ -65,13 +66,11 @@ def pack(path: Path) -> Packed:
     """Raises `UserError` or `ValueError` for a damaged file."""
     header, records, finished = store.read_records(path, _read_cell)
     store.parse_time(header.started)
-    rows = {row[0].id: row for row in records if row[0].cell.absence is not Absence.NO_GPU}
-    if len({steady.id for steady, _ in records}) < len(records):
+    rows = {row[0].id: row for row in records}
+    if len(rows) < len(records):
         chosen = by_id(steady.cell for steady, _ in records)
-        rows |= {
-            s.id: (s, times) for s, times in records if s.id in rows and s.cell is chosen[s.id]
-        }
-    ordered = [rows[cell] for cell in sorted(rows)]
+        rows |= {s.id: (s, times) for s, times in records if s.cell is chosen[s.id]}
+    ordered = [row for _, row in sorted(rows.items()) if row[0].cell.absence is not Absence.NO_GPU]
     table: dict[str, int] = {}
     codes = array("I", [table.setdefault(each.behaviour_json, len(table)) for each, _ in ordered])
     times = array("f", [value for _, quartiles in ordered for value in quartiles])
@@ -83,7 +82,7 @@ def pack(path: Path) -> Packed:
 def unpack(path: Path, packed: Packed) -> RunSummary:
     facts = json.loads(packed[0])
     header, layout = decode(Header, facts["header"]), _layout(packed[1])
-    table = list(map(_behaviour, facts["behaviours"]))
+    table = [_behaviour(each, header.judge) for each in facts["behaviours"]]
     split = len(layout.ids) * array("I").itemsize
     codes, times = array("I", packed[2][:split]), array("f", packed[2][split:])
     when, behaviours = store.parse_time(header.started), list(map(table.__getitem__, codes))
@@ -94,11 +93,11 @@ def unpack(path: Path, packed: Packed) -> RunSummary:
 def _read_cell(record: Any) -> tuple[_Steady, tuple[float, float, float]]:
     """Decoding a record costs several times its parsing, so it is done once for each behaviour."""
     get = record.get
-    reason = get("signature") or get("message")
-    key = (*map(get, _STEADY_KEYS), reason, get("absence"), str(get("faults")))
+    reason, faults = get("signature") or get("message"), get("faults")
+    key = (*map(get, _STEADY_KEYS), reason, get("absence"), str(faults) if faults else None)
     try:
         steady = _remembered.get(key) or _remember(key, decode(Cell, record))
-        is_timed = steady.cell.outcome in (Outcome.PASS, Outcome.SLOW) and get("timing")
+        is_timed = steady.cell.outcome in _TIMED and get("timing")
         return steady, _quartiles(record["timing"]) if is_timed else _UNTIMED
     except (TypeError, LookupError, AttributeError):
         decode(Cell, record)  # This raises an error that names the damaged field.
@@ -123,9 +122,9 @@ def _quartiles(timing: Any) -> tuple[float, float, float]:
 
 
 @functools.cache
-def _behaviour(stored: str) -> Behaviour:
+def _behaviour(stored: str, judge: int) -> Behaviour:
     """Equal behaviours become one object, which makes long histories small and quick to scan."""
-    return decode(Behaviour, json.loads(stored))
+    return decode(Behaviour, json.loads(stored) | {"judge": judge})
 
 
 @functools.lru_cache(maxsize=64)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchrepro.protocol import Timing
+from torchrepro.protocol import LONG_STEP_S, Timing
 
 Step = Callable[[], object]
 
@@ -19,8 +19,7 @@ _WARM_UP_S = 0.03
 _SAMPLE_S = 0.001
 _BUDGET_S = 0.2
 _MOST_SAMPLES = 30
-_LONG_STEP_S = 0.5
-_VERY_LONG_STEP_S = 3.0
+_SLOW_STEP_S = 0.5
 _MOST_WAITING = 0.25
 _RETAKES_S = 1.0
 
@@ -57,12 +56,12 @@ def measure(step: Step, device: str, first_s: float, host: HostMemory) -> Timing
 def _sample(step: Step, device: str) -> tuple[list[float], int]:
     """The samples, and how many calls each is the mean of."""
     each = spent = _time(step, device, 1)
-    samples = [each] if each > _LONG_STEP_S else []  # At that length, the first call warmed it.
+    samples = [each] if each > _SLOW_STEP_S else []  # At that length, the first call warmed it.
     while spent < _WARM_UP_S:
         each = _time(step, device, 1)
         spent += each
     calls = math.ceil(_SAMPLE_S / max(each, 1e-7))
-    fewest = 1 if each > _VERY_LONG_STEP_S else 3 if each > _LONG_STEP_S else 5
+    fewest = 1 if each > LONG_STEP_S else 3 if each > _SLOW_STEP_S else 5
     while len(samples) < fewest or (
         len(samples) < _MOST_SAMPLES and sum(samples) * calls < _BUDGET_S
     ):

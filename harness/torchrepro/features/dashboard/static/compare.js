@@ -9,6 +9,8 @@ const TITLES = {
   "changed": "Fails differently",
   "lost": "Ran only on the first",
   "unchecked": "No longer checked",
+  "rejudged": "Judged differently, by another version of the judge",
+  "undecided": "Could not be compared",
   "fixed": "Gets fixed",
   "slower": "Slower",
   "backend": "Another backend",
@@ -127,6 +129,8 @@ function draw(chosen) {
     size("lost") && `${counted(size("lost"), "cell")} did not run on the second.`,
     size("changed") && `The second fails differently in ${counted(size("changed"), "cell")}.`,
     onlyNew.length && `The second also fails ${counted(onlyNew.length, "cell")} that did not run on the first.`,
+    a.facts.judge !== b.facts.judge && `The judge's version changed from ${a.facts.judge} to ${b.facts.judge}, which alone could explain another verdict in ${counted(size("rejudged"), "cell")}.`,
+    size("undecided") && `${counted(size("undecided"), "cell")} could not be compared.`,
     b.modes.some((mode) => !sameHardware(a, b, mode)) && "Times from different hardware are not compared.",
   ].filter(Boolean).join(" ");
   const sections = [...groups].filter(([, members]) => members.length);
