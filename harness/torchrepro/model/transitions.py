@@ -156,9 +156,7 @@ def _cut_like(whole: Failure, cut: Failure) -> Failure:
     """An old record's unnamed faults may stand for outputs that are off, but never for a NaN."""
     named = {each.output for each in cut.faults}
     kept = tuple(
-        each
-        for each in whole.faults
-        if each.output in named or each.kind not in (FaultKind.OFF, FaultKind.DIFFERS)
+        each for each in whole.faults if each.output in named or each.kind is not FaultKind.OFF
     )
     return dataclasses.replace(whole, faults=kept, has_unnamed_faults=kept != whole.faults)
 
