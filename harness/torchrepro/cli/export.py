@@ -10,7 +10,7 @@ from typing import Any
 
 from torchrepro.cli import options
 from torchrepro.features.export import writing
-from torchrepro.features.shrink import search
+from torchrepro.features.shrink import script_size, search
 from torchrepro.model import modes, signatures, text
 from torchrepro.model.errors import Exit
 from torchrepro.services.execution import first_failure
@@ -54,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
         writing.claim(out)
         if arguments.shrink and cell.outcome.failed:
             shrunk = search.shrink(runner, job, cell, search.DEFAULT_SECONDS, options.say)
-            job, cell = shrunk.job, shrunk.cell
+            job, cell = script_size.confirmed(runner, job, cell, shrunk, options.say)
         exported = writing.export(runner, job, cell, out, is_full=arguments.full)
     trial = exported.trial
     if trial is None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.capture import casefile
-from torchrepro.features.shrink import report, search, workarounds
+from torchrepro.features.shrink import report, script_size, search, workarounds
 from torchrepro.model import modes, shrinking
 from torchrepro.model.errors import Exit, StackError
 from torchrepro.protocol import Outcome
@@ -54,6 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise StackError(f"{arguments.case} does not fail on {stack}; nothing to shrink{hint}")
         options.say(f"shrinking {cell.label}")
         shrunk = search.shrink(runner, job, cell, arguments.seconds, options.say)
+        exported, _ = script_size.confirmed(runner, job, cell, shrunk, options.say)
         tried = None
         if not arguments.no_ways:
             options.say("trying the ways round")
@@ -62,7 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
                 timed = runner.run(job, dataclasses.replace(settings, timed=True))
                 if shrinking.same_failure(cell, timed):
                     cell = dataclasses.replace(cell, timing=timed.timing)
-    export = report.export_command(shrunk, arguments.case, options.stack_words(arguments))
+    export = report.export_command(exported, arguments.case, options.stack_words(arguments))
     if arguments.json:
         print(json.dumps(report.for_json(cell, shrunk, tried, export), indent=2))
     else:

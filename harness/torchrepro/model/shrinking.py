@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome
 
 Arguments = Mapping[str, Any]
 _MOST_ROUNDS = 4
@@ -55,6 +56,10 @@ def same_failure(one: Cell, other: Cell) -> bool:
     )
 
 
+def may_read_stray_memory(cell: Cell) -> bool:
+    return cell.outcome is Outcome.CRASH or bool(_garbage(cell))
+
+
 def _garbage(cell: Cell) -> set[str]:
     return {each.output for each in cell.faults if each.is_garbage}
 
@@ -73,6 +78,17 @@ def smallest(start: Arguments, fails: Callable[[Arguments], bool]) -> dict[str, 
         if best == before:
             break
     return best
+
+
+def doublings(least: Arguments, start: Arguments) -> Iterator[Arguments]:
+    """The steps between `least` and `start`, each with every size doubled up to its start."""
+    arguments = least
+    while True:
+        for size in sizes(start):
+            arguments = size.set(arguments, min(2 * size.of(arguments), size.of(start)))
+        if arguments == start:
+            return
+        yield arguments
 
 
 def _least(size: Size, arguments: Arguments, fails: Callable[[Arguments], bool]) -> int:

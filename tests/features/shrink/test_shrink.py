@@ -67,6 +67,12 @@ def test_only_garbage_in_the_same_output_may_change_its_signature():
     assert not shrinking.same_failure(cell(), cell())
 
 
+def test_sizes_double_back_to_where_they_started():
+    start = {"n": 20, "shape": [1, 6], "rate": 0.5}
+    steps = shrinking.doublings({**start, "n": 3, "shape": [1, 1]}, start)
+    assert [(each["n"], each["shape"]) for each in steps] == [(6, [1, 2]), (12, [1, 4])]
+
+
 def test_it_keeps_the_signature_and_names_each_edge(project):
     path = project.case(PLANTED)
     result = project.cli("shrink", path, *ONE_MODE, "--json", "--no-ways")
@@ -160,6 +166,23 @@ def test_with_nothing_to_shrink_it_says_why(project, words, status, complaint):
     result = project.cli("shrink", *words, *ONE_MODE)
     assert (result.status, result.out) == (status, "")
     assert complaint in result.err
+
+
+@pytest.mark.long
+def test_a_crash_is_exported_at_a_size_at_which_its_script_crashes_too(project):
+    source = """
+    @case()
+    def planted(make, *, rows: int = 40):
+        x, edge = make.randn(1), 5 if "case_mine" in __file__ else 9
+        return lambda: {"y": x} if rows < edge else ctypes.string_at(0)
+    """
+    path = project.case(source)
+    result = project.cli("shrink", path, *ONE_MODE, "--json", "--no-ways")
+    found = json.loads(result.out)
+    assert found["arguments"] == {"rows": 5} and found["export"].endswith("--set rows=10")
+    assert "does not fail as a script" in result.err
+    assert project.cli("export", path, *ONE_MODE, "--shrink").status == 0
+    assert "rows = 10" in (project.path / "repro_planted.py").read_text()
 
 
 @pytest.mark.long

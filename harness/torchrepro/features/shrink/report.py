@@ -13,6 +13,7 @@ from torchrepro.model import shrinking, signatures, text
 from torchrepro.model.cell_ids import Selector
 from torchrepro.model.records import Cell
 from torchrepro.protocol import Outcome
+from torchrepro.services.execution.runner import Job
 
 
 def edge_words(edge: Edge, failure: Cell) -> str:
@@ -76,8 +77,7 @@ def for_terminal(
     return text.printable("\n".join(lines))
 
 
-def export_command(shrunk: Shrunk, word: str, stack: Sequence[str]) -> str:
-    job = shrunk.job
+def export_command(job: Job, word: str, stack: Sequence[str]) -> str:
     case = str(Selector(job.case.name, job.variant.name if len(job.case.variants) > 1 else None))
     if Selector.parse(word).case != job.case.name:
         place = word.partition("::")[0]

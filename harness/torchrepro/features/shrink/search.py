@@ -50,18 +50,13 @@ def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progres
     skipped = []
     forks = _fails_in_forks(runner, job, failure)
 
-    def job_at(arguments: Arguments) -> Job:
-        changed = {k: v for k, v in arguments.items() if v != job.variant.arguments[k]}
-        return dataclasses.replace(job, arguments=changed)
-
     def fails(arguments: Arguments) -> bool:
         if _key(arguments) not in seen:
             if time.monotonic() > deadline:
                 skipped.append(arguments)
                 return False
-            seen[_key(arguments)] = runner.run(
-                _forked(job_at(arguments)) if forks else job_at(arguments)
-            )
+            smaller = job_at(job, arguments)
+            seen[_key(arguments)] = runner.run(_forked(smaller) if forks else smaller)
             if len(seen) % 25 == 0:
                 say(f"{len(seen)} runs so far")
         return shrinking.same_failure(failure, seen[_key(arguments)])
@@ -73,8 +68,14 @@ def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progres
         if size.of(best) > 1:
             fails(below)
         edges.append(Edge(size.name, size.of(start), size.of(best), seen.get(_key(below))))
-    repeats = shrinking.same_failure(failure, runner.run(job_at(best)))
-    return Shrunk(job_at(best), seen[_key(best)], tuple(edges), len(seen) + 1, not skipped, repeats)
+    least = job_at(job, best)
+    repeats = shrinking.same_failure(failure, runner.run(least))
+    return Shrunk(least, seen[_key(best)], tuple(edges), len(seen) + 1, not skipped, repeats)
+
+
+def job_at(job: Job, arguments: Arguments) -> Job:
+    changed = {k: v for k, v in arguments.items() if v != job.variant.arguments[k]}
+    return dataclasses.replace(job, arguments=changed)
 
 
 def _fails_in_forks(runner: Runner, job: Job, failure: Cell) -> bool:
