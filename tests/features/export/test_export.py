@@ -32,7 +32,7 @@ def planted(make, *, width: int = 5, dtype=torch.float32):
         y = conv(x)
         if not (make.is_reference or torch.backends.mkldnn.enabled) and os.path.exists({broken!r}):
             {fault}
-        return {{"y": y, **make.grads(y, conv)}}
+        return {{"y": y, **make.grads(y, {{**dict(conv.named_parameters())}})}}
 
     return step
 """
@@ -147,6 +147,51 @@ def test_a_case_with_no_failure_to_take_limits_from_gets_the_judge(project, runn
     for outcome in ("pass", "skip"):
         (only,) = writing.forms(runner, job, cell(outcome=outcome))
         assert "reproduce(__file__" in only
+
+
+@pytest.mark.parametrize(
+    ("use", "is_short"),
+    [
+        ('make.grads(x.square().sum(), {"x": x})', True),
+        ("make.grads(x * x, named, cotangent=make.cotangent(x), create_graph=True)", True),
+        ("make.grads(x * x, [x])", False),
+        ("make.grads(layer(x), layer)", False),
+        ('{"y": x.to(make.dtype(torch.float32))}', False),
+    ],
+)
+def test_only_what_is_one_call_of_torch_takes_the_short_form(project, runner, use, is_short):
+    source = f"""
+    @case()
+    def planted(make):
+        x, layer = make.randn(3, requires_grad=True), make.module(nn.Linear(3, 3))
+        named = {{"x": x}}
+
+        def step():
+            raise ValueError(*{use})
+
+        return step
+    """
+    (job,) = first_failure.jobs(runner, str(project.case(source)), modes.select(["cpu-native"]))
+    seen = runner.run(job)
+    scripts = writing.forms(runner, job, seen)
+    assert (len(scripts) == 2) is is_short
+    script = project.write("exported.py", "")
+    script.write_text(scripts[0])
+    assert seen.message.startswith("ValueError: ")
+    assert in_a_fork(runner, script).message == seen.message
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "is_short"), [([], False), (["error", "crash"], True), (["error", "wrong"], False)]
+)
+def test_a_cell_that_cannot_run_is_short_only_if_known_to_raise(
+    project, runner, outcomes, is_short
+):
+    path, _ = planted(project, "pass")
+    known = (f'[[known]]\ncase = "planted"\noutcome = "{each}"\n' for each in outcomes)
+    project.write("expectations.toml", "".join(known))
+    job = first_failure.jobs(runner, str(path), modes.select(["cpu"]))[0]
+    assert (len(writing.forms(runner, job, cell(outcome="skip"))) == 2) is is_short
 
 
 def test_a_script_that_ends_another_way_is_not_a_reproduction():

@@ -1,7 +1,7 @@
 """Rewriting a case's uses of `make` as plain torch, in terms of `device` and `wide`.
 
 An input's dtype and `requires_grad` are never worked out here: the real `Make` is run, and the
-worker reports what it gave.
+worker reports what it gave. Any other use of `make` is written only where it is one call of torch.
 """
 
 from __future__ import annotations
@@ -9,39 +9,19 @@ from __future__ import annotations
 import ast
 import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from torchrepro.calls import CaseInput, Layout
 from torchrepro.codec import decode
 
-OWN_NAMES = {"device", "wide", "draws", "grads", "cotangent", "run", "right"}
-HELPERS = {
-    "grads": """\
-def grads(y, inputs, upstream=None, create_graph=False):
-    if isinstance(inputs, torch.nn.Module):
-        inputs = {name: each for name, each in inputs.named_parameters() if each.requires_grad}
-    upstream = cotangent(y) if upstream is None else upstream
-    found = torch.autograd.grad(y, list(inputs.values()), upstream, True, create_graph)
-    return {f"grad_{name}": each for name, each in zip(inputs, found)}
-""",
-    "cotangent": """\
-def cotangent(y):
-    return torch.randn(y.shape, generator=torch.Generator()).bfloat16().to(y)
-""",
-}
+OWN_NAMES = {"device", "wide", "draws", "run", "right", "_y"}
 _INPUTS = ("randn", "rand", "randint", "tensor", "module")
-_OTHER_USES = {
-    "device": "device",
-    "is_reference": "bool(wide)",
-    "note": "print",
-    "grads": "grads",
-    "cotangent": "cotangent",
-}
-_CALLS: dict[str, Callable[..., str]] = {
-    "dtype": lambda dtype: f"wide or {dtype}",
-    "autocast": lambda dtype: f"torch.autocast(device.type, {dtype}, bool({dtype}) and not wide)",
-    "skip": lambda reason: f"sys.exit(print({reason}) or 125)",
+_ATTRIBUTES = {"device": "device", "is_reference": "bool(wide)"}
+_CALLS = {
+    "autocast": "torch.autocast(device.type, {0}, enabled=not wide)",
+    "cotangent": "torch.randn({0}.shape, generator=torch.Generator()).bfloat16().to({0})",
+    "skip": "sys.exit(print({0}) or 125)",
 }
 
 
@@ -75,10 +55,16 @@ class Rewriter(ast.NodeTransformer):
     def __init__(self, report: str, *, own_generator: bool) -> None:
         self._inputs = [decode(CaseInput, json.loads(line)) for line in report.splitlines()]
         self._generator = ["generator=draws"] if own_generator else []
+        self._dicts: set[str] = set()
 
     def visit_arguments(self, node: ast.arguments) -> ast.AST:
         pair = [ast.arg("device"), ast.arg("wide")]
         node.args = [new for each in node.args for new in (pair if each.arg == "make" else [each])]
+        return self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        if isinstance(node.value, (ast.Dict, ast.DictComp)):
+            self._dicts |= {ast.unparse(each) for each in node.targets}
         return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
@@ -87,25 +73,41 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        code = _OTHER_USES.get(_member(node))
+        code = _ATTRIBUTES.get(_member(node))
         return _parsed(code) if code else self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         member = _member(node.func)
-        if member == "grads" and any(isinstance(each, ast.List) for each in node.args[1:2]):
-            raise NeedsFullForm
-        for each in node.keywords:
-            each.arg = "upstream" if (member, each.arg) == ("grads", "cotangent") else each.arg
+        if member == "grads":
+            return _parsed(self._gradients(node))
         if member not in (*_INPUTS, *_CALLS):
             pair = [ast.Name("device"), ast.Name("wide")]
             node.args = [new for each in node.args for new in (pair if _is_make(each) else [each])]
             return self.generic_visit(node)
         args = [ast.unparse(self.visit(each)) for each in node.args]
-        if not args or (member in _CALLS and len(args) > 1):
+        if not args or (member == "autocast" and not args[0].startswith("torch.")):
             raise NeedsFullForm
         if member in _CALLS:
-            return _parsed(_CALLS[member](f"({args[0]})"))
+            return _parsed(_CALLS[member].format(f"({args[0]})"))
         return _parsed(self._input(member, args, node))
+
+    def _gradients(self, node: ast.Call) -> str:
+        """Only a dict names its gradients as it is written; `Make` names all others."""
+        given = [ast.unparse(self.visit(each)) for each in node.args]
+        options = {each.arg: ast.unparse(self.visit(each.value)) for each in node.keywords}
+        if len(given) not in (2, 3) or None in options:
+            raise NeedsFullForm
+        y, inputs, *rest = given
+        if not isinstance(node.args[1], ast.Dict) and inputs not in self._dicts:
+            raise NeedsFullForm
+        cotangent = rest[0] if rest else options.pop("cotangent", None)
+        if cotangent is None:
+            y, name = (y, y) if y.isidentifier() else (f"(_y := {y})", "_y")
+            cotangent = _CALLS["cotangent"].format(name)
+        arguments = [y, f"[*{inputs}.values()]", cotangent, "retain_graph=True"]
+        arguments += [f"{name}={value}" for name, value in options.items()]
+        found = f"torch.autograd.grad({', '.join(arguments)})"
+        return f"dict(zip(map('grad_{{}}'.format, {inputs}), {found}))"
 
     def _input(self, member: str, args: list[str], node: ast.Call) -> str:
         layout = self._layout(node)

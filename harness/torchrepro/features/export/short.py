@@ -13,7 +13,8 @@ from torchrepro.features.export import plain_torch, sources, trial
 from torchrepro.features.export.plain_torch import NeedsFullForm
 from torchrepro.features.export.preamble import Preamble
 from torchrepro.model.records import Cell
-from torchrepro.protocol import FaultKind, OutputError
+from torchrepro.protocol import CaseInfo, Outcome, OutputError
+from torchrepro.services import catalog
 from torchrepro.services.execution.runner import Job, Runner
 
 _ATTENDS = re.compile(r"[aA]ttention|Transformer")
@@ -44,9 +45,6 @@ def script(runner: Runner, job: Job, cell: Cell, preamble: Preamble) -> str:
         source = plain_torch.reporting_script(tree, devices, report)
         trial.run_script(runner, job, source, devices["run"], fresh=bool(job.variant.env))
         code = _rewritten(tree, report.read_text(), has_formulas="right" in runs)
-    for name, helper in plain_torch.HELPERS.items():
-        if re.search(rf"(?<![\w.]){name}\(", code):
-            code = f"{helper}\n{code}"
     attends = bool(_ATTENDS.search(code) or job.variant.needs)
     imports = [line for line in code.split("\n") if line.startswith(("import ", "from "))]
     lines = [preamble.header, *preamble.environment]
@@ -75,12 +73,15 @@ def _output_to_compare(job: Job, cell: Cell) -> OutputError | None:
         if cell.notes:  # The judge may have allowed for ties or randomness, as limits cannot.
             raise NeedsFullForm
         return cell.errors[0]
-    # With no failure seen there are no limits, so only a case that declares an error fits.
-    symptoms = " ".join(job.case.symptom)
-    raises = symptoms and not any(kind.value in symptoms for kind in FaultKind)
-    if cell.outcome.failed or (raises and not cell.outcome.ran):
+    if cell.outcome.failed or (not cell.outcome.ran and _is_known_to_raise(job.case)):
         return None
-    raise NeedsFullForm
+    raise NeedsFullForm  # With no failure seen, there are no limits for a comparison.
+
+
+def _is_known_to_raise(case: CaseInfo) -> bool:
+    known = catalog.expectations_in(Path(case.path).parent)
+    outcomes = {each.outcome for each in known if each.case == case.name}
+    return bool(outcomes) and outcomes <= {Outcome.ERROR, Outcome.CRASH}
 
 
 def _comparison(output: OutputError) -> str:
