@@ -98,16 +98,21 @@ class Rewriter(ast.NodeTransformer):
         if len(given) not in (2, 3) or None in options:
             raise NeedsFullForm
         y, inputs, *rest = given
-        if not isinstance(node.args[1], ast.Dict) and inputs not in self._dicts:
-            raise NeedsFullForm
+        names, tensors = f"map('grad_{{}}'.format, {inputs})", f"[*{inputs}.values()]"
+        written = node.args[1]
+        if not isinstance(written, ast.Dict):
+            if inputs not in self._dicts:
+                raise NeedsFullForm
+        elif all(isinstance(key, ast.Constant) for key in written.keys):
+            names = repr([f"grad_{ast.literal_eval(key)}" for key in written.keys if key])
+            tensors = ast.unparse(ast.List(written.values))
         cotangent = rest[0] if rest else options.pop("cotangent", None)
         if cotangent is None:
             y, name = (y, y) if y.isidentifier() else (f"(_y := {y})", "_y")
             cotangent = _CALLS["cotangent"].format(name)
-        arguments = [y, f"[*{inputs}.values()]", cotangent, "retain_graph=True"]
+        arguments = [y, tensors, cotangent, "retain_graph=True"]
         arguments += [f"{name}={value}" for name, value in options.items()]
-        found = f"torch.autograd.grad({', '.join(arguments)})"
-        return f"dict(zip(map('grad_{{}}'.format, {inputs}), {found}))"
+        return f"dict(zip({names}, torch.autograd.grad({', '.join(arguments)})))"
 
     def _input(self, member: str, args: list[str], node: ast.Call) -> str:
         layout = self._layout(node)
