@@ -16,7 +16,7 @@ from torchrepro.codec import decode, encode
 
 CHANNEL_LOST = 121
 """A child's exit status when the case has closed the socket to the runner."""
-JUDGE_VERSION = 1
+JUDGE_VERSION = 2
 """Rises whenever the same values could get another verdict."""
 LONG_STEP_S = 3.0
 """A step that takes longer is timed once."""
@@ -202,6 +202,7 @@ class FaultKind(Enum):
     LACKS_NAN = "lacks NaN"
     INF = "has the wrong Inf"
     SHAPE = "has the wrong shape"
+    DTYPE = "has the wrong dtype"
     DIFFERS = "differs"
     OFF = "off by"
 
@@ -230,6 +231,19 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Element:
+    """One wrong element. Its values are text, since JSON holds no NaN and few digits."""
+
+    index: tuple[int, ...]
+    got: str
+    expected: str
+
+    @property
+    def words(self) -> str:
+        return f"at {list(self.index)}: {self.got}, expected {self.expected}"
+
+
+@dataclass(frozen=True)
 class OutputError:
     """One output against the reference. `fault` and `detail` are sentences for a reader."""
 
@@ -242,6 +256,10 @@ class OutputError:
     rtol: Optional[float] = None
     atol: Optional[float] = None
     """The limits at which `torch.testing.assert_close` shows this output's fault."""
+    wrong: Optional[int] = None
+    """How many of its elements are wrong."""
+    first_wrong: Optional[Element] = None
+    worst_wrong: Optional[Element] = None
 
 
 # Between a runner and the fork server
@@ -329,6 +347,8 @@ class CellTask:
     data: Optional[str] = None
     timed: bool = False
     check: bool = True
+    counts_assertions: bool = False
+    """For a case with no reference, whose assertions are all that can check it."""
 
 
 @_message
@@ -423,6 +443,8 @@ class Result:
     location: Optional[str] = None
     faults: tuple[Fault, ...] = ()
     errors: tuple[OutputError, ...] = ()
+    precision: Optional[str] = None
+    """The coarsest that any output was judged by."""
 
 
 @_message

@@ -13,7 +13,7 @@ NETWORK = """
 def network(make):
     layers = [nn.Conv2d(8, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
     model = make.module(nn.Sequential(*layers))
-    x = make.randn(4, 8, 256, 256, requires_grad=True)
+    x = make.randn(4, 8, 128, 128, requires_grad=True)
 
     def step():
         y = model(x)
@@ -118,7 +118,7 @@ def deep(make):
 def test_depth_excuses_rounding_and_nothing_else(run_case, depth, plant, outcome):
     cell = run_case(DEEP % (depth, plant))
     assert cell.outcome.value == outcome, cell.message
-    assert outcome == "wrong" or cell.errors[0].overall > 5e-3
+    assert outcome == "wrong" or max(each.overall for each in cell.errors) > 5e-3
 
 
 def test_a_large_batch_is_convolved_in_parts_in_the_reference(run_case):
@@ -144,8 +144,7 @@ LONE_SUM = """
 def lone(make):
     terms = make.randn(10_000)
     size = terms.norm()
-    if %s:  # The draw in which the terms all but cancel.
-        terms = terms - terms.mean() + size / 50 / len(terms)
+    terms = terms - terms.mean() + size / 50 / len(terms)  # The terms all but cancel.
 
     def step():
         total = terms.sum()
@@ -156,17 +155,11 @@ def lone(make):
 
 
 @pytest.mark.parametrize(
-    ("cancels", "total", "outcome"),
-    [
-        ("torch.initial_seed() == 0", "total + 2e-5 * size", "pass"),
-        ("torch.initial_seed() == 0", "total * 1.01", "wrong"),
-        ("True", "total + 2e-5 * size", "wrong"),
-    ],
+    ("total", "outcome"),
+    [("total + 5e-6 * size", "pass"), ("total * 1.01", "wrong"), ("total + 1e-4 * size", "wrong")],
 )
-def test_a_sum_that_is_small_by_chance_is_judged_at_its_usual_size(
-    run_case, cancels, total, outcome
-):
-    cell = run_case(LONE_SUM % (cancels, total))
+def test_a_sum_that_is_small_by_chance_is_judged_by_the_size_of_its_terms(run_case, total, outcome):
+    cell = run_case(LONE_SUM % total)
     assert cell.outcome.value == outcome, cell.message
     assert cell.errors[0].overall > 2e-4
 
@@ -243,7 +236,9 @@ def test_a_reference_function_sees_what_float64_shares(run_case):
     assert cell.outcome is Outcome.WRONG
 
 
-@pytest.mark.parametrize("set_up", ["x = x * float('nan')", "x = torch.ones(8)"])
+@pytest.mark.parametrize(
+    "set_up", ["x = x * float('nan')", "x = torch.ones(8).to_sparse().to_dense()"]
+)
 def test_a_reference_that_could_show_nothing_leaves_the_cell_unchecked(run_case, set_up):
     cell = run_case(step_case("pass", set_up=set_up))
     assert (cell.outcome, cell.checked) == (Outcome.PASS, False)

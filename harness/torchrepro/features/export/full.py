@@ -58,6 +58,7 @@ def script(job: Job, preamble: Preamble, seed: int) -> str:
         "threads": job.variant.threads,
         "seed": seed,
         "timed": rule is not None,
+        "counts_assertions": job.variant.reference is None,
         "timeout": preamble.timeout,
         "control": rule and {**encode(rule), "floor": controls.FLOORS[rule.measure]},
     }

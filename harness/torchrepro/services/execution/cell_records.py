@@ -46,7 +46,7 @@ def to_cell(
         kernels=kernels.kernels,
         notes=remarks.notes,
         warnings=remarks.warnings,
-        precision=first.precision if first else None,
+        precision=result.precision or (first.precision if first else None),
         timing=transcript.last(protocol.Timing),
         duration_s=round(sum(s for phase, s in transcript.phases_s.items() if phase != WAITING), 3),
         phases_s={phase: round(s, 3) for phase, s in transcript.phases_s.items()},

@@ -200,4 +200,5 @@ def _task(job: Job, settings: Settings, folder: Path, *, check: bool) -> protoco
         data=settings.data,
         timed=settings.timed,
         check=check,
+        counts_assertions=job.variant.reference is None,
     )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -61,19 +64,62 @@ def code(mode: Mode, attention: str | None) -> FlagCode:
 
 @contextlib.contextmanager
 def plain_kernels() -> Iterator[None]:
-    """Native kernels, math attention, no transformer fast path and no autocast."""
+    """Native kernels, math attention, and no transformer fast path."""
     with _temporarily([*_without_libraries(), *_plain_attention()]), contextlib.ExitStack() as undo:
         if not hasattr(torch.backends, "mha") and hasattr(torch.overrides, "TorchFunctionMode"):
             undo.enter_context(_transparent_mode())
-        enter = torch.autocast.__enter__
-
-        def enter_disabled(self: Any) -> Any:
-            self._enabled = False
-            return enter(self)
-
-        undo.callback(setattr, torch.autocast, "__enter__", enter)
-        torch.autocast.__enter__ = enter_disabled  # type: ignore[method-assign]
         yield
+
+
+@contextlib.contextmanager
+def on_autocast(decide: Callable[[bool], bool]) -> Iterator[None]:
+    """Inside, `decide` is told whether each autocast region is enabled, and says whether it is."""
+    enter = torch.autocast.__enter__
+
+    def enter_as_decided(self: Any) -> Any:
+        self._enabled = decide(self._enabled)
+        return enter(self)
+
+    with mock.patch.object(torch.autocast, "__enter__", enter_as_decided):
+        yield
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Inside, `torch.compile` and TorchScript's fusers leave a function's operators as they are."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        if hasattr(torch, "compile"):
+            undo.enter_context(mock.patch.object(torch, "compile", _as_it_is))
+        if dynamo := sys.modules.get("torch._dynamo"):  # For functions that are compiled already.
+            if hasattr(getattr(torch, "compiler", None), "set_stance"):
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            else:
+                undo.enter_context(mock.patch.object(dynamo.eval_frame, "set_eval_frame", _no_hook))
+        yield
+
+
+def _no_hook(_: object) -> None:
+    return None
+
+
+def _as_it_is(function: Any = None, **_: Any) -> Any:
+    return _as_it_is if function is None else function
+
+
+def matmul_format(device: str) -> str:
+    """The format in which float32 matrix products may multiply."""
+    if device == "cuda":
+        return "tf32" if uses_tf32("matmul") else "float32"
+    onednn = getattr(torch.backends.mkldnn, "matmul", None)
+    return "bfloat16" if onednn and onednn.fp32_precision == "bf16" else "float32"
+
+
+def uses_tf32(operator: str) -> bool:
+    """Whether TF32 is allowed for it, and the GPU has that."""
+    if not allows_tf32(operator) or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return False
+    return torch.cuda.get_device_capability() >= (8, 0)
 
 
 def math_attention() -> contextlib.AbstractContextManager[None]:
@@ -142,6 +188,9 @@ def _of_cudnn(mode: Mode) -> list[Setting]:
         settings.append(Setting("cudnn", "deterministic", True))
     if not mode.tf32:
         settings.append(Setting("cudnn", "allow_tf32", False))
+        # The old switch only makes these inherit, and they may inherit TF32.
+        if hasattr(torch.backends.cudnn, "conv"):
+            settings += [Setting(f"cudnn.{op}", "fp32_precision", "ieee") for op in ("conv", "rnn")]
     return settings
 
 

@@ -7,9 +7,9 @@ transformer fast path off, and a dispatch mode reroutes composite operators.
 from __future__ import annotations
 
 import contextlib
-import os
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,8 +30,8 @@ _LIBRARIES = {
     ),
 }
 _NOT_KERNELS = re.compile(r"^_use_|_available$|is_acceptable|flatten_weight|init_dropout")
+_FIRST_FACTOR = {"mm": 0, "bmm": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv_": 1, "addmv": 1}
 _MOVES = {"to", "_to_copy", "copy_", "empty_strided", "detach", "type_as", "as_strided"}
-_TF32_KERNELS = re.compile(r"cudnn_(convolution|rnn)")
 _PRECISIONS = {
     "c10::BFloat16": "bfloat16",
     "c10::Half": "float16",
@@ -40,13 +40,14 @@ _PRECISIONS = {
     "double": "float64",
     "c10::complex<double>": "float64",
 }
-COARSEST_FIRST = ("bfloat16", "float16", "tf32", "float32", "float64")
 
 
 @dataclass
 class Observed:
     operators: set[str] = field(default_factory=set)
     precisions: set[str] = field(default_factory=set)
+    large_products: set[str] = field(default_factory=set)
+    """The formats of the matrix products that were large enough for torch to offer to oneDNN."""
 
     @property
     def kernels(self) -> list[str]:
@@ -54,26 +55,36 @@ class Observed:
 
     def libraries(self, device: str) -> list[str]:
         found = {library for name in self.operators if (library := _library(name))}
-        # oneDNN's transposed convolution is a direct call, with no operator of its own.
+        # oneDNN's transposed convolution and matrix product have no operator of their own.
         unnamed = "_convolution" in self.operators and not any("conv" in k for k in self.kernels)
+        unnamed = unnamed or any(map(_onednn_multiplies, self.large_products))
         if unnamed and device == "cpu" and flags.in_force("cpu")["onednn"]:
             found.add("onednn")
         return sorted(found - {"native"}) or ["native"]
 
-    def precision(self, device: str, outputs: Iterable[torch.Tensor]) -> str:
-        """The coarsest precision that any operator of the step worked in."""
-        used = self.precisions | {str(each.dtype).split(".")[-1] for each in outputs}
-        if "float32" in used and device == "cuda" and self._used_tf32():
-            used.add("tf32")
-        return next((name for name in COARSEST_FIRST if name in used), "float32")
+    def formats(self, device: str) -> set[str]:
+        """The floating-point formats that the step's operators worked in."""
+        if "float32" not in self.precisions or device != "cuda":
+            return self.precisions
+        in_cudnn = map(self.format_in_cudnn, ("conv", "rnn"))
+        return self.precisions | {*in_cudnn, flags.matmul_format(device)}
 
-    def _used_tf32(self) -> bool:
-        if torch.cuda.get_device_capability() < (8, 0):
-            return False
-        if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
-            return False
-        in_cudnn = any(_TF32_KERNELS.search(name) for name in self.kernels)
-        return (in_cudnn and flags.allows_tf32("conv")) or flags.allows_tf32("matmul")
+    def format_in_cudnn(self, operator: str) -> str:
+        """The format in which cuDNN's float32 "conv" or "rnn" multiplied, if it ran one."""
+        ran = any(f"cudnn_{operator}" in name for name in self.kernels)
+        return "tf32" if ran and flags.uses_tf32(operator) else "float32"
+
+
+def _onednn_multiplies(precision: str) -> bool:
+    if precision == "float32":
+        return flags.matmul_format("cpu") != "float32" and _onednn_multiplies("bfloat16")
+    short = {"bfloat16": "bf16", "float16": "fp16"}.get(precision)
+    if supported := getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported", None):
+        return bool(supported())
+    # Before torch could be asked, it sent bfloat16 alone, and only with AVX-512.
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        return short == "bf16" and "avx512bw" in file.read(1 << 14)
+    return False
 
 
 def _library(operator: str) -> str | None:
@@ -109,3 +120,10 @@ def _note(observed: Observed, event: Any) -> None:
         observed.operators.add(name)
         if name not in _MOVES:
             observed.precisions.update(filter(None, map(_PRECISIONS.get, event.dtypes())))
+        if name in _FIRST_FACTOR and len(shapes := event.shapes()) > _FIRST_FACTOR[name] + 1:
+            place = _FIRST_FACTOR[name]
+            left, right = shapes[place : place + 2]
+            columns = right[-1] if len(right) > 1 else 1
+            is_small_batch = len(left) == 3 and left[1] * left[2] * columns < 400
+            if math.prod(left) * columns > 16**3 and not is_small_batch:
+                observed.large_products.add(_PRECISIONS.get(event.dtypes()[place], ""))

@@ -7,7 +7,7 @@ import glob
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -95,15 +95,25 @@ class HostMemory:
     """How far this process's resident memory rises from now on, where Linux can say."""
 
     def __init__(self) -> None:
-        self._start = None
-        with contextlib.suppress(OSError):
-            with open("/proc/self/clear_refs", "w") as file:
-                file.write("5")  # Resets the high-water mark.
-            self._start = self._high_water()
+        self._start = self._reset()
+        self._earlier = 0
+
+    @contextlib.contextmanager
+    def leaving_out(self) -> Iterator[None]:
+        self._earlier = self.peak() or 0
+        yield
+        self._reset()
 
     def peak(self) -> int | None:
         now = None if self._start is None else self._high_water()
-        return None if now is None or self._start is None else max(now - self._start, 0)
+        return None if now is None or self._start is None else max(now - self._start, self._earlier)
+
+    def _reset(self) -> int | None:
+        with contextlib.suppress(OSError):
+            with open("/proc/self/clear_refs", "w") as file:
+                file.write("5")  # Resets the high-water mark.
+            return self._high_water()
+        return None
 
     @staticmethod
     def _high_water() -> int | None:

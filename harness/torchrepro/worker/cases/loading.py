@@ -7,46 +7,41 @@ import inspect
 import json
 import os
 import sys
-import textwrap
 import types
 from typing import Any
 
 from torchrepro.protocol import CaseInfo, ControlInfo, Listed, ListTask, VariantInfo
+from torchrepro.worker.cases import script_checks
 from torchrepro.worker.cases.spec import SPEC_ATTRIBUTE, CaseFunction, Options, Spec
 
 
-def load(path: str) -> dict[str, Spec]:
-    """The cases that the file itself defines. Its folder and the working folder are importable."""
+def load(path: str, held: dict[int, bool] | None = None) -> dict[str, Spec]:
+    """The cases that the file itself defines. Its folder and the working folder are importable.
+
+    With `held`, each of the file's assertions records there whether it held.
+    """
     sys.path[:0] = [os.path.dirname(path), os.getcwd()]
     module = types.ModuleType(os.path.splitext(os.path.basename(path))[0])
-    module.__file__ = path
+    vars(module).update({"__file__": path, script_checks.HELD: held})
     sys.modules.setdefault(module.__name__, module)
     with open(path, "rb") as file:
-        exec(compile(file.read(), path, "exec", dont_inherit=True), vars(module))
+        tree = ast.parse(file.read(), path)
+    tree = tree if held is None else script_checks.instrument(tree)
+    exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
     return {
         name: getattr(value, SPEC_ATTRIBUTE)
         for name, value in vars(module).items()
         if inspect.isfunction(value)
         and hasattr(value, SPEC_ATTRIBUTE)
-        and value.__module__ == module.__name__
+        and not _is_imported(value, module)
     }
 
 
-def has_assertion(tree: ast.AST) -> bool:
-    """Whether the code holds an `assert`, or calls something like `assert_close`."""
-    for node in ast.walk(tree):
-        called = node.func if isinstance(node, ast.Call) else None
-        name = getattr(called, "attr", None) or getattr(called, "id", "")
-        if isinstance(node, ast.Assert) or name.startswith("assert"):
-            return True
-    return False
-
-
-def asserts(function: Any) -> bool:
-    try:
-        return has_assertion(ast.parse(textwrap.dedent(inspect.getsource(function))))
-    except (OSError, TypeError, SyntaxError):
-        return False
+def _is_imported(function: Any, module: types.ModuleType) -> bool:
+    """A case that another file holds is that file's. One that a helper's factory made is not."""
+    home = sys.modules.get(function.__module__)
+    is_elsewhere = function.__module__ != module.__name__ and home is not None
+    return is_elsewhere and any(each is function for each in vars(home).values())
 
 
 def defaults(function: CaseFunction) -> dict[str, Any]:

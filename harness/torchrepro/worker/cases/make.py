@@ -34,15 +34,26 @@ class Make:
         data: str | None = None,
     ) -> None:
         self.device = torch.device(device)
-        self.is_reference = is_reference
         self.data = Path(data) if data else None
         self.notes: list[str] = []
         self.depends_on_mode = False
+        self.has_formulas = False
+        """Whether the case has asked if it is the reference."""
+        self.has_drawn_on_the_gpu = False
+        """Whether the set-up drew from the GPU's own generator, which a CPU cannot repeat."""
+        self.dtypes: set[torch.dtype] = set()
+        """Those that the case has asked for."""
+        self._is_reference = self._widens = is_reference
         self._mode = mode
         self._seed = seed
         self._draws = 0
         self._cell_device = cell_device or device
         self._cotangents: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    @property
+    def is_reference(self) -> bool:
+        self.has_formulas = True
+        return self._is_reference
 
     @property
     def mode(self) -> str:
@@ -51,10 +62,11 @@ class Make:
         return self._mode
 
     def dtype(self, dtype: torch.dtype = torch.float32) -> torch.dtype:
-        """`dtype` itself, or its widest form in the reference: for casts inside a step."""
-        if self.is_reference and dtype.is_floating_point:
+        """`dtype` itself, or its widest form in a reference that runs on float64 copies."""
+        self.dtypes.add(dtype)
+        if self._widens and dtype.is_floating_point:
             return torch.float64
-        return torch.complex128 if self.is_reference and dtype.is_complex else dtype
+        return torch.complex128 if self._widens and dtype.is_complex else dtype
 
     def randn(
         self,
@@ -96,8 +108,8 @@ class Make:
         return module.to(dtype).to(self.device, self.dtype(dtype))
 
     def autocast(self, dtype: torch.dtype | None = torch.bfloat16) -> torch.autocast:
-        """Autocast on this device. It is off for `None`, and in the reference."""
-        enabled = dtype is not None and not self.is_reference
+        """Autocast on this device. It is off for `None`, and on float64 copies."""
+        enabled = dtype is not None and not self._widens
         return torch.autocast(self.device.type, dtype=dtype or torch.bfloat16, enabled=enabled)
 
     def grads(
@@ -145,7 +157,7 @@ class Make:
 
     def cap_memory(self, spare_bytes: int) -> None:
         """Let this process take only `spare_bytes` more GPU memory. The card is not filled."""
-        if self.device.type == "cuda" and not self.is_reference:
+        if self.device.type == "cuda" and not self._is_reference:
             torch.cuda.empty_cache()
             total = torch.cuda.get_device_properties(0).total_memory
             share = (torch.cuda.memory_reserved() + spare_bytes) / total

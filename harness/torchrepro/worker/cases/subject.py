@@ -16,8 +16,6 @@ from torchrepro.worker.cases.exceptions import CaseError
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.spec import CaseFunction, Options, Step
 
-_MOST_JUDGED_ON_HOST = 1 << 22
-
 
 @dataclass(frozen=True)
 class Subject:
@@ -46,11 +44,14 @@ class Subject:
             data=self.data,
         )
 
-    def set_up(self, make: Make) -> Step:
+    def set_up(self, make: Make, *, is_reference: bool = False) -> Step:
         own = self.options.reference
-        function = own if make.is_reference and callable(own) else self.function
+        function = own if is_reference and callable(own) else self.function
         seed_everything(self.seed)
+        on_gpu = make.device.type == "cuda"
+        state = torch.cuda.get_rng_state().tolist() if on_gpu else None
         step = function(make, **self.arguments)
+        make.has_drawn_on_the_gpu = on_gpu and state != torch.cuda.get_rng_state().tolist()
         if not callable(step):
             raise CaseError(
                 f"{function.__name__} must return its step, a function with no arguments, "
@@ -72,29 +73,3 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed(seed)
     with contextlib.suppress(KeyError):
         sys.modules["numpy.random"].seed(seed)
-
-
-def snapshot(returned: object, *, may_be_empty: bool = False) -> dict[str, torch.Tensor]:
-    """Dense, real copies of a step's outputs, which its later calls cannot change.
-
-    Small ones go to the host, which judges them sooner than a GPU loads its float64 kernels.
-    """
-    if may_be_empty and (returned is None or (isinstance(returned, Mapping) and not returned)):
-        return {}
-    if not isinstance(returned, Mapping) or not returned:
-        found = "no tensors" if isinstance(returned, Mapping) else type(returned).__name__
-        raise CaseError(
-            f"the step must return named tensors, such as {{'y': y}}, but returned {found}"
-        )
-    outputs = {}
-    for name, value in returned.items():
-        if not isinstance(value, torch.Tensor):
-            raise CaseError(f"the step's output {name!r} is {type(value).__name__}, not a tensor")
-        value = value.detach()
-        if value.layout != torch.strided:
-            value = value.to_dense()
-        value = value.clone()
-        if value.is_cuda and value.numel() <= _MOST_JUDGED_ON_HOST:
-            value = value.cpu()
-        outputs[str(name)] = torch.view_as_real(value) if value.is_complex() else value
-    return outputs

@@ -3,105 +3,177 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import dataclasses
 import fcntl
-import functools
-import mmap
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import functional as F
 
 from torchrepro.protocol import Phase, Reporter
-from torchrepro.worker.backend import flags
-from torchrepro.worker.cases.subject import Subject, host_turn, seed_everything, snapshot
+from torchrepro.worker.backend import flags, kernels
+from torchrepro.worker.cases import outputs
+from torchrepro.worker.cases.subject import Subject, host_turn
+from torchrepro.worker.judge import precision
+from torchrepro.worker.judge.choices import ChoiceReplayer
+from torchrepro.worker.judge.evaluation import Evaluation, NeedsTheDevice
+from torchrepro.worker.judge.lanes import Lanes
+from torchrepro.worker.judge.reference_make import ReferenceMake
+from torchrepro.worker.judge.rounding import Arithmetic
+from torchrepro.worker.judge.shadows import Lineage, Shadows
+from torchrepro.worker.judge.witnesses import Witnesses
 
 _MOST_SHARED_BYTES = 1 << 29
 _MOST_THREADS = 8
-_MOST_UNFOLDED = 1 << 25
-_HUGE_HEAP_BYTES = 1 << 32
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14
+
+
+@dataclass(frozen=True)
+class RightValues:
+    """One output of the reference."""
+
+    values: torch.Tensor
+    dtype: torch.dtype | None
+    """The dtype that the step should give it, where that is known."""
+    lineage: Lineage
+    before: torch.Tensor | None = None
+    """For an output that the step updates in place, its values until then."""
+    lanes: tuple[torch.Tensor, ...] = ()
+    """Its values under simulated rounding."""
 
 
 @dataclass(frozen=True)
 class Reference:
-    outputs: dict[str, torch.Tensor]
-    drew_randomness: bool
-    depends_on_mode: bool
+    outputs: dict[str, RightValues]
+    is_shadowed: bool = True
+    """False if the case could only be run on float64 copies of its inputs."""
+    depends_on_mode: bool = False
+    depends_on_device: bool = False
+    uses_autocast: bool = False
+    has_choices: bool = False
+    operators: frozenset[tuple[str, str]] = frozenset()
+    escaped: frozenset[str] = frozenset()
+    notes: tuple[str, ...] = ()
+    work: int = 0
+    peak_bytes: int = 0
 
 
-def shared(reporter: Reporter, subject: Subject, stem: str) -> Reference:
+@dataclass(frozen=True)
+class Request:
+    subject: Subject
+    arithmetic: Arithmetic
+    on_device: bool
+    """Whether the case's own code runs on the cell's device. Its operators still do not."""
+    calls: int = 1
+    """The outputs are those of this call of the step."""
+    lanes: int = 1
+    strength: float = 1.0
+    replayer: ChoiceReplayer | None = None
+
+
+def shared(reporter: Reporter, request: Request, stem: str) -> Reference:
     """The variant's reference, computed by the first cell to need it and kept at `stem`."""
+    subject = request.subject
     stem = f"{stem}-{subject.reference_device}"
-    paths = {False: f"{stem}.pt", True: f"{stem}-{subject.mode.name}.pt"}
+    for_all, for_device, for_mode = (
+        f"{stem}-{x}.pt" for x in ("", subject.device, subject.mode.name)
+    )
+    usable = [for_mode, for_device] + ([] if request.on_device else [for_all])
     reporter.enter(Phase.QUEUE)
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):
             fcntl.flock(held.enter_context(open(f"{stem}.lock", "w")), fcntl.LOCK_EX)
-        for path in filter(os.path.exists, paths.values()):
+        for path in filter(os.path.exists, usable):
             held.close()
             reporter.enter(Phase.REFERENCE, host_turn(subject.device))
-            return Reference(**torch.load(path, map_location="cpu"))
-        reference = compute(reporter, subject)
-        if sum(each.numel() * 8 for each in reference.outputs.values()) <= _MOST_SHARED_BYTES:
-            _save(reference, paths[reference.depends_on_mode])
-        return reference
+            loaded: Reference = torch.load(path, map_location="cpu", weights_only=False)
+            return loaded
+        right = compute(reporter, request)
+        if sum(each.values.numel() * 8 for each in right.outputs.values()) <= _MOST_SHARED_BYTES:
+            path = for_device if right.depends_on_device or request.on_device else for_all
+            _save(right, for_mode if right.depends_on_mode else path)
+        return right
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, and take new ones in huge pages.
-
-    Fresh small pages can cost a reference more than its arithmetic.
-    """
-    with contextlib.suppress(OSError, AttributeError):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
-        libc.malloc.restype = ctypes.c_void_p
-        size = ctypes.c_size_t(_HUGE_HEAP_BYTES)
-        # Untouched, the block takes no memory. Freed, it stays in the heap with its advice.
-        if block := libc.malloc(size):
-            libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, _MADV_HUGEPAGE)
-            libc.free(ctypes.c_void_p(block))
+def compute(reporter: Reporter, request: Request) -> Reference:
+    """With shadows where they can follow the case, and else on float64 copies of its inputs."""
+    with contextlib.suppress(Exception):  # If the fault is the case's, the second way meets it too.
+        return with_shadows(reporter, request)
+    return _on_copies(reporter, request)
 
 
-def compute(reporter: Reporter, subject: Subject, *within: Any, reseed: bool = False) -> Reference:
-    """Run the reference, its step inside `within`. `reseed` changes what the step draws."""
+def with_shadows(reporter: Reporter, request: Request) -> Reference:
+    reporter.enter(Phase.REFERENCE, request.subject.reference_device)
+    with contextlib.suppress(NeedsTheDevice):
+        return _evaluate(request)
+    return _evaluate(dataclasses.replace(request, on_device=True))
+
+
+def _evaluate(request: Request) -> Reference:
+    subject = request.subject
+    device = subject.device if request.on_device else subject.reference_device
+    shadows, witnesses = Shadows(subject.reference_device), Witnesses(subject.device == "cuda")
+    computed = Lanes(
+        shadows, request.arithmetic, witnesses, request.lanes, request.strength, request.replayer
+    )
+    evaluation = Evaluation(computed, is_off_device=device != subject.device)
+    make = ReferenceMake(subject, device, evaluation)
+    with _independent(), evaluation.running():
+        step = subject.set_up(make, is_reference=True)
+        shadows.in_step = True
+        for _ in range(request.calls):
+            returned = step()
+        named = outputs.named(returned)
+    shadows.sweep()
+    right = {}
+    for name, tensor in named.items():
+        values, *lanes = (outputs.real(each, copy=False) for each in shadows.read(tensor))
+        before = shadows.before_step(tensor)
+        before = None if before is None else outputs.real(before, copy=False)
+        right[name] = RightValues(values, tensor.dtype, shadows.lineage(tensor), before, (*lanes,))
+    return Reference(
+        right,
+        depends_on_mode=make.depends_on_mode,
+        depends_on_device=computed.depends_on_device or witnesses.asked_the_gpu,
+        uses_autocast=evaluation.uses_autocast,
+        has_choices=computed.has_choices,
+        operators=frozenset(evaluation.operators),
+        escaped=frozenset(computed.escaped),
+        notes=tuple(each.words for each in witnesses.disputes if each.stands_alone),
+        work=computed.work,
+        peak_bytes=shadows.peak_bytes,
+    )
+
+
+def _on_copies(reporter: Reporter, request: Request) -> Reference:
+    subject = request.subject
     reporter.enter(Phase.REFERENCE, subject.reference_device)
     make = subject.make(is_reference=True)
-    with flags.plain_kernels(), contextlib.ExitStack() as undo:
+    with _independent(), flags.on_autocast(lambda _: False):
+        step = subject.set_up(make, is_reference=True)
+        before = _generator_states(subject.reference_device)
+        with kernels.observe() as observed:
+            for _ in range(request.calls):
+                returned = step()
+        is_random = before != _generator_states(subject.reference_device)
+        named = outputs.named(returned)
+    right = {}
+    for name, tensor in named.items():
+        formats = set(observed.precisions)
+        formats |= {precision.of_dtype(tensor.dtype)} if precision.is_float(tensor.dtype) else set()
+        doubts = ["not float64 in the reference"] if formats - {"float64"} else []
+        lineage = Lineage(doubts=frozenset(doubts), is_random=is_random)
+        right[name] = RightValues(outputs.real(tensor), None, lineage)
+    return Reference(right, is_shadowed=False, depends_on_mode=make.depends_on_mode)
+
+
+@contextlib.contextmanager
+def _independent() -> Iterator[None]:
+    with flags.plain_kernels(), flags.uncompiled(), contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(_threads())
-        undo.callback(setattr, F, "conv2d", F.conv2d)
-        F.conv2d = functools.partial(_convolve_in_parts, F.conv2d)
-        step = subject.set_up(make)
-        if reseed:
-            seed_everything(subject.seed + 1)
-            # A step that seeds itself still draws other values on another device or dtype.
-            manual_seed = torch.manual_seed
-            undo.callback(setattr, torch, "manual_seed", manual_seed)
-            torch.manual_seed = lambda seed: manual_seed(seed + 1)
-        before = _generator_states(subject.reference_device)
-        with contextlib.ExitStack() as modes:
-            for mode in within:
-                modes.enter_context(mode)
-            returned = step()
-        drew = before != _generator_states(subject.reference_device)
-    return Reference(snapshot(returned), drew, make.depends_on_mode)
-
-
-def _convolve_in_parts(convolve: Any, *args: Any, **kwargs: Any) -> Any:
-    """The CPU's kernel unfolds the whole batch at once, and is far quicker on a part of it."""
-    if len(args) < 2 or args[0].dim() != 4 or args[0].device.type != "cpu":
-        return convolve(*args, **kwargs)
-    x, weight = args[:2]
-    unfolded = x.numel() * weight.shape[2:].numel()
-    if unfolded <= _MOST_UNFOLDED:
-        return convolve(*args, **kwargs)
-    parts = x.split(max(len(x) * _MOST_UNFOLDED // unfolded, 1))
-    return torch.cat([convolve(part, *args[1:], **kwargs) for part in parts])
+        yield
 
 
 def _generator_states(device: str) -> list[Any]:
@@ -112,7 +184,7 @@ def _generator_states(device: str) -> list[Any]:
 
 
 def _threads() -> int:
-    """Half of the idle cores. Threads that must share one can take ten times as long as two."""
+    """Half of the idle cores. Threads that must share a core can be slower than one alone."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
     idle = cores
     with contextlib.suppress(OSError), open("/proc/loadavg") as file:
@@ -122,7 +194,7 @@ def _threads() -> int:
 
 def _save(reference: Reference, path: str) -> None:
     try:
-        torch.save(vars(reference), path + ".part")
+        torch.save(reference, path + ".part")
         os.replace(path + ".part", path)
     except (OSError, RuntimeError):  # With a full disk, the next cell computes its own.
         with contextlib.suppress(OSError):

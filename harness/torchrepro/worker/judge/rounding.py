@@ -1,74 +1,260 @@
-"""How much a step amplifies honest rounding, measured on its reference.
+"""Simulated rounding: what a sound kernel may do to one operator's inputs and results.
 
-The limits fit a few layers. Twenty TF32 convolutions with batch norms between them pass the
-limit with every kernel right, so the reference is run with its products rounded the same way.
+Each lane after the first gets other noise of the size that the operator's precision allows, so the
+lanes drift apart as sound runs of the step could.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import math
+import random
+import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import functional as F
 
-from torchrepro.worker.judge.ties import FunctionMode
-from torchrepro.worker.judge.verdict import WORST_FACTOR, Finding
+from torchrepro.worker.judge import magnitudes, precision, widening
+from torchrepro.worker.judge.operator_kinds import MATRIX_PRODUCTS, Invocation, Kind, map_tensors
+from torchrepro.worker.judge.precision import ROUNDOFF
+from torchrepro.worker.judge.shadows import CONVOLUTION, MATRIX
 
-BITS = {"tf32": 11, "float16": 11, "bfloat16": 8}
-
-_MARGIN = 2.5
-_MOST_OVERALL = 0.15
-_MOST_WORST = 0.75
-_CONVOLUTIONS = {getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)}
-_PRODUCTS = {F.linear, torch.matmul, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__}
-_BETWEEN = {F.batch_norm, F.hardswish, F.hardsigmoid, F.silu, F.gelu, F.adaptive_avg_pool2d}
-
-
-class _Round(torch.autograd.Function):
-    """Rounds a float64 value, its gradient, or both. 0 bits leaves one as it is."""
-
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, bits: int, gradient_bits: int) -> torch.Tensor:
-        context.gradient_bits = gradient_bits
-        if not bits:
-            return x.clone()
-        split = x * (2.0 ** (53 - bits) + 1)  # Veltkamp's splitting.
-        return torch.where(torch.isfinite(split), split - (split - x), x)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> Any:
-        return _Round.apply(gradient, context.gradient_bits, 0), None, None
+# Sizes of noise, in roundings of the type in which a kernel computes: at least float32.
+_FUNCTION = 5.0
+_SUM = 3.0
+_SUM_FOR_EACH_ROOT_OF_TERMS = 0.5
+_SOFTMAX = 8.0  # Fused attention on a CPU uses an exp that is good to 20 units in the last place.
+_TRANSFORMED_CONVOLUTION = 64.0  # Winograd's and FFT algorithms.
+OF_ATTENTION = ("_safe_softmax", "_softmax_backward_data")
+"""Fused attention rounds these results to its inputs' type, though its plain form does not."""
+_MOST_NARROW_TERMS = 1024
+# These add to their result term by term, and round it each time.
+_SCATTERS = re.compile(
+    r"(pad|upsample|pool|unfold|sampler|embedding).*_backward|col2im|scatter|index_"
+)
+# On a CPU these keep their running sums in their input's type, even if that has 16 bits.
+_NARROW_SUMS = ("native_layer_norm_backward", "_adaptive_avg_pool3d")
+_WITH_A_PRODUCT = ("addcmul", "addcdiv", "lerp", "remainder", "fmod")
 
 
-class Rounder(FunctionMode):  # type: ignore[misc]
-    """TF32 rounds what goes into a convolution. The 16-bit types round what each layer gives."""
+@dataclass(frozen=True)
+class Arithmetic:
+    """What the cell's own kernels are known to do beyond their dtypes."""
 
-    def __init__(self, precision: str) -> None:
-        super().__init__()
-        self._bits = BITS[precision]
-        self._stored = 0 if precision == "tf32" else self._bits
-        self._functions = _CONVOLUTIONS if precision == "tf32" else _CONVOLUTIONS | _PRODUCTS
+    convolutions: str = "float32"
+    matrices: str = "float32"
+    """The formats in which float32 convolutions and matrix products multiply."""
+    device: str = "cpu"
+    transforms_convolutions: bool = False
+    has_formulas: bool = False
+    """Whether the case tells its reference from the cell. A formula may be written in float64."""
 
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._stored and func in _BETWEEN and args and args[0].dtype == torch.float64:
-            return _Round.apply(func(*args, **(kwargs or {})), self._stored, self._stored)
-        if func not in self._functions or len(args) < 2 or args[0].dtype != torch.float64:
-            return func(*args, **(kwargs or {}))
-        factors = [_Round.apply(each, self._bits, self._stored) for each in args[:2]]
-        return _Round.apply(func(*factors, *args[2:], **(kwargs or {})), self._stored, self._bits)
+    def resolved(self, formats: frozenset[str]) -> set[str]:
+        meanings = {CONVOLUTION: self.convolutions, MATRIX: self.matrices}
+        return {meanings.get(name, name) for name in formats}
 
 
-def excused(found: Finding, honest: Finding, elements: int) -> Finding:
-    """`found` without its fault, if honest rounding does about as much to that output.
+def product_family(call: Invocation) -> str | None:
+    if call.name.startswith("convolution"):
+        return CONVOLUTION
+    return MATRIX if call.name in MATRIX_PRODUCTS else None
 
-    Rounding scatters values but hardly scales them, so the usual limit still holds for a gain.
-    """
-    overall = max(found.limit, min(_MARGIN * honest.overall, _MOST_OVERALL))
-    worst = max(WORST_FACTOR * found.limit, min(_MARGIN * honest.worst, _MOST_WORST))
-    gain = max(found.limit, _MARGIN * abs(honest.gain), overall / math.sqrt(max(elements, 1)))
-    within = found.overall <= overall and found.worst <= worst and abs(found.gain) <= gain
-    if found.limit and found.is_drift and within:
-        return dataclasses.replace(found, limit=overall, fault=None, detail=None)
-    return found
+
+class Rounding:
+    def __init__(self, arithmetic: Arithmetic, strength: float) -> None:
+        """`strength` multiplies all noise."""
+        self.strength = strength
+        self._arithmetic = arithmetic
+        self._keys = random.Random(strength)
+
+    def on_inputs(self, call: Invocation, stored: str, multiplied: str, terms: float) -> Invocation:
+        """One lane's call, with the error of sums and constants moved onto its arguments.
+
+        `stored` is the format of its results, and `multiplied` that of its factors.
+        """
+        if call.arguments.get("rounding_mode") == "trunc":  # It rounds before it truncates.
+            return call.changed(
+                {
+                    "other": map_tensors(
+                        lambda x: self._shifted(x, 2 * ROUNDOFF[stored], False),
+                        call.arguments["other"],
+                    )
+                }
+            )
+        if call.kind in (Kind.BASIC, Kind.FUNCTION):
+            return self._on_constants(call, stored)
+        if call.kind not in (Kind.PRODUCT, Kind.GENERAL):
+            return call
+        fine = _roundings(call, terms) * _computed(stored)
+        # Norms and softmax widen their inputs at once. Other kernels may round partial results.
+        is_forward = not call.name.endswith(("_backward", "_backward_data"))
+        widens = is_forward and ("norm" in call.name or "softmax" in call.name)
+        coarse = 0.0 if widens else ROUNDOFF[stored] * (1.5 if _SCATTERS.search(call.name) else 0.6)
+        is_product = product_family(call) is not None
+        if is_product and multiplied != stored:
+            coarse = ROUNDOFF[multiplied] * 1.5
+        left_alone = {*call.written_names, *_spare_factors(call)}
+        changes = {}
+        for name, value in call.arguments.items():
+            if name not in left_alone and isinstance(value, (torch.Tensor, list, tuple)):
+                size = fine if name == "grid" else max(fine, coarse)
+                # A factorisation is exact for a matrix that is near in norm, not in each element.
+                shift = functools.partial(
+                    self._shifted,
+                    size=size,
+                    in_norm="linalg" in call.name and call.kind is Kind.GENERAL,
+                )
+                changes[name] = map_tensors(shift, value)
+        return call.changed(changes)
+
+    def on_result(
+        self,
+        call: Invocation,
+        lanes: list[torch.Tensor],
+        before: torch.Tensor | None,
+        stored: str,
+        multiplied: str,
+        terms: float,
+    ) -> None:
+        """Add noise to all lanes of one result but the first. `before` is what it replaced."""
+        right = lanes[0]
+        size = magnitudes.finite_size(right)
+        noise = size * ROUNDOFF[stored]
+        noise += (size > 0) * torch.tensor(precision.underflow(stored), dtype=torch.float64)
+        if call.kind in (Kind.CAST, Kind.BASIC):
+            if stored in ("float32", "float16", "bfloat16") and not right.is_complex():
+                noise *= right != right.to(getattr(torch, stored)).double()
+            if _has_inner_product(call):
+                first = call.tensors[0] if before is None else before
+                # `lerp` may start from either end.
+                ends = (
+                    [first, *call.tensors[1:2]]
+                    if call.name == "lerp" and not call.operator.is_foreach
+                    else [first]
+                )
+                ways = [magnitudes.finite_size(right - e) for e in ends if e.shape == right.shape]
+                noise += sum(ways) * (2 * ROUNDOFF[stored])
+        elif call.kind is Kind.FUNCTION:
+            noise += size * (_FUNCTION * _computed(stored))
+        else:
+            # An update in place is good to the size of the update, beside its own rounding.
+            if before is not None and before.shape == right.shape:
+                size = magnitudes.finite_size(right - before)
+                noise *= size > 0
+            noise += self._of_sums(call, size, stored, multiplied, terms, before is None)
+        for lane in lanes[1:]:
+            if right.is_complex():
+                as_real = torch.view_as_real
+                self._add_noise(as_real(lane), as_real(right), noise.unsqueeze(-1))
+            else:
+                self._add_noise(lane, right, noise)
+
+    def _of_sums(
+        self,
+        call: Invocation,
+        size: torch.Tensor,
+        stored: str,
+        multiplied: str,
+        terms: float,
+        is_new: bool,
+    ) -> torch.Tensor:
+        fine = _roundings(call, terms) * _computed(stored)
+        noise = size * fine
+        if call.name in OF_ATTENTION:
+            noise += size * ROUNDOFF[multiplied]
+        if call.name == "_softmax_backward_data":  # Fused attention forms its row sums another way.
+            given = call.arguments
+            noise += given["output"].abs() * (magnitudes.typical(given["grad_output"]) * fine)
+        if call.name.startswith("convolution"):
+            if self._arithmetic.transforms_convolutions and size.dim() > 2:
+                plane = size.mean(tuple(range(2, size.dim())), keepdim=True)
+                noise += plane * (_TRANSFORMED_CONVOLUTION * _computed(stored))
+                if multiplied != "float32":
+                    noise += plane * (ROUNDOFF[multiplied] / 2)
+            if self._arithmetic.device == "cpu" and _overlaps_are_summed(call, size):
+                summed = math.prod(call.arguments["weight"].shape[2:])
+                noise += (size + magnitudes.typical(size)) * _of_narrow_sum(stored, summed)
+        elif call.kind is Kind.GENERAL and is_new:
+            floor = magnitudes.typical(size)
+            if "log" in call.name:  # The logarithm of a number near 1 is good to a rounding of 1.
+                floor = max(floor, 1.0)
+            noise += floor * max(fine, ROUNDOFF[stored] / 4)
+            if self._arithmetic.device == "cpu" and call.name in _NARROW_SUMS:
+                summed = call.tensors[0].numel() / max(size.numel(), 1)
+                noise += (size + floor) * _of_narrow_sum(multiplied, summed)
+        return noise
+
+    def _on_constants(self, call: Invocation, stored: str) -> Invocation:
+        dtype = getattr(torch, stored, None)
+        changes: dict[str, Any] = {}
+        for name, value in call.arguments.items():
+            if type(value) is float and dtype and widening.rounded_number(value, dtype) != value:
+                # A factor keeps the kernel's precision, but a term may be rounded like the tensor.
+                is_term = name == "other" and call.name in ("add", "sub", "rsub")
+                roundoff = ROUNDOFF[stored] if is_term or name == "exponent" else _computed(stored)
+                changes[name] = value * (1 + self.strength * roundoff * self._keys.uniform(-1, 1))
+        return call.changed(changes)
+
+    def _shifted(self, x: torch.Tensor, size: float, in_norm: bool) -> torch.Tensor:
+        if not precision.is_float(x.dtype):
+            return x
+        if x.is_complex():
+            return torch.view_as_complex(
+                self._shifted(torch.view_as_real(x.resolve_conj()), size, in_norm)
+            )
+        x = x.resolve_neg()
+        if in_norm:
+            return self._add_noise(
+                x.clone(), x, magnitudes.finite_size(x) + magnitudes.typical(x), size
+            )
+        return self._add_noise(
+            x.clone(), x, x if magnitudes.is_finite(x) else magnitudes.finite_size(x), size
+        )
+
+    def _add_noise(
+        self, lane: torch.Tensor, values: torch.Tensor, noise: torch.Tensor, size: float = 1.0
+    ) -> torch.Tensor:
+        """Add up to `noise * size`, by a hash of `values`, since equal values round alike."""
+        mixed = values.view(torch.int64) * (self._keys.getrandbits(63) | 1)
+        return lane.addcmul_(mixed.double().mul_(self.strength * size * 2.0**-63), noise)
+
+
+def _of_narrow_sum(kept_in: str, terms: float) -> float:
+    return ROUNDOFF[kept_in] * (math.sqrt(min(max(terms, 1), _MOST_NARROW_TERMS)) - 1) / 2
+
+
+def _overlaps_are_summed(call: Invocation, result: torch.Tensor) -> bool:
+    """Whether a convolution's result is folded from columns, which adds them in its own type."""
+    if call.name == "convolution":
+        return bool(call.arguments["transposed"])
+    return not call.arguments["transposed"] and result.shape == call.arguments["input"].shape
+
+
+def _spare_factors(call: Invocation) -> list[str]:
+    """Noise on one factor of a product moves every term, so the smallest factor is enough."""
+    if call.name == "convolution_backward":
+        return ["input", "weight"]
+    if product_family(call) is None:
+        return []
+    tensors = [name for name, value in call.arguments.items() if isinstance(value, torch.Tensor)]
+    factors = (
+        ["input", "weight"]
+        if call.name == "convolution"
+        else [n for n in tensors if n != "out"][-2:]
+    )
+    return [max(factors, key=lambda name: call.arguments[name].numel())]
+
+
+def _computed(stored: str) -> float:
+    return min(ROUNDOFF[stored], ROUNDOFF["float32"])
+
+
+def _roundings(call: Invocation, terms: float) -> float:
+    base = _SOFTMAX if "softmax" in call.name else _SUM
+    steps = 3 if call.name == "linalg_pinv" else 1  # A factorisation and two products.
+    return steps * (base + _SUM_FOR_EACH_ROOT_OF_TERMS * math.sqrt(terms))
+
+
+def _has_inner_product(call: Invocation) -> bool:
+    return call.name in _WITH_A_PRODUCT or call.arguments.get("alpha", 1) != 1

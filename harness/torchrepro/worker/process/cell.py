@@ -8,6 +8,7 @@ import importlib
 import re
 import time
 import warnings
+from collections.abc import Mapping
 
 import torch
 
@@ -22,13 +23,18 @@ from torchrepro.protocol import (
     Result,
 )
 from torchrepro.worker.backend import flags, kernels, timing
-from torchrepro.worker.cases import exceptions, loading
+from torchrepro.worker.cases import exceptions, loading, outputs
 from torchrepro.worker.cases.exceptions import CaseError
 from torchrepro.worker.cases.make import Make, Skipped
-from torchrepro.worker.cases.subject import Subject, host_turn, snapshot
-from torchrepro.worker.judge import verdict
+from torchrepro.worker.cases.spec import Step
+from torchrepro.worker.cases.subject import Subject, host_turn
+from torchrepro.worker.judge import findings, precision
 from torchrepro.worker.judge.checking import Check
+from torchrepro.worker.judge.later_calls import MOST_CALLS, LaterCalls
 
+# A step whose first call takes longer is called again only to be timed. A GPU's first call also
+# loads libraries and autotunes.
+_LONGEST_REPEATED_S = {"cpu": 1.0, "cuda": 5.0}
 _NO_KERNEL = re.compile(r"No available kernel|No viable backend")
 
 
@@ -39,19 +45,21 @@ def run(reporter: Reporter, task: CellTask) -> None:
             cell.run(caught)
         except BaseException as error:
             cell.fail(error)
-    said = cell.warnings or exceptions.describe_warnings(caught)
+    said = exceptions.describe_warnings(caught) if cell.warnings is None else cell.warnings
     reporter.send(Remarks(tuple(cell.notes), said))
 
 
 class _Cell:
     def __init__(self, reporter: Reporter, task: CellTask) -> None:
         self.notes: list[str] = []
-        self.warnings: tuple[str, ...] = ()
+        self.warnings: tuple[str, ...] | None = None
+        """Those of the case's own run, once it is over. The judge's are not the stack's."""
         self._reporter = reporter
         self._task = task
         self._device: str = task.mode.device
         self._stage = Phase.SET_UP
         self._checked = True
+        self._held: dict[int, bool] | None = {} if task.counts_assertions else None
         self._pinned: str | None = None
 
     def run(self, caught: list[warnings.WarningMessage]) -> None:
@@ -60,7 +68,7 @@ class _Cell:
         if self._device == "cuda":
             self._reporter.enter(Phase.CONTEXT)
             torch.cuda.synchronize()
-        outputs, precision = self._exercise(subject)
+        calls, check = self._exercise(subject)
         self.warnings = exceptions.describe_warnings(caught)
         if self._device == "cuda":
             torch.cuda.set_per_process_memory_fraction(1.0)
@@ -70,9 +78,14 @@ class _Cell:
             self._reporter.send(Result(Outcome.PASS, checked=self._checked and self._task.check))
             return
         self._stage = Phase.REFERENCE
-        check = Check(self._reporter, subject, outputs, precision, self.notes)
-        findings = check.run(self._task.reference_path)
-        self._reporter.send(verdict.result(findings, checked=self._checked and check.complete))
+        found = check.run(calls, self._task.reference_path)
+        self.notes += check.notes
+        result = findings.result(found, check.precision, checked=self._checked)
+        error = calls.error
+        if error and result.outcome is Outcome.PASS and check.can_repeat(calls.count):
+            self._stage = Phase.TIMING
+            raise error
+        self._reporter.send(result)
 
     def fail(self, error: BaseException) -> None:
         raised = exceptions.describe(error, self._task.path)
@@ -95,7 +108,7 @@ class _Cell:
     def _load(self) -> Subject:
         task = self._task
         flags.apply(task.mode)
-        spec = loading.load(task.path).get(task.case)
+        spec = loading.load(task.path, self._held).get(task.case)
         if spec is None or task.variant not in spec.variants:
             raise CaseError("the file has changed since it was listed")
         arguments, options = spec.variants[task.variant]
@@ -116,7 +129,7 @@ class _Cell:
             merged[name] = tuple(value) if isinstance(merged.get(name), tuple) else value
         return Subject(spec.function, merged, options, task.mode, task.seed, task.data)
 
-    def _exercise(self, subject: Subject) -> tuple[dict[str, torch.Tensor], str]:
+    def _exercise(self, subject: Subject) -> tuple[LaterCalls, Check]:
         """Set up, call and time the step. Its tensors are freed on return."""
         reporter, device, timed = self._reporter, self._device, self._task.timed
         reporter.enter(Phase.SET_UP, device)
@@ -125,6 +138,8 @@ class _Cell:
         step = subject.set_up(make)
         timing.synchronize(device)
 
+        if self._held:
+            self._held.clear()  # Only the step's own assertions say anything of its values.
         host = timing.HostMemory()
         observed = kernels.Observed()
         try:
@@ -141,18 +156,47 @@ class _Cell:
             reporter.send(Kernels(tuple(observed.libraries(device)), tuple(observed.kernels)))
         reporter.enter(Phase.STEP, device, alone=timed)
         if subject.options.reference is None:
-            self._checked = loading.asserts(step)
-        outputs = snapshot(
-            returned, may_be_empty=subject.options.reference is None and self._checked
-        )
+            self._checked = bool(self._held) and all((self._held or {}).values())
+            self.notes += [] if self._checked else ["it has no reference, and no assertion ran"]
+        is_empty = returned is None or (isinstance(returned, Mapping) and not returned)
+        only_asserts = subject.options.reference is None and self._checked and is_empty
+        calls = LaterCalls({} if only_asserts else outputs.snapshot(returned))
         del returned
-        precision = subject.options.precision or observed.precision(device, outputs.values())
-        reporter.send(FirstCall(first_s, precision))
+        used = subject.options.precision or precision.coarsest(observed.formats(device))
+        reporter.send(FirstCall(first_s, used))
         if device == "cuda" and not torch.cuda.max_memory_allocated():
             self._checked = False
             self.notes.append("nothing was put on the GPU; build inputs with make")
-        if timed:
-            reporter.enter(Phase.TIMING, device, alone=True)
-            self._stage = Phase.TIMING
-            reporter.send(timing.measure(step, device, first_s, host))
-        return outputs, precision
+        check = Check(reporter, subject, make, observed)
+        self._repeat(subject, step, calls, first_s, host)
+        return calls, check
+
+    def _repeat(
+        self,
+        subject: Subject,
+        step: Step,
+        calls: LaterCalls,
+        first_s: float,
+        host: timing.HostMemory,
+    ) -> None:
+        """Call the step again: a few times to check it, and then to time it."""
+        device, timed = self._device, self._task.timed
+        is_judged = subject.options.reference is not None and self._task.check
+        self._stage = Phase.TIMING
+        if is_judged and (first_s <= _LONGEST_REPEATED_S[device] or subject.mode.benchmark):
+            with host.leaving_out():
+                calls.make(step, device)
+        if not timed:
+            return
+        if calls.error:
+            raise calls.error
+        last: list[object] = []
+
+        def keeping_the_last() -> None:
+            last.clear()
+            last.append(step())
+
+        self._reporter.enter(Phase.TIMING, device, alone=True)
+        self._reporter.send(timing.measure(keeping_the_last, device, first_s, host))
+        if is_judged:
+            calls.see(last[0], MOST_CALLS + 1)

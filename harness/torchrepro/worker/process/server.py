@@ -27,6 +27,7 @@ _BOOT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "boot.py")
 
 
 def main(listener: str, folder: str) -> None:
+    gc.disable()  # Importing torch makes many objects and little garbage.
     try:
         import torch
 
@@ -56,6 +57,7 @@ def preload() -> None:
     getattr(sys.modules["torch"].cuda.device_count, "cache_clear", lambda: None)()
     importlib.import_module("torchrepro.worker.process.child")
     gc.freeze()
+    gc.enable()
 
 
 class Server:

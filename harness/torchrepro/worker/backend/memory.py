@@ -1,0 +1,62 @@
+"""What newly allocated memory holds, and how the allocator treats freed memory."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Iterator
+
+import torch
+
+_HUGE_HEAP_BYTES = 1 << 32
+_MOST_FILLED_BYTES = 1 << 31
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB, _MADV_HUGEPAGE = -1, -4, -6, 14
+# glibc fills new blocks with the complement of this value's low byte: all ones, which is NaN.
+_ALL_ONES = 0x100
+_libc = ctypes.CDLL(None)
+
+
+@contextlib.contextmanager
+def fresh_memory_as_nan(device: str) -> Iterator[None]:
+    """Inside, output that a kernel leaves unwritten holds NaN, and not an earlier call's result."""
+    if device == "cuda":
+        _fill_cached_blocks()
+    if device == "cuda" or not hasattr(_libc, "mallopt"):
+        yield
+        return
+    _libc.mallopt(_M_PERTURB, _ALL_ONES)
+    try:
+        yield
+    finally:
+        _libc.mallopt(_M_PERTURB, 0)
+
+
+def _fill_cached_blocks() -> None:
+    """A step's later call takes its memory from the blocks that the call before it freed."""
+    blocks = [block for each in torch.cuda.memory_snapshot() for block in each["blocks"]]
+    sizes = sorted((each["size"] for each in blocks if each["state"] == "inactive"), reverse=True)
+    if sum(sizes) > _MOST_FILLED_BYTES:
+        return
+    held = []
+    with contextlib.suppress(RuntimeError):  # The case may have capped its memory.
+        for size in sizes:
+            # A request over 1 MiB would not be served from the pool of small blocks.
+            for piece in [1 << 20, size - (1 << 20)] if 1 << 20 < size <= 2 << 20 else [size]:
+                held.append(torch.full((piece,), 255, dtype=torch.uint8, device="cuda"))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, and take new ones in huge pages.
+
+    Fresh small pages can cost a reference more than its arithmetic.
+    """
+    with contextlib.suppress(AttributeError):
+        _libc.mallopt(_M_MMAP_MAX, 0)
+        _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        _libc.malloc.restype = ctypes.c_void_p
+        size = ctypes.c_size_t(_HUGE_HEAP_BYTES)
+        # Untouched, the block takes no memory. Freed, it stays in the heap with its advice.
+        if block := _libc.malloc(size):
+            _libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, _MADV_HUGEPAGE)
+            _libc.free(ctypes.c_void_p(block))

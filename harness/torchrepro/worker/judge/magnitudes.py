@@ -1,0 +1,85 @@
+"""How large a tensor's values are, in ways that a mask or a few large elements cannot distort."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+TRUE_ZERO = 1e-11
+"""A float64 result that is this small beside its terms is zero, but for its own rounding."""
+_CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
+_SAMPLE = 2048
+_BULK = 256
+
+Window = tuple[slice, ...]
+
+
+def windows(tensor: torch.Tensor, within: Window | None = None) -> Iterator[Window]:
+    """Slices that cover the tensor in order, each small enough to work on in float64."""
+    within = tuple(slice(0, size) for size in tensor.shape) if within is None else within
+    sizes = [each.stop - each.start for each in within]
+    count, most = math.prod(sizes), _CHUNK[tensor.device.type]
+    if count <= most:
+        if count:
+            yield within
+        return
+    axis = next(axis for axis, size in enumerate(sizes) if size > 1)
+    length, end = max(most * sizes[axis] // count, 1), within[axis].stop
+    for start in range(within[axis].start, end, length):
+        part = slice(start, min(start + length, end))
+        yield from windows(tensor, (*within[:axis], part, *within[axis + 1 :]))
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """One pass and no mask. A sum that overflows only sends the caller the careful way."""
+    return math.isfinite(tensor.sum().item())
+
+
+def has_nan(tensor: torch.Tensor) -> bool:
+    return not is_finite(tensor) and any(tensor[each].isnan().any() for each in windows(tensor))
+
+
+def finite_size(tensor: torch.Tensor) -> torch.Tensor:
+    """Each element's magnitude, with 0 for NaN and Inf."""
+    return tensor.abs().nan_to_num_(0.0, 0.0, 0.0)
+
+
+def sum_of_squares(wide: torch.Tensor) -> float:
+    flat = wide.reshape(-1)
+    return float(flat.dot(flat))
+
+
+def rms(tensor: torch.Tensor) -> float:
+    """The root mean square of the finite elements."""
+    total, count = 0.0, 0
+    for window in windows(tensor):
+        wide = tensor[window].double()
+        squares = sum_of_squares(wide)
+        if not math.isfinite(squares):
+            wide = wide[torch.isfinite(wide)]
+            squares = sum_of_squares(wide)
+        total += squares
+        count += wide.numel()
+    return math.sqrt(total / count) if count else 0.0
+
+
+def typical(tensor: torch.Tensor) -> float:
+    """The root mean square of the ordinary elements: not zeros, nor any far above the rest.
+
+    A mask's fill is one value however often it occurs, so "the rest" is found among the
+    distinct magnitudes. A median would be the fill itself in an output that is mostly padding.
+    """
+    count = tensor.numel()
+    if count > _SAMPLE:
+        spread = torch.arange(_SAMPLE, device=tensor.device) * 2_654_435_761 % count
+        tensor = tensor.take(spread)
+    sizes = finite_size(tensor.reshape(-1)).double()
+    sizes = sizes[sizes > 0]
+    if not len(sizes):
+        return 0.0
+    distinct = sizes.log2().mul_(16).round_().unique()
+    low = 2.0 ** max(min(distinct[(len(distinct) - 1) // 4].item() / 16, 1000), -1000)
+    ordinary = sizes[sizes <= _BULK * low] / low
+    return low * math.sqrt(ordinary.square().mean().item()) if len(ordinary) else low

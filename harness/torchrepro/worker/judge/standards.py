@@ -1,0 +1,246 @@
+"""Which allowance each output is held to, and when meeting it proves nothing."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from dataclasses import replace
+
+import torch
+
+from torchrepro.protocol import FaultKind
+from torchrepro.worker.cases.outputs import Output
+from torchrepro.worker.judge import allowance, magnitudes, precision, verdict
+from torchrepro.worker.judge.allowance import Allowance
+from torchrepro.worker.judge.findings import Finding
+from torchrepro.worker.judge.precision import LIMITS, ROUNDOFF
+from torchrepro.worker.judge.reference import Reference, Request, RightValues
+from torchrepro.worker.judge.verdict import Comparison, Verdict
+
+FIRST_LIMITS = {
+    "float8": 5e-2,
+    "bfloat16": 2e-2,
+    "float16": 2.5e-3,
+    "tf32": 2.5e-3,
+    "float32": 1e-4,
+    "float64": 1e-11,
+}
+"""A large step that is within these passes without having its allowance measured."""
+
+_ANYTHING = Allowance(lambda size, _: torch.full_like(size, 1e300))
+_HALVES = {"float16", "bfloat16"}
+_MOST_FROM_TIES = 0.25
+_AS_FAR_AS_ZEROS = 0.7
+_NEGLIGIBLE = 1e-5
+_RANDOM = "random, so only shape, NaN and Inf were checked"
+
+
+class Standards:
+    def __init__(
+        self, request: Request, right: Reference, given: set[torch.dtype], observed: str
+    ) -> None:
+        self._options = request.subject.options
+        self._arithmetic = request.arithmetic
+        self._right = right
+        self._given = {precision.of_dtype(each) for each in given if precision.is_float(each)}
+        self._observed = self._options.precision or observed
+        values = {name: each.values for name, each in right.outputs.items()}
+        self._scales = self._float_scales = verdict.scales(values)
+        floats = {name: each for name, each in values.items() if each.is_floating_point()}
+        if len(floats) < len(values):
+            self._float_scales = verdict.scales(floats)
+        formats = [self._path(each) for each in right.outputs.values()]
+        self.coarsest = precision.coarsest(formats)
+
+    def is_strict(self, name: str) -> bool:
+        """Whether the case asks for less error than is usual, which no measurement may excuse."""
+        limit = self._declared(name)
+        return limit is not None and limit < LIMITS[self._path(self._right.outputs[name])]
+
+    def first_look(self, name: str, got: Output, right: Reference, *, is_small: bool) -> Finding:
+        """By a standard that needs no measurement. A small step's is all but exactness."""
+        want = right.outputs[name]
+        if problem := self._wrong_dtype(got, want):
+            comparison = Comparison(got.values, want.values, None)
+            return Finding(name, comparison, Verdict(FaultKind.DTYPE), 0.0, detail=problem)
+        if want.lineage.is_random:
+            return replace(self.only_nan(name, got, want), unchecked=_RANDOM)
+        if (limit := self._declared(name)) is not None:
+            return self._held_to(name, got, want, allowance.declared(limit, self._scales[name]))
+        if not right.is_shadowed or self._options.precision:
+            return self._by_fixed_limit(name, got, want, LIMITS)
+        if is_small or not got.values.is_floating_point():
+            return self._held_to(name, got, want, allowance.last_places(self._stored(got)))
+        return self._by_fixed_limit(name, got, want, FIRST_LIMITS)
+
+    def only_nan(self, name: str, got: Output, want: RightValues) -> Finding:
+        comparison = Comparison(got.values, want.values, _ANYTHING, self._scales[name])
+        found = verdict.judge(comparison)
+        fault = None if found.fault is FaultKind.OFF else found.fault
+        return Finding(name, comparison, Verdict(fault), LIMITS[self._observed])
+
+    def by_measure(self, name: str, got: Output, measured: Reference) -> Finding:
+        want = measured.outputs[name]
+        if want.lineage.is_random:
+            return replace(self.only_nan(name, got, want), unchecked=_RANDOM)
+        if (limit := self._declared(name)) is not None:
+            found = self._held_to(name, got, want, allowance.declared(limit, self._scales[name]))
+            if not found.verdict.fault or not want.lanes:
+                return found
+        if not got.values.is_floating_point():
+            return self._held_to(name, got, want, _ANYTHING)
+        if not want.lanes and want.lineage.formats:  # The step was too large to be measured.
+            return self._by_fixed_limit(name, got, want, LIMITS)
+        spread = allowance.measured(want.values, want.lanes, self._stored(got), self._path(want))
+        return self._held_to(name, got, want, spread)
+
+    def by_stretching(self, found: Finding, got: Output, far: Reference) -> Finding:
+        want, usual = far.outputs[found.name], found.comparison.allowance
+        if usual is None or want.values.shape != got.values.shape:
+            return found
+        wider = allowance.stretched(usual, want.values, want.lanes)
+        again = verdict.judge(replace(found.comparison, allowance=wider))
+        return found if again.fault else replace(found, verdict=again)
+
+    def last_word(
+        self, found: Finding, got: Output, measured: Reference, *, is_formula: bool
+    ) -> Finding:
+        """For an output that is off, or unchecked, by its measured allowance."""
+        name, want = found.name, measured.outputs[found.name]
+        if want.lineage.is_random or found.verdict.fault in (FaultKind.SHAPE, FaultKind.DTYPE):
+            return found
+        # Lanes know nothing of a kernel that the reference replaces, or of sums made in Python.
+        is_blind = is_formula or bool(measured.escaped) or bool(self._options.precision)
+        if is_blind or found.unchecked:
+            coarser = measured.escaped | ({self._observed} if is_formula else set())
+            plain = self._by_fixed_limit(name, got, want, LIMITS, coarser if is_blind else None)
+            if not plain.verdict.fault and (found.verdict.fault or not plain.unchecked):
+                return plain
+            if is_formula and found.unchecked and not want.lineage.doubts:
+                return plain  # It is the formula that is badly conditioned.
+        if found.verdict.fault and self._may_be_ties(found, want.lineage.ties):
+            why = "near ties may have fallen otherwise, and could not be replayed"
+            return replace(found, verdict=replace(found.verdict, fault=None), unchecked=why)
+        return found
+
+    def _may_be_ties(self, found: Finding, share: float) -> bool:
+        got, right = found.comparison.got, found.comparison.right
+        if found.verdict.fault is FaultKind.DIFFERS:
+            return bool((got != right.to(got)).double().mean() <= 2 * share)
+        return found.verdict.fault is FaultKind.OFF and (
+            share >= 1 or 0 < found.verdict.overall <= min(2 * math.sqrt(share), _MOST_FROM_TIES)
+        )
+
+    def _by_fixed_limit(
+        self,
+        name: str,
+        got: Output,
+        want: RightValues,
+        limits: dict[str, float],
+        also: frozenset[str] | None = None,
+    ) -> Finding:
+        formats = {self._path(want), *self._arithmetic.resolved(also or frozenset())}
+        if want.dtype is not None and want.lineage.inputs and also:
+            formats = {
+                e for e in formats if not precision.is_coarser(e, self._coarsest_input(want))
+            }
+            formats.add(self._path(want))
+        limit = limits[precision.coarsest(formats | {self._stored(got)})]
+        cancelled = want.lineage.cancelled
+        if cancelled and magnitudes.rms(want.values) < magnitudes.TRUE_ZERO * cancelled:
+            return self._held_to(
+                name, got, want, allowance.declared(limit, cancelled, overall=False)
+            )
+        if (also is not None or want.dtype is None) and self._is_truly_zero(name, want):
+            # It has no size of its own, and nothing shows how large the terms were that cancel.
+            scale = self._float_scales.get(name, 1.0)
+            return self._held_to(name, got, want, allowance.declared(limit, scale))
+        fixed = allowance.fixed(want.values, want.before, limit, self._stored(got))
+        return self._held_to(name, got, want, fixed)
+
+    def _is_truly_zero(self, name: str, want: RightValues) -> bool:
+        size = magnitudes.rms(want.values)
+        if want.lanes:
+            return size <= _NEGLIGIBLE * magnitudes.rms(want.lanes[0] - want.values)
+        has_neighbours = len(self._float_scales) > 1
+        return not size or (has_neighbours and size < self._float_scales.get(name, 0.0))
+
+    def _coarsest_input(self, want: RightValues) -> str:
+        coarsest = precision.coarsest(want.lineage.inputs)
+        return (
+            "bfloat16"
+            if self._right.uses_autocast
+            else "tf32"
+            if coarsest == "float32"
+            else coarsest
+        )
+
+    def _held_to(self, name: str, got: Output, want: RightValues, allowed: Allowance) -> Finding:
+        declared = self._declared(name)
+        is_exact = not got.values.is_floating_point() and declared is None
+        comparison = Comparison(
+            got.values, want.values, None if is_exact else allowed, self._scales[name]
+        )
+        found = verdict.judge(comparison)
+        why = None if found.fault else self._why_unchecked(comparison, found, want)
+        usual = declared or LIMITS[self._observed]
+        return Finding(name, comparison, found, usual, want.before, unchecked=why)
+
+    def _why_unchecked(
+        self, comparison: Comparison, found: Verdict, want: RightValues
+    ) -> str | None:
+        if want.lineage.doubts:
+            return "; ".join(sorted(want.lineage.doubts))
+        right = want.values
+        if comparison.allowance is None or not right.numel():
+            return None
+        if not callable(self._options.reference) and magnitudes.has_nan(right):
+            return "NaN in float64 too; give formulas as reference="
+        if magnitudes.has_nan(comparison.got) and not magnitudes.has_nan(right):
+            return "rounding alone can turn it into NaN"
+        if want.before is not None:
+            change, rounding = magnitudes.rms(right - want.before), ROUNDOFF["float32"]
+            is_update = change > _NEGLIGIBLE * rounding * magnitudes.rms(right)
+            if is_update and verdict.admits(replace(comparison, got=want.before)):
+                return "its update is within rounding, so a skipped one would pass"
+        # An allowance that admits an output's negation admits zeros too.
+        zeros = comparison.got.new_zeros(()).expand_as(comparison.got)
+        is_as_far_as_zeros = found.overall > _AS_FAR_AS_ZEROS
+        if is_as_far_as_zeros or verdict.admits(replace(comparison, got=zeros)):
+            is_zero = magnitudes.rms(right) <= _NEGLIGIBLE * found.limit * comparison.scale
+            return None if is_zero else "so sensitive to rounding that zeros would pass"
+        return None
+
+    def _declared(self, name: str) -> float | None:
+        for pattern, tolerance in self._options.tolerance.items():
+            if pattern == name or fnmatch.fnmatchcase(name, pattern):
+                return tolerance.limit
+        return None
+
+    def _stored(self, got: Output) -> str:
+        return precision.of_dtype(got.dtype) if precision.is_float(got.dtype) else "float64"
+
+    def _path(self, want: RightValues) -> str:
+        """The coarsest precision that the reference's own path to an output asks for."""
+        if self._options.precision or want.dtype is None:
+            return self._observed
+        own = {precision.of_dtype(want.dtype)} if precision.is_float(want.dtype) else set()
+        return precision.coarsest(self._arithmetic.resolved(want.lineage.formats) | own, "float64")
+
+    def _wrong_dtype(self, got: Output, want: RightValues) -> str | None:
+        expected = want.dtype or want.values.dtype
+        if got.dtype == expected or (
+            want.dtype is None and expected.is_floating_point == precision.is_float(got.dtype)
+        ):
+            return None
+        if precision.is_float(got.dtype) and precision.is_float(expected):
+            own = precision.of_dtype(got.dtype)
+            # Under autocast, a fused kernel and its plain form may end in different types.
+            if self._right.uses_autocast and own != "float64" and self._path(want) in _HALVES:
+                return None
+            # A formula may be written in a wider type than the inputs have.
+            is_wider = precision.is_coarser(own, precision.of_dtype(expected))
+            asked = (want.lineage.inputs & self._given) or self._given
+            if self._arithmetic.has_formulas and is_wider and own in asked:
+                return None
+        return f"{precision.dtype_name(got.dtype)}, expected {precision.dtype_name(expected)}"

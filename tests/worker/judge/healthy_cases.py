@@ -1,0 +1,226 @@
+"""Sound steps of each kind that a strict judge would fail.
+
+A docstring holds words of the note that says why the pass is unchecked. Without one it is checked.
+"""
+
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from torchrepro import case
+
+
+@case()
+def initialised_in_place(make):
+    layer, x = make.module(nn.Conv1d(4, 4, 3)), make.randn(2, 4, 16)
+    nn.init.trunc_normal_(layer.weight)
+    mask = torch.rand_like(x) > 0.3
+    return lambda: {"y": layer(x * mask)}
+
+
+@case()
+def inputs_built_before_make(make):
+    x = make.tensor((torch.randn(4096) * 0.3 + 7).sqrt().exp(), torch.float16)
+    return lambda: {"y": x - 14}
+
+
+@case()
+def sorted_half_precision_scores(make):
+    x = make.randn(16, 300, dtype=torch.bfloat16)
+
+    def step():
+        scores = x.tanh()
+        return {
+            "order": scores.argsort(),
+            "least": scores.argmin(1),
+            "top": scores.topk(5, sorted=False)[0],
+        }
+
+    return step
+
+
+@case()
+def experts_chosen_in_a_loop(make):
+    gate, x = make.module(nn.Linear(16, 4)), make.randn(1024, 16)
+    experts = make.randn(4, 16, 16)
+
+    def step():
+        with make.autocast():
+            chosen = gate(x).argmax(-1)
+        y = torch.zeros_like(x)
+        for number, expert in enumerate(experts):
+            y[chosen == number] = x[chosen == number] @ expert
+        return {"y": y}
+
+    return step
+
+
+@case()
+def quantised(make):
+    x, w = make.randn(128, 64, dtype=torch.bfloat16), make.randn(64, 128, dtype=torch.bfloat16)
+    return lambda: {"levels": (x @ w).to(torch.int8), "floor": (x @ w / 3).floor(), "is": x @ w > 1}
+
+
+@case()
+def factorisations(make):
+    x = make.randn(4, 12, 8)
+
+    def step():
+        square = x[:, :8]
+        values, vectors = torch.linalg.eig(square)
+        q, r = torch.linalg.qr(x, "complete")
+        u, _, vh = torch.linalg.svd(x)
+        basis = torch.linalg.eigh(x.mT @ x).eigenvectors
+        return {"values": values, "vectors": vectors, "q": q, "r": r, "u": u, "vh": vh, "e": basis}
+
+    return step
+
+
+@case()
+def defaults_of_the_dtype(make):
+    x, low_rank = make.randn(16) * 1e-4, make.randn(8, 2) @ make.randn(2, 8)
+
+    def step():
+        floor = x.square().clamp(min=torch.finfo(x.dtype).eps)
+        return {
+            "floor": floor,
+            "finite": (x / 0).nan_to_num(),
+            "pinv": torch.linalg.pinv(low_rank, rtol=1e-4),
+        }
+
+    return step
+
+
+@case()
+def variance_from_large_moments(make):
+    x = make.randn(16, 256) + 100
+    return lambda: {"variance": x.square().mean(1) - x.mean(1).square()}
+
+
+@case()
+def nearly_singular_solve(make):
+    places = make.tensor(torch.arange(5.0))
+    hilbert = 1 / (places[:, None] + places + 1)
+    return lambda: {"x": torch.linalg.solve(hilbert, places)}
+
+
+@case()
+def lost_to_rounding(make):
+    """zeros would pass"""
+    x = make.rand(256)
+    return lambda: {"y": (x * 1e9 / 7).sin()}
+
+
+@case()
+def update_below_rounding(make):
+    """a skipped one would pass"""
+    weight = make.randn(64, dtype=torch.bfloat16).abs() + 1
+    return lambda: {"weight": weight.sub_(1e-5)}
+
+
+@case()
+def empty(make):
+    """nothing was compared"""
+    x = make.randn(3, 0)
+    return lambda: {"y": x.cos()}
+
+
+@case()
+def bias_before_a_norm_in_a_large_step(make):
+    net = make.module(nn.Sequential(nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8)))
+    x = make.randn(8, 4, 96, 96)
+    return lambda: make.grads(net(x), net)
+
+
+@case()
+def strided_nested_output(make):
+    parts = [make.randn(2, 4), make.randn(5, 4)]
+    return lambda: {"y": F.gelu(torch.nested.nested_tensor(parts))}
+
+
+@case()
+def sparse_product(make):
+    x = make.randn(16, 16)
+    return lambda: {"y": torch.sparse.mm(x.relu().to_sparse(), x)}
+
+
+@case()
+def through_python(make):
+    x = make.randn(500)
+    return lambda: {"y": make.tensor([(x * x).sum().item(), *(x * x).cumsum(0).tolist()[:9]])}
+
+
+@case()
+def formula_in_float64(make):
+    x = make.randn(64, 300)
+
+    def step():
+        if make.is_reference:
+            wide = x.double()
+            return {"y": wide - wide.exp().sum(1, keepdim=True).log()}
+        return {"y": x.log_softmax(1)}
+
+    return step
+
+
+@case()
+def formula_in_python(make):
+    x = make.randn(64)
+
+    def step():
+        if make.is_reference:
+            return {"y": torch.tensor([v / 2 * math.erfc(-v / 2**0.5) for v in x.tolist()])}
+        return {"y": F.gelu(x)}
+
+    return step
+
+
+@case()
+def formula_that_needs_float64_inputs(make):
+    x = make.randn(64)
+    assert not make.is_reference or x.dtype is torch.float64
+    return lambda: {"y": x.exp()}
+
+
+@case()
+def state_from_call_to_call(make):
+    x = make.randn(8, requires_grad=True)
+
+    def step():
+        x.square().sum().backward()
+        return {"grad": x.grad}
+
+    return step
+
+
+@case()
+def step_that_can_run_only_once(make):
+    x = make.randn(8, requires_grad=True)
+    loss = x.exp().sum()
+    return lambda: {"grad": torch.autograd.grad(loss, x)[0]}
+
+
+@case()
+def encoder_under_autocast(make):
+    layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0, batch_first=True)
+    net, x = make.module(nn.TransformerEncoder(layer, 2)), make.randn(4, 12, 32)
+
+    def step():
+        with make.autocast():
+            y = net(x)
+        return {"y": y, **make.grads(y, net)}
+
+    return step
+
+
+@case()
+def in_inference_mode(make):
+    layer, x = make.module(nn.Linear(16, 16)), make.randn(4, 16)
+
+    def step():
+        with torch.inference_mode():
+            return {"y": F.layer_norm(layer(x), (16,)).reshape(2, -1)}
+
+    return step
