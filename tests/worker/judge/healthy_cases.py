@@ -107,6 +107,12 @@ def nearly_singular_solve(make):
 
 
 @case()
+def distances_to_themselves(make):
+    x = make.randn(64, 16)
+    return lambda: {"distances": torch.cdist(x, x)}
+
+
+@case()
 def lost_to_rounding(make):
     """zeros would pass"""
     x = make.rand(256)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,6 +31,8 @@ class Allowance:
     gain: float = math.inf
     """The limit on the part of the error that is a plain scaling."""
     overall: float = math.inf
+    lost: float = 1.0
+    """The share of elements that may be off by over half their own size."""
 
 
 def last_places(stored: str) -> Allowance:
@@ -40,7 +42,7 @@ def last_places(stored: str) -> Allowance:
 
 def fixed(right: torch.Tensor, before: torch.Tensor | None, limit: float, stored: str) -> Allowance:
     """A limit relative to each element's size, or its update's, plus the typical size."""
-    update = right if before is None else right - before
+    update = right if before is None or not right.is_floating_point() else right - before
     floor = magnitudes.typical(update)
     most = WORST_FACTOR * limit
 
@@ -52,6 +54,17 @@ def fixed(right: torch.Tensor, before: torch.Tensor | None, limit: float, stored
 
     # An error of `limit` overall uses about a twelfth of these allowances.
     return Allowance(of, mean=0.08 if before is None and right.numel() > 1 else 0.5)
+
+
+def at_first_sight(
+    right: torch.Tensor, before: torch.Tensor | None, limit: float, stored: str
+) -> Allowance:
+    """A fixed limit that no tiny element can hide under.
+
+    Of values that scatter round zero, about one in `1 / limit` is smaller than its own error.
+    More than that may be a fault, and only a measurement can tell.
+    """
+    return replace(fixed(right, before, limit, stored), lost=2 * limit)
 
 
 def declared(limit: float, scale: float, *, overall: bool = True) -> Allowance:

@@ -14,7 +14,7 @@ from torchrepro.worker.cases.exceptions import CaseError
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.cases.subject import Subject, host_turn
-from torchrepro.worker.judge import later_calls, precision, reference
+from torchrepro.worker.judge import later_calls, magnitudes, precision, reference
 from torchrepro.worker.judge.choices import ChoiceRecorder, ChoiceReplayer, Choices
 from torchrepro.worker.judge.findings import Finding
 from torchrepro.worker.judge.later_calls import LaterCalls
@@ -24,7 +24,7 @@ from torchrepro.worker.judge.standards import Standards
 
 # In the units of `Lanes.work`.
 _SMALL_WORK = 3_000_000
-_MEDIUM_WORK = 8_000_000
+_MOST_WORK_FOR_MANY_AT_ONCE = 600_000
 _MOST_WORK_IN_MANY_LANES = 200_000_000
 _MOST_BYTES_IN_LANES = 6 << 30
 _MANY_LANES, _FEW_LANES = 13, 4
@@ -94,7 +94,7 @@ class Check:
         findings = {n: standards.first_look(n, got[n], right, is_small=is_small) for n in got}
         if not right.is_shadowed or not self._open(findings):
             return findings
-        is_trusted = self._repeats_itself(got)
+        is_trusted = self._repeats_itself(got, self._open(findings))
         if not is_small and right.has_choices and self.precision in ("float32", "float64"):
             # Near ties are the likely cause, and replaying them costs far less than measuring.
             replayed = self._again(1, 1.0, is_trusted) or right
@@ -141,7 +141,7 @@ class Check:
             return [1]
         if most < _MANY_LANES or work > _MOST_WORK_IN_MANY_LANES:
             return [_FEW_LANES]
-        return [_MANY_LANES] if work <= _MEDIUM_WORK else [_FEW_LANES, _MANY_LANES]
+        return [_MANY_LANES] if work <= _MOST_WORK_FOR_MANY_AT_ONCE else [_FEW_LANES, _MANY_LANES]
 
     def _again(self, lanes: int, strength: float, is_trusted: bool) -> Reference | None:
         """The reference with simulated rounding and the cell's choices, if it can be run so."""
@@ -174,10 +174,21 @@ class Check:
         except Exception:  # It cannot be recorded, so no choice is replayed.
             return _Rerun(Choices())
 
-    def _repeats_itself(self, got: dict[str, Output]) -> bool:
-        if not self.right.has_choices or self._rerun.outputs is None:
+    def _repeats_itself(self, got: dict[str, Output], names: list[str]) -> bool:
+        """Whether the recorded run had the errors of the judged one, and so made its choices."""
+        again = self._rerun.outputs if self.right.has_choices else None
+        if again is None or again.keys() != got.keys():
             return False
-        return not later_calls.distance_between(got, self._rerun.outputs)
+        for name in names:
+            first, second = got[name].values, again[name].values
+            if first.shape != second.shape or not first.is_floating_point():
+                if later_calls.difference(first, second):
+                    return False
+                continue
+            error = first - self.right.outputs[name].values.to(first.device)
+            if magnitudes.rms(first - second) > magnitudes.rms(error) / 2:
+                return False
+        return True
 
     @property
     def _is_formula(self) -> bool:
@@ -262,5 +273,6 @@ def _arithmetic(subject: Subject, make: Make, observed: kernels.Observed) -> Ari
         matrices=formats[1],
         device=subject.device,
         transforms_convolutions=bool({"cudnn", "nnpack"} & {*observed.libraries(subject.device)}),
+        approximates_gates=any("cudnn_rnn" in name for name in observed.kernels),
         has_formulas=make.has_formulas or callable(subject.options.reference),
     )

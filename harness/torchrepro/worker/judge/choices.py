@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,6 +53,8 @@ def deciding_arguments(call: Invocation) -> list[str]:
         names = ("self", "other")
     elif call.kind is Kind.CAST and is_quantising(call):
         names = ("src",) if call.name == "copy" else ("self",)
+    elif isinstance(other := call.arguments.get("other"), float) and math.isinf(other):
+        names = ()  # Nothing finite is near an infinity.
     values = ((name, call.arguments.get(name)) for name in names)
     return [n for n, v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
 
@@ -153,7 +156,7 @@ class ChoiceReplayer:
             return torch.zeros_like(own)
         size = magnitudes.finite_size(own).add_(magnitudes.typical(own) or 1e-300)
         if len(lanes) == 1:
-            return size.mul_(limit / 4)
+            return size.mul_(limit)
         spread = torch.zeros_like(own)
         for lane in lanes[1:]:
             spread += magnitudes.finite_size(lane - own)

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchrepro.worker.judge.operator_kinds import Invocation, Kind, describe
 
 _C: Any = torch._C
+_ONE_BY_ONE = ("sign", "round", "floor", "ceil", "trunc", "frac")
 _LAZY_BITS = ("Conjugate", "Negative", "ZeroTensor")
 
 
@@ -47,7 +48,17 @@ class DispatchMode(TorchDispatchMode):
                 return func.decompose(*args, **(kwargs or {}))
         with _lazy_bits_resolved():
             call = Invocation.bind(func, args, kwargs)
-            return call.run() if self._is_paused else self.handle(call)
+            if self._is_paused:
+                return call.run()
+            if call.operator.is_foreach and call.name in _ONE_BY_ONE:
+                return self._one_by_one(call)
+            return self.handle(call)
+
+    def _one_by_one(self, call: Invocation) -> Any:
+        """So that its choices line up with those of a device that has no foreach form."""
+        single = getattr(torch.ops.aten, call.name + ("_" if call.written else "")).default
+        results = [self.handle(Invocation.bind(single, [x], None)) for x in call.arguments["self"]]
+        return None if call.written else results
 
 
 def _is_composite(func: Any) -> bool:

@@ -139,7 +139,8 @@ class _Tally:
         if not (count := int(torch.count_nonzero(flat))):
             return
         self.count += count
-        self.first = self.first or self._element(window, int(flat.sign().argmax()), got, want)
+        first = self._element(window, int(flat.sign().argmax()), got, want)
+        self.first = min(self.first or first, first, key=lambda each: each.index)
         if flat.max().item() > self._most:
             self._most = flat.max().item()
             self.worst = self._element(window, int(flat.argmax()), got, want)

@@ -15,7 +15,7 @@ from torchrepro.worker.judge import choices, magnitudes, precision, rounding, wi
 from torchrepro.worker.judge.choices import ChoiceReplayer
 from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in, with_tensors
 from torchrepro.worker.judge.rounding import Arithmetic, Rounding
-from torchrepro.worker.judge.shadows import MATRIX, Lineage, Shadows
+from torchrepro.worker.judge.shadows import Lineage, Shadows
 from torchrepro.worker.judge.witnesses import Witnesses
 
 # Work is counted in elements read or written. In one lane, a core does about 50 million a second.
@@ -192,8 +192,8 @@ class Lanes:
         return stored, precision.coarsest(self._arithmetic.resolved(self._product_formats(family)))
 
     def _product_formats(self, family: str) -> frozenset[str]:
-        """The case itself may allow its matrix products a coarser format."""
-        asked = flags.matmul_format(self._arithmetic.device) if family == MATRIX else "float32"
+        """The case itself may allow matrix products a coarser format, and convolutions use them."""
+        asked = flags.matmul_format(self._arithmetic.device)
         self.depends_on_device |= asked != "float32"
         return frozenset([family, asked])
 

@@ -66,7 +66,7 @@ def difference(one: torch.Tensor, other: torch.Tensor) -> float:
     other = other.to(one.device)
     if torch.equal(one, other):
         return 0.0
-    floor, largest = magnitudes.typical(one.double() if one.dtype is torch.bool else one), 0.0
+    floor, largest = magnitudes.typical(one), 0.0
     for window in magnitudes.windows(one):
         a, b = one[window].double(), other[window].double()
         if not torch.equal(a.isnan(), b.isnan()):

@@ -17,7 +17,7 @@ Window = tuple[slice, ...]
 
 
 def windows(tensor: torch.Tensor, within: Window | None = None) -> Iterator[Window]:
-    """Slices that cover the tensor in order, each small enough to work on in float64."""
+    """Slices that cover the tensor in the order of its memory, each small enough to work on in float64."""
     within = tuple(slice(0, size) for size in tensor.shape) if within is None else within
     sizes = [each.stop - each.start for each in within]
     count, most = math.prod(sizes), _CHUNK[tensor.device.type]
@@ -25,7 +25,7 @@ def windows(tensor: torch.Tensor, within: Window | None = None) -> Iterator[Wind
         if count:
             yield within
         return
-    axis = next(axis for axis, size in enumerate(sizes) if size > 1)
+    axis = max((axis for axis, size in enumerate(sizes) if size > 1), key=tensor.stride)
     length, end = max(most * sizes[axis] // count, 1), within[axis].stop
     for start in range(within[axis].start, end, length):
         part = slice(start, min(start + length, end))
@@ -47,8 +47,7 @@ def finite_size(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sum_of_squares(wide: torch.Tensor) -> float:
-    flat = wide.reshape(-1)
-    return float(flat.dot(flat))
+    return (wide * wide).sum().item()
 
 
 def rms(tensor: torch.Tensor) -> float:
@@ -75,7 +74,7 @@ def typical(tensor: torch.Tensor) -> float:
     if count > _SAMPLE:
         spread = torch.arange(_SAMPLE, device=tensor.device) * 2_654_435_761 % count
         tensor = tensor.take(spread)
-    sizes = finite_size(tensor.reshape(-1)).double()
+    sizes = finite_size(tensor.reshape(-1) if tensor.is_complex() else tensor.reshape(-1).double())
     sizes = sizes[sizes > 0]
     if not len(sizes):
         return 0.0

@@ -35,6 +35,18 @@ _SCATTERS = re.compile(
 )
 # On a CPU these keep their running sums in their input's type, even if that has 16 bits.
 _NARROW_SUMS = ("native_layer_norm_backward", "_adaptive_avg_pool3d")
+_APPROXIMATE_GATE = 128.0  # cuDNN's recurrent layers use a quick tanh and sigmoid.
+_ITERATED = 384.0  # cuSOLVER's Jacobi methods stop at a tolerance.
+_ITERATES = ("_linalg_svd", "_linalg_eigh", "linalg_pinv")
+_MULTIPLIES_INSIDE = (
+    "_trilinear",
+    "_euclidean_dist",
+    "_addmm_activation",
+    "linalg_matrix_exp",
+    "linalg_pinv",
+    "affine_grid_generator",
+    "affine_grid_generator_backward",
+)
 _WITH_A_PRODUCT = ("addcmul", "addcdiv", "lerp", "remainder", "fmod")
 
 
@@ -47,6 +59,7 @@ class Arithmetic:
     """The formats in which float32 convolutions and matrix products multiply."""
     device: str = "cpu"
     transforms_convolutions: bool = False
+    approximates_gates: bool = False
     has_formulas: bool = False
     """Whether the case tells its reference from the cell. A formula may be written in float64."""
 
@@ -58,7 +71,7 @@ class Arithmetic:
 def product_family(call: Invocation) -> str | None:
     if call.name.startswith("convolution"):
         return CONVOLUTION
-    return MATRIX if call.name in MATRIX_PRODUCTS else None
+    return MATRIX if call.name in (*MATRIX_PRODUCTS, *_MULTIPLIES_INSIDE) else None
 
 
 class Rounding:
@@ -137,6 +150,8 @@ class Rounding:
                 noise += sum(ways) * (2 * ROUNDOFF[stored])
         elif call.kind is Kind.FUNCTION:
             noise += size * (_FUNCTION * _computed(stored))
+            if self._arithmetic.approximates_gates and call.name in ("tanh", "sigmoid"):
+                noise += _APPROXIMATE_GATE * _computed(stored)
         else:
             # An update in place is good to the size of the update, beside its own rounding.
             if before is not None and before.shape == right.shape:
@@ -175,8 +190,15 @@ class Rounding:
             if self._arithmetic.device == "cpu" and _overlaps_are_summed(call, size):
                 summed = math.prod(call.arguments["weight"].shape[2:])
                 noise += (size + magnitudes.typical(size)) * _of_narrow_sum(stored, summed)
+        elif call.name == "_euclidean_dist":  # It subtracts squares, and then takes the root.
+            squares = magnitudes.typical(call.tensors[0]) ** 2 * call.tensors[0].shape[-1]
+            error = 4 * squares * max(fine, ROUNDOFF[multiplied])
+            noise += (size.square() + error).sqrt() - size
         elif call.kind is Kind.GENERAL and is_new:
             floor = magnitudes.typical(size)
+            if self._arithmetic.device == "cuda" and call.name in _ITERATES:
+                fine += _ITERATED * _computed(stored)
+                noise += size * fine
             if "log" in call.name:  # The logarithm of a number near 1 is good to a rounding of 1.
                 floor = max(floor, 1.0)
             noise += floor * max(fine, ROUNDOFF[stored] / 4)
@@ -235,7 +257,7 @@ def _spare_factors(call: Invocation) -> list[str]:
     """Noise on one factor of a product moves every term, so the smallest factor is enough."""
     if call.name == "convolution_backward":
         return ["input", "weight"]
-    if product_family(call) is None:
+    if call.name not in ("convolution", *MATRIX_PRODUCTS):
         return []
     tensors = [name for name, value in call.arguments.items() if isinstance(value, torch.Tensor)]
     factors = (
@@ -252,7 +274,7 @@ def _computed(stored: str) -> float:
 
 def _roundings(call: Invocation, terms: float) -> float:
     base = _SOFTMAX if "softmax" in call.name else _SUM
-    steps = 3 if call.name == "linalg_pinv" else 1  # A factorisation and two products.
+    steps = 3 if call.name in _ITERATES else 1
     return steps * (base + _SUM_FOR_EACH_ROOT_OF_TERMS * math.sqrt(terms))
 
 

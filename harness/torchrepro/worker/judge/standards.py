@@ -17,15 +17,17 @@ from torchrepro.worker.judge.precision import LIMITS, ROUNDOFF
 from torchrepro.worker.judge.reference import Reference, Request, RightValues
 from torchrepro.worker.judge.verdict import Comparison, Verdict
 
-FIRST_LIMITS = {
-    "float8": 5e-2,
-    "bfloat16": 2e-2,
-    "float16": 2.5e-3,
-    "tf32": 2.5e-3,
-    "float32": 1e-4,
-    "float64": 1e-11,
+# A step within these limits passes without having its allowance measured. A large step's are
+# looser, since measuring it costs many times its reference.
+SMALL_LIMITS = {
+    "float8": 3e-2,
+    "bfloat16": 4e-3,
+    "float16": 5e-4,
+    "tf32": 5e-4,
+    "float32": 3e-7,
+    "float64": 2e-15,
 }
-"""A large step that is within these passes without having its allowance measured."""
+LARGE_LIMITS = {**LIMITS, "bfloat16": 2e-2, "float16": 2.5e-3, "tf32": 2.5e-3, "float64": 1e-11}
 
 _ANYTHING = Allowance(lambda size, _: torch.full_like(size, 1e300))
 _HALVES = {"float16", "bfloat16"}
@@ -58,7 +60,7 @@ class Standards:
         return limit is not None and limit < LIMITS[self._path(self._right.outputs[name])]
 
     def first_look(self, name: str, got: Output, right: Reference, *, is_small: bool) -> Finding:
-        """By a standard that needs no measurement. A small step's is all but exactness."""
+        """By a standard that needs no measurement."""
         want = right.outputs[name]
         if problem := self._wrong_dtype(got, want):
             comparison = Comparison(got.values, want.values, None)
@@ -68,10 +70,12 @@ class Standards:
         if (limit := self._declared(name)) is not None:
             return self._held_to(name, got, want, allowance.declared(limit, self._scales[name]))
         if not right.is_shadowed or self._options.precision:
-            return self._by_fixed_limit(name, got, want, LIMITS)
-        if is_small or not got.values.is_floating_point():
-            return self._held_to(name, got, want, allowance.last_places(self._stored(got)))
-        return self._by_fixed_limit(name, got, want, FIRST_LIMITS)
+            return self._by_fixed_limit(name, got, want)
+        limit = (SMALL_LIMITS if is_small else LARGE_LIMITS)[self._path(want)]
+        allowed = self._for_cancelled(want, limit) or allowance.at_first_sight(
+            want.values, want.before, limit, self._stored(got)
+        )
+        return self._held_to(name, got, want, allowed)
 
     def only_nan(self, name: str, got: Output, want: RightValues) -> Finding:
         comparison = Comparison(got.values, want.values, _ANYTHING, self._scales[name])
@@ -90,7 +94,7 @@ class Standards:
         if not got.values.is_floating_point():
             return self._held_to(name, got, want, _ANYTHING)
         if not want.lanes and want.lineage.formats:  # The step was too large to be measured.
-            return self._by_fixed_limit(name, got, want, LIMITS)
+            return self._by_fixed_limit(name, got, want)
         spread = allowance.measured(want.values, want.lanes, self._stored(got), self._path(want))
         return self._held_to(name, got, want, spread)
 
@@ -113,7 +117,7 @@ class Standards:
         is_blind = is_formula or bool(measured.escaped) or bool(self._options.precision)
         if is_blind or found.unchecked:
             coarser = measured.escaped | ({self._observed} if is_formula else set())
-            plain = self._by_fixed_limit(name, got, want, LIMITS, coarser if is_blind else None)
+            plain = self._by_fixed_limit(name, got, want, coarser if is_blind else None)
             if not plain.verdict.fault and (found.verdict.fault or not plain.unchecked):
                 return plain
             if is_formula and found.unchecked and not want.lineage.doubts:
@@ -136,7 +140,6 @@ class Standards:
         name: str,
         got: Output,
         want: RightValues,
-        limits: dict[str, float],
         also: frozenset[str] | None = None,
     ) -> Finding:
         formats = {self._path(want), *self._arithmetic.resolved(also or frozenset())}
@@ -145,18 +148,22 @@ class Standards:
                 e for e in formats if not precision.is_coarser(e, self._coarsest_input(want))
             }
             formats.add(self._path(want))
-        limit = limits[precision.coarsest(formats | {self._stored(got)})]
-        cancelled = want.lineage.cancelled
-        if cancelled and magnitudes.rms(want.values) < magnitudes.TRUE_ZERO * cancelled:
-            return self._held_to(
-                name, got, want, allowance.declared(limit, cancelled, overall=False)
-            )
+        limit = LIMITS[precision.coarsest(formats | {self._stored(got)})]
+        if allowed := self._for_cancelled(want, limit):
+            return self._held_to(name, got, want, allowed)
         if (also is not None or want.dtype is None) and self._is_truly_zero(name, want):
             # It has no size of its own, and nothing shows how large the terms were that cancel.
             scale = self._float_scales.get(name, 1.0)
             return self._held_to(name, got, want, allowance.declared(limit, scale))
         fixed = allowance.fixed(want.values, want.before, limit, self._stored(got))
         return self._held_to(name, got, want, fixed)
+
+    def _for_cancelled(self, want: RightValues, limit: float) -> Allowance | None:
+        """A sum whose terms cancel exactly is judged at the size that it would have had."""
+        size = want.lineage.cancelled
+        if size and magnitudes.rms(want.values) < magnitudes.TRUE_ZERO * size:
+            return allowance.declared(limit, size, overall=False)
+        return None
 
     def _is_truly_zero(self, name: str, want: RightValues) -> bool:
         size = magnitudes.rms(want.values)

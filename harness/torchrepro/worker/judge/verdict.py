@@ -38,7 +38,7 @@ class Verdict:
     overall: float = 0.0
     worst: float = 0.0
     limit: float = 0.0
-    """The overall error if every element used up its allowance."""
+    """The elements' mean allowance, relative to the same scale."""
     used_as_a_whole: float = 0.0
     """The share of its allowance that the output used, by the tests that ignore outliers."""
     used: float = 0.0
@@ -88,8 +88,8 @@ def judge(comparison: Comparison) -> Verdict:
         is_equal = torch.equal(comparison.got, comparison.right.to(comparison.got))
         return Verdict(None if is_equal else FaultKind.DIFFERS)
     misplaced: set[FaultKind] = set()
-    squares = allowed_squares = shares = along = weight = worst = most = 0.0
-    finite = 0
+    squares = allowed = shares = along = weight = worst = most = 0.0
+    finite = lost = 0
     for part in parts(comparison):
         misplaced.update(kind for kind, where in part.misplaced.items() if where.any())
         finite += part.finite
@@ -99,13 +99,14 @@ def judge(comparison: Comparison) -> Verdict:
             along, weight = along + sums[0], weight + sums[1]
         most = max(most, share.abs_().max().item())
         shares += (share if most <= 1 else share.clamp_(max=_MOST_SHARE)).sum().item()
-        worst = max(worst, (part.error.abs_() / part.size.add_(scale)).max().item())
-        squares += magnitudes.sum_of_squares(part.error.div_(scale))
-        allowed = (
-            part.allowed if magnitudes.is_finite(part.allowed) else part.allowed.nan_to_num(0, 0)
-        )
-        allowed_squares += magnitudes.sum_of_squares(allowed / scale)
-    overall, limit = (min(math.sqrt(x / (finite or 1)), _HUGE) for x in (squares, allowed_squares))
+        sizes = part.error.abs_()
+        if allowance.lost < 1:
+            lost += int(torch.count_nonzero(part.size.sub(sizes, alpha=2).clamp_(max=0)))
+        squares += magnitudes.sum_of_squares(sizes / scale)
+        worst = max(worst, sizes.div_(part.size.add_(scale)).max().item())
+        total = part.allowed.sum().item()
+        allowed += total if math.isfinite(total) else part.allowed.nan_to_num(0, 0).sum().item()
+    overall = min(math.sqrt(squares / (finite or 1)), _HUGE)
     as_a_whole = max(
         shares / (finite or 1) / allowance.mean,
         abs(along / weight) / allowance.gain if 0 < weight < math.inf else 0.0,
@@ -113,8 +114,8 @@ def judge(comparison: Comparison) -> Verdict:
     )
     used = max(as_a_whole, most)
     fault = next((kind for kind in _WORST_FIRST if kind in misplaced), None)
-    fault = fault or (FaultKind.OFF if used > 1 else None)
-    limit = min(limit, allowance.overall)
+    fault = fault or (FaultKind.OFF if used > 1 or lost > allowance.lost * finite else None)
+    limit = min(allowed / (finite or 1) / scale, allowance.overall, _HUGE)
     return Verdict(fault, overall, min(worst, _HUGE), limit, as_a_whole, used)
 
 
