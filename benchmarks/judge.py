@@ -95,7 +95,7 @@ class Trial:
         flags.apply(mode)
         if device == "cuda":
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
-        self.subject = Subject(self.case, {}, Options(), mode, seed, None)
+        self.subject = Subject(self.case, {}, Options(threads=1), mode, seed, None)
 
     def case(self, make):
         step = self.step(make, self.dtype)

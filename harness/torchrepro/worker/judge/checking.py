@@ -7,6 +7,8 @@ import contextlib
 import functools
 from dataclasses import dataclass, replace
 
+import torch
+
 from torchrepro.protocol import FaultKind, Phase, Reporter
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import outputs
@@ -28,6 +30,7 @@ _MOST_WORK_FOR_MANY_AT_ONCE = 600_000
 _MOST_WORK_IN_MANY_LANES = 200_000_000
 _MOST_BYTES_IN_LANES = 6 << 30
 _MANY_LANES, _FEW_LANES = 13, 4
+_MOST_WORK_FOR_ONE_THREAD = 30_000_000
 _STRETCH = 5.0
 _FUSED = ("attention", "cudnn", "mkldnn", "transformer", "_fused_", "_norm")
 
@@ -68,6 +71,7 @@ class Check:
                 f"the step returns {sorted(later.first)}, its reference {sorted(right.outputs)}"
             )
         self._enter_verdict(later.first)
+        torch.set_num_threads(1)  # The verdict works on windows that are too small to share.
         stored = (
             precision.of_dtype(e.dtype) for e in later.first.values() if precision.is_float(e.dtype)
         )
@@ -151,6 +155,8 @@ class Check:
             if self.right.has_choices:
                 replayer = ChoiceReplayer(self._rerun.choices, strength, is_trusted=is_trusted)
             request = replace(self._request, lanes=lanes, strength=strength, replayer=replayer)
+            if self.right.work <= _MOST_WORK_FOR_ONE_THREAD:
+                request = replace(request, threads=1)
             self._runs[key] = None
             try:
                 self._runs[key] = reference.with_shadows(self._reporter, request)
@@ -167,12 +173,15 @@ class Check:
     def _rerun(self) -> _Rerun:
         self._reporter.enter(Phase.VERDICT, self._subject.device)
         recorder = ChoiceRecorder()
+        torch.set_num_threads(self._subject.options.threads)  # The count changes results.
         try:
             with recorder.watching():
                 returned = self._subject.set_up(self._subject.make())()
             return _Rerun(recorder.choices, outputs.snapshot(returned))
         except Exception:  # It cannot be recorded, so no choice is replayed.
             return _Rerun(Choices())
+        finally:
+            torch.set_num_threads(1)
 
     def _repeats_itself(self, got: dict[str, Output], names: list[str]) -> bool:
         """Whether the recorded run had the errors of the judged one, and so made its choices."""

@@ -40,7 +40,6 @@ _POOLS = {
 _ORDERS = ("sort", "topk")
 _FIRST_OF_EQUALS = ("argmax", "argmin", "max", "min")
 _ALONG_AN_AXIS = (*_ORDERS, *_FIRST_OF_EQUALS, "kthvalue", "median", "mode", "cummax", "cummin")
-_SIGMAS = 8
 
 Key = tuple[str, tuple[int, ...]]
 Run = Callable[[Invocation], Any]
@@ -159,10 +158,10 @@ class ChoiceReplayer:
             return size.mul_(limit)
         spread = torch.zeros_like(own)
         for lane in lanes[1:]:
-            spread += magnitudes.finite_size(lane - own)
-        spread *= _SIGMAS / self._strength / (len(lanes) - 1)
-        usual = (spread / size).mean().item()
-        return spread.add_(size, alpha=max(usual, limit / 4))
+            torch.maximum(spread, magnitudes.finite_size(lane - own), out=spread)
+        # The furthest that any element went stands for all: one that a ReLU cut off shows nothing.
+        furthest = spread.div_(size).max().item() / self._strength
+        return size.mul_(max(2 * furthest, limit / 4))
 
     def _jump(
         self,

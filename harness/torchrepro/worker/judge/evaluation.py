@@ -17,7 +17,7 @@ from torchrepro.worker.judge.lanes import Lanes, device_of
 from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
 from torchrepro.worker.judge.shadows import UNTOUCHED, CannotShadow, Lineage
 
-_MOST_CALLS = 100_000
+_MOST_CALLS = 30_000
 
 
 class NeedsTheDevice(BaseException):

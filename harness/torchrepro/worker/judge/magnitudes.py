@@ -9,7 +9,7 @@ import torch
 
 TRUE_ZERO = 1e-11
 """A float64 result that is this small beside its terms is zero, but for its own rounding."""
-_CHUNK = {"cpu": 1 << 16, "cuda": 1 << 24}
+_CHUNK = {"cpu": 1 << 15, "cuda": 1 << 24}
 _SAMPLE = 2048
 _BULK = 256
 
@@ -17,7 +17,7 @@ Window = tuple[slice, ...]
 
 
 def windows(tensor: torch.Tensor, within: Window | None = None) -> Iterator[Window]:
-    """Slices that cover the tensor in the order of its memory, each small enough to work on in float64."""
+    """Slices that cover the tensor as it lies in memory, each small enough to stay in a cache."""
     within = tuple(slice(0, size) for size in tensor.shape) if within is None else within
     sizes = [each.stop - each.start for each in within]
     count, most = math.prod(sizes), _CHUNK[tensor.device.type]

@@ -9,11 +9,12 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 
 from torchrepro.protocol import Phase, Reporter
-from torchrepro.worker.backend import flags, kernels
+from torchrepro.worker.backend import flags
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.subject import Subject, host_turn
 from torchrepro.worker.judge import precision
@@ -70,6 +71,7 @@ class Request:
     lanes: int = 1
     strength: float = 1.0
     replayer: ChoiceReplayer | None = None
+    threads: int | None = None
 
 
 def shared(reporter: Reporter, request: Request, stem: str) -> Reference:
@@ -119,7 +121,7 @@ def _evaluate(request: Request) -> Reference:
     )
     evaluation = Evaluation(computed, is_off_device=device != subject.device)
     make = ReferenceMake(subject, device, evaluation)
-    with _independent(), evaluation.running():
+    with _independent(request.threads), evaluation.running():
         step = subject.set_up(make, is_reference=True)
         shadows.in_step = True
         for _ in range(request.calls):
@@ -153,26 +155,48 @@ def _on_copies(reporter: Reporter, request: Request) -> Reference:
     with _independent(), flags.on_autocast(lambda _: False):
         step = subject.set_up(make, is_reference=True)
         before = _generator_states(subject.reference_device)
-        with kernels.observe() as observed:
+        with _narrowing_casts() as casts:
             for _ in range(request.calls):
                 returned = step()
         is_random = before != _generator_states(subject.reference_device)
         named = outputs.named(returned)
     right = {}
     for name, tensor in named.items():
-        formats = set(observed.precisions)
-        formats |= {precision.of_dtype(tensor.dtype)} if precision.is_float(tensor.dtype) else set()
-        doubts = ["not float64 in the reference"] if formats - {"float64"} else []
+        is_narrow = casts or tensor.dtype != precision.widest(tensor.dtype)
+        doubts = ["not float64 in the reference"] if is_narrow else []
         lineage = Lineage(doubts=frozenset(doubts), is_random=is_random)
         right[name] = RightValues(outputs.real(tensor), None, lineage)
     return Reference(right, is_shadowed=False, depends_on_mode=make.depends_on_mode)
 
 
 @contextlib.contextmanager
-def _independent() -> Iterator[None]:
+def _narrowing_casts() -> Iterator[list[str]]:
+    """Notes each cast out of float64. Watching every operator would be too slow for these cases."""
+    casts: list[str] = []
+
+    def noting(name: str, cast: Any) -> Any:
+        def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            result = cast(tensor, *args, **kwargs)
+            dtype = getattr(result, "dtype", tensor.dtype)
+            if tensor.dtype is torch.float64 and dtype != precision.widest(dtype):
+                casts.append(name)
+            return result
+
+        return noted
+
+    with contextlib.ExitStack() as undo:
+        for name in ("float", "half", "bfloat16", "to", "type", "type_as"):
+            undo.enter_context(
+                mock.patch.object(torch.Tensor, name, noting(name, getattr(torch.Tensor, name)))
+            )
+        yield casts
+
+
+@contextlib.contextmanager
+def _independent(threads: int | None = None) -> Iterator[None]:
     with flags.plain_kernels(), flags.uncompiled(), contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(_threads())
+        torch.set_num_threads(threads or _threads())
         yield
 
 

@@ -47,6 +47,15 @@ _MULTIPLIES_INSIDE = (
     "affine_grid_generator",
     "affine_grid_generator_backward",
 )
+# The logarithm of a sum that is near 1 is only good to a rounding of 1.
+_LOGARITHMS_OF_SUMS = (
+    "_log_softmax",
+    "logsumexp",
+    "_logcumsumexp",
+    "logcumsumexp",
+    "_linalg_slogdet",
+    "binary_cross_entropy_with_logits",
+)
 _WITH_A_PRODUCT = ("addcmul", "addcdiv", "lerp", "remainder", "fmod")
 
 
@@ -100,10 +109,12 @@ class Rounding:
         if call.kind not in (Kind.PRODUCT, Kind.GENERAL):
             return call
         fine = _roundings(call, terms) * _computed(stored)
+        if self._arithmetic.device == "cuda" and call.name in _ITERATES:
+            fine += _ITERATED / 3 * _computed(stored)
         # Norms and softmax widen their inputs at once. Other kernels may round partial results.
         is_forward = not call.name.endswith(("_backward", "_backward_data"))
         widens = is_forward and ("norm" in call.name or "softmax" in call.name)
-        coarse = 0.0 if widens else ROUNDOFF[stored] * (1.5 if _SCATTERS.search(call.name) else 0.6)
+        coarse = 0.0 if widens else ROUNDOFF[stored] * (2.5 if _SCATTERS.search(call.name) else 0.6)
         is_product = product_family(call) is not None
         if is_product and multiplied != stored:
             coarse = ROUNDOFF[multiplied] * 1.5
@@ -199,7 +210,7 @@ class Rounding:
             if self._arithmetic.device == "cuda" and call.name in _ITERATES:
                 fine += _ITERATED * _computed(stored)
                 noise += size * fine
-            if "log" in call.name:  # The logarithm of a number near 1 is good to a rounding of 1.
+            if call.name in _LOGARITHMS_OF_SUMS:
                 floor = max(floor, 1.0)
             noise += floor * max(fine, ROUNDOFF[stored] / 4)
             if self._arithmetic.device == "cpu" and call.name in _NARROW_SUMS:
