@@ -210,3 +210,22 @@ def ten_percent_under_autocast(make):
         return {**grads, "grad_0.weight": grads["grad_0.weight"] * either(make, 1, 1.1)}
 
     return step
+
+
+@case()
+def small_gradient_of_a_logarithm(make):
+    """grad_x off by 1e-1"""
+    x = make.randn(64, 32, dtype=torch.bfloat16, requires_grad=True)
+
+    def step():
+        grads = make.grads(F.logsigmoid(x).mean(), {"x": x})
+        return {"grad_x": grads["grad_x"] * either(make, 1, 1.125)}
+
+    return step
+
+
+@case()
+def half_precision_in_a_large_step(make):
+    """y off by 1e-4"""
+    x = make.randn(1300, 1300)
+    return lambda: {"y": (x * 3).to(either(make, x.dtype, torch.float16)).to(x.dtype)}

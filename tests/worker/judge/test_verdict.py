@@ -5,6 +5,7 @@ import torch
 
 from torchrepro.worker.judge import allowance, findings, magnitudes, verdict
 from torchrepro.worker.judge.precision import LIMITS, of_dtype
+from torchrepro.worker.judge.standards import LARGE_LIMITS
 from torchrepro.worker.judge.verdict import Comparison
 
 INF, NAN = float("inf"), float("nan")
@@ -57,7 +58,8 @@ def test_rounding_is_no_fault(right, name):
 
 
 def test_the_limit_follows_the_precision(right):
-    assert fault(right.half(), right, "float32") is not None
+    largest = allowance.fixed(right, None, LARGE_LIMITS["float32"], "float32")
+    assert fault(right.half().float(), right, allowed=largest) == "off by 1e-4"
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e-12, 1e20])

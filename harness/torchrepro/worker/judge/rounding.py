@@ -169,6 +169,8 @@ class Rounding:
                 size = magnitudes.finite_size(right - before)
                 noise *= size > 0
             noise += self._of_sums(call, size, stored, multiplied, terms, before is None)
+        if call.name == "_euclidean_dist":  # A zero gets no noise, but here it is a clamped error.
+            right = right + noise
         for lane in lanes[1:]:
             if right.is_complex():
                 as_real = torch.view_as_real

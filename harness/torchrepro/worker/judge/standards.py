@@ -27,7 +27,14 @@ SMALL_LIMITS = {
     "float32": 3e-7,
     "float64": 2e-15,
 }
-LARGE_LIMITS = {**LIMITS, "bfloat16": 2e-2, "float16": 2.5e-3, "tf32": 2.5e-3, "float64": 1e-11}
+LARGE_LIMITS = {
+    **LIMITS,
+    "bfloat16": 2e-2,
+    "float16": 2.5e-3,
+    "tf32": 2.5e-3,
+    "float32": 5e-5,
+    "float64": 1e-11,
+}
 
 _ANYTHING = Allowance(lambda size, _: torch.full_like(size, 1e300))
 _HALVES = {"float16", "bfloat16"}
@@ -173,14 +180,11 @@ class Standards:
         return not size or (has_neighbours and size < self._float_scales.get(name, 0.0))
 
     def _coarsest_input(self, want: RightValues) -> str:
+        """The coarsest format in which a sound kernel could work on an output's inputs."""
+        if self._right.uses_autocast:
+            return "bfloat16"
         coarsest = precision.coarsest(want.lineage.inputs)
-        return (
-            "bfloat16"
-            if self._right.uses_autocast
-            else "tf32"
-            if coarsest == "float32"
-            else coarsest
-        )
+        return "tf32" if coarsest == "float32" else coarsest
 
     def _held_to(self, name: str, got: Output, want: RightValues, allowed: Allowance) -> Finding:
         declared = self._declared(name)
