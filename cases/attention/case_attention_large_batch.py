@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/181235",
     family="attention",
-    seen=True,
     symptom="mha_graph.execute",
     differs=(
         "The first key is never padding, so that no row is wholly masked. torch picks the backend."

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/118628",
     family="attention",
-    seen=True,
     symptom=("y has NaN", "y off by"),
     differs="The layer is torch's own, not a subclass that records weights.",
     workaround="Call torch.backends.mha.set_fastpath_enabled(False).",

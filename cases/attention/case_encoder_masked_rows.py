@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/190486",
     family="attention",
-    seen=True,
     symptom="y has NaN",
     differs="One layer is called directly.",
     workaround="Call torch.backends.mha.set_fastpath_enabled(False).",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/107084",
     family="attention",
-    seen=True,
     symptom=("y has NaN", "y off by"),
     differs="The shapes are adapted.",
     workaround="Pass a clone as the key, which turns the fast path off.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/160064",
     family="attention",
-    seen=True,
     symptom="y has NaN",
     differs="The reference is the same call without weights.",
     workaround="Pass need_weights=False.",

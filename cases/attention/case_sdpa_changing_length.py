@@ -11,7 +11,6 @@ from torchrepro import Control, Make, Step, Variant, case
 @case(
     source="https://github.com/modelscope/FunASR/issues/3704",
     family="attention",
-    seen=True,
     symptom="step time far above",
     differs="One attention call stands for the report's model, and the batch stays fixed.",
     workaround="Pad to a few lengths, or call torch.backends.cuda.enable_cudnn_sdp(False).",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/187504",
     family="attention",
-    seen=True,
     symptom="y off by",
     differs=(
         "The report gives no shapes. The fused operator is called directly, as torch's own choice "

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/116350",
     family="attention",
-    seen=True,
     symptom="derivative for",
     differs="float32, where the report has float16 on CUDA.",
     workaround="Use the math backend: torch.nn.attention.sdpa_kernel(SDPBackend.MATH).",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/133780",
     family="attention",
-    seen=True,
     symptom=("batch size must be positive", "attention returned None"),
     differs="torch picks the backend. The report has a refusal, and None in its place counts too.",
     workaround="Use the efficient or the math backend.",

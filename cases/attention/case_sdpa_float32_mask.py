@@ -11,7 +11,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/191612",
     family="attention",
-    seen=True,
     symptom=("has NaN", "y off by"),
     differs="Attention is called directly. A backend that refuses the mask is given it in 16 bits.",
     workaround="Cast the mask to the query's type.",

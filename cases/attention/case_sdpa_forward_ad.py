@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/128971",
     family="attention",
-    seen=True,
     symptom="forward AD",
     differs="The shapes are adapted.",
     workaround="Use the math backend: torch.nn.attention.sdpa_kernel(SDPBackend.MATH).",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Tolerance, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/196678",
     family="attention",
-    seen=True,
     symptom="grad_q has NaN",
     differs="The scores are lowered by queries near 4 and keys near -4.",
     workaround="Pad the length to a multiple of 128, or use the efficient backend.",

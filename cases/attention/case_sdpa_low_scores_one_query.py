@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/NVIDIA/cudnn-frontend/issues/1072",
     family="attention",
-    seen=True,
     symptom=("grad_k has NaN", "grad_v has NaN"),
     differs="It goes through torch, with queries near 4 and keys near -4.",
     workaround="Pass a padding mask, or use the flash backend.",

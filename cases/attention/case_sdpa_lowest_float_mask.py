@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/110213",
     family="attention",
-    seen=True,
     symptom=("y has NaN", "y off by"),
     differs="The head size is 8, not 4. The report has NaN in that row, and zeros count too.",
     workaround="Mask with a milder number, such as -1e4, and leave each row one key.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Variant, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/187227",
     family="attention",
-    seen=True,
     symptom="y off by",
     differs="The mask is causal, and the last 64 rows are checked.",
     workaround="Split the queries, or use the cuDNN backend.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Variant, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/183484",
     family="attention",
-    seen=True,
     symptom="misaligned address",
     differs="The values are random.",
     workaround="Clone the query, key and value.",

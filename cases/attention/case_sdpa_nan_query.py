@@ -21,7 +21,6 @@ def written_out(make: Make, *, length: int) -> Step:
 @case(
     source="https://github.com/pytorch/pytorch/issues/141128",
     family="attention",
-    seen=True,
     symptom="y lacks NaN",
     differs=(
         "The report's 16 tokens have since been fixed. Sequences shorter than a vector have not: "

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/134995",
     family="attention",
-    seen=True,
     symptom="attn_bias is not correctly aligned",
     differs="One float32 attention call stands for the report's language model.",
     workaround="Pad the keys and the mask to a multiple of 8.",

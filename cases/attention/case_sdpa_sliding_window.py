@@ -11,7 +11,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/127055",
     family="attention",
-    seen=True,
     symptom="y has NaN",
     differs=(
         "Attention is called directly, on random values, not through MultiheadAttention on ones."

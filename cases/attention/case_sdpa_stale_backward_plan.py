@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/191576",
     family="attention",
-    seen=True,
     symptom="second_grad_q off by",
     differs="The shapes are adapted.",
     workaround="Make the upstream gradient contiguous.",

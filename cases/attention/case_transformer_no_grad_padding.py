@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/132136",
     family="attention",
-    seen=True,
     symptom="y off by",
     differs=(
         "It is arguably a usage trap: the decoder reads padded positions, which the fast path "

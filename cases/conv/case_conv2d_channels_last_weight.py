@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/82060",
     family="conv",
-    seen=True,
     symptom="y off by",
     differs="The functional form is called.",
     workaround="Give the input and the weight one memory format.",

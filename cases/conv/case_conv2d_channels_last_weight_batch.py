@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/83653",
     family="conv",
-    seen=True,
     symptom="y off by",
     differs="The shapes are those of the report that this change answers, at batch 2.",
     workaround="Give the input and the weight one memory format.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/152816",
     family="conv",
-    seen=True,
     symptom="canUse32BitIndexMath",
     differs="The last 64 rows are checked.",
     workaround="Tile the image, or keep cuDNN on.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/80020",
     family="conv",
-    seen=True,
     symptom="canUse32BitIndexMath",
     differs="The last eight samples are checked.",
     workaround="Split the batch.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/77844",
     family="conv",
-    seen=True,
     symptom=("CUDNN_STATUS_INTERNAL_ERROR", "illegal memory access"),
     differs=(
         "The weight is frozen, and is an outer product so that float64 need not hold it. The "

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/163539",
     family="conv",
-    seen=True,
     symptom="y off by",
     differs="Four planes of the output are checked, spread over its depth.",
     workaround="Turn benchmark mode on, or split the depth.",

@@ -10,7 +10,6 @@ from torchrepro import Control, Make, Step, Variant, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/174051",
     family="conv",
-    seen=True,
     symptom="step time far above",
     differs=(
         "One layer on 32 patches stands for the report's model, and is measured against its "

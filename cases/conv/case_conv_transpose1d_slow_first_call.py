@@ -9,7 +9,6 @@ from torchrepro import Control, Make, Step, Variant, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/120982",
     family="conv",
-    seen=True,
     symptom="first-step time far above",
     differs=(
         "The transform is a quarter of the report's 1024 points, so that a bad release takes "

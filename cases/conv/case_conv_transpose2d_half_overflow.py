@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Tolerance, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/153700",
     family="conv",
-    seen=True,
     symptom=("y has NaN", "y has the wrong Inf"),
     differs="One sample and one output channel are kept.",
     workaround="Convolve in float32.",

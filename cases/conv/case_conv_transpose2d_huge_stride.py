@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/144611",
     family="conv",
-    seen=True,
     symptom="illegal memory access",
     differs=(
         "Only the outputs on which an input lands are checked. It has no bias, as cuBLAS would "

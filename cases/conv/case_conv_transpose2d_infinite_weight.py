@@ -24,7 +24,6 @@ def written_out(make: Make, *, size: int, shapes: int) -> Step:
 @case(
     source="https://github.com/pytorch/pytorch/issues/165744",
     family="conv",
-    seen=True,
     symptom="y has NaN",
     differs=(
         "The reference is the sum written out, not the CPU's kernel, and twelve widths are tried. "

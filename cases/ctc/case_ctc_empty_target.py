@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Tolerance, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/21680",
     family="ctc",
-    seen=True,
     symptom=("has NaN", "loss off by"),
     differs="The values are random, over 20 frames and 2,000 classes.",
     workaround="Pass int64 labels, which steers round cuDNN.",

@@ -21,7 +21,6 @@ def loss(log_probs: torch.Tensor) -> torch.Tensor:
 @case(
     source="https://github.com/pytorch/pytorch/issues/82545",
     family="ctc",
-    seen=True,
     symptom="grad_log_probs off by",
     differs="The shapes are adapted.",
     workaround="Differentiate through a log_softmax, for whose input the gradient is right.",

@@ -10,7 +10,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/123193",
     family="ctc",
-    seen=True,
     symptom=("loss off by", "loss has the wrong Inf", "loss has NaN"),
     differs="Only the loss is checked.",
     workaround="Drop samples with no frames from the batch.",

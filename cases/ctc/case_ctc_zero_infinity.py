@@ -11,7 +11,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/176910",
     family="ctc",
-    seen=True,
     symptom=("loss has the wrong Inf", "loss has NaN", "loss off by"),
     differs="The gradient is checked beside the loss.",
     workaround="Pass int64 labels, which steers round cuDNN.",

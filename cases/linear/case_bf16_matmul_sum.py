@@ -8,7 +8,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/83863",
     family="linear",
-    seen=True,
     symptom="y off by",
     differs="The outer sizes are 64, not 1024.",
     workaround="Multiply in float32.",

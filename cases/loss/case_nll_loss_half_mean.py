@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/29429",
     family="loss",
-    seen=True,
     symptom=("loss has NaN", "loss off by", "loss has the wrong Inf"),
     differs="Two images are kept of 32. The report is about CUDA.",
     workaround='Pass reduction="none" and take the mean, or use float32.',

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/121651",
     family="norm",
-    seen=True,
     symptom="y off by",
     differs="One norm on an input with mean 10 stands for the report's network.",
     workaround="Make the input contiguous.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/147303",
     family="norm",
-    seen=True,
     symptom=("grad_x has NaN", "grad_x off by", "grad_x has the wrong Inf"),
     differs="The batch is 8, not 16.",
     workaround="Make the input contiguous.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Variant, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/195186",
     family="norm",
-    seen=True,
     symptom="misaligned address",
     differs="The values are random.",
     workaround="Clone the bias.",

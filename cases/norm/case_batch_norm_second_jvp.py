@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/196699",
     family="norm",
-    seen=True,
     symptom="curvature off by",
     differs="The input is random, and there is no weight.",
     workaround="Write the norm out with mean and var.",

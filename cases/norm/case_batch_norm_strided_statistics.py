@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/33867",
     family="norm",
-    seen=True,
     symptom=("running_mean off by", "running_var off by"),
     differs="The report reads torch's source, and gives no shapes.",
     workaround="Keep the running statistics contiguous.",

@@ -20,7 +20,6 @@ def fused(x: torch.Tensor) -> torch.Tensor:
 @case(
     source="https://github.com/pytorch/pytorch/issues/186256",
     family="norm",
-    seen=True,
     symptom="derivative off by",
     differs="A clear refusal passes, as it is no longer silent.",
     workaround="Write the norm out with mean and var.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Tolerance, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/40302",
     family="norm",
-    seen=True,
     symptom=("y off by", "y has NaN"),
     differs="The channels_last layout is not the report's; contiguous inputs have been fixed.",
     workaround="Make the input contiguous, or subtract its mean first.",

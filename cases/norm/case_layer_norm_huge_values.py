@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/178123",
     family="norm",
-    seen=True,
     symptom=("y off by", "y has NaN"),
     differs="Of the report's four norms, layer_norm is kept.",
     workaround="Scale the input down first, or normalise in float64.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/188372",
     family="norm",
-    seen=True,
     symptom="grad_weight off by",
     differs="There are eight rows of random size.",
     workaround="Drop the norm: over one feature it returns its bias.",

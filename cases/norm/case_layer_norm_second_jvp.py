@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/196700",
     family="norm",
-    seen=True,
     symptom="curvature off by",
     differs="The input is a random matrix.",
     workaround="Take one of the two derivatives in reverse mode, or write the norm out.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/176234",
     family="norm",
-    seen=True,
     symptom="derivative off by",
     differs="A clear refusal passes, as it is no longer silent.",
     workaround="Write the norm out with mean and var.",

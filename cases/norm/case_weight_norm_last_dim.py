@@ -10,7 +10,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/80569",
     family="norm",
-    seen=True,
     symptom="SIGABRT",
     differs="The shapes are adapted. The heap is damaged, so not every run aborts.",
     workaround="Write g * v / v.norm() out.",

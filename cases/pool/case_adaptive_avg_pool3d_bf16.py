@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/165534",
     family="pool",
-    seen=True,
     symptom="y off by",
     differs="The shapes are adapted.",
     workaround="Pool in float32.",

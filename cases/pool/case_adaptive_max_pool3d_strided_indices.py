@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/197888",
     family="pool",
-    seen=True,
     symptom="grad_x off by",
     differs=(
         "The backward operator is called as torch.compile calls it, so that no compiler is needed."

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/188344",
     family="pool",
-    seen=True,
     symptom="grad_x off by",
     differs="The values and the upstream gradient are random.",
     workaround="Make the input contiguous, or pad it beforehand.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/189664",
     family="pool",
-    seen=True,
     symptom="illegal memory access",
     differs="The values are random.",
     workaround="Use a dilation of 1 with a kernel of 1.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/174355",
     family="rnn",
-    seen=True,
     symptom="forward AD with _thnn_fused_gru_cell",
     differs="The state is fixed, and the cell's output is checked.",
     workaround="Write the cell out with linear layers.",

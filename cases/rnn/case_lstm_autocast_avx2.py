@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Variant, case
 @case(
     source="https://github.com/AOSSIE-Org/OpenVerifiableLLM/issues/100",
     family="rnn",
-    seen=True,
     symptom="could not create a primitive",
     differs="One small LSTM stands for the report's model. It fails only without AVX-512.",
     workaround="Leave the LSTM outside autocast, or turn oneDNN off.",

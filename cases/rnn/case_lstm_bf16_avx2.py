@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Variant, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/88136",
     family="rnn",
-    seen=True,
     symptom="could not create a primitive",
     differs=(
         "The shapes are adapted. One variant holds oneDNN to AVX2, as on a processor without "

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/100627",
     family="rnn",
-    seen=True,
     symptom="derivative for",
     differs="The shapes are adapted.",
     workaround="Turn oneDNN off for the call.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/5878",
     family="rnn",
-    seen=True,
     kind="limit",
     symptom="can only be called in training mode",
     differs="The values are random.",

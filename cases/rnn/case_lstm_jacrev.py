@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/110422",
     family="rnn",
-    seen=True,
     symptom="Cannot access data pointer",
     differs="The batch and the length are adapted.",
     workaround="Turn cuDNN off for the call.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/133751",
     family="rnn",
-    seen=True,
     symptom="CUDNN_STATUS_NOT_SUPPORTED",
     differs="The weights are frozen, so that no graph of 65,536 steps is kept.",
     workaround=(

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/25315",
     family="rnn",
-    seen=True,
     kind="limit",
     symptom="_cudnn_rnn_backward",
     differs="The upstream gradients are random.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/harvardnlp/namedtensor/pull/58",
     family="rnn",
-    seen=True,
     symptom="hx is not contiguous",
     differs="Plain tensors stand for the library's named ones.",
     workaround="Make the state contiguous.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/34704",
     family="sampling",
-    seen=True,
     symptom="derivative for",
     differs="The shapes are adapted.",
     workaround="Write the sampling out with gather.",

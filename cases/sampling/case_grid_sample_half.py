@@ -11,7 +11,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/96429",
     family="sampling",
-    seen=True,
     symptom=("y has NaN", "y off by"),
     differs=(
         "The report is about CUDA; the CPU kernel fails too, once a plane passes 32,768 pixels. "

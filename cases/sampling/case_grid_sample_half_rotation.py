@@ -11,7 +11,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/vision/pull/9658",
     family="sampling",
-    seen=True,
     symptom=("y has NaN", "y has the wrong Inf", "y off by"),
     differs=(
         "grid_sample is called directly, on one smooth channel with a black border, where the "

@@ -11,7 +11,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/24823",
     family="sampling",
-    seen=True,
     symptom="y has NaN",
     differs="Only the report's infinite coordinate under zero padding is kept.",
     workaround="Clamp the grid to a finite range.",

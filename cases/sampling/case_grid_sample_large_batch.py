@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/88380",
     family="sampling",
-    seen=True,
     symptom="CUDNN_STATUS_NOT_SUPPORTED",
     differs="The image and the grid are random.",
     workaround="Split the batch, or turn cuDNN off for the call.",

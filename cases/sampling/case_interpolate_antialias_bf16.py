@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/175489",
     family="sampling",
-    seen=True,
     symptom="not implemented for 'BFloat16'",
     differs="Only the bilinear mode is kept.",
     workaround="Resize in float32.",

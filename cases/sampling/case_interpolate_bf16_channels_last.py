@@ -9,7 +9,6 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/83847",
     family="sampling",
-    seen=True,
     symptom=("y off by", "y has NaN"),
     differs="The image is random, and one eighth as high.",
     workaround="Make the image contiguous, or resize in float32.",

@@ -9,7 +9,6 @@ from torchrepro import Make, Step, Variant, case
 @case(
     source="https://github.com/pytorch/pytorch/pull/185024",
     family="sampling",
-    seen=True,
     symptom=("invalid configuration", "invalid argument"),
     differs="The length and the padding are adapted.",
     workaround="Split the batch.",

@@ -106,8 +106,6 @@ def _in_the_expectations(known, members, sightings):
 
 
 def _in_the_claims(case, sightings):
-    if case.seen != any(cell.matches_report for _, cell in sightings):
-        yield f"{case.name} has seen={case.seen}, but the published runs say otherwise"
     claims = {variant.name: variant.reaches for variant in case.variants}
     reached = defaultdict(bool)
     for _, cell in sightings:

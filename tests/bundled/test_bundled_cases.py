@@ -45,7 +45,6 @@ def test_every_inconsistency_is_reported(cases):
     found = "\n".join(inconsistencies(cases, [contrary]))
     for words in [
         "run was cut short",
-        "maml_second_order has seen=False",
         "maml_second_order[reported-cpu-native] on torch 2.11.0 is crash, against its expectations",
         "lstm_long_sequence[reported-cuda-cudnn-default] never reached",
         "lstm_long_sequence with cuDNN 9.19 does not do what its probe did",

@@ -78,6 +78,12 @@ def weigh(cell: Cell, stack: Stack, expectations: Iterable[Expectation]) -> Cell
     return dataclasses.replace(cell, expected=Expected.CHANGED, notes=notes)
 
 
+def unweighed(cell: Cell) -> Cell:
+    """The cell as it was seen, before `weigh`."""
+    notes = cell.notes[:-1] if cell.expected is Expected.CHANGED else cell.notes
+    return dataclasses.replace(cell, expected=None, notes=notes)
+
+
 def parse(document: Mapping[str, Any], file: str) -> tuple[Expectation, ...]:
     for key in document:
         if key != "known":

@@ -110,6 +110,8 @@ class Header:
     seed: int = 0
     judge: int = 1
     """The version of the judge. Runs that were stored without it had the first."""
+    timed: bool | None = None
+    """Whether its cells were timed. Older runs do not say."""
 
     @property
     def stack_id(self) -> StackId:

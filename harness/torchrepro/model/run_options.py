@@ -44,6 +44,7 @@ RUN_OPTIONS = {
     "all": RunOption("also run heavy cells, and those that can fault the GPU"),
     "no-timing": RunOption("check values only"),
     "fresh": RunOption("run each cell in a new interpreter", shapes_cell=True),
+    "resume": RunOption("continue this stack's newest run: run only the cells that it lacks"),
     "require-cuda": RunOption("stop if there is no usable GPU"),
 }
 

@@ -66,6 +66,10 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Listener(config))
     if config.getoption("repro_cli_session"):
         hand_out_singly(config)
+    if config.getoption("repro_resume"):
+        from torchrepro.plugin.reporting import resume_alone
+
+        resume_alone(config)
     if config.getoption("repro_env"):
         from torchrepro.model.errors import UserError
         from torchrepro.plugin.reporting import record_failed_start

@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
-from torchrepro.model import cases, expectations, scheduling, signatures, summary, text
-from torchrepro.model.cell_ids import Selector
+from torchrepro.model import cases, scheduling, signatures, summary, text
+from torchrepro.model.cell_ids import CellId, Selector
 from torchrepro.model.errors import UserError
 from torchrepro.model.records import Cell, Expected
 from torchrepro.plugin import PASSED_OVER, PAYLOAD
@@ -111,6 +111,7 @@ class CaseItem(SuiteItem):
         self.suite = Suite.of(self.config)
         self.suite.items.append(self)
         self._cell: Cell | None = None
+        self._is_kept = False
         if getattr(self.config.option, "benchmark_only", False):
             self.fixturenames = ["benchmark"]  # That option skips items without this fixture.
 
@@ -119,8 +120,7 @@ class CaseItem(SuiteItem):
 
     def setup(self) -> None:
         cell = dataclasses.replace(self.observe(), case=self.case)
-        known = self.suite.expectations(self.path.parent)
-        self._cell = cell = expectations.weigh(cell, self.suite.runner.stack, known)
+        self._cell = cell = self.suite.weigh(cell, self.path)
         if cell.outcome is Outcome.INCONCLUSIVE:
             raise CellFailed
         if cell.outcome is Outcome.SKIP:
@@ -141,7 +141,7 @@ class CaseItem(SuiteItem):
             return
         self._cell = None
         stack, again = self.suite.runner.stack, self.suite.rerun_command(self)
-        done = CellReport(cell, stack, again, self.order, self.suite.is_named(self))
+        done = CellReport(cell, stack, again, self.order, self.suite.is_named(self), self._is_kept)
         setattr(report, PAYLOAD, done.dumps())
         if report.failed:
             report.longrepr = summary.failure(cell, stack, again)
@@ -160,7 +160,14 @@ class CellItem(CaseItem):
         for name in filter(None, (job.mode.device, cudnn, job.case.family, *self.on_request)):
             self.suite.mark(self, name)
 
+    @property
+    def cell_id(self) -> CellId:
+        return self.job.id._replace(case=self.case)
+
     def observe(self) -> Cell:
+        if kept := self.suite.earlier.standing(self.cell_id, self.job.case):
+            self._is_kept = True
+            return kept
         try:
             cell = self.suite.runner.run(self.job)
         except (UserError, OSError) as error:  # The locks' folder has turned read-only, say.

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import json
-import os
-import re
 import shlex
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
@@ -20,9 +18,9 @@ from torchrepro.model.cases import ON_REQUEST
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.records import Cell, Expected, exit_status
-from torchrepro.plugin import PAYLOAD, benchmarks
+from torchrepro.plugin import PAYLOAD, benchmarks, resuming
 from torchrepro.protocol import Outcome, Stack
-from torchrepro.services.history import store
+from torchrepro.services.history import resumed, store
 from torchrepro.services.history.attempts import Attempt
 
 _NAME = "torchrepro-reporter"
@@ -50,6 +48,10 @@ class Plan(_Message):
     """The files named `case_*.py` that declare no case."""
     problem: str | None = None
     status: int = Exit.USAGE
+    carried: tuple[Cell, ...] = ()
+    """The cells of a resumed run that are not selected this time."""
+    outdated: int = 0
+    """How many of those are of cases that have changed since."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class CellReport(_Message):
     again: str
     order: int
     is_named: bool
+    is_kept: bool = False
+    """Whether it comes from the run that is being resumed."""
 
 
 def results_folder(config: pytest.Config) -> Path:
@@ -74,6 +78,15 @@ def shown_path(config: pytest.Config, path: Path) -> str:
 def record_failed_start(config: pytest.Config, why: str) -> None:
     if not config.option.collectonly:
         _attempt(config).record_failure(why)
+
+
+def resume_alone(config: pytest.Config) -> None:
+    held = contextlib.ExitStack()
+    config.add_cleanup(held.close)
+    try:
+        held.enter_context(resumed.alone(_attempt(config)))
+    except UserError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def _attempt(config: pytest.Config) -> Attempt:
@@ -99,6 +112,8 @@ class RunReporter:
         self._failures: list[tuple[pytest.TestReport, CellReport]] = []
         self._named_known: set[CellId] = set()
         self._complete = False
+        self._kept = 0
+        self._dropped = 0
 
     def expect(self, plan: Plan) -> None:
         self._plan = plan
@@ -109,18 +124,11 @@ class RunReporter:
     def add(self, report: pytest.TestReport) -> None:
         done = CellReport.loads(vars(report).pop(PAYLOAD))
         if self._writer is None:
-            option = self._config.option
-            environment = option.repro_env and Path(option.repro_env).name.removesuffix(".toml")
-            header = store.new_header(
-                done.stack, environment=environment, seed=option.repro_seed or 0
-            )
-            # A scheduler names the run, so that it can find the file even if the job is killed.
-            if re.fullmatch(r"[\w-]+", chosen := os.environ.get("TORCHREPRO_RUN_ID", "")):
-                header = dataclasses.replace(header, id=chosen)
-            self._writer = store.RunWriter(results_folder(self._config), header)
+            self._writer = resuming.writer(self._config, results_folder(self._config), done.stack)
             _attempt(self._config).forget_failure()
         self._writer.add(done.cell)
         self._stack = done.stack
+        self._kept += done.is_kept
         self._rows.append((done.order, summary.abridged(done.cell)))
         if done.is_named and done.cell.expected is Expected.KNOWN:
             self._named_known.add(done.cell.id)
@@ -132,6 +140,8 @@ class RunReporter:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._rows.sort(key=lambda row: row[0])
         self._complete = self._plan is not None and len(self._rows) >= self._plan.cells
+        if isinstance(self._writer, resumed.ResumedWriter) and self._plan:
+            self._carry(self._writer, self._plan)
         if self._writer is not None:
             if self._complete:
                 self._writer.end()
@@ -143,6 +153,25 @@ class RunReporter:
         status = self._exit_status(session.exitstatus)
         if status is not None:
             session.exitstatus = status
+
+    def _carry(self, writer: resumed.ResumedWriter, plan: Plan) -> None:
+        for cell in plan.carried:
+            writer.add(cell)
+            self._rows.append((len(self._rows), summary.abridged(cell)))
+        self._kept += len(plan.carried)
+        if self._complete:
+            self._dropped = writer.keep_only({cell.id for _, cell in self._rows})
+
+    def _resumed(self) -> list[str]:
+        if not isinstance(self._writer, resumed.ResumedWriter):
+            return []
+        counts = {
+            "dropped, since their cases are gone": self._dropped,
+            "of cases that have changed, and not selected": self._plan and self._plan.outdated,
+        }
+        rest = "".join(f"; {count:,} {words}" for words, count in counts.items() if count)
+        run = len(self._rows) - self._kept
+        return [f"resumed: {text.counted(run, 'cell')} run, {self._kept:,} kept{rest}"]
 
     def _exit_status(self, pytest_status: int) -> int | None:
         if self._problem:
@@ -191,7 +220,7 @@ class RunReporter:
         return [*summary.matrix(cells), *summary.remarks(cells), *messages]
 
     def _summary(self) -> list[str]:
-        footer = self._left_out()
+        footer = self._left_out() + self._resumed()
         if self._writer is not None:
             path = shown_path(self._config, self._writer.path)
             footer.append(f"results: {path}" + ("" if self._complete else " (cut short)"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import shlex
@@ -12,12 +13,14 @@ from pathlib import Path
 
 import pytest
 
-from torchrepro.model import cases, modes, run_options
-from torchrepro.model.cell_ids import Selector
+from torchrepro.model import cases, expectations, modes, run_options
+from torchrepro.model.cell_ids import CellId, Selector
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.expectations import Expectation
+from torchrepro.model.records import Cell
 from torchrepro.plugin import PASSED_OVER, PAYLOAD, benchmarks
 from torchrepro.plugin.reporting import Plan, RunReporter, results_folder, shown_path
+from torchrepro.plugin.resuming import EarlierCells
 from torchrepro.services import catalog, environments, locks
 from torchrepro.services.case_files import is_helper
 from torchrepro.services.execution.runner import Runner, Settings
@@ -53,6 +56,10 @@ class SuiteItem(pytest.Item):
     sort_key = 0.0
     """Its position in a parallel run."""
     on_request: tuple[str, ...] = ()
+
+    @property
+    def cell_id(self) -> CellId | None:
+        return None
 
     def complete_report(self, report: pytest.TestReport) -> None:
         raise NotImplementedError
@@ -100,6 +107,7 @@ class Suite:
         self.runner = Runner(interpreter(config), settings, session)
         config.add_cleanup(self.runner.close)
         machine = self.runner.machine
+        self.earlier = EarlierCells(config, results_folder(config), self.runner)
         if option.repro_require_cuda and machine.missing_gpu:
             raise StackError(machine.missing_gpu)
         by_name = bool(option.repro_mode) or any(modes.device_of(m) == "cuda" for m in named_modes)
@@ -134,6 +142,9 @@ class Suite:
         if folder not in self._known:
             self._known[folder] = catalog.expectations_in(folder) + self._known_everywhere
         return self._known[folder]
+
+    def weigh(self, cell: Cell, path: Path) -> Cell:
+        return expectations.weigh(cell, self.runner.stack, self.expectations(path.parent))
 
     def is_named(self, node: pytest.Item | pytest.File) -> bool:
         """Whether the command line named its file, rather than a folder."""
@@ -176,7 +187,7 @@ class Suite:
         if reasons:
             self.config.hook.pytest_deselected(items=list(reasons))
         items[:] = [] if self.problem else [each for each in items if each not in reasons]
-        self._announce(len(mine) - len(reasons), Counter(reasons.values()))
+        self._announce(mine - reasons.keys(), Counter(reasons.values()))
 
     def _schedule(self, items: list[pytest.Item]) -> None:
         """Cells change places among themselves; a project's other tests keep theirs."""
@@ -191,15 +202,26 @@ class Suite:
         asked = re.findall(r"\w+", option.markexpr or "")
         return next((each for each in reversed(item.on_request) if each not in asked), None)
 
-    def _announce(self, cells: int, left_out: Counter[str]) -> None:
+    def _announce(self, selected: set[SuiteItem], left_out: Counter[str]) -> None:
         files = [each for each in self.config.stash.get(PASSED_OVER, []) if not is_helper(each)]
-        plan = Plan(cells, left_out, tuple(shown_path(self.config, each) for each in files))
+        plan = Plan(len(selected), left_out, tuple(shown_path(self.config, each) for each in files))
         if self.problem:
             plan = Plan(0, {}, problem=str(self.problem), status=int(self.problem.status))
+        elif self.config.option.repro_resume:
+            plan = self._with_carried(plan, selected)
         if hasattr(self.config, "workeroutput"):
             self.config.workeroutput[PAYLOAD] = plan.dumps()
         else:
             RunReporter.of(self.config).expect(plan)
+
+    def _with_carried(self, plan: Plan, selected: set[SuiteItem]) -> Plan:
+        ids = {each.cell_id for each in selected if each.cell_id}
+        others = list(self.earlier.others(ids, {each.path: None for each in self.items}))
+        return dataclasses.replace(
+            plan,
+            carried=tuple(self.weigh(cell, path) for cell, path in others),
+            outdated=sum(cell.source_hash != catalog.source_hash(path) for cell, path in others),
+        )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -61,6 +61,11 @@ def ensure_writable(folder: Path) -> None:
         raise UserError(f"{folder}: results cannot be written there: {cause}") from None
 
 
+def line_of(record: Header | Cell) -> bytes:
+    kind = {"kind": "cell"} if isinstance(record, Cell) else {"kind": "run", "format": FORMAT}
+    return json.dumps({**kind, **encode(record)}, allow_nan=False).encode() + b"\n"
+
+
 class RunWriter:
     """Writes each line as it comes, so that a killed run keeps every finished cell."""
 
@@ -68,19 +73,20 @@ class RunWriter:
         self.path = folder / f"{header.id}.jsonl"
         self._written = 0
         self._pending = b""
-        self._append({"kind": "run", "format": FORMAT, **encode(header)})
+        self._append(line_of(header))
 
     def add(self, cell: Cell) -> None:
-        self._append({"kind": "cell", **encode(cell)})
+        self._append(line_of(cell))
 
     def end(self) -> None:
-        self._append({"kind": "end", "finished": now()})
+        self._append(json.dumps({"kind": "end", "finished": now()}).encode() + b"\n")
 
     def rescue(self) -> None:
         """Raise if lines are still unwritten, after saving the whole run elsewhere if possible."""
-        problem = self._flush()
-        if problem is None:
-            return
+        if problem := self._flush():
+            self._save_elsewhere(problem)
+
+    def _save_elsewhere(self, problem: str | None) -> None:
         try:
             head = self.path.read_bytes()[: self._written] if self._written else b""
             copy = Path(tempfile.mkdtemp(prefix="torchrepro-results-")) / self.path.name
@@ -90,8 +96,8 @@ class RunWriter:
             kept = "the cells after that point are only in the output above"
         raise UserError(f"{self.path}: cannot be written: {problem}; {kept}")
 
-    def _append(self, record: dict[str, Any]) -> None:
-        self._pending += json.dumps(record, allow_nan=False).encode() + b"\n"
+    def _append(self, line: bytes) -> None:
+        self._pending += line
         self._flush()
 
     def _flush(self) -> str | None:
