@@ -16,6 +16,10 @@ from torchrepro.codec import decode, encode
 
 CHANNEL_LOST = 121
 """A child's exit status when the case has closed the socket to the runner."""
+COMPILES_ON = "TORCHREPRO_COMPILES_ON"
+"""The variable that tells a fork server for which device its children will compile."""
+COMPILING_S = 900.0
+"""What a time limit allows for the compiler, whose first build is slow on a busy machine."""
 JUDGE_VERSION = 2
 """Rises whenever the same values could get another verdict."""
 LONG_STEP_S = 3.0
@@ -94,6 +98,12 @@ class Mode:
     deterministic: bool = False
     tf32: bool = True
     default: bool = True
+    compiled: bool = False
+
+    @property
+    def expects_cudnn(self) -> bool:
+        """Whether a cell that never reaches cuDNN misses the point of this mode."""
+        return self.cudnn and not self.compiled
 
 
 @dataclass(frozen=True)
@@ -172,6 +182,7 @@ class VariantInfo:
     attention: Optional[str] = None
     control: Optional[ControlInfo] = None
     reaches: Mapping[str, str] = field(default_factory=dict)
+    compiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -411,6 +422,7 @@ class Raised:
 class Kernels:
     backend: tuple[str, ...]
     kernels: tuple[str, ...]
+    graph_breaks: tuple[str, ...] = ()
 
 
 @_message

@@ -109,6 +109,21 @@ def test_heavy_cells_run_only_on_request(project):
         assert "big[reported-cpu-native]" in project.outcomes()
 
 
+def test_compile_cells_run_only_on_request(project):
+    project.case(step_case("pass", "plain") + step_case("pass", "fused", "compiled=True"))
+
+    def compile_cells(*words):
+        listed = project.pytest("--collect-only", "-q", *words).out
+        return re.findall(r"::(\w+)\[reported-(\w+)-compile\]", listed)
+
+    assert compile_cells() == []
+    assert compile_cells("--repro-all", "--repro-mode=cpu-native,cpu-onednn") == []
+    assert compile_cells("--repro-all") == [("fused", "cpu"), ("fused", "cuda")]
+    assert compile_cells("-m", "compile and cpu") == [("fused", "cpu")]
+    assert compile_cells("case_mine.py", "--repro-mode=cpu") == [("fused", "cpu")]
+    assert len(compile_cells("--repro-mode=compile")) == 4
+
+
 def test_known_failures_are_xfails_and_only_with_their_signature(project):
     project.case(MIXED.replace("return {}", "y = y * float('nan')"))
     entry = '[[known]]\ncase = "{}"\nsignature = "y off by 1e0"\n'

@@ -9,8 +9,8 @@ import time
 from torchrepro.cli import options
 from torchrepro.model import text
 from torchrepro.model.errors import Exit, UserError
-from torchrepro.services import environments
-from torchrepro.services.environments import cache, lookup
+from torchrepro.services import cache, environments
+from torchrepro.services.environments import lookup
 from torchrepro.services.execution.runner import Runner
 
 parse = argparse.ArgumentParser.parse_args

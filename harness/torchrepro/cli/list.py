@@ -9,7 +9,7 @@ import textwrap
 
 from torchrepro.cli import options
 from torchrepro.codec import encode
-from torchrepro.model import text
+from torchrepro.model import modes, text
 from torchrepro.model.cases import on_request, public_file
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.protocol import CaseInfo
@@ -63,7 +63,8 @@ def load_cases(runner: Runner, words: list[str]) -> tuple[list[CaseInfo], Exit]:
 
 
 def _on_request(case: CaseInfo) -> list[str]:
-    return sorted({why for v in case.variants for d in v.devices for why in on_request(v, d)})
+    reasons = {why for v in case.variants for d in v.devices for why in on_request(v, d)}
+    return sorted(reasons | {modes.COMPILE for each in case.variants if each.compiled})
 
 
 def _wanted(case: CaseInfo, arguments: argparse.Namespace) -> bool:

@@ -6,10 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from torchrepro.model.modes import COMPILE
 from torchrepro.protocol import CaseInfo, VariantInfo
 
 HEAVY_GIB = 8
-ON_REQUEST = {"heavy": f"over {HEAVY_GIB} GiB or 10 s", "faults_gpu": "able to fault the GPU"}
+ON_REQUEST = {
+    "heavy": f"over {HEAVY_GIB} GiB or 10 s",
+    "faults_gpu": "able to fault the GPU",
+    COMPILE: "in a compile mode",
+}
 """The markers of the cells that run only when asked for, and what each says of a cell."""
 
 

@@ -13,14 +13,18 @@ MODES = {
     for mode in (
         Mode("cpu-native", "cpu", onednn=False),
         Mode("cpu-onednn", "cpu"),
+        Mode("cpu-compile", "cpu", default=False, compiled=True),
         Mode("cuda-native", "cuda"),
         Mode("cuda-cudnn-default", "cuda", cudnn=True),
         Mode("cuda-cudnn-benchmark", "cuda", cudnn=True, benchmark=True),
         Mode("cuda-cudnn-deterministic", "cuda", cudnn=True, deterministic=True, default=False),
         Mode("cuda-cudnn-no-tf32", "cuda", cudnn=True, tf32=False, default=False),
+        Mode("cuda-compile", "cuda", cudnn=True, default=False, compiled=True),
     )
 }
 DEVICES = ("cpu", "cuda")
+COMPILE = "compile"
+"""The word for both compile modes, and the marker of their cells."""
 
 
 def device_of(mode: str) -> str:
@@ -28,14 +32,19 @@ def device_of(mode: str) -> str:
     return mode.partition("-")[0]
 
 
-def select(names: Iterable[str] = ()) -> tuple[Mode, ...]:
-    """The named modes in their usual order. A device stands for its default modes."""
+def select(names: Iterable[str] = (), *, compiled: bool = False) -> tuple[Mode, ...]:
+    """The named modes in their usual order.
+
+    A device stands for its default modes and, for a `compiled` case, for its compile mode too.
+    """
     wanted = [part.strip() for name in names for part in name.split(",")] or list(DEVICES)
     for name in wanted:
-        if name not in MODES and name not in DEVICES:
-            raise UserError(unknown("mode", name, [*MODES, *DEVICES]))
+        if name not in (known := [*MODES, *DEVICES, COMPILE]):
+            raise UserError(unknown("mode", name, known))
     return tuple(
         mode
         for mode in MODES.values()
-        if mode.name in wanted or (mode.default and mode.device in wanted)
+        if mode.name in wanted
+        or (mode.compiled and COMPILE in wanted)
+        or (mode.device in wanted and (mode.default or (mode.compiled and compiled)))
     )

@@ -59,6 +59,7 @@ class Cell:
     faults: tuple[Fault, ...] = ()
     """Every faulty output. `errors` has the figures of the first few."""
     absence: Absence | None = None
+    graph_breaks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         """Records that were stored without `faults` and `absence` get them here, once."""

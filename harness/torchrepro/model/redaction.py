@@ -65,4 +65,5 @@ class Redactor:
             source=cell.source and without_credentials(cell.source),
             warnings=tuple(map(self.text, cell.warnings)),
             notes=tuple(map(self.text, cell.notes)),
+            graph_breaks=tuple(map(self.text, cell.graph_breaks)),
         )

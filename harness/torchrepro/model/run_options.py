@@ -26,7 +26,10 @@ class RunOption(NamedTuple):
 
 RUN_OPTIONS = {
     "mode": RunOption(
-        "a mode, or cpu or cuda for that device's default modes; repeats", "MODE", repeats=True
+        "a mode, cpu or cuda for that device's default modes, or compile for both compile modes; "
+        "repeats",
+        "MODE",
+        repeats=True,
     ),
     "python": RunOption("the interpreter to test; it needs only torch", "PATH", shapes_cell=True),
     "env": RunOption(
@@ -41,7 +44,7 @@ RUN_OPTIONS = {
     ),
     "max-memory": RunOption("the most host memory that a cell may hold", "GIB", float),
     "strict": RunOption("ignore expectations, so that any failure exits 1", shapes_cell=True),
-    "all": RunOption("also run heavy cells, and those that can fault the GPU"),
+    "all": RunOption("also run heavy cells, compile cells, and those that can fault the GPU"),
     "no-timing": RunOption("check values only"),
     "fresh": RunOption("run each cell in a new interpreter", shapes_cell=True),
     "resume": RunOption("continue this stack's newest run: run only the cells that it lacks"),

@@ -136,7 +136,7 @@ def _entry(cell: Cell) -> str:
 
 def _marks(cell: Cell) -> str:
     mode = MODES.get(cell.mode)
-    missed = mode is not None and mode.cudnn and cell.backend and "cudnn" not in cell.backend
+    missed = mode and mode.expects_cudnn and cell.backend and "cudnn" not in cell.backend
     return ("*" if missed else "") + (
         "?" if cell.outcome is Outcome.PASS and not cell.checked else ""
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from torchrepro.model import cases, scheduling, signatures, summary, text
+from torchrepro.model import cases, modes, scheduling, signatures, summary, text
 from torchrepro.model.cell_ids import CellId, Selector
 from torchrepro.model.errors import UserError
 from torchrepro.model.records import Cell, Expected
@@ -81,7 +81,7 @@ class CaseFile(pytest.File):
             raise CaseFileError(f"{self.path.name} holds no function decorated with @case()")
         for case in found:
             for variant in case.variants:
-                for mode in suite.modes:
+                for mode in suite.modes_of(variant):
                     job = Job(case, variant, mode)
                     if any(each is None or each.matches(job.id) for each in self._selectors):
                         yield CellItem.from_parent(self, name=job.id.test_name, job=job)
@@ -156,9 +156,13 @@ class CellItem(CaseItem):
         self.job = job
         self.sort_key = scheduling.sort_key(job.case, job.variant)
         self.on_request = cases.on_request(job.variant, job.mode.device)
-        cudnn = "cudnn" if job.mode.cudnn else None
-        for name in filter(None, (job.mode.device, cudnn, job.case.family, *self.on_request)):
+        markers = [job.mode.device, job.case.family, *self.on_request]
+        markers += ["cudnn"] if job.mode.cudnn else []
+        markers += [modes.COMPILE] if job.mode.compiled else []
+        for name in filter(None, markers):
             self.suite.mark(self, name)
+        if job.mode not in self.suite.modes:  # Only its case asked for this compile mode.
+            self.on_request += (modes.COMPILE,)
 
     @property
     def cell_id(self) -> CellId:

@@ -21,6 +21,7 @@ from torchrepro.model.records import Cell
 from torchrepro.plugin import PASSED_OVER, PAYLOAD, benchmarks
 from torchrepro.plugin.reporting import Plan, RunReporter, results_folder, shown_path
 from torchrepro.plugin.resuming import EarlierCells
+from torchrepro.protocol import Mode, VariantInfo
 from torchrepro.services import catalog, environments, locks
 from torchrepro.services.case_files import is_helper
 from torchrepro.services.execution.runner import Runner, Settings
@@ -90,7 +91,9 @@ class Suite:
         config, option = self.config, self.config.option
         selectors = [*map(Selector.parse, config.args), *(each.selector for each in self.targets)]
         named_modes = [each.mode for each in selectors if each and each.mode]
-        self.modes = modes.select([*(option.repro_mode or modes.DEVICES), *named_modes])
+        self._mode_names = [*(option.repro_mode or modes.DEVICES), *named_modes]
+        self.modes = modes.select(self._mode_names)
+        """Those of every case. A compiled case may have more."""
         settings = self._settings()
         if not option.repro_strict:
             self._known_everywhere = catalog.expectations_in(config.invocation_params.dir)
@@ -114,6 +117,9 @@ class Suite:
         refusal = machine.refusal_of_cuda(by_name=by_name)
         if refusal and any(mode.device == "cuda" for mode in self.modes):
             raise StackError(f"{refusal}. The CPU modes can be run alone: mode 'cpu'")
+
+    def modes_of(self, variant: VariantInfo) -> tuple[Mode, ...]:
+        return modes.select(self._mode_names, compiled=variant.compiled)
 
     def _settings(self) -> Settings:
         option = self.config.option

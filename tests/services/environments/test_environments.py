@@ -15,8 +15,8 @@ import torch
 from support import ROOT, SAMPLES, step_case
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.services import environments
-from torchrepro.services.environments import cache, lookup, wheels
+from torchrepro.services import cache, environments
+from torchrepro.services.environments import lookup, wheels
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
 from wheel_support import PACKAGES, wheel
@@ -161,7 +161,7 @@ def test_two_builds_at_once_build_once():
 def test_a_killed_build_is_never_used_and_a_full_disk_is_said_first():
     code = """if True:
         import os
-        from torchrepro.services.environments import cache
+        from torchrepro.services import cache
         cache.obtain("x", {}, lambda at: ((at / "half").touch(), os._exit(9)), 0, print)
     """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 9

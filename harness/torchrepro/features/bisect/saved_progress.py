@@ -10,8 +10,7 @@ import time
 from torchrepro.codec import decode, encode
 from torchrepro.features.bisect.results import VersionResult
 from torchrepro.protocol import JUDGE_VERSION
-from torchrepro.services import files
-from torchrepro.services.environments import cache
+from torchrepro.services import cache, files
 
 _FORMAT = 1
 _KEPT_S = 7 * 86400

@@ -52,7 +52,7 @@ class Result:
     @property
     def missed_cudnn(self) -> bool:
         mode, backend = MODES.get(self.cell.mode), self.cell.backend
-        return bool(mode and mode.cudnn and backend and "cudnn" not in backend)
+        return bool(mode and mode.expects_cudnn and backend and "cudnn" not in backend)
 
     @property
     def finding(self) -> Finding | None:

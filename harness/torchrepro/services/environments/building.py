@@ -13,7 +13,8 @@ from torchrepro.model import versions
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.protocol import Stack
-from torchrepro.services.environments import cache, conda, wheels
+from torchrepro.services import cache
+from torchrepro.services.environments import conda, wheels
 from torchrepro.services.environments.installers import Progress
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter

@@ -44,6 +44,7 @@ def to_cell(
         errors=result.errors,
         backend=kernels.backend,
         kernels=kernels.kernels,
+        graph_breaks=kernels.graph_breaks,
         notes=remarks.notes,
         warnings=remarks.warnings,
         precision=result.precision or (first.precision if first else None),

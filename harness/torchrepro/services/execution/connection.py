@@ -15,6 +15,7 @@ from typing import Any
 import torchrepro
 from torchrepro import protocol
 from torchrepro.model.errors import StackError
+from torchrepro.protocol import COMPILES_ON, COMPILING_S
 from torchrepro.services import locks
 from torchrepro.services.interpreter import Interpreter
 
@@ -101,7 +102,8 @@ class Connection:
             client = on_failure.enter_context(socket.socket(socket.AF_UNIX))
             if client.connect_ex(address):
                 self._start(address, client)
-            client.settimeout(_START_S)
+            seconds = _START_S + (COMPILING_S if COMPILES_ON in self._interpreter.env else 0)
+            client.settimeout(seconds)
             try:
                 greeting = client.recv(1 << 16)
             except ConnectionError:
@@ -109,7 +111,7 @@ class Connection:
             except TimeoutError:
                 self._stop()
                 raise StackError(
-                    f"{self._interpreter.python}: torch did not import within {_START_S} s"
+                    f"{self._interpreter.python}: torch did not import within {seconds:g} s"
                 ) from None
             except KeyboardInterrupt:
                 self._stop()

@@ -72,8 +72,10 @@ class Machine:
         if mode.device == "cuda" and not self.gpus:
             why = self.cuda_problem if self.is_rocm else None
             return Obstacle(why or Absence.NO_GPU.value, absence=Absence.NO_GPU)
-        if mode.cudnn and not self.stack.cudnn:
+        if mode.expects_cudnn and not self.stack.cudnn:
             return Obstacle("this torch has no cuDNN")
+        if mode.compiled and not in_range(self.stack.torch, ">=2.0"):
+            return Obstacle("needs torch 2.0 or newer, for torch.compile")
         if variant.min_torch and not in_range(self.stack.torch, f">={variant.min_torch}"):
             return Obstacle(f"needs torch {variant.min_torch} or newer")
         device = max(self.devices(mode.device), key=lambda each: each.total_gib)

@@ -17,10 +17,10 @@ from torchrepro.model import cases, controls, reports
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.records import Cell
-from torchrepro.protocol import CaseInfo, Mode, Outcome, Stack, VariantInfo
+from torchrepro.protocol import COMPILING_S, CaseInfo, Mode, Outcome, Stack, VariantInfo
 from torchrepro.services import catalog
 from torchrepro.services.case_files import is_case_file
-from torchrepro.services.execution import cell_records, machine, sharing
+from torchrepro.services.execution import cell_records, compiling, machine, sharing
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer
 from torchrepro.services.execution.machine import CONTEXT_GIB, Machine
@@ -78,6 +78,7 @@ class Runner:
         self.output = ""
         """The end of what the last cell printed."""
         self._server = ForkServer(self.interpreter, self.session)
+        self._compile_servers: dict[str, ForkServer] = {}
 
     def __enter__(self) -> Runner:
         return self
@@ -86,7 +87,8 @@ class Runner:
         self.close()
 
     def close(self) -> None:
-        self._server.close()
+        for server in (*self._compile_servers.values(), self._server):
+            server.close()
 
     @property
     def stack(self) -> Stack:
@@ -145,10 +147,10 @@ class Runner:
 
         task = _task(job, settings, self._server.folder, check=check)
         most_gib = settings.max_memory_gib or 0.9 * self.machine.host.total_gib
-        seconds = settings.timeout or job.variant.timeout or DEFAULT_TIMEOUT_S
-        limits = Limits(seconds, most_gib * 2**30)
+        limits = Limits(settings.timeout or _time_limit(job), most_gib * 2**30)
         redactor = machine.redactor([Path(job.case.path).parent, settings.data or ""])
         fresh = settings.fresh or job.variant.fresh or not self.machine.can_fork
+        server = self._server_for(job.mode)
         need = job.variant.memory + CONTEXT_GIB
         devices = [each for each in self.machine.devices(job.mode.device) if each.total_gib >= need]
 
@@ -161,7 +163,7 @@ class Runner:
                     sharing.turns({"cpu": self.machine.host, job.mode.device: device}) as take_turn,
                 ):
                     env = {**job.variant.env, "CUDA_VISIBLE_DEVICES": device.selector}
-                    transcript = self._server.execute(
+                    transcript = server.execute(
                         task, limits, fresh=fresh, env=env, wait_for_turn=take_turn
                     )
             except ServerLost:
@@ -171,6 +173,25 @@ class Runner:
             if cell.outcome is not Outcome.OOM and not _MAYBE_MEMORY.search(cell.message or ""):
                 break
         return cell, cell_records.own_output(transcript)
+
+    def _server_for(self, mode: Mode) -> ForkServer:
+        """A compile mode has its own, so that no other cell meets a compiler that has been used."""
+        if not mode.compiled:
+            return self._server
+        if mode.device not in self._compile_servers:
+            base, spare = self.interpreter, self._server.folder / "kernels"
+            more = compiling.variables(self.machine, mode.device, base.environment(), spare)
+            interpreter = dataclasses.replace(base, env={**base.env, **more})
+            self._compile_servers[mode.device] = ForkServer(interpreter, self.session)
+        return self._compile_servers[mode.device]
+
+
+def _time_limit(job: Job) -> float:
+    """Only a compiled case has counted the compiler into a limit of its own."""
+    own = job.variant.timeout
+    if not job.mode.compiled or (own and job.variant.compiled):
+        return own or DEFAULT_TIMEOUT_S
+    return (own or DEFAULT_TIMEOUT_S) + COMPILING_S
 
 
 def _blank_cell(job: Job) -> Cell:

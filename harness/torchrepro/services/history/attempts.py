@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torchrepro.model.errors import UserError
 from torchrepro.services import files
-from torchrepro.services.environments.cache import digest
+from torchrepro.services.cache import digest
 from torchrepro.services.execution import machine
 
 PATTERN = "unstarted-*.json"

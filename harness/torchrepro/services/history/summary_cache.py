@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from torchrepro.services.environments.cache import digest, root
+from torchrepro.services.cache import digest, root
 from torchrepro.services.history.summaries import Packed
 
 _FORMAT = 3

@@ -30,6 +30,7 @@ _LIBRARIES = {
     ),
 }
 _NOT_KERNELS = re.compile(r"^_use_|_available$|is_acceptable|flatten_weight|init_dropout")
+_COMPILING = "(dynamo_timed)"
 _FIRST_FACTOR = {"mm": 0, "bmm": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv_": 1, "addmv": 1}
 _MOVES = {"to", "_to_copy", "copy_", "empty_strided", "detach", "type_as", "as_strided"}
 _PRECISIONS = {
@@ -48,6 +49,7 @@ class Observed:
     precisions: set[str] = field(default_factory=set)
     large_products: set[str] = field(default_factory=set)
     """The formats of the matrix products that were large enough for torch to offer to oneDNN."""
+    has_compiled: bool = False
 
     @property
     def kernels(self) -> list[str]:
@@ -110,8 +112,27 @@ def observe() -> Iterator[Observed]:
         # After a CUDA fault the profiler may fail too, and the step's own error matters more.
         with contextlib.suppress(RuntimeError):
             profile.__exit__(None, None, None)
-            for event in profile.kineto_results.events():
+            events = profile.kineto_results.events()
+            compiling = [_span(each) for each in events if each.name().endswith(_COMPILING)]
+            observed.has_compiled = bool(compiling)
+            for event in _outside(compiling, events):
                 _note(observed, event)
+
+
+def _span(event: Any) -> tuple[int, int]:
+    if hasattr(event, "start_ns"):
+        return event.start_ns(), event.start_ns() + event.duration_ns()
+    return event.start_us(), event.start_us() + event.duration_us()
+
+
+def _outside(spans: list[tuple[int, int]], events: list[Any]) -> list[Any]:
+    """The compiler traces operators of its own, in formats that the step may never use."""
+    reached = -1
+    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if end > reached:
+            events = [each for each in events if not start <= _span(each)[0] <= end]
+            reached = end
+    return events
 
 
 def _note(observed: Observed, event: Any) -> None:

@@ -10,6 +10,7 @@ import warnings
 import torch
 
 from torchrepro.protocol import Outcome, Raised
+from torchrepro.worker.cases import compiler_errors
 from torchrepro.worker.cases.make import Skipped
 
 _OUT_OF_MEMORY = re.compile(
@@ -45,6 +46,8 @@ def describe(error: BaseException, path: str) -> Raised:
                 location = _place(path, frame.lineno, frame.line)
     plain = isinstance(error, (CaseError, Skipped))
     message = text if plain else f"{type(error).__name__}: {text}".rstrip(": ")
+    if headline := compiler_errors.headline(error):
+        message = f"{headline}\n{message}"
     return Raised(message[:4000], location)
 
 

@@ -94,6 +94,7 @@ def _describe_variant(name: str, arguments: dict[str, Any], options: Options) ->
         attention=options.attention,
         control=ControlInfo(**vars(options.control)) if options.control else None,
         reaches=dict(options.reaches),
+        compiled=bool(options.compiled),
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
+F = TypeVar("F", bound=Callable[..., Any])
 
 # A prime, so that a tiled cotangent does not repeat along any axis.
 _COTANGENT_BLOCK = 4_194_301
@@ -43,6 +44,8 @@ class Make:
         """Whether the set-up drew from the GPU's own generator, which a CPU cannot repeat."""
         self.dtypes: set[torch.dtype] = set()
         """Those that the case has asked for."""
+        self.compiler: Callable[..., Any] | None = None
+        """What `compile` calls. Only the cell of a compile mode has one."""
         self._is_reference = self._widens = is_reference
         self._mode = mode
         self._seed = seed
@@ -111,6 +114,10 @@ class Make:
         """Autocast on this device. It is off for `None`, and on float64 copies."""
         enabled = dtype is not None and not self._widens
         return torch.autocast(self.device.type, dtype=dtype or torch.bfloat16, enabled=enabled)
+
+    def compile(self, function: F, **options: Any) -> F:
+        """`torch.compile` of a function or a module in a compile mode, and else the same one."""
+        return self.compiler(function, **options) if self.compiler else function
 
     def grads(
         self,

@@ -77,6 +77,7 @@ class Options:
     tolerance: Mapping[str, Tolerance] = field(default_factory=dict)
     control: Control | None = None
     reaches: Mapping[str, str] = field(default_factory=dict)
+    compiled: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "devices", _strings(self.devices))
@@ -90,6 +91,7 @@ class Options:
             "precision", self.precision, (None, "float64", "float32", "tf32", "float16", "bfloat16")
         )
         _one_of("heavy", self.heavy, (False, True, "cpu", "cuda"))
+        _one_of("compiled", self.compiled, (False, True))
         _positive("threads", self.threads)
         _positive("memory", self.memory)
         if self.timeout is not None:

@@ -30,8 +30,11 @@ class LaterCalls:
     error: Exception | None = None
     _distance: float = field(default=0.0, repr=False)
 
-    def make(self, step: Step, device: str) -> None:
-        """Call the step with NaN in its fresh memory: once, or a few times if it is short."""
+    def make(self, step: Step, device: str, *, is_compiled: bool = False) -> None:
+        """Call the step with NaN in its fresh memory: once, or a few times if it is short.
+
+        A compiled step may be slow only because it compiles again, so it always gets every call.
+        """
         try:
             while self.count < MOST_CALLS:
                 self.count += 1
@@ -40,7 +43,7 @@ class LaterCalls:
                     returned = step()
                 self.see(returned, self.count)
                 del returned
-                if time.perf_counter() - start > _SHORT_S:
+                if time.perf_counter() - start > _SHORT_S and not is_compiled:
                     return
         except Exception as error:
             self.error = error

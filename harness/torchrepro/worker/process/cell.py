@@ -23,7 +23,8 @@ from torchrepro.protocol import (
     Result,
 )
 from torchrepro.worker.backend import flags, kernels, timing
-from torchrepro.worker.cases import exceptions, loading, outputs
+from torchrepro.worker.cases import compiler_errors, exceptions, loading, outputs
+from torchrepro.worker.cases.compiling import Compilation
 from torchrepro.worker.cases.exceptions import CaseError
 from torchrepro.worker.cases.make import Make, Skipped
 from torchrepro.worker.cases.spec import Step
@@ -61,6 +62,8 @@ class _Cell:
         self._checked = True
         self._held: dict[int, bool] | None = {} if task.counts_assertions else None
         self._pinned: str | None = None
+        self._compilation: Compilation | None = None
+        self._observed = kernels.Observed()
 
     def run(self, caught: list[warnings.WarningMessage]) -> None:
         self._reporter.enter(Phase.LOAD, host_turn(self._device))
@@ -68,14 +71,15 @@ class _Cell:
         if self._device == "cuda":
             self._reporter.enter(Phase.CONTEXT)
             torch.cuda.synchronize()
-        calls, check = self._exercise(subject)
+        exercise = self._exercise_compiled if subject.mode.compiled else self._exercise
+        calls, check = exercise(subject)
         self.warnings = exceptions.describe_warnings(caught)
         if self._device == "cuda":
             torch.cuda.set_per_process_memory_fraction(1.0)
             gc.collect()
             torch.cuda.empty_cache()
         if subject.options.reference is None or not self._task.check:
-            self._reporter.send(Result(Outcome.PASS, checked=self._checked and self._task.check))
+            self._conclude(Result(Outcome.PASS, checked=self._checked and self._task.check))
             return
         self._stage = Phase.REFERENCE
         found = check.run(calls, self._task.reference_path)
@@ -85,7 +89,36 @@ class _Cell:
         if error and result.outcome is Outcome.PASS and check.can_repeat(calls.count):
             self._stage = Phase.TIMING
             raise error
+        self._conclude(result)
+
+    def _conclude(self, result: Result) -> None:
+        why = self._compilation and self._compilation.why_not_compiled()
+        if why and result.outcome is Outcome.PASS:
+            raise Skipped(why)
+        self.notes += [why] if why else []
         self._reporter.send(result)
+
+    def _exercise_compiled(self, subject: Subject) -> tuple[LaterCalls, Check]:
+        self._compilation = compilation = Compilation()
+        try:
+            with compilation.running():
+                try:
+                    return self._exercise(subject)
+                except RuntimeError as error:
+                    if not compilation.gives_up_donating(error):
+                        raise
+                self.notes.append("buffers were not donated, since make.grads keeps its graph")
+                self._stage = Phase.SET_UP
+                return self._exercise(subject)
+        finally:
+            self._send_kernels()  # Later calls may have compiled more.
+
+    def _send_kernels(self) -> None:
+        backend, names = self._observed.libraries(self._device), self._observed.kernels
+        said = Kernels(tuple(backend), tuple(names))
+        self._reporter.send(
+            self._compilation.generated.added_to(said) if self._compilation else said
+        )
 
     def fail(self, error: BaseException) -> None:
         raised = exceptions.describe(error, self._task.path)
@@ -94,6 +127,8 @@ class _Cell:
         if outcome is Outcome.ERROR and self._pinned and _NO_KERNEL.search(message):
             outcome = Outcome.SKIP
             message = f"torch refuses {self._pinned} attention for these inputs"
+        if self._task.mode.compiled and (why := compiler_errors.reason_to_skip(str(error))):
+            outcome, message = Outcome.SKIP, why
         if self._stage is Phase.REFERENCE and outcome is not Outcome.SKIP:
             outcome = Outcome.INCONCLUSIVE
         if outcome is Outcome.INCONCLUSIVE and not isinstance(error, CaseError):
@@ -135,7 +170,11 @@ class _Cell:
         reporter.enter(Phase.SET_UP, device)
         make: Make = subject.make()
         make.notes = self.notes
+        if self._compilation:
+            self._compilation.attach(make)
         step = subject.set_up(make)
+        if self._compilation and not subject.options.compiled:
+            step = self._compilation.whole(step)
         timing.synchronize(device)
 
         if self._held:
@@ -153,7 +192,8 @@ class _Cell:
                 timing.synchronize(device)
                 first_s = time.perf_counter() - start
         finally:
-            reporter.send(Kernels(tuple(observed.libraries(device)), tuple(observed.kernels)))
+            self._observed = observed
+            self._send_kernels()
         reporter.enter(Phase.STEP, device, alone=timed)
         if subject.options.reference is None:
             self._checked = bool(self._held) and all((self._held or {}).values())
@@ -183,9 +223,11 @@ class _Cell:
         device, timed = self._device, self._task.timed
         is_judged = subject.options.reference is not None and self._task.check
         self._stage = Phase.TIMING
-        if is_judged and (first_s <= _LONGEST_REPEATED_S[device] or subject.mode.benchmark):
+        is_compiled = subject.mode.compiled or self._observed.has_compiled
+        is_short = first_s <= _LONGEST_REPEATED_S[device]
+        if is_judged and (is_short or is_compiled or subject.mode.benchmark):
             with host.leaving_out():
-                calls.make(step, device)
+                calls.make(step, device, is_compiled=is_compiled)
         if not timed:
             return
         if calls.error:

@@ -51,6 +51,10 @@ def preload() -> None:
     for name in _LAZY_IMPORTS:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    compiler = importlib.import_module("torchrepro.worker.backend.compiler")
+    compiler.find_conda()
+    if device := os.environ.pop(protocol.COMPILES_ON, None):
+        compiler.warm_up(device)
     if not was_set:
         del os.environ[switch]
     # Older torch remembers the count, but each child is shown one GPU or none.
