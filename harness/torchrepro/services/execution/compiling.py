@@ -31,8 +31,8 @@ _SETTINGS = {
     # Otherwise each cell would start a worker for each core.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     # The user's shell may have turned the compiler off for other programs.
-    "TORCHDYNAMO_DISABLE": "0",
-    "TORCH_COMPILE_DISABLE": "0",
+    "TORCHDYNAMO_DISABLE": "",
+    "TORCH_COMPILE_DISABLE": "",
     "TORCHDYNAMO_SUPPRESS_ERRORS": "",
 }
 
