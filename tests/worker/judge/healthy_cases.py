@@ -230,3 +230,10 @@ def in_inference_mode(make):
             return {"y": F.layer_norm(layer(x), (16,)).reshape(2, -1)}
 
     return step
+
+
+@case()
+def filter_taps_that_meet_only_zeros(make):
+    x = make.tensor(F.pad(torch.rand(4, 64, 1, 12), (0, 0, 0, 11)))
+    conv = make.module(nn.Conv2d(64, 256, 3, padding=1))
+    return lambda: make.grads(conv(x), conv)

@@ -169,14 +169,20 @@ class Rounding:
                 size = magnitudes.finite_size(right - before)
                 noise *= size > 0
             noise += self._of_sums(call, size, stored, multiplied, terms, before is None)
-        if call.name == "_euclidean_dist":  # A zero gets no noise, but here it is a clamped error.
-            right = right + noise
+        if self._blurs_zeros(call):
+            right = right + noise  # A zero would get none.
         for lane in lanes[1:]:
             if right.is_complex():
                 as_real = torch.view_as_real
                 self._add_noise(as_real(lane), as_real(right), noise.unsqueeze(-1))
             else:
                 self._add_noise(lane, right, noise)
+
+    def _blurs_zeros(self, call: Invocation) -> bool:
+        """Whether a sound kernel can reach a zero of the result through terms that cancel."""
+        if call.name.startswith("convolution"):
+            return self._arithmetic.transforms_convolutions
+        return call.name == "_euclidean_dist"
 
     def _of_sums(
         self,

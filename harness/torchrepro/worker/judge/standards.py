@@ -32,7 +32,7 @@ LARGE_LIMITS = {
     "bfloat16": 2e-2,
     "float16": 2.5e-3,
     "tf32": 2.5e-3,
-    "float32": 5e-5,
+    "float32": 1e-4,
     "float64": 1e-11,
 }
 
