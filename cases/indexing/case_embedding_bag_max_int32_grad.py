@@ -22,11 +22,14 @@ def embedding_bag_max_int32_grad(
     """Backward of a max embedding_bag with int32 indices, in a table of over 2**31 elements."""
     last = make.randn(2, width, requires_grad=True)
     table = last if make.is_reference else F.pad(last, (0, 0, rows - 2, 0))
-    indices = make.tensor([len(table) - 2, len(table) - 1], index_type)
+    indices = make.tensor([rows - 2, rows - 1], index_type)
     offsets = make.tensor([0], index_type)
 
     def step() -> dict[str, torch.Tensor]:
-        y = F.embedding_bag(indices, table, offsets, mode="max")
+        if make.is_reference:  # The CPU's backward takes seconds on rows this wide.
+            y = last.max(0, keepdim=True).values
+        else:
+            y = F.embedding_bag(indices, table, offsets, mode="max")
         return {"y": y, **make.grads(y, {"table": last})}
 
     return step
