@@ -27,6 +27,8 @@ def graphed_grad_accumulation(make: Make, *, width: int = 32, set_to_none: bool 
             each.grad = None if set_to_none else torch.zeros_like(each)
         for x, upstream in batches:
             layer(x).backward(upstream)
-        return {f"grad_{name}": each.grad for name, each in layer.named_parameters()}
+        assert layer.weight.grad is not None
+        assert layer.bias.grad is not None
+        return {"grad_weight": layer.weight.grad, "grad_bias": layer.bias.grad}
 
     return step
