@@ -214,6 +214,7 @@ class FaultKind(Enum):
     INF = "has the wrong Inf"
     SHAPE = "has the wrong shape"
     DTYPE = "has the wrong dtype"
+    ALIASING = "has the wrong aliasing"
     DIFFERS = "differs"
     OFF = "off by"
 
@@ -342,6 +343,20 @@ class FlagsTask:
     attention: Optional[str] = None
 
 
+@dataclass(frozen=True)
+class CompilerChange:
+    """What a compile cell does otherwise, in order to find the part of the compiler at fault."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """For `torch.compile`, in place of the case's own."""
+    statement: str = ""
+    """Python that runs first."""
+    subsystem: Optional[str] = None
+    """One that torch's compiler bisector knows."""
+    kept: int = 0
+    """How many times it is applied before it is turned off."""
+
+
 @_message
 @dataclass(frozen=True)
 class CellTask:
@@ -360,6 +375,7 @@ class CellTask:
     check: bool = True
     counts_assertions: bool = False
     """For a case with no reference, whose assertions are all that can check it."""
+    change: Optional[CompilerChange] = None
 
 
 @_message
@@ -423,6 +439,14 @@ class Kernels:
     backend: tuple[str, ...]
     kernels: tuple[str, ...]
     graph_breaks: tuple[str, ...] = ()
+
+
+@_message
+@dataclass(frozen=True)
+class CompilerSteps:
+    """In a cell with a `CompilerChange`: each subsystem's passes or operators so far, in order."""
+
+    applied: Mapping[str, tuple[str, ...]]
 
 
 @_message

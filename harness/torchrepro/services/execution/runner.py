@@ -57,6 +57,7 @@ class Job:
     mode: Mode
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that replace the variant's own."""
+    change: protocol.CompilerChange | None = None
 
     @property
     def id(self) -> CellId:
@@ -77,6 +78,8 @@ class Runner:
         self.session = session or os.environ.get("TORCHREPRO_SESSION") or secrets.token_hex(8)
         self.output = ""
         """The end of what the last cell printed."""
+        self.compiler_steps: Mapping[str, tuple[str, ...]] = {}
+        """What the compiler applied in the last cell, if its job had a `change`."""
         self._server = ForkServer(self.interpreter, self.session)
         self._compile_servers: dict[str, ForkServer] = {}
 
@@ -169,6 +172,8 @@ class Runner:
             except ServerLost:
                 message = "the fork server was killed each time that this cell ran"
                 return dataclasses.replace(blank, message=message), ""
+            steps = transcript.last(protocol.CompilerSteps)
+            self.compiler_steps = steps.applied if steps else {}
             cell = cell_records.to_cell(blank, job.case, transcript, limits, redactor)
             if cell.outcome is not Outcome.OOM and not _MAYBE_MEMORY.search(cell.message or ""):
                 break
@@ -222,4 +227,5 @@ def _task(job: Job, settings: Settings, folder: Path, *, check: bool) -> protoco
         timed=settings.timed,
         check=check,
         counts_assertions=job.variant.reference is None,
+        change=job.change,
     )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import os
-import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from torchrepro.protocol import CompilerChange, CompilerSteps
+from torchrepro.worker.backend import toolchain
 
 _MODULES = (
     "torch._inductor.compile_fx",
@@ -24,14 +26,9 @@ def config(part: str) -> Any:
     return importlib.import_module(f"torch._{part}.config")
 
 
-def find_conda() -> None:
-    """Some of conda's builds look for their headers where activation would have said."""
-    if os.path.isdir(os.path.join(sys.prefix, "conda-meta")):
-        os.environ["CONDA_PREFIX"] = sys.prefix
-
-
 def prepare() -> None:
     """Set what the runner's variables cannot set on every release."""
+    toolchain.prepare()
     inductor = config("inductor")
     inductor.compile_threads = 1
     # A stored winner of autotuning would keep the other candidates from being built and run.
@@ -42,6 +39,23 @@ def prepare() -> None:
         codecache.CacheBase.get_local_cache = lambda _: {}
 
 
+def apply(change: CompilerChange, report: Callable[[CompilerSteps], None]) -> None:
+    """For the rest of this process. Each step is reported at once, since the next may crash."""
+    importlib.import_module("torch._inductor.lowering")
+    exec(change.statement, {"torch": torch})
+    applied: dict[str, tuple[str, ...]] = {}
+
+    def is_off(_: str, subsystem: str, name: Callable[[], str] | None = None) -> bool:
+        applied[subsystem] = (*applied.get(subsystem, ()), name() if name else subsystem)
+        if change.subsystem is None:
+            report(CompilerSteps(applied))
+        return subsystem == change.subsystem and len(applied[subsystem]) > change.kept
+
+    with contextlib.suppress(ModuleNotFoundError):  # It came with torch 2.6.
+        bisector = importlib.import_module("torch._inductor.compiler_bisector").CompilerBisector
+        bisector.disable_subsystem = is_off
+
+
 def warm_up(device: str) -> None:
     """In a fork server. Whatever fails here fails again in a cell, which can say why."""
     with contextlib.suppress(Exception), warnings.catch_warnings():
@@ -49,13 +63,17 @@ def warm_up(device: str) -> None:
         prepare()
         if device == "cpu":
             _compile_a_trifle()
+            toolchain.precompile_header()
         for name in _MODULES:
             importlib.import_module(name)
 
 
 def _compile_a_trifle() -> None:
-    """This probes the processor, builds the shared header and registers Inductor's patterns."""
+    """This probes the processor, builds the shared header and registers Inductor's patterns.
+
+    It takes no gradient, since autograd would start threads, which no fork survives.
+    """
     try:
-        torch.compile(lambda x: x + 1)(torch.zeros(2))
+        torch.compile(lambda x: x * x)(torch.zeros(2))
     finally:
         torch._dynamo.reset()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import os
 import re
@@ -14,9 +15,10 @@ import warnings
 
 import torch
 
-from torchrepro.protocol import CellTask, Outcome, Phase, Remarks, Reporter, Result, Timing
+from torchrepro.protocol import CellTask, Kernels, Outcome, Phase, Remarks, Reporter, Result, Timing
 from torchrepro.worker.backend import flags, timing
-from torchrepro.worker.cases import exceptions, script_checks
+from torchrepro.worker.cases import compiler_errors, exceptions, script_checks
+from torchrepro.worker.cases.compiling import Compilation
 
 _WANTS_CUDA = re.compile(
     r"No CUDA GPUs are available|not compiled with CUDA|Found no NVIDIA driver"
@@ -43,16 +45,23 @@ def run(reporter: Reporter, task: CellTask) -> None:
         reporter.send(Result(Outcome.INCONCLUSIVE, **vars(exceptions.describe(error, path))))
         return
     # These two stand if the script leaves through os._exit(0).
-    reporter.send(Result(Outcome.PASS, checked=False))
+    reporter.send(Result(Outcome.SKIP if task.mode.compiled else Outcome.PASS, checked=False))
     reporter.send(Remarks(("the script ended abruptly, so its assertions were not counted",)))
     sys.argv = [path]
     sys.path.insert(0, os.path.dirname(path))
     reporter.enter(Phase.STEP, device, alone=task.timed)
     held: dict[int, bool] = {}
-    with warnings.catch_warnings(record=True) as caught:
+    compilation = Compilation(reporter, task.change) if task.mode.compiled else None
+    watching = compilation.generated.watching() if compilation else contextlib.nullcontext()
+    with warnings.catch_warnings(record=True) as caught, watching:
         start = time.perf_counter()
         result = _execute(code, tree, held, device)
         seconds = round(time.perf_counter() - start, 6)
+    if compilation:
+        reporter.send(compilation.generated.added_to(Kernels((), ())))
+        why = compiler_errors.reason_to_skip(result.message or "")
+        if why := compilation.why_not_compiled() if result.outcome is Outcome.PASS else why:
+            result = Result(Outcome.SKIP, message=why)
     note = None
     if result.outcome is Outcome.PASS:
         note = script_checks.why_unchecked(tree, held)

@@ -29,7 +29,7 @@ from torchrepro.worker.cases.exceptions import CaseError
 from torchrepro.worker.cases.make import Make, Skipped
 from torchrepro.worker.cases.spec import Step
 from torchrepro.worker.cases.subject import Subject, host_turn
-from torchrepro.worker.judge import findings, precision
+from torchrepro.worker.judge import findings, precision, side_effects
 from torchrepro.worker.judge.checking import Check
 from torchrepro.worker.judge.later_calls import MOST_CALLS, LaterCalls
 
@@ -89,7 +89,22 @@ class _Cell:
         if error and result.outcome is Outcome.PASS and check.can_repeat(calls.count):
             self._stage = Phase.TIMING
             raise error
+        if result.outcome is Outcome.PASS:
+            result = self._wrong_side_effect(subject) or result
         self._conclude(result)
+
+    def _wrong_side_effect(self, subject: Subject) -> Result | None:
+        if not self._compilation or not (calls := self._compilation.effects.calls):
+            return None
+        stem = self._task.reference_path
+        try:
+            found = side_effects.fault(self._reporter, subject, calls, self._observed, stem)
+        except Exception as error:
+            why = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+            self.notes.append(f"changed inputs and aliasing could not be checked ({why})")
+            return None
+        self.notes += ["the step's outputs were right; a side effect was not"] if found else []
+        return found
 
     def _conclude(self, result: Result) -> None:
         why = self._compilation and self._compilation.why_not_compiled()
@@ -99,9 +114,9 @@ class _Cell:
         self._reporter.send(result)
 
     def _exercise_compiled(self, subject: Subject) -> tuple[LaterCalls, Check]:
-        self._compilation = compilation = Compilation()
+        self._compilation = compilation = Compilation(self._reporter, self._task.change)
         try:
-            with compilation.running():
+            with compilation.generated.watching():
                 try:
                     return self._exercise(subject)
                 except RuntimeError as error:
@@ -111,6 +126,7 @@ class _Cell:
                 self._stage = Phase.SET_UP
                 return self._exercise(subject)
         finally:
+            self.notes += compilation.notes(self._device)
             self._send_kernels()  # Later calls may have compiled more.
 
     def _send_kernels(self) -> None:
@@ -129,6 +145,9 @@ class _Cell:
             message = f"torch refuses {self._pinned} attention for these inputs"
         if self._task.mode.compiled and (why := compiler_errors.reason_to_skip(str(error))):
             outcome, message = Outcome.SKIP, why
+        if outcome is Outcome.ERROR and self._compilation and self._compilation.catches_errors:
+            outcome = Outcome.SKIP
+            message = "the step catches an operator's error, which a compiled graph cannot do"
         if self._stage is Phase.REFERENCE and outcome is not Outcome.SKIP:
             outcome = Outcome.INCONCLUSIVE
         if outcome is Outcome.INCONCLUSIVE and not isinstance(error, CaseError):
@@ -195,6 +214,8 @@ class _Cell:
             self._observed = observed
             self._send_kernels()
         reporter.enter(Phase.STEP, device, alone=timed)
+        if self._compilation:
+            self._compilation.effects.is_on = False
         if subject.options.reference is None:
             self._checked = bool(self._held) and all((self._held or {}).values())
             self.notes += [] if self._checked else ["it has no reference, and no assertion ran"]

@@ -35,15 +35,17 @@ def main(listener: str, folder: str) -> None:
             raise ImportError("No module named 'torch', only a folder of that name")
     except Exception as error:
         sys.exit(f"torch does not import: {type(error).__name__}: {error}")
-    preload()
+    compiles_on = os.environ.pop(protocol.COMPILES_ON, None)
+    preload(compiles_on)
+    can_fork = not compiles_on or _a_fork_works(compiles_on)
     try:
-        Server(socket.socket(fileno=int(listener))).serve()
+        Server(socket.socket(fileno=int(listener)), can_fork=can_fork).serve()
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 
-def preload() -> None:
+def preload(compiles_on: str | None = None) -> None:
     # With this set, asking whether CUDA is there does not start it.
     switch = "PYTORCH_NVML_BASED_CUDA_CHECK"
     was_set = switch in os.environ
@@ -51,10 +53,11 @@ def preload() -> None:
     for name in _LAZY_IMPORTS:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
-    compiler = importlib.import_module("torchrepro.worker.backend.compiler")
-    compiler.find_conda()
-    if device := os.environ.pop(protocol.COMPILES_ON, None):
-        compiler.warm_up(device)
+    from torchrepro.worker.backend import compiler, toolchain
+
+    toolchain.find_conda()
+    if compiles_on:
+        compiler.warm_up(compiles_on)
     if not was_set:
         del os.environ[switch]
     # Older torch remembers the count, but each child is shown one GPU or none.
@@ -64,8 +67,20 @@ def preload() -> None:
     gc.enable()
 
 
+def _a_fork_works(device: str) -> bool:
+    """Warming the compiler up may have started CUDA, or autograd's threads."""
+    if not (pid := os.fork()):
+        try:
+            sys.modules["torch"].ones((), device=device, requires_grad=True).neg().backward()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
 class Server:
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, listener: socket.socket, *, can_fork: bool = True) -> None:
+        self._can_fork = can_fork
         self._listener = listener
         self._clients: set[socket.socket] = set()
         self._owners: dict[int, socket.socket] = {}
@@ -135,7 +150,7 @@ class Server:
         os.close(output)
         os.environ.update(request.env)
         os.chdir(request.cwd)
-        if request.fresh:
+        if request.fresh or not self._can_fork:
             os.set_inheritable(channel, True)
             os.execv(sys.executable, [sys.executable, "-u", _BOOT, "child", str(channel)])
         from torchrepro.worker.process import child
