@@ -7,6 +7,7 @@ import time
 
 import torch
 from torch import nn
+from torch._inductor import config
 from torch.nn import functional as F
 
 from torchrepro import case
@@ -76,10 +77,10 @@ def half_intermediates_and_dropout(make):
 
     def mix(x):
         x.add_(30).sub_(30)
-        return (x + 10) - 10, F.dropout(x)
+        return {"y": (x + 10) - 10, "dropped": F.dropout(x)}
 
     run = make.compile(mix)
-    return lambda: dict(zip(("y", "dropped"), run(x.clone())))
+    return lambda: run(x.clone())
 
 
 @case(compiled=True)
@@ -159,15 +160,16 @@ def no_cpp_compiler(make):
 @case(compiled=True, devices="cpu")
 def invalid_cpp(make):
     """error: signature=.compiling failed: CppCompileError: [^/]*compile[^/]*, message"""
-    options = {"cpp.inject_relu_bug_TESTING_ONLY": "compile_error"}
-    return stepping(make.compile(lambda x: x.relu(), options=options), make.randn(8))
+    config.cpp.inject_relu_bug_TESTING_ONLY = "compile_error"
+    return stepping(make.compile(lambda x: x.relu()), make.randn(8))
 
 
 @case(compiled=True)
-def wrong_lowering(make, *, size=8):
+def wrong_lowering(make):
     """wrong: y off by"""
-    options = {f"{each}.inject_relu_bug_TESTING_ONLY": "accuracy" for each in ("cpp", "triton")}
-    return stepping(make.compile(lambda x: (x * 2).relu() + 1, options=options), make.randn(size))
+    config.cpp.inject_relu_bug_TESTING_ONLY = "accuracy"
+    config.triton.inject_relu_bug_TESTING_ONLY = "accuracy"
+    return stepping(make.compile(lambda x: (x * 2).relu() + 1), make.randn(8))
 
 
 @case(compiled=True)

@@ -72,6 +72,7 @@ def main(arguments: argparse.Namespace) -> int:
         name: getattr(arguments, name)
         for name in ("slower", "repeat", "scan", "restart", "timeout", "seed")
     }
+    given["compiled_modes"] = modes.select(arguments.mode, compiled=True)
     found = bisect(
         Request(target.path, tuple(rungs), target.selector, chosen, **given), options.say
     )

@@ -43,12 +43,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     chosen = modes.select(arguments.mode)
+    if_compiled = modes.select(arguments.mode, compiled=True)
     changes = {name: value for each in arguments.set for name, value in each.items()}
     if arguments.out:
         writing.claim(arguments.out)
     settings = Settings(timed=False, timeout=arguments.timeout)
     with Runner(options.interpreter(arguments), settings) as runner:
-        jobs = first_failure.jobs(runner, arguments.case, chosen, changes)
+        jobs = first_failure.jobs(runner, arguments.case, chosen, changes, if_compiled)
         job, cell = first_failure.first(runner, jobs, options.say)
         out = arguments.out or Path(f"repro_{job.case.name}.py")
         writing.claim(out)

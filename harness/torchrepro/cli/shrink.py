@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.capture import casefile
-from torchrepro.features.shrink import report, script_size, search, workarounds
+from torchrepro.features.shrink import report, script_size, search, stages, workarounds
 from torchrepro.model import modes, shrinking
 from torchrepro.model.errors import Exit, StackError
 from torchrepro.protocol import Outcome
@@ -40,11 +40,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     chosen = modes.select(arguments.mode)
+    if_compiled = modes.select(arguments.mode, compiled=True)
     settings = Settings(timed=False, fresh=arguments.fresh, timeout=arguments.timeout)
     with Runner(options.interpreter(arguments), settings) as runner:
-        job, cell = first_failure.first(
-            runner, first_failure.jobs(runner, arguments.case, chosen), options.say
-        )
+        jobs = first_failure.jobs(runner, arguments.case, chosen, compiled_modes=if_compiled)
+        job, cell = first_failure.first(runner, jobs, options.say)
         if not cell.outcome.ran:
             raise StackError(f"{cell.label} cannot run here: {cell.message}")
         if not cell.outcome.failed:
@@ -55,17 +55,23 @@ def main(arguments: argparse.Namespace) -> int:
         options.say(f"shrinking {cell.label}")
         shrunk = search.shrink(runner, job, cell, arguments.seconds, options.say)
         exported, _ = script_size.confirmed(runner, job, cell, shrunk, options.say)
-        tried = None
+        culprit, tried = None, None
+        if job.mode.compiled:
+            options.say("looking for the compiler's stage")
+            culprit = stages.culprit(runner, job, cell)
         if not arguments.no_ways:
             options.say("trying the ways round")
-            tried = list(workarounds.attempts(runner, job))
+            if culprit:
+                tried = list(stages.attempts(runner, job, culprit))
+            else:
+                tried = list(workarounds.attempts(runner, job))
             if cell.outcome is Outcome.WRONG:
                 timed = runner.run(job, dataclasses.replace(settings, timed=True))
                 if shrinking.same_failure(cell, timed):
                     cell = dataclasses.replace(cell, timing=timed.timing)
     export = report.export_command(exported, arguments.case, options.stack_words(arguments))
     if arguments.json:
-        print(json.dumps(report.for_json(cell, shrunk, tried, export), indent=2))
+        print(json.dumps(report.for_json(cell, shrunk, tried, export, culprit), indent=2))
     else:
-        print(report.for_terminal(cell, shrunk, tried, export))
+        print(report.for_terminal(cell, shrunk, tried, export, culprit))
     return Exit.OK

@@ -23,6 +23,7 @@ MODES = {
     )
 }
 DEVICES = ("cpu", "cuda")
+TORCH_DEFAULTS = {"cpu": MODES["cpu-onednn"], "cuda": MODES["cuda-cudnn-default"]}
 COMPILE = "compile"
 """The word for both compile modes, and the marker of their cells."""
 

@@ -15,7 +15,7 @@ from torchrepro.model import transitions, versions
 from torchrepro.model.cell_ids import CellId, Selector
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.model.modes import MODES, select
+from torchrepro.model.modes import MODES, TORCH_DEFAULTS, select
 from torchrepro.model.records import Cell
 from torchrepro.protocol import JUDGE_VERSION, CaseInfo, Mode
 from torchrepro.services import catalog, environments
@@ -43,6 +43,8 @@ class Request:
     restart: bool = False
     timeout: float | None = None
     seed: int = 0
+    compiled_modes: tuple[Mode, ...] = ()
+    """More modes, for a compiled case."""
 
 
 def versions_between(
@@ -198,12 +200,18 @@ class Trials:
         }
         chosen = [cell for cell in variants if selector is None or selector.matches(cell)]
         if not (selector and selector.mode):
-            chosen = [cell for cell in chosen if MODES[cell.mode] in self._request.modes]
+            usual, more = self._request.modes, self._request.compiled_modes
+            chosen = [
+                cell
+                for cell in chosen
+                if MODES[cell.mode] in usual + (more if variants[cell].compiled else ())
+            ]
         if not chosen:
             names = [*self._cases, *(cell.label for cell in variants)]
             raise UserError(f"{self._request.path.name}: {unknown('case', str(selector), names)}")
         # Each device's default mode comes first, since it is what a user runs.
-        chosen.sort(key=lambda cell: cell.mode not in ("cuda-cudnn-default", "cpu-onednn"))
+        chosen.sort(key=lambda cell: MODES[cell.mode] not in TORCH_DEFAULTS.values())
+        chosen.sort(key=lambda cell: not (MODES[cell.mode].compiled and variants[cell].compiled))
         able = [c for c in chosen if not runner.machine.obstacle(variants[c], MODES[c.mode])]
         return able or chosen[:1]
 

@@ -10,6 +10,7 @@ from torchrepro.codec import encode
 from torchrepro.features.export import sources
 from torchrepro.features.export.preamble import Preamble
 from torchrepro.model import controls
+from torchrepro.services.execution import compiling
 from torchrepro.services.execution.runner import Job
 
 _ENTRY = "torchrepro.worker.process.standalone"
@@ -43,7 +44,7 @@ def script(job: Job, preamble: Preamble, seed: int) -> str:
     lines = [
         "from __future__ import annotations\n",
         "import importlib.abc\nimport importlib.util\nimport sys",
-        *preamble.environment,
+        *preamble.environment(compiling.SETTINGS if job.mode.compiled else None),
         "\n_MODULES = {}",
         *(f"_MODULES[{_private(k)!r}] = {_quoted(_private(v))}" for k, v in modules.items()),
         f"\n\n{_IMPORTER}",
@@ -100,5 +101,5 @@ def _without_other_cases(source: str, name: str) -> str:
 def _plain_script(source: str, preamble: Preamble) -> str:
     ends = [each.end_lineno or 0 for each in ast.parse(source).body if sources.is_future(each)]
     lines, at = source.split("\n"), max(ends, default=0)
-    own = [*preamble.environment, "import torch", *preamble.settings(with_attention=True)]
+    own = [*preamble.environment(), "import torch", *preamble.settings(with_attention=True)]
     return "\n".join([preamble.header, "", *lines[:at], *own, "", *lines[at:]])

@@ -52,7 +52,8 @@ def reporting_script(module: ast.Module, devices: Mapping[str, str], report: Pat
 class Rewriter(ast.NodeTransformer):
     """`wide` is None for the cell, and torch.float64 for its reference."""
 
-    def __init__(self, report: str, *, own_generator: bool) -> None:
+    def __init__(self, report: str, *, own_generator: bool, compiles: bool = False) -> None:
+        self._compiles = compiles
         self._inputs = [decode(CaseInput, json.loads(line)) for line in report.splitlines()]
         self._generator = ["generator=draws"] if own_generator else []
         self._dicts: set[str] = set()
@@ -74,12 +75,16 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         code = _ATTRIBUTES.get(_member(node))
+        if _member(node) == "compile" and self._compiles:  # It is used as a decorator.
+            code = "torch.compile(disable=bool(wide))"
         return _parsed(code) if code else self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         member = _member(node.func)
         if member == "grads":
             return _parsed(self._gradients(node))
+        if member == "compile" and node.args:
+            return self._compiled(node)
         if member not in (*_INPUTS, *_CALLS):
             pair = [ast.Name("device"), ast.Name("wide")]
             node.args = [new for each in node.args for new in (pair if _is_make(each) else [each])]
@@ -90,6 +95,12 @@ class Rewriter(ast.NodeTransformer):
         if member in _CALLS:
             return _parsed(_CALLS[member].format(f"({args[0]})"))
         return _parsed(self._input(member, args, node))
+
+    def _compiled(self, node: ast.Call) -> ast.AST:
+        function = self.visit(node.args[0])
+        given = [ast.unparse(each) for each in (function, *map(self.visit, node.keywords))]
+        compiled = _parsed(f"torch.compile({', '.join(given)}, disable=bool(wide))")
+        return compiled if self._compiles else function
 
     def _gradients(self, node: ast.Call) -> str:
         """Only a dict names its gradients as it is written; `Make` names all others."""

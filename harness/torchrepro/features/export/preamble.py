@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torchrepro.protocol import FlagCode
@@ -15,9 +16,8 @@ class Preamble:
     flags: FlagCode
     timeout: float | None
 
-    @property
-    def environment(self) -> list[str]:
-        env = dict(self.job.variant.env)
+    def environment(self, more: Mapping[str, str] | None = None) -> list[str]:
+        env = {**(more or {}), **self.job.variant.env}
         if self.job.case.is_script and self.job.mode.device == "cpu":
             env["CUDA_VISIBLE_DEVICES"] = ""  # A plain script picks its own device.
         return ["import os", f"os.environ.update({env!r})"] if env else []

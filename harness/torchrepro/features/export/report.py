@@ -48,6 +48,7 @@ def render(
         "machine": stack.lines()[1],
         "platform": stack.platform,
         "kernels": ", ".join(cell.kernels),
+        "graph breaks": "; ".join(cell.graph_breaks),
         "earlier report": cell.source,
         "known way round": job.case.workaround,
     }

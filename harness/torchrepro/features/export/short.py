@@ -31,7 +31,8 @@ def script(runner: Runner, job: Job, cell: Cell, preamble: Preamble) -> str:
         raise NeedsFullForm
     compared = _output_to_compare(job, cell)
     arguments, options = _declared(function, job)
-    runs = {"run": _flattened("run", function, arguments)}
+    is_whole = job.mode.compiled and not job.variant.compiled
+    runs = {"run": _flattened("run", function, arguments, compiles_step=is_whole)}
     devices = {"run": device if cell.outcome.ran else "cpu"}
     if compared and job.variant.reference == "function":
         right = functions.get(ast.unparse(options["reference"]))
@@ -44,10 +45,10 @@ def script(runner: Runner, job: Job, cell: Cell, preamble: Preamble) -> str:
         report.touch()
         source = plain_torch.reporting_script(tree, devices, report)
         trial.run_script(runner, job, source, devices["run"], fresh=bool(job.variant.env))
-        code = _rewritten(tree, report.read_text(), has_formulas="right" in runs)
+        code = _rewritten(tree, report.read_text(), job, has_formulas="right" in runs)
     attends = bool(_ATTENDS.search(code) or job.variant.needs)
     imports = [line for line in code.split("\n") if line.startswith(("import ", "from "))]
-    lines = [preamble.header, *preamble.environment]
+    lines = [preamble.header, *preamble.environment()]
     lines += dict.fromkeys([*(["import sys"] if "sys." in code else []), "import torch", *imports])
     lines += ["", *preamble.settings(with_attention=attends)]
     if "draws" in code:
@@ -133,13 +134,21 @@ def _entries(node: ast.expr | None) -> dict[str, ast.expr]:
     return {ast.literal_eval(k): v for k, v in zip(node.keys, node.values, strict=True) if k}
 
 
-def _flattened(name: str, function: ast.FunctionDef, arguments: dict[str, ast.expr]) -> ast.stmt:
+def _flattened(
+    name: str,
+    function: ast.FunctionDef,
+    arguments: dict[str, ast.expr],
+    *,
+    compiles_step: bool = False,
+) -> ast.stmt:
     """The case's arguments, set-up and step as one function."""
     *body, last = (each for each in copy.deepcopy(function.body) if not sources.is_docstring(each))
     step = last.value if isinstance(last, ast.Return) else None
     if function.args.args[0].arg != "make" or any(map(_returns, body)):
         raise NeedsFullForm
-    if isinstance(step, ast.Lambda):
+    if compiles_step and step:
+        body += ast.parse(f"return make.compile({ast.unparse(step)})()").body
+    elif isinstance(step, ast.Lambda):
         body.append(ast.Return(step.body))
     elif (
         body
@@ -202,7 +211,7 @@ def _without_annotations(node: ast.stmt) -> ast.stmt:
     return node
 
 
-def _rewritten(tree: ast.Module, report: str, *, has_formulas: bool) -> str:
+def _rewritten(tree: ast.Module, report: str, job: Job, *, has_formulas: bool) -> str:
     """The code in plain torch, with any name that the script needs for itself renamed."""
     original = ast.unparse(tree)
     parameters = {each.arg for each in ast.walk(tree) if isinstance(each, ast.arg)}
@@ -217,5 +226,6 @@ def _rewritten(tree: ast.Module, report: str, *, has_formulas: bool) -> str:
             each.arg = renamed.get(each.arg, each.arg)
     # Two sides that differ may draw differently, and must still get the same inputs.
     differ = has_formulas or "make.is_reference" in original
-    code = ast.unparse(plain_torch.Rewriter(report, own_generator=differ).visit(tree))
+    rewriter = plain_torch.Rewriter(report, own_generator=differ, compiles=job.mode.compiled)
+    code = ast.unparse(rewriter.visit(tree))
     return code.replace(_SEED, f"{_SEED}; draws.manual_seed(1)") if "draws" in code else code

@@ -7,13 +7,11 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchrepro.model.modes import MODES
+from torchrepro.model.modes import TORCH_DEFAULTS
 from torchrepro.model.records import Cell
 from torchrepro.protocol import Outcome
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S
 from torchrepro.services.execution.runner import Job, Runner
-
-_TORCH_DEFAULTS = {"cpu": "cpu-onednn", "cuda": "cuda-cudnn-default"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Trial:
 
 
 def time_limit(runner: Runner, job: Job) -> float:
-    return runner.settings.timeout or job.variant.timeout or DEFAULT_TIMEOUT_S
+    return runner.settings.timeout or job.time_limit
 
 
 def saved_tensors(job: Job, script: str) -> list[Path]:
@@ -48,7 +46,7 @@ def run_script(runner: Runner, job: Job, script: str, device: str, *, fresh: boo
         home = os.getcwd()
         os.chdir(folder)
         try:
-            return runner.run(Job(case, plain, MODES[_TORCH_DEFAULTS[device]]), whole)
+            return runner.run(Job(case, plain, TORCH_DEFAULTS[device]), whole)
         finally:
             os.chdir(home)
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchrepro.features.shrink.search import Edge, Shrunk
+from torchrepro.features.shrink.stages import Culprit
 from torchrepro.features.shrink.workarounds import Attempt
 from torchrepro.model import shrinking, signatures, text
 from torchrepro.model.cell_ids import Selector
@@ -29,6 +30,15 @@ def edge_words(edge: Edge, failure: Cell) -> str:
     return f"{start}; {less} cannot be run: {_first_line(below)}"
 
 
+def culprit_words(culprit: Culprit) -> str:
+    if culprit.stage is None:
+        return f"No stage of the compiler can be named: {culprit.evidence}."
+    words = f"The stage is {culprit.stage}: {culprit.evidence}."
+    if culprit.subsystem:
+        words += f" Among its {culprit.subsystem}, the failure starts with {culprit.step}."
+    return words
+
+
 def baseline(failure: Cell, attempts: Sequence[Attempt]) -> tuple[str, float] | None:
     """The failing step's own time if it has one, or else the fastest workaround's."""
     if failure.timing:
@@ -42,12 +52,18 @@ def baseline(failure: Cell, attempts: Sequence[Attempt]) -> tuple[str, float] | 
 
 
 def for_terminal(
-    failure: Cell, shrunk: Shrunk, attempts: Sequence[Attempt] | None, export: str
+    failure: Cell,
+    shrunk: Shrunk,
+    attempts: Sequence[Attempt] | None,
+    export: str,
+    culprit: Culprit | None = None,
 ) -> str:
     lines = [
         f"{failure.label}  {signatures.headline(failure.outcome.value, failure.signature)}",
         "",
     ]
+    if culprit:
+        lines += [culprit_words(culprit), ""]
     if shrunk.edges:
         lines.append(f"The smallest form, after {text.counted(shrunk.runs, 'run')}:")
         lines += text.table(
@@ -90,7 +106,11 @@ def export_command(job: Job, word: str, stack: Sequence[str]) -> str:
 
 
 def for_json(
-    failure: Cell, shrunk: Shrunk, attempts: Sequence[Attempt] | None, export: str
+    failure: Cell,
+    shrunk: Shrunk,
+    attempts: Sequence[Attempt] | None,
+    export: str,
+    culprit: Culprit | None = None,
 ) -> dict[str, Any]:
     base = baseline(failure, attempts or ())
     return {
@@ -121,6 +141,7 @@ def for_json(
             }
             for attempt in attempts or ()
         ],
+        "compiler": culprit and {**vars(culprit), "summary": culprit_words(culprit)},
         "runs": shrunk.runs,
         "complete": shrunk.is_complete,
         "repeats": shrunk.repeats,

@@ -17,7 +17,8 @@ from torchrepro.services.execution.machine import Machine
 from torchrepro.services.hashing import digest
 
 _LEAST_GIB = 0.5
-_SETTINGS = {
+_MOST_BUILDS = 8
+SETTINGS = {
     # A stored graph would skip the very passes under test. Binaries are stored by their source
     # and flags, so those are kept.
     "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
@@ -43,12 +44,19 @@ def variables(
     """For the fork server of a compile mode. `spare` is used if the cache cannot be written."""
     folder = _cache_folder(machine, environment) or spare
     return {
-        **_SETTINGS,
+        **SETTINGS,
         **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
         COMPILES_ON: device,
         "TORCHINDUCTOR_CACHE_DIR": str(folder),
         "TRITON_CACHE_DIR": str(folder / "triton"),
     }
+
+
+def for_a_whole_step() -> dict[str, str]:
+    """A whole model has hundreds of kernels, so it builds them on its share of the cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    share = cores // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    return {"TORCHINDUCTOR_COMPILE_THREADS": str(min(max(share, 1), _MOST_BUILDS))}
 
 
 def _cache_folder(machine: Machine, environment: Mapping[str, str]) -> Path | None:

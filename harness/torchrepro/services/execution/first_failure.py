@@ -20,20 +20,29 @@ Progress = Callable[[str], None]
 
 
 def jobs(
-    runner: Runner, word: str, modes: Sequence[Mode], arguments: Mapping[str, Any] | None = None
+    runner: Runner,
+    word: str,
+    modes: Sequence[Mode],
+    arguments: Mapping[str, Any] | None = None,
+    compiled_modes: Sequence[Mode] = (),
 ) -> list[Job]:
-    """The first case's cells, then the others' mode by mode: a capture puts its failure first."""
+    """The first case's cells, then the others' mode by mode: a capture puts its failure first.
+
+    A compiled case that is named has `compiled_modes` too, and its compile cells come first.
+    """
     (target,) = catalog.resolve([word])
     cases = [case for path in target.files() for case in runner.cases(path)]
     if not cases:
         raise UserError(f"{word}: holds no function decorated with @case()")
     usual = sorted(modes, key=lambda m: (m.device != "cuda", not m.cudnn, not m.onednn))
+    more = [] if target.path.is_dir() else [each for each in compiled_modes if each.compiled]
+    first = {False: usual, True: [*reversed(more), *usual]}
     found = [
         Job(case, variant, mode, arguments or {})
         for case in cases
         for variant in case.variants
-        for mode in dict.fromkeys([*usual, *MODES.values()])
-        if target.selects(CellId(case.name, variant.name, mode.name), modes)
+        for mode in dict.fromkeys([*first[variant.compiled], *MODES.values()])
+        if target.selects(CellId(case.name, variant.name, mode.name), first[variant.compiled])
         if not (target.path.is_dir() and on_request(variant, mode.device))
     ]
     if not found:
@@ -45,7 +54,7 @@ def jobs(
         found = [job for job in found if name in job.variant.arguments]
         if not found:
             raise UserError(f"{word}: {unknown('argument', name, known)}")
-    order = [*usual, *MODES.values()]
+    order = [*first[True], *MODES.values()]
     lead = found[0].case
     return sorted(found, key=lambda job: -1 if job.case is lead else order.index(job.mode))
 

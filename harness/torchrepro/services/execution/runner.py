@@ -63,6 +63,14 @@ class Job:
     def id(self) -> CellId:
         return CellId(self.case.name, self.variant.name, self.mode.name)
 
+    @property
+    def time_limit(self) -> float:
+        """Only a compiled case has counted the compiler into a limit of its own."""
+        own = self.variant.timeout
+        if not self.mode.compiled or (own and self.variant.compiled):
+            return own or DEFAULT_TIMEOUT_S
+        return (own or DEFAULT_TIMEOUT_S) + COMPILING_S
+
 
 class Runner:
     """Runs cells one at a time. Runners of one `session` share a server and its references."""
@@ -150,10 +158,12 @@ class Runner:
 
         task = _task(job, settings, self._server.folder, check=check)
         most_gib = settings.max_memory_gib or 0.9 * self.machine.host.total_gib
-        limits = Limits(settings.timeout or _time_limit(job), most_gib * 2**30)
+        limits = Limits(settings.timeout or job.time_limit, most_gib * 2**30)
         redactor = machine.redactor([Path(job.case.path).parent, settings.data or ""])
         fresh = settings.fresh or job.variant.fresh or not self.machine.can_fork
-        server = self._server_for(job.mode)
+        server, variables = self._server_for(job.mode), job.variant.env
+        if job.mode.compiled and not job.variant.compiled:
+            variables = {**compiling.for_a_whole_step(), **variables}
         need = job.variant.memory + CONTEXT_GIB
         devices = [each for each in self.machine.devices(job.mode.device) if each.total_gib >= need]
 
@@ -165,7 +175,7 @@ class Runner:
                     sharing.reserve(devices, gib) as device,
                     sharing.turns({"cpu": self.machine.host, job.mode.device: device}) as take_turn,
                 ):
-                    env = {**job.variant.env, "CUDA_VISIBLE_DEVICES": device.selector}
+                    env = {**variables, "CUDA_VISIBLE_DEVICES": device.selector}
                     transcript = server.execute(
                         task, limits, fresh=fresh, env=env, wait_for_turn=take_turn
                     )
@@ -189,14 +199,6 @@ class Runner:
             interpreter = dataclasses.replace(base, env={**base.env, **more})
             self._compile_servers[mode.device] = ForkServer(interpreter, self.session)
         return self._compile_servers[mode.device]
-
-
-def _time_limit(job: Job) -> float:
-    """Only a compiled case has counted the compiler into a limit of its own."""
-    own = job.variant.timeout
-    if not job.mode.compiled or (own and job.variant.compiled):
-        return own or DEFAULT_TIMEOUT_S
-    return (own or DEFAULT_TIMEOUT_S) + COMPILING_S
 
 
 def _blank_cell(job: Job) -> Cell:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +31,7 @@ def prepare() -> None:
     """Set what the runner's variables cannot set on every release."""
     toolchain.prepare()
     inductor = config("inductor")
-    inductor.compile_threads = 1
+    inductor.compile_threads = int(os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1"))
     # A stored winner of autotuning would keep the other candidates from being built and run.
     if hasattr(inductor, "autotune_local_cache"):
         inductor.autotune_local_cache = False

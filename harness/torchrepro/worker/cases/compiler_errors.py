@@ -6,6 +6,7 @@ import re
 import traceback
 
 DONATED = "compiled with non-empty donated buffers"
+DOUBLE_BACKWARD = "torch.compile does not support double backward"
 _SKIPS = {
     r"InvalidCxxCompiler|No working C\+\+ compiler": (
         "needs a C++ compiler: install g++, or name one in CXX"
@@ -21,9 +22,7 @@ _SKIPS = {
     r"not yet supported for torch\.compile|(Dynamo|torch\.compile) is not supported on Python": (
         "this torch cannot compile on this Python: install an older Python, or a newer torch"
     ),
-    r"aot_autograd does not currently support double backward": (
-        "torch.compile does not support double backward"
-    ),
+    r"aot_autograd does not currently support double backward": DOUBLE_BACKWARD,
     DONATED: ("torch.compile does not support this backward with create_graph or retain_graph"),
 }
 _COMPILER_MODULES = ("torch._dynamo", "torch._inductor")

@@ -11,17 +11,23 @@ from typing import Any
 
 import torch
 
-from torchrepro.protocol import CompilerChange, Reporter
+from torchrepro.protocol import CompilerChange, Outcome, Reporter, Result
 from torchrepro.worker.backend import compiler, toolchain
 from torchrepro.worker.backend.generated import INDUCTOR, Generated
-from torchrepro.worker.cases.compiler_errors import DONATED
+from torchrepro.worker.cases import compiler_errors
 from torchrepro.worker.cases.effects import EffectRecorder, in_place_of
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.spec import Step
 
 # Traced, these would draw from Inductor's generator, and no longer match the reference's.
 _NEVER_TRACED = ("randn", "rand", "randint", "tensor", "module", "grads", "cotangent", "note")
-_HANDLER = re.compile(r"^ *(except\b|with .*\b(suppress|raises)\()", re.MULTILINE)
+# A step that was not written for the compiler may ask what it does not promise.
+_UNPROMISED = {
+    r"\bcreate_graph=True": compiler_errors.DOUBLE_BACKWARD,
+    r"\n *(except\b|with .*\b(suppress|raises)\()": (
+        "the step catches an operator's error, which a compiled graph may raise late or never"
+    ),
+}
 
 
 class Compilation:
@@ -35,8 +41,7 @@ class Compilation:
         self._dynamo = importlib.import_module("torch._dynamo")
         self.generated = Generated()
         self.effects = EffectRecorder()
-        self.catches_errors = False
-        """Whether a whole step has a handler, which a graph's operators would raise outside of."""
+        self._unpromised: list[str] = []
         self._has_run_a_graph: dict[tuple[int, str], bool] = {}
         self._is_inside = False
 
@@ -49,7 +54,8 @@ class Compilation:
     def whole(self, step: Step) -> Step:
         self.effects.is_on = False  # Nothing promises how a step's gradients alias.
         with contextlib.suppress(OSError, TypeError):
-            self.catches_errors = bool(_HANDLER.search(inspect.getsource(step)))
+            source = inspect.getsource(step)
+            self._unpromised = [why for code, why in _UNPROMISED.items() if re.search(code, source)]
         compiled: Step = self.compile(step)
         return compiled
 
@@ -81,7 +87,7 @@ class Compilation:
         """Do as torch asks and start afresh, if it refused a backward only for `make`'s sake."""
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         is_ours = any(each.f_code is Make.grads.__code__ for each in frames)
-        if not is_ours or DONATED not in str(error):
+        if not is_ours or compiler_errors.DONATED not in str(error):
             return False
         compiler.config("functorch").donated_buffer = False
         self._dynamo.reset()
@@ -92,8 +98,18 @@ class Compilation:
             return ["Inductor could not build vector code here, so its kernels are scalar"]
         return []
 
-    def why_not_compiled(self) -> str | None:
-        """Why a pass would say nothing of the compiler."""
+    def settle(self, result: Result) -> Result:
+        """A skip in place of a result that says nothing of the compiler."""
+        why = None
+        if result.outcome is Outcome.PASS:
+            why = self._why_not_compiled()
+        elif result.outcome in (Outcome.ERROR, Outcome.WRONG, Outcome.INCONCLUSIVE):
+            why = compiler_errors.reason_to_skip(result.message or "")
+            if result.outcome.failed and self._unpromised:
+                why = why or self._unpromised[0]
+        return Result(Outcome.SKIP, message=why) if why else result
+
+    def _why_not_compiled(self) -> str | None:
         generated = self.generated
         eager = [name for (_, name), ran in self._has_run_a_graph.items() if not ran]
         if generated.fallbacks:

@@ -17,7 +17,7 @@ import torch
 
 from torchrepro.protocol import CellTask, Kernels, Outcome, Phase, Remarks, Reporter, Result, Timing
 from torchrepro.worker.backend import flags, timing
-from torchrepro.worker.cases import compiler_errors, exceptions, script_checks
+from torchrepro.worker.cases import exceptions, script_checks
 from torchrepro.worker.cases.compiling import Compilation
 
 _WANTS_CUDA = re.compile(
@@ -59,9 +59,7 @@ def run(reporter: Reporter, task: CellTask) -> None:
         seconds = round(time.perf_counter() - start, 6)
     if compilation:
         reporter.send(compilation.generated.added_to(Kernels((), ())))
-        why = compiler_errors.reason_to_skip(result.message or "")
-        if why := compilation.why_not_compiled() if result.outcome is Outcome.PASS else why:
-            result = Result(Outcome.SKIP, message=why)
+        result = compilation.settle(result)
     note = None
     if result.outcome is Outcome.PASS:
         note = script_checks.why_unchecked(tree, held)

@@ -23,7 +23,7 @@ from torchrepro.protocol import (
     Result,
 )
 from torchrepro.worker.backend import flags, kernels, timing
-from torchrepro.worker.cases import compiler_errors, exceptions, loading, outputs
+from torchrepro.worker.cases import exceptions, loading, outputs
 from torchrepro.worker.cases.compiling import Compilation
 from torchrepro.worker.cases.exceptions import CaseError
 from torchrepro.worker.cases.make import Make, Skipped
@@ -107,11 +107,7 @@ class _Cell:
         return found
 
     def _conclude(self, result: Result) -> None:
-        why = self._compilation and self._compilation.why_not_compiled()
-        if why and result.outcome is Outcome.PASS:
-            raise Skipped(why)
-        self.notes += [why] if why else []
-        self._reporter.send(result)
+        self._reporter.send(self._compilation.settle(result) if self._compilation else result)
 
     def _exercise_compiled(self, subject: Subject) -> tuple[LaterCalls, Check]:
         self._compilation = compilation = Compilation(self._reporter, self._task.change)
@@ -143,11 +139,6 @@ class _Cell:
         if outcome is Outcome.ERROR and self._pinned and _NO_KERNEL.search(message):
             outcome = Outcome.SKIP
             message = f"torch refuses {self._pinned} attention for these inputs"
-        if self._task.mode.compiled and (why := compiler_errors.reason_to_skip(str(error))):
-            outcome, message = Outcome.SKIP, why
-        if outcome is Outcome.ERROR and self._compilation and self._compilation.catches_errors:
-            outcome = Outcome.SKIP
-            message = "the step catches an operator's error, which a compiled graph cannot do"
         if self._stage is Phase.REFERENCE and outcome is not Outcome.SKIP:
             outcome = Outcome.INCONCLUSIVE
         if outcome is Outcome.INCONCLUSIVE and not isinstance(error, CaseError):
@@ -157,7 +148,7 @@ class _Cell:
             message += f"\nThe GPU had faulted by then: {fault}"
         if self._stage is Phase.TIMING:
             self.notes.append("the first call ran; a later one failed")
-        self._reporter.send(Result(outcome, message=message, location=raised.location))
+        self._conclude(Result(outcome, message=message, location=raised.location))
 
     def _load(self) -> Subject:
         task = self._task
