@@ -10,23 +10,23 @@ from torchrepro import Make, Step, case
     family="compiler",
     symptom="row off by",
     differs="The values are random float32.",
-    workaround="Return a clone of the view.",
-    variants={"reported": {}, "cloned": {"clone": True}},
+    workaround="Pass only the whole tensor, and slice it inside the compiled function.",
+    variants={"reported": {}, "sliced_inside": {"pass_slice": False}},
     min_torch="2.0",
     compiled=True,
 )
-def compile_view_of_aliased_input(make: Make, *, clone: bool = False) -> Step:
+def compile_view_of_aliased_input(make: Make, *, pass_slice: bool = True) -> Step:
     """One input is a slice of another that is updated, and a view of the slice is returned."""
     start = make.randn(4, 6)
 
-    def update(table: torch.Tensor, tail: torch.Tensor) -> torch.Tensor:
+    def update(table: torch.Tensor, tail: torch.Tensor | None) -> torch.Tensor:
         table.add_(1)
-        return tail[0].clone() if clone else tail[0]
+        return table[1] if tail is None else tail[0]
 
     run = make.compile(update)
 
     def step() -> dict[str, torch.Tensor]:
         table = start.clone()
-        return {"row": run(table, table[1:]), "table": table}
+        return {"row": run(table, table[1:] if pass_slice else None), "table": table}
 
     return step
