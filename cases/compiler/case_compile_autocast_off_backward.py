@@ -8,6 +8,7 @@ from torchrepro import Make, Step, case
 @case(
     source="https://github.com/pytorch/pytorch/issues/179804",
     family="compiler",
+    kind="limit",
     symptom="grad_weight off by",
     differs="The input is float32, the cotangent is random, and the backend is Inductor.",
     workaround="Turn autocast off around the call of the compiled function, not inside it.",
