@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import torch
 
-from torchrepro import Make, Step, Tolerance, case
+from torchrepro import Make, Step, case
 
 
 @case(
@@ -12,7 +12,6 @@ from torchrepro import Make, Step, Tolerance, case
     symptom="remainder off by",
     differs="Only the first pair is tried, whose numbers are not subnormal.",
     workaround="Take the remainder outside the compiled function.",
-    tolerance={"remainder": Tolerance(1e-7, "A remainder is exact, however large its quotient.")},
     min_torch="2.0",
     variants={"reported": {}, "small_quotient": {"dividend": 10.0, "divisor": 3.0}},
 )

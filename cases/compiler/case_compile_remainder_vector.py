@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from torchrepro import Make, Step, Tolerance, case
+from torchrepro import Make, Step, case
 
 
 @case(
@@ -15,7 +15,6 @@ from torchrepro import Make, Step, Tolerance, case
     differs="There are 32 values of each kind, which fill a vector of any width.",
     workaround="Use torch.fmod, and correct its sign yourself.",
     devices="cpu",
-    tolerance={"of_large": Tolerance(1e-7, "A remainder is exact, however large its quotient.")},
     min_torch="2.0",
     variants={"reported": {}, "ordinary": {"divisor": 4.0, "exponent": 0}},
 )

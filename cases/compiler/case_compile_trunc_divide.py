@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import torch
 
-from torchrepro import Make, Step, Tolerance, case
+from torchrepro import Make, Step, case
 
 
 @case(
@@ -12,7 +12,6 @@ from torchrepro import Make, Step, Tolerance, case
     symptom="quotient off by",
     differs="The report's two sets of values are divided in one call.",
     workaround="Divide in float64.",
-    tolerance={"quotient": Tolerance(1e-7, "The inputs are exact, so no quotient is a tie.")},
     min_torch="2.0",
     variants={"reported": {}, "float64": {"dtype": torch.float64}},
 )

@@ -237,3 +237,10 @@ def filter_taps_that_meet_only_zeros(make):
     x = make.tensor(F.pad(torch.rand(4, 64, 1, 12), (0, 0, 0, 11)))
     conv = make.module(nn.Conv2d(64, 256, 3, padding=1))
     return lambda: make.grads(conv(x), conv)
+
+
+@case()
+def quotients_that_round_up_to_whole_numbers(make):
+    b = make.rand(4096) + 1
+    a = make.tensor((b.cpu() * torch.arange(4096)).float())
+    return lambda: {"quotient": a.div(b, rounding_mode="trunc"), "rest": a.fmod(b)}

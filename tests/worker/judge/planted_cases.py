@@ -229,3 +229,25 @@ def half_precision_in_a_large_step(make):
     """y off by 1e-4"""
     x = make.randn(1300, 1300)
     return lambda: {"y": (x * 3).to(either(make, x.dtype, torch.float16)).to(x.dtype)}
+
+
+@case()
+def whole_numbers_read_as_wider_ones(make):
+    """y differs"""
+    x = make.randint(100, (16,), dtype=torch.int32)
+    return lambda: {"y": (3 * x).add_(either(make, 1, 2)).view(torch.int64)}
+
+
+@case()
+def remainder_of_a_huge_dividend(make):
+    """y off by"""
+    x, kept = make.tensor([2.0**40, 10.0, 12.0]), make.tensor([either(make, 1.0, 0.0), 1.0, 1.0])
+    return lambda: {"y": x.remainder(7) * kept}
+
+
+@case()
+def exact_quotient_truncated_too_low(make):
+    """y off by"""
+    a, b = make.tensor([148.0, 150.0]), make.tensor([37.0, 37.0])
+    lost = make.tensor([either(make, 0.0, 1.0), 0.0])
+    return lambda: {"y": a.div(b, rounding_mode="trunc") - lost}

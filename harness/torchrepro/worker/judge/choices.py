@@ -187,11 +187,13 @@ class ChoiceReplayer:
         self.has_changed_a_choice = self.has_changed_a_choice or any(
             not torch.equal(decided[name].sign(), own[name].sign()) for name in names
         )
-        for lane in lanes:
+        # A truncating division also rounds its own quotient, which only the other lanes can show.
+        count = 1 if lanes[0].arguments.get("rounding_mode") == "trunc" else len(lanes)
+        for lane in lanes[:count]:
             for name in set(names).intersection(lane.written_names):
                 lane.arguments[name].copy_(decided[name])
         read = {k: v for k, v in decided.items() if k not in lanes[0].written_names}
-        return [run(each.changed(read)) for each in lanes], ties
+        return [*(run(e.changed(read)) for e in lanes[:count]), *map(run, lanes[count:])], ties
 
     def _pick(
         self, lanes: list[Invocation], seen: list[torch.Tensor] | None, limit: float, run: Run

@@ -29,6 +29,7 @@ _TRANSFORMED_CONVOLUTION = 64.0  # Winograd's and FFT algorithms.
 OF_ATTENTION = ("_safe_softmax", "_softmax_backward_data")
 """Fused attention rounds these results to its inputs' type, though its plain form does not."""
 _MOST_NARROW_TERMS = 1024
+_MOST_QUOTIENT = 1024
 # These add to their result term by term, and round it each time.
 _SCATTERS = re.compile(
     r"(pad|upsample|pool|unfold|sampler|embedding).*_backward|col2im|scatter|index_"
@@ -56,7 +57,8 @@ _LOGARITHMS_OF_SUMS = (
     "_linalg_slogdet",
     "binary_cross_entropy_with_logits",
 )
-_WITH_A_PRODUCT = ("addcmul", "addcdiv", "lerp", "remainder", "fmod")
+_REMAINDERS = ("remainder", "fmod")
+_WITH_A_PRODUCT = ("addcmul", "addcdiv", "lerp", *_REMAINDERS)
 
 
 @dataclass(frozen=True)
@@ -95,15 +97,11 @@ class Rounding:
 
         `stored` is the format of its results, and `multiplied` that of its factors.
         """
-        if call.arguments.get("rounding_mode") == "trunc":  # It rounds before it truncates.
-            return call.changed(
-                {
-                    "other": map_tensors(
-                        lambda x: self._shifted(x, 2 * ROUNDOFF[stored], False),
-                        call.arguments["other"],
-                    )
-                }
-            )
+        if call.arguments.get("rounding_mode") == "trunc":
+            # It rounds before it truncates, which can only carry a quotient up to a whole number.
+            smaller = 1 - self.strength * ROUNDOFF[stored]
+            divisor = map_tensors(lambda x: x * smaller, call.arguments["other"])
+            return call.changed({"other": divisor})
         if call.kind in (Kind.BASIC, Kind.FUNCTION):
             return self._on_constants(call, stored)
         if call.kind not in (Kind.PRODUCT, Kind.GENERAL):
@@ -150,15 +148,9 @@ class Rounding:
             if stored in ("float32", "float16", "bfloat16") and not right.is_complex():
                 noise *= right != right.to(getattr(torch, stored)).double()
             if _has_inner_product(call):
-                first = call.tensors[0] if before is None else before
-                # `lerp` may start from either end.
-                ends = (
-                    [first, *call.tensors[1:2]]
-                    if call.name == "lerp" and not call.operator.is_foreach
-                    else [first]
-                )
-                ways = [magnitudes.finite_size(right - e) for e in ends if e.shape == right.shape]
-                noise += sum(ways) * (2 * ROUNDOFF[stored])
+                is_widened = call.name in _REMAINDERS
+                roundoff = _computed(stored) if is_widened else ROUNDOFF[stored]
+                noise += _inner_product(call, right, before) * (2 * roundoff)
         elif call.kind is Kind.FUNCTION:
             noise += size * (_FUNCTION * _computed(stored))
             if self._arithmetic.approximates_gates and call.name in ("tanh", "sigmoid"):
@@ -299,3 +291,15 @@ def _roundings(call: Invocation, terms: float) -> float:
 
 def _has_inner_product(call: Invocation) -> bool:
     return call.name in _WITH_A_PRODUCT or call.arguments.get("alpha", 1) != 1
+
+
+def _inner_product(call: Invocation, right: torch.Tensor, before: torch.Tensor | None) -> Any:
+    """The size of the product that an operator rounds before it adds it to its first argument."""
+    ends = [call.tensors[0] if before is None else before]
+    if call.name == "lerp" and not call.operator.is_foreach:  # It may start from either end.
+        ends += call.tensors[1:2]
+    size = sum(magnitudes.finite_size(right - e) for e in ends if e.shape == right.shape)
+    if call.name in _REMAINDERS and isinstance(size, torch.Tensor):
+        # A remainder can be computed exactly, so a large quotient is no excuse for losing it.
+        return size.clamp_(max=_MOST_QUOTIENT * magnitudes.typical(right))
+    return size

@@ -84,8 +84,8 @@ class Shadows:
         shadow = self._find(tensor)
         if shadow is None:
             return UNTOUCHED
-        if shadow.lanes and shadow.dtype != _unit(tensor.dtype):
-            return shadow.lineage | Lineage(ties=1.0)  # Its bits are read as another type.
+        if shadow.lanes and shadow.lineage.formats and shadow.dtype != _unit(tensor.dtype):
+            return shadow.lineage | Lineage(ties=1.0)  # Rounded bits are read as another type.
         return shadow.lineage
 
     def lane_count(self, tensor: torch.Tensor) -> int:
