@@ -30,6 +30,19 @@ _UNPROMISED = {
 }
 
 
+def obstacle() -> str | None:
+    """What to install, if this interpreter cannot even start to compile."""
+    try:
+        torch.compile(obstacle)
+        importlib.import_module("torch._inductor.graph")
+    except ModuleNotFoundError as error:
+        package = "setuptools<81" if error.name == "pkg_resources" else error.name
+        return f"torch's compiler needs {error.name}: install {package}"
+    except Exception as error:
+        return compiler_errors.reason_to_skip(str(error))
+    return None
+
+
 class Compilation:
     """All that one cell compiles."""
 

@@ -13,7 +13,7 @@ import threading
 
 from torchrepro import protocol
 from torchrepro.worker.backend import flags, probe
-from torchrepro.worker.cases import exceptions, loading, scripts
+from torchrepro.worker.cases import compiling, exceptions, loading, scripts
 from torchrepro.worker.process import cell
 from torchrepro.worker.process.channel import Channel
 
@@ -36,6 +36,8 @@ def work(descriptor: int) -> None:
             channel.send(_answer(task))
         except BaseException as error:
             channel.send(exceptions.describe(error, getattr(task, "path", "")))
+    elif task.mode.compiled and (why := compiling.obstacle()):
+        channel.send(protocol.Result(protocol.Outcome.SKIP, message=why))
     elif task.is_script:
         scripts.run(channel, task)
     else:
