@@ -1,20 +1,19 @@
-"""Whether the bundled cases, their expectations and the published runs agree with each other."""
+"""Whether the bundled cases, their advisories and the published runs agree with each other."""
 
-import dataclasses
 import json
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from bundled_tables import ALL, MEASURED, PASSED, SMALL
+from bundled_tables import ALL, MEASURED, PASSED, SMALL, WITHOUT_HEALTHY_SIDE
 from support import ROOT
-from torchrepro.model.expectations import weigh
+from torchrepro.model.advisories import weighing
+from torchrepro.model.expectations import unweighed
 from torchrepro.model.modes import MODES
-from torchrepro.model.records import Expected
 from torchrepro.model.versions import in_range
-from torchrepro.protocol import Outcome
-from torchrepro.services import catalog
+from torchrepro.protocol import JUDGE_VERSION, Outcome
+from torchrepro.services import advisory_files
 
 FAULT_WORDS = re.compile(r"illegal memory access|misaligned address")
 PLACES = ("/home/", "/root/", "/tmp/", "/opt/")
@@ -30,12 +29,11 @@ def inconsistencies(cases, runs):
         for cell in run.cells:
             sightings[cell.case].append((run.header.stack, cell))
     yield from _in_the_files(cases)
-    for folder in sorted({Path(case.path).parent for case in cases.values()}):
-        members = {name for name, case in cases.items() if Path(case.path).parent == folder}
-        yield from _in_the_expectations(catalog.expectations_in(folder), members, sightings)
+    yield from _in_the_advisories(runs, advisory_files.bundled(), cases)
     for name, case in cases.items():
         yield from (f"{name} lacks {each}" for each in missing_metadata(case))
         yield from _in_the_claims(case, sightings[name])
+        yield from _healthy_side(case, sightings[name])
         if name in PROBED:
             yield from _against_the_probe(case, sightings[name])
 
@@ -72,7 +70,10 @@ def _in_the_files(cases):
         yield from (f"{path.name} holds a path in {each}" for each in PLACES if each in text)
     for path in set(ROOT.glob("cases/*/*.py")) ^ {Path(case.path) for case in cases.values()}:
         yield f"{path.name} is not a case with a name of its own"
-    for name in {*PROBED, *SMALL} - cases.keys():
+    yield from (
+        f"{each} should be derived, not typed" for each in ROOT.glob("cases/*/expectations.toml")
+    )
+    for name in {*PROBED, *SMALL, *WITHOUT_HEALTHY_SIDE.split()} - cases.keys():
         yield f"bundled_tables.py names {name}, which is no case"
     links = Counter(
         case.source
@@ -84,25 +85,40 @@ def _in_the_files(cases):
     yield from (f"{link} is more than one case" for link, count in links.items() if count > 1)
 
 
-def _in_the_expectations(known, members, sightings):
-    """They must cover each published failure and no pass, and each must rest on a failure."""
-    for name in sorted(members):
-        for stack, cell in sightings[name]:
-            expected = weigh(dataclasses.replace(cell, expected=None), stack, known).expected
-            if expected is not (Expected.KNOWN if cell.outcome.failed else None):
-                outcome = cell.outcome.value
-                yield f"{cell.label} on torch {stack.torch} is {outcome}, against its expectations"
-    for entry in known:
-        seen = sightings[entry.case]
-        rules = {
-            "is in another case's folder": entry.case in members,
-            "has no report or reason": entry.report or entry.reason,
-            "lacks modes, outcome or signature": entry.modes and entry.outcome and entry.signature,
-            "rests on no published failure": any(
-                entry.applies(cell, stack) and entry.covers(cell) for stack, cell in seen
-            ),
-        }
-        yield from (f"an expectation of {entry.case} {why}" for why, ok in rules.items() if not ok)
+def _in_the_advisories(runs, advisories, cases):
+    """They must know each failure that today's judge saw in a case as it is today."""
+    for run in runs:
+        stack = run.header.stack
+        for cell in run.cells if run.header.judge == JUDGE_VERSION else ():
+            case = cases.get(cell.case)
+            if cell.outcome.failed and case and cell.source_hash == case.source_hash:
+                found = weighing.weigh(unweighed(cell), stack, advisories.by_case.get(cell.case))
+                if found.is_new_failure:
+                    yield f"{cell.label} on torch {stack.torch} is red: {why_red(found)}"
+
+
+def why_red(cell):
+    if cell.advisory:
+        return f"it has come back: {cell.advisory.came_back}"
+    return "it fails in another way" if cell.expected else "no other run saw it fail"
+
+
+def _healthy_side(case, sightings):
+    """A variant that passes beside a failing one shows that the report's trigger is the cause."""
+    if case.kind == "model":
+        return
+    if len(case.variants) < 2:
+        if case.name not in WITHOUT_HEALTHY_SIDE.split():
+            yield f"{case.name} has no variant on the healthy side of its edge"
+        return
+    passed, failed = defaultdict(set), defaultdict(set)
+    for stack, cell in sightings:
+        if cell.outcome.ran:
+            (failed if cell.outcome.failed else passed)[stack, cell.mode].add(cell.variant)
+    names = {each.name for each in case.variants}
+    whole = [place for place, variants in failed.items() if names <= variants | passed[place]]
+    if whole and not any(passed[place] - failed[place] for place in whole):
+        yield f"{case.name} fails in all of its variants wherever it fails"
 
 
 def _in_the_claims(case, sightings):
@@ -131,7 +147,7 @@ def _against_the_probe(case, sightings):
         published = defaultdict(set)
         for stack, cell in sightings:
             is_probed = in_range(stack.torch, "2.11") and in_range(stack.cudnn, cudnn)
-            if cell.device == "cuda" and is_probed:
+            if cell.mode in ALL and is_probed:
                 published[cell.variant, cell.mode].add(cell.outcome.value)
                 if cell.matches_report != cell.outcome.failed:
                     yield f"{cell.label} with cuDNN {cudnn} fails in another way than its report"

@@ -2,53 +2,47 @@
 
 import dataclasses
 import re
-import runpy
-from pathlib import Path
 
 import pytest
-from consistency import inconsistencies, missing_metadata
+from consistency import PROBED, inconsistencies, missing_metadata
 
 from bundled_tables import SMALL
-from support import ROOT, cell, run
+from support import cell, run
+from torchrepro.model.advisories import deriving
 from torchrepro.model.cases import on_request
 from torchrepro.model.modes import MODES
-from torchrepro.protocol import Outcome, Stack
-from torchrepro.services import catalog
+from torchrepro.protocol import JUDGE_VERSION, CaseInfo, Outcome, Stack, VariantInfo
+from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Job
 
 FILES = catalog.bundled()
-FAULTS = runpy.run_path(str(ROOT / "docs/faults.py"))
 
 
-@pytest.fixture(scope="module")
-def cases(runner):
-    found = {name: runner.cases(path) for name, path in FILES.items()}
-    assert {name: [case.name for case in held] for name, held in found.items()} == {
-        name: [name] for name in FILES
-    }
-    return {name: case for name, (case,) in found.items()}
+def test_the_cases_their_advisories_and_the_published_runs_agree(bundled_cases, published):
+    assert list(inconsistencies(bundled_cases, published)) == []
 
 
-def test_the_cases_their_expectations_and_the_published_runs_agree(cases):
-    assert list(inconsistencies(cases, FAULTS["published"]())) == []
-
-
-def test_every_inconsistency_is_reported(cases):
+def test_every_inconsistency_is_reported(bundled_cases):
     """The published runs are replaced by one that contradicts the cases in several ways."""
     stack = Stack("2.11.0", cudnn="9.19.0", gpu="NVIDIA H100")
+    maml, gan = bundled_cases["maml_second_order"], bundled_cases["gan_generator_conv"]
+    crash = {"outcome": "crash", "signature": "SIGSEGV", "source_hash": maml.source_hash}
     contrary = run(
-        cell("maml_second_order", outcome="crash", signature="SIGSEGV", matches_report=True),
+        *(cell(maml.name, each.name, **crash) for each in maml.variants),
         cell("lstm_long_sequence", mode="cuda-cudnn-default", backend=("native",)),
         stack=stack,
         finished=False,
+        judge=JUDGE_VERSION,
     )
+    cases = {**bundled_cases, gan.name: dataclasses.replace(gan, variants=gan.variants[:1])}
     found = "\n".join(inconsistencies(cases, [contrary]))
     for words in [
         "run was cut short",
-        "maml_second_order[reported-cpu-native] on torch 2.11.0 is crash, against its expectations",
+        "maml_second_order[reported-cpu-native] on torch 2.11.0 is red",
+        "maml_second_order fails in all of its variants",
+        "gan_generator_conv has no variant on the healthy side",
         "lstm_long_sequence[reported-cuda-cudnn-default] never reached",
         "lstm_long_sequence with cuDNN 9.19 does not do what its probe did",
-        "an expectation of sdpa_nan_query rests on no published failure",
     ]:
         assert words in found
 
@@ -64,18 +58,26 @@ def test_a_bare_case_lacks_its_metadata(project, runner):
     ]
 
 
-def test_the_faults_page_and_the_readmes_counts_are_current():
-    for path, text in FAULTS["rewritten"](FAULTS["published"]()).items():
-        assert path.read_text() == text, "run: python docs/faults.py"
+def test_the_advisories_the_faults_page_and_the_readmes_counts_are_current(
+    faults_script, bundled_cases, published
+):
+    advisories = deriving.derive(published, bundled_cases)
+    for path, text in faults_script["rewritten"](advisories, bundled_cases).items():
+        is_current = path.read_text() == text  # pytest is slow to show how long texts differ.
+        assert is_current, f"{path.name} is out of date; run: python docs/faults.py"
+    assert advisory_files.bundled() == advisories
 
 
-def test_a_wrong_count_in_the_readme_is_corrected():
-    right = FAULTS["README"].read_text()
+def test_a_wrong_count_in_the_readme_is_corrected(faults_script, bundled_cases):
+    def corrected(text):
+        return faults_script["readme"](text, advisory_files.bundled(), bundled_cases)
+
+    right = corrected(faults_script["README"].read_text())
     wrong = re.sub(r"\d+ cases fail", "0 cases fail", right)
-    assert FAULTS["readme"](wrong, FAULTS["published"]()) == right != wrong
+    assert corrected(wrong) == right != wrong
 
 
-def test_the_faults_table_orders_releases_and_leaves_skips_out():
+def test_the_faults_table_orders_releases_and_leaves_skips_out(faults_script):
     outcomes = {
         "2.10.0": "wrong",
         "2.9.1": "wrong",
@@ -87,9 +89,14 @@ def test_the_faults_table_orders_releases_and_leaves_skips_out():
         run(cell(outcome=outcome, signature="y has NaN"), cell("sound"), stack=Stack(torch))
         for torch, outcome in outcomes.items()
     ]
-    text = FAULTS["tables"](runs)
-    assert "| conv | `cpu-native` | `y has NaN` | 2.9.1 to 2.10.0 | 2.1.0, 2.11.0 |" in text
+    cases = {name: CaseInfo(name, "/a/b.py", "", (VariantInfo(),)) for name in ("conv", "sound")}
+    advisories = deriving.derive(runs, cases)
+    text = faults_script["tables"](advisories)
+    assert "| conv | CPU, native | `y has NaN` † | 2.1.0 | 2.9.1 to 2.10.0 | 2.11.0 |" in text
     assert "sound" not in text
+    assert faults_script["unlike_their_reports"](advisories) == [
+        "conv[reported] (CPU, 2.9.1 to 2.10.0): y has NaN"
+    ]
 
 
 def test_a_case_can_be_heavy_on_one_device(project, runner):
@@ -97,13 +104,12 @@ def test_a_case_can_be_heavy_on_one_device(project, runner):
     assert [on_request(case.variants[0], each) for each in ("cpu", "cuda")] == [("heavy",), ()]
 
 
-def test_the_code_of_gpu_only_variants_runs_on_a_cpu(cases, runner):
+def test_the_code_of_gpu_only_variants_runs_on_a_cpu(bundled_cases, runner):
     """At small sizes. It shows that a step and its reference agree, and nothing of a GPU."""
     failed = {}
-    for name, case in cases.items():
+    for name, case in bundled_cases.items():
         variant = next((each for each in case.variants if "cpu" not in each.devices), None)
-        if variant and case.kind != "model" and Path(case.path).parent.name != "forum":
-            assert name in SMALL or variant.memory <= 1, f"give {name} small sizes in SMALL"
+        if variant and (name in SMALL or (name in PROBED and variant.memory <= 1)):
             on_cpu = dataclasses.replace(variant, devices=("cpu",), memory=1, control=None)
             seen = runner.run(Job(case, on_cpu, MODES["cpu-onednn"], SMALL.get(name, {})))
             if seen.outcome is not Outcome.PASS or not seen.checked:

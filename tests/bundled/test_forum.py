@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from support import ROOT
-from torchrepro.model import expectations, modes
+from torchrepro.model import modes
+from torchrepro.model.advisories import weighing
 from torchrepro.protocol import Outcome
-from torchrepro.services import catalog
+from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Job, Settings
 
 FORUM = ROOT / "cases/forum"
@@ -19,7 +20,7 @@ DEVICES = [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda", mar
 
 def alarms(runner, path, device, seed, **arguments):
     (case,) = runner.cases(path)
-    known = catalog.expectations_in(FORUM)
+    advisory = advisory_files.of_case(path, case.name)
     cells = [
         runner.run(Job(case, variant, mode, arguments), Settings(timed=False, seed=seed))
         for variant in case.variants
@@ -27,7 +28,7 @@ def alarms(runner, path, device, seed, **arguments):
         if device in variant.devices
     ]
     assert all(cell.outcome.ran and cell.checked for cell in cells), cells
-    weighed = [expectations.weigh(cell, runner.stack, known) for cell in cells]
+    weighed = [weighing.weigh(cell, runner.stack, advisory) for cell in cells]
     return [(cell.label, cell.message) for cell in weighed if cell.is_new_failure]
 
 

@@ -23,7 +23,7 @@ from torchrepro.model.errors import UserError
 from torchrepro.model.records import Cell
 from torchrepro.model.redaction import Redactor
 from torchrepro.protocol import Timing
-from torchrepro.services import catalog, files
+from torchrepro.services import advisory_files, catalog, files
 from torchrepro.services.environments import lookup
 from torchrepro.services.history import store
 
@@ -63,6 +63,8 @@ def fuzz(request):
     [
         ("run-1.jsonl", store.read_run),
         ("expectations-1.toml", catalog.read_expectations),
+        ("expectations-1-ranges.toml", catalog.read_expectations),
+        ("advisories-1.json", advisory_files.read),
         ("ladder-1.toml", lookup.read),
     ],
 )

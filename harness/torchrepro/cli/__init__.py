@@ -14,6 +14,7 @@ from torchrepro import __version__
 VERBS = {
     "run": "run cases in every mode, and record the results",
     "list": "list the cases",
+    "advisories": "list the known faults of a torch or cuDNN release",
     "doctor": "show the stack and what is wrong with it, or explain an error",
     "compare": "show what changed between two runs",
     "accept": "write a run's failures as your own expectations",
@@ -74,7 +75,7 @@ def _overview() -> argparse.ArgumentParser:
         prog="torchrepro",
         usage="torchrepro COMMAND [options]",
         description="Is this PyTorch stack safe to move to, and if not, which version broke what?",
-        epilog="commands:\n" + "\n".join(f"  {verb:11}{what}" for verb, what in VERBS.items()),
+        epilog="commands:\n" + "\n".join(f"  {verb:12}{what}" for verb, what in VERBS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"torchrepro {__version__}")

@@ -13,7 +13,7 @@ from torchrepro.model import modes, text
 from torchrepro.model.cases import on_request, public_file
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.protocol import CaseInfo
-from torchrepro.services import catalog
+from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.suggestions import unknown
 
@@ -59,7 +59,7 @@ def load_cases(runner: Runner, words: list[str]) -> tuple[list[CaseInfo], Exit]:
             except CaseFileError as error:
                 print(f"torchrepro: {text.printable(str(error))}", file=sys.stderr)
                 status = Exit.USAGE
-    return cases, status
+    return list(map(advisory_files.with_seen, cases)), status
 
 
 def _on_request(case: CaseInfo) -> list[str]:

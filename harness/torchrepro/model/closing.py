@@ -14,6 +14,7 @@ MOST_LINES = 23
 """pytest's heading above them and its own last line make 25."""
 WIDTH = 120
 _INDENT = "  "
+_MAIN = 8
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Section:
     headline: str
     details: Sequence[str] = ()
     """They are cut to the lines that are left once every headline has its own."""
+    weight: int = 1
+    """How many lines it takes for each one of the other sections, after its first."""
 
 
 def lines(
@@ -58,10 +61,11 @@ def _new(cells: Sequence[Cell], strict: bool) -> list[Section]:
         return [Section(f"{label}: none")]
     details = []
     for cell, where in summary.by_failure(new):
-        reading = f" ({reading})" if (reading := summary.reading(cell)) else ""
+        remark = summary.came_back(cell) or summary.reading(cell)
+        reading = f" ({remark})" if remark else ""
         headline = signatures.headline(cell.outcome.value, cell.signature)
         details.append(f"{where}: {headline}{reading}")
-    return [Section(f"{label}: {_extent(new)}", details)]
+    return [Section(f"{label}: {_extent(new)}", details, _MAIN)]
 
 
 def _inconclusive(cells: Sequence[Cell]) -> list[Section]:
@@ -82,7 +86,9 @@ def _known(known: Sequence[Cell], named: Collection[CellId]) -> list[Section]:
         return []
     silent = [cell for cell in known if cell.outcome is Outcome.WRONG]
     headline = f"known faults: {_cases(known):,} present, {_cases(silent):,} of them silent"
-    sections = [Section(headline + (" (wrong values, no error)" if silent else ""), _names(silent))]
+    advised = {cell.case for cell in known if cell.advisory}
+    details = [*_names(c for c in silent if c.case not in advised), *summary.known_faults(known)]
+    sections = [Section(headline + (" (wrong values, no error)" if silent else ""), details, _MAIN)]
     if messages := summary.messages([cell for cell in known if cell.id in named]):
         sections.append(Section("known failures that you named:", messages))
     return sections
@@ -110,9 +116,9 @@ def _skipped(cells: Sequence[Cell]) -> list[Section]:
 
 
 def _shares(sections: Sequence[Section], room: int) -> list[int]:
-    """The sections take a line each in turn, so that a long list crowds out no other."""
+    """The sections take their lines in turn, so that a long list crowds out no other."""
     wants = [
-        (rank, place)
+        (rank / section.weight, place)
         for place, section in enumerate(sections)
         for rank in range(min(len(section.details), room))
     ]

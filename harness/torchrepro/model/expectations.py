@@ -67,11 +67,12 @@ def weigh(cell: Cell, stack: Stack, expectations: Iterable[Expectation]) -> Cell
         return dataclasses.replace(cell, expected=Expected.FIXED)
     if any(each.covers(cell) for each in applying):
         return dataclasses.replace(cell, expected=Expected.KNOWN)
-    known = " or ".join(
-        " ".join(filter(None, [each.outcome and each.outcome.value, each.signature]))
-        for each in applying
-    )
-    note = f"it is known to fail in another way: {known}"
+    ways = [[each.outcome and each.outcome.value, each.signature] for each in applying]
+    return changed(cell, (" ".join(filter(None, each)) for each in ways))
+
+
+def changed(cell: Cell, known_ways: Iterable[str]) -> Cell:
+    note = f"it is known to fail in another way: {' or '.join(known_ways)}"
     if (full := matching.full_signature(cell)) != cell.signature:
         note += f"\nin full, it now fails with: {full}"
     notes = (*cell.notes, note[:_LONGEST_NOTE])
@@ -81,7 +82,7 @@ def weigh(cell: Cell, stack: Stack, expectations: Iterable[Expectation]) -> Cell
 def unweighed(cell: Cell) -> Cell:
     """The cell as it was seen, before `weigh`."""
     notes = cell.notes[:-1] if cell.expected is Expected.CHANGED else cell.notes
-    return dataclasses.replace(cell, expected=None, notes=notes)
+    return dataclasses.replace(cell, expected=None, advisory=None, notes=notes)
 
 
 def parse(document: Mapping[str, Any], file: str) -> tuple[Expectation, ...]:

@@ -1,11 +1,13 @@
-"""Whether an expectation's `signature` covers a failure. One known fault must hide no other."""
+"""Whether an expectation or a published failure covers a failure. No fault may hide another."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
+from collections.abc import Iterable
 
 from torchrepro.model import signatures
-from torchrepro.model.failures import MORE, SEPARATOR
+from torchrepro.model.failures import MORE, SEPARATOR, Failure
 from torchrepro.model.records import Cell
 from torchrepro.protocol import Fault, FaultKind, Outcome
 
@@ -19,6 +21,7 @@ _NON_FINITE = {
     ),
 }
 _NON_FINITE_WORD = {FaultKind.NAN: r"\bnans?\b", FaultKind.INF: r"\binf(s|inite|inity)?\b"}
+_OF_GARBAGE = (FaultKind.NAN, FaultKind.INF, FaultKind.OFF)
 
 
 def full_signature(cell: Cell) -> str | None:
@@ -62,3 +65,55 @@ def _covers_fault(expected: str, fault: Fault) -> bool:
 def _non_finite_in_assertion(cell: Cell) -> FaultKind | None:
     message = (cell.message or "") if cell.outcome is Outcome.WRONG else ""
     return next((kind for kind, sign in _NON_FINITE.items() if sign.search(message)), None)
+
+
+# A published failure is held against failures on other stacks, so it allows for how those vary.
+
+
+def has_fault_like(published: Failure | None, fault: Fault, *, anywhere: bool = False) -> bool:
+    """An error may be one power of ten away, since other hardware rounds it to the next.
+
+    A huge error comes from memory that was never written, which may as well hold a NaN or any
+    other garbage. With `anywhere`, that garbage may reach any output.
+    """
+    if published is None or not published.faults:
+        return False
+    if anywhere and fault.kind in _OF_GARBAGE and any(f.is_garbage for f in published.faults):
+        return True
+    if fault.is_garbage and any(f.output == fault.output and _is_huge(f) for f in published.faults):
+        return True
+    alike = [
+        each if each.order is None else dataclasses.replace(each, order=each.order + step)
+        for each in published.faults
+        for step in (-1, 0, 1)
+    ]
+    named = SEPARATOR.join(f"{each.output} {each.words}" for each in alike)
+    return _covers_fault(named + (MORE if published.has_unnamed_faults else ""), fault)
+
+
+def garbage_wanders(published: Iterable[Failure | None]) -> bool:
+    """Whether runs saw huge errors, and an output that was finite in one run and not in another."""
+    garbage = [f for each in published if each for f in each.faults if f.is_garbage]
+    finite = {each.output for each in garbage if each.kind is FaultKind.OFF}
+    others = {each.output for each in garbage if each.kind is not FaultKind.OFF}
+    return any(map(_is_huge, garbage)) and bool(finite & others)
+
+
+def is_same_phrase(published: Failure | None, is_reported: bool, cell: Cell) -> bool:
+    """Releases reword errors and die by other signals, so the report's own symptom counts too."""
+    if published is None or published.kind is not cell.outcome or published.faults:
+        return False
+    is_reworded = is_reported and cell.matches_report and cell.outcome is not Outcome.WRONG
+    return is_reworded or published.phrase == full_signature(cell)
+
+
+def would_have_shown(published: Failure, cell: Cell) -> bool:
+    """Whether the step got far enough there to fail as `cell` does. A crash can come or not."""
+    ran_to_the_end = published.kind in (Outcome.WRONG, Outcome.SLOW)
+    is_steady = cell.outcome in (Outcome.WRONG, Outcome.ERROR)
+    is_whole = bool(published.faults) and not published.has_unnamed_faults
+    return ran_to_the_end and is_steady and (is_whole or published.kind is Outcome.SLOW)
+
+
+def _is_huge(fault: Fault) -> bool:
+    return fault.order is not None and fault.order >= 2

@@ -75,7 +75,7 @@ class Report:
     doubt: str | None = None
     """Why a finished run does not vouch for the stack."""
     known: tuple[Finding, ...] = ()
-    """Failures that began or changed, but that an expectation covers."""
+    """Failures that began or changed, but that an expectation or advisory covers."""
     rejudged: tuple[Finding, ...] = ()
     """Cells whose verdict changed along with the judge's version."""
     remark: str | None = None

@@ -17,7 +17,7 @@ FORMAT = 1
 
 
 class Expected(Enum):
-    """How a cell stood against the expectations that applied to it."""
+    """How a cell stood against the expectations and the advisory that applied to it."""
 
     KNOWN = "known"
     FIXED = "fixed"
@@ -29,6 +29,18 @@ class Absence(Enum):
 
     NO_GPU = "no GPU"
     OTHER_DEVICE = "runs only on"
+
+
+@dataclass(frozen=True)
+class Citation:
+    """What a bundled case's advisory said of a failure."""
+
+    found_in: str
+    fixed_in: str | None = None
+    """A later release than the one that ran."""
+    workaround: str | None = None
+    came_back: str | None = None
+    """Why this stack should not have the fault, which makes the failure a new one."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,7 @@ class Cell:
     faults: tuple[Fault, ...] = ()
     """Every faulty output. `errors` has the figures of the first few."""
     absence: Absence | None = None
+    advisory: Citation | None = None
     graph_breaks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

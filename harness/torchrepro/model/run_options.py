@@ -43,7 +43,9 @@ RUN_OPTIONS = {
         "the limit for a cell's set-up, and for its step", "S", float, shapes_cell=True
     ),
     "max-memory": RunOption("the most host memory that a cell may hold", "GIB", float),
-    "strict": RunOption("ignore expectations, so that any failure exits 1", shapes_cell=True),
+    "strict": RunOption(
+        "ignore expectations and advisories: any failure exits 1", shapes_cell=True
+    ),
     "all": RunOption("also run heavy cells, compile cells, and those that can fault the GPU"),
     "no-timing": RunOption("check values only"),
     "fresh": RunOption("run each cell in a new interpreter", shapes_cell=True),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from torchrepro.model import text
 from torchrepro.model.modes import MODES
-from torchrepro.model.records import Cell, Expected
+from torchrepro.model.records import Cell, Citation, Expected
 from torchrepro.protocol import Outcome, Stack
 
 _MARKS = {
@@ -24,6 +25,7 @@ def failure(cell: Cell, stack: Stack, again: str, passes: Sequence[str] = ()) ->
         (cell.outcome.value, cell.message),
         ("at", cell.location),
         ("reading", reading(cell) and f"{reading(cell)}: {other}{cell.source}"),
+        ("history", came_back(cell)),
         ("stack", stack.brief(cell.device)),
         ("backend", ", ".join(cell.backend) + _in_brackets(cell.kernels[:4])),
         *(("note", note) for note in cell.notes),
@@ -43,6 +45,34 @@ def reading(cell: Cell) -> str | None:
     if not cell.outcome.failed or not cell.source:
         return None
     return "this report's bug is present" if cell.matches_report else "something else went wrong"
+
+
+def came_back(cell: Cell) -> str | None:
+    why = cell.advisory and cell.advisory.came_back
+    return f"this fault has come back: {why}" if why else None
+
+
+def known_faults(cells: Iterable[Cell]) -> list[str]:
+    """A line for each case that fails as its advisory says: silent ones, then those with a fix."""
+    by_case: dict[str, list[tuple[Cell, Citation]]] = defaultdict(list)
+    for cell in cells:
+        if cell.advisory and cell.expected is Expected.KNOWN:
+            by_case[cell.case].append((cell, cell.advisory))
+    rows = []
+    for case, cited in by_case.items():
+        is_silent = any(cell.outcome is Outcome.WRONG for cell, _ in cited)
+        found = min((each.found_in for _, each in cited), key=_numbers)
+        fixes = [each.fixed_in or "" for _, each in cited]
+        fix = f"fixed in {max(fixes, key=_numbers)}" if all(fixes) else "no fix known"
+        kind = "silent" if is_silent else cited[0][0].outcome.value
+        line = f"{case} ({kind}): found in {found}, {fix}"
+        way = next((f"; way round: {each.workaround}" for _, each in cited if each.workaround), "")
+        rows.append((not is_silent, not all(fixes), text.printable(line + way)))
+    return [line for _, _, line in sorted(rows)]
+
+
+def _numbers(versions: str) -> list[int]:
+    return [int(each) for each in re.findall(r"\d+", versions)]
 
 
 def by_failure(cells: Iterable[Cell]) -> list[tuple[Cell, str]]:
@@ -81,6 +111,7 @@ def abridged(cell: Cell) -> Cell:
         timing=cell.timing and dataclasses.replace(cell.timing, samples_s=()),
         source=cell.source,
         absence=cell.absence,
+        advisory=cell.advisory,
     )
 
 

@@ -74,7 +74,9 @@ class CaseFile(pytest.File):
             yield BrokenItem.from_parent(self, name=name, message=message)
 
     def _cells(self, suite: Suite) -> Iterator[pytest.Item]:
+        # A damaged file of either kind stops the run here, before any cell.
         suite.expectations(self.path.parent)
+        suite.advisory(self.path, self.path.stem)
         self._list_a_share_of_the_folder(suite)
         found = suite.runner.cases(self.path)
         if not found and not case_files.is_helper(self.path):

@@ -217,7 +217,8 @@ class RunReporter:
             return []
         cells = [cell for _, cell in self._rows]
         messages = summary.messages(each for each in cells if each.id in self._named_known)
-        return [*summary.matrix(cells), *summary.remarks(cells), *messages]
+        known = [f"known: {each}" for each in summary.known_faults(cells)]
+        return [*summary.matrix(cells), *summary.remarks(cells), *known, *messages]
 
     def _summary(self) -> list[str]:
         footer = self._left_out() + self._resumed()

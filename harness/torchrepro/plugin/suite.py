@@ -13,7 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from torchrepro.model import cases, expectations, modes, run_options
+from torchrepro.model import cases, modes, run_options
+from torchrepro.model.advisories import weighing
+from torchrepro.model.advisories.records import Advisory
 from torchrepro.model.cell_ids import CellId, Selector
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.expectations import Expectation
@@ -22,7 +24,7 @@ from torchrepro.plugin import PASSED_OVER, PAYLOAD, benchmarks
 from torchrepro.plugin.reporting import Plan, RunReporter, results_folder, shown_path
 from torchrepro.plugin.resuming import EarlierCells
 from torchrepro.protocol import Mode, VariantInfo
-from torchrepro.services import catalog, environments, locks
+from torchrepro.services import advisory_files, catalog, environments, locks
 from torchrepro.services.case_files import is_helper
 from torchrepro.services.execution.runner import Runner, Settings
 from torchrepro.services.history import store
@@ -149,8 +151,12 @@ class Suite:
             self._known[folder] = catalog.expectations_in(folder) + self._known_everywhere
         return self._known[folder]
 
+    def advisory(self, path: Path, case: str) -> Advisory | None:
+        return None if self.config.option.repro_strict else advisory_files.of_case(path, case)
+
     def weigh(self, cell: Cell, path: Path) -> Cell:
-        return expectations.weigh(cell, self.runner.stack, self.expectations(path.parent))
+        known, advisory = self.expectations(path.parent), self.advisory(path, cell.id.function)
+        return weighing.weigh(cell, self.runner.stack, advisory, known)
 
     def is_named(self, node: pytest.Item | pytest.File) -> bool:
         """Whether the command line named its file, rather than a folder."""

@@ -12,12 +12,14 @@ from xml.etree import ElementTree
 import pytest
 
 from dashboard_support import Results, both, failing
-from support import ROOT, SAMPLES, Project
+from support import ROOT, SAMPLES, Project, run
 from torchrepro.cli import main
 from torchrepro.features.dashboard import names, output, site
+from torchrepro.features.dashboard.states import State, state_of
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Status
-from torchrepro.services.history import summaries
+from torchrepro.services import advisory_files
+from torchrepro.services.history import archive, store, summaries
 
 ATOM = "{http://www.w3.org/2005/Atom}"
 
@@ -217,6 +219,13 @@ def test_samples_of_each_stored_format_still_open(tmp_path):
     assert not overview.damaged
     assert [each.verdict.word for each in overview.stacks] == ["Did not build", "Failing"]
     assert "torch 2.5.1" in (tmp_path / "site/index.html").read_text()
+
+
+def test_a_published_failure_is_known_though_it_was_new_to_its_run(tmp_path):
+    for name in (advisory_files.bundled().runs[0], "mine"):
+        store.RunWriter(tmp_path, run(id=name).header).add(failing()[0])
+    found = {each.header.id == "mine": each.behaviours for each in archive.read([tmp_path]).runs}
+    assert (state_of(*found[False]), state_of(*found[True])) == (State.KNOWN, State.NEW)
 
 
 def test_the_published_results_make_a_site(tmp_path):

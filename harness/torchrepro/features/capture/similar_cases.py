@@ -11,7 +11,7 @@ from torchrepro.features.capture import replays
 from torchrepro.model import symptoms
 from torchrepro.model.recordings import Ending, FailedCall
 from torchrepro.protocol import CaseInfo
-from torchrepro.services import catalog
+from torchrepro.services import advisory_files, catalog
 
 _MOST = 4
 _FIELDS = ("symptom", "family", "seen", "workaround")
@@ -43,4 +43,4 @@ def _read(name: str, path: Path) -> CaseInfo:
                     if each.arg in _FIELDS:
                         value = ast.literal_eval(each.value)
                         facts[each.arg] = list(value) if isinstance(value, tuple) else value
-    return decode(CaseInfo, facts, strict=True)
+    return advisory_files.with_seen(decode(CaseInfo, facts, strict=True))

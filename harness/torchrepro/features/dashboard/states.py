@@ -25,10 +25,10 @@ _LEAST_CHECKED = 0.5
 class State(Enum):
     """Worst first. Each has a sign of its own, so that none rests on colour."""
 
-    NEW = ("new", "\u2715", "a failure that no expectation covers")
+    NEW = ("new", "\u2715", "a failure that no expectation or advisory covers")
     FLAKY = ("flaky", "~", "both fails and passes on this stack")
     INCONCLUSIVE = ("inconclusive", "!", "could not be set up, so nothing is known")
-    KNOWN = ("known", "K", "fails as an expectation says")
+    KNOWN = ("known", "K", "fails as an expectation or advisory says")
     FIXED = ("fixed", "\u2191", "passes, but failed last time or is expected to fail")
     UNCHECKED = ("unchecked", "?", "ran, but its values were not checked")
     PASS = ("pass", "\u2713", "right against the reference")

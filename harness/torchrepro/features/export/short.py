@@ -14,7 +14,7 @@ from torchrepro.features.export.plain_torch import NeedsFullForm
 from torchrepro.features.export.preamble import Preamble
 from torchrepro.model.records import Cell
 from torchrepro.protocol import CaseInfo, Outcome, OutputError
-from torchrepro.services import catalog
+from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Job, Runner
 
 _ATTENDS = re.compile(r"[aA]ttention|Transformer")
@@ -82,6 +82,8 @@ def _output_to_compare(job: Job, cell: Cell) -> OutputError | None:
 def _is_known_to_raise(case: CaseInfo) -> bool:
     known = catalog.expectations_in(Path(case.path).parent)
     outcomes = {each.outcome for each in known if each.case == case.name}
+    if advisory := advisory_files.of_case(Path(case.path), case.name):
+        outcomes |= {each.failure.kind for each in advisory.sightings if each.failure}
     return bool(outcomes) and outcomes <= {Outcome.ERROR, Outcome.CRASH}
 
 

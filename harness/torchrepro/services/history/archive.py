@@ -13,7 +13,8 @@ from pathlib import Path
 
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report, Status
-from torchrepro.model.records import Header
+from torchrepro.model.records import Expected, Header
+from torchrepro.services import advisory_files
 from torchrepro.services.history import nights, store, summaries, summary_cache
 from torchrepro.services.history.summaries import Packed, RunSummary
 
@@ -57,7 +58,18 @@ def read(folders: Sequence[Path]) -> Archive:
     reports = list({report.id: report for report in reports}.values())
     runs = list({(run.header.id, run.when): run for run in runs}.values())
     by_run = {report.run: report for report in reports}
+    published = advisory_files.bundled().runs
+    runs = [_as_published(run) if run.header.id in published else run for run in runs]
     return Archive([_with_flakes(run, by_run.get(run.header.id)) for run in runs], reports, damaged)
+
+
+def _as_published(run: RunSummary) -> RunSummary:
+    """The advisories come from this run, so its failures are known, though they were new to it."""
+    behaviours = [
+        dataclasses.replace(seen, expected=Expected.KNOWN if seen.failure else None)
+        for seen in run.behaviours
+    ]
+    return dataclasses.replace(run, behaviours=behaviours)
 
 
 def _with_flakes(run: RunSummary, report: Report | None) -> RunSummary:

@@ -1,0 +1,29 @@
+"""`torchrepro advisories`: the known faults of a release. It needs no torch."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from torchrepro.model.advisories import questions, report
+from torchrepro.model.errors import Exit
+from torchrepro.services import advisory_files, catalog
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--torch", metavar="V", help="only the faults that this torch has, or may have")
+    add("--cudnn", metavar="V", help="likewise for cuDNN; alone, only the faults that need cuDNN")
+    add("--json", action="store_true", help="print JSON")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    advisories = advisory_files.bundled()
+    asked = questions.question(advisories, arguments.torch, arguments.cudnn)
+    answers = questions.answers(advisories, asked)
+    if arguments.json:
+        print(json.dumps(report.for_json(answers), indent=2))
+    else:
+        unseen = len(catalog.bundled().keys() - advisories.by_case.keys())
+        print(report.for_terminal(answers, asked, unseen))
+    return Exit.OK

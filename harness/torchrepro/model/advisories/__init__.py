@@ -1,0 +1,1 @@
+"""What published runs show of each bundled report, and what follows for other stacks."""

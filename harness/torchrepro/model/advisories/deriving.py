@@ -1,0 +1,123 @@
+"""From published runs to advisories: which results count, where several speak of one cell."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torchrepro.model import cases, matching, modes
+from torchrepro.model.advisories.records import (
+    Advisories,
+    Advisory,
+    ModeFamily,
+    Sighting,
+    Versions,
+    hardware_of,
+)
+from torchrepro.model.records import Cell, Header, Run
+from torchrepro.protocol import CaseInfo, Outcome
+
+
+class _Basis(NamedTuple):
+    """The judge and the case's source that gave a result. A greater one is newer."""
+
+    judge: int
+    is_todays_source: bool
+    first_run: str
+    source_hash: str
+
+
+def derive(runs: Sequence[Run], bundled: Mapping[str, CaseInfo]) -> Advisories:
+    """Results of cases, variants and modes that no longer exist are passed over."""
+    results: dict[str, list[tuple[Header, Cell]]] = defaultdict(list)
+    measured = set()
+    for run in sorted(runs, key=lambda each: (each.header.started, each.header.id)):
+        for cell in run.cells:
+            if cell.case in bundled and _tells(cell, bundled[cell.case]):
+                results[cell.case].append((run.header, cell))
+                measured.add(Versions.of(run.header.stack, cell.mode))
+    found = [_advisory(bundled[name], results[name]) for name in sorted(results)]
+    return Advisories(
+        {each.case: each for each in found if each.sightings},
+        tuple(sorted(run.header.id for run in runs)),
+        tuple(sorted({each.torch for each in measured if each.torch})),
+        tuple(sorted({each.cudnn for each in measured if each.cudnn})),
+    )
+
+
+def _tells(cell: Cell, case: CaseInfo) -> bool:
+    exists = cell.mode in modes.MODES and any(cell.variant == v.name for v in case.variants)
+    return exists and (cell.outcome.failed or (cell.outcome is Outcome.PASS and cell.checked))
+
+
+def _advisory(case: CaseInfo, results: Sequence[tuple[Header, Cell]]) -> Advisory:
+    reached_cudnn = {(cell.variant, cell.mode) for _, cell in results if "cudnn" in cell.backend}
+    first_runs: dict[str | None, str] = {}
+    tracks: dict[object, dict[_Basis, set[Sighting]]] = defaultdict(lambda: defaultdict(set))
+    for header, cell in results:
+        first_run = first_runs.setdefault(cell.source_hash, header.started)
+        is_todays = cell.source_hash == case.source_hash
+        basis = _Basis(header.judge, is_todays, first_run, cell.source_hash or "")
+        family, sighting = ModeFamily.of(cell.mode), _sighting(header, cell)
+        # The compile mode allows cuDNN, but has no twin without it to show that cuDNN is blameless.
+        if family.compiled and (cell.variant, cell.mode) not in reached_cudnn:
+            sighting = sighting.without_cudnn()
+        tracks[cell.variant, family][basis].add(sighting)
+    kept = [list(_that_count(track)) for track in tracks.values()]
+    sightings = {each for track in kept if any(s.failure for s in track) for each in track}
+    return Advisory(
+        case.name,
+        cases.public_file(case),
+        case.source,
+        case.trigger,
+        case.workaround,
+        in_order(sightings),
+    )
+
+
+def in_order(sightings: Iterable[Sighting]) -> tuple[Sighting, ...]:
+    def place(each: Sighting) -> tuple[object, ...]:
+        failure = (each.judge, repr(each.failure), each.matches_report)
+        return each.variant != "reported", each.setting, each.versions.order, failure
+
+    return tuple(sorted(sightings, key=place))
+
+
+def _sighting(header: Header, cell: Cell) -> Sighting:
+    failure = cell.failure
+    if failure and not failure.faults:
+        failure = dataclasses.replace(failure, phrase=matching.full_signature(cell))
+    return Sighting(
+        cell.variant,
+        cell.mode,
+        hardware_of(header.stack, cell.device),
+        Versions.of(header.stack, cell.mode),
+        header.judge,
+        failure,
+        cell.matches_report,
+    )
+
+
+def _that_count(track: Mapping[_Basis, set[Sighting]]) -> Iterator[Sighting]:
+    """The newest judge and source have the last word. Older ones fill in where they did not run.
+
+    An older one that passed where a newer one fails, or that never showed the fault, may be blind
+    to it, so none of its passes count. Likewise for the failures of one that raised a false alarm.
+    """
+    failed_at: dict[object, bool] = {}
+    for basis in sorted(track, reverse=True):
+        own: dict[object, bool] = defaultdict(bool)
+        for each in track[basis]:
+            own[each.setting, each.versions] |= each.failure is not None  # A flaky fault is there.
+        doubted = {fails for place, fails in own.items() if failed_at.get(place, fails) != fails}
+        if any(failed_at.values()) and not any(own.values()):
+            doubted.add(False)
+        kept = {
+            place: fails
+            for place, fails in own.items()
+            if place not in failed_at and fails not in doubted
+        }
+        yield from (s for s in track[basis] if kept.get((s.setting, s.versions)) is bool(s.failure))
+        failed_at |= kept

@@ -1,0 +1,124 @@
+"""The generated file: JSON, with a line for each thing that a variant did on one hardware."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchrepro.codec import decode, encode
+from torchrepro.model.advisories.deriving import in_order
+from torchrepro.model.advisories.records import Advisories, Advisory, Sighting, Versions, release
+from torchrepro.model.errors import UserError
+from torchrepro.model.failures import Failure
+
+FORMAT = 1
+_ABOUT = "Derived from results/published by docs/faults.py. Do not edit."
+
+
+@dataclass(frozen=True)
+class _Line:
+    variant: str
+    modes: tuple[str, ...]
+    hardware: str
+    judge: int
+    torch: str
+    """Releases, with spaces between them."""
+    cudnn: str | None = None
+    matches_report: bool = False
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class _Entry:
+    file: str
+    trigger: str
+    results: tuple[_Line, ...]
+    source: str | None = None
+    workaround: str | None = None
+
+
+@dataclass(frozen=True)
+class _Document:
+    runs: tuple[str, ...]
+    torch: tuple[str, ...]
+    cudnn: tuple[str, ...]
+    cases: Mapping[str, _Entry]
+
+
+def dumps(advisories: Advisories) -> str:
+    head = {
+        "format": FORMAT,
+        "about": _ABOUT,
+        "torch": [str(each) for each in advisories.torch],
+        "cudnn": [str(each) for each in advisories.cudnn],
+    }
+    runs = ",\n".join(f"  {json.dumps(each)}" for each in advisories.runs)
+    entries = ",\n".join(map(_entry, advisories.by_case.values()))
+    return f'{{\n{_pairs(head, " ")} "runs": [\n{runs}\n ],\n "cases": {{\n{entries}\n }}\n}}\n'
+
+
+def loads(content: str, file: str) -> Advisories:
+    try:
+        fields = json.loads(content)
+        if not isinstance(fields, dict) or type(fields.get("format")) is not int:
+            raise ValueError("not a file of torchrepro's advisories")
+        if fields["format"] > FORMAT:
+            raise ValueError(f"format {fields['format']} is newer than this torchrepro reads")
+        document = decode(_Document, fields)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{file}: {error}. `python docs/faults.py` writes it anew") from None
+    by_case = {
+        name: Advisory(
+            name, e.file, e.source, e.trigger, e.workaround, in_order(_sightings(e.results))
+        )
+        for name, e in document.cases.items()
+    }
+    measured = (tuple(map(release, each)) for each in (document.torch, document.cudnn))
+    return Advisories(by_case, document.runs, *measured)
+
+
+def _entry(advisory: Advisory) -> str:
+    facts = {key: getattr(advisory, key) for key in ("file", "source", "trigger", "workaround")}
+    lines = ",\n".join(f"    {json.dumps(_lean(encode(each)))}" for each in _lines(advisory))
+    name = json.dumps(advisory.case)
+    return f'  {name}: {{\n{_pairs(facts, "   ")}   "results": [\n{lines}\n   ]\n  }}'
+
+
+def _pairs(fields: Mapping[str, object], indent: str) -> str:
+    return "".join(f'{indent}"{key}": {json.dumps(value)},\n' for key, value in fields.items())
+
+
+def _lean(value: Any) -> Any:
+    """Without the keys that hold their defaults."""
+    if isinstance(value, list):
+        return list(map(_lean, value))
+    if isinstance(value, dict):
+        return {k: _lean(v) for k, v in value.items() if v is not False and v not in (None, [])}
+    return value
+
+
+def _lines(advisory: Advisory) -> Iterator[_Line]:
+    releases: dict[tuple[_Line, str], list[str]] = defaultdict(list)
+    for s in advisory.sightings:
+        cudnn = str(s.versions.cudnn) if s.versions.cudnn else None
+        line = _Line(s.variant, (), s.hardware, s.judge, "", cudnn, s.matches_report, s.failure)
+        releases[line, s.mode].append(str(s.versions.torch))
+    modes: dict[_Line, list[str]] = defaultdict(list)
+    for (line, mode), found in releases.items():
+        modes[dataclasses.replace(line, torch=" ".join(found))].append(mode)
+    return (dataclasses.replace(line, modes=tuple(found)) for line, found in modes.items())
+
+
+def _sightings(lines: tuple[_Line, ...]) -> Iterator[Sighting]:
+    for line in lines:
+        cudnn = release(line.cudnn) if line.cudnn else None
+        seen = (line.judge, line.failure, line.matches_report)
+        for mode, torch in itertools.product(line.modes, line.torch.split()):
+            yield Sighting(
+                line.variant, mode, line.hardware, Versions(release(torch), cudnn), *seen
+            )

@@ -1,0 +1,45 @@
+"""Finding the advisories: all of the bundled ones, or that of one case."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from pathlib import Path
+
+from torchrepro.model.advisories import file_format
+from torchrepro.model.advisories.records import Advisories, Advisory
+from torchrepro.protocol import CaseInfo
+from torchrepro.services import catalog, files
+
+FILE = "advisories.json"
+_MOST_BYTES = 32 << 20
+
+
+def bundled() -> Advisories:
+    return _read_once(catalog.shipped("cases") / FILE)
+
+
+def of_case(path: Path, name: str) -> Advisory | None:
+    """The file lies at the top of the suite that it describes, so a namesake elsewhere has none.
+
+    A checkout's cases therefore get the checkout's advisories, even under an installed harness.
+    """
+    path = path.resolve()
+    suite = path.parent.parent
+    if suite.name != "cases" or not (suite / FILE).is_file():
+        return None
+    found = _read_once(suite / FILE).by_case.get(name)
+    return found if found and suite / found.file == path else None
+
+
+def with_seen(case: CaseInfo) -> CaseInfo:
+    """A bundled case is `seen` if a published run shows its report's failure."""
+    advisory = of_case(Path(case.path), case.name)
+    return dataclasses.replace(case, seen=True) if advisory and advisory.is_seen else case
+
+
+def read(path: Path) -> Advisories:
+    return file_format.loads(files.read_text(path, _MOST_BYTES), str(path))
+
+
+_read_once = functools.cache(read)
