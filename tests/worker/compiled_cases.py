@@ -39,6 +39,16 @@ def whole_step(make):
     return lambda: {"y": double(x)}
 
 
+@case(compiled=True, env={"TORCHINDUCTOR_FX_GRAPH_CACHE": "1"})
+def stored_graph(make):
+    """pass: 'inductor'"""
+    x = make.randn(8)
+    if make.compiler:
+        torch.compile(double)(x)
+        torch._dynamo.reset()
+    return stepping(make.compile(double), x)
+
+
 @case(compiled=True)
 def only_extern(make):
     """pass: backend=\\('inductor-extern',\\)"""

@@ -35,6 +35,7 @@ class Generated(logging.Handler):
         self.kernels: set[str] = set()
         self.backends: set[str] = set()
         self.fallbacks: list[str] = []
+        self._watched: set[object] = set()
         self._counters = importlib.import_module("torch._dynamo.utils").counters
 
     def added_to(self, eager: Kernels) -> Kernels:
@@ -55,12 +56,14 @@ class Generated(logging.Handler):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         self._counters.clear()
-        lowering = importlib.import_module("torch._inductor.graph").GraphLowering
-        build = lowering.compile_to_module
+        modules = importlib.import_module("torch._inductor.codecache").PyCodeCache
+        name = "load_by_key_path" if hasattr(modules, "load_by_key_path") else "load"
+        load = getattr(modules, name)
         logger = logging.getLogger("torch._dynamo.convert_frame")
         with contextlib.ExitStack() as undo:
-            watched = lambda *args, **kwargs: self._watch(build(*args, **kwargs))  # noqa: E731
-            undo.enter_context(mock.patch.object(lowering, "compile_to_module", watched))
+            undo.enter_context(
+                mock.patch.object(modules, name, lambda *a, **k: self._watch(load(*a, **k)))
+            )
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
             logger.addHandler(self)
@@ -85,9 +88,11 @@ class Generated(logging.Handler):
 
     def _watch(self, module: Any) -> Any:
         """Each graph becomes a Python module, whose `call` launches the kernels that it defines."""
-        with open(module.__file__) as file:
-            kernels = {defined or called for defined, called in _KERNEL.findall(file.read())}
-        module.call = self._counted(module.call, INDUCTOR, kernels)
+        if hasattr(module, "call") and module not in self._watched:
+            self._watched.add(module)
+            with open(module.__file__) as file:
+                kernels = {defined or called for defined, called in _KERNEL.findall(file.read())}
+            module.call = self._counted(module.call, INDUCTOR, kernels)
         return module
 
     def _counted(self, graph: Callable[..., Any], backend: str, kernels: set[str]) -> Any:
