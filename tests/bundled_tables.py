@@ -120,24 +120,3 @@ SMALL = {
     "sdpa_mask_past_4g": {"length": 256},
     "sdpa_one_query_backward": {"heads": 2, "keys": 512},
 }
-
-# The earliest reports, which have one variant. Every later one needs a healthy variant too.
-WITHOUT_HEALTHY_SIDE = """
-    adaptive_avg_pool_long_backward adaptive_max_pool3d_strided_indices batch_norm_half_eval
-    batch_norm_permuted_eval batch_norm_second_jvp batch_norm_strided_statistics conv1d_short_wide
-    conv2d_channels_last_weight_batch conv2d_dilated_large_image conv2d_huge_weight
-    conv2d_permuted_backward conv3d_depthwise_long_kernel conv3d_grouped_weight_grad
-    conv3d_large_bf16 conv3d_single_channel_volume conv_transpose2d_gradient_penalty
-    conv_transpose2d_half_overflow conv_transpose2d_huge_stride conv_transpose2d_infinite_weight
-    ctc_host_lengths ctc_log_prob_gradient ctc_no_frames ctc_zero_infinity
-    encoder_layer_float_bias grid_sample_double_backward grid_sample_half_rotation
-    grid_sample_infinite_coordinate grid_sample_large_image group_norm_mixed_layout_backward
-    group_norm_unit_image_backward gru_cell_forward_ad interpolate_antialias_bf16
-    interpolate_bf16_channels_last interpolate_near_unit_scale interpolate_nearest_backward
-    interpolate_to_one_pixel interpolate_uint8_unsqueezed layer_norm_second_jvp
-    lstm_double_backward_onednn lstm_eval_backward lstm_jacrev lstm_strided_state_gradient
-    max_pool_huge_dilation mha_float_mask_fast_path rnn_double_backward sdpa_causal_grouped_decode
-    sdpa_cpu_strided_head sdpa_double_backward sdpa_empty_batch sdpa_float32_mask sdpa_forward_ad
-    sdpa_huge_mask_backward sdpa_lowest_float_mask sdpa_new_thread sdpa_one_query_backward
-    sdpa_partial_tile transformer_no_grad_padding weight_norm_last_dim
-"""

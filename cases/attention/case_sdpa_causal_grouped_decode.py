@@ -18,6 +18,7 @@ from torchrepro import Make, Step, case
     min_torch="2.5",
     attention="cudnn",
     reaches={"cuda-cudnn": "cudnn_attention"},
+    variants={"reported": {}, "equal_heads": {"key_heads": 8}},
 )
 def sdpa_causal_grouped_decode(
     make: Make, *, heads: int = 8, key_heads: int = 2, keys: int = 128

@@ -17,10 +17,15 @@ from torchrepro import Make, Step, case
     workaround="Make the query, key and value contiguous.",
     devices="cpu",
     min_torch="2.3",
+    variants={"reported": {}, "contiguous": {"contiguous": True}},
 )
-def sdpa_cpu_strided_head(make: Make, *, length: int = 8, head: int = 16) -> Step:
+def sdpa_cpu_strided_head(
+    make: Make, *, length: int = 8, head: int = 16, contiguous: bool = False
+) -> Step:
     """The CPU's fused attention on inputs whose last axis is not the innermost."""
     q, k, v = (make.randn(2, 2, length, 2 * head)[..., ::2] for _ in range(3))
+    if contiguous:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
 
     def step() -> dict[str, torch.Tensor]:
         if make.is_reference:

@@ -13,10 +13,15 @@ from torchrepro import Make, Step, case
     differs="torch picks the backend. The report has a refusal, and None in its place counts too.",
     workaround="Use the efficient or the math backend.",
     min_torch="2.3",
+    variants={"reported": {}, "batch_1": {"empty": False, "queries": 64}},
 )
-def sdpa_empty_batch(make: Make, *, queries: int = 3952, keys: int = 16) -> Step:
+def sdpa_empty_batch(
+    make: Make, *, queries: int = 3952, keys: int = 16, empty: bool = True
+) -> Step:
     """float16 attention on a batch of none."""
-    q, k, v = (make.randn(1, 10, n, 64, dtype=torch.float16)[:0] for n in (queries, keys, keys))
+    q, k, v = (make.randn(1, 10, n, 64, dtype=torch.float16) for n in (queries, keys, keys))
+    if empty:
+        q, k, v = q[:0], k[:0], v[:0]
 
     def step() -> dict[str, torch.Tensor]:
         y = F.scaled_dot_product_attention(q, k, v)

@@ -17,13 +17,16 @@ from torchrepro import Make, Step, case
     min_torch="2.5",
     attention="cudnn",
     reaches={"cuda-cudnn": "cudnn_attention"},
+    variants={"reported": {}, "float16_mask": {"half_mask": True}},
 )
-def sdpa_float32_mask(make: Make, *, length: int = 32) -> Step:
+def sdpa_float32_mask(make: Make, *, length: int = 32, half_mask: bool = False) -> Step:
     """float16 attention with a float32 causal mask, whose bytes cuDNN reads as float16."""
     q, k, v = (
         make.randn(2, 4, length, 16, dtype=torch.float16, requires_grad=True) for _ in range(3)
     )
     mask = make.tensor(torch.full((length, length), -math.inf).triu(1))
+    if half_mask:
+        mask = mask.to(q.dtype)
 
     def step() -> dict[str, torch.Tensor]:
         try:

@@ -3,7 +3,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional as F
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -18,6 +18,10 @@ from torchrepro import Make, Step, case
     min_torch="2.1",
     attention="efficient",
     reaches={"cuda": "efficient_attention"},
+    variants={
+        "reported": {},
+        "small": Variant({"heads": 2, "length": 199}, memory=1, faults_gpu=False),
+    },
 )
 def sdpa_huge_mask_backward(make: Make, *, heads: int = 8, length: int = 49_999) -> Step:
     """Backward of bfloat16 attention with a boolean mask of more than 2**31 entries."""

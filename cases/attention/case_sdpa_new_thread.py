@@ -18,13 +18,16 @@ from torchrepro import Make, Step, case
     min_torch="2.5",
     attention="cudnn",
     reaches={"cuda-cudnn": "cudnn_attention"},
+    variants={"reported": {}, "same_thread": {"new_thread": False}},
 )
-def sdpa_new_thread(make: Make, *, length: int = 128) -> Step:
+def sdpa_new_thread(make: Make, *, length: int = 128, new_thread: bool = True) -> Step:
     """A cuDNN engine compiled at run time, launched from a thread that has made no CUDA call."""
     q, k, v = (make.randn(2, 4, length, 64, dtype=torch.bfloat16) for _ in range(3))
 
     def step() -> dict[str, torch.Tensor]:
         here = F.scaled_dot_product_attention(q, k, v)
+        if not new_thread:
+            return {"here": here}
         with ThreadPoolExecutor(1) as thread:
             there = thread.submit(F.scaled_dot_product_attention, q, k, v).result()
         return {"here": here, "there": there}

@@ -16,6 +16,7 @@ from torchrepro import Make, Step, Tolerance, case
     attention="cudnn",
     reaches={"cuda-cudnn": "cudnn_attention"},
     tolerance={"grad_q": Tolerance(0.15, "the keys' common offset cancels and magnifies rounding")},
+    variants={"reported": {}, "full_tile": {"length": 128}},
 )
 def sdpa_partial_tile(make: Make, *, length: int = 2) -> Step:
     """Backward of unmasked bfloat16 attention over two tokens, which do not fill a tile."""

@@ -15,8 +15,9 @@ from torchrepro import Make, Step, case
         "zeroes."
     ),
     workaround="Pass the padding mask as memory_key_padding_mask too.",
+    variants={"reported": {}, "with_grad": {"with_grad": True}},
 )
-def transformer_no_grad_padding(make: Make, *, layers: int = 2) -> Step:
+def transformer_no_grad_padding(make: Make, *, layers: int = 2, with_grad: bool = False) -> Step:
     """A Transformer in eval with a padded source, whose output changes under no_grad."""
     model = nn.Transformer(8, 2, layers, layers, 8, dropout=0.0, batch_first=True)
     model = make.module(model).eval()
@@ -24,7 +25,7 @@ def transformer_no_grad_padding(make: Make, *, layers: int = 2) -> Step:
     padding = make.tensor([[False, True]])
 
     def step() -> dict[str, torch.Tensor]:
-        with torch.set_grad_enabled(make.is_reference):
+        with torch.set_grad_enabled(with_grad or make.is_reference):
             return {"y": model(source, target, src_key_padding_mask=padding)}
 
     return step

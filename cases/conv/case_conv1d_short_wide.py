@@ -12,6 +12,7 @@ from torchrepro import Make, Step, case
     symptom="SIGSEGV",
     differs="The functional form is called.",
     workaround="Use another release.",
+    variants={"reported": {}, "narrow": {"channels": 8}},
 )
 def conv1d_short_wide(make: Make, *, channels: int = 256, length: int = 16) -> Step:
     """conv1d with kernel 5 over 256 channels and only 16 positions."""

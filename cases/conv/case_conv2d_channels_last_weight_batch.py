@@ -13,11 +13,14 @@ from torchrepro import Make, Step, case
     differs="The shapes are those of the report that this change answers, at batch 2.",
     workaround="Give the input and the weight one memory format.",
     reaches={"cpu-onednn": "onednn"},
+    variants={"reported": {}, "contiguous": {"contiguous": True}},
 )
-def conv2d_channels_last_weight_batch(make: Make, *, batch: int = 2, size: int = 100) -> Step:
+def conv2d_channels_last_weight_batch(
+    make: Make, *, batch: int = 2, size: int = 100, contiguous: bool = False
+) -> Step:
     """A single-channel Conv2d converted to channels_last, on a batch that goes to oneDNN."""
     conv = make.module(nn.Conv2d(1, 64, 3, padding=1, bias=False))
-    if not make.is_reference:
+    if not (contiguous or make.is_reference):
         conv.weight.data = conv.weight.data.to(memory_format=torch.channels_last)
     x = make.randn(batch, 1, size, size)
 

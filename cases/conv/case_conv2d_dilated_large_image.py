@@ -3,7 +3,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -16,6 +16,7 @@ from torchrepro import Make, Step, case
     reference="same-device",
     memory=3,
     reaches={"cuda-cudnn": "cudnn_convolution"},
+    variants={"reported": {}, "small": Variant({"size": 256}, memory=1)},
 )
 def conv2d_dilated_large_image(make: Make, *, size: int = 3591) -> Step:
     """Two single-channel 3x3 convolutions, the second dilated, on an image of 3591x3591."""

@@ -3,7 +3,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional as F
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -19,6 +19,10 @@ from torchrepro import Make, Step, case
     memory=36,
     faults_gpu=True,
     timeout=300,
+    variants={
+        "reported": {},
+        "small": Variant({"inputs": 64, "outputs": 256}, memory=1, faults_gpu=False),
+    },
 )
 def conv2d_huge_weight(make: Make, *, inputs: int = 16_384, outputs: int = 262_144) -> Step:
     """Forward and backward of a 1x1 convolution with 2**32 weights."""

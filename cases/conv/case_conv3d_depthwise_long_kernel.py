@@ -13,6 +13,7 @@ from torchrepro import Make, Step, case
     differs="The input's shape is not the report's.",
     workaround="Turn oneDNN off for the call.",
     reaches={"cpu-onednn": "onednn"},
+    variants={"reported": {}, "short_kernel": {"kernel": 3, "size": 16}},
 )
 def conv3d_depthwise_long_kernel(
     make: Make, *, size: int = 48, width: int = 62, kernel: int = 15

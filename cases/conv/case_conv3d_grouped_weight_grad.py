@@ -15,10 +15,13 @@ from torchrepro import Make, Step, case
     ),
     workaround="Turn oneDNN off for the call.",
     reaches={"cpu-onednn": "onednn"},
+    variants={"reported": {}, "stride_2": {"stride": 2}},
 )
-def conv3d_grouped_weight_grad(make: Make, *, channels: int = 48, size: int = 5) -> Step:
+def conv3d_grouped_weight_grad(
+    make: Make, *, channels: int = 48, size: int = 5, stride: int = 4
+) -> Step:
     """The weight gradient of a grouped, padded Conv3d whose stride is wider than its kernel."""
-    conv = make.module(nn.Conv3d(channels, channels, 2, (4, 4, 1), padding=1, groups=3))
+    conv = make.module(nn.Conv3d(channels, channels, 2, (stride, stride, 1), padding=1, groups=3))
     x = make.randn(2, channels, size, size, size)
 
     def step() -> dict[str, torch.Tensor]:

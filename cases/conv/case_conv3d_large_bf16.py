@@ -3,7 +3,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -16,6 +16,7 @@ from torchrepro import Make, Step, case
     reference="same-device",
     memory=42,  # Without cuDNN, the unfolded input alone takes 31 GiB.
     reaches={"cuda-cudnn": "cudnn_convolution"},
+    variants={"reported": {}, "small": Variant({"depth": 4, "height": 66, "width": 34}, memory=1)},
 )
 def conv3d_large_bf16(
     make: Make, *, channels: int = 16, depth: int = 124, height: int = 1282, width: int = 722

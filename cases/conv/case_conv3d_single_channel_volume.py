@@ -3,7 +3,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -17,6 +17,10 @@ from torchrepro import Make, Step, case
     memory=6,
     faults_gpu=True,
     reaches={"cuda-cudnn": "cudnn_convolution"},
+    variants={
+        "reported": {},
+        "small": Variant({"depth": 9, "height": 22, "width": 38}, memory=1, faults_gpu=False),
+    },
 )
 def conv3d_single_channel_volume(
     make: Make, *, depth: int = 33, height: int = 352, width: int = 608

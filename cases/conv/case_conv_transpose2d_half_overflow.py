@@ -3,7 +3,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional as F
 
-from torchrepro import Make, Step, Tolerance, case
+from torchrepro import Make, Step, Tolerance, Variant, case
 
 
 @case(
@@ -15,11 +15,15 @@ from torchrepro import Make, Step, Tolerance, case
     devices="cpu",
     min_torch="2.2",
     tolerance={"y": Tolerance(0.05, "the terms of each sum largely cancel")},
+    variants={"reported": {}, "float32": Variant({"half": False}, tolerance={})},
 )
-def conv_transpose2d_half_overflow(make: Make, *, height: int = 15, width: int = 23) -> Step:
+def conv_transpose2d_half_overflow(
+    make: Make, *, height: int = 15, width: int = 23, half: bool = True
+) -> Step:
     """A float16 transposed convolution that overflows: it must give infinities, not NaN."""
-    x = make.tensor(torch.rand(1, 7, height, width) * 9 - 4, torch.float16)
-    weight = make.tensor(torch.full((7, 1, 15, 18), -9990.0), torch.float16)
+    dtype = torch.float16 if half else torch.float32
+    x = make.tensor(torch.rand(1, 7, height, width) * 9 - 4, dtype)
+    weight = make.tensor(torch.full((7, 1, 15, 18), -9990.0), dtype)
 
     def step() -> dict[str, torch.Tensor]:
         return {"y": F.conv_transpose2d(x, weight, padding=2)}

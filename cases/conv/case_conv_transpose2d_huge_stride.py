@@ -3,7 +3,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional as F
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -18,6 +18,7 @@ from torchrepro import Make, Step, case
     devices="cuda",
     memory=26,
     faults_gpu=True,
+    variants={"reported": {}, "small": Variant({"height": 5}, memory=1, faults_gpu=False)},
 )
 def conv_transpose2d_huge_stride(make: Make, *, height: int = 40_000, stride: int = 200) -> Step:
     """A 1x1 transposed convolution of stride 200, whose output passes 2**31 elements."""

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -15,15 +15,16 @@ from torchrepro import Make, Step, case
     workaround="Drop samples with no frames from the batch.",
     faults_gpu=True,
     threads=1,  # It reads the first sample's table, which a second thread may not have filled yet.
+    variants={"reported": {}, "one_frame": Variant({"second_frames": 1}, faults_gpu=False)},
 )
-def ctc_no_frames(make: Make, *, frames: int = 4) -> Step:
+def ctc_no_frames(make: Make, *, frames: int = 4, second_frames: int = 0) -> Step:
     """ctc_loss where the second sample has no frames and no labels, so its loss must be zero."""
     criterion = nn.CTCLoss(reduction="none")
     log_probs, targets = make.randn(frames, 2, 5).log_softmax(2), make.tensor([[1], [1]])
 
     def step() -> dict[str, torch.Tensor]:
-        if make.is_reference:
+        if make.is_reference and second_frames == 0:
             return {"loss": F.pad(criterion(log_probs[:, :1], targets[:1], [frames], [1]), (0, 1))}
-        return {"loss": criterion(log_probs, targets, [frames, 0], [1, 0])}
+        return {"loss": criterion(log_probs, targets, [frames, second_frames], [1, 0])}
 
     return step

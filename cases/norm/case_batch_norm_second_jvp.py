@@ -13,8 +13,9 @@ from torchrepro import Make, Step, case
     differs="The input is random, and there is no weight.",
     workaround="Write the norm out with mean and var.",
     min_torch="2.0",
+    variants={"reported": {}, "first_order": {"second_order": False}},
 )
-def batch_norm_second_jvp(make: Make, *, batch: int = 4) -> Step:
+def batch_norm_second_jvp(make: Make, *, batch: int = 4, second_order: bool = True) -> Step:
     """A second derivative of batch_norm in training mode, by forward mode inside forward mode."""
     start, velocity = make.randn(2, batch, 2, 2, dtype=torch.float64)
     zero, one = make.tensor([0.0, 1.0], torch.float64)
@@ -27,6 +28,8 @@ def batch_norm_second_jvp(make: Make, *, batch: int = 4) -> Step:
         return F.batch_norm(x, None, None, training=True, eps=0.25)
 
     def step() -> dict[str, torch.Tensor]:
+        if not second_order:
+            return {"slope": torch.func.jvp(along, (zero,), (one,))[1]}
         found = torch.func.jvp(
             lambda time: torch.func.jvp(along, (time,), (one,))[1], (zero,), (one,)
         )

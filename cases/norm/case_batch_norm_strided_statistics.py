@@ -13,8 +13,11 @@ from torchrepro import Make, Step, case
     differs="The report reads torch's source, and gives no shapes.",
     workaround="Keep the running statistics contiguous.",
     reaches={"cuda-cudnn": "cudnn_batch_norm"},
+    variants={"reported": {}, "contiguous": {"contiguous": True}},
 )
-def batch_norm_strided_statistics(make: Make, *, channels: int = 4) -> Step:
+def batch_norm_strided_statistics(
+    make: Make, *, channels: int = 4, contiguous: bool = False
+) -> Step:
     """Training batch_norm whose running statistics are strided views: they must be updated."""
     x = make.randn(8, channels, 5, 5) * 3 + 2
     weight, bias = make.randn(channels), make.randn(channels)
@@ -22,7 +25,7 @@ def batch_norm_strided_statistics(make: Make, *, channels: int = 4) -> Step:
 
     def step() -> dict[str, torch.Tensor]:
         mean, variance = initial.clone().unbind(1)
-        if make.is_reference:
+        if contiguous or make.is_reference:
             mean, variance = mean.contiguous(), variance.contiguous()
         y = F.batch_norm(x, mean, variance, weight, bias, training=True)
         return {"y": y, "running_mean": mean, "running_var": variance}

@@ -12,11 +12,16 @@ from torchrepro import Make, Step, case
     symptom="memory formats",
     differs="The batch is 256, not 2048.",
     workaround="Make the input contiguous with clone(memory_format=torch.contiguous_format).",
+    variants={"reported": {}, "contiguous": {"contiguous": True}},
 )
-def group_norm_unit_image_backward(make: Make, *, batch: int = 256, channels: int = 384) -> Step:
+def group_norm_unit_image_backward(
+    make: Make, *, batch: int = 256, channels: int = 384, contiguous: bool = False
+) -> Step:
     """group_norm backward on permuted 1x1 images, with a channels_last upstream gradient."""
     x = make.randn(1, batch, channels, 1).permute(1, 2, 0, 3).requires_grad_()
     upstream = make.randn(batch, channels, 1, 1).to(memory_format=torch.channels_last)
+    if contiguous:
+        x = x.clone(memory_format=torch.contiguous_format)
     if make.is_reference:
         x, upstream = x.flatten(1), upstream.flatten(1)
 

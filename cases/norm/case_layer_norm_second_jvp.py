@@ -13,8 +13,9 @@ from torchrepro import Make, Step, case
     differs="The input is a random matrix.",
     workaround="Take one of the two derivatives in reverse mode, or write the norm out.",
     min_torch="2.0",
+    variants={"reported": {}, "first_order": {"second_order": False}},
 )
-def layer_norm_second_jvp(make: Make, *, features: int = 4) -> Step:
+def layer_norm_second_jvp(make: Make, *, features: int = 4, second_order: bool = True) -> Step:
     """A second derivative of layer_norm by forward mode inside forward mode."""
     point, direction = (make.randn(3, features, dtype=torch.float64) for _ in range(2))
 
@@ -27,6 +28,8 @@ def layer_norm_second_jvp(make: Make, *, features: int = 4) -> Step:
         return torch.func.jvp(norm, (x,), (direction,))[1]
 
     def step() -> dict[str, torch.Tensor]:
+        if not second_order:
+            return {"slope": slope(point)}
         return dict(zip(("slope", "curvature"), torch.func.jvp(slope, (point,), (direction,))))
 
     return step

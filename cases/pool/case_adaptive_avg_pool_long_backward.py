@@ -13,15 +13,17 @@ from torchrepro import Make, Step, case
     differs="The batch is adapted.",
     workaround="Make the input contiguous.",
     devices="cuda",
+    variants={"reported": {}, "contiguous": {"contiguous": True, "channels": 16}},
 )
 def adaptive_avg_pool_long_backward(
-    make: Make, *, length: int = 5000, channels: int = 256, out: int = 256
+    make: Make, *, length: int = 5000, channels: int = 256, out: int = 256, contiguous: bool = False
 ) -> Step:
     """Backward of adaptive average pooling from 5,000 positions, with channels stored innermost."""
     x = make.randn(2, length, channels, requires_grad=True)
 
     def step() -> dict[str, torch.Tensor]:
-        y = F.adaptive_avg_pool1d(x.transpose(1, 2), out)
+        rows = x.transpose(1, 2)
+        y = F.adaptive_avg_pool1d(rows.contiguous() if contiguous else rows, out)
         return {"y": y, **make.grads(y, {"x": x})}
 
     return step

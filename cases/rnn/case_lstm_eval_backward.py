@@ -14,10 +14,11 @@ from torchrepro import Make, Step, case
     differs="The values are random.",
     workaround="Keep the LSTM in training mode with no dropout, or turn cuDNN off.",
     reaches={"cuda-cudnn": "cudnn_rnn"},
+    variants={"reported": {}, "training": {"training": True}},
 )
-def lstm_eval_backward(make: Make, *, steps: int = 4) -> Step:
+def lstm_eval_backward(make: Make, *, steps: int = 4, training: bool = False) -> Step:
     """Backward through an LSTM whose forward ran in eval mode."""
-    lstm = make.module(nn.LSTM(1, 1)).eval()
+    lstm = make.module(nn.LSTM(1, 1)).train(training)
     x = make.randn(steps, 2, 1, requires_grad=True)
 
     def step() -> dict[str, torch.Tensor]:

@@ -13,8 +13,9 @@ from torchrepro import Make, Step, case
     differs="The batch and the length are adapted.",
     workaround="Turn cuDNN off for the call.",
     min_torch="2.0",
+    variants={"reported": {}, "plain_backward": {"jacrev": False}},
 )
-def lstm_jacrev(make: Make, *, steps: int = 3, hidden: int = 32) -> Step:
+def lstm_jacrev(make: Make, *, steps: int = 3, hidden: int = 32, jacrev: bool = True) -> Step:
     """torch.func.jacrev over an LSTM's parameters, through functional_call."""
     lstm, x = make.module(nn.LSTM(2, hidden, batch_first=True)), make.randn(2, steps, 2)
 
@@ -22,6 +23,9 @@ def lstm_jacrev(make: Make, *, steps: int = 3, hidden: int = 32) -> Step:
         return torch.func.functional_call(lstm, parameters, (x,))[0][:, -1, :2]
 
     def step() -> dict[str, torch.Tensor]:
-        return torch.func.jacrev(last_outputs)(dict(lstm.named_parameters()))
+        parameters: dict[str, torch.Tensor] = dict(lstm.named_parameters())
+        if not jacrev:
+            return make.grads(last_outputs(parameters), lstm)
+        return torch.func.jacrev(last_outputs)(parameters)
 
     return step

@@ -3,7 +3,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional as F
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -16,6 +16,7 @@ from torchrepro import Make, Step, case
     reference="same-device",
     memory=2,
     reaches={"cuda-cudnn": "cudnn_grid_sampler"},
+    variants={"reported": {}, "small": Variant({"size": 256}, memory=1)},
 )
 def grid_sample_large_image(make: Make, *, size: int = 4096) -> Step:
     """grid_sample of a 4096x4096 image on a grid of the same size."""

@@ -13,10 +13,14 @@ from torchrepro import Make, Step, case
     differs="Only the bilinear mode is kept.",
     workaround="Resize in float32.",
     min_torch="1.11",
+    variants={"reported": {}, "float32": {"half": False}},
 )
-def interpolate_antialias_bf16(make: Make, *, size: int = 10, out: int = 20) -> Step:
+def interpolate_antialias_bf16(
+    make: Make, *, size: int = 10, out: int = 20, half: bool = True
+) -> Step:
     """Antialiased bilinear resizing of a bfloat16 image."""
-    image = make.randn(1, 3, size, size, dtype=torch.bfloat16)
+    dtype = torch.bfloat16 if half else torch.float32
+    image = make.randn(1, 3, size, size, dtype=dtype)
 
     def step() -> dict[str, torch.Tensor]:
         return {

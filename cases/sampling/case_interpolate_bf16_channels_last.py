@@ -13,11 +13,15 @@ from torchrepro import Make, Step, case
     differs="The image is random, and one eighth as high.",
     workaround="Make the image contiguous, or resize in float32.",
     min_torch="1.12",
+    variants={"reported": {}, "float32": {"half": False}},
 )
-def interpolate_bf16_channels_last(make: Make, *, height: int = 40, width: int = 480) -> Step:
+def interpolate_bf16_channels_last(
+    make: Make, *, height: int = 40, width: int = 480, half: bool = True
+) -> Step:
     """Bilinear doubling of a bfloat16 channels_last image more than 256 pixels wide."""
+    dtype = torch.bfloat16 if half else torch.float32
     # A spare row keeps a stray read past the last pixel inside the tensor.
-    rows = make.rand(1, height + 1, width, 3, dtype=torch.bfloat16)
+    rows = make.rand(1, height + 1, width, 3, dtype=dtype)
     image = rows[:, :height].view(-1).view(1, height, width, 3).permute(0, 3, 1, 2)
 
     def step() -> dict[str, torch.Tensor]:

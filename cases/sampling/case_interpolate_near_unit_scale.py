@@ -16,14 +16,23 @@ from torchrepro import Make, Step, case
     ),
     workaround="Pass size, or recompute_scale_factor=True.",
     reference=None,
+    variants={"reported": {}, "recomputed_scale": {"recompute": True}},
 )
-def interpolate_near_unit_scale(make: Make, *, height: int = 4, width: int = 7) -> Step:
+def interpolate_near_unit_scale(
+    make: Make, *, height: int = 4, width: int = 7, recompute: bool = False
+) -> Step:
     """Bilinear interpolation by a factor so near 1 that the size stays the same."""
     x = make.randn(1, 1, height, width, requires_grad=True)
     one_hot = make.tensor(torch.eye(height * width)).view(-1, 1, height, width)
 
     def resize(image: torch.Tensor) -> torch.Tensor:
-        return F.interpolate(image, scale_factor=1.024, mode="bilinear", align_corners=False)
+        return F.interpolate(
+            image,
+            scale_factor=1.024,
+            mode="bilinear",
+            align_corners=False,
+            recompute_scale_factor=recompute,
+        )
 
     def step() -> dict[str, torch.Tensor]:
         y = resize(x)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from bundled_tables import ALL, MEASURED, PASSED, SMALL, WITHOUT_HEALTHY_SIDE
+from bundled_tables import ALL, MEASURED, PASSED, SMALL
 from support import ROOT
 from torchrepro.model.advisories import weighing
 from torchrepro.model.expectations import unweighed
@@ -73,7 +73,7 @@ def _in_the_files(cases):
     yield from (
         f"{each} should be derived, not typed" for each in ROOT.glob("cases/*/expectations.toml")
     )
-    for name in {*PROBED, *SMALL, *WITHOUT_HEALTHY_SIDE.split()} - cases.keys():
+    for name in {*PROBED, *SMALL} - cases.keys():
         yield f"bundled_tables.py names {name}, which is no case"
     links = Counter(
         case.source
@@ -108,8 +108,7 @@ def _healthy_side(case, sightings):
     if case.kind == "model":
         return
     if len(case.variants) < 2:
-        if case.name not in WITHOUT_HEALTHY_SIDE.split():
-            yield f"{case.name} has no variant on the healthy side of its edge"
+        yield f"{case.name} has no variant on the healthy side of its edge"
         return
     passed, failed = defaultdict(set), defaultdict(set)
     for stack, cell in sightings:
