@@ -1,6 +1,8 @@
 """What the harness costs, each figure as a ratio to a baseline from the same run.
 
-python benchmarks/harness.py [cell] [start] [scale] [suite] [timings] [compare] [--mode M] [-k K]
+python benchmarks/harness.py MEASURE... [--mode M] [-k K]
+
+The measures are cell, start, scale, suite, compiled, timings and compare.
 """
 
 from __future__ import annotations
@@ -153,6 +155,24 @@ def watched(*words: object) -> tuple[float, dict[str, int]]:
     return time.perf_counter() - began, peaks
 
 
+def compiled(arguments: argparse.Namespace) -> None:
+    """The compiled cases' CPU cells, with an empty cache and then with a full one."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("cache")
+    words = ["--mode=cpu", "-m=compile", "--no-timing", *run_options.words("-k", arguments.k)]
+    (cold_s, cold), (warm_s, warm) = harness(*words), harness(*words)
+    script = seconds("-c", "import torch; torch.compile(torch.sin)(torch.ones(8))", repeat=2)
+    for name, took, run in (("cold", cold_s, cold), ("warm", warm_s, warm)):
+        times = [each.duration_s or 0 for each in run.cells if each.outcome.ran]
+        median = statistics.median(times)
+        print(
+            f"{name} cache: {len(times)} cells in {took:.0f} s; the median is {median:.2f} s, "
+            f"{median / script:.2f}x a warm script that compiles one sine"
+        )
+    verdicts = [{each.id: (each.outcome, each.signature) for each in r.cells} for r in (cold, warm)]
+    moved = [each.label for each in verdicts[0] if verdicts[0][each] != verdicts[1][each]]
+    print("cells whose verdict differed:", ", ".join(moved) or "none")
+
+
 def suite(arguments: argparse.Namespace) -> None:
     workers = arguments.n
     words = [*selection(arguments), f"-n={workers}", "--no-timing"]
@@ -227,7 +247,7 @@ def comparisons(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (cell, start, scale, suite, timings)}
+    measures = {each.__name__: each for each in (cell, start, scale, suite, compiled, timings)}
     measures["compare"] = comparisons
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=list(measures))

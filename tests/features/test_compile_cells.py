@@ -15,7 +15,7 @@ CASES = ROOT / "tests" / "worker" / "compiled_cases.py"
 PLANTED = """
 @case(compiled={compiled})
 def planted(make):
-    import torch._inductor.config as config, torch._inductor.lowering
+    from torch._inductor import config, lowering
     {fault}
     x = make.randn(8)
     {run}

@@ -219,7 +219,9 @@ def _rewritten(tree: ast.Module, report: str, job: Job, *, has_formulas: bool) -
     parameters = {each.arg for each in ast.walk(tree) if isinstance(each, ast.arg)}
     taken = sources.names_in([tree]) | parameters
     renamed = {name: f"{name}_" for name in taken & plain_torch.OWN_NAMES}
-    if any(re.search(rf"(def|class) {name}\b|\b{name}=", original) for name in renamed):
+    ours = ["run", "right"] if has_formulas else ["run"]
+    uses = {name: re.findall(rf"(?:def|class) {name}\b|\b{name}=", original) for name in renamed}
+    if any(len(found) > ours.count(name) for name, found in uses.items()):
         raise NeedsFullForm
     for each in ast.walk(tree):
         if isinstance(each, ast.Name):
