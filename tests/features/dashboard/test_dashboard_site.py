@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dashboard_support import Results, both, failing
-from support import ROOT, SAMPLES, Project, run
+from support import ROOT, SAMPLES, Project, cell, run
 from torchrepro.cli import main
 from torchrepro.features.dashboard import names, output, site
 from torchrepro.features.dashboard.states import State, state_of
@@ -30,6 +30,16 @@ def results(tmp_path, monkeypatch):
     found = Results(tmp_path)
     found.run(both(), both("lstm"))
     return found
+
+
+def test_a_compile_cell_shows_its_graph_breaks_and_does_not_miss_cudnn(results):
+    compiled = cell(mode="cuda-compile", backend=("inductor",), graph_breaks=("<print>",))
+    results.run([*both(), compiled], gpu="H100")
+    results.build()
+    pages = b"".join(text for name, text in results.files().items() if name.endswith(".html"))
+    assert b"cuda-compile" in pages
+    assert b"&lt;print&gt;" in pages
+    assert b"never reached cuDNN" not in pages
 
 
 def test_the_feed_tells_each_change_under_an_id_that_lasts(results):

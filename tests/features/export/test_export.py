@@ -82,7 +82,7 @@ def planted(project, fault):
 
 def in_a_fork(runner, script):
     """Far quicker than a new interpreter."""
-    (case,) = runner.cases(script)
+    case = CaseInfo(script.stem, str(script), "", (VariantInfo(),), is_script=True)
     return runner.run(Job(case, VariantInfo(), modes.MODES["cpu-onednn"]))
 
 
