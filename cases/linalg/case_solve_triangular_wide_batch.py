@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import torch
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -11,7 +11,7 @@ from torchrepro import Make, Step, case
     symptom="x off by",
     differs="The matrices are well conditioned, and every 1,024th column is checked.",
     workaround="Solve for at most 524,280 columns at a time.",
-    variants={"reported": {}, "columns_524280": {"columns": 524_280}},
+    variants={"reported": Variant(heavy="cuda"), "columns_524280": {"columns": 524_280}},
 )
 def solve_triangular_wide_batch(make: Make, *, batch: int = 2, columns: int = 524_281) -> Step:
     """A batch of 2x2 triangular systems, each with more than 524,280 right-hand sides."""

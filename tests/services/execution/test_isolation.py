@@ -60,8 +60,9 @@ def test_only_the_end_of_a_flood_of_output_is_kept(runner, run_case, mebibytes):
 
 
 def test_each_cell_has_its_own_process(run_case):
-    body = "assert not hasattr(torch, 'marked'); torch.marked = True"
-    assert [run_case(step_case(body)).outcome for _ in range(2)] == [Outcome.PASS] * 2
+    mark = "assert make.is_reference or not hasattr(torch, 'marked'); torch.marked = True"
+    source = step_case("pass", set_up=mark)
+    assert [run_case(source).outcome for _ in range(2)] == [Outcome.PASS] * 2
 
 
 def test_a_fresh_cell_gets_its_variables_and_a_crash_in_teardown_counts(run_case):

@@ -244,3 +244,19 @@ def quotients_that_round_up_to_whole_numbers(make):
     b = make.rand(4096) + 1
     a = make.tensor((b.cpu() * torch.arange(4096)).float())
     return lambda: {"quotient": a.div(b, rounding_mode="trunc"), "rest": a.fmod(b)}
+
+
+@case()
+def kinks_that_cannot_be_replayed(make):
+    """near ties may have fallen otherwise"""
+    layers = [(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()) for _ in range(12)]
+    net = make.module(nn.Sequential(*(each for layer in layers for each in layer)))
+    x = make.randn(128, 64, requires_grad=True)
+
+    def step():
+        # Like compiled code, this step rounds otherwise while its choices are recorded.
+        is_recorded = not make.is_reference and torch._C._len_torch_dispatch_stack()
+        with make.autocast(None if is_recorded else torch.bfloat16):
+            return make.grads(net(x), {"x": x})
+
+    return step

@@ -58,7 +58,7 @@ class Check:
         self._request = Request(subject, arithmetic, on_device=make.has_drawn_on_the_gpu)
         self._given = set(make.dtypes)
         self._observed = observed.formats(subject.device)
-        self._runs: dict[tuple[int, float, bool], Reference | None] = {}
+        self._runs: dict[tuple[int, float, bool | None], Reference | None] = {}
 
     def run(self, later: LaterCalls, stem: str) -> list[Finding]:
         memory.keep_freed_memory()  # Only now: the step was timed on the usual allocator.
@@ -125,6 +125,10 @@ class Check:
             findings[name] = standards.last_word(
                 findings[name], got[name], measured or right, is_formula=self._is_formula
             )
+        tied = [n for n in self._open(findings) if measured and measured.outputs[n].lineage.ties]
+        if tied and lanes > 1 and (free := self._again(lanes, 1.0, None)):
+            for name in tied:
+                findings[name] = standards.by_free_choices(findings[name], got[name], free)
         self._refuse_an_unsteady_reference(findings, measured)
         return findings
 
@@ -147,12 +151,15 @@ class Check:
             return [_FEW_LANES]
         return [_MANY_LANES] if work <= _MOST_WORK_FOR_MANY_AT_ONCE else [_FEW_LANES, _MANY_LANES]
 
-    def _again(self, lanes: int, strength: float, is_trusted: bool) -> Reference | None:
-        """The reference with simulated rounding and the cell's choices, if it can be run so."""
+    def _again(self, lanes: int, strength: float, is_trusted: bool | None) -> Reference | None:
+        """The reference with simulated rounding and the cell's choices, if it can be run so.
+
+        With `is_trusted` None, each lane makes its own choices.
+        """
         key = (lanes, strength, is_trusted)
         if key not in self._runs:
             replayer = None
-            if self.right.has_choices:
+            if self.right.has_choices and is_trusted is not None:
                 replayer = ChoiceReplayer(self._rerun.choices, strength, is_trusted=is_trusted)
             request = replace(self._request, lanes=lanes, strength=strength, replayer=replayer)
             if self.right.work <= _MOST_WORK_FOR_ONE_THREAD:

@@ -130,9 +130,13 @@ class Standards:
             if is_formula and found.unchecked and not want.lineage.doubts:
                 return plain  # It is the formula that is badly conditioned.
         if found.verdict.fault and self._may_be_ties(found, want.lineage.ties):
-            why = "near ties may have fallen otherwise, and could not be replayed"
-            return replace(found, verdict=replace(found.verdict, fault=None), unchecked=why)
+            return _put_down_to_ties(found)
         return found
+
+    def by_free_choices(self, found: Finding, got: Output, free: Reference) -> Finding:
+        """Lanes that each choose for themselves show how far near ties can move an output."""
+        is_within = not self.by_measure(found.name, got, free).verdict.fault
+        return _put_down_to_ties(found) if is_within else found
 
     def _may_be_ties(self, found: Finding, share: float) -> bool:
         got, right = found.comparison.got, found.comparison.right
@@ -255,3 +259,8 @@ class Standards:
             if self._arithmetic.has_formulas and is_wider and own in asked:
                 return None
         return f"{precision.dtype_name(got.dtype)}, expected {precision.dtype_name(expected)}"
+
+
+def _put_down_to_ties(found: Finding) -> Finding:
+    why = "near ties may have fallen otherwise, and could not be replayed"
+    return replace(found, verdict=replace(found.verdict, fault=None), unchecked=why)
