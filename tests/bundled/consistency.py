@@ -28,6 +28,8 @@ def inconsistencies(cases, runs):
             yield f"{run.header.id} was cut short"
         for cell in run.cells:
             sightings[cell.case].append((run.header.stack, cell))
+            if cell.outcome is Outcome.INCONCLUSIVE and run.header.judge == JUDGE_VERSION:
+                yield f"{cell.label} is inconclusive on torch {run.header.stack.torch}"
     yield from _in_the_files(cases)
     yield from _in_the_advisories(runs, advisory_files.bundled(), cases)
     for name, case in cases.items():
@@ -146,7 +148,7 @@ def _against_the_probe(case, sightings):
         published = defaultdict(set)
         for stack, cell in sightings:
             is_probed = in_range(stack.torch, "2.11") and in_range(stack.cudnn, cudnn)
-            if cell.mode in ALL and is_probed:
+            if cell.mode in ALL and is_probed and cell.outcome.ran:
                 published[cell.variant, cell.mode].add(cell.outcome.value)
                 if cell.matches_report != cell.outcome.failed:
                     yield f"{cell.label} with cuDNN {cudnn} fails in another way than its report"

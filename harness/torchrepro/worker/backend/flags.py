@@ -95,7 +95,10 @@ def uncompiled() -> Iterator[None]:
             if hasattr(getattr(torch, "compiler", None), "set_stance"):
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             else:
-                undo.enter_context(mock.patch.object(dynamo.eval_frame, "set_eval_frame", _no_hook))
+                frames = dynamo.eval_frame
+                is_2_5 = hasattr(frames, "_maybe_set_eval_frame")
+                hook = "_maybe_set_eval_frame" if is_2_5 else "set_eval_frame"
+                undo.enter_context(mock.patch.object(frames, hook, _no_hook))
         yield
 
 
