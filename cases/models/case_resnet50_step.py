@@ -6,9 +6,7 @@ from torch.nn import functional as F
 
 from torchrepro import Make, Step, Tolerance, Variant, case
 
-TAILS = {
-    "grad_layer4.*.conv?.weight": Tolerance(0.3, "sums over 16 positions have very long tails")
-}
+TAILS = {"grad_layer4.*.conv?.weight": Tolerance(0.3, "sums over 16 positions have long tails")}
 
 
 @case(
