@@ -24,6 +24,10 @@ JUDGE_VERSION = 2
 """Rises whenever the same values could get another verdict."""
 LONG_STEP_S = 3.0
 """A step that takes longer is timed once."""
+KEPT_KERNELS = 5
+"""How many of a step's longest kernels its timing names."""
+ROUND = "round"
+"""In place of a device in `Enter`: the child waits for its next round against another stack."""
 GARBAGE = 0.5
 """From this overall error on, an output no longer resembles the right one."""
 
@@ -376,6 +380,8 @@ class CellTask:
     counts_assertions: bool = False
     """For a case with no reference, whose assertions are all that can check it."""
     change: Optional[CompilerChange] = None
+    rounds: int = 0
+    """If not 0, it takes this many samples, each in a `ROUND` of its own."""
 
 
 @_message
@@ -466,6 +472,11 @@ class Timing:
     peak_bytes: Optional[int] = None
     disturbed: bool = False
     """Its threads had to wait for cores, each time that it was sampled."""
+    device_s: Optional[float] = None
+    """The median time that the step's kernels took on the GPU."""
+    device_samples_s: tuple[float, ...] = ()
+    kernels_s: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The longest kernels' shares of `device_s`, by name."""
 
 
 @_message

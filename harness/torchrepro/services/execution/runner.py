@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,14 @@ from torchrepro.model import cases, controls, reports
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.records import Cell
-from torchrepro.protocol import COMPILING_S, CaseInfo, Mode, Outcome, Stack, VariantInfo
+from torchrepro.protocol import COMPILING_S, CaseInfo, Device, Mode, Outcome, Stack, VariantInfo
 from torchrepro.services import catalog
 from torchrepro.services.case_files import is_case_file
 from torchrepro.services.execution import cell_records, compiling, machine, sharing
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer
 from torchrepro.services.execution.machine import CONTEXT_GIB, Machine
-from torchrepro.services.execution.supervision import Limits
+from torchrepro.services.execution.supervision import Limits, Waiter
 from torchrepro.services.hashing import digest
 from torchrepro.services.interpreter import Interpreter
 
@@ -48,6 +49,8 @@ class Settings:
     seed: int = 0
     data: str | None = None
     max_memory_gib: float | None = None
+    rounds: int = 0
+    """For `time_in_rounds`."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +153,19 @@ class Runner:
             cell = controls.against_control(cell, control, rule)
         return reports.against_report(cell, job.case, job.variant)
 
-    def _observe(self, job: Job, settings: Settings, *, check: bool) -> tuple[Cell, str]:
+    def time_in_rounds(self, job: Job, rounds: int, device: Device, wait: Waiter) -> Cell:
+        """Time a cell in a process of its own, on a device that the caller has reserved."""
+        settings = dataclasses.replace(self.settings, timed=True, rounds=rounds)
+        return self._observe(job, settings, check=False, seat=(device, wait))[0]
+
+    def _observe(
+        self,
+        job: Job,
+        settings: Settings,
+        *,
+        check: bool,
+        seat: tuple[Device, Waiter] | None = None,
+    ) -> tuple[Cell, str]:
         """The cell's record, and what it printed."""
         blank = _blank_cell(job)
         if obstacle := self.machine.obstacle(job.variant, job.mode):
@@ -169,12 +184,10 @@ class Runner:
 
         # A shortage of memory beside other cells may be the harness's doing, so a cell that meets
         # one runs again with the whole device reserved.
-        for gib in (need, float("inf")):
+        for gib in (need,) if seat else (need, float("inf")):
             try:
-                with (
-                    sharing.reserve(devices, gib) as device,
-                    sharing.turns({"cpu": self.machine.host, job.mode.device: device}) as take_turn,
-                ):
+                own = self._seat(devices, gib, job.mode.device)
+                with contextlib.nullcontext(seat) if seat else own as (device, take_turn):
                     env = {**variables, "CUDA_VISIBLE_DEVICES": device.selector}
                     transcript = server.execute(
                         task, limits, fresh=fresh, env=env, wait_for_turn=take_turn
@@ -188,6 +201,16 @@ class Runner:
             if cell.outcome is not Outcome.OOM and not _MAYBE_MEMORY.search(cell.message or ""):
                 break
         return cell, cell_records.own_output(transcript)
+
+    @contextlib.contextmanager
+    def _seat(
+        self, devices: Sequence[Device], gib: float, kind: str
+    ) -> Iterator[tuple[Device, Waiter]]:
+        with (
+            sharing.reserve(devices, gib) as device,
+            sharing.turns({"cpu": self.machine.host, kind: device}) as take_turn,
+        ):
+            yield device, take_turn
 
     def _server_for(self, mode: Mode) -> ForkServer:
         """A compile mode has its own, so that no other cell meets a compiler that has been used."""
@@ -230,4 +253,5 @@ def _task(job: Job, settings: Settings, folder: Path, *, check: bool) -> protoco
         check=check,
         counts_assertions=job.variant.reference is None,
         change=job.change,
+        rounds=settings.rounds,
     )

@@ -50,6 +50,8 @@ class Observed:
     large_products: set[str] = field(default_factory=set)
     """The formats of the matrix products that were large enough for torch to offer to oneDNN."""
     has_compiled: bool = False
+    calls: int = 0
+    """How many operators ran, counting those inside others."""
 
     @property
     def kernels(self) -> list[str]:
@@ -95,7 +97,7 @@ def _library(operator: str) -> str | None:
     return next((name for name, pattern in _LIBRARIES.items() if pattern.search(operator)), None)
 
 
-class _RawProfile(torch.autograd.profiler.profile):
+class RawProfile(torch.autograd.profiler.profile):
     def _parse_kineto_results(self, *_: Any, **__: Any) -> list[Any]:
         return []  # Older torch would build a Python object for each of a long RNN's events.
 
@@ -104,22 +106,29 @@ class _RawProfile(torch.autograd.profiler.profile):
 def observe() -> Iterator[Observed]:
     """Fill an `Observed` with what runs inside, even if that raises."""
     observed = Observed()
-    profile: Any = _RawProfile(record_shapes=True)
+    profile: Any = RawProfile(record_shapes=True)
     profile.__enter__()
     try:
         yield observed
     finally:
-        # After a CUDA fault the profiler may fail too, and the step's own error matters more.
+        events = finish(profile)
+        compiling = [span(each) for each in events if each.name().endswith(_COMPILING)]
+        observed.has_compiled = bool(compiling)
         with contextlib.suppress(RuntimeError):
-            profile.__exit__(None, None, None)
-            events = profile.kineto_results.events()
-            compiling = [_span(each) for each in events if each.name().endswith(_COMPILING)]
-            observed.has_compiled = bool(compiling)
             for event in _outside(compiling, events):
                 _note(observed, event)
 
 
-def _span(event: Any) -> tuple[int, int]:
+def finish(profile: Any) -> list[Any]:
+    """Stop a profile, and return its events."""
+    # After a CUDA fault the profiler may fail too, and the step's own error matters more.
+    with contextlib.suppress(RuntimeError):
+        profile.__exit__(None, None, None)
+        return list(profile.kineto_results.events())
+    return []
+
+
+def span(event: Any) -> tuple[int, int]:
     if hasattr(event, "start_ns"):
         return event.start_ns(), event.start_ns() + event.duration_ns()
     return event.start_us(), event.start_us() + event.duration_us()
@@ -128,9 +137,9 @@ def _span(event: Any) -> tuple[int, int]:
 def _outside(spans: list[tuple[int, int]], events: list[Any]) -> list[Any]:
     """The compiler traces operators of its own, in formats that the step may never use."""
     reached = -1
-    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+    for start, end in sorted(spans, key=lambda each: (each[0], -each[1])):
         if end > reached:
-            events = [each for each in events if not start <= _span(each)[0] <= end]
+            events = [each for each in events if not start <= span(each)[0] <= end]
             reached = end
     return events
 
@@ -139,6 +148,7 @@ def _note(observed: Observed, event: Any) -> None:
     namespace, _, name = event.name().partition("::")
     if namespace == "aten":
         observed.operators.add(name)
+        observed.calls += 1
         if name not in _MOVES:
             observed.precisions.update(filter(None, map(_PRECISIONS.get, event.dtypes())))
         if name in _FIRST_FACTOR and len(shapes := event.shapes()) > _FIRST_FACTOR[name] + 1:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import glob
 import math
+import random
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
 
 import torch
 
-from torchrepro.protocol import LONG_STEP_S, Timing
+from torchrepro.protocol import LONG_STEP_S, ROUND, Phase, Reporter, Timing
+from torchrepro.worker.backend import device_time
 
 Step = Callable[[], object]
 
@@ -22,6 +26,8 @@ _MOST_SAMPLES = 30
 _SLOW_STEP_S = 0.5
 _MOST_WAITING = 0.25
 _RETAKES_S = 1.0
+_LONGEST_SPIN_S = 0.05
+_TRIES_IN_ROUND = 3
 
 
 def synchronize(device: str) -> None:
@@ -29,11 +35,53 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def measure(step: Step, device: str, first_s: float, host: HostMemory) -> Timing:
-    """Steady timings of a step whose first call is already done."""
+def measure(
+    reporter: Reporter,
+    step: Step,
+    device: str,
+    first_s: float,
+    host: HostMemory,
+    *,
+    operators: int = 0,
+    rounds: int = 0,
+) -> Timing:
+    """Steady timings of a step whose first call, of this many operators, is already done."""
+    if device == "cuda" and not device_time.prepare.cache_info().currsize:
+        reporter.enter(Phase.TRACE)  # The card would stand idle while the profiler starts.
+        device_time.prepare()
+    reporter.enter(Phase.TIMING, device, alone=True)
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
+    if rounds:
+        samples, calls = _sample_in_rounds(reporter, step, device, rounds)
+        disturbed = False  # Both sides wait alike, and the interval of their ratio shows it.
+    else:
+        samples, calls, disturbed = _sample_calmly(step, device)
+    timing = Timing(
+        median_s=_rounded(statistics.median(samples)),
+        first_s=_rounded(first_s),
+        samples_s=tuple(map(_rounded, samples)),
+        calls_per_sample=calls,
+        peak_bytes=torch.cuda.max_memory_allocated() - held if device == "cuda" else host.peak(),
+        disturbed=disturbed,
+    )
+    if device != "cuda":
+        return timing
+    reporter.enter(Phase.TIMING, device, alone=True)  # The kernels get a time limit of their own.
+    on_gpu = device_time.measure(step, timing.median_s, operators)
+    if on_gpu is None:
+        return timing
+    return dataclasses.replace(
+        timing,
+        device_s=_rounded(statistics.median(on_gpu.samples)),
+        device_samples_s=tuple(map(_rounded, on_gpu.samples)),
+        kernels_s={name: _rounded(seconds) for name, seconds in on_gpu.longest.items()},
+    )
+
+
+def _sample_calmly(step: Step, device: str) -> tuple[list[float], int, bool]:
+    """As `_sample`, and whether even its last try was disturbed."""
     # OpenMP threads that must share a core lose a scheduler tick at each barrier: 8 ms for 10 us.
     began = time.perf_counter()
     while True:
@@ -42,15 +90,7 @@ def measure(step: Step, device: str, first_s: float, host: HostMemory) -> Timing
         now = time.perf_counter()
         disturbed = _waited_for_a_core() - waited > _MOST_WAITING * (now - start)
         if not disturbed or now - began > _RETAKES_S:
-            break
-    return Timing(
-        median_s=_rounded(statistics.median(samples)),
-        first_s=_rounded(first_s),
-        samples_s=tuple(map(_rounded, samples)),
-        calls_per_sample=calls,
-        peak_bytes=torch.cuda.max_memory_allocated() - held if device == "cuda" else host.peak(),
-        disturbed=disturbed,
-    )
+            return samples, calls, disturbed
 
 
 def _sample(step: Step, device: str) -> tuple[list[float], int]:
@@ -60,13 +100,58 @@ def _sample(step: Step, device: str) -> tuple[list[float], int]:
     while spent < _WARM_UP_S:
         each = _time(step, device, 1)
         spent += each
-    calls = math.ceil(_SAMPLE_S / max(each, 1e-7))
+    calls = _calls_per_sample(each)
     fewest = 1 if each > LONG_STEP_S else 3 if each > _SLOW_STEP_S else 5
     while len(samples) < fewest or (
         len(samples) < _MOST_SAMPLES and sum(samples) * calls < _BUDGET_S
     ):
         samples.append(_time(step, device, calls))
     return samples, calls
+
+
+def _calls_per_sample(step_s: float) -> int:
+    return math.ceil(_SAMPLE_S / max(step_s, 1e-7))
+
+
+def _sample_in_rounds(
+    reporter: Reporter, step: Step, device: str, rounds: int
+) -> tuple[list[float], int]:
+    """One sample in each round, while another stack's process waits to take its own."""
+    warm = [_time(step, device, 1)]
+    while sum(warm) < _WARM_UP_S:
+        warm.append(_time(step, device, 1))
+    samples, calls = [], _calls_per_sample(min(warm))
+    # A short step's first try finds cold caches and sleeping threads.
+    tries = _TRIES_IN_ROUND if min(warm) < _WARM_UP_S else 1
+    for _ in range(rounds):
+        _next_round(reporter)
+        samples.append(min(_time(step, device, calls) for _ in range(tries)))
+    _next_round(reporter)  # What is left to do must not come between the last two samples.
+    return samples, calls
+
+
+def _next_round(reporter: Reporter) -> None:
+    """A pool's threads spin for a while after their work, on cores that the other side needs."""
+    deadline = time.perf_counter() + _LONGEST_SPIN_S
+    while _other_threads_run() and time.perf_counter() < deadline:
+        time.sleep(0.0002)
+    reporter.enter(Phase.TIMING, ROUND)
+
+
+def _other_threads_run() -> bool:
+    own = f"/proc/self/task/{threading.get_native_id()}/stat"
+    for path in glob.glob("/proc/self/task/*/stat"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if path != own and file.read().rpartition(b") ")[2].startswith(b"R"):
+                return True
+    return False
+
+
+def shift_the_heap() -> object:
+    """Forks of one server would put their tensors at the same addresses, and so be lucky or
+    unlucky with the caches in the same way. The caller holds on to the result."""
+    draw = random.SystemRandom()
+    return [bytearray(draw.randrange(1 << power)) for power in range(10, 21)]
 
 
 def _waited_for_a_core() -> float:

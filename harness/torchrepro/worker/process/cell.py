@@ -64,6 +64,7 @@ class _Cell:
         self._pinned: str | None = None
         self._compilation: Compilation | None = None
         self._observed = kernels.Observed()
+        self._padding = timing.shift_the_heap() if task.rounds else None
 
     def run(self, caught: list[warnings.WarningMessage]) -> None:
         self._reporter.enter(Phase.LOAD, host_turn(self._device))
@@ -250,7 +251,10 @@ class _Cell:
             last.clear()
             last.append(step())
 
-        self._reporter.enter(Phase.TIMING, device, alone=True)
-        self._reporter.send(timing.measure(keeping_the_last, device, first_s, host))
+        reporter, how = (
+            self._reporter,
+            {"operators": self._observed.calls, "rounds": self._task.rounds},
+        )
+        reporter.send(timing.measure(reporter, keeping_the_last, device, first_s, host, **how))
         if is_judged:
             calls.see(last[0], MOST_CALLS + 1)
