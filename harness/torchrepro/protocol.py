@@ -380,6 +380,8 @@ class CellTask:
     counts_assertions: bool = False
     """For a case with no reference, whose assertions are all that can check it."""
     change: Optional[CompilerChange] = None
+    shares: bool = False
+    """Whether the child tidies up afterwards, and waits for another cell."""
     rounds: int = 0
     """If not 0, it takes this many samples, each in a `ROUND` of its own."""
 
@@ -505,6 +507,15 @@ class Remarks:
 @dataclass(frozen=True)
 class Done:
     """The task is finished. A child that ends without saying so has died."""
+
+
+@_message
+@dataclass(frozen=True)
+class Tidied:
+    """Follows `Done` in a child that shares. It waits for a task, unless something is `left`."""
+
+    left: tuple[str, ...] = ()
+    """What the cell changed and the child could not put back."""
 
 
 class Reporter(Protocol):

@@ -201,8 +201,8 @@ def _single_measures(old: Cell, new: Cell) -> Iterator[Change]:
     if a is None or b is None or a.disturbed or b.disturbed:
         return
     for kind, before, after, (times, more), show in (
-        (Kind.FIRST_STEP, a.first_s, b.first_s, _FIRST_STEP, text.seconds),
-        (Kind.MEMORY, a.peak_bytes, b.peak_bytes, _MEMORY[new.device], text.size),
+        (Kind.FIRST_STEP, *map(transitions.first_step_s, (old, new)), _FIRST_STEP, text.seconds),
+        (Kind.MEMORY, *map(transitions.peak_bytes, (old, new)), _MEMORY[new.device], text.size),
     ):
         if before is not None and after is not None:
             low, high = sorted((before, after))

@@ -44,6 +44,15 @@ class Citation:
 
 
 @dataclass(frozen=True)
+class SharedResult:
+    """What a cell did in a shared process, where it then did otherwise in one of its own."""
+
+    outcome: Outcome
+    signature: str | None = None
+    message: str | None = None
+
+
+@dataclass(frozen=True)
 class Cell:
     case: str
     variant: str
@@ -73,6 +82,11 @@ class Cell:
     absence: Absence | None = None
     advisory: Citation | None = None
     graph_breaks: tuple[str, ...] = ()
+    shared: bool = False
+    """Whether earlier cells had run in its process."""
+    when_shared: SharedResult | None = None
+    left_changed: tuple[str, ...] = ()
+    """What it changed for good in a process that it could have shared, which therefore ended."""
 
     def __post_init__(self) -> None:
         """Records that were stored without `faults` and `absence` get them here, once."""
@@ -105,6 +119,13 @@ class Cell:
     @property
     def is_new_failure(self) -> bool:
         return self.outcome.failed and self.expected is not Expected.KNOWN
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether it says nothing, or failed in a shared process though not in its own."""
+        if self.when_shared and self.when_shared.outcome.failed and not self.outcome.failed:
+            return True
+        return self.outcome is Outcome.INCONCLUSIVE
 
 
 class StackId(NamedTuple):
@@ -159,7 +180,7 @@ def exit_status(cells: Iterable[Cell], *, complete: bool = True) -> Exit:
     cells = list(cells)
     if any(cell.is_new_failure for cell in cells):
         return Exit.FAILED
-    unsure = any(cell.outcome is Outcome.INCONCLUSIVE for cell in cells)
+    unsure = any(cell.is_in_doubt for cell in cells)
     if unsure or not complete or not any(cell.outcome.ran for cell in cells):
         return Exit.UNKNOWN
     return Exit.OK

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from torchrepro.model.cases import public_file
 from torchrepro.model.records import Cell, Header
-from torchrepro.protocol import CaseInfo, Outcome
+from torchrepro.protocol import CaseInfo
 
 
 def continues(new: Header, old: Header) -> bool:
@@ -18,7 +18,7 @@ def continues(new: Header, old: Header) -> bool:
 def stands(cell: Cell, case: CaseInfo) -> bool:
     """Whether the stored cell answers for the case as it is now."""
     is_same_case = (cell.file, cell.source_hash) == (public_file(case), case.source_hash)
-    return is_same_case and cell.outcome is not Outcome.INCONCLUSIVE
+    return is_same_case and not cell.is_in_doubt
 
 
 def is_among(cell: Cell, cases: Collection[CaseInfo]) -> bool:

@@ -215,6 +215,20 @@ def _long_step_time(timing: Timing) -> StepTime:
     return StepTime(best, time, time, time)
 
 
+def first_step_s(cell: Cell) -> float | None:
+    """Its first-step time, if that can be compared.
+
+    In a shared process it depends on what the earlier cells had loaded, so no two are alike.
+    """
+    return cell.timing.first_s if cell.timing and not cell.shared else None
+
+
+def peak_bytes(cell: Cell) -> int | None:
+    """Its peak memory, if that can be compared. On a CPU it too holds what a first call loads."""
+    is_comparable = cell.device == "cuda" or not cell.shared
+    return cell.timing.peak_bytes if cell.timing and is_comparable else None
+
+
 def timing_conditions(cell: Cell, stack: Stack) -> dict[str, object]:
     """What two times must share, each under the reason that is given if they do not."""
     return {

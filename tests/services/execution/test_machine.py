@@ -5,7 +5,7 @@ from support import cell
 from torchrepro.model import closing
 from torchrepro.model.modes import MODES
 from torchrepro.protocol import VariantInfo
-from torchrepro.services.execution import sharing
+from torchrepro.services.execution import turns
 from torchrepro.services.execution.machine import Machine
 from torchrepro.worker.backend import probe
 
@@ -26,13 +26,13 @@ def test_the_memory_limit_is_the_least_of_the_cgroups_above(tmp_path, membership
     for name, content in {"proc/self/cgroup": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert sharing.cgroup_limit(tmp_path) == least
+    assert turns.cgroup_limit(tmp_path) == least
 
 
 def test_a_rocm_build_runs_the_cpu_modes_and_refuses_the_others(monkeypatch):
     """Such a build is known by this version alone, before any device is touched."""
     monkeypatch.setattr(torch.version, "hip", "6.2.4")
-    machine = Machine(**vars(probe.probe(smoke_test=False)), host=sharing.host())
+    machine = Machine(**vars(probe.probe(smoke_test=False)), host=turns.host())
     assert (machine.gpus, machine.stack.cudnn) == ((), None)
     assert "ROCm 6.2.4" in machine.refusal_of_cuda(by_name=True)
     assert machine.refusal_of_cuda(by_name=False) is None

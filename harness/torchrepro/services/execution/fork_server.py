@@ -12,7 +12,7 @@ from torchrepro import protocol
 from torchrepro.codec import decode, encode
 from torchrepro.model.errors import StackError
 from torchrepro.services import locks
-from torchrepro.services.execution import cell_records, machine, sharing, supervision
+from torchrepro.services.execution import cell_records, machine, supervision, turns
 from torchrepro.services.execution.connection import Connection, ServerLost, session_folder
 from torchrepro.services.execution.machine import Machine
 from torchrepro.services.execution.supervision import Limits, Transcript, Waiter
@@ -62,7 +62,7 @@ class ForkServer:
 
     def ask(self, task: object, answer: type[T], *, fresh: bool = False) -> T | protocol.Raised:
         """A child's answer to a short task, or why there is none."""
-        limits = Limits(DEFAULT_TIMEOUT_S, 0.9 * sharing.host().total_gib * 2**30)
+        limits = Limits(DEFAULT_TIMEOUT_S, 0.9 * turns.host().total_gib * 2**30)
         try:
             transcript = self.execute(task, limits, fresh=fresh or not _CAN_FORK)
         except ServerLost:
@@ -93,7 +93,7 @@ class ForkServer:
                 python = self._interpreter.python
                 raise StackError(f"{python}: probing torch failed: {found.message}")
             can_fork = can_fork and not found.gpus
-        return Machine(**vars(found), host=sharing.host(), gpu_present=present, can_fork=can_fork)
+        return Machine(**vars(found), host=turns.host(), gpu_present=present, can_fork=can_fork)
 
     def _connect(self) -> Connection:
         if self._connection is None:

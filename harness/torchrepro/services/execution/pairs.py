@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torchrepro.model.records import Cell
 from torchrepro.protocol import ROUND, Device
-from torchrepro.services.execution import sharing
+from torchrepro.services.execution import turns
 from torchrepro.services.execution.machine import CONTEXT_GIB
 from torchrepro.services.execution.runner import Job, Runner
 
@@ -41,7 +41,7 @@ def devices_for(sides: Sequence[Side]) -> list[Device]:
 
 def time_in_turn(sides: Sequence[Side], rounds: int) -> Pair:
     """The pair has one turn alone on its device, within which only one side runs at a time."""
-    with sharing.reserve(devices_for(sides), _gib(sides)) as device:
+    with turns.reserve(devices_for(sides), _gib(sides)) as device:
         turn = sharing.Turn()
         turn.take(device, alone=True)
         try:

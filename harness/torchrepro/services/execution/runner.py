@@ -21,7 +21,7 @@ from torchrepro.model.records import Cell
 from torchrepro.protocol import COMPILING_S, CaseInfo, Device, Mode, Outcome, Stack, VariantInfo
 from torchrepro.services import catalog
 from torchrepro.services.case_files import is_case_file
-from torchrepro.services.execution import cell_records, compiling, machine, sharing
+from torchrepro.services.execution import cell_records, compiling, machine, turns
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer
 from torchrepro.services.execution.machine import CONTEXT_GIB, Machine
@@ -207,8 +207,8 @@ class Runner:
         self, devices: Sequence[Device], gib: float, kind: str
     ) -> Iterator[tuple[Device, Waiter]]:
         with (
-            sharing.reserve(devices, gib) as device,
-            sharing.turns({"cpu": self.machine.host, kind: device}) as take_turn,
+            turns.reserve(devices, gib) as device,
+            turns.of_cell({"cpu": self.machine.host, kind: device}) as take_turn,
         ):
             yield device, take_turn
 

@@ -11,8 +11,8 @@ import pytest
 
 from support import step_case
 from torchrepro.protocol import Device
-from torchrepro.services.execution import sharing
-from torchrepro.services.execution.sharing import Turn
+from torchrepro.services.execution import turns
+from torchrepro.services.execution.turns import Turn
 
 FIRST, SECOND = Device("first", 10, 10), Device("second", 10, 10)
 
@@ -24,18 +24,18 @@ def in_thread(work):
 
 
 def reserve_briefly(devices, gib):
-    with sharing.reserve(devices, gib):
+    with turns.reserve(devices, gib):
         pass
 
 
 def test_cells_spread_over_every_device():
     with contextlib.ExitStack() as held:
-        chosen = [held.enter_context(sharing.reserve([FIRST, SECOND], 2)) for _ in range(4)]
+        chosen = [held.enter_context(turns.reserve([FIRST, SECOND], 2)) for _ in range(4)]
     assert chosen == [FIRST, SECOND, FIRST, SECOND]
 
 
 def test_a_cell_waits_until_its_memory_is_free():
-    with sharing.reserve([FIRST], 6):
+    with turns.reserve([FIRST], 6):
         assert in_thread(lambda: reserve_briefly([FIRST], 4)).wait(30)
         too_much = in_thread(lambda: reserve_briefly([FIRST], 5))
         assert not too_much.wait(0.3)
@@ -91,7 +91,7 @@ def test_a_cell_says_where_its_time_went_and_waiting_is_no_part_of_its_duration(
 
 def test_a_killed_holder_frees_its_memory_and_its_turn():
     code = """if True:
-        from torchrepro.services.execution.sharing import *
+        from torchrepro.services.execution.turns import *
         with reserve([Device("first", 10, 10)], 9) as device:
             turn = Turn(); turn.take(device, alone=True); print(flush=True); input()
     """

@@ -1,4 +1,4 @@
-"""Sharing devices between cells, across workers and runs: memory, and turns alone for timing."""
+"""Turns on a device, across workers and runs: reserved memory, and time alone for timing."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ class Turn:
 
 
 @contextlib.contextmanager
-def turns(devices: Mapping[str, Device]) -> Iterator[Callable[[str | None, bool], None]]:
+def of_cell(devices: Mapping[str, Device]) -> Iterator[Callable[[str | None, bool], None]]:
     """A function that takes one cell's turns. `devices` says which it means by "cpu" or "cuda"."""
     turn = Turn()
     try:
