@@ -42,7 +42,7 @@ def devices_for(sides: Sequence[Side]) -> list[Device]:
 def time_in_turn(sides: Sequence[Side], rounds: int) -> Pair:
     """The pair has one turn alone on its device, within which only one side runs at a time."""
     with turns.reserve(devices_for(sides), _gib(sides)) as device:
-        turn = sharing.Turn()
+        turn = turns.Turn()
         turn.take(device, alone=True)
         try:
             return _conduct([_Process(side, rounds, device) for side in sides], rounds)
