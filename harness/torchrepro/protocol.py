@@ -76,6 +76,10 @@ class Outcome(Enum):
         return self.ran and self is not Outcome.PASS
 
 
+HARMLESS = (Outcome.PASS, Outcome.SKIP, Outcome.WRONG)
+"""After any other outcome, the heap or the CUDA context may be damaged."""
+
+
 class Phase(Enum):
     START = "start"
     LOAD = "load"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from torchrepro.model import signatures, summary, text
+from torchrepro.model import sharing, signatures, summary, text
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.records import Absence, Cell, Expected
 from torchrepro.protocol import Outcome, Stack
@@ -39,6 +39,7 @@ def lines(
     sections = [
         *_new(cells, strict),
         *_inconclusive(cells),
+        *_disagreeing(cells),
         *_fixed(cells),
         *_known(known, named),
         *_passed(cells),
@@ -71,6 +72,12 @@ def _new(cells: Sequence[Cell], strict: bool) -> list[Section]:
 def _inconclusive(cells: Sequence[Cell]) -> list[Section]:
     unsure = [cell for cell in cells if cell.outcome is Outcome.INCONCLUSIVE]
     return [Section(f"inconclusive: {_extent(unsure)}", _names(unsure))] if unsure else []
+
+
+def _disagreeing(cells: Sequence[Cell]) -> list[Section]:
+    found = [cell for cell in cells if cell.when_shared]
+    details = [f"{cell.label}: {sharing.disagreement(cell)}" for cell in found]
+    return [Section(f"differ in a shared process: {_extent(found)}", details)] if found else []
 
 
 def _fixed(cells: Sequence[Cell]) -> list[Section]:

@@ -49,6 +49,8 @@ RUN_OPTIONS = {
     "all": RunOption("also run heavy cells, compile cells, and those that can fault the GPU"),
     "no-timing": RunOption("check values only"),
     "fresh": RunOption("run each cell in a new interpreter", shapes_cell=True),
+    "isolate": RunOption("give every cell a process of its own"),
+    "share": RunOption("let your own cases share processes, as bundled ones do"),
     "resume": RunOption("continue this stack's newest run: run only the cells that it lacks"),
     "require-cuda": RunOption("stop if there is no usable GPU"),
 }

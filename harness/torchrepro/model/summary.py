@@ -29,6 +29,7 @@ def failure(cell: Cell, stack: Stack, again: str, passes: Sequence[str] = ()) ->
         ("stack", stack.brief(cell.device)),
         ("backend", ", ".join(cell.backend) + _in_brackets(cell.kernels[:4])),
         *(("note", note) for note in cell.notes),
+        ("shared", cell.when_shared and cell.when_shared.message),
         ("passes", ", ".join(passes)),
         ("again", again),
     ]
@@ -112,6 +113,7 @@ def abridged(cell: Cell) -> Cell:
         source=cell.source,
         absence=cell.absence,
         advisory=cell.advisory,
+        when_shared=cell.when_shared,
     )
 
 

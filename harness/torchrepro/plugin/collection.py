@@ -123,7 +123,7 @@ class CaseItem(SuiteItem):
     def setup(self) -> None:
         cell = dataclasses.replace(self.observe(), case=self.case)
         self._cell = cell = self.suite.weigh(cell, self.path)
-        if cell.outcome is Outcome.INCONCLUSIVE:
+        if cell.is_in_doubt:
             raise CellFailed
         if cell.outcome is Outcome.SKIP:
             raise pytest.skip.Exception(text.printable(cell.message or ""), _use_item_location=True)
@@ -175,13 +175,15 @@ class CellItem(CaseItem):
             self._is_kept = True
             return kept
         try:
-            cell = self.suite.runner.run(self.job)
+            cell = self.suite.run(self.job, self.cell_id, self.path)
         except (UserError, OSError) as error:  # The locks' folder has turned read-only, say.
             message = machine.redactor().text(str(error))
             return Cell(*self.job.id, Outcome.INCONCLUSIVE, message=message)
         if output := self.suite.runner.output.strip():
             self.add_report_section(
-                "call" if cell.outcome.ran else "setup", "output", text.printable(output)
+                "setup" if cell.is_in_doubt or not cell.outcome.ran else "call",
+                "output",
+                text.printable(output),
             )
         return cell
 

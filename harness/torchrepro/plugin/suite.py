@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from torchrepro.model import cases, modes, run_options
+from torchrepro.model import cases, modes, run_options, sharing
 from torchrepro.model.advisories import weighing
 from torchrepro.model.advisories.records import Advisory
 from torchrepro.model.cell_ids import CellId, Selector
@@ -26,7 +26,7 @@ from torchrepro.plugin.resuming import EarlierCells
 from torchrepro.protocol import Mode, VariantInfo
 from torchrepro.services import advisory_files, catalog, environments, locks
 from torchrepro.services.case_files import is_helper
-from torchrepro.services.execution.runner import Runner, Settings
+from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.history import store
 from torchrepro.services.interpreter import Interpreter
 
@@ -132,6 +132,10 @@ class Suite:
             value = getattr(option, f"repro_{name}")
             if value is not None and not value > 0:
                 raise UserError(f"the {name.replace('_', ' ')} must be above 0, not {value:g}")
+        for name in ("isolate", "fresh"):
+            if option.repro_share and getattr(option, f"repro_{name}"):
+                prefix = "--" if option.repro_cli_session else "--repro-"
+                raise UserError(f"give {prefix}share or {prefix}{name}, not both")
         seed = option.repro_seed or 0
         if not 0 <= seed < 2**31:
             raise UserError(f"the seed must be from 0 to {2**31 - 1}, not {seed}")
@@ -157,6 +161,23 @@ class Suite:
     def weigh(self, cell: Cell, path: Path) -> Cell:
         known, advisory = self.expectations(path.parent), self.advisory(path, cell.id.function)
         return weighing.weigh(cell, self.runner.stack, advisory, known)
+
+    def run(self, job: Job, cell_id: CellId, path: Path) -> Cell:
+        """In a shared process, if the options and the cell allow that."""
+        option, runner = self.config.option, self.runner
+        if option.repro_isolate or not (option.repro_share or advisory_files.is_bundled(path)):
+            return runner.run(job)
+        advisory, expected = self.advisory(path, job.case.name), self.expectations(path.parent)
+        known = weighing.known_failures(cell_id, runner.stack, advisory, expected)
+        code = path.read_text(errors="replace")
+        if not sharing.may_share(job.case, job.variant, job.mode, code, known):
+            return runner.run(job)
+
+        def is_surprise(cell: Cell) -> bool:
+            labelled = dataclasses.replace(cell, case=cell_id.case)
+            return sharing.is_surprise(self.weigh(labelled, path), known)
+
+        return runner.run_shared(job, is_surprise)
 
     def is_named(self, node: pytest.Item | pytest.File) -> bool:
         """Whether the command line named its file, rather than a folder."""

@@ -19,15 +19,21 @@ def bundled() -> Advisories:
     return _read_once(catalog.shipped("cases") / FILE)
 
 
+def is_bundled(path: Path) -> bool:
+    """Whether a case's file is in the suite, be that the installed one or a checkout's."""
+    suite = path.resolve().parent.parent
+    return suite.name == "cases" and (suite / FILE).is_file()
+
+
 def of_case(path: Path, name: str) -> Advisory | None:
     """The file lies at the top of the suite that it describes, so a namesake elsewhere has none.
 
     A checkout's cases therefore get the checkout's advisories, even under an installed harness.
     """
+    if not is_bundled(path):
+        return None
     path = path.resolve()
     suite = path.parent.parent
-    if suite.name != "cases" or not (suite / FILE).is_file():
-        return None
     found = _read_once(suite / FILE).by_case.get(name)
     return found if found and suite / found.file == path else None
 

@@ -15,6 +15,7 @@ from torchrepro.model.advisories.records import (
     Versions,
     hardware_of,
 )
+from torchrepro.model.cell_ids import CellId
 from torchrepro.model.expectations import Expectation
 from torchrepro.model.records import Cell, Citation, Expected
 from torchrepro.model.transitions import Behaviour, Transition
@@ -40,6 +41,20 @@ def weigh(
     if not has_a_say or (own.expected is Expected.KNOWN and advised.is_new_failure):
         return own
     return advised
+
+
+def known_failures(
+    cell: CellId, stack: Stack, advisory: Advisory | None, known: Iterable[Expectation] = ()
+) -> set[Outcome | None]:
+    """How a cell may fail on these versions, on any hardware. None stands for any way."""
+    blank = Cell(*cell, Outcome.INCONCLUSIVE)
+    kinds = {each.outcome for each in known if each.applies(blank, stack)}
+    sightings = advisory.sightings_like(cell.variant, ModeFamily.of(cell.mode)) if advisory else []
+    failures = [each for each in sightings if each.failure and each.mode == cell.mode]
+    for found in ranges.between(failures, [each for each in sightings if not each.failure]):
+        if not found.status(Versions.of(stack, cell.mode)).is_absent:
+            kinds.update(each.failure.kind for each in found.failures if each.failure)
+    return kinds
 
 
 class _Weighing:

@@ -34,6 +34,7 @@ def to_cell(
     kernels = transcript.last(protocol.Kernels) or protocol.Kernels((), ())
     remarks = transcript.last(protocol.Remarks) or protocol.Remarks()
     first = transcript.last(protocol.FirstCall)
+    tidied = transcript.last(protocol.Tidied) or protocol.Tidied()
     cell = dataclasses.replace(
         blank,
         outcome=result.outcome,
@@ -48,6 +49,8 @@ def to_cell(
         notes=remarks.notes,
         warnings=remarks.warnings,
         precision=result.precision or (first.precision if first else None),
+        shared=transcript.is_shared,
+        left_changed=tidied.left,
         timing=transcript.last(protocol.Timing),
         duration_s=round(sum(s for phase, s in transcript.phases_s.items() if phase != WAITING), 3),
         phases_s={phase: round(s, 3) for phase, s in transcript.phases_s.items()},
@@ -92,7 +95,7 @@ def _result(case: CaseInfo, transcript: Transcript, limits: Limits) -> tuple[Res
     """The child's own result, unless its death overrules that, and the death's key phrase."""
     own = transcript.last(Result)
     if own and transcript.is_done:
-        ended_well = transcript.status == 0 or transcript.stopped_for is Outcome.TIMEOUT
+        ended_well = not transcript.status or transcript.stopped_for is Outcome.TIMEOUT
         if ended_well or own.outcome is not Outcome.PASS:
             return own, None
     if transcript.status == protocol.CHANNEL_LOST:

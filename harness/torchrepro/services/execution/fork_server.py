@@ -12,10 +12,10 @@ from torchrepro import protocol
 from torchrepro.codec import decode, encode
 from torchrepro.model.errors import StackError
 from torchrepro.services import locks
-from torchrepro.services.execution import cell_records, machine, supervision, turns
+from torchrepro.services.execution import cell_records, machine, turns
 from torchrepro.services.execution.connection import Connection, ServerLost, session_folder
 from torchrepro.services.execution.machine import Machine
-from torchrepro.services.execution.supervision import Limits, Transcript, Waiter
+from torchrepro.services.execution.supervision import Child, Limits, Transcript, Waiter
 from torchrepro.services.hashing import digest
 from torchrepro.services.interpreter import Interpreter
 
@@ -50,9 +50,8 @@ class ForkServer:
         """Have a child do `task`. A killed server is restarted, and the task with it."""
         for _ in range(_TRIES):
             try:
-                return supervision.supervise(
-                    self._connect(), task, limits, fresh, dict(env or {}), wait_for_turn
-                )
+                with Child(self._connect(), fresh=fresh, env=env or {}) as child:
+                    return child.run(task, limits, wait_for_turn)
             except ServerLost:
                 self.close()
             except BaseException:
@@ -82,6 +81,9 @@ class ForkServer:
     def machine(self) -> Machine:
         return decode(Machine, self._once("machine", lambda: encode(self._probe())))
 
+    def new_connection(self) -> Connection:
+        return Connection(self._interpreter, self.folder)
+
     def _probe(self) -> Machine:
         present = machine.gpu_present(self._interpreter.environment().get("CUDA_VISIBLE_DEVICES"))
         task = protocol.ProbeTask(smoke_test=self._interpreter.is_built)
@@ -97,7 +99,7 @@ class ForkServer:
 
     def _connect(self) -> Connection:
         if self._connection is None:
-            self._connection = Connection(self._interpreter, self.folder)
+            self._connection = self.new_connection()
         return self._connection
 
     def _once(self, name: str, compute: Callable[[], Any]) -> Any:

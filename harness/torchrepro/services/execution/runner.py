@@ -8,13 +8,13 @@ import functools
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torchrepro import protocol
-from torchrepro.model import cases, controls, reports
+from torchrepro.model import cases, controls, reports, sharing
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.records import Cell
@@ -25,6 +25,7 @@ from torchrepro.services.execution import cell_records, compiling, machine, turn
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer
 from torchrepro.services.execution.machine import CONTEXT_GIB, Machine
+from torchrepro.services.execution.shared_children import SharedChildren
 from torchrepro.services.execution.supervision import Limits, Waiter
 from torchrepro.services.hashing import digest
 from torchrepro.services.interpreter import Interpreter
@@ -93,6 +94,7 @@ class Runner:
         """What the compiler applied in the last cell, if its job had a `change`."""
         self._server = ForkServer(self.interpreter, self.session)
         self._compile_servers: dict[str, ForkServer] = {}
+        self._shared = SharedChildren(self._server)
 
     def __enter__(self) -> Runner:
         return self
@@ -101,6 +103,7 @@ class Runner:
         self.close()
 
     def close(self) -> None:
+        self._shared.close()
         for server in (*self._compile_servers.values(), self._server):
             server.close()
 
@@ -153,6 +156,24 @@ class Runner:
             cell = controls.against_control(cell, control, rule)
         return reports.against_report(cell, job.case, job.variant)
 
+    def run_shared(self, job: Job, is_surprise: Callable[[Cell], bool]) -> Cell:
+        """In the mode's long-lived process, and again in its own if the result is a surprise.
+
+        The job must be one that `sharing.may_share` allows.
+        """
+        cannot_fork = self.settings.fresh or not self.machine.can_fork
+        if cannot_fork or self.machine.obstacle(job.variant, job.mode):
+            return self.run(job)
+        try:
+            cell, self.output = self._observe(job, self.settings, check=True, shares=True)
+        except ServerLost:
+            return self.run(job)
+        cell = reports.against_report(cell, job.case, job.variant)
+        if not is_surprise(cell):
+            return cell
+        self._shared.end(job.mode)
+        return sharing.confirmed(cell, self.run(job)) if cell.shared else cell
+
     def time_in_rounds(self, job: Job, rounds: int, device: Device, wait: Waiter) -> Cell:
         """Time a cell in a process of its own, on a device that the caller has reserved."""
         settings = dataclasses.replace(self.settings, timed=True, rounds=rounds)
@@ -164,6 +185,7 @@ class Runner:
         settings: Settings,
         *,
         check: bool,
+        shares: bool = False,
         seat: tuple[Device, Waiter] | None = None,
     ) -> tuple[Cell, str]:
         """The cell's record, and what it printed."""
@@ -183,16 +205,23 @@ class Runner:
         devices = [each for each in self.machine.devices(job.mode.device) if each.total_gib >= need]
 
         # A shortage of memory beside other cells may be the harness's doing, so a cell that meets
-        # one runs again with the whole device reserved.
+        # one runs again in a process of its own, with the whole device reserved.
         for gib in (need,) if seat else (need, float("inf")):
+            shares = shares and gib == need
+            preferred = self._shared.device_of(job.mode) if shares else None
             try:
-                own = self._seat(devices, gib, job.mode.device)
+                own = self._seat(devices, gib, job.mode.device, preferred)
                 with contextlib.nullcontext(seat) if seat else own as (device, take_turn):
                     env = {**variables, "CUDA_VISIBLE_DEVICES": device.selector}
-                    transcript = server.execute(
-                        task, limits, fresh=fresh, env=env, wait_for_turn=take_turn
-                    )
+                    if shares:
+                        transcript = self._shared.execute(task, limits, device, env, take_turn)
+                    else:
+                        transcript = server.execute(
+                            task, limits, fresh=fresh, env=env, wait_for_turn=take_turn
+                        )
             except ServerLost:
+                if shares:
+                    raise
                 message = "the fork server was killed each time that this cell ran"
                 return dataclasses.replace(blank, message=message), ""
             steps = transcript.last(protocol.CompilerSteps)
@@ -204,10 +233,10 @@ class Runner:
 
     @contextlib.contextmanager
     def _seat(
-        self, devices: Sequence[Device], gib: float, kind: str
+        self, devices: Sequence[Device], gib: float, kind: str, preferred: Device | None
     ) -> Iterator[tuple[Device, Waiter]]:
         with (
-            turns.reserve(devices, gib) as device,
+            turns.reserve(devices, gib, preferred) as device,
             turns.of_cell({"cpu": self.machine.host, kind: device}) as take_turn,
         ):
             yield device, take_turn

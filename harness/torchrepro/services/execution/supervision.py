@@ -1,4 +1,4 @@
-"""Watching one child from its fork to its end: its phases, its limits and its output."""
+"""Watching a child through a task: its phases, its limits and its output."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import signal
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ import psutil
 
 from torchrepro import protocol
 from torchrepro.protocol import Outcome, Phase
-from torchrepro.services.execution.connection import Connection, MessageReader
+from torchrepro.services.execution.connection import Connection, MessageReader, ServerLost
 
 WAITING = "waiting"
 _TICK_S = 0.1
@@ -32,12 +32,15 @@ Waiter = Callable[[str | None, bool], None]
 
 @dataclass
 class Transcript:
-    """All that is known of a child once it is gone."""
+    """All that is known of one task, once its child is gone or idle."""
 
     messages: dict[type, object] = field(default_factory=dict)
     """The last message of each type."""
     phase: Phase = Phase.START
     status: int | None = None
+    """The child's exit status, if it has ended."""
+    is_shared: bool = False
+    """Whether the child had done other tasks."""
     stopped_for: Outcome | None = None
     """`TIMEOUT` or `OOM`, if it was killed for passing a limit."""
     output: str = ""
@@ -52,6 +55,12 @@ class Transcript:
     def is_done(self) -> bool:
         return protocol.Done in self.messages
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether the child waits for another task."""
+        tidied = self.last(protocol.Tidied)
+        return bool(tidied and not tidied.left and self.status is None and not self.stopped_for)
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -60,46 +69,86 @@ class Limits:
     memory_bytes: float
 
 
-def supervise(
-    connection: Connection,
-    task: object,
-    limits: Limits,
-    fresh: bool,
-    env: dict[str, str],
-    wait_for_turn: Waiter,
-) -> Transcript:
-    with contextlib.ExitStack() as cleanup:
-        channel, far_channel = map(cleanup.enter_context, socket.socketpair())
-        output, far_output = os.pipe()
-        cleanup.callback(os.close, output)
+class Child:
+    """The runner's end of one child. It is the only child of its connection while it lives."""
+
+    def __init__(self, connection: Connection, *, fresh: bool, env: Mapping[str, str]) -> None:
+        self.connection = connection
+        self.pid: int | None = None
+        self.status: int | None = None
+        self.has_worked = False
+        self.channel, far_channel = socket.socketpair()
+        self.output, far_output = os.pipe()
         try:
-            connection.spawn(far_channel.fileno(), far_output, fresh=fresh, env=env)
+            connection.spawn(far_channel.fileno(), far_output, fresh=fresh, env=dict(env))
+        except BaseException:
+            self.__exit__()
+            raise
         finally:
             far_channel.close()
             os.close(far_output)
-        supervisor = _Supervisor(connection, channel, output, limits, wait_for_turn)
-        cleanup.callback(supervisor.kill)
-        return supervisor.run(task)
+
+    def __enter__(self) -> Child:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """It waits for the child's end, since its memory is free only then."""
+        self.kill()
+        with contextlib.suppress(ServerLost):
+            while self.is_alive and _is_readable(self.connection.socket, _TEARDOWN_S):
+                self.read_server()
+        self.channel.close()
+        os.close(self.output)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.pid is not None and self.status is None
+
+    def run(self, task: object, limits: Limits, wait_for_turn: Waiter) -> Transcript:
+        """Until the child is gone, or idle."""
+        transcript = _Supervisor(self, limits, wait_for_turn).run(task)
+        transcript.is_shared, self.has_worked = self.has_worked, True
+        return transcript
+
+    def read_server(self) -> None:
+        try:
+            messages = self.connection.read()
+        except ServerLost:
+            self._send_kill()
+            self.pid = None  # Nobody will report its end, after which its number may be another's.
+            raise
+        for message in messages:
+            if isinstance(message, protocol.Started):
+                self.pid = message.pid
+            elif isinstance(message, protocol.Exited):
+                self.status = message.status
+
+    def kill(self) -> None:
+        with contextlib.suppress(ServerLost):  # An idle child may have ended long ago.
+            if self.is_alive and _is_readable(self.connection.socket, 0):
+                self.read_server()
+        self._send_kill()
+
+    def _send_kill(self) -> None:
+        if self.pid is None or not self.is_alive:
+            return
+        with contextlib.suppress(psutil.Error):
+            for descendant in psutil.Process(self.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    descendant.kill()
+        for send in (os.killpg, os.kill):
+            with contextlib.suppress(OSError):
+                send(self.pid, signal.SIGKILL)
 
 
 class _Supervisor:
-    def __init__(
-        self,
-        connection: Connection,
-        channel: socket.socket,
-        output: int,
-        limits: Limits,
-        wait_for_turn: Waiter,
-    ) -> None:
-        self._connection = connection
-        self._channel = channel
-        self._output = output
+    def __init__(self, child: Child, limits: Limits, wait_for_turn: Waiter) -> None:
+        self._child = child
         self._limits = limits
         self._wait_for_turn = wait_for_turn
         self._transcript = Transcript()
         self._reader = MessageReader()
         self._tail = b""
-        self._pid: int | None = None
         self._device: str | None = None
         self._since = self._checked = time.monotonic()
         self._deadline = self._since + max(_START_S, limits.seconds)
@@ -107,24 +156,26 @@ class _Supervisor:
 
     def run(self, task: object) -> Transcript:
         self._send(task)
-        readers = {self._channel.fileno(): self._read_channel, self._output: self._read_output}
+        readers = {
+            self._child.channel.fileno(): self._read_channel,
+            self._child.output: self._read_output,
+        }
         poll = select.poll()
-        for descriptor in (*readers, self._connection.socket.fileno()):
+        for descriptor in (*readers, self._child.connection.socket.fileno()):
             poll.register(descriptor, select.POLLIN)
         transcript = self._transcript
-        while transcript.status is None:
+        while self._child.status is None and not transcript.is_idle:
             for descriptor, _ in poll.poll(_TICK_S * 1000):
                 if descriptor not in readers:
-                    self._read_server()
+                    self._child.read_server()
                 elif not readers[descriptor]():
                     poll.unregister(descriptor)
             self._enforce_limits()
         for descriptor, read in readers.items():
-            os.set_blocking(descriptor, False)
-            with contextlib.suppress(BlockingIOError):
-                for _ in range(64):
-                    if not read():
-                        break
+            for _ in range(64):
+                if not _is_readable(descriptor, 0) or not read():
+                    break
+        transcript.status = self._child.status
         killed = transcript.status == -signal.SIGKILL and not transcript.stopped_for
         if killed and _oom_kills() > self._oom_kills:
             transcript.stopped_for = Outcome.OOM
@@ -132,39 +183,22 @@ class _Supervisor:
         self._count_time(self._transcript.phase.value)
         return transcript
 
-    def kill(self) -> None:
-        if self._pid is not None and self._transcript.status is None:
-            with contextlib.suppress(psutil.Error):
-                for descendant in psutil.Process(self._pid).children(recursive=True):
-                    with contextlib.suppress(psutil.Error):
-                        descendant.kill()
-            for send in (os.killpg, os.kill):
-                with contextlib.suppress(OSError):
-                    send(self._pid, signal.SIGKILL)
-
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # A dead child is reported by the server.
-            self._channel.sendall(protocol.dumps(message))
-
-    def _read_server(self) -> None:
-        for message in self._connection.read():
-            if isinstance(message, protocol.Started):
-                self._pid = message.pid
-            elif isinstance(message, protocol.Exited):
-                self._transcript.status = message.status
+            self._child.channel.sendall(protocol.dumps(message))
 
     def _read_output(self) -> bool:
-        data = os.read(self._output, 1 << 20)
+        data = os.read(self._child.output, 1 << 20)
         self._tail = (self._tail + data)[-_KEPT_OUTPUT:]
         return bool(data)
 
     def _read_channel(self) -> bool:
         try:
-            data = self._channel.recv(1 << 16)
+            data = self._child.channel.recv(1 << 16)
         except ConnectionError:
             return False
         for message in self._reader.feed(data):
-            if isinstance(message, protocol.Enter) and self._transcript.status is None:
+            if isinstance(message, protocol.Enter) and self._child.status is None:
                 self._enter(message.phase, message.device, message.alone)
             self._transcript.messages[type(message)] = message
         if self._transcript.is_done and self._transcript.phase is not Phase.EXIT:
@@ -205,21 +239,27 @@ class _Supervisor:
     def _enforce_limits(self) -> None:
         now = time.monotonic()
         if (
-            self._pid is None
-            or self._transcript.status is not None
+            self._child.pid is None
+            or self._child.status is not None
             or now - self._checked < _TICK_S
         ):
             return
         self._checked = now
         if self._transcript.stopped_for:
-            self.kill()
+            self._child.kill()
         elif now > self._deadline:
             self._transcript.stopped_for = Outcome.TIMEOUT
             with contextlib.suppress(OSError):
-                os.kill(self._pid, signal.SIGUSR1)  # It prints its stack, and dies a tick later.
-        elif _resident_bytes(self._pid) > self._limits.memory_bytes:
+                os.kill(self._child.pid, signal.SIGUSR1)  # It prints its stack, then is killed.
+        elif _resident_bytes(self._child.pid) > self._limits.memory_bytes:
             self._transcript.stopped_for = Outcome.OOM
-            self.kill()
+            self._child.kill()
+
+
+def _is_readable(source: socket.socket | int, within_s: float) -> bool:
+    poll = select.poll()
+    poll.register(source, select.POLLIN)
+    return bool(poll.poll(within_s * 1000))
 
 
 def _resident_bytes(pid: int) -> int:

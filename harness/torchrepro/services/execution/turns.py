@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import secrets
+import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,9 @@ from torchrepro.protocol import Device
 from torchrepro.services import locks
 
 _POLL_S = 0.02
+_GONE = "gone"
+IDLE_GIB = 0.75
+"""What a child keeps between cells: a CUDA context of about 0.5 GiB, and the kernels it loaded."""
 
 
 def _key(device: Device) -> str:
@@ -50,26 +54,32 @@ def cgroup_limit(root: Path = Path("/")) -> int | None:
 
 
 @contextlib.contextmanager
-def reserve(devices: Sequence[Device], gib: float) -> Iterator[Device]:
-    """Wait for `gib` on the least loaded device. An idle device admits any request."""
+def reserve(
+    devices: Sequence[Device], gib: float, preferred: Device | None = None
+) -> Iterator[Device]:
+    """Wait for `gib` on the least loaded device. A device with no cell admits any request."""
     folder = locks.machine_folder()
     queue = hashlib.sha256(" ".join(_key(each) for each in devices).encode()).hexdigest()[:12]
     with contextlib.ExitStack() as held:
         # Holding the head of the queue while waiting keeps small requests from starving a big one.
         with locks.locked(folder / f"{queue}.queue"):
-            while (device := _admit(devices, gib, held)) is None:
+            while (device := _admit(devices, gib, preferred, held)) is None:
                 time.sleep(_POLL_S)
         yield device
 
 
-def _admit(devices: Sequence[Device], gib: float, held: contextlib.ExitStack) -> Device | None:
+def _admit(
+    devices: Sequence[Device], gib: float, preferred: Device | None, held: contextlib.ExitStack
+) -> Device | None:
     folder = locks.machine_folder()
     with locks.locked(folder / "ledger"):
         loads = {each: _reserved(each) for each in devices}
         fitting = [each for each, load in loads.items() if not load or load + gib <= each.free_gib]
         if not fitting:
             return None
-        device = min(fitting, key=loads.__getitem__)
+        device = min(fitting, key=lambda each: (each != preferred, loads[each]))
+        if not _make_room(device, device.free_gib - loads[device] - gib):
+            return None
         claim = folder / f"{_key(device)}_{gib!r}_{secrets.token_hex(4)}.claim"
         held.enter_context(locks.locked(claim))
         held.callback(claim.unlink, missing_ok=True)
@@ -84,6 +94,50 @@ def _reserved(device: Device) -> float:
         else:
             claim.unlink(missing_ok=True)
     return total
+
+
+class IdleClaim:
+    """The memory of a child between cells. Any cell that needs that memory kills the child."""
+
+    def __init__(self, device: Device, pid: int) -> None:
+        self._path = locks.machine_folder() / f"{_key(device)}_{pid}_{_birth(pid)}.idle"
+        self._path.touch()
+
+    def withdraw(self) -> bool:
+        """Whether the child is still its owner's. Once it is withdrawn, nobody else kills it."""
+        try:
+            self._path.unlink()
+        except OSError:
+            return False
+        return True
+
+
+def _make_room(device: Device, spare_gib: float) -> bool:
+    """Whether the idle children fit in `spare_gib`. If not, the longest idle are killed."""
+    living = []
+    for claim in locks.machine_folder().glob(f"{_key(device)}_*"):
+        if claim.suffix in (".idle", ".killed"):
+            _, pid, birth = claim.stem.split("_")
+            with contextlib.suppress(FileNotFoundError):  # Its owner has just withdrawn it.
+                if _birth(int(pid)) == birth != _GONE:
+                    living.append((claim.suffix == ".idle", claim.stat().st_mtime, claim, int(pid)))
+                else:
+                    claim.unlink()
+    too_many = len(living) - int(max(spare_gib, 0) / IDLE_GIB)
+    for _, _, claim, victim in sorted(living)[: max(too_many, 0)]:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            claim.rename(claim.with_suffix(".killed"))  # This fails if its owner came first.
+            os.kill(victim, signal.SIGKILL)
+    return too_many <= 0
+
+
+def _birth(pid: int) -> str:
+    """When a live process began, which tells it from a later one with its number."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return str(round(process.create_time() * 100))
+    return _GONE
 
 
 class Turn:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 from unittest import mock
 
@@ -16,6 +19,19 @@ import torch
 from torchrepro.protocol import FlagCode, Mode
 
 _ATTENTION = {"cudnn": "cudnn", "flash": "flash", "efficient": "mem_efficient", "math": "math"}
+# The functions of `torch._C` that read a flag. A pattern also finds those of a later release.
+_READS_A_FLAG = re.compile(
+    r"_get_\w*(_enabled|allow_\w+|deterministic\w*|benchmark|matmul_precision|preferred_backend)"
+    r"|_get_(sdp_priority_order|qengine|cudnn_depthwise_kernel|graph_executor_optimize)"
+    r"|_is_(fwd_grad|multithreading|view_replay|torch_function)_enabled"
+    r"|_jit_(texpr_fuser|llga)_enabled|_cuda_get_(cudnn_benchmark_limit|sync_debug_mode)"
+)
+_HAVE_A_PRECISION = (
+    "backends",
+    "backends.cuda.matmul",
+    *(f"backends.cudnn{part}" for part in ("", ".conv", ".rnn")),
+    *(f"backends.mkldnn{part}" for part in ("", ".conv", ".rnn", ".matmul")),
+)
 
 
 @dataclass(frozen=True)
@@ -139,6 +155,38 @@ def attention_turned_off() -> tuple[str, ...]:
     return tuple(
         name for name in _ATTENTION.values() if not getattr(cuda, f"{name}_sdp_enabled", _on)()
     )
+
+
+def turn_attention_off(names: Collection[str]) -> None:
+    """Leave off exactly those that `attention_turned_off` gave."""
+    for setting in _attention({name: own not in names for name, own in _ATTENTION.items()}):
+        setting.apply()
+
+
+def snapshot() -> dict[str, object]:
+    """Every backend flag that this torch has, by the name of what reads it."""
+    readers = {f"torch._C.{name}": getattr(torch._C, name) for name in _flag_getters()}
+    for owner in _HAVE_A_PRECISION:
+        path = f"{owner}.fp32_precision"
+        readers[f"torch.{path}"] = functools.partial(attrgetter(path), torch)
+    readers["the transformer fast path"] = lambda: torch.backends.mha.get_fastpath_enabled()
+    readers["opt_einsum"] = lambda: attrgetter("enabled", "strategy")(torch.backends.opt_einsum)
+    return {name: reading(read) for name, read in readers.items()}
+
+
+def reading(read: Callable[[], object]) -> str:
+    """A value as text. An old switch raises once its newer form is set, which is a reading too."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return repr(read())
+        except Exception as error:
+            return type(error).__name__
+
+
+@functools.cache
+def _flag_getters() -> list[str]:
+    return list(filter(_READS_A_FLAG.fullmatch, dir(torch._C)))
 
 
 def in_force(device: str) -> dict[str, bool]:

@@ -15,6 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB, _MADV_HUGEPAGE = -1, -4, -6, 14
 # glibc fills new blocks with the complement of this value's low byte: all ones, which is NaN.
 _ALL_ONES = 0x100
 _libc = ctypes.CDLL(None)
+_may_tune, _is_tuned = True, False
 
 
 @contextlib.contextmanager
@@ -50,9 +51,14 @@ def keep_freed_memory() -> None:
     """Have glibc reuse large blocks, and take new ones in huge pages.
 
     Fresh small pages can cost a reference more than its arithmetic.
+    glibc cannot be set back, so no CPU step is timed in this process afterwards.
     """
+    global _is_tuned
+    if not _may_tune:
+        return
     with contextlib.suppress(AttributeError):
         _libc.mallopt(_M_MMAP_MAX, 0)
+        _is_tuned = True
         _libc.mallopt(_M_TRIM_THRESHOLD, -1)
         _libc.malloc.restype = ctypes.c_void_p
         size = ctypes.c_size_t(_HUGE_HEAP_BYTES)
@@ -60,3 +66,36 @@ def keep_freed_memory() -> None:
         if block := _libc.malloc(size):
             _libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, _MADV_HUGEPAGE)
             _libc.free(ctypes.c_void_p(block))
+
+
+def allow_tuning(is_allowed: bool) -> None:
+    """Say whether `keep_freed_memory` may act."""
+    global _may_tune
+    _may_tune = is_allowed
+
+
+def is_tuned() -> bool:
+    return _is_tuned
+
+
+def give_back() -> int:
+    """Return freed memory to the host and the GPU. The answer is what torch still holds on that."""
+    with contextlib.suppress(AttributeError):
+        _libc.malloc_trim(ctypes.c_size_t(0))
+    if not torch.cuda.is_initialized():
+        return 0
+    torch.cuda.synchronize()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.backends.cuda.cufft_plan_cache.clear()
+    # A workspace may have been cut from a large block, which it would keep from being freed.
+    getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return int(torch.cuda.memory_reserved())
+
+
+def private_bytes() -> int:
+    """This process's resident memory without mapped files, where Linux can say."""
+    with contextlib.suppress(OSError), open("/proc/self/status") as file:
+        return next((int(line.split()[1]) * 1024 for line in file if "RssAnon" in line), 0)
+    return 0

@@ -179,6 +179,7 @@ class _Cell:
         """Set up, call and time the step. Its tensors are freed on return."""
         reporter, device, timed = self._reporter, self._device, self._task.timed
         reporter.enter(Phase.SET_UP, device)
+        on_gpu_before = torch.cuda.memory_allocated() if device == "cuda" else 0
         make: Make = subject.make()
         make.notes = self.notes
         if self._compilation:
@@ -217,7 +218,7 @@ class _Cell:
         del returned
         used = subject.options.precision or precision.coarsest(observed.formats(device))
         reporter.send(FirstCall(first_s, used))
-        if device == "cuda" and not torch.cuda.max_memory_allocated():
+        if device == "cuda" and torch.cuda.max_memory_allocated() <= on_gpu_before:
             self._checked = False
             self.notes.append("nothing was put on the GPU; build inputs with make")
         check = Check(reporter, subject, make, observed)

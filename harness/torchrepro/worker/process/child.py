@@ -1,4 +1,4 @@
-"""One child's life: take a task from the runner, do it, say that it is done."""
+"""One child's life: take a task from the runner, do it, say so, and perhaps take another."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ import sys
 import threading
 
 from torchrepro import protocol
-from torchrepro.worker.backend import flags, probe
+from torchrepro.worker.backend import flags, memory, probe
 from torchrepro.worker.cases import compiling, exceptions, loading, scripts
 from torchrepro.worker.process import cell
 from torchrepro.worker.process.channel import Channel
+from torchrepro.worker.process.tenancy import Tenancy
 
 
 def main(descriptor: str) -> None:
@@ -31,6 +32,9 @@ def work(descriptor: int) -> None:
     faulthandler.register(signal.SIGUSR1, all_threads=False)  # The runner asks where it hangs.
     channel = Channel(descriptor)
     task = channel.receive()
+    if isinstance(task, protocol.CellTask) and task.shares:
+        _run_cells(channel, task)
+        return
     if not isinstance(task, protocol.CellTask):
         try:
             channel.send(_answer(task))
@@ -42,6 +46,23 @@ def work(descriptor: int) -> None:
         scripts.run(channel, task)
     else:
         cell.run(channel, task)
+    _finish(channel)
+
+
+def _run_cells(channel: Channel, task: protocol.CellTask) -> None:
+    resident = memory.private_bytes()
+    while True:
+        tenancy = Tenancy(channel, task)
+        cell.run(tenancy, task)
+        _finish(channel)
+        left = tenancy.tidy(resident)
+        channel.send(protocol.Tidied(left))
+        if left:
+            return
+        task = channel.receive()
+
+
+def _finish(channel: Channel) -> None:
     channel.send(protocol.Done())
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):

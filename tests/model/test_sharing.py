@@ -1,0 +1,79 @@
+from dataclasses import replace
+
+import pytest
+
+from support import cell
+from torchrepro.model import comparison, sharing
+from torchrepro.model.modes import MODES
+from torchrepro.model.records import Expected
+from torchrepro.protocol import CaseInfo, ControlInfo, Outcome, Timing, VariantInfo
+from support import run
+
+PLAIN = VariantInfo("plain")
+CASE = CaseInfo("conv_planes", "case_conv_planes.py", "hash", (PLAIN,), trigger="The first row.")
+MEASURED = VariantInfo(control=ControlInfo("plain", 3, "first"))
+
+
+def may_share(case=CASE, variant=PLAIN, mode="cuda-native", code="", known=()):
+    return sharing.may_share(case, variant, MODES[mode], code, known)
+
+
+def test_healthy_and_known_wrong_cells_share():
+    assert may_share()
+    assert may_share(known={Outcome.WRONG})
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"variant": replace(PLAIN, fresh=True)},
+        {"variant": replace(PLAIN, faults_gpu=True), "mode": "cpu-native"},
+        {"variant": replace(PLAIN, heavy=True)},
+        {"variant": MEASURED},
+        {"case": replace(CASE, variants=(MEASURED, PLAIN))},
+        {"case": replace(CASE, name="sdpa_stale_backward_plan")},
+        {"case": replace(CASE, trigger="The first call of a convolution.")},
+        {"code": "make.cap_memory(1 << 20)"},
+        {"code": "with torch.backends.cudnn.flags(benchmark=True):"},
+        {"mode": "cuda-compile"},
+        {"known": {Outcome.WRONG, Outcome.CRASH}},
+        {"known": {None}},
+    ],
+)
+def test_these_keep_a_process_each(given):
+    assert not may_share(**given)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "expected", "known", "is_surprise"),
+    [
+        ("pass", None, (), False),
+        ("skip", None, (), False),
+        ("wrong", Expected.KNOWN, {Outcome.WRONG}, False),
+        ("wrong", Expected.CHANGED, {Outcome.WRONG}, True),
+        ("wrong", None, (), True),
+        ("error", Expected.KNOWN, (), True),
+        ("pass", None, {Outcome.WRONG}, True),
+        ("inconclusive", None, (), True),
+    ],
+)
+def test_what_is_a_surprise(outcome, expected, known, is_surprise):
+    assert sharing.is_surprise(cell(outcome=outcome, expected=expected), known) is is_surprise
+
+
+@pytest.mark.parametrize(("signature", "differs"), [("y off by 1e1", False), ("y has NaN", True)])
+def test_two_failures_disagree_unless_only_their_sizes_differ(signature, differs):
+    alone = cell(outcome="wrong", signature="y off by 1e0")
+    found = sharing.confirmed(cell(outcome="wrong", signature=signature, shared=True), alone)
+    assert (found.signature, bool(found.when_shared)) == (alone.signature, differs)
+    assert not found.is_in_doubt
+
+
+@pytest.mark.parametrize(("old", "new"), [(False, False), (False, True), (True, True)])
+def test_first_steps_are_compared_only_between_processes_of_their_own(old, new):
+    runs = [
+        run(cell(timing=Timing(0.01, first_s, (0.01,) * 5), shared=shared))
+        for first_s, shared in ((0.1, old), (60, new))
+    ]
+    changes = comparison.compare(*runs).of(comparison.Kind.FIRST_STEP)
+    assert bool(changes) is not (old or new)
