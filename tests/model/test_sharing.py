@@ -2,12 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from support import cell
+from support import cell, run
 from torchrepro.model import comparison, sharing
 from torchrepro.model.modes import MODES
 from torchrepro.model.records import Expected
 from torchrepro.protocol import CaseInfo, ControlInfo, Outcome, Timing, VariantInfo
-from support import run
 
 PLAIN = VariantInfo("plain")
 CASE = CaseInfo("conv_planes", "case_conv_planes.py", "hash", (PLAIN,), trigger="The first row.")
