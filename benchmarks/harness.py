@@ -2,7 +2,7 @@
 
 python benchmarks/harness.py MEASURE... [--mode M] [-k K]
 
-The measures are cell, start, scale, suite, compiled, timings and compare.
+The measures are cell, start, scale, suite, sharing, compiled, timings and compare.
 """
 
 from __future__ import annotations
@@ -30,11 +30,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONP
 
 from torchrepro.codec import encode  # noqa: E402
 from torchrepro.model import run_options, summary  # noqa: E402
+from torchrepro.model.cases import on_request  # noqa: E402
 from torchrepro.model.comparison import Kind, compare  # noqa: E402
 from torchrepro.model.modes import MODES  # noqa: E402
 from torchrepro.model.records import Run  # noqa: E402
 from torchrepro.protocol import Outcome  # noqa: E402
 from torchrepro.services import catalog  # noqa: E402
+from torchrepro.services.execution.runner import Runner  # noqa: E402
 from torchrepro.services.history import store  # noqa: E402
 
 EMPTY = """
@@ -71,6 +73,21 @@ def wait(make, length):
     x, slower = make.randn(1), 1.25 if length == 32 and os.path.exists("planted") else 1
     return lambda: (time.sleep(slower * length / 4000), {"x": x})[1]
 """
+
+
+# A pytest plugin, which runs after the harness's own has put the cells in their usual order.
+ORDER = """
+import json, random
+
+def pytest_collection_modifyitems(items):
+    with open("order.json") as file:
+        labels, seed = json.load(file)
+    if labels:
+        items[:] = [each for each in items if each.name in labels]
+    if seed:
+        random.Random(seed).shuffle(items)
+"""
+RELEASED_GPU_RUN = "20261226-105516-858506"
 
 
 def python(*words: object) -> tuple[float, str]:
@@ -202,6 +219,75 @@ def suite(arguments: argparse.Namespace) -> None:
     against("a new interpreter each", took, profile(fresh))
 
 
+def sharing(arguments: argparse.Namespace) -> None:
+    """Shared processes against `--isolate`: in the usual order, and then in shuffled ones."""
+    files = the_459() if arguments.the_459 else {}
+    labels = random.Random(0).sample(sorted(files), min(len(files), arguments.cells))
+    Path("cell_order.py").write_text(ORDER)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    words = ["-c", os.devnull, f"--rootdir={ROOT}", "--noconftest", "--repro-results=results"]
+    for plugin in ("torchrepro.plugin", "xdist.plugin", "cell_order", "no:cacheprovider"):
+        words += ["-p", plugin]
+    words += [f"-n={arguments.n}", "--maxschedchunk=1", "--tb=no", "-q"]
+    words += run_options.words("--repro-mode", arguments.mode or (["cuda"] if files else []))
+    words += ["-k", arguments.k] if arguments.k else []
+    words += [] if arguments.timed else ["--repro-no-timing"]
+    words.append(str(ROOT / "cases"))
+    if labels:  # Listing the other files would be timed too.
+        unused = {*map(str, catalog.bundled().values())} - {files[each] for each in labels}
+        words += [f"--ignore={each}" for each in sorted(unused)]
+
+    def run_in_order(seed: int, *more: str) -> tuple[float, Run]:
+        Path("order.json").write_text(json.dumps([labels, seed]))
+        name = os.environ["TORCHREPRO_RUN_ID"] = str(time.time_ns())
+        return seconds("-m", "pytest", *words, *more), store.find_run(name, Path("results"))
+
+    runs = []
+    for seed in range(arguments.orders + 1):
+        took, run = run_in_order(seed)
+        name = f"shuffled order {seed}" if seed else "the usual order"
+        runs.append((name, took, run))
+        ends = Counter(what for each in run.cells for what in each.left_changed)
+        print(
+            f"shared, in {name}: {took:.0f} s ({profile(run)})",
+            f"  {sum(each.shared for each in run.cells)} of {len(ran(run))} followed another cell",
+            f"  processes ended by: {dict(ends.most_common(8))}",
+            f"  otherwise when confirmed: {[each.label for each in run.cells if each.when_shared]}",
+            sep="\n",
+            flush=True,
+        )
+    isolated_s, isolated = run_in_order(0, "--repro-isolate")
+    print(f"--isolate: {isolated_s:.0f} s ({profile(isolated)})")
+    for name, took, run in runs:
+        ours, theirs = ran(run), ran(isolated)
+        moved = sorted(each for each in {*ours, *theirs} if ours.get(each) != theirs.get(each))
+        print(f"{name}: {isolated_s / took:.2f}x as fast; {len(moved)} cells differ")
+        for label in moved:
+            print(f"  {label}: {ours.get(label)}, but isolated {theirs.get(label)}")
+
+
+def ran(run: Run) -> dict[str, object]:
+    """What each cell that was not skipped gave."""
+    return {
+        each.label: (each.outcome.value, each.signature, each.checked, each.backend, each.warnings)
+        for each in run.cells
+        if each.outcome is not Outcome.SKIP
+    }
+
+
+def the_459() -> dict[str, str]:
+    """The default CUDA cells of the release 8f51af4, each with its file."""
+    run = store.find_run(RELEASED_GPU_RUN, ROOT / "results/published")
+    files, found = catalog.bundled(), {}
+    with Runner() as runner:
+        for each in run.cells:
+            if each.device == "cuda" and each.outcome.ran and MODES[each.mode].default:
+                (case,) = runner.cases(files[each.case])
+                if not on_request(case.variant(each.variant), "cuda"):
+                    found[each.label] = case.path
+    return found
+
+
 def timings(arguments: argparse.Namespace) -> None:
     took, parallel = harness(*selection(arguments), f"-n={arguments.n}")
     print(f"with timings at -n {arguments.n}: {took:.0f} s ({profile(parallel)})", flush=True)
@@ -248,13 +334,17 @@ def comparisons(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     measures = {each.__name__: each for each in (cell, start, scale, suite, compiled, timings)}
-    measures["compare"] = comparisons
+    measures.update(compare=comparisons, sharing=sharing)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=list(measures))
     parser.add_argument("--mode", action="append", default=[])
     parser.add_argument("-k", help="only these cells of the bundled suite")
     parser.add_argument("-n", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--sample", type=int, default=60, help="cells that `timings` runs serially")
+    parser.add_argument("--the-459", action="store_true", help="`sharing` runs only those cells")
+    parser.add_argument("--cells", type=int, default=459, help="a sample of this many of the 459")
+    parser.add_argument("--orders", type=int, choices=range(4), default=3, help="shuffled orders")
+    parser.add_argument("--timed", action="store_true", help="`sharing` also takes timings")
     parser.add_argument("--keep", type=os.path.abspath, help="a folder for the runs' results")
     arguments = parser.parse_args()
     for name in arguments.measures:

@@ -60,8 +60,9 @@ def test_only_the_end_of_a_flood_of_output_is_kept(runner, run_case, mebibytes):
 
 
 def test_each_cell_has_its_own_process(run_case):
-    mark = "assert make.is_reference or not hasattr(torch, 'marked'); torch.marked = True"
-    source = step_case("pass", set_up=mark)
+    source = step_case(
+        "assert is_new; torch.marked = True", set_up="is_new = not hasattr(torch, 'marked')"
+    )
     assert [run_case(source).outcome for _ in range(2)] == [Outcome.PASS] * 2
 
 

@@ -1,7 +1,7 @@
 """Kill a child, the server, an xdist worker and the controller, at random moments.
 
-The long form makes 200 kills. TORCHREPRO_STRESS_PYTHON names an interpreter whose torch imports
-more quickly.
+The long form makes 200 kills, half of them among cells that share processes.
+TORCHREPRO_STRESS_PYTHON names an interpreter whose torch imports more quickly.
 """
 
 import contextlib
@@ -29,11 +29,16 @@ def mixed(make, right):
 
 
 class Victim:
-    def __init__(self, project, cells, mode="cpu-native"):
+    def __init__(self, project, cells, mode="cpu-native", shares=False):
         self.project, self.token = project, secrets.token_hex(8)
         project.case(CASE.replace("CELLS", str(cells)))
         python = os.environ.get("TORCHREPRO_STRESS_PYTHON", sys.executable)
         words = ["-v", "-n2", f"--repro-mode={mode}", f"--repro-python={python}"]
+        if shares:  # A known failure leaves its process alive.
+            wrong = [f"v{n}" for n in range(1, cells, 2)]
+            known = f"[[known]]\ncase = 'mixed'\noutcome = 'wrong'\nvariant = {wrong}"
+            project.write("expectations.toml", known)
+            words.append("--repro-share")
         env = {"TORCHREPRO_SESSION": None, "VICTIM": self.token, "PYTHONUNBUFFERED": 1}
         self.controller = project.start("pytest", *words, env=env)
 
@@ -77,41 +82,50 @@ def begun(project):
 
 
 def kill_each_role(project, seed):
-    draw, victim = random.Random(seed), Victim(project, 300)
+    draw, victim = (
+        random.Random(seed),
+        Victim(project, 1500 if seed % 2 else 300, shares=seed % 2 == 1),
+    )
     wait_for(lambda: begun(project), 120)
     for role in [*draw.sample(["child", "server", "worker"], 3), "controller"]:
         victim.kill(role, draw)
     assert victim.check().finished is None
 
 
-def test_kills_lose_nothing_and_leave_nothing(project):
-    kill_each_role(project, 0)
+@pytest.mark.parametrize("seed", [0, 1], ids=["isolated", "shared"])
+def test_kills_lose_nothing_and_leave_nothing(project, seed):
+    kill_each_role(project, seed)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(1, 50))
+@pytest.mark.parametrize("seed", range(2, 50))
 def test_many_more_kills(project, seed):
     kill_each_role(project, seed)
 
 
-def test_a_run_outlasts_its_server(project):
-    victim = Victim(project, 10)
+@pytest.mark.parametrize("shares", [False, True])
+def test_a_run_outlasts_its_server(project, shares):
+    cells = 80 if shares else 10
+    victim = Victim(project, cells, shares=shares)
     wait_for(lambda: begun(project), 120)
     wait_for(lambda: victim.processes()["server"])[0].kill()
     run = victim.check()
     assert run.finished
-    assert sorted(cell.outcome.value for cell in run.cells) == ["pass"] * 5 + ["wrong"] * 5
+    outcomes = sorted(cell.outcome.value for cell in run.cells)
+    assert outcomes == sorted(["pass", "wrong"] * (cells // 2))
+    assert any(cell.shared for cell in run.cells) is shares
 
 
 @pytest.mark.gpu
-def test_kills_leave_no_gpu_memory(project, run_case):
+@pytest.mark.parametrize("shares", [False, True])
+def test_kills_leave_no_gpu_memory(project, run_case, shares):
     def free():
         source = (
             "@case(reference=None)\ndef free(make):\n    make.skip(torch.cuda.mem_get_info()[0])"
         )
         return int(run_case(source, "cuda-native").message)
 
-    before, draw, victim = free(), random.Random(0), Victim(project, 300, "cuda-native")
+    before, draw, victim = free(), random.Random(0), Victim(project, 1500, "cuda-native", shares)
     wait_for(lambda: begun(project), 120)
     for role in ("child", "server", "worker", "controller"):
         victim.kill(role, draw)

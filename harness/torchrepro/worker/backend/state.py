@@ -63,7 +63,7 @@ def snapshot() -> dict[str, object]:
         "global hooks": _global_hooks,
         "torch.library": _registrations,
     }
-    found = {name: flags.reading(read) for name, read in readers.items()}
+    found: dict[str, object] = {name: flags.reading(read) for name, read in readers.items()}
     for owner_name, owner in _PATCHABLE.items():
         for name, value in list(vars(owner).items()):
             if not isinstance(value, ModuleType) and name not in _BOOKKEEPING:
