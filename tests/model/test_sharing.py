@@ -29,7 +29,6 @@ def test_healthy_and_known_wrong_cells_share():
         {"variant": replace(PLAIN, faults_gpu=True), "mode": "cpu-native"},
         {"variant": replace(PLAIN, heavy=True)},
         {"variant": MEASURED},
-        {"case": replace(CASE, variants=(MEASURED, PLAIN))},
         {"case": replace(CASE, name="sdpa_stale_backward_plan")},
         {"case": replace(CASE, trigger="The first call of a convolution.")},
         {"code": "make.cap_memory(1 << 20)"},

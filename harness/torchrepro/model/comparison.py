@@ -200,10 +200,11 @@ def _single_measures(old: Cell, new: Cell) -> Iterator[Change]:
     a, b = old.timing, new.timing
     if a is None or b is None or a.disturbed or b.disturbed:
         return
-    for kind, before, after, (times, more), show in (
-        (Kind.FIRST_STEP, *map(transitions.first_step_s, (old, new)), _FIRST_STEP, text.seconds),
-        (Kind.MEMORY, *map(transitions.peak_bytes, (old, new)), _MEMORY[new.device], text.size),
+    for kind, measure, (times, more), show in (
+        (Kind.FIRST_STEP, transitions.first_step_s, _FIRST_STEP, text.seconds),
+        (Kind.MEMORY, transitions.peak_bytes, _MEMORY[new.device], text.size),
     ):
+        before, after = measure(old), measure(new)
         if before is not None and after is not None:
             low, high = sorted((before, after))
             if high > times * low and high - low > more:

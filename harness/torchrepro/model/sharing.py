@@ -20,12 +20,9 @@ def may_share(
     case: CaseInfo, variant: VariantInfo, mode: Mode, code: str, known: Collection[Outcome | None]
 ) -> bool:
     """`code` is the text of the case's file, and `known` the ways in which the cell may fail."""
-    # A control is a ratio between two processes, of which the first call is often the point.
-    controls = [each.control.variant for each in case.variants if each.control]
     return not (
         variant.fresh
-        or variant.control
-        or variant.name in controls
+        or variant.control  # It is a ratio between two processes, often of their first calls.
         or variant.compiled
         or mode.compiled
         or cases.on_request(variant, mode.device)

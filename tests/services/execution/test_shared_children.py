@@ -249,7 +249,7 @@ def test_only_a_known_wrong_result_stands_unconfirmed(project, more, is_shared):
 @pytest.mark.parametrize(("more", "shares"), [([], True), (["--isolate"], False)])
 def test_only_bundled_cases_share_unasked(project, more, shares):
     project.case(MARK + step_case("pass"))
-    healthy = [f"{name}_norm_second_jvp[first_order]" for name in ("layer", "batch")]
+    healthy = [f"{name}_double_backward[first_order]" for name in ("rnn", "sdpa")]
     project.cli("run", *healthy, *WORDS[1:], *more)
     cells = project.runs()[-1].cells
     assert not any(cell.shared for cell in cells if cell.case in ("marks", "planted"))

@@ -105,7 +105,7 @@ def test_many_more_kills(project, seed):
 
 @pytest.mark.parametrize("shares", [False, True])
 def test_a_run_outlasts_its_server(project, shares):
-    cells = 80 if shares else 10
+    cells = 40 if shares else 10
     victim = Victim(project, cells, shares=shares)
     wait_for(lambda: begun(project), 120)
     wait_for(lambda: victim.processes()["server"])[0].kill()

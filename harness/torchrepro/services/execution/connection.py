@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -47,6 +48,12 @@ def _sweep(beside: Path) -> None:
                 shutil.rmtree(folder)
 
 
+def is_readable(descriptor: int, within_s: float = 0) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(within_s * 1000))
+
+
 class MessageReader:
     """Cuts a stream of bytes into messages."""
 
@@ -82,6 +89,9 @@ class Connection:
             socket.send_fds(self.socket, [protocol.dumps(request)], [channel, output])
         except OSError:
             raise ServerLost from None
+
+    def has_news(self, within_s: float) -> bool:
+        return is_readable(self.socket.fileno(), within_s)
 
     def read(self) -> list[Any]:
         with contextlib.suppress(ConnectionError):

@@ -82,6 +82,10 @@ class ForkServer:
         return decode(Machine, self._once("machine", lambda: encode(self._probe())))
 
     def new_connection(self) -> Connection:
+        """One more. The first stays open too, or the server would end with each child of these."""
+        if self._connection and self._connection.has_news(0):
+            self.close()  # With no child of its own, the only news is the server's death.
+        self._connect()
         return Connection(self._interpreter, self.folder)
 
     def _probe(self) -> Machine:
@@ -99,7 +103,7 @@ class ForkServer:
 
     def _connect(self) -> Connection:
         if self._connection is None:
-            self._connection = self.new_connection()
+            self._connection = Connection(self._interpreter, self.folder)
         return self._connection
 
     def _once(self, name: str, compute: Callable[[], Any]) -> Any:

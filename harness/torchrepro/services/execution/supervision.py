@@ -17,7 +17,12 @@ import psutil
 
 from torchrepro import protocol
 from torchrepro.protocol import Outcome, Phase
-from torchrepro.services.execution.connection import Connection, MessageReader, ServerLost
+from torchrepro.services.execution.connection import (
+    Connection,
+    MessageReader,
+    ServerLost,
+    is_readable,
+)
 
 WAITING = "waiting"
 _TICK_S = 0.1
@@ -95,7 +100,7 @@ class Child:
         """It waits for the child's end, since its memory is free only then."""
         self.kill()
         with contextlib.suppress(ServerLost):
-            while self.is_alive and _is_readable(self.connection.socket, _TEARDOWN_S):
+            while self.is_alive and self.connection.has_news(_TEARDOWN_S):
                 self.read_server()
         self.channel.close()
         os.close(self.output)
@@ -125,7 +130,7 @@ class Child:
 
     def kill(self) -> None:
         with contextlib.suppress(ServerLost):  # An idle child may have ended long ago.
-            if self.is_alive and _is_readable(self.connection.socket, 0):
+            if self.is_alive and self.connection.has_news(0):
                 self.read_server()
         self._send_kill()
 
@@ -173,7 +178,7 @@ class _Supervisor:
             self._enforce_limits()
         for descriptor, read in readers.items():
             for _ in range(64):
-                if not _is_readable(descriptor, 0) or not read():
+                if not is_readable(descriptor) or not read():
                     break
         transcript.status = self._child.status
         killed = transcript.status == -signal.SIGKILL and not transcript.stopped_for
@@ -254,12 +259,6 @@ class _Supervisor:
         elif _resident_bytes(self._child.pid) > self._limits.memory_bytes:
             self._transcript.stopped_for = Outcome.OOM
             self._child.kill()
-
-
-def _is_readable(source: socket.socket | int, within_s: float) -> bool:
-    poll = select.poll()
-    poll.register(source, select.POLLIN)
-    return bool(poll.poll(within_s * 1000))
 
 
 def _resident_bytes(pid: int) -> int:
