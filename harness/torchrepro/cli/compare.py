@@ -1,4 +1,4 @@
-"""`torchrepro compare`: what changed between two runs."""
+"""`torchrepro compare`: what changed between two runs, or between two stacks that it runs."""
 
 from __future__ import annotations
 
@@ -6,14 +6,30 @@ import argparse
 import json
 
 from torchrepro.cli import options
+from torchrepro.features.compare import racing, stacks
+from torchrepro.features.compare.selection import Selection
+from torchrepro.features.compare.stacks import StackName
 from torchrepro.model import comparison_report
-from torchrepro.model.comparison import compare
+from torchrepro.model.comparison import Comparison, compare
+from torchrepro.model.errors import UserError
+from torchrepro.services import catalog
+from torchrepro.services.execution.runner import Settings
 from torchrepro.services.history import store
+
+_OF_A_RUN = ("mode", "all", "no-timing", "fresh", "seed", "data", "timeout", "max-memory", "require-cuda")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", metavar="OLD", help=options.RUN_HELP)
-    parser.add_argument("new", metavar="NEW", help="the run to judge, named likewise")
+    parser.usage = (
+        "torchrepro compare OLD NEW [options]\n"
+        "       torchrepro compare --python OLD --python NEW [CASE...] [options]"
+    )
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="OLD NEW | CASE",
+        help=f"two runs, each {options.RUN_HELP}; or with two stacks, the cases to run",
+    )
     options.add_results(parser)
     parser.add_argument(
         "--fail-on-slower",
@@ -23,11 +39,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
+    group = parser.add_argument_group("to run two stacks in turn, name the old and then the new")
+    for flag, metavar, read, what in (
+        ("--python", "PATH", lambda word: StackName(python=word), "an interpreter"),
+        ("--env", "NAME", lambda word: StackName(environment=word), "an environment"),
+    ):
+        group.add_argument(flag, dest="stacks", action="append", type=read, metavar=metavar, help=what)
+    options.add_run_options(group, *_OF_A_RUN)
+    group.add_argument("-k", metavar="EXPR", help="only cells whose ids match, as in pytest")
+    group.add_argument(
+        "--patience",
+        type=options.positive,
+        metavar="S",
+        help=f"how long to time a cell whose ratio is in doubt (default: {racing.LONGEST_S:g})",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
-    old, new = (store.find_run(name, arguments.results) for name in (arguments.old, arguments.new))
-    comparison = compare(old, new)
+    comparison = _of_stacks(arguments) if arguments.stacks else _of_runs(arguments)
     if arguments.json:
         print(json.dumps(comparison_report.for_json(comparison), indent=2))
     elif arguments.markdown:
@@ -35,3 +64,37 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         print(comparison_report.for_terminal(comparison, slower_fails=arguments.fail_on_slower))
     return comparison.status(slower_fails=arguments.fail_on_slower)
+
+
+def _of_runs(arguments: argparse.Namespace) -> Comparison:
+    if len(arguments.names) != 2:
+        raise UserError("name two runs, OLD and NEW, or two stacks with --python or --env")
+    for flag in (*(f"--{name}" for name in _OF_A_RUN), "-k", "--patience"):
+        if getattr(arguments, flag.lstrip("-").replace("-", "_")):
+            raise UserError(f"{flag} goes with two stacks to run, not with two stored runs")
+    old, new = (store.find_run(name, arguments.results) for name in arguments.names)
+    return compare(old, new)
+
+
+def _of_stacks(arguments: argparse.Namespace) -> Comparison:
+    if len(arguments.stacks) != 2:
+        raise UserError("give --python or --env twice in all: the old stack, and then the new")
+    if arguments.no_timing and arguments.fail_on_slower:
+        raise UserError("--fail-on-slower needs timings, so it cannot go with --no-timing")
+    settings = Settings(
+        timed=not arguments.no_timing,
+        fresh=arguments.fresh,
+        timeout=arguments.timeout,
+        seed=arguments.seed or 0,
+        data=arguments.data,
+        max_memory_gib=arguments.max_memory,
+    ).checked()
+    request = stacks.Request(
+        arguments.stacks,
+        Selection(catalog.resolve(arguments.names), arguments.mode, arguments.k, arguments.all),
+        arguments.results,
+        settings,
+        arguments.require_cuda,
+        arguments.patience or racing.LONGEST_S,
+    )
+    return stacks.compare_in_turn(request, options.say)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from torchrepro.codec import encode
-from torchrepro.model import modes, signatures, text, transitions
+from torchrepro.model import modes, signatures, text, time_changes, transitions
+from torchrepro.model.paired_times import PairedTimes
+from torchrepro.model.time_changes import Clock, Reading, StepTime
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit
 from torchrepro.model.records import Cell, Header, Run, by_id
@@ -60,6 +62,10 @@ class Change:
     new: str
     ratio: float | None = None
     remark: str | None = None
+    moved: tuple[Clock, ...] = ()
+    """For a step time, the clocks that moved. The figures above are by the first."""
+    kernel: str | None = None
+    interval: tuple[float, float] | None = None
 
     @property
     def label(self) -> str:
@@ -80,6 +86,8 @@ class Comparison:
     """Whether the new run finished."""
     untimed: int
     """Cells that passed on both sides, but whose times could not be compared."""
+    paired: Mapping[CellId, PairedTimes] = field(default_factory=dict)
+    """The cells that the two stacks timed in turn."""
 
     @property
     def stack(self) -> Mapping[str, tuple[str | None, str | None]]:
@@ -97,7 +105,8 @@ class Comparison:
         return Exit.UNKNOWN if status is Exit.OK and slower_fails and self.untimed else status
 
 
-def compare(old: Run, new: Run) -> Comparison:
+def compare(old: Run, new: Run, paired: Mapping[CellId, PairedTimes | str] | None = None) -> Comparison:
+    """`paired` has the cells that were to be timed in turn: their times, or why there are none."""
     before, after = by_id(old.cells), by_id(new.cells)
     changes: list[Change] = []
     found = Counter[Transition]()
@@ -122,7 +131,7 @@ def compare(old: Run, new: Run) -> Comparison:
         remarks.append(f"the seeds differ: {old.header.seed} and {new.header.seed}")
     if old.header.judge != new.header.judge:
         remarks.append(transitions.judges_remark(*judges))
-    timings = _Timings(both, old.header, new.header)
+    timings = _Timings(both, old.header, new.header, paired or {})
     return Comparison(
         old.header,
         new.header,
@@ -133,6 +142,7 @@ def compare(old: Run, new: Run) -> Comparison:
         (*remarks, *timings.remarks),
         is_complete=bool(new.finished),
         untimed=timings.untimed,
+        paired={cell: each for cell, each in (paired or {}).items() if not isinstance(each, str)},
     )
 
 
@@ -156,7 +166,8 @@ def _remark(kind: Kind, old: Cell | None, new: Cell | None) -> str | None:
 class _Timings:
     """The changes in time and memory among the cells that ran on both sides."""
 
-    def __init__(self, both: Sequence[tuple[Cell, Cell]], old: Header, new: Header) -> None:
+    def __init__(self, both: Sequence[tuple[Cell, Cell]], old: Header, new: Header, paired: Mapping[CellId, PairedTimes | str]) -> None:
+        self._paired = paired
         self.changes: list[Change] = []
         self.remarks: list[str] = []
         self.left_out = Counter[str]()
@@ -165,35 +176,73 @@ class _Timings:
         for device in modes.DEVICES:
             self._compare(device, [(a, b) for a, b in timed if a.device == device])
         # A plain script is never timed. It is no gap, unless nothing else was timed either.
-        never_timed = sum(a.timing is None and b.timing is None for a, b in timed)
+        never_timed = sum(not (a.timing or b.timing or a.id in paired) for a, b in timed)
         self.untimed = self.left_out.total() - (never_timed if never_timed < len(timed) else 0)
         self.remarks += [
             f"timings of {text.counted(count, 'cell')} are not compared: {reason}"
             for reason, count in self.left_out.items()
         ]
+        doubts = sum(not isinstance(each, str) and each.may_be_slower for each in paired.values())
+        if doubts:
+            self.untimed += doubts
+            cells = text.counted(doubts, "cell")
+            self.remarks.append(f"a slowdown of {cells} was neither found nor ruled out")
 
     def _compare(self, device: str, pairs: Sequence[tuple[Cell, Cell]]) -> None:
-        times = {}
+        times: dict[Clock, dict[CellId, tuple[StepTime, StepTime]]] = {each: {} for each in Clock}
+        readings: dict[CellId, list[Reading]] = defaultdict(list)
         for old, new in pairs:
-            before, after = map(transitions.timing_conditions, (old, new), self._stacks)
+            before, after = map(time_changes.conditions, (old, new), self._stacks)
             reasons = [reason for reason in before if before[reason] != after[reason]]
             if not reasons:
                 self.changes += _single_measures(old, new)
-            a, b = transitions.step_time(old), transitions.step_time(new)
-            if reasons or isinstance(a, str) or isinstance(b, str):
-                self.left_out[next(each for each in (a, b, *reasons) if isinstance(each, str))] += 1
-            else:
-                times[new.id] = a, b
-        threshold = transitions.noise_threshold(times.values())
-        if threshold > transitions.SMALLEST_RATIO:
+            paired = self._paired.get(new.id)
+            if isinstance(paired, PairedTimes):
+                readings[new.id] += paired.readings
+                continue
+            reasons += [paired] if paired else []
+            for clock in Clock:
+                a, b = time_changes.step_time(old, clock), time_changes.step_time(new, clock)
+                if not (reasons or isinstance(a, str) or isinstance(b, str)):
+                    times[clock][new.id] = a, b
+                elif clock is Clock.WALL:
+                    why = next(each for each in (paired, a, b, *reasons) if isinstance(each, str))
+                    self.left_out[why] += 1
+        for clock, found in times.items():
+            threshold = time_changes.noise_threshold(clock, found.values())
+            if threshold > time_changes.SMALLEST_RATIO[clock]:
+                what = f"{device} timings" if clock is Clock.WALL else "kernel times"
+                self.remarks.append(
+                    f"{what} scatter between these runs, so only {threshold:.2f}x counts"
+                )
+            for cell, (a, b) in found.items():
+                readings[cell].append(time_changes.reading(clock, a, b, threshold))
+        self.changes += filter(None, (_time_change(a, b, readings[b.id]) for a, b in pairs))
+        timings = [(a.timing, b.timing) for a, b in pairs if a.timing and b.timing]
+        if lone := sum((a.device_s is None) != (b.device_s is None) for a, b in timings):
             self.remarks.append(
-                f"{device} timings scatter between these runs, so only {threshold:.2f}x counts"
+                f"only one run has kernel times for {text.counted(lone, 'cell')}, "
+                "and the profiler that takes them can add to a short step's wall time"
             )
-        for cell, (a, b) in times.items():
-            if ratio := transitions.time_change(a, b, threshold):
-                kind = Kind.SLOWER if ratio > 1 else Kind.FASTER
-                shown = text.seconds(a.median), text.seconds(b.median)
-                self.changes.append(Change(kind, *cell, *shown, ratio))
+
+
+def _time_change(old: Cell, new: Cell, readings: Sequence[Reading]) -> Change | None:
+    first = time_changes.leading(readings)
+    if first is None:
+        return None
+    moved = (first.clock, *(each.clock for each in readings if each.moved and each is not first))
+    kernel = time_changes.moved_kernel(old.timing, new.timing) if Clock.KERNELS in moved else None
+    return Change(
+        Kind.SLOWER if first.ratio > 1 else Kind.FASTER,
+        *new.id,
+        text.seconds(first.old),
+        text.seconds(first.new),
+        first.ratio,
+        time_changes.explanation(readings, kernel),
+        moved,
+        kernel,
+        first.interval,
+    )
 
 
 def _single_measures(old: Cell, new: Cell) -> Iterator[Change]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from torchrepro.codec import encode
-from torchrepro.model import markdown, text
+from torchrepro.model import markdown, paired_times, text
+from torchrepro.model.time_changes import Reading
 from torchrepro.model.comparison import Change, Comparison, Kind
 from torchrepro.model.errors import Exit
 
@@ -24,6 +25,8 @@ _TITLES = {
     Kind.ADDED: "New coverage",
 }
 _MOST_ROWS = {Kind.LOST: 30, Kind.UNDECIDED: 30, Kind.ADDED: 10}
+_PAIRED = "Every ratio, from samples taken in turn"
+_PAIRED_COLUMNS = ["Cell", "Time", "Old", "New", "Ratio", "95% interval", "Pairs", "Verdict"]
 
 
 def for_terminal(comparison: Comparison, *, slower_fails: bool = False) -> str:
@@ -32,6 +35,8 @@ def for_terminal(comparison: Comparison, *, slower_fails: bool = False) -> str:
         [f"old  {comparison.old.id}", f"new  {comparison.new.id}"],
         ["Stack", *text.table(stack)] if stack else ["The stacks are the same."],
     ]
+    if rows := _paired_rows(comparison):
+        parts.append([_PAIRED, *(f"  {each}" for each in text.table([_PAIRED_COLUMNS, *rows]))])
     for title, rows, rest in _sections(comparison):
         lines = text.table([[f"  {label}", f"{old} -> {new}"] for label, old, new in rows])
         parts.append([title, *lines, *([f"  {rest}"] if rest else [])])
@@ -50,6 +55,8 @@ def for_markdown(comparison: Comparison, *, slower_fails: bool = False) -> str:
     )
     for title, rows, rest in _sections(comparison):
         parts += [f"### {title}", markdown.table(["Cell", "Old", "New"], rows), rest]
+    if rows := _paired_rows(comparison):
+        parts += [f"### {_PAIRED}", markdown.table(_PAIRED_COLUMNS, rows)]
     parts.append("\n".join(f"- {markdown.code(each)}" for each in comparison.remarks))
     return "\n\n".join(filter(None, parts))
 
@@ -60,6 +67,20 @@ def for_json(comparison: Comparison) -> dict[str, Any]:
         "new": encode(comparison.new),
         "stack": {name: {"old": a, "new": b} for name, (a, b) in comparison.stack.items()},
         **{kind.value: encode(comparison.of(kind)) for kind in Kind},
+        "ratios": [
+            {
+                **cell._asdict(),
+                "clock": each.clock.value,
+                "old_s": each.old,
+                "new_s": each.new,
+                "ratio": each.ratio,
+                "interval": encode(each.interval),
+                "pairs": times.pairs,
+                "verdict": _verdict(each),
+            }
+            for cell, times in comparison.paired.items()
+            for each in times.readings
+        ],
         "compared": comparison.compared,
         "still_failing": comparison.still_failing,
         "untimed": comparison.untimed,
@@ -83,8 +104,27 @@ def _sections(comparison: Comparison) -> list[tuple[str, list[list[str]], str]]:
 
 
 def _row(change: Change) -> list[str]:
-    aside = f"{change.ratio:.2f}x" if change.ratio else change.remark
+    parts = [change.ratio and f"{change.ratio:.2f}x", _range(change.interval), change.remark]
+    aside = ", ".join(str(each) for each in parts if each)
     return [change.label, change.old, change.new + (f" ({aside})" if aside else "")]
+
+
+def _range(interval: tuple[float, float] | None) -> str:
+    return "{:.2f} to {:.2f}".format(*interval) if interval else ""
+
+
+def _paired_rows(comparison: Comparison) -> list[list[str]]:
+    return [
+        [cell.label, each.clock.value, text.seconds(each.old), text.seconds(each.new), f"{each.ratio:.2f}x", _range(each.interval), str(times.pairs), _verdict(each)]
+        for cell, times in comparison.paired.items()
+        for each in times.readings
+    ]
+
+
+def _verdict(reading: Reading) -> str:
+    if reading.moved:
+        return "slower" if reading.ratio > 1 else "faster"
+    return "in doubt" if paired_times.is_in_doubt(reading) else "same"
 
 
 def _conclusion(comparison: Comparison, slower_fails: bool) -> str:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from torchrepro.model.transitions import SMALLEST_RATIO
+from torchrepro.model.time_changes import SMALLEST_RATIO, Clock
 
 SETTLED = 3
 """How many runs a level must last to be told from a bad night."""
-_LEAST_STEP = math.log(SMALLEST_RATIO)
+_LEAST_STEP = math.log(SMALLEST_RATIO[Clock.WALL])
 _LEAST_JUMP = math.log(1.4)
 _LEAST_NOISE = 0.01
 _SIGMAS = 5.0

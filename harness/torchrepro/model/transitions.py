@@ -16,12 +16,6 @@ from torchrepro.model.failures import Failure
 from torchrepro.model.records import Absence, Cell, Expected
 from torchrepro.protocol import LONG_STEP_S, Fault, FaultKind, Outcome, Stack, Timing
 
-SMALLEST_RATIO = 1.15
-_FEWEST_SAMPLES = 3
-_FEWEST_CELLS_FOR_DRIFT = 8
-_DRIFT_SIGMAS = 4
-_MOST_CALL_RATIO = 1.2
-
 
 @dataclass(frozen=True)
 class Behaviour:
@@ -176,91 +170,3 @@ def _values_were_checked(seen: Behaviour) -> bool:
     if seen.failure and seen.failure.faults:
         return True
     return seen.checked and seen.outcome in (Outcome.PASS, Outcome.WRONG)
-
-
-# Step times. The dashboard's compare.js has a port of `time_change` and `noise_threshold`.
-
-
-class StepTime(NamedTuple):
-    best: float
-    low: float
-    median: float
-    high: float
-    """`low` and `high` are the quartiles."""
-
-
-def step_time(cell: Cell) -> StepTime | str:
-    """The cell's time, or why it cannot be compared with any other."""
-    timing = cell.timing
-    if timing is None or cell.outcome not in (Outcome.PASS, Outcome.SLOW):
-        return "one run has none"
-    if timing.disturbed:
-        return "they had to wait for cores"
-    samples = timing.samples_s
-    if len(samples) < _FEWEST_SAMPLES and timing.median_s >= LONG_STEP_S:
-        return _long_step_time(timing)
-    if len(samples) < _FEWEST_SAMPLES or min(timing.median_s, *samples) <= 0:
-        return f"under {_FEWEST_SAMPLES} samples, so their noise is unknown"
-    low, _, high = statistics.quantiles(samples, n=4)
-    return StepTime(min(samples), low, timing.median_s, high)
-
-
-def _long_step_time(timing: Timing) -> StepTime:
-    """A long step is sampled once, since one call averages over short disturbances.
-
-    Its first call is a second sample, unless that was so much quicker that it did other work.
-    """
-    time, first = timing.median_s, timing.first_s or 0
-    best = min(time, first) if first * _MOST_CALL_RATIO > time else time
-    return StepTime(best, time, time, time)
-
-
-def first_step_s(cell: Cell) -> float | None:
-    """Its first-step time, if that can be compared.
-
-    In a shared process it depends on what the earlier cells had loaded, so no two are alike.
-    """
-    return cell.timing.first_s if cell.timing and not cell.shared else None
-
-
-def peak_bytes(cell: Cell) -> int | None:
-    """Its peak memory, if that can be compared. On a CPU it too holds what a first call loads."""
-    is_comparable = cell.device == "cuda" or not cell.shared
-    return cell.timing.peak_bytes if cell.timing and is_comparable else None
-
-
-def timing_conditions(cell: Cell, stack: Stack) -> dict[str, object]:
-    """What two times must share, each under the reason that is given if they do not."""
-    return {
-        "the hardware differs": stack.gpu if cell.device == "cuda" else stack.processor,
-        "the case changed": cell.source_hash,
-        "the thread count differs": cell.threads,
-    }
-
-
-def time_change(old: StepTime, new: StepTime, threshold: float) -> float | None:
-    """The ratio of the medians, if it lies beyond the noise of both sets of samples."""
-    fast, slow = sorted((old, new), key=lambda each: each.median)
-    # Interference only ever adds time, so a real change moves the best sample too.
-    moved = min(slow.median / fast.median, slow.best / fast.best)
-    return new.median / old.median if slow.low > fast.high and moved > threshold else None
-
-
-def noise_threshold(pairs: Collection[tuple[StepTime, StepTime]]) -> float:
-    """The smallest ratio that counts. Samples of one process cannot show how processes differ,
-    but the scatter of all the cells' ratios does."""
-    if len(pairs) < _FEWEST_CELLS_FOR_DRIFT:
-        return SMALLEST_RATIO
-    # A few cells give a rough estimate, and one that is too low raises false alarms.
-    sigma = max(
-        _scatter([new.best / old.best for old, new in pairs]),
-        _scatter([new.median / old.median for old, new in pairs]),
-    )
-    return max(SMALLEST_RATIO, math.exp(min(_DRIFT_SIGMAS * sigma, math.log(2))))
-
-
-def _scatter(ratios: Sequence[float]) -> float:
-    """The standard deviation of their logarithms, estimated so that outliers do not move it."""
-    logs = [math.log(each) for each in ratios]
-    middle = statistics.median(logs)
-    return 1.4826 * statistics.median(abs(each - middle) for each in logs)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
+from itertools import pairwise
 import bisect
 import re
 from collections.abc import Iterable
@@ -10,7 +13,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from torchrepro.model.errors import UserError
+from torchrepro.protocol import Stack
 
+PART_NAMES = {"torch": "torch", "cudnn": "cuDNN"}
 LATEST = "latest"
 _LONGEST = 100
 
@@ -83,3 +88,17 @@ def in_range(version: str | None, wanted: str | None) -> bool:
 def specifiers(wanted: str) -> SpecifierSet:
     bare = re.fullmatch(r"\s*(\d+(\.\d+)*)\s*", wanted)
     return SpecifierSet(f"=={bare[1]}.*" if bare else wanted)
+
+
+def order_warning(named: Sequence[tuple[str, Stack]]) -> str | None:
+    """Stacks that were given newest first make a break read as a fix."""
+    for (first, one), (second, other) in pairwise(named):
+        part = "cudnn" if one.torch == other.torch else "torch"
+        old, new = getattr(one, part), getattr(other, part)
+        with contextlib.suppress(InvalidVersion):
+            if old and new and Version(old.partition("+")[0]) > Version(new.partition("+")[0]):
+                return (
+                    f"the stacks are not oldest first: {first} has {PART_NAMES[part]} {old}, and "
+                    f"then {second} has {new}, so a break reads as a fix and a fix as a break"
+                )
+    return None

@@ -11,14 +11,14 @@ from itertools import pairwise
 
 from packaging.version import InvalidVersion, Version
 
-from torchrepro.model import signatures, transitions
+from torchrepro.model import signatures, time_changes, transitions, versions
+from torchrepro.model.time_changes import Clock
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.records import Cell
 from torchrepro.model.search import Answer
 from torchrepro.model.transitions import Transition
 from torchrepro.protocol import Outcome, Stack
 
-PART_NAMES = {"torch": "torch", "cudnn": "cuDNN"}
 _FLIPS = {Transition.BROKE: "break", Transition.FIXED: "fix", Transition.CHANGED: "change"}
 _FIRST_STEP_GAP_S = 0.25
 _ROUNDING_GAP = 1
@@ -126,18 +126,7 @@ def answer(result: VersionResult, old: Cell, new: Cell) -> Answer:
 
 
 def order_warning(seen: Sequence[VersionResult]) -> str | None:
-    """Versions that were given newest first make a break read as a fix."""
-    loaded = [(each.name, each.stack) for each in seen if each.stack]
-    for (first, one), (second, other) in pairwise(loaded):
-        part = "cudnn" if one.torch == other.torch else "torch"
-        old, new = getattr(one, part), getattr(other, part)
-        with contextlib.suppress(InvalidVersion):
-            if old and new and Version(old.partition("+")[0]) > Version(new.partition("+")[0]):
-                return (
-                    f"the stacks are not oldest first: {first} has {PART_NAMES[part]} {old}, and "
-                    f"then {second} has {new}, so a break reads as a fix and a fix as a break"
-                )
-    return None
+    return versions.order_warning([(each.name, each.stack) for each in seen if each.stack])
 
 
 def _distance(one: Cell, other: Cell) -> float:
@@ -159,7 +148,7 @@ def side(result: VersionResult) -> Side:
 
 
 def slowdown(base: Sequence[Cell], other: Sequence[Cell]) -> tuple[float, str] | None:
-    """How many times slower `other` is, by its steady step or its first, whichever is worse.
+    """How many times slower `other` is, by its steady step, its kernels or its first step: the worst.
 
     Each side is the median of its rounds, without the disturbed ones if it has others. A timeout
     counts as the time that it was given.
@@ -170,7 +159,20 @@ def slowdown(base: Sequence[Cell], other: Sequence[Cell]) -> tuple[float, str] |
         if times[0] and times[1]:
             telling = field == "median_s" or times[1] - times[0] > _FIRST_STEP_GAP_S
             ratios += [(times[1] / times[0], what)] if telling else []
+    old, new = (_seconds(cells, "device_s") for cells in (base, other))
+    if old and new and Clock.KERNELS.resolves(old, new):
+        ratios.append((new / old, "work on the GPU"))
     return max(ratios, default=None)
+
+
+def clocks(base: Sequence[Cell], other: Sequence[Cell], limit: float) -> str:
+    """The end of a message, with both clocks' ratios and the kernel. It is empty on a CPU."""
+    wall, kernels = ([_seconds(cells, field) or 0 for cells in (base, other)] for field in ("median_s", "device_s"))
+    if not all((*wall, *kernels)):
+        return ""
+    words = f": wall time {wall[1] / wall[0]:,.2f}x, kernel time {kernels[1] / kernels[0]:,.2f}x"
+    kernel = time_changes.moved_kernel(base[-1].timing, other[-1].timing)
+    return words + (f", most of all {kernel}" if kernel and kernels[1] >= limit * kernels[0] else "")
 
 
 def _seconds(cells: Sequence[Cell], field: str) -> float | None:

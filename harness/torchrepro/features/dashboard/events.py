@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -12,7 +13,9 @@ from dataclasses import dataclass
 from enum import Enum
 
 from torchrepro.features.dashboard.histories import CellHistory, StackHistory
-from torchrepro.model import steps, text, transitions
+from torchrepro.model import steps, text, time_changes, transitions
+from torchrepro.model.time_changes import Clock, Reading
+from torchrepro.services.history import summaries
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.steps import Step
 from torchrepro.model.transitions import Behaviour, Transition
@@ -109,7 +112,7 @@ def _undo(found: list[Event], *kinds: EventKind) -> list[Event]:
     ]
 
 
-def steps_of(history: StackHistory) -> dict[CellId, list[Step]]:
+def steps_of(history: StackHistory, clock: Clock = Clock.WALL) -> dict[CellId, list[Step]]:
     """Timings are compared only while the case, its threads and its processor stay the same."""
     processors = [run.header.stack.processor for run in history.runs]
     mixed = len(set(processors)) > 1
@@ -118,51 +121,87 @@ def steps_of(history: StackHistory) -> dict[CellId, list[Step]]:
         bases: Sequence[object] = series.bases
         if mixed and cell.device == "cpu":
             bases = list(zip(bases, processors, strict=True))
-        each = [step for runs in _comparable(series, bases) for step in _steps(series, runs)]
+        groups = _comparable(_times(series, clock), bases)
+        each = [step for runs in groups for step in _steps(series, clock, runs)]
         found[cell] = sorted(each, key=lambda step: step.at)
     return found
 
 
-def _of_steps(history: StackHistory, cell: CellId, found: Sequence[Step]) -> Iterator[Event]:
-    medians = history.cells[cell].median
-    for step, following in itertools.zip_longest(found, found[1:]):
-        slower = step.ratio > 1
+def _times(series: CellHistory, clock: Clock) -> Sequence[float]:
+    return series.median if clock is Clock.WALL else series.kernels
+
+
+class _TimeEvents:
+    """Steps as events. One that both clocks show in the same run is one event."""
+
+    def __init__(self, history: StackHistory, wall: Mapping[CellId, Sequence[Step]]) -> None:
+        self._history = history
+        self._steps = {Clock.WALL: wall, Clock.KERNELS: steps_of(history, Clock.KERNELS)}
+        self._timings = functools.cache(lambda at: summaries.timings(history.runs[at].path))
+
+    def of(self, cell: CellId) -> Iterator[Event]:
+        by_run: dict[int, dict[Clock, tuple[Step, Step | None]]] = defaultdict(dict)
+        for clock, found in self._steps.items():
+            for step, following in itertools.zip_longest(found[cell], found[cell][1:]):
+                by_run[step.at][clock] = step, following
+        for at in sorted(by_run):
+            yield from self._at(cell, at, by_run[at])
+
+    def _at(
+        self, cell: CellId, at: int, moved: Mapping[Clock, tuple[Step, Step | None]]
+    ) -> Iterator[Event]:
+        series = self._history.cells[cell]
+        readings = [Reading(c, step.before, step.after, True) for c, (step, _) in moved.items()]
+        first = time_changes.leading(readings)
+        assert first is not None
+        times, following = _times(series, first.clock), moved[first.clock][1]
+        since = next(run for run in reversed(range(at)) if times[run] > 0)
+        for clock in Clock:
+            old, new = _times(series, clock)[since], _times(series, clock)[at]
+            readings += [Reading(clock, old, new, False)] if clock not in moved and old * new > 0 else []
+        kernel = None
+        if Clock.KERNELS in moved:
+            kernel = time_changes.moved_kernel(*(self._timings(run).get(cell) for run in (since, at)))
+        slower, why = first.ratio > 1, time_changes.explanation(readings, kernel)
         detail = (
-            f"{max(step.ratio, 1 / step.ratio):.2f}x {'slower' if slower else 'faster'}: "
-            f"{text.seconds(step.before)} to {text.seconds(step.after)}"
-        )
-        since = next(at for at in reversed(range(step.at)) if medians[at] > 0)
-        alone = sum(map(math.isfinite, medians[step.at :])) == 1
-        if alone and any(since in span and step.at in span for span in history.version_spans):
+            f"{max(first.ratio, 1 / first.ratio):.2f}x {'slower' if slower else 'faster'}: "
+            f"{text.seconds(first.old)} to {text.seconds(first.new)}"
+        ) + (f" ({why})" if why else "")
+        alone = sum(map(math.isfinite, times[at:])) == 1
+        if alone and any(since in span and at in span for span in self._history.version_spans):
             # With no new version to explain it, one slow run is as likely a busy machine.
             if slower:
-                yield Event(EventKind.SLOW_ONCE, cell, step.at, detail, since)
-            continue
+                yield Event(EventKind.SLOW_ONCE, cell, at, detail, since)
+            return
         undone = following is not None and following.settled and (following.ratio > 1) != slower
         kind = EventKind.SLOWER if slower else EventKind.FASTER
-        yield Event(kind, cell, step.at, detail, since, undone=undone)
+        yield Event(kind, cell, at, detail, since, undone=undone)
 
 
 def of_stack(history: StackHistory, found: Mapping[CellId, Sequence[Step]]) -> list[Event]:
+    """`found` has the steps in wall time."""
+    in_time = _TimeEvents(history, found)
     return [
         event
         for cell, series in history.cells.items()
-        for event in (
-            *_of_outcomes(cell, series, history.nights),
-            *_of_steps(history, cell, found[cell]),
-        )
+        for event in (*_of_outcomes(cell, series, history.nights), *in_time.of(cell))
     ]
 
 
-def _comparable(series: CellHistory, bases: Sequence[object]) -> list[list[int]]:
-    timed = list(itertools.compress(itertools.count(), map(math.isfinite, series.median)))
+def _comparable(times: Sequence[float], bases: Sequence[object]) -> list[list[int]]:
+    timed = list(itertools.compress(itertools.count(), map(math.isfinite, times)))
     groups: dict[object, list[int]] = defaultdict(list)
     for basis, runs in itertools.groupby(timed, bases.__getitem__):
         groups[basis] += runs
     return list(groups.values())
 
 
-def _steps(series: CellHistory, runs: list[int]) -> list[Step]:
-    spread = max(math.log(series.high[at] / series.low[at]) for at in runs[-steps.SETTLED :])
-    found = steps.find(list(map(series.median.__getitem__, runs)), spread)
-    return [dataclasses.replace(step, at=runs[step.at]) for step in found]
+def _steps(series: CellHistory, clock: Clock, runs: list[int]) -> list[Step]:
+    newest = runs[-steps.SETTLED :] if clock is Clock.WALL else []
+    spread = max((math.log(series.high[at] / series.low[at]) for at in newest), default=0)
+    found = steps.find(list(map(_times(series, clock).__getitem__, runs)), spread)
+    return [
+        dataclasses.replace(step, at=runs[step.at])
+        for step in found
+        if clock.resolves(step.before, step.after)
+    ]

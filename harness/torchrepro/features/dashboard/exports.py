@@ -21,9 +21,10 @@ from torchrepro.features.dashboard.event_groups import EventGroup
 from torchrepro.features.dashboard.output import File
 from torchrepro.features.dashboard.overview import Overview, StackStatus, in_order
 from torchrepro.features.dashboard.states import State
-from torchrepro.model import transitions
+from torchrepro.model import time_changes, transitions
+from torchrepro.model.time_changes import Clock, StepTime
 from torchrepro.model.records import main_versions
-from torchrepro.model.transitions import Behaviour, StepTime
+from torchrepro.model.transitions import Behaviour
 
 FORMAT = 1
 
@@ -87,6 +88,7 @@ def timings(case: CasePage, timelines: Mapping[StackStatus, Any]) -> str:
             "cell": names.shown(f"{cell.variant}, {cell.mode}"),
             "now": result.quartiles,
             "times": _floats(series.low + series.median + series.high),
+            "kernels": _floats(series.kernels[:]) if any(map(math.isfinite, series.kernels)) else None,
             "steps": [[each.at, each.ratio, each.settled] for each in status.steps[cell]],
             "edits": _edits(series),
         }
@@ -144,8 +146,7 @@ def _brief(result: Result | None, numbers: dict[Behaviour | None, int]) -> dict[
         return None
     cell = result.cell
     why = cell.signature if cell.outcome.ran else cell.message
-    time = transitions.step_time(cell)
-    conditions = transitions.timing_conditions(cell, result.run.header.stack)
+    conditions = time_changes.conditions(cell, result.run.header.stack)
     entry: dict[str, object] = {
         "behaviour": numbers.setdefault(result.status.of(cell.id).behaviour, len(numbers)),
         "state": result.state.css,
@@ -154,8 +155,11 @@ def _brief(result: Result | None, numbers: dict[Behaviour | None, int]) -> dict[
         "backend": names.shown(", ".join(cell.backend)),
         "median": result.quartiles and float(f"{result.quartiles[1]:.4g}"),
     }
-    if isinstance(time, StepTime):
-        entry |= {"time": time, "conditions": zlib.crc32(ascii(conditions).encode())}
+    for key, clock in (("time", Clock.WALL), ("kernels", Clock.KERNELS)):
+        if isinstance(time := time_changes.step_time(cell, clock), StepTime):
+            entry |= {key: time, "conditions": zlib.crc32(ascii(conditions).encode())}
+    if "kernels" in entry and cell.timing and cell.timing.kernels_s:
+        entry["longest"] = names.shown(next(iter(cell.timing.kernels_s))[:80])
     return {name: value for name, value in entry.items() if value}
 
 
@@ -214,6 +218,7 @@ def _cell_row(case: CasePage, result: Result) -> dict[str, Any]:
         "run": header.id,
         "started": header.started,
         "command": case.command(result),
+        "device_s": timing and timing.device_s,
     }
 
 

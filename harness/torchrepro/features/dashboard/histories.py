@@ -19,7 +19,7 @@ from torchrepro.model.transitions import Behaviour
 from torchrepro.services.history.archive import Archive
 from torchrepro.services.history.summaries import Basis, RunSummary
 
-_BLANKS = (None, None, math.nan, math.nan, math.nan)
+_BLANKS = (None, None, math.nan, math.nan, math.nan, math.nan)
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class CellHistory:
     low: array[float]
     median: array[float]
     high: array[float]
+    kernels: array[float]
 
     def latest(self, runs: range) -> int | None:
         """The newest of these runs that holds the cell."""
@@ -93,9 +94,9 @@ def _transpose(runs: list[RunSummary]) -> dict[CellId, CellHistory]:
     for layout in layouts:
         index = {cell: place for place, cell in enumerate(layout.ids)}
         places[layout] = [index.get(cell, -1) for cell in ids]
-    fields: list[Any] = [[], [], array("f"), array("f"), array("f")]
+    fields: list[Any] = [[], [], array("f"), array("f"), array("f"), array("f")]
     for run in runs:
-        parts = (run.behaviours, run.layout.bases, *run.quartiles)
+        parts = (run.behaviours, run.layout.bases, *run.times)
         for field, values, blank in zip(fields, parts, _BLANKS, strict=True):
             is_whole = len(values) == len(ids)
             field.extend(

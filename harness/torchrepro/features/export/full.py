@@ -61,7 +61,7 @@ def script(job: Job, preamble: Preamble, seed: int) -> str:
         "timed": rule is not None,
         "counts_assertions": job.variant.reference is None,
         "timeout": preamble.timeout,
-        "control": rule and {**encode(rule), "floor": controls.FLOORS[rule.measure]},
+        "control": rule and {**encode(rule), "floors": controls.floors_of(rule)},
     }
     entries = "".join(f"        {key!r}: {value!r},\n" for key, value in task.items())
     return (

@@ -16,7 +16,8 @@ from torchrepro.codec import decode, encode
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.records import Absence, Cell, Header, by_id
 from torchrepro.model.transitions import Behaviour
-from torchrepro.protocol import Outcome
+from torchrepro.protocol import Outcome, Timing
+from torchrepro.model.errors import UserError
 from torchrepro.services.history import store
 
 Basis = tuple[str | None, int | None]
@@ -24,7 +25,8 @@ Basis = tuple[str | None, int | None]
 Packed = tuple[str, bytes, bytes]
 """A summary as it crosses processes and lies in the cache: facts, layout and numbers."""
 
-_UNTIMED = (math.nan,) * 3
+_NO_QUARTILES = (math.nan,) * 3
+_UNTIMED = (*_NO_QUARTILES, math.nan)
 _STEADY_KEYS = (*CellId._fields, "outcome", "checked", "expected", "source_hash", "threads")
 _TIMED = (Outcome.PASS, Outcome.SLOW)
 _MOST_REMEMBERED = 1 << 14
@@ -46,8 +48,8 @@ class RunSummary:
     finished: bool
     layout: Layout
     behaviours: list[Behaviour]
-    quartiles: tuple[array[float], ...]
-    """The cells' lower quartiles, medians and upper quartiles. NaN stands for no time."""
+    times: tuple[array[float], ...]
+    """The cells' lower quartiles, medians, upper quartiles and kernel times. NaN is no time."""
 
 
 class _Steady(NamedTuple):
@@ -73,7 +75,7 @@ def pack(path: Path) -> Packed:
     ordered = [row for _, row in sorted(rows.items()) if row[0].cell.absence is not Absence.NO_GPU]
     table: dict[str, int] = {}
     codes = array("I", [table.setdefault(each.behaviour_json, len(table)) for each, _ in ordered])
-    times = array("f", [value for _, quartiles in ordered for value in quartiles])
+    times = array("f", [value for _, values in ordered for value in values])
     facts = {"header": encode(header), "finished": bool(finished), "behaviours": list(table)}
     layout = _compressed(",".join(each.layout_json for each, _ in ordered))
     return json.dumps(facts), layout, codes.tobytes() + times.tobytes()
@@ -86,11 +88,11 @@ def unpack(path: Path, packed: Packed) -> RunSummary:
     split = len(layout.ids) * array("I").itemsize
     codes, times = array("I", packed[2][:split]), array("f", packed[2][split:])
     when, behaviours = store.parse_time(header.started), list(map(table.__getitem__, codes))
-    quartiles = tuple(times[part::3] for part in range(3))
-    return RunSummary(path, header, when, facts["finished"], layout, behaviours, quartiles)
+    parts = tuple(times[part :: len(_UNTIMED)] for part in range(len(_UNTIMED)))
+    return RunSummary(path, header, when, facts["finished"], layout, behaviours, parts)
 
 
-def _read_cell(record: Any) -> tuple[_Steady, tuple[float, float, float]]:
+def _read_cell(record: Any) -> tuple[_Steady, tuple[float, ...]]:
     """Decoding a record costs several times its parsing, so it is done once for each behaviour."""
     get = record.get
     reason, faults = get("signature") or get("message"), get("faults")
@@ -98,7 +100,7 @@ def _read_cell(record: Any) -> tuple[_Steady, tuple[float, float, float]]:
     try:
         steady = _remembered.get(key) or _remember(key, decode(Cell, record))
         is_timed = steady.cell.outcome in _TIMED and get("timing")
-        return steady, _quartiles(record["timing"]) if is_timed else _UNTIMED
+        return steady, _times(record["timing"]) if is_timed else _UNTIMED
     except (TypeError, LookupError, AttributeError):
         decode(Cell, record)  # This raises an error that names the damaged field.
         raise
@@ -112,10 +114,24 @@ def _remember(key: object, cell: Cell) -> _Steady:
     return _remembered[key]
 
 
+def timings(path: Path) -> dict[CellId, Timing]:
+    """The whole timings of a run, which its summary lacks. A file that has gone gives none."""
+    try:
+        cells = by_id(store.read_run(path).cells)
+    except UserError:
+        return {}
+    return {name: cell.timing for name, cell in cells.items() if cell.timing}
+
+
+def _times(timing: Any) -> tuple[float, ...]:
+    kernels = timing.get("device_s") or 0
+    return (*_quartiles(timing), kernels if 1e-12 < kernels < 1e12 else math.nan)
+
+
 def _quartiles(timing: Any) -> tuple[float, float, float]:
     middle = timing["median_s"]
     if timing.get("disturbed") or not 1e-12 < middle < 1e12:
-        return _UNTIMED
+        return _NO_QUARTILES
     samples = sorted(timing.get("samples_s") or [middle])
     low, high = samples[len(samples) // 4], samples[-1 - len(samples) // 4]
     return (low, middle, high) if 1e-12 < low <= middle <= high < 1e12 else (middle,) * 3

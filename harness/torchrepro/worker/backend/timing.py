@@ -54,8 +54,7 @@ def measure(
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
     if rounds:
-        samples, calls = _sample_in_rounds(reporter, step, device, rounds)
-        disturbed = False  # Both sides wait alike, and the interval of their ratio shows it.
+        samples, calls, disturbed = _sample_in_rounds(reporter, step, device, rounds)
     else:
         samples, calls, disturbed = _sample_calmly(step, device)
     timing = Timing(
@@ -115,8 +114,11 @@ def _calls_per_sample(step_s: float) -> int:
 
 def _sample_in_rounds(
     reporter: Reporter, step: Step, device: str, rounds: int
-) -> tuple[list[float], int]:
-    """One sample in each round, while another stack's process waits to take its own."""
+) -> tuple[list[float], int, bool]:
+    """One sample in each round, while another stack's process waits to take its own.
+
+    The best sample is the one that counts, so they are disturbed only if that one was.
+    """
     warm = [_time(step, device, 1)]
     while sum(warm) < _WARM_UP_S:
         warm.append(_time(step, device, 1))
@@ -125,9 +127,16 @@ def _sample_in_rounds(
     tries = _TRIES_IN_ROUND if min(warm) < _WARM_UP_S else 1
     for _ in range(rounds):
         _next_round(reporter)
-        samples.append(min(_time(step, device, calls) for _ in range(tries)))
+        samples.append(min(_watched(step, device, calls) for _ in range(tries)))
     _next_round(reporter)  # What is left to do must not come between the last two samples.
-    return samples, calls
+    return [seconds for seconds, _ in samples], calls, min(samples)[1]
+
+
+def _watched(step: Step, device: str, calls: int) -> tuple[float, bool]:
+    """A sample, and whether it was disturbed."""
+    waited = _waited_for_a_core()
+    seconds = _time(step, device, calls)
+    return seconds, _waited_for_a_core() - waited > _MOST_WAITING * seconds * calls
 
 
 def _next_round(reporter: Reporter) -> None:

@@ -252,10 +252,7 @@ class _Cell:
             last.clear()
             last.append(step())
 
-        reporter, how = (
-            self._reporter,
-            {"operators": self._observed.calls, "rounds": self._task.rounds},
-        )
-        reporter.send(timing.measure(reporter, keeping_the_last, device, first_s, host, **how))
+        measured = timing.measure(self._reporter, keeping_the_last, device, first_s, host, operators=self._observed.calls, rounds=self._task.rounds)
+        self._reporter.send(measured)
         if is_judged:
             calls.see(last[0], MOST_CALLS + 1)

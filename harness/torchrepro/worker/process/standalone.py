@@ -13,7 +13,7 @@ from typing import Any
 from torchrepro.protocol import CellTask, Mode, Outcome, Phase, Result, Timing
 from torchrepro.worker.process import cell
 
-_MEASURES = {"time": "median_s", "first": "first_s", "memory": "peak_bytes"}
+_MEASURES = {"time": "median_s", "first": "first_s", "memory": "peak_bytes", "kernels": "device_s"}
 
 
 class _LocalReporter:
@@ -45,10 +45,11 @@ def reproduce(path: str, task: dict[str, Any]) -> None:
     if control:
         # The control gets its own process, since a process has one first call and one peak.
         lines = subprocess.check_output([sys.executable, path, "--control"], text=True)
-        theirs, measure = json.loads(lines.splitlines()[-1]), _MEASURES[control["measure"]]
-        ratio = getattr(said[Timing], measure) / max(theirs[measure], control["floor"])
-        if ratio > control["ratio"]:
-            raise AssertionError(f"slow: {measure} is {ratio:,.1f}x that of {control['variant']}")
+        for measure, floor in control["floors"].items():
+            key = _MEASURES[measure]
+            mine, theirs = getattr(said[Timing], key), json.loads(lines.splitlines()[-1])[key]
+            if None not in (mine, theirs) and mine > control["ratio"] * max(theirs, floor):
+                raise AssertionError(f"slow: {key} is {mine}, and {theirs} in {control['variant']}")
     checked = said[Result].checked
     print("No failure." if checked else "No failure, though not all values were checked.")
 

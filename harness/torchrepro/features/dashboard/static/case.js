@@ -7,11 +7,11 @@ let chart = null;
 let shown = null;
 
 // Little-endian float32: every run's lower quartile, then the medians, then the upper quartiles.
-function unpack(text) {
+function unpack(text, parts = [0, 1, 2]) {
   const bytes = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
   const values = Array.from(new Float32Array(bytes.buffer), (value) => (value > 0 ? value : null));
-  const runs = values.length / 3;
-  return [0, 1, 2].map((part) => values.slice(part * runs, (part + 1) * runs));
+  const runs = values.length / parts.length;
+  return parts.map((part) => values.slice(part * runs, (part + 1) * runs));
 }
 
 function dates(_, ticks, __, ___, apart) {
@@ -39,6 +39,7 @@ function rule(plot, time, stroke, dash, label, level) {
 
 function drawHistory(cell, stack) {
   const [low, median, high] = unpack(cell.times);
+  const kernels = cell.kernels ? unpack(cell.kernels, [0]) : [];
   const versionAt = (run) => stack.versions.findLast(([start]) => start <= run)[1];
   const axis = { stroke: colour("quiet"), grid: { stroke: colour("line"), width: 1 }, ticks: { show: false } };
   const time = (_, value) => (value ? seconds(value) : "–");
@@ -66,12 +67,13 @@ function drawHistory(cell, stack) {
       { label: "Median", stroke: colour("link"), width: 1.5, spanGaps: true, value: time },
       edge,
       edge,
+      ...kernels.map(() => ({ label: "Kernels", stroke: colour("quiet"), width: 1.5, spanGaps: true, value: time })),
     ],
     bands: [{ series: [2, 3], fill: colour("band") }],
     hooks: { draw: [marks] },
   };
   chart?.destroy();
-  chart = new uPlot(options, [stack.times, median, high, low], holder);
+  chart = new uPlot(options, [stack.times, median, high, low, ...kernels], holder);
   const said = cell.steps.map(([run, ratio, settled]) => {
     return `${stepLabel(ratio)} from ${day(stack.times[run])} (${versionAt(run)}${settled ? "" : ", not yet settled"}).`;
   });

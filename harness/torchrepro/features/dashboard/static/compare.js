@@ -1,8 +1,11 @@
 "use strict";
 
 // What each cell did between two stacks is decided by model/transitions.py, and looked up here.
-// Only its rule for step times is ported, and a test holds the two equal.
-const SMALLEST_RATIO = 1.15;
+// Only model/time_changes.py's rule for step times is ported, and a test holds the two equal.
+const CLOCKS = [
+  { key: "time", words: "wall time", smallest: 1.15, gap: 0 },
+  { key: "kernels", words: "kernel time", smallest: 1.1, gap: 5e-6 },
+];
 const TITLES = {
   "broke": "Breaks",
   "first failure": "Fails, and did not run on the first",
@@ -24,7 +27,7 @@ const [BEST, LOW, MEDIAN, HIGH] = [0, 1, 2, 3];
 const form = document.getElementById("filters");
 
 const deviceOf = (mode) => mode.split("-")[0];
-const bothTimed = ({ before, after }) => before?.time && after?.time && before.conditions === after.conditions;
+const bothTimed = ({ before, after }, { key }) => before?.[key] && after?.[key] && before.conditions === after.conditions;
 
 function sameHardware(a, b, mode) {
   const part = deviceOf(mode) === "cuda" ? "GPU" : "CPU";
@@ -36,27 +39,34 @@ function median(values) {
   return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
 }
 
-function noiseThreshold(pairs) {
-  if (pairs.length < 8) return SMALLEST_RATIO;
+function noiseThreshold(pairs, { key, smallest }) {
+  if (pairs.length < 8) return smallest;
   const scatters = [BEST, MEDIAN].map((part) => {
-    const logs = pairs.map(({ before, after }) => Math.log(after.time[part] / before.time[part]));
+    const logs = pairs.map(({ before, after }) => Math.log(after[key][part] / before[key][part]));
     const middle = median(logs);
     return 1.4826 * median(logs.map((each) => Math.abs(each - middle)));
   });
-  return Math.max(SMALLEST_RATIO, Math.min(Math.exp(4 * Math.max(...scatters)), 2));
+  return Math.max(smallest, Math.min(Math.exp(4 * Math.max(...scatters)), 2));
 }
 
 function isSlower(fast, slow, threshold) {
   return slow[LOW] > fast[HIGH] && Math.min(slow[MEDIAN] / fast[MEDIAN], slow[BEST] / fast[BEST]) > threshold;
 }
 
+// The clocks by which a cell got slower, and those by which it got faster.
+function clocksMoved(pair, thresholds) {
+  return [[pair.before, pair.after], [pair.after, pair.before]].map(([fast, slow]) => CLOCKS.filter((clock, place) => {
+    const { key, gap } = clock;
+    return bothTimed(pair, clock) && isSlower(fast[key], slow[key], thresholds[place]) && slow[key][MEDIAN] - fast[key][MEDIAN] > gap;
+  }));
+}
+
 // A cell can be in several groups, as in `torchrepro compare`.
-function groupsOf(pair, threshold) {
+function groupsOf(pair) {
   const { before, after } = pair;
   const transition = DATA.transitions[`${before?.behaviour ?? 0} ${after?.behaviour ?? 0}`];
   const others = [
-    bothTimed(pair) && isSlower(before.time, after.time, threshold) && "slower",
-    bothTimed(pair) && isSlower(after.time, before.time, threshold) && "faster",
+    pair.slower.length ? "slower" : pair.faster.length && "faster",
     before?.backend && after?.backend && before.backend !== after.backend && "backend",
   ].filter(Boolean);
   return transition === "still passes" && others.length ? others : [transition, ...others];
@@ -72,6 +82,7 @@ function side(row, stack, mode) {
   return el(
     "td", {}, sign, " ", el("a", { href: cellUrl(row, stack, mode) }, word), " ",
     el("span", { class: "quiet" }, facts), cell.why && el("p", { class: "detail" }, cell.why),
+    cell.kernels && el("p", { class: "detail" }, `Kernels: ${seconds(cell.kernels[MEDIAN])}${cell.longest ? `, the longest ${cell.longest}` : ""}`),
   );
 }
 
@@ -85,8 +96,10 @@ function section(group, members, a, b) {
   const details = el("details", { "data-group": group }, el("summary", {}, heading));
   const fill = () => {
     if (details.querySelector("table")) return;
-    const rows = members.map(({ row, mode }) => {
-      const cell = el("span", { class: "quiet" }, `${row.variant}, ${DATA.modes[mode]}`);
+    const rows = members.map((pair) => {
+      const { row, mode } = pair;
+      const clocks = pair.after?.kernels && pair[group]?.map((clock) => clock.words).join(" and ");
+      const cell = el("span", { class: "quiet" }, `${row.variant}, ${DATA.modes[mode]}${clocks ? `: ${clocks}` : ""}`);
       return el("tr", {}, el("th", { scope: "row" }, row.case, cell), side(row, a, mode), side(row, b, mode));
     });
     details.append(sides("Cell", a, b, rows));
@@ -115,11 +128,13 @@ function draw(chosen) {
   const pairs = DATA.rows.flatMap((row) => {
     return Object.keys(DATA.modes).map((mode) => ({ row, mode, before: cellOf(row, a, mode), after: cellOf(row, b, mode) }));
   });
-  const timed = pairs.filter(bothTimed);
-  const [cpu, cuda] = ["cpu", "cuda"].map((device) => noiseThreshold(timed.filter(({ mode }) => deviceOf(mode) === device)));
+  const [cpu, cuda] = ["cpu", "cuda"].map((device) => CLOCKS.map((clock) => {
+    return noiseThreshold(pairs.filter((pair) => deviceOf(pair.mode) === device && bothTimed(pair, clock)), clock);
+  }));
   const groups = new Map(Object.keys(TITLES).map((group) => [group, []]));
   for (const pair of pairs) {
-    for (const group of groupsOf(pair, deviceOf(pair.mode) === "cuda" ? cuda : cpu)) groups.get(group)?.push(pair);
+    [pair.slower, pair.faster] = clocksMoved(pair, deviceOf(pair.mode) === "cuda" ? cuda : cpu);
+    for (const group of groupsOf(pair)) groups.get(group)?.push(pair);
   }
   const size = (group) => groups.get(group).length;
   const common = pairs.filter(({ before, after }) => ran(before) && ran(after)).length;

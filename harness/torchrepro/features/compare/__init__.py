@@ -1,0 +1,1 @@
+"""Running two stacks in turn, in order to compare them."""

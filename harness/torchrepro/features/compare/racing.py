@@ -1,0 +1,58 @@
+"""Timing one cell on both stacks, with new pairs of processes until its ratio is known."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from torchrepro.model import paired_times
+from torchrepro.model.paired_times import LOOKS, PairedTimes, TimedPair
+from torchrepro.model.records import Cell
+from torchrepro.protocol import Outcome, Phase
+from torchrepro.services.execution import pairs
+from torchrepro.services.execution.pairs import Side
+
+LONGEST_S = 60.0
+"""After this long, a cell gets no more pairs than the fewest."""
+
+
+def race(
+    sides: Sequence[Side], judged: Sequence[Cell], cells: int, longest_s: float = LONGEST_S
+) -> tuple[Sequence[Cell], PairedTimes | str]:
+    """The two records with their timings, and the ratio or why there is none."""
+    if not pairs.devices_for(sides):
+        return judged, "no device holds both processes"
+    taken: list[TimedPair] = []
+    # This phase holds the first call and a few more, so the first pair errs towards few rounds.
+    step_s = max(cell.phases_s.get(Phase.STEP.value, 0) for cell in judged) / 3
+    deadline = time.monotonic() + longest_s
+    for _ in range(LOOKS[-1]):
+        pair = pairs.time_in_turn(sides, paired_times.rounds_for(step_s))
+        old, new = (cell.timing if cell.outcome is Outcome.PASS else None for cell in pair.cells)
+        if old is None or new is None:
+            return list(map(_after_failure, judged, pair.cells)), "a process that timed them failed"
+        if pair.is_interleaved:
+            taken.append((old, new))
+        step_s = max(min(each.samples_s) for each in (old, new))
+        if len(taken) in LOOKS and paired_times.weigh(taken, cells).is_settled:
+            break
+        if len(taken) >= LOOKS[0] and time.monotonic() > deadline:
+            break
+    if len(taken) < LOOKS[0]:
+        return judged, "their samples could not be taken in turn"
+    timed = [
+        dataclasses.replace(cell, timing=paired_times.merged(taken, side))
+        for side, cell in enumerate(judged)
+    ]
+    return timed, paired_times.weigh(taken, cells)
+
+
+def _after_failure(judged: Cell, timed: Cell) -> Cell:
+    """A cell that fails only sometimes has failed. A lack of memory may be the pair's doing."""
+    if timed.outcome is Outcome.PASS:
+        return judged
+    if timed.outcome.failed and timed.outcome is not Outcome.OOM:
+        note = "it ran once, and then failed in a process that timed it"
+        return dataclasses.replace(timed, notes=(*timed.notes, note))
+    return dataclasses.replace(judged, notes=(*judged.notes, f"not timed: {timed.message}"))
