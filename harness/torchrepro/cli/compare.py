@@ -16,7 +16,17 @@ from torchrepro.services import catalog
 from torchrepro.services.execution.runner import Settings
 from torchrepro.services.history import store
 
-_OF_A_RUN = ("mode", "all", "no-timing", "fresh", "seed", "data", "timeout", "max-memory", "require-cuda")
+_OF_A_RUN = (
+    "mode",
+    "all",
+    "no-timing",
+    "fresh",
+    "seed",
+    "data",
+    "timeout",
+    "max-memory",
+    "require-cuda",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +54,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("--python", "PATH", lambda word: StackName(python=word), "an interpreter"),
         ("--env", "NAME", lambda word: StackName(environment=word), "an environment"),
     ):
-        group.add_argument(flag, dest="stacks", action="append", type=read, metavar=metavar, help=what)
+        group.add_argument(
+            flag, dest="stacks", action="append", type=read, metavar=metavar, help=what
+        )
     options.add_run_options(group, *_OF_A_RUN)
     group.add_argument("-k", metavar="EXPR", help="only cells whose ids match, as in pytest")
     group.add_argument(

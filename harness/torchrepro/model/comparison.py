@@ -9,11 +9,11 @@ from enum import Enum
 
 from torchrepro.codec import encode
 from torchrepro.model import modes, signatures, text, time_changes, transitions
-from torchrepro.model.paired_times import PairedTimes
-from torchrepro.model.time_changes import Clock, Reading, StepTime
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit
+from torchrepro.model.paired_times import PairedTimes
 from torchrepro.model.records import Cell, Header, Run, by_id
+from torchrepro.model.time_changes import Clock, Reading, StepTime
 from torchrepro.model.transitions import Transition
 from torchrepro.protocol import Outcome
 
@@ -105,7 +105,9 @@ class Comparison:
         return Exit.UNKNOWN if status is Exit.OK and slower_fails and self.untimed else status
 
 
-def compare(old: Run, new: Run, paired: Mapping[CellId, PairedTimes | str] | None = None) -> Comparison:
+def compare(
+    old: Run, new: Run, paired: Mapping[CellId, PairedTimes | str] | None = None
+) -> Comparison:
     """`paired` has the cells that were to be timed in turn: their times, or why there are none."""
     before, after = by_id(old.cells), by_id(new.cells)
     changes: list[Change] = []
@@ -166,7 +168,13 @@ def _remark(kind: Kind, old: Cell | None, new: Cell | None) -> str | None:
 class _Timings:
     """The changes in time and memory among the cells that ran on both sides."""
 
-    def __init__(self, both: Sequence[tuple[Cell, Cell]], old: Header, new: Header, paired: Mapping[CellId, PairedTimes | str]) -> None:
+    def __init__(
+        self,
+        both: Sequence[tuple[Cell, Cell]],
+        old: Header,
+        new: Header,
+        paired: Mapping[CellId, PairedTimes | str],
+    ) -> None:
         self._paired = paired
         self.changes: list[Change] = []
         self.remarks: list[str] = []
@@ -250,8 +258,8 @@ def _single_measures(old: Cell, new: Cell) -> Iterator[Change]:
     if a is None or b is None or a.disturbed or b.disturbed:
         return
     for kind, measure, (times, more), show in (
-        (Kind.FIRST_STEP, transitions.first_step_s, _FIRST_STEP, text.seconds),
-        (Kind.MEMORY, transitions.peak_bytes, _MEMORY[new.device], text.size),
+        (Kind.FIRST_STEP, time_changes.first_step_s, _FIRST_STEP, text.seconds),
+        (Kind.MEMORY, time_changes.peak_bytes, _MEMORY[new.device], text.size),
     ):
         before, after = measure(old), measure(new)
         if before is not None and after is not None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torchrepro.codec import encode
 from torchrepro.model import markdown, paired_times, text
-from torchrepro.model.time_changes import Reading
 from torchrepro.model.comparison import Change, Comparison, Kind
 from torchrepro.model.errors import Exit
+from torchrepro.model.time_changes import Reading
 
 _TITLES = {
     Kind.NEW_FAILURE: "New failures",
@@ -115,7 +115,16 @@ def _range(interval: tuple[float, float] | None) -> str:
 
 def _paired_rows(comparison: Comparison) -> list[list[str]]:
     return [
-        [cell.label, each.clock.value, text.seconds(each.old), text.seconds(each.new), f"{each.ratio:.2f}x", _range(each.interval), str(times.pairs), _verdict(each)]
+        [
+            cell.label,
+            each.clock.value,
+            text.seconds(each.old),
+            text.seconds(each.new),
+            f"{each.ratio:.2f}x",
+            _range(each.interval),
+            str(times.pairs),
+            _verdict(each),
+        ]
         for cell, times in comparison.paired.items()
         for each in times.readings
     ]

@@ -8,7 +8,12 @@ from torchrepro.model import text, time_changes
 from torchrepro.model.records import Cell
 from torchrepro.protocol import ControlInfo, Outcome, Timing
 
-_MEASURES = {"time": "step time", "first": "first-step time", "memory": "peak memory", "kernels": "kernel time"}
+_MEASURES = {
+    "time": "step time",
+    "first": "first-step time",
+    "memory": "peak memory",
+    "kernels": "kernel time",
+}
 # Below these values, a ratio shows only the noise of the clock or of the allocator.
 FLOORS = {"time": 1e-5, "first": 0.01, "memory": float(1 << 20), "kernels": 1e-4}
 
@@ -65,4 +70,9 @@ def _weigh(measure: str, mine: float, theirs: float, rule: ControlInfo) -> tuple
 def _value(timing: Timing | None, measure: str) -> float | None:
     if timing is None:
         return None
-    return {"time": timing.median_s, "first": timing.first_s, "memory": timing.peak_bytes, "kernels": timing.device_s}[measure]
+    return {
+        "time": timing.median_s,
+        "first": timing.first_s,
+        "memory": timing.peak_bytes,
+        "kernels": timing.device_s,
+    }[measure]

@@ -52,7 +52,9 @@ def _may_reach(reading: Reading, end: int) -> bool:
         return False
     ratio = reading.interval[end]
     is_large = (ratio if end else 1 / ratio) >= LEAST_EFFECT[reading.clock]
-    return is_large and reading.clock.resolves(reading.old, reading.old * ratio)
+    return reading.disturbed or (
+        is_large and reading.clock.resolves(reading.old, reading.old * ratio)
+    )
 
 
 def rounds_for(step_s: float) -> int:
@@ -70,7 +72,8 @@ def weigh(pairs: Sequence[TimedPair], cells: int) -> PairedTimes:
         low, high = estimate.interval(_FALSE_ALARM_RISK / (cells * len(times) * len(LOOKS)))
         counts = max(new / old, old / new) >= LEAST_EFFECT[clock] and clock.resolves(old, new)
         moved = counts and not low <= 1 <= high
-        readings.append(Reading(clock, old, new, moved, estimate.interval(_SHOWN_RISK)))
+        disturbed = clock is Clock.WALL and any(map(_is_disturbed, _calm(pairs)))
+        readings.append(Reading(clock, old, new, moved, estimate.interval(_SHOWN_RISK), disturbed))
     return PairedTimes(tuple(readings), len(pairs))
 
 
@@ -82,8 +85,12 @@ def _times(pairs: Sequence[TimedPair], clock: Clock) -> list[tuple[float, float]
 
 def _calm(pairs: Sequence[TimedPair]) -> Sequence[TimedPair]:
     """A long step on shared cores always waits for them, and then every pair has to serve."""
-    calm = [pair for pair in pairs if not any(each.disturbed for each in pair)]
+    calm = [pair for pair in pairs if not _is_disturbed(pair)]
     return calm if len(calm) >= LOOKS[0] else pairs
+
+
+def _is_disturbed(pair: TimedPair) -> bool:
+    return any(each.disturbed for each in pair)
 
 
 def _best(timing: Timing) -> float:

@@ -61,6 +61,8 @@ class Reading:
     moved: bool
     interval: tuple[float, float] | None = None
     """Of the ratio, at 95%. Only samples that were taken in turn give one."""
+    disturbed: bool = False
+    """Waiting for cores can drown a change, so such a reading rules none out."""
 
     @property
     def ratio(self) -> float:
@@ -99,6 +101,20 @@ def _long_step_time(timing: Timing) -> StepTime:
     time, first = timing.median_s, timing.first_s or 0
     best = min(time, first) if first * _MOST_CALL_RATIO > time else time
     return StepTime(best, time, time, time)
+
+
+def first_step_s(cell: Cell) -> float | None:
+    """Its first-step time, if that can be compared.
+
+    In a shared process it depends on what the earlier cells had loaded, so no two are alike.
+    """
+    return cell.timing.first_s if cell.timing and not cell.shared else None
+
+
+def peak_bytes(cell: Cell) -> int | None:
+    """Its peak memory, if that can be compared. On a CPU it too holds what a first call loads."""
+    is_comparable = cell.device == "cuda" or not cell.shared
+    return cell.timing.peak_bytes if cell.timing and is_comparable else None
 
 
 def conditions(cell: Cell, stack: Stack) -> dict[str, object]:

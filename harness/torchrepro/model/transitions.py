@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
 from torchrepro.model import signatures
 from torchrepro.model.errors import Exit
 from torchrepro.model.failures import Failure
 from torchrepro.model.records import Absence, Cell, Expected
-from torchrepro.protocol import LONG_STEP_S, Fault, FaultKind, Outcome, Stack, Timing
+from torchrepro.protocol import Fault, FaultKind, Outcome
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
-from itertools import pairwise
 import bisect
+import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version

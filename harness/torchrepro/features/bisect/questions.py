@@ -73,6 +73,7 @@ def judged(base: VersionResult, other: VersionResult, limit: float) -> VersionRe
         other.cells[0],
         outcome=Outcome.SLOW if ratio >= limit else Outcome.PASS,
         signature=f"over {limit:g}x the time of {base.name}" if ratio >= limit else None,
-        message=f"its {what} takes {ratio:,.2f}x the time that it takes on {base.name}" + results.clocks(base.cells, other.cells, limit),
+        message=f"its {what} takes {ratio:,.2f}x the time that it takes on {base.name}"
+        + results.clocks(base.cells, other.cells, limit),
     )
     return dataclasses.replace(other, cells=(cell,))

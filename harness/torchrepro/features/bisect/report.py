@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from torchrepro.codec import encode
-from torchrepro.features.bisect.results import PART_NAMES, Bisection, Flip, Side
+from torchrepro.features.bisect.results import Bisection, Flip, Side
 from torchrepro.model import markdown, signatures
 from torchrepro.model.markdown import code
+from torchrepro.model.versions import PART_NAMES
 
 _VERBS = {
     "break": "breaks",

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-
-from packaging.version import InvalidVersion, Version
 
 from torchrepro.model import signatures, time_changes, transitions, versions
-from torchrepro.model.time_changes import Clock
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.records import Cell
 from torchrepro.model.search import Answer
+from torchrepro.model.time_changes import Clock
 from torchrepro.model.transitions import Transition
 from torchrepro.protocol import Outcome, Stack
 
@@ -148,7 +144,7 @@ def side(result: VersionResult) -> Side:
 
 
 def slowdown(base: Sequence[Cell], other: Sequence[Cell]) -> tuple[float, str] | None:
-    """How many times slower `other` is, by its steady step, its kernels or its first step: the worst.
+    """How many times slower `other` is, by the worst of its step, kernels and first step.
 
     Each side is the median of its rounds, without the disturbed ones if it has others. A timeout
     counts as the time that it was given.
@@ -167,12 +163,17 @@ def slowdown(base: Sequence[Cell], other: Sequence[Cell]) -> tuple[float, str] |
 
 def clocks(base: Sequence[Cell], other: Sequence[Cell], limit: float) -> str:
     """The end of a message, with both clocks' ratios and the kernel. It is empty on a CPU."""
-    wall, kernels = ([_seconds(cells, field) or 0 for cells in (base, other)] for field in ("median_s", "device_s"))
+    wall, kernels = (
+        [_seconds(cells, field) or 0 for cells in (base, other)]
+        for field in ("median_s", "device_s")
+    )
     if not all((*wall, *kernels)):
         return ""
     words = f": wall time {wall[1] / wall[0]:,.2f}x, kernel time {kernels[1] / kernels[0]:,.2f}x"
     kernel = time_changes.moved_kernel(base[-1].timing, other[-1].timing)
-    return words + (f", most of all {kernel}" if kernel and kernels[1] >= limit * kernels[0] else "")
+    return words + (
+        f", most of all {kernel}" if kernel and kernels[1] >= limit * kernels[0] else ""
+    )
 
 
 def _seconds(cells: Sequence[Cell], field: str) -> float | None:

@@ -14,11 +14,11 @@ from enum import Enum
 
 from torchrepro.features.dashboard.histories import CellHistory, StackHistory
 from torchrepro.model import steps, text, time_changes, transitions
-from torchrepro.model.time_changes import Clock, Reading
-from torchrepro.services.history import summaries
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.steps import Step
+from torchrepro.model.time_changes import Clock, Reading
 from torchrepro.model.transitions import Behaviour, Transition
+from torchrepro.services.history import summaries
 
 
 class EventKind(Enum):
@@ -158,10 +158,14 @@ class _TimeEvents:
         since = next(run for run in reversed(range(at)) if times[run] > 0)
         for clock in Clock:
             old, new = _times(series, clock)[since], _times(series, clock)[at]
-            readings += [Reading(clock, old, new, False)] if clock not in moved and old * new > 0 else []
+            readings += (
+                [Reading(clock, old, new, False)] if clock not in moved and old * new > 0 else []
+            )
         kernel = None
         if Clock.KERNELS in moved:
-            kernel = time_changes.moved_kernel(*(self._timings(run).get(cell) for run in (since, at)))
+            kernel = time_changes.moved_kernel(
+                *(self._timings(run).get(cell) for run in (since, at))
+            )
         slower, why = first.ratio > 1, time_changes.explanation(readings, kernel)
         detail = (
             f"{max(first.ratio, 1 / first.ratio):.2f}x {'slower' if slower else 'faster'}: "

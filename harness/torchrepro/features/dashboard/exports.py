@@ -22,8 +22,8 @@ from torchrepro.features.dashboard.output import File
 from torchrepro.features.dashboard.overview import Overview, StackStatus, in_order
 from torchrepro.features.dashboard.states import State
 from torchrepro.model import time_changes, transitions
-from torchrepro.model.time_changes import Clock, StepTime
 from torchrepro.model.records import main_versions
+from torchrepro.model.time_changes import Clock, StepTime
 from torchrepro.model.transitions import Behaviour
 
 FORMAT = 1
@@ -88,7 +88,9 @@ def timings(case: CasePage, timelines: Mapping[StackStatus, Any]) -> str:
             "cell": names.shown(f"{cell.variant}, {cell.mode}"),
             "now": result.quartiles,
             "times": _floats(series.low + series.median + series.high),
-            "kernels": _floats(series.kernels[:]) if any(map(math.isfinite, series.kernels)) else None,
+            "kernels": _floats(series.kernels[:])
+            if any(map(math.isfinite, series.kernels))
+            else None,
             "steps": [[each.at, each.ratio, each.settled] for each in status.steps[cell]],
             "edits": _edits(series),
         }

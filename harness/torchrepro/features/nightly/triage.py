@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torchrepro.features.bisect import PART_NAMES, Bisection, Request, bisect, versions_between
+from torchrepro.features.bisect import Bisection, Request, bisect, versions_between
 from torchrepro.features.nightly.baseline import Baseline
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model import versions
@@ -17,6 +17,7 @@ from torchrepro.model.errors import UserError
 from torchrepro.model.modes import MODES
 from torchrepro.model.nights import Finding
 from torchrepro.model.records import Cell
+from torchrepro.model.versions import PART_NAMES
 from torchrepro.protocol import Outcome, Stack
 from torchrepro.services import catalog
 from torchrepro.services.environments import Progress

@@ -15,8 +15,9 @@ from torchrepro.services.execution import turns
 from torchrepro.services.execution.machine import CONTEXT_GIB
 from torchrepro.services.execution.runner import Job, Runner
 
-SHORT_SPINS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
-"""Variables for both stacks. Intel's and LLVM's idle threads would spin for 200 ms."""
+SHORT_SPINS = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}
+"""Variables for both stacks. Intel's and LLVM's idle threads would spin for 200 ms. With the usual
+count, two of GNU's that have to share a core make a short step ten times as long."""
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,18 @@ class Settings:
     rounds: int = 0
     """For `time_in_rounds`."""
 
+    def checked(self) -> Settings:
+        """As a user gave them, with the data folder found. Raises `UserError` for a slip."""
+        data = self.data or os.environ.get("TORCHREPRO_DATA")
+        if data and not os.path.isdir(data):
+            raise UserError(f"{data}: no such data folder")
+        for name, value in (("timeout", self.timeout), ("max memory", self.max_memory_gib)):
+            if value is not None and not value > 0:
+                raise UserError(f"the {name} must be above 0, not {value:g}")
+        if not 0 <= self.seed < 2**31:
+            raise UserError(f"the seed must be from 0 to {2**31 - 1}, not {self.seed}")
+        return dataclasses.replace(self, data=data and os.path.abspath(data))
+
 
 @dataclass(frozen=True)
 class Job:

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from torchrepro.codec import decode, encode
 from torchrepro.model.cell_ids import CellId
+from torchrepro.model.errors import UserError
 from torchrepro.model.records import Absence, Cell, Header, by_id
 from torchrepro.model.transitions import Behaviour
 from torchrepro.protocol import Outcome, Timing
-from torchrepro.model.errors import UserError
 from torchrepro.services.history import store
 
 Basis = tuple[str | None, int | None]

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import glob
 import math
 import random
 import statistics
-import threading
 import time
 from collections.abc import Callable, Iterator
 
 import torch
 
 from torchrepro.protocol import LONG_STEP_S, ROUND, Phase, Reporter, Timing
-from torchrepro.worker.backend import device_time
+from torchrepro.worker.backend import device_time, threads
 
 Step = Callable[[], object]
 
@@ -26,7 +24,6 @@ _MOST_SAMPLES = 30
 _SLOW_STEP_S = 0.5
 _MOST_WAITING = 0.25
 _RETAKES_S = 1.0
-_LONGEST_SPIN_S = 0.05
 _TRIES_IN_ROUND = 3
 
 
@@ -84,10 +81,10 @@ def _sample_calmly(step: Step, device: str) -> tuple[list[float], int, bool]:
     # OpenMP threads that must share a core lose a scheduler tick at each barrier: 8 ms for 10 us.
     began = time.perf_counter()
     while True:
-        start, waited = time.perf_counter(), _waited_for_a_core()
+        start, waited = time.perf_counter(), threads.waited_for_a_core()
         samples, calls = _sample(step, device)
         now = time.perf_counter()
-        disturbed = _waited_for_a_core() - waited > _MOST_WAITING * (now - start)
+        disturbed = threads.waited_for_a_core() - waited > _MOST_WAITING * (now - start)
         if not disturbed or now - began > _RETAKES_S:
             return samples, calls, disturbed
 
@@ -119,6 +116,7 @@ def _sample_in_rounds(
 
     The best sample is the one that counts, so they are disturbed only if that one was.
     """
+    placement = threads.Placement(torch.get_num_threads() if device == "cpu" else 1)
     warm = [_time(step, device, 1)]
     while sum(warm) < _WARM_UP_S:
         warm.append(_time(step, device, 1))
@@ -126,6 +124,7 @@ def _sample_in_rounds(
     # A short step's first try finds cold caches and sleeping threads.
     tries = _TRIES_IN_ROUND if min(warm) < _WARM_UP_S else 1
     for _ in range(rounds):
+        placement.review()
         _next_round(reporter)
         samples.append(min(_watched(step, device, calls) for _ in range(tries)))
     _next_round(reporter)  # What is left to do must not come between the last two samples.
@@ -134,26 +133,14 @@ def _sample_in_rounds(
 
 def _watched(step: Step, device: str, calls: int) -> tuple[float, bool]:
     """A sample, and whether it was disturbed."""
-    waited = _waited_for_a_core()
+    waited = threads.waited_for_a_core()
     seconds = _time(step, device, calls)
-    return seconds, _waited_for_a_core() - waited > _MOST_WAITING * seconds * calls
+    return seconds, threads.waited_for_a_core() - waited > _MOST_WAITING * seconds * calls
 
 
 def _next_round(reporter: Reporter) -> None:
-    """A pool's threads spin for a while after their work, on cores that the other side needs."""
-    deadline = time.perf_counter() + _LONGEST_SPIN_S
-    while _other_threads_run() and time.perf_counter() < deadline:
-        time.sleep(0.0002)
+    threads.let_settle()  # They would spin on cores that the other side needs.
     reporter.enter(Phase.TIMING, ROUND)
-
-
-def _other_threads_run() -> bool:
-    own = f"/proc/self/task/{threading.get_native_id()}/stat"
-    for path in glob.glob("/proc/self/task/*/stat"):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            if path != own and file.read().rpartition(b") ")[2].startswith(b"R"):
-                return True
-    return False
 
 
 def shift_the_heap() -> object:
@@ -161,15 +148,6 @@ def shift_the_heap() -> object:
     unlucky with the caches in the same way. The caller holds on to the result."""
     draw = random.SystemRandom()
     return [bytearray(draw.randrange(1 << power)) for power in range(10, 21)]
-
-
-def _waited_for_a_core() -> float:
-    """The seconds for which this process's threads were ready but not run, where Linux can say."""
-    nanoseconds = 0
-    for path in glob.glob("/proc/self/task/*/schedstat"):
-        with contextlib.suppress(OSError, IndexError, ValueError), open(path) as file:
-            nanoseconds += int(file.read().split()[1])
-    return nanoseconds / 1e9
 
 
 def _time(step: Step, device: str, calls: int) -> float:

@@ -252,7 +252,15 @@ class _Cell:
             last.clear()
             last.append(step())
 
-        measured = timing.measure(self._reporter, keeping_the_last, device, first_s, host, operators=self._observed.calls, rounds=self._task.rounds)
+        measured = timing.measure(
+            self._reporter,
+            keeping_the_last,
+            device,
+            first_s,
+            host,
+            operators=self._observed.calls,
+            rounds=self._task.rounds,
+        )
         self._reporter.send(measured)
         if is_judged:
             calls.see(last[0], MOST_CALLS + 1)
