@@ -266,3 +266,34 @@ def test_the_page_finds_the_same_slowdowns_among_noisy_timings(browser, tmp_path
     for kind in (Kind.SLOWER, Kind.FASTER):
         expected = {each.case for each in comparison.of(kind)}
         assert expected and {case for case in found if kind.value in found[case]} == expected
+
+
+def on_gpu(name, wall, **kernels):
+    timing = Timing(wall, samples_s=(wall,) * 3, device_s=sum(kernels.values()), kernels_s=kernels)
+    return cell(name, mode="cuda-native", timing=timing)
+
+
+KERNELS_OLD = [on_gpu(name, 0.01, gemm=0.002, relu=2e-6) for name in ("hidden", "both", "less")]
+KERNELS_NEW = [
+    on_gpu("hidden", 0.01, gemm=0.002, relu=0.001),
+    on_gpu("both", 0.005, gemm=0.004, relu=2e-6),
+    on_gpu("less", 0.01, gemm=0.001, relu=2e-6),
+]
+
+
+def test_the_page_weighs_both_clocks_as_compare_does(browser, tmp_path):
+    changes = compare(run(*KERNELS_OLD), run(*KERNELS_NEW)).changes
+    expected = {"hidden": ["slower"], "both": ["slower"], "less": ["faster"]}
+    assert {each.case: [each.kind.value] for each in changes} == expected
+    assert groups_on_the_page(browser, tmp_path, KERNELS_OLD, KERNELS_NEW) == expected
+
+
+def test_the_sites_history_names_the_clock_and_the_kernel(tmp_path):
+    results = Results(tmp_path)
+    for each in [KERNELS_OLD] * 3 + [KERNELS_NEW] * 3:
+        results.run(each)
+    results.build()
+    found = {row["case"]: row for row in results.data("changes")}
+    for change in compare(run(*KERNELS_OLD), run(*KERNELS_NEW)).changes:
+        assert found[change.case]["change"] == change.kind.value
+        assert change.remark in found[change.case]["detail"] and change.kernel in change.remark
