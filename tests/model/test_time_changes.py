@@ -31,12 +31,36 @@ OLD = on_gpu(0.01, gemm=0.002, relu=0.001)
 @pytest.mark.parametrize(
     ("new", "kind", "remark"),
     [
-        (on_gpu(0.01, gemm=0.002, relu=0.002), Kind.SLOWER, "kernel time; wall time showed no change; most of all relu"),
-        (on_gpu(0.02, gemm=0.002, relu=0.001), Kind.SLOWER, "wall time; kernel time showed no change"),
-        (on_gpu(0.02, fft=0.009, relu=0.001), Kind.SLOWER, "wall time; kernel time 3 ms to 10 ms; most of all fft"),
-        (on_gpu(0.005, gemm=0.003, relu=0.001), Kind.SLOWER, "kernel time; wall time 10 ms to 5 ms; most of all gemm"),
-        (on_gpu(0.01, gemm=0.001, relu=0.001), Kind.FASTER, "kernel time; wall time showed no change; most of all gemm"),
-        (on_gpu(0.05, disturbed=True, gemm=0.004, relu=0.001), Kind.SLOWER, "kernel time; most of all gemm"),
+        (
+            on_gpu(0.01, gemm=0.002, relu=0.002),
+            Kind.SLOWER,
+            "kernel time; wall time showed no change; most of all relu",
+        ),
+        (
+            on_gpu(0.02, gemm=0.002, relu=0.001),
+            Kind.SLOWER,
+            "wall time; kernel time showed no change",
+        ),
+        (
+            on_gpu(0.02, fft=0.009, relu=0.001),
+            Kind.SLOWER,
+            "wall time; kernel time 3 ms to 10 ms; most of all fft",
+        ),
+        (
+            on_gpu(0.005, gemm=0.003, relu=0.001),
+            Kind.SLOWER,
+            "kernel time; wall time 10 ms to 5 ms; most of all gemm",
+        ),
+        (
+            on_gpu(0.01, gemm=0.001, relu=0.001),
+            Kind.FASTER,
+            "kernel time; wall time showed no change; most of all gemm",
+        ),
+        (
+            on_gpu(0.05, disturbed=True, gemm=0.004, relu=0.001),
+            Kind.SLOWER,
+            "kernel time; most of all gemm",
+        ),
     ],
 )
 def test_a_change_names_its_clock_and_its_kernel(new, kind, remark):

@@ -72,7 +72,7 @@ class Reading:
 def step_time(cell: Cell, clock: Clock = Clock.WALL) -> StepTime | str:
     """The cell's time, or why it cannot be compared with any other."""
     timing = cell.timing
-    median = timing and clock.median(timing)
+    median = clock.median(timing) if timing else None
     if timing is None or median is None or cell.outcome not in (Outcome.PASS, Outcome.SLOW):
         return "one run has none"
     if clock is Clock.KERNELS:  # One sample is enough, and waiting for a core changes none.

@@ -125,28 +125,18 @@ class Suite:
 
     def _settings(self) -> Settings:
         option = self.config.option
-        data = option.repro_data or os.environ.get("TORCHREPRO_DATA")
-        if data and not os.path.isdir(data):
-            raise UserError(f"{data}: no such data folder")
-        for name in ("timeout", "max_memory"):
-            value = getattr(option, f"repro_{name}")
-            if value is not None and not value > 0:
-                raise UserError(f"the {name.replace('_', ' ')} must be above 0, not {value:g}")
         for name in ("isolate", "fresh"):
             if option.repro_share and getattr(option, f"repro_{name}"):
                 prefix = "--" if option.repro_cli_session else "--repro-"
                 raise UserError(f"give {prefix}share or {prefix}{name}, not both")
-        seed = option.repro_seed or 0
-        if not 0 <= seed < 2**31:
-            raise UserError(f"the seed must be from 0 to {2**31 - 1}, not {seed}")
         return Settings(
             timed=not option.repro_no_timing and not benchmarks.is_timing_off(self.config),
             fresh=option.repro_fresh,
             timeout=option.repro_timeout,
-            seed=seed,
-            data=data and os.path.abspath(data),
+            seed=option.repro_seed or 0,
+            data=option.repro_data,
             max_memory_gib=option.repro_max_memory,
-        )
+        ).checked()
 
     def expectations(self, folder: Path) -> tuple[Expectation, ...]:
         if self.config.option.repro_strict:

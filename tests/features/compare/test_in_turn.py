@@ -52,7 +52,9 @@ def test_one_command_finds_what_broke_and_what_slowed(project, stacks):
     assert [each["case"] for each in answer["slower"]] == ["slows"]
     (ratio,) = answer["ratios"]
     assert 1 < ratio["interval"][0] < ratio["ratio"] < ratio["interval"][1]
-    old, new = ({each.header.id: each for each in project.runs()}[answer[s]["id"]] for s in ("old", "new"))
+    old, new = (
+        {each.header.id: each for each in project.runs()}[answer[s]["id"]] for s in ("old", "new")
+    )
     assert old.finished and [each.outcome.value for each in old.cells] == ["pass"] * 3
     assert [each.outcome.value for each in new.cells] == ["pass", "crash", "crash"]
 
@@ -88,7 +90,9 @@ def test_ctrl_c_keeps_the_finished_cells_and_leaves_no_child(project, stacks):
 def test_a_stack_that_does_not_import_is_named(project, stacks):
     broken = project.write("broken", f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')
     broken.chmod(0o755)
-    result = project.cli("compare", stacks[0], f"--python={broken}", project.case(step_case("pass")))
+    result = project.cli(
+        "compare", stacks[0], f"--python={broken}", project.case(step_case("pass"))
+    )
     assert result.status == 125 and not project.runs()
     assert "the new stack: " in result.err and "No module named 'torch'" in result.err
 
