@@ -231,3 +231,14 @@ def test_pages_fit_a_phone_in_dark_mode(visit):
         visit(f"{name}.html")
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, name
         expect(page.locator("body")).to_have_css("background-color", "rgb(15, 19, 25)")
+
+
+def test_a_gpu_cells_page_shows_its_kernels_as_text(visit, tmp_path):
+    results = Results(tmp_path)
+    timing = Timing(0.01, device_s=0.002, kernels_s={HOSTILE: 0.002})
+    results.run([cell(mode="cuda-native", timing=timing)])
+    results.build()
+    page = visit("index.html")
+    page.goto(f"{results.out.as_uri()}/cases/conv.html")
+    expect(page.locator("#chart")).to_contain_text("Kernels")
+    expect(page.locator(".result")).to_contain_text(f"2 ms {HOSTILE}")
