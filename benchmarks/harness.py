@@ -192,7 +192,7 @@ def compiled(arguments: argparse.Namespace) -> None:
 
 def suite(arguments: argparse.Namespace) -> None:
     workers = arguments.n
-    words = [*selection(arguments), f"-n={workers}", "--no-timing"]
+    words = [*selection(arguments), f"-n={workers}", "--no-timing", "--isolate"]
     ours, run = harness(*words)
     cells = [
         {

@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-m", metavar="EXPR", help="only cells with these markers")
     add("-n", metavar="N", help="how many cells run at once, or auto")
     options.add_run_options(group, "expectations", "timeout", "data", "all")
-    options.add_run_options(group, "no-timing", "fresh", "require-cuda")
+    options.add_run_options(group, "no-timing", "fresh", "isolate", "share", "require-cuda")
 
     add = parser.add_argument_group("on a cluster").add_argument
     add("--slurm", action="store_true", help="submit a job for each environment and GPU type")
@@ -108,7 +108,7 @@ def _plan(arguments: argparse.Namespace) -> plans.Plan:
     given = vars(arguments)
     passed = [f"--{name}={each}" for name in ("mode", "expectations") for each in given[name]]
     passed += [f"-{name}={given[name]}" for name in "kmn" if given[name]]
-    passed += ["--all"] if arguments.all else []
+    passed += [f"--{name}" for name in ("all", "isolate", "share") if given[name]]
     data = arguments.data or os.environ.get("TORCHREPRO_DATA")
     return plans.Plan(
         arguments.results.absolute(),

@@ -13,7 +13,7 @@ from torchrepro.protocol import HARMLESS, CaseInfo, Mode, Outcome, VariantInfo
 
 # Libraries keep plans, handles and graphs for the life of a process, and nothing empties those.
 _ABOUT_CACHES = re.compile(r"\b(first call|cached?|caches|stale|plans?|new thread)\b", re.I)
-_SHAPES_CACHES = re.compile(r"\bcap_memory\b|\bbenchmark *=|\bmake_graphed|\bcuda\.graph\b")
+_SHAPES_CACHES = re.compile(r"cap_memory|\bbenchmark *=|make_graphed|cuda\.graph\b|set_\w*priority")
 
 
 def may_share(

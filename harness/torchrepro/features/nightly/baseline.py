@@ -99,6 +99,8 @@ def _doubt(baseline: Baseline, run: Run, found: list[Transition]) -> str | None:
         return f"it found no GPU, and its last run had one: {baseline.last_gpu}"
     if unsure := sum(cell.outcome is Outcome.INCONCLUSIVE for cell in run.cells):
         return f"{text.counted(unsure, 'cell')} could not be set up"
+    if unsteady := sum(cell.is_in_doubt for cell in run.cells):
+        return f"{text.counted(unsteady, 'cell')} failed only in a shared process"
     if lost := sum(each in transitions.LOSSES for each in found):
         return f"{text.counted(lost, 'cell')} no longer ran, or went unchecked"
     if rejudged := found.count(Transition.REJUDGED):

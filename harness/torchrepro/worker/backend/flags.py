@@ -7,7 +7,6 @@ import functools
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
@@ -20,9 +19,10 @@ from torchrepro.protocol import FlagCode, Mode
 
 _ATTENTION = {"cudnn": "cudnn", "flash": "flash", "efficient": "mem_efficient", "math": "math"}
 # The functions of `torch._C` that read a flag. A pattern also finds those of a later release.
+# Attention's priority order is left out, since torch itself sets it in a process's first call.
 _READS_A_FLAG = re.compile(
     r"_get_\w*(_enabled|allow_\w+|deterministic\w*|benchmark|matmul_precision|preferred_backend)"
-    r"|_get_(sdp_priority_order|qengine|cudnn_depthwise_kernel|graph_executor_optimize)"
+    r"|_get_(qengine|cudnn_depthwise_kernel|graph_executor_optimize)"
     r"|_is_(fwd_grad|multithreading|view_replay|torch_function)_enabled"
     r"|_jit_(texpr_fuser|llga)_enabled|_cuda_get_(cudnn_benchmark_limit|sync_debug_mode)"
 )
@@ -176,12 +176,10 @@ def snapshot() -> dict[str, object]:
 
 def reading(read: Callable[[], object]) -> str:
     """A value as text. An old switch raises once its newer form is set, which is a reading too."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            return repr(read())
-        except Exception as error:
-            return type(error).__name__
+    try:
+        return repr(read())
+    except Exception as error:
+        return type(error).__name__
 
 
 @functools.cache

@@ -6,6 +6,7 @@ a flag can be set again, but not the plans that a library chose while it was on.
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import os
@@ -13,6 +14,8 @@ import resource
 import signal
 import sys
 import threading
+import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -36,14 +39,15 @@ class Tenancy:
         self._task = task
         self._outcome: Outcome | None = None
         self._has_warned = False
-        flags.apply(task.mode)
-        self._attention = flags.attention_turned_off()
         self._threads = torch.get_num_threads()
         self._warns_always = torch.is_warn_always_enabled()
         self._path = list(sys.path)
         self._modules = set(sys.modules)
         self._cwd = os.getcwd()
-        self._before = _snapshot()
+        with _using_up_no_warning():
+            flags.apply(task.mode)
+            self._attention = flags.attention_turned_off()
+            self._before = _snapshot()
 
     def enter(self, phase: Phase, device: str | None = None, *, alone: bool = False) -> None:
         if phase is Phase.QUEUE:
@@ -72,7 +76,8 @@ class Tenancy:
         try:
             self._put_back()
             kept = memory.give_back()
-            after = _snapshot()
+            with _using_up_no_warning():
+                after = _snapshot()
         except Exception as error:  # CUDA reports a fault late.
             return (f"{type(error).__name__} while tidying",)
         growth = memory.private_bytes() - resident_at_first
@@ -83,11 +88,10 @@ class Tenancy:
             "host memory": growth > _MOST_HOST_GROWTH[self._task.mode.device],
             "the CUDA stream": not _is_on_the_default_stream(),
         }
-        changed = [name for name in {**self._before, **after} if self._differs(name, after)]
+        changed = [
+            name for name in {**self._before, **after} if self._before.get(name) != after.get(name)
+        ]
         return (*changed, *(name for name, is_seen in signs.items() if is_seen))[:8]
-
-    def _differs(self, name: str, after: dict[str, object]) -> bool:
-        return self._before.get(name) != after.get(name)
 
     def _put_back(self) -> None:
         flags.turn_attention_off(self._attention)
@@ -109,6 +113,16 @@ class Tenancy:
         importlib.invalidate_caches()
 
 
+@contextlib.contextmanager
+def _using_up_no_warning() -> Iterator[None]:
+    """Some of torch's flags warn when first touched, and that warning is the cell's."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        warnings.simplefilter("ignore")
+        undo.callback(torch.set_warn_always, torch.is_warn_always_enabled())
+        torch.set_warn_always(True)
+        yield
+
+
 def _folders_of(module: str) -> set[str]:
     """The entries of `sys.path` in which a top-level module or package was found."""
     names = getattr(sys.modules[module], "__dict__", {})
@@ -125,7 +139,7 @@ def _is_on_the_default_stream() -> bool:
 def _snapshot() -> dict[str, object]:
     # Python makes a dummy for any of torch's own threads that runs Python code.
     threads = [each for each in threading.enumerate() if type(each).__name__ != "_DummyThread"]
-    limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_NOFILE, resource.RLIMIT_CPU)
+    limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA, resource.RLIMIT_CPU)
     return {
         **state.snapshot(),
         "os.environ": {k: v for k, v in os.environ.items() if k not in _TORCHS_VARIABLES},
