@@ -12,7 +12,7 @@ from torchrepro.services.execution import turns
 from torchrepro.services.execution.runner import Job, Runner, Settings
 
 PID = "make.note(os.getpid())"
-HANG = "time.sleep(600)"
+HANG, SLEEP = "time.sleep(600)", "time.sleep(0.03)"
 
 
 @pytest.fixture
@@ -117,7 +117,8 @@ def test_a_cell_shows_only_its_own_output(share, own_runner):
 def test_no_step_is_timed_after_malloc_was_tuned(share, own_runner):
     untimed = share()
     own_runner.settings = Settings(timed=True)
-    long, after = share("time.sleep(0.03)"), share()
+    short, long, after = (share(body, options="threads=1") for body in ("pass", SLEEP, "pass"))
+    assert pid(short) == pid(long)
     assert long.left_changed == ("malloc's settings",)
     assert len({pid(untimed), pid(long), pid(after)}) == 3
 
@@ -205,6 +206,15 @@ def test_planted_gpu_faults_cost_no_other_cell_its_result(project):
     assert not any(cell.when_shared for cell in cells.values())
     assert cells["after_tidy"].shared, [cell.left_changed for cell in cells.values()]
     assert cells["after_tidy"].checked and cells["flags"].left_changed
+
+
+@pytest.mark.gpu
+def test_an_earlier_cells_gpu_memory_does_not_count_as_this_ones(project):
+    on_host = "@case()\ndef on_host(make):\n    return lambda: {'y': torch.ones(8)}\n"
+    project.case(step_case("os.kept = x @ x") + on_host)
+    project.cli("run", ".", "--share", "--no-timing", "--mode=cuda-native")
+    cell = project.runs()[-1].cells[-1]
+    assert (cell.shared, cell.checked) == (True, False)
 
 
 MARK = step_case("os.marked = True", "marks")

@@ -60,9 +60,9 @@ class Tenancy:
             self._outcome = message.outcome
         elif isinstance(message, protocol.Remarks):
             self._has_warned = bool(message.warnings)
-        elif isinstance(message, protocol.FirstCall):
+        elif isinstance(message, protocol.Timing):
             # A small reference gains less from a tuned malloc than a new process would cost.
-            memory.allow_tuning(not self._times_the_host or message.seconds > _SMALL_STEP_S)
+            memory.allow_tuning(not self._times_the_host or message.median_s > _SMALL_STEP_S)
         self._channel.send(message)
 
     @property
