@@ -36,7 +36,7 @@ CASE = """
 import os, torch
 from torchrepro import case
 
-@case(variants={{"planted": {{"is_planted": True}}, "healthy": {{"is_planted": False}}}})
+@case(variants={{"planted": {{"is_planted": True}}, "healthy": {{"is_planted": False}}}}{options})
 def convolution(make, is_planted):
     layer, x = make.module(torch.nn.Conv2d({shape}[1], 32, 3)), make.randn(*{shape})
     calls = {calls} + (is_planted and os.environ["SIDE"] == "new")
@@ -44,8 +44,8 @@ def convolution(make, is_planted):
 """
 # The new stack makes one call more than these.
 SIZES = {
-    "cpu": {"calls": 4, "shape": (2, 32, 32, 32)},
-    "cuda": {"calls": 20, "shape": (16, 64, 56, 56)},
+    "cpu": {"calls": 4, "shape": (2, 32, 32, 32), "options": ""},
+    "cuda": {"calls": 20, "shape": (16, 64, 56, 56), "options": ", reference=None"},
 }
 SIDES = ("old", "new")
 
