@@ -11,7 +11,7 @@ from torchrepro import Make, Step, case
     family="norm",
     symptom="memory formats",
     differs="The batch is 256, not 2048.",
-    workaround="Make the input contiguous with clone(memory_format=torch.contiguous_format).",
+    workaround="Clone the input and the upstream gradient with torch.contiguous_format.",
     variants={"reported": {}, "contiguous": {"contiguous": True}},
 )
 def group_norm_unit_image_backward(
@@ -21,7 +21,7 @@ def group_norm_unit_image_backward(
     x = make.randn(1, batch, channels, 1).permute(1, 2, 0, 3).requires_grad_()
     upstream = make.randn(batch, channels, 1, 1).to(memory_format=torch.channels_last)
     if contiguous:
-        x = x.clone(memory_format=torch.contiguous_format)
+        x, upstream = (each.clone(memory_format=torch.contiguous_format) for each in (x, upstream))
     if make.is_reference:
         x, upstream = x.flatten(1), upstream.flatten(1)
 

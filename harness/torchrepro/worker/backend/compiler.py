@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import uuid
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,9 @@ def prepare() -> None:
     # A stored winner of autotuning would keep the other candidates from being built and run.
     if hasattr(inductor, "autotune_local_cache"):
         inductor.autotune_local_cache = False
+    # A case may turn the graph caches on, but must not be served what an earlier cell stored.
+    with contextlib.suppress(ModuleNotFoundError, AttributeError):
+        importlib.import_module("torch.compiler.config").cache_key_tag = uuid.uuid4().hex
     codecache = importlib.import_module("torch._inductor.codecache")
     if hasattr(codecache, "CacheBase"):
         codecache.CacheBase.get_local_cache = lambda _: {}
