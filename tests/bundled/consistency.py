@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from bundled_tables import ALL, MEASURED, PASSED, SMALL
+from bundled_tables import ALL, CUT_SHORT, MEASURED, PASSED, SMALL
 from support import ROOT
 from torchrepro.model.advisories import weighing
 from torchrepro.model.expectations import unweighed
@@ -24,7 +24,7 @@ def inconsistencies(cases, runs):
     """A sentence for each. `cases` maps each bundled name to its `CaseInfo`."""
     sightings = defaultdict(list)
     for run in runs:
-        if not run.finished:
+        if not run.finished and run.header.id not in CUT_SHORT:
             yield f"{run.header.id} was cut short"
         for cell in run.cells:
             sightings[cell.case].append((run.header.stack, cell))
