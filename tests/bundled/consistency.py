@@ -154,5 +154,7 @@ def _against_the_probe(case, sightings):
                     yield f"{cell.label} with cuDNN {cudnn} fails in another way than its report"
                 if any("not reach" in note for note in cell.notes):
                     yield f"{cell.label} with cuDNN {cudnn} missed its claimed path"
-        if published != wanted:
+        # The probe ran `reported` and the variants that it names. Later ones may be unmeasured.
+        probed = {"reported", *(row.variant for row in rows)}
+        if published != {k: v for k, v in wanted.items() if k[0] in probed or k in published}:
             yield f"{case.name} with cuDNN {cudnn} does not do what its probe did"

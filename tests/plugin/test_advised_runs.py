@@ -103,6 +103,6 @@ def test_the_verb_answers_from_a_wheels_layout_with_no_torch(project):
     assert (entry["silent"], entry["ranges"][0]["introduced"]) == (True, "2.5.1")
     assert entry["source"].startswith("https://") and "lstm_double_backward_onednn" not in found
     assert "CPU: found in 2.5.1, fixed in 2.6.0 [length_16]" in ask("--torch=2.5").stdout
-    assert "No published run has torch 2.2. The nearest" in ask("--torch=2.2").stdout
+    assert "No published run has torch 2.4.0. The nearest" in ask("--torch=2.4.0").stdout
     slip = ask("--torch=2,5")
     assert (slip.returncode, "did you mean 2.5?" in slip.stderr) == (2, True)

@@ -38,7 +38,8 @@ def prepare() -> None:
         inductor.autotune_local_cache = False
     # A case may turn the graph caches on, but must not be served what an earlier cell stored.
     with contextlib.suppress(ModuleNotFoundError, AttributeError):
-        importlib.import_module("torch.compiler.config").cache_key_tag = uuid.uuid4().hex
+        settings: Any = importlib.import_module("torch.compiler.config")
+        settings.cache_key_tag = uuid.uuid4().hex
     codecache = importlib.import_module("torch._inductor.codecache")
     if hasattr(codecache, "CacheBase"):
         codecache.CacheBase.get_local_cache = lambda _: {}
