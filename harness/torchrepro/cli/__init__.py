@@ -12,6 +12,7 @@ from importlib import import_module
 from torchrepro import __version__
 
 VERBS = {
+    "check": "run your own program, and check every operator that it calls",
     "run": "run cases in every mode, and record the results",
     "list": "list the cases",
     "advisories": "list the known faults of a torch or cuDNN release",
@@ -19,10 +20,11 @@ VERBS = {
     "compare": "show what changed between two runs",
     "accept": "write a run's failures as your own expectations",
     "env": "list, build and prune environments",
-    "bisect": "find the version that broke, fixed or slowed a case",
+    "bisect": "find the version that broke, fixed or slowed a case or a command",
     "nightly": "run the suite on every listed environment, then rebuild the dashboard",
     "dashboard": "write the compatibility dashboard, a static site",
-    "capture": "record a script's convolution, norm, RNN and attention calls as a case",
+    "fuzz": "look for faults that nobody has reported, by varying layouts and sizes",
+    "capture": "record a script's operator calls as a case",
     "shrink": "find the smallest form of a failing case, and the ways round it",
     "export": "write a failing case as a standalone script and a bug report",
 }
