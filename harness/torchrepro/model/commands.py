@@ -1,0 +1,148 @@
+"""A user's COMMAND, as typed after `--`, turned into words for the interpreter under test."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import PurePosixPath
+
+from torchrepro.model.errors import UserError
+
+FORMS = "script.py ..., -m module ..., python ..., pytest ... or torchrun ..."
+
+_PYTHON = re.compile(r"python(\d(\.\d+)?[a-z]?)?")
+_MODULES = {
+    "pytest": "pytest",
+    "py.test": "pytest",
+    "pytest-3": "pytest",
+    "torchrun": "torch.distributed.run",
+}
+_SWITCHES = "bBdEIOPqRsSuvx"
+_WITH_VALUE = "WXcm"
+
+
+class Form(Enum):
+    SCRIPT = "script"
+    MODULE = "-m"
+    CODE = "-c"
+
+
+@dataclass(frozen=True)
+class Command:
+    form: Form
+    target: str
+    """The script's path, the module's name, or the code."""
+    arguments: tuple[str, ...] = ()
+    python_options: tuple[str, ...] = ()
+    """Such as `-u` or `-X dev`, each switch and each value a word of its own."""
+    typed: tuple[str, ...] = ()
+
+    @property
+    def program_words(self) -> tuple[str, ...]:
+        """What follows the interpreter's options: `train.py ...`, `-m name ...` or `-c code`."""
+        flag = () if self.form is Form.SCRIPT else (self.form.value,)
+        return (*flag, self.target, *self.arguments)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """All that follows the interpreter's path."""
+        return (*self.python_options, *self.program_words)
+
+    @property
+    def is_pytest(self) -> bool:
+        return self.form is Form.MODULE and self.target == "pytest"
+
+    @property
+    def is_torchrun(self) -> bool:
+        launchers = ("torch.distributed.run", "torch.distributed.launch")
+        return self.form is Form.MODULE and self.target in launchers
+
+    @property
+    def script(self) -> str | None:
+        """The file that Python or torchrun is to run, if the command names one."""
+        if self.form is Form.SCRIPT:
+            return self.target
+        for word in self.arguments if self.is_torchrun else ():
+            if word in ("-m", "--module", "--no-python", "--no_python"):
+                break
+            if word.endswith(".py") and not word.startswith("-"):
+                return word
+        return None
+
+    @property
+    def name(self) -> str:
+        """A short name for headlines: `train.py`, `pytest`, `-m package.train` or `-c`."""
+        if self.script is not None:
+            return PurePosixPath(self.script).name or self.script
+        if self.is_pytest:
+            return "pytest"
+        return f"-m {self.target}" if self.form is Form.MODULE else "-c"
+
+    def __str__(self) -> str:
+        return shlex.join(self.typed or self.words)
+
+
+def split(words: Sequence[str]) -> tuple[list[str], list[str] | None]:
+    """A verb's own words, and those after the first `--`: None if there is no `--`."""
+    if "--" not in words:
+        return list(words), None
+    at = words.index("--")
+    return list(words[:at]), list(words[at + 1 :])
+
+
+def parse(words: Sequence[str]) -> Command:
+    """A typed `python`, `pytest` or `torchrun` is dropped: the stack under test supplies it."""
+    typed = tuple(words)
+    if not typed or not typed[0]:
+        raise UserError(f"name what to run after --: {FORMS}")
+    first, rest = typed[0], typed[1:]
+    program = PurePosixPath(first).name
+    if re.match(r"[A-Za-z_]\w*=", first):
+        raise UserError(f"{first}: set variables before torchrepro, which passes them on")
+    if program in _MODULES:
+        return Command(Form.MODULE, _MODULES[program], rest, typed=typed)
+    if _PYTHON.fullmatch(program):
+        return _python_command(rest, typed)
+    if ".py::" in first:
+        raise UserError(f"{first}: to run a test, write pytest before it")
+    if first.startswith("-") or first.endswith(".py"):
+        return _python_command(typed, typed)
+    if len(first.split()) > 1:
+        raise UserError(f"{first}: write the command without quotes round it")
+    raise UserError(
+        f"{first}: cannot be run on the stack under test; COMMAND is {FORMS} "
+        "(for a program written in Python: python PATH, or -m its module)"
+    )
+
+
+def _python_command(words: Sequence[str], typed: tuple[str, ...]) -> Command:
+    """Python's own command line, in which `-uXdev`, `-um name` and `-mname` are all allowed."""
+    left = list(words)
+    options: list[str] = []
+    while left and left[0].startswith("-") and left[0] != "-":
+        word = left.pop(0)
+        if word == "--":
+            break
+        if word == "--check-hash-based-pycs" and left:
+            options += [word, left.pop(0)]
+            continue
+        for at, letter in enumerate(word[1:], start=2):
+            if letter in _SWITCHES:
+                options.append(f"-{letter}")
+                continue
+            if letter not in _WITH_VALUE:
+                raise UserError(f"{word}: is not an option with which Python runs a program")
+            if not word[at:] and not left:
+                raise UserError(f"-{letter} needs a value after it")
+            value = word[at:] or left.pop(0)
+            if letter in "cm":
+                return Command(Form(f"-{letter}"), value, tuple(left), tuple(options), typed)
+            options += [f"-{letter}", value]
+            break
+    if not left or left[0] in ("", "-"):
+        raise UserError(f"{shlex.join(typed)}: names no script, -m module or -c code")
+    script = f"./{left[0]}" if left[0].startswith("-") else left[0]
+    return Command(Form.SCRIPT, script, tuple(left[1:]), tuple(options), typed)
