@@ -10,7 +10,7 @@ from torch import nn
 from torch._inductor import config
 from torch.nn import functional as F
 
-from torchrepro import case
+from torchrepro import Tolerance, case
 
 
 def double(x):
@@ -203,6 +203,26 @@ def input_is_overwritten(make):
         return results
 
     return stepping(make.compile(double, backend=planting(fault)), make.randn(8))
+
+
+def scaling_its_input(make, factor):
+    def fault(inputs, results):
+        inputs[0].mul_(factor)
+        return results
+
+    return stepping(make.compile(double, backend=planting(fault)), make.randn(8))
+
+
+@case(compiled=True, tolerance={"y": Tolerance(0.01, "a test")})
+def input_is_off_beyond_any_tolerance(make):
+    """wrong: argument_0 off by"""
+    return scaling_its_input(make, 1.5)
+
+
+@case(compiled=True, tolerance={"y": Tolerance(0.01, "a test")})
+def input_is_off_within_a_tolerance(make):
+    """pass: checked=False.*may be meant for it"""
+    return scaling_its_input(make, 1.001)
 
 
 @case(compiled=True)

@@ -28,7 +28,7 @@ def fault(
     observed: kernels.Observed,
     stem: str,
 ) -> Result | None:
-    """`compiled` holds the calls of the cell's first step. Raises if they cannot be repeated."""
+    """`compiled` holds the calls of the cell's first step. Raises if they cannot be judged."""
     reporter.enter(Phase.VERDICT, subject.device)
     make, recorder = subject.make(), EffectRecorder()
     make.compiler = recorder.watching
@@ -41,14 +41,25 @@ def fault(
         if found := _wrong_aliasing(number, ours, eager):
             return found
         suspects.update(_named(number, name) for name in ours.after if _differs(name, ours, eager))
-    if not suspects or subject.options.tolerance:  # A tolerance knows an input by another name.
+    if not suspects:
         return None
     # Rounding may explain the difference, and eager may be the wrong side.
     check = Check(reporter, _returning(subject, suspects), make, observed)
     got = LaterCalls(outputs.snapshot(_inputs_afterwards(compiled, suspects)))
     judged = check.run(got, f"{stem}-inputs-{os.getpid()}")
     result = findings.result(judged, check.precision, checked=True)
+    if result.outcome is Outcome.WRONG and _is_within_a_tolerance(result, subject):
+        raise ValueError("an input is off by less than a tolerance that may be meant for it")
+    if not result.checked:
+        raise ValueError("an input differs from eager's, and has no sure reference")
     return result if result.outcome is Outcome.WRONG else None
+
+
+def _is_within_a_tolerance(wrong: Result, subject: Subject) -> bool:
+    """A tolerance names an output, and nothing says which input that is."""
+    limits = [each.limit for each in subject.options.tolerance.values()]
+    is_drift = all(each.kind is FaultKind.OFF for each in wrong.faults)
+    return is_drift and any(all(each.overall <= at for each in wrong.errors) for at in limits)
 
 
 def _wrong_aliasing(number: int, ours: Effects, eager: Effects) -> Result | None:
@@ -101,5 +112,5 @@ def _returning(subject: Subject, names: set[str]) -> Subject:
         return inputs
 
     given = subject.options.reference
-    options = replace(subject.options, reference="cpu" if callable(given) else given)
+    options = replace(subject.options, reference="cpu" if callable(given) else given, tolerance={})
     return replace(subject, function=function, options=options)
