@@ -9,6 +9,7 @@ import re
 import time
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -39,8 +40,8 @@ _LONGEST_REPEATED_S = {"cpu": 1.0, "cuda": 5.0}
 _NO_KERNEL = re.compile(r"No available kernel|No viable backend")
 
 
-def run(reporter: Reporter, task: CellTask) -> None:
-    cell = _Cell(reporter, task)
+def run(reporter: Reporter, task: CellTask, *, follows_another: bool = False) -> None:
+    cell = _Cell(reporter, task, follows_another)
     with warnings.catch_warnings(record=True) as caught:
         try:
             cell.run(caught)
@@ -51,13 +52,16 @@ def run(reporter: Reporter, task: CellTask) -> None:
 
 
 class _Cell:
-    def __init__(self, reporter: Reporter, task: CellTask) -> None:
+    def __init__(self, reporter: Reporter, task: CellTask, follows_another: bool) -> None:
         self.notes: list[str] = []
         self.warnings: tuple[str, ...] | None = None
         """Those of the case's own run, once it is over. The judge's are not the stack's."""
         self._reporter = reporter
         self._task = task
         self._device: str = task.mode.device
+        # After another cell, a first call's time is never compared. Benchmark mode still needs the
+        # device to itself, since it picks its kernels by timing them.
+        self._is_first_call_alone = task.timed and (task.mode.benchmark or not follows_another)
         self._stage = Phase.SET_UP
         self._checked = True
         self._held: dict[int, bool] | None = {} if task.counts_assertions else None
@@ -91,21 +95,21 @@ class _Cell:
             self._stage = Phase.TIMING
             raise error
         if result.outcome is Outcome.PASS:
-            result = self._wrong_side_effect(subject) or result
+            result = self._with_side_effects(subject, result)
         self._conclude(result)
 
-    def _wrong_side_effect(self, subject: Subject) -> Result | None:
+    def _with_side_effects(self, subject: Subject, passed: Result) -> Result:
         if not self._compilation or not (calls := self._compilation.effects.calls):
-            return None
+            return passed
         stem = self._task.reference_path
         try:
             found = side_effects.fault(self._reporter, subject, calls, self._observed, stem)
         except Exception as error:
             why = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
             self.notes.append(f"changed inputs and aliasing could not be checked ({why})")
-            return None
+            return replace(passed, checked=False)
         self.notes += ["the step's outputs were right; a side effect was not"] if found else []
-        return found
+        return found or passed
 
     def _conclude(self, result: Result) -> None:
         self._reporter.send(self._compilation.settle(result) if self._compilation else result)
@@ -177,7 +181,7 @@ class _Cell:
 
     def _exercise(self, subject: Subject) -> tuple[LaterCalls, Check]:
         """Set up, call and time the step. Its tensors are freed on return."""
-        reporter, device, timed = self._reporter, self._device, self._task.timed
+        reporter, device, alone = self._reporter, self._device, self._is_first_call_alone
         reporter.enter(Phase.SET_UP, device)
         on_gpu_before = torch.cuda.memory_allocated() if device == "cuda" else 0
         make: Make = subject.make()
@@ -195,10 +199,9 @@ class _Cell:
         observed = kernels.Observed()
         try:
             with kernels.observe() as observed, contextlib.ExitStack() as after:
-                # The first call is alone too: benchmark mode picks its kernels by timing them.
-                reporter.enter(Phase.STEP, device, alone=timed)
+                reporter.enter(Phase.STEP, device, alone=alone)
                 self._stage = Phase.STEP
-                after.callback(reporter.enter, Phase.TRACE, host_turn(device), alone=timed)
+                after.callback(reporter.enter, Phase.TRACE, host_turn(device), alone=alone)
                 start = time.perf_counter()
                 returned = step()
                 timing.synchronize(device)
@@ -206,7 +209,7 @@ class _Cell:
         finally:
             self._observed = observed
             self._send_kernels()
-        reporter.enter(Phase.STEP, device, alone=timed)
+        reporter.enter(Phase.STEP, device, alone=alone)
         if self._compilation:
             self._compilation.effects.is_on = False
         if subject.options.reference is None:

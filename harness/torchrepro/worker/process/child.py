@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import importlib
+import itertools
 import os
 import resource
 import signal
@@ -51,9 +52,9 @@ def work(descriptor: int) -> None:
 
 def _run_cells(channel: Channel, task: protocol.CellTask) -> None:
     resident = memory.private_bytes()
-    while True:
+    for earlier in itertools.count():
         tenancy = Tenancy(channel, task)
-        cell.run(tenancy, task)
+        cell.run(tenancy, task, follows_another=earlier > 0)
         _finish(channel)
         left = tenancy.tidy(resident)
         channel.send(protocol.Tidied(left))
