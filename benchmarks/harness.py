@@ -243,7 +243,7 @@ def sharing(arguments: argparse.Namespace) -> None:
         return seconds("-m", "pytest", *words, *more), store.find_run(name, Path("results"))
 
     runs = []
-    for seed in range(arguments.orders + 1):
+    for seed in arguments.orders:
         took, run = run_in_order(seed)
         name = f"shuffled order {seed}" if seed else "the usual order"
         runs.append((name, took, run))
@@ -256,12 +256,16 @@ def sharing(arguments: argparse.Namespace) -> None:
             sep="\n",
             flush=True,
         )
-    isolated_s, isolated = run_in_order(0, "--repro-isolate")
-    print(f"--isolate: {isolated_s:.0f} s ({profile(isolated)})")
+    if arguments.against:
+        isolated_s, isolated = None, store.find_run(arguments.against, Path("results"))
+    else:
+        isolated_s, isolated = run_in_order(0, "--repro-isolate")
+        print(f"--isolate: {isolated_s:.0f} s ({profile(isolated)})")
     for name, took, run in runs:
         ours, theirs = ran(run), ran(isolated)
         moved = sorted(each for each in {*ours, *theirs} if ours.get(each) != theirs.get(each))
-        print(f"{name}: {isolated_s / took:.2f}x as fast; {len(moved)} cells differ")
+        speed = f"{isolated_s / took:.2f}x as fast; " if isolated_s else ""
+        print(f"{name}: {speed}{len(moved)} cells differ")
         for label in moved:
             print(f"  {label}: {ours.get(label)}, but isolated {theirs.get(label)}")
 
@@ -343,7 +347,8 @@ def main() -> None:
     parser.add_argument("--sample", type=int, default=60, help="cells that `timings` runs serially")
     parser.add_argument("--the-459", action="store_true", help="`sharing` runs only those cells")
     parser.add_argument("--cells", type=int, default=459, help="a sample of this many of the 459")
-    parser.add_argument("--orders", type=int, choices=range(4), default=3, help="shuffled orders")
+    parser.add_argument("--orders", type=int, nargs="+", default=range(4), help="seeds; 0 is usual")
+    parser.add_argument("--against", type=os.path.abspath, help="a kept run that had --isolate")
     parser.add_argument("--timed", action="store_true", help="`sharing` also takes timings")
     parser.add_argument("--keep", type=os.path.abspath, help="a folder for the runs' results")
     arguments = parser.parse_args()

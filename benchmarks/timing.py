@@ -1,7 +1,7 @@
 """How well timings tell a change from noise, each with its baseline from the same run.
 
 python benchmarks/timing.py slowdown [--mode cuda] [--trials 10]
-python benchmarks/timing.py repeat [-n auto] [-k EXPR] [--sample 40]
+python benchmarks/timing.py repeat [-n auto] [-k EXPR] [--sample 40] [--run FILE]
 """
 
 from __future__ import annotations
@@ -101,7 +101,8 @@ def timed_run(runner: Runner, path: Path, mode: str) -> Run:
 
 def repeat(arguments: argparse.Namespace) -> None:
     """The bundled CUDA cells among busy neighbours, against a sample of them in a serial run."""
-    parallel = timings("--mode=cuda", f"-n={arguments.n}", *run_options.words("-k", arguments.k))
+    words = ["--mode=cuda", f"-n={arguments.n}", *run_options.words("-k", arguments.k)]
+    parallel = stored_timings(arguments.run) if arguments.run else timings(*words)
     long = sorted(label for label, each in parallel.items() if (each.device_s or 0) > 1e-4)
     lacking = sum(each.device_s is None for each in parallel.values())
     print(f"{len(parallel)} cells were timed, {lacking} without kernel times", flush=True)
@@ -128,6 +129,10 @@ def repeat(arguments: argparse.Namespace) -> None:
 def timings(*words: str) -> dict[str, Timing]:
     name = os.environ["TORCHREPRO_RUN_ID"] = str(time.time_ns())
     torchrepro("run", *words)
+    return stored_timings(name)
+
+
+def stored_timings(name: str) -> dict[str, Timing]:
     cells = store.find_run(name, Path("results")).cells
     return {each.label: each.timing for each in cells if each.timing and not each.outcome.failed}
 
@@ -142,6 +147,7 @@ def main() -> None:
     parser.add_argument("-n", default="auto")
     parser.add_argument("-k", help="only these cells of the bundled suite")
     parser.add_argument("--sample", type=int, default=40, help="cells that `repeat` runs serially")
+    parser.add_argument("--run", type=os.path.abspath, help="a parallel run that `repeat` reuses")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
