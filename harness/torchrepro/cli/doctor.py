@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+import textwrap
 from pathlib import Path
 
 from torchrepro.cli import options
@@ -13,14 +14,21 @@ from torchrepro.codec import encode
 from torchrepro.model import symptoms, text
 from torchrepro.model.errors import Exit
 from torchrepro.model.versions import in_range
+from torchrepro.services import advisory_files
 from torchrepro.services.execution.machine import Machine
 from torchrepro.services.execution.runner import Runner
+
+_MOST_EXPLAINED = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_stack(parser)
     add = parser.add_argument
-    add("--explain", metavar="TEXT", help="list the cases with this error's symptom; - reads stdin")
+    add(
+        "--explain",
+        metavar="TEXT",
+        help="list the cases like this error, symptom or operator; - reads stdin",
+    )
     add("--require-cuda", action="store_true", help="count a missing GPU as a problem")
     add("--json", action="store_true", help="print JSON")
 
@@ -94,13 +102,21 @@ def _remarks(runner: Runner, machine: Machine) -> list[str]:
 
 
 def _explain(runner: Runner, arguments: argparse.Namespace) -> int:
-    error = sys.stdin.read() if arguments.explain == "-" else arguments.explain
-    cases = symptoms.matching(error, load_cases(runner, [])[0])
+    query = arguments.explain
+    if query == "-":  # A log may hold any bytes.
+        query = sys.stdin.buffer.read().decode(errors="replace")
+    cases = symptoms.matching(query, load_cases(runner, [])[0], advisory_files.bundled().by_case)
     if arguments.json:
         print(json.dumps(encode(cases), indent=2))
     elif cases:
-        print(f"{text.counted(len(cases), 'case')} with this symptom:", end="\n\n")
-        print("\n\n".join(map(symptoms.explanation, cases)))
+        order = ", the likeliest first" if len(cases) > 1 else ""
+        print(f"{text.counted(len(cases), 'case')} with this symptom{order}:", end="\n\n")
+        print("\n\n".join(map(symptoms.explanation, cases[:_MOST_EXPLAINED])))
+        if others := cases[_MOST_EXPLAINED:]:
+            names = ", ".join(each.name for each in others)
+            print(
+                "\n" + textwrap.fill(f"Also {names}. Add your operator's name to narrow them.", 100)
+            )
     else:
         print("No bundled case has this symptom.")
     return Exit.OK
