@@ -529,3 +529,11 @@ class Reporter(Protocol):
 
     def enter(self, phase: Phase, device: str | None = None, *, alone: bool = False) -> None:
         """Start a phase with a new time limit, once the runner has a turn on `device`."""
+
+
+# Fuzzing. A `call` or a `judgement` is a record of `calls`, in the form that `encode` gives it.
+
+
+@dataclass(frozen=True)
+class FuzzTask:
+    """The child that gets one answers it, says `Tidied`, and waits for another."""

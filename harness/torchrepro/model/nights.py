@@ -57,6 +57,37 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class FuzzFinding:
+    """A fault that the night's fuzzing confirmed."""
+
+    operator: str
+    trigger: str
+    outcome: str
+    symptom: str
+    mode: str
+    cause: str
+    """Equal for findings that are taken to be one fault, also on another night."""
+    case: str
+    """The name of its case file."""
+    source: str
+    """The text of that file, so that a report can be copied by itself."""
+    advisory: str | None = None
+    new: bool = False
+    """No advisory covers it, and no earlier night of this environment and place found it."""
+
+
+@dataclass(frozen=True)
+class Fuzzing:
+    seed: int
+    seconds: float
+    calls: int = 0
+    operators: int = 0
+    findings: tuple[FuzzFinding, ...] = ()
+    problem: str | None = None
+    """Why the fuzzing says nothing, or ended early."""
+
+
+@dataclass(frozen=True)
 class Report:
     """One job: one environment in one place, on one night."""
 
@@ -79,12 +110,16 @@ class Report:
     rejudged: tuple[Finding, ...] = ()
     """Cells whose verdict changed along with the judge's version."""
     remark: str | None = None
+    fuzz: Fuzzing | None = None
 
 
 def exit_status(reports: Iterable[Report]) -> Exit:
     reports = list(reports)
     if any(not finding.flaky for report in reports for finding in report.findings):
         return Exit.FAILED
+    fuzzed = [each.fuzz for each in reports if each.fuzz]
+    if any(finding.new for each in fuzzed for finding in each.findings):
+        return Exit.FAILED
     if not reports or any(each.status is not Status.DONE or each.doubt for each in reports):
         return Exit.UNKNOWN
-    return Exit.OK
+    return Exit.UNKNOWN if any(each.problem for each in fuzzed) else Exit.OK

@@ -1,0 +1,1 @@
+"""Making calls that nobody has tried, and checking them."""
