@@ -1,0 +1,1 @@
+"""`check`: every operator of a user's own program, against an independent reference."""

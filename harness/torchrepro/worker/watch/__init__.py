@@ -1,0 +1,1 @@
+"""Seeing the calls of a running program, with the line that made each. It judges nothing."""

@@ -1,0 +1,63 @@
+"""Writing one process's files, whose format `torchrepro.watch_log` defines. It needs no torch."""
+
+from __future__ import annotations
+
+import faulthandler
+import mmap
+import os
+import tempfile
+import threading
+
+from torchrepro import watch_log
+from torchrepro.watch_log import SLOT, SLOT_COUNT, Activity
+
+
+class Log:
+    """The slots are mapped memory, so that entering a call costs no system call."""
+
+    def __init__(self, folder: str, *, is_main: bool) -> None:
+        self.folder = folder
+        self.is_main = is_main
+        rank = os.environ.get("RANK", "")
+        self.rank = int(rank) if rank.isdecimal() else None
+        self._owns_faulthandler = False
+        self._open()
+
+    def forked(self) -> None:
+        self.is_main = False
+        self._open()
+
+    def _open(self) -> None:
+        descriptor, path = tempfile.mkstemp(watch_log.SLOTS, f"{os.getpid()}-", self.folder)
+        self.stem = path.removesuffix(watch_log.SLOTS)
+        with open(descriptor, "w+b") as file:
+            file.write(bytes(SLOT_COUNT * SLOT.size + 1))
+            file.flush()
+            self._memory = mmap.mmap(file.fileno(), 0)
+        self._offsets: dict[int, int] = {}
+        self._lock = threading.RLock()
+        self.write(watch_log.Began(os.getpid(), self.is_main, self.rank))
+        if self._owns_faulthandler:
+            self._keep_fatal_signals()
+
+    def note_fatal_signals(self) -> None:
+        """A child's signal is known only to its parent, so the child leaves a note of it."""
+        if not faulthandler.is_enabled():
+            self._owns_faulthandler = True
+            self._keep_fatal_signals()
+
+    def _keep_fatal_signals(self) -> None:
+        faulthandler.enable(os.open(self.stem + watch_log.FATAL, os.O_WRONLY | os.O_CREAT), False)
+
+    def write(self, entry: object) -> None:
+        # The file is opened each time, since a script may close descriptors that it does not know.
+        try:
+            with self._lock, open(self.stem + watch_log.LOG, "ab") as file:
+                file.write(watch_log.dumps(entry))
+        except OSError:  # A full disk cuts the log short, and not the user's program.
+            self._memory[-1] = 1
+
+    def doing(self, activity: Activity, number: int = 0) -> None:
+        offsets = self._offsets
+        offset = offsets.setdefault(threading.get_ident(), len(offsets) % SLOT_COUNT * SLOT.size)
+        SLOT.pack_into(self._memory, offset, activity, number)

@@ -1,0 +1,134 @@
+"""The two modes through which calls are seen, and their place on this thread's stacks.
+
+They lie at the bottom, below any mode of the program's own, and are put on and taken off without
+`with`. So torch does not count them when it asks whether a mode has been entered.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__tracebackhide__ = True
+
+Handler = Callable[[Any, Any, dict[str, Any]], Any]
+
+_C: Any = torch._C
+_INFRASTRUCTURE = list(getattr(getattr(_C, "_TorchDispatchModeKey", 0), "__members__", {}).values())
+_SUBCLASSES_UNWRAP = torch.__version__ >= "2.1"
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import the compiler into every program.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _SUBCLASSES_UNWRAP and any(each is not torch.Tensor for each in types):
+            return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
+        with _C.DisableTorchFunction():  # That layer has had this call already.
+            if is_tracing():
+                return func(*args, **(kwargs or {}))
+            return self._handler(func, args, kwargs or {})
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == "__get__" or is_tracing():
+            return func(*args, **(kwargs or {}))
+        return self._handler(func, args, kwargs or {})
+
+
+def is_tracing() -> bool:
+    """Whether calls are being recorded into a graph, where an observer's own would land too."""
+    if _C._is_tracing() or any(map(_has_mode, _INFRASTRUCTURE)):
+        return True
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _has_mode(key: Any) -> bool:
+    return _C._get_dispatch_mode(key) is not None
+
+
+@dataclass(frozen=True)
+class _Stack:
+    ours: type
+    length: Callable[[], int]
+    pop: Callable[[], Any]
+    push: Callable[[Any], None]
+
+    def take(self) -> list[Any]:
+        """Empty the stack, and give its modes from the bottom up."""
+        return [self.pop() for _ in range(self.length())][::-1]
+
+    def put(self, modes: list[Any]) -> None:
+        for mode in modes:
+            self.push(mode)
+
+    def remove_ours(self) -> list[Any]:
+        modes = self.take()
+        self.put([each for each in modes if not isinstance(each, self.ours)])
+        return [each for each in modes if isinstance(each, self.ours)]
+
+    def add(self, ours: list[Any]) -> None:
+        modes = self.take()
+        # torch insists that the mode of `set_default_device` is the lowest.
+        at = 1 if modes and type(modes[0]).__name__ == "DeviceContext" else 0
+        self.put([*modes[:at], *ours, *modes[at:]])
+
+
+_OPERATORS = _Stack(
+    Operators,
+    _C._len_torch_dispatch_stack,
+    torch.utils._python_dispatch._pop_mode,
+    _C._push_on_torch_dispatch_stack,
+)
+_FUNCTIONS = _Stack(
+    Functions,
+    _C._len_torch_function_stack,
+    _C._pop_torch_function_stack,
+    _C._push_on_torch_function_stack,
+)
+
+
+def put_on(operators: Handler | None, functions: Handler | None) -> None:
+    _OPERATORS.add([Operators(operators)] if operators else [])
+    _FUNCTIONS.add([Functions(functions)] if functions else [])
+
+
+def take_off(*, operators: bool = True) -> Callable[[], None]:
+    """The result puts back what was there."""
+    stacks = (_OPERATORS, _FUNCTIONS) if operators else (_FUNCTIONS,)
+    removed = [(stack, stack.remove_ours()) for stack in stacks]
+
+    def put_back() -> None:
+        for stack, ours in removed:
+            if ours:
+                stack.add(ours)
+
+    return put_back
+
+
+@contextlib.contextmanager
+def none_at_all() -> Iterator[None]:
+    """Without the program's modes either, which must not count or change an observer's calls."""
+    operators, functions = _OPERATORS.take(), _FUNCTIONS.take()
+    try:
+        yield
+    finally:
+        _OPERATORS.put(operators)
+        _FUNCTIONS.put(functions)

@@ -1,0 +1,83 @@
+"""What an observer is shown of a running program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchrepro.watch_log import Place
+
+Proceed = Callable[[], Any]
+
+
+@dataclass
+class LiveCall:
+    """A call that the program is about to make, with its real arguments."""
+
+    function: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    place: Callable[[], Place]
+    eager: Any = None
+    """For a compiled graph, the `GraphModule` that it was made from."""
+
+    @property
+    def name(self) -> str:
+        return short_name(self.function)
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+class Observer:
+    """`operator`, `function` and `graph` return what the program is to get: `proceed()`."""
+
+    def operator(self, call: LiveCall, proceed: Proceed) -> Any:
+        """A call below autograd, in the forward pass, the backward pass or an optimizer."""
+        return proceed()
+
+    def function(self, call: LiveCall, proceed: Proceed) -> Any:
+        """An outermost public function. Its operators are shown while it proceeds."""
+        return proceed()
+
+    def graph(self, call: LiveCall, proceed: Proceed) -> Any:
+        """A run of a graph that `torch.compile` made. No operator is shown inside."""
+        return proceed()
+
+    def wants(self, step: int) -> bool:
+        """Whether all of this step is to be shown, even the parts that have brought no news."""
+        return False
+
+    def loss(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Before each outermost `backward()`."""
+
+    def output(self, module: torch.nn.Module, result: Any) -> None:
+        """After each call of a model that is not being trained."""
+
+    def before_update(self, optimizer: Any) -> None: ...
+
+    def after_update(self, optimizer: Any) -> None: ...
+
+    def forked(self) -> None:
+        """In a forked child, which has a log of its own."""
+
+    def close(self, interrupted: bool) -> None: ...
+
+
+def short_name(function: Any) -> str:
+    packet = getattr(function, "overloadpacket", function)
+    return str(getattr(packet, "__name__", type(packet).__name__))
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors of arguments or a result, however they are nested."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return []

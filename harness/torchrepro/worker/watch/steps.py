@@ -1,0 +1,42 @@
+"""Counting a program's steps."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+
+class StepsDone(SystemExit):
+    """Ends the program quietly. A training loop's own `except Exception` lets it through."""
+
+
+class Steps:
+    """A step is a step of every optimizer; with none, a `backward()`; else a model's forward."""
+
+    def __init__(self) -> None:
+        self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._backwards = self._forwards = 0
+
+    @property
+    def taken(self) -> int:
+        counts = list(self._optimizers.values())
+        if not counts:
+            return self._backwards or self._forwards
+        # One optimizer may never step, so another that is a step ahead counts too.
+        return max(min(counts), max(counts) - 1)
+
+    @property
+    def trains(self) -> bool:
+        return bool(self._optimizers or self._backwards)
+
+    def made(self, optimizer: Any) -> None:
+        self._optimizers.setdefault(optimizer, 0)
+
+    def updated(self, optimizer: Any) -> None:
+        self._optimizers[optimizer] = self._optimizers.get(optimizer, 0) + 1
+
+    def went_backward(self) -> None:
+        self._backwards += 1
+
+    def inferred(self) -> None:
+        self._forwards += 1

@@ -1,0 +1,214 @@
+"""Showing a process's calls to observers, each with the user's line."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from torchrepro import watch_log
+from torchrepro.watch_log import Place, Settings
+from torchrepro.worker.watch import modes, places
+from torchrepro.worker.watch.compiler import CompilerWatch
+from torchrepro.worker.watch.log import Log
+from torchrepro.worker.watch.observer import LiveCall, Observer, short_name, tensors_in
+from torchrepro.worker.watch.patches import Patches
+from torchrepro.worker.watch.regions import Regions
+
+__tracebackhide__ = True
+
+_TAG = "torchrepro_place"
+_NOWHERE = Place("unknown", 0)
+_MOST_NODES = 256
+_current_node = getattr(torch._C, "_current_autograd_node", lambda: None)
+
+
+class _Thread(threading.local):
+    within: str | None = None
+
+
+class Watch:
+    def __init__(self, log: Log, settings: Settings) -> None:
+        self.log = log
+        self.write = log.write
+        self.settings = settings
+        self.places = places.Places(settings.root)
+        self.overhead_s = 0.0
+        """The time that observers have spent on work of their own."""
+        self._observers: list[Observer] = []
+        self.regions = Regions(settings, self._observers)
+        self._thread = _Thread()
+        self._said: set[object] = set()
+        self._undo = contextlib.ExitStack()
+        self._is_on = False
+
+    unseen = staticmethod(modes.none_at_all)
+
+    @property
+    def step(self) -> int:
+        return self.regions.step
+
+    @property
+    def folder(self) -> str:
+        return self.log.folder
+
+    @property
+    def rank(self) -> int | None:
+        return self.log.rank
+
+    @property
+    def is_main(self) -> bool:
+        return self.log.is_main
+
+    @property
+    def models(self) -> list[torch.nn.Module]:
+        return [module for module, model in self.regions.models.items() if model.parameters]
+
+    def news(self) -> None:
+        """An observer has met a new call, so the region that made it is shown next time too."""
+        self.regions.news += 1
+
+    def end_program(self) -> NoReturn:
+        """As `Settings.steps` does."""
+        self.regions.end_program()
+
+    def write_once(self, entry: object) -> None:
+        if entry not in self._said:
+            self._said.add(entry)
+            self.write(entry)
+
+    def start(self) -> None:
+        self.write(watch_log.TorchLoaded(str(torch.__version__)))
+        for name, options in self.settings.observers.items():
+            module = importlib.import_module(f"torchrepro.worker.observers.{name}")
+            self._observers.append(module.observer(self, options))
+        self._operators, self._functions, self._graphs = (
+            [
+                getattr(each, name)
+                for each in reversed(self._observers)
+                if getattr(type(each), name) is not getattr(Observer, name)
+            ]
+            for name in ("operator", "function", "graph")
+        )
+        self.regions.start(self._undo)
+        CompilerWatch(self._graph, self.write_once).start(self._undo)
+        patch = Patches(self._undo)
+        patch.around(threading.Thread, "_bootstrap_inner", self._run_thread)
+        patch.around(torch.cuda.CUDAGraph, "capture_begin", self._capture_cuda_graph)
+        self._is_on = True
+        self._put_on_modes()
+
+    def forked(self) -> None:
+        self._said.clear()
+        for observer in self._observers:
+            observer.forked()
+
+    def stop(self) -> None:
+        self._is_on = False
+        modes.take_off()
+        self._undo.close()
+        self.regions.close()
+
+    def close(self, *, interrupted: bool) -> None:
+        """After `stop`, the observers finish their work."""
+        with modes.none_at_all():
+            for observer in self._observers:
+                observer.close(interrupted)
+
+    def place(self) -> Place:
+        """Of the call that this thread is making. A backward call has its forward's line."""
+        frame, outer = sys._getframe(1), self.regions.backward_frame
+        module, within, node = self.regions.module_name(), self._thread.within, _current_node()
+        if node is None and outer is None:
+            return self.places.of(places.stack(frame), module, within) or _NOWHERE
+        # A hook, a custom backward or a recomputation has lines of its own.
+        own = self.places.of(places.stack(frame, outer), module, within) if outer else None
+        tagged = None if node is None else node.metadata.get(_TAG)
+        found = own or tagged or self.places.of(places.stack(outer or frame)) or _NOWHERE
+        return _backward(found)
+
+    def _put_on_modes(self) -> None:
+        is_needed = bool(self._operators or self._functions)
+        modes.put_on(
+            self._operator if self._operators else None, self._function if is_needed else None
+        )
+
+    def _run_thread(self, original: Any, thread: threading.Thread) -> None:
+        self._put_on_modes()
+        try:
+            original(thread)
+        finally:
+            modes.take_off()
+
+    def _capture_cuda_graph(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.write_once(watch_log.Unseen("CUDA graph", "its replays run unseen"))
+        return original(*args, **kwargs)
+
+    def _shown(self, handlers: Sequence[Callable[..., Any]], call: LiveCall) -> Any:
+        proceed: Callable[[], Any] = call.run
+        for handler in handlers if self._is_on else ():
+            proceed = functools.partial(handler, call, proceed)
+        return proceed()
+
+    def _operator(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._shown(self._operators, LiveCall(function, args, kwargs, self.place))
+
+    def _function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, thread = short_name(function), self._thread
+        if name in ("backward", "grad"):
+            return function(*args, **kwargs)
+        learns = torch.is_grad_enabled()
+        earlier = _nodes((args, kwargs)) if learns else []
+        outer, thread.within = thread.within, name
+        try:
+            result = self._shown(self._functions, LiveCall(function, args, kwargs, self.place))
+            for node in _made(result, earlier) if learns else ():
+                node.metadata[_TAG] = self.place()
+            return result
+        finally:
+            thread.within = outer
+
+    def _graph(self, compiled: Any, eager: Any, args: Sequence[Any]) -> Any:
+        earlier = _nodes(args)
+        result = self._shown(self._graphs, LiveCall(compiled, args, {}, self.place, eager))
+        for node in _made(result, earlier):
+            if node.name().startswith("CompiledFunction"):
+                node.register_prehook(_leave_modes)
+        return result
+
+
+def _leave_modes(gradients: Any) -> None:
+    """For one node, which may compile: autograd restores the thread's state after each."""
+    modes.take_off()
+
+
+@functools.cache
+def _backward(place: Place) -> Place:
+    return dataclasses.replace(place, backward=True)
+
+
+def _nodes(value: Any) -> list[Any]:
+    with torch._C.DisableTorchFunction():
+        try:
+            return [each.grad_fn for each in tensors_in(value)]
+        except RuntimeError:  # A view of a changed base may refuse to give its node.
+            return []
+
+
+def _made(result: Any, earlier: Sequence[Any]) -> Iterator[Any]:
+    """The autograd nodes that a call made: one for a kernel, more for a composite."""
+    seen = {None, *earlier}
+    nodes = _nodes(result)
+    for node in nodes:
+        if node not in seen and not hasattr(node, "variable") and _TAG not in node.metadata:
+            seen.add(node)
+            yield node
+            if len(seen) < _MOST_NODES + len(earlier):
+                nodes += [parent for parent, _ in node.next_functions]
