@@ -21,6 +21,7 @@ Handler = Callable[[Any, Any, dict[str, Any]], Any]
 
 _C: Any = torch._C
 _INFRASTRUCTURE = list(getattr(getattr(_C, "_TorchDispatchModeKey", 0), "__members__", {}).values())
+_PLAIN = torch.Tensor.__torch_dispatch__
 _SUBCLASSES_UNWRAP = torch.__version__ >= "2.1"
 
 
@@ -34,7 +35,7 @@ class Operators(TorchDispatchMode):
         return False  # Skipping would import the compiler into every program.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _SUBCLASSES_UNWRAP and any(each is not torch.Tensor for each in types):
+        if _SUBCLASSES_UNWRAP and any(each.__torch_dispatch__ is not _PLAIN for each in types):
             return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
         with _C.DisableTorchFunction():  # That layer has had this call already.
             if is_tracing():
@@ -95,13 +96,13 @@ _OPERATORS = _Stack(
     Operators,
     _C._len_torch_dispatch_stack,
     torch.utils._python_dispatch._pop_mode,
-    _C._push_on_torch_dispatch_stack,
+    torch.utils._python_dispatch._push_mode,
 )
 _FUNCTIONS = _Stack(
     Functions,
     _C._len_torch_function_stack,
-    _C._pop_torch_function_stack,
-    _C._push_on_torch_function_stack,
+    torch.overrides._pop_mode,
+    torch.overrides._push_mode,
 )
 
 
