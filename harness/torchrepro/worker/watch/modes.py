@@ -7,7 +7,7 @@ They lie at the bottom, below any mode of the program's own, and are put on and 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,9 +106,10 @@ _FUNCTIONS = _Stack(
 )
 
 
-def put_on(operators: Handler | None, functions: Handler | None) -> None:
-    _OPERATORS.add([Operators(operators)] if operators else [])
-    _FUNCTIONS.add([Functions(functions)] if functions else [])
+def put_on(ours: Sequence[Any]) -> None:
+    """The caller must hold them: torch 2.6 frees a mode as it pops it, if nothing else does."""
+    for stack in (_OPERATORS, _FUNCTIONS):
+        stack.add([each for each in ours if isinstance(each, stack.ours)])
 
 
 def take_off(*, operators: bool = True) -> Callable[[], None]:

@@ -97,13 +97,16 @@ class Watch:
             ]
             for name in ("operator", "function", "graph")
         )
+        self._modes: list[Any] = [modes.Operators(self._operator)] if self._operators else []
+        if self._operators or self._functions:  # The function mode also gives backward its lines.
+            self._modes.append(modes.Functions(self._function))
         self.regions.start(self._undo)
         CompilerWatch(self._graph, self.write_once).start(self._undo)
         patch = Patches(self._undo)
         patch.around(threading.Thread, "_bootstrap_inner", self._run_thread)
         patch.around(torch.cuda.CUDAGraph, "capture_begin", self._capture_cuda_graph)
         self._is_on = True
-        self._put_on_modes()
+        modes.put_on(self._modes)
 
     def forked(self) -> None:
         self._said.clear()
@@ -134,14 +137,8 @@ class Watch:
         found = own or tagged or self.places.of(places.stack(outer or frame)) or _NOWHERE
         return _backward(found)
 
-    def _put_on_modes(self) -> None:
-        is_needed = bool(self._operators or self._functions)
-        modes.put_on(
-            self._operator if self._operators else None, self._function if is_needed else None
-        )
-
     def _run_thread(self, original: Any, thread: threading.Thread) -> None:
-        self._put_on_modes()
+        modes.put_on(self._modes)
         try:
             original(thread)
         finally:
