@@ -9,12 +9,22 @@ import math
 import re
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Optional
 
 ALIGNMENT = 16
 """The bytes that a vector load needs an address to be a multiple of."""
+
+
+@dataclass(frozen=True)
+class Values:
+    """What a tensor's made-up values should be. Both ends belong to the range."""
+
+    low: float = 0.0
+    high: float = 0.0
+    items: tuple[Any, ...] = ()
+    """The very values in row-major order, repeated to fill the shape. Complex ones take two."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,23 @@ class Layout:
     dtype: str = "float32"
     device: str = "cpu"
     requires_grad: bool = False
+    storage: Optional[int] = None
+    """Tensors of one call that have the same number share their memory."""
+    values: Optional[Values] = None
+
+    @property
+    def span(self) -> int:
+        """The number of elements from its first in memory to its last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return last + 1 if self.count else 0
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is laid out as a new tensor is."""
+        return not self.offset and self.strides == self.dense_strides()
+
+    def dense(self) -> Layout:
+        return replace(self, strides=self.dense_strides() or (), offset=0, storage=None)
 
     @property
     def count(self) -> int:
@@ -92,25 +119,75 @@ class Site:
 @dataclass(frozen=True)
 class Call:
     operator: str
+    """An overload such as `aten.add_.Tensor`, a path such as `torch.cumsum`, or `source`'s name."""
     device: str
     tensors: Mapping[str, Layout]
     arguments: Mapping[str, Any]
-    flags: Flags
-    site: Site
+    """Plain values, in order. Any other is a table of one entry, as `{"tensor": "weight"}`."""
+    flags: Flags = Flags()
+    site: Optional[Site] = None
     outputs: tuple[Layout, ...] = ()
     gradients: Mapping[str, Layout] = field(default_factory=dict)
     """What backward was given for each output, by its position."""
     order: int = 0
     """The highest derivative taken."""
+    positional: int = 0
+    """How many of the arguments are passed by position."""
+    compiled: bool = False
+    source: Optional[str] = None
+    """The text of a function to call in place of an operator. It may use `torch`, `nn` and `F`."""
+    reference: Optional[str] = None
+    """The text of a function that gives the right results for the same arguments."""
+
+    @property
+    def is_overload(self) -> bool:
+        return "." in self.operator and not self.operator.startswith("torch.")
+
+    @property
+    def name(self) -> str:
+        return self.operator.split(".")[1 if self.is_overload else -1]
+
+    @property
+    def identity(self) -> str:
+        """Equal for calls that a kernel cannot tell apart, but by their values."""
+        layouts = [
+            (name, e.shape, e.strides, e.offset_bytes % ALIGNMENT, e.dtype, e.requires_grad)
+            for name, e in (*self.tensors.items(), *self.gradients.items())
+        ]
+        shared = [each.storage for each in self.tensors.values()]
+        how = (self.flags, self.order, self.compiled, self.source)
+        arguments = _without_floats(list(self.arguments.values()))
+        return repr((self.operator, self.device, layouts, shared, arguments, how))
+
+    def with_tensor(self, name: str, layout: Layout) -> Call:
+        return replace(self, tensors={**self.tensors, name: layout})
 
     @property
     def mode(self) -> str:
         """The mode whose backend flags the call was made under."""
+        if self.compiled:
+            return f"{self.device}-compile"
         if self.device == "cpu":
             return "cpu-onednn" if self.flags.onednn else "cpu-native"
         if not self.flags.cudnn:
             return "cuda-native"
         return "cuda-cudnn-benchmark" if self.flags.benchmark else "cuda-cudnn-default"
+
+
+def _without_floats(value: Any) -> Any:
+    """A learning rate or a bias correction is new in each step. Only 0 and 1 choose a path."""
+    if isinstance(value, (list, tuple)):
+        return [_without_floats(each) for each in value]
+    return "number" if isinstance(value, float) and value not in (0, 1) else value
+
+
+def tensor_names(value: Any) -> list[str]:
+    """Of the tensors in one of a call's arguments."""
+    if isinstance(value, Mapping):
+        return [value["tensor"]] if "tensor" in value else tensor_names(list(value.values()))
+    if isinstance(value, (list, tuple)):
+        return [name for each in value for name in tensor_names(each)]
+    return []
 
 
 class Workaround(Enum):

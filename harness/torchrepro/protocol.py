@@ -223,6 +223,7 @@ class FaultKind(Enum):
     SHAPE = "has the wrong shape"
     DTYPE = "has the wrong dtype"
     ALIASING = "has the wrong aliasing"
+    OUTSIDE = "has changed memory round it"
     DIFFERS = "differs"
     OFF = "off by"
 

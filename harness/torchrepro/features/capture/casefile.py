@@ -92,11 +92,11 @@ def _case(
         keywords.append("spare_gib=0.0")
         set_up += ["if spare_gib:", "    make.cap_memory(int(spare_gib * 2**30))"]
     parameters = ["make: Make", "*", *keywords] if keywords else ["make: Make"]
-    rows = [*call.site.rows(), ["mode", call.mode]]
+    site = call.site
+    assert site
+    rows = [*site.rows(), ["mode", call.mode]]
     passes = ("forward", "forward and backward", "forward, backward and second backward")
-    title = (
-        f"{replays.public_name(call)}, {passes[call.order]}, at {call.site.line.split('   ')[0]}."
-    )
+    title = f"{replays.public_name(call)}, {passes[call.order]}, at {site.line.split('   ')[0]}."
     if failure:
         rows.insert(0, ["failed", headline(failure.message)])
     lines = [

@@ -115,7 +115,7 @@ def report(
         lines.append(f"torchrepro: the script ended outside any recorded call: {cause}")
         if last := recording.last:
             lines.append(
-                f"  the last call before it was {replays.public_name(last)}, at {last.site.line}"
+                f"  the last call before it was {replays.public_name(last)}, at {last.site and last.site.line}"
             )
     said = (failure.message if failure else "") + (recording.error or "")
     if _REPORTED_LATE.search(said) and not sync:
@@ -152,6 +152,7 @@ def report(
 def _failure(failure: FailedCall, similar: Sequence[str]) -> list[str]:
     call, gpu_memory = failure.call, failure.gpu_memory
     title = _ENDINGS[failure.ending].format(replays.public_name(call), _PASSES[failure.order])
+    assert call.site
     rows = [["failure", casefile.headline(failure.message)], *call.site.rows()]
     shown = [each for each in call.tensors.items() if not each[0].startswith("params")]
     rows += [[name, _tensor(each)] for name, each in shown[:_MOST_TENSORS]]

@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 
+from torchrepro.calls import Flags
 from torchrepro.protocol import FlagCode, Mode
 
 _ATTENTION = {"cudnn": "cudnn", "flash": "flash", "efficient": "mem_efficient", "math": "math"}
@@ -26,6 +27,8 @@ _READS_A_FLAG = re.compile(
     r"|_is_(fwd_grad|multithreading|view_replay|torch_function)_enabled"
     r"|_jit_(texpr_fuser|llga)_enabled|_cuda_get_(cudnn_benchmark_limit|sync_debug_mode)"
 )
+# Importing torch's own test helpers forbids setting a flag outside this context.
+_unfrozen = getattr(torch.backends, "__allow_nonbracketed_mutation")
 _HAVE_A_PRECISION = (
     "backends",
     "backends.cuda.matmul",
@@ -51,7 +54,8 @@ class Setting:
             getattr(owner, self.name)(self.value)
         else:
             before = getattr(owner, self.name)
-            setattr(owner, self.name, self.value)
+            with _unfrozen():
+                setattr(owner, self.name, self.value)
         return Setting(self.owner, self.name, before, self.getter)
 
     @property
@@ -85,6 +89,63 @@ def plain_kernels() -> Iterator[None]:
         if not hasattr(torch.backends, "mha") and hasattr(torch.overrides, "TorchFunctionMode"):
             undo.enter_context(_transparent_mode())
         yield
+
+
+def of_a_call(device: str, *, attends: bool) -> Flags:
+    """Those that choose an operator's kernel. Autocast and grad mode act above an operator."""
+    is_strict = torch.are_deterministic_algorithms_enabled()
+    return Flags(
+        deterministic_algorithms=is_strict
+        and not torch.is_deterministic_algorithms_warn_only_enabled(),
+        attention_off=attention_turned_off() if attends else (),
+        **in_force(device),  # type: ignore[arg-type]
+    )
+
+
+@contextlib.contextmanager
+def as_in_a_call(wanted: Flags, device: str) -> Iterator[None]:
+    """Inside, `of_a_call` gives `wanted`."""
+    now = of_a_call(device, attends=True)
+    settings = []
+    if device == "cpu":
+        settings += [Setting("mkldnn", "enabled", wanted.onednn)] if now != wanted else []
+    else:
+        for name, own in (("enabled", "cudnn"), *((e, e) for e in ("benchmark", "deterministic"))):
+            if getattr(now, own) != getattr(wanted, own):
+                settings.append(Setting("cudnn", name, getattr(wanted, own)))
+        if now.tf32 != wanted.tf32:
+            settings += _of_tf32(("cudnn.conv", "cudnn.rnn"), "cudnn", wanted.tf32)
+        if now.matmul_tf32 != wanted.matmul_tf32:
+            settings += _of_tf32(("cuda.matmul",), "cuda.matmul", wanted.matmul_tf32)
+    if now.attention_off != wanted.attention_off:
+        off = wanted.attention_off
+        settings += _attention({name: own not in off for name, own in _ATTENTION.items()})
+    with _temporarily(settings), contextlib.ExitStack() as undo:
+        if now.deterministic_algorithms != wanted.deterministic_algorithms:
+            undo.enter_context(deterministic_algorithms(wanted.deterministic_algorithms))
+        yield
+
+
+@contextlib.contextmanager
+def deterministic_algorithms(is_on: bool) -> Iterator[None]:
+    """torch's public switch would import its compiler, which takes seconds."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(is_on, warn_only=False)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def _of_tf32(owners: Iterable[str], old_owner: str, is_on: bool) -> list[Setting]:
+    """Once the old switch and the new setting disagree, reading the old one raises."""
+    old = Setting(old_owner, "allow_tf32", is_on)
+    if not hasattr(torch.backends.cudnn, "conv"):
+        return [old]
+    new = [Setting(each, "fp32_precision", "tf32" if is_on else "ieee") for each in owners]
+    is_readable = reading(lambda: attrgetter(f"{old_owner}.allow_tf32")(torch.backends))
+    return [old, *new] if is_readable in ("True", "False") else new
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ import torch
 
 _HUGE_HEAP_BYTES = 1 << 32
 _MOST_FILLED_BYTES = 1 << 31
+_ASSUMED_FREE_BYTES = 1 << 32
+_CONTAINER_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB, _MADV_HUGEPAGE = -1, -4, -6, 14
 # glibc fills new blocks with the complement of this value's low byte: all ones, which is NaN.
 _ALL_ONES = 0x100
@@ -92,6 +94,20 @@ def give_back() -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     return int(torch.cuda.memory_reserved())
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still take, within its container's limit."""
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device.index or 0)
+        return int(free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device))
+    limits = []
+    with contextlib.suppress(OSError), open("/proc/meminfo") as file:
+        limits += [int(line.split()[1]) * 1024 for line in file if "MemAvailable" in line]
+    for limit in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError), open(f"/sys/fs/cgroup/{limit}") as file:
+            limits.append(int(file.read()) - private_bytes())
+    return max(min(limits, default=_ASSUMED_FREE_BYTES), 0)
 
 
 def private_bytes() -> int:

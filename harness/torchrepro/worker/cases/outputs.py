@@ -29,7 +29,7 @@ def named(returned: object) -> dict[str, torch.Tensor]:
     for name, value in returned.items():
         if not isinstance(value, torch.Tensor):
             raise CaseError(f"the step's output {name!r} is {type(value).__name__}, not a tensor")
-    return {str(name): _dense(value.detach()) for name, value in returned.items()}
+    return {str(name): dense(value.detach()) for name, value in returned.items()}
 
 
 def snapshot(returned: object) -> dict[str, Output]:
@@ -43,13 +43,18 @@ def real(tensor: torch.Tensor, *, copy: bool = True) -> torch.Tensor:
         tensor = tensor.cpu()
     elif copy:
         tensor = tensor.clone()
+    return as_real(tensor)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """Where it is, and with no needless copy."""
     tensor = tensor.resolve_conj().resolve_neg()
     if tensor.is_floating_point() and tensor.element_size() == 1:
         return tensor.float()  # Few operators take float8.
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
+def dense(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_nested:
         return tensor if tensor.layout is torch.strided else tensor.to_dense()
     parts = tensor.unbind()

@@ -86,6 +86,20 @@ class Choices:
     seen: dict[Key, list[list[torch.Tensor]]] = field(default_factory=dict)
     operators: set[tuple[str, str]] = field(default_factory=set)
 
+    def note(self, call: Invocation, run: Callable[[], Any]) -> Any:
+        """`run` gives the call's result."""
+        self.operators |= operator_and_format(call)
+        if not is_choice(call):
+            return run()
+        kept = [call.arguments[name].to("cpu", copy=True) for name in deciding_arguments(call)]
+        result = run()
+        if not kept:
+            returned = tensors_in(result)
+            wanted = returned[-1:] if picks_indices(call) else returned
+            kept = [each.to("cpu", copy=True) for each in wanted]
+        self.seen.setdefault(_key(call), []).append(kept)
+        return result
+
 
 def operator_and_format(call: Invocation) -> set[tuple[str, str]]:
     """For an operator that does more than simple arithmetic."""
@@ -105,17 +119,7 @@ class ChoiceRecorder(DispatchMode):
             yield
 
     def handle(self, call: Invocation) -> Any:
-        self.choices.operators |= operator_and_format(call)
-        if not is_choice(call):
-            return call.run()
-        kept = [call.arguments[name].to("cpu", copy=True) for name in deciding_arguments(call)]
-        result = call.run()
-        if not kept:
-            returned = tensors_in(result)
-            wanted = returned[-1:] if picks_indices(call) else returned
-            kept = [each.to("cpu", copy=True) for each in wanted]
-        self.choices.seen.setdefault(_key(call), []).append(kept)
-        return result
+        return self.choices.note(call, call.run)
 
 
 class ChoiceReplayer:

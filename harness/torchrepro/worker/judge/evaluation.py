@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.backend import flags
-from torchrepro.worker.judge import choices
+from torchrepro.worker.backend import flags, isolation
+from torchrepro.worker.judge import choices, formulas
 from torchrepro.worker.judge.dispatch import DispatchMode
 from torchrepro.worker.judge.lanes import Lanes, device_of
 from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
@@ -29,7 +29,7 @@ class Evaluation(DispatchMode):
         super().__init__()
         self.lanes = lanes
         self.shadows = lanes.shadows
-        self.uses_autocast = False
+        self.uses_autocast = self.has_formulas = False
         self.operators: set[tuple[str, str]] = set()
         self._is_off_device = is_off_device
         self._calls = 0
@@ -76,6 +76,10 @@ class Evaluation(DispatchMode):
         self._calls += 1
         if self._calls > _MOST_CALLS:
             raise CannotShadow(f"it makes over {_MOST_CALLS:,} calls")
+        if formula := formulas.of(call):
+            self.has_formulas = True
+            with isolation.usual_dispatch(), self:
+                return formula(call)
         lineage = functools.reduce(operator.or_, map(self.shadows.lineage, tensors), UNTOUCHED)
         if call.kind is Kind.CONSTANT and not call.written:
             return self._constant(call)

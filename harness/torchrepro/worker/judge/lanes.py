@@ -11,7 +11,14 @@ from typing import Any
 import torch
 
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge import choices, magnitudes, precision, rounding, widening
+from torchrepro.worker.judge import (
+    choices,
+    magnitudes,
+    precision,
+    replaced_kernels,
+    rounding,
+    widening,
+)
 from torchrepro.worker.judge.choices import ChoiceReplayer
 from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in, with_tensors
 from torchrepro.worker.judge.rounding import Arithmetic, Rounding
@@ -39,8 +46,8 @@ class Lanes:
         self.escaped: set[str] = set()
         """The formats of inexact values whose errors the lanes could not follow further."""
         self._arithmetic = arithmetic
-        self._witnesses = witnesses
-        self._lanes = count
+        self.witnesses = witnesses
+        self.count = count
         self._rounding = Rounding(arithmetic, strength)
         self._replayer = replayer
 
@@ -48,7 +55,7 @@ class Lanes:
         shadows, written = self.shadows, call.written
         rounds = self._rounds(call)
         held = max(map(shadows.lane_count, call.tensors), default=0)
-        count = self._lanes if rounds or widening.has_narrow_threshold(call) else max(held, 1)
+        count = self.count if rounds or widening.has_narrow_threshold(call) else max(held, 1)
         # What a case builds for `make` must be the very values that the cell built.
         real = None
         if not shadows.in_step and not lineage.inputs and (rounds or held):
@@ -59,8 +66,7 @@ class Lanes:
         before = [each.clone() if rounds and count > 1 else None for each in lanes[0].written]
         returned, lineage = self._run_lanes(call, lanes, lineage)
         results = [_results(lane, each) for lane, each in zip(lanes, returned)]
-        self.work += _WORK_OF_A_CALL + sum(each.numel() for each in (*call.tensors, *results[0]))
-        self.work += call.multiplications(results[0]) // _MULTIPLICATIONS_PER_ELEMENT
+        self.work += work_of(call, results[0])
         fresh = results[0][len(written) :]
         dtypes = [*(each.dtype for each in written), *widening.result_dtypes(call, fresh)]
         visible = []
@@ -128,8 +134,13 @@ class Lanes:
             self.has_choices = True
             if self._replayer:
                 return self._choose(self._replayer, call, lanes, lineage)
+        if replaced_kernels.is_replaced(lanes[0]):
+            if way := replaced_kernels.way_round(lanes[0]):
+                run = way
+            else:
+                lineage |= Lineage(doubts=frozenset([replaced_kernels.doubt(call)]))
         first = run(lanes[0])
-        if disputed := self._witnesses.consult(lanes[0], first):
+        if disputed := self.witnesses.consult(lanes[0], first):
             dispute, (_, way) = disputed
             if dispute.stands_alone:
                 run, first = way, way(lanes[0])
@@ -215,7 +226,7 @@ class Lanes:
             replaced = before[0] if before and "out" not in call.written_names else None
             terms = wide.terms(results)
             self._rounding.on_result(wide, values, replaced, stored, multiplied, terms)
-        if cancelled := _cancelled(wide, values[0]):
+        if cancelled := cancelled_size(wide, values[0]):
             lineage |= Lineage(cancelled=cancelled)
         names = {stored}
         if stored == "float32" and (family := rounding.product_family(call)):
@@ -231,7 +242,14 @@ class Lanes:
         self.shadows.extend(target, own)
 
 
-def _cancelled(call: Invocation, result: torch.Tensor) -> float:
+def work_of(call: Invocation, results: list[torch.Tensor]) -> int:
+    elements = sum(each.numel() for each in (*call.tensors, *results))
+    return (
+        _WORK_OF_A_CALL + elements + call.multiplications(results) // _MULTIPLICATIONS_PER_ELEMENT
+    )
+
+
+def cancelled_size(call: Invocation, result: torch.Tensor) -> float:
     """As in the gradient of a bias before a batch norm, which is zero but for rounding."""
     if call.kind not in (Kind.PRODUCT, Kind.GENERAL) or not call.floats or result.is_complex():
         return 0.0

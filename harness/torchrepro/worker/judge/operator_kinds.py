@@ -139,6 +139,13 @@ class Invocation:
         leading = (value for _, value in items[: self.positional])
         return (function or self.operator.function)(*leading, **dict(items[self.positional :]))
 
+    def given(self, name: str) -> Any:
+        """An argument, or its default if it was left out. None if the operator has no such one."""
+        if name in self.arguments:
+            return self.arguments[name]
+        schema = self.operator.function._schema
+        return next((each.default_value for each in schema.arguments if each.name == name), None)
+
     def changed(self, changes: dict[str, Any]) -> Invocation:
         return replace(self, arguments={**self.arguments, **changes})
 
@@ -170,7 +177,8 @@ class Invocation:
 
     @property
     def written_names(self) -> tuple[str, ...]:
-        if self.name == "native_batch_norm" and self.arguments["training"]:
+        is_batch_norm = self.name in ("native_batch_norm", "cudnn_batch_norm")
+        if self.name == "batch_norm_update_stats" or (is_batch_norm and self.arguments["training"]):
             return (*self.operator.written, "running_mean", "running_var")  # Not in its schema.
         return self.operator.written
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -127,16 +127,27 @@ def _evaluate(request: Request) -> Reference:
         for _ in range(request.calls):
             returned = step()
         named = outputs.named(returned)
+    right = collected(evaluation, named, lambda each: outputs.real(each, copy=False))
+    return dataclasses.replace(right, depends_on_mode=make.depends_on_mode)
+
+
+def collected(
+    evaluation: Evaluation,
+    named: Mapping[str, torch.Tensor],
+    real: Callable[[torch.Tensor], torch.Tensor],
+) -> Reference:
+    """The right values of tensors that were computed under `evaluation`, each through `real`."""
+    computed, shadows = evaluation.lanes, evaluation.shadows
+    witnesses = computed.witnesses
     shadows.sweep()
     right = {}
     for name, tensor in named.items():
-        values, *lanes = (outputs.real(each, copy=False) for each in shadows.read(tensor))
+        values, *lanes = map(real, shadows.read(tensor))
         before = shadows.before_step(tensor)
-        before = None if before is None else outputs.real(before, copy=False)
+        before = None if before is None else real(before)
         right[name] = RightValues(values, tensor.dtype, shadows.lineage(tensor), before, (*lanes,))
     return Reference(
         right,
-        depends_on_mode=make.depends_on_mode,
         depends_on_device=computed.depends_on_device or witnesses.asked_the_gpu,
         uses_autocast=evaluation.uses_autocast,
         has_choices=computed.has_choices,

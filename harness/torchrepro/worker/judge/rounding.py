@@ -253,6 +253,16 @@ class Rounding:
         return lane.addcmul_(mixed.double().mul_(self.strength * size * 2.0**-63), noise)
 
 
+def of_long_sums(call: Invocation, results: list[torch.Tensor], arithmetic: Arithmetic) -> float:
+    """How many roundings a sound operator may add to its results while it sums."""
+    if call.kind not in (Kind.PRODUCT, Kind.GENERAL):
+        return 0.0
+    roundings = _roundings(call, call.terms(results))
+    if call.name.startswith("convolution") and arithmetic.transforms_convolutions:
+        roundings += _TRANSFORMED_CONVOLUTION
+    return roundings
+
+
 def _of_narrow_sum(kept_in: str, terms: float) -> float:
     return ROUNDOFF[kept_in] * (math.sqrt(min(max(terms, 1), _MOST_NARROW_TERMS)) - 1) / 2
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchrepro.worker.judge import precision
+from torchrepro.worker.judge import precision, storages
 
 _SWEEP_BYTES = 1 << 25
 
@@ -143,7 +143,7 @@ class Shadows:
                 lane.copy_(tensor)
 
     def forget(self, tensor: torch.Tensor) -> None:
-        self._all.pop(_storage(tensor)._cdata, None)
+        self._all.pop(storages.of(tensor)._cdata, None)
 
     def sweep(self) -> None:
         """Free the shadows of storages that are gone."""
@@ -152,10 +152,10 @@ class Shadows:
         self._unswept = 0
 
     def _find(self, tensor: torch.Tensor) -> _Shadow | None:
-        return self._all.get(_storage(tensor)._cdata)
+        return self._all.get(storages.of(tensor)._cdata)
 
     def _add(self, tensor: torch.Tensor, *, is_from_set_up: bool) -> _Shadow:
-        storage = _storage(tensor)
+        storage = storages.of(tensor)
         shadow = _Shadow(StorageWeakRef(storage), _unit(tensor.dtype))
         shadow.is_from_set_up = is_from_set_up
         self._all[storage._cdata] = shadow
@@ -163,24 +163,18 @@ class Shadows:
 
     def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
         unit = _unit(tensor.dtype)
-        flat = torch.empty(0, dtype=unit, device=tensor.device).set_(_storage(tensor))
+        flat = torch.empty(0, dtype=unit, device=tensor.device).set_(storages.of(tensor))
         return flat.to(self.device).to(precision.widest(unit), copy=True)
 
     def _grow(self, shadow: _Shadow, tensor: torch.Tensor) -> None:
         """`resize_` can lengthen a storage in place."""
         held = len(shadow.lanes[0])
         if (
-            _storage(tensor).nbytes() * (2 if tensor.is_complex() else 1)
+            storages.of(tensor).nbytes() * (2 if tensor.is_complex() else 1)
             > held * tensor.element_size()
         ):
             rest = self._whole(tensor)[held:]
             shadow.lanes = [torch.cat([lane, rest]) for lane in shadow.lanes]
-
-
-def _storage(tensor: torch.Tensor) -> Any:
-    if hasattr(tensor, "untyped_storage"):
-        return tensor.untyped_storage()
-    return tensor.storage().untyped()
 
 
 def _unit(dtype: torch.dtype) -> torch.dtype:

@@ -10,11 +10,13 @@ import torch
 
 from torchrepro.protocol import FaultKind
 from torchrepro.worker.cases.outputs import Output
+from torchrepro.worker.cases.spec import Options
 from torchrepro.worker.judge import allowance, magnitudes, precision, verdict
 from torchrepro.worker.judge.allowance import Allowance
 from torchrepro.worker.judge.findings import Finding
 from torchrepro.worker.judge.precision import LIMITS, ROUNDOFF
-from torchrepro.worker.judge.reference import Reference, Request, RightValues
+from torchrepro.worker.judge.reference import Reference, RightValues
+from torchrepro.worker.judge.rounding import Arithmetic
 from torchrepro.worker.judge.verdict import Comparison, Verdict
 
 # A step within these limits passes without having its allowance measured. A large step's are
@@ -46,10 +48,15 @@ _RANDOM = "random, so only shape, NaN and Inf were checked"
 
 class Standards:
     def __init__(
-        self, request: Request, right: Reference, given: set[torch.dtype], observed: str
+        self,
+        options: Options,
+        arithmetic: Arithmetic,
+        right: Reference,
+        given: set[torch.dtype],
+        observed: str,
     ) -> None:
-        self._options = request.subject.options
-        self._arithmetic = request.arithmetic
+        self._options = options
+        self._arithmetic = arithmetic
         self._right = right
         self._given = {precision.of_dtype(each) for each in given if precision.is_float(each)}
         self._observed = self._options.precision or observed
@@ -58,16 +65,18 @@ class Standards:
         floats = {name: each for name, each in values.items() if each.is_floating_point()}
         if len(floats) < len(values):
             self._float_scales = verdict.scales(floats)
-        formats = [self._path(each) for each in right.outputs.values()]
+        formats = [self.path(each) for each in right.outputs.values()]
         self.coarsest = precision.coarsest(formats)
 
     def is_strict(self, name: str) -> bool:
         """Whether the case asks for less error than is usual, which no measurement may excuse."""
         limit = self._declared(name)
-        return limit is not None and limit < LIMITS[self._path(self._right.outputs[name])]
+        return limit is not None and limit < LIMITS[self.path(self._right.outputs[name])]
 
-    def first_look(self, name: str, got: Output, right: Reference, *, is_small: bool) -> Finding:
-        """By a standard that needs no measurement."""
+    def first_look(
+        self, name: str, got: Output, right: Reference, *, is_small: bool, more: float = 0.0
+    ) -> Finding:
+        """By a standard that needs no measurement. `more` is added to its limit."""
         want = right.outputs[name]
         if problem := self._wrong_dtype(got, want):
             comparison = Comparison(got.values, want.values, None)
@@ -78,7 +87,7 @@ class Standards:
             return self._held_to(name, got, want, allowance.declared(limit, self._scales[name]))
         if not right.is_shadowed or self._options.precision:
             return self._by_fixed_limit(name, got, want)
-        limit = (SMALL_LIMITS if is_small else LARGE_LIMITS)[self._path(want)]
+        limit = (SMALL_LIMITS if is_small else LARGE_LIMITS)[self.path(want)] + more
         allowed = self._for_cancelled(want, limit) or allowance.at_first_sight(
             want.values, want.before, limit, self._stored(got)
         )
@@ -102,7 +111,7 @@ class Standards:
             return self._held_to(name, got, want, _ANYTHING)
         if not want.lanes and want.lineage.formats:  # The step was too large to be measured.
             return self._by_fixed_limit(name, got, want)
-        spread = allowance.measured(want.values, want.lanes, self._stored(got), self._path(want))
+        spread = allowance.measured(want.values, want.lanes, self._stored(got), self.path(want))
         return self._held_to(name, got, want, spread)
 
     def by_stretching(self, found: Finding, got: Output, far: Reference) -> Finding:
@@ -153,12 +162,12 @@ class Standards:
         want: RightValues,
         also: frozenset[str] | None = None,
     ) -> Finding:
-        formats = {self._path(want), *self._arithmetic.resolved(also or frozenset())}
+        formats = {self.path(want), *self._arithmetic.resolved(also or frozenset())}
         if want.dtype is not None and want.lineage.inputs and also:
             formats = {
                 e for e in formats if not precision.is_coarser(e, self._coarsest_input(want))
             }
-            formats.add(self._path(want))
+            formats.add(self.path(want))
         limit = LIMITS[precision.coarsest(formats | {self._stored(got)})]
         if allowed := self._for_cancelled(want, limit):
             return self._held_to(name, got, want, allowed)
@@ -235,7 +244,7 @@ class Standards:
     def _stored(self, got: Output) -> str:
         return precision.of_dtype(got.dtype) if precision.is_float(got.dtype) else "float64"
 
-    def _path(self, want: RightValues) -> str:
+    def path(self, want: RightValues) -> str:
         """The coarsest precision that the reference's own path to an output asks for."""
         if self._options.precision or want.dtype is None:
             return self._observed
@@ -251,7 +260,7 @@ class Standards:
         if precision.is_float(got.dtype) and precision.is_float(expected):
             own = precision.of_dtype(got.dtype)
             # Under autocast, a fused kernel and its plain form may end in different types.
-            if self._right.uses_autocast and own != "float64" and self._path(want) in _HALVES:
+            if self._right.uses_autocast and own != "float64" and self.path(want) in _HALVES:
                 return None
             # A formula may be written in a wider type than the inputs have.
             is_wider = precision.is_coarser(own, precision.of_dtype(expected))

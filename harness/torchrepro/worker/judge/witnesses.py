@@ -64,7 +64,7 @@ class Witnesses:
             return None
         noise = _NEGLIGIBLE * magnitudes.typical(call.floats[0])
         heard = dict(_values(call, _ways(call), own))
-        dissent = [way for way, value in heard.items() if not _agree(value, own, noise)]
+        dissent = [way for way, value in heard.items() if not agree(value, own, noise)]
         if not dissent:
             return None
         more: list[Way] = [("float32", _in_float32)]
@@ -72,12 +72,12 @@ class Witnesses:
             more.append(("float64 on the GPU", _on_the_gpu))
         self.asked_the_gpu = True  # A cell with a GPU and one without may now differ.
         heard.update(_values(call, more, own))
-        against = [way for way, value in heard.items() if _agree(value, heard[dissent[0]], noise)]
+        against = [way for way, value in heard.items() if agree(value, heard[dissent[0]], noise)]
         # The kernel's float32 form and its other layouts may share its code, and its fault.
         support = [
             way
             for way, value in heard.items()
-            if way[1] in (_decomposed, _on_the_gpu, _mirrored) and _agree(value, own, noise)
+            if way[1] in (decomposed, _on_the_gpu, _mirrored) and agree(value, own, noise)
         ]
         if support and len(against) < 2:
             return None
@@ -90,9 +90,11 @@ def _ways(call: Invocation) -> Iterator[Way]:
         yield "contiguous inputs", lambda each: each.mapped(torch.Tensor.contiguous).run()
     if "upsample" in call.name and "2d" in call.name and "scales_h" in call.operator.parameters:
         yield "its axes swapped", _mirrored
+        if call.name.endswith("_aa"):
+            yield "one axis at a time", _axis_by_axis
     # The formulas of old releases have too many faults of their own.
     if call.kind is not Kind.MOVE and hasattr(torch, "compiler"):
-        yield "torch's decomposition", _decomposed
+        yield "torch's decomposition", decomposed
 
 
 def _values(call: Invocation, ways: Any, own: torch.Tensor) -> Iterator[tuple[Way, torch.Tensor]]:
@@ -103,13 +105,13 @@ def _values(call: Invocation, ways: Any, own: torch.Tensor) -> Iterator[tuple[Wa
                 yield way, value
 
 
-def _agree(one: torch.Tensor, other: torch.Tensor, noise: float) -> bool:
+def agree(one: torch.Tensor, other: torch.Tensor, noise: float) -> bool:
     """Where either is not finite, formulas and kernels differ by convention."""
     gap = magnitudes.rms(one - other)
     return not gap > _AGREES * max(magnitudes.rms(one), magnitudes.rms(other)) + noise
 
 
-def _decomposed(call: Invocation) -> Any:
+def decomposed(call: Invocation) -> Any:
     table = importlib.import_module("torch._decomp").decomposition_table
     return call.run(table[call.operator.function])
 
@@ -121,6 +123,16 @@ def _mirrored(call: Invocation) -> Any:
     for name in {"output_size", "input_size"}.intersection(given):
         changes[name] = [*given[name][:-2], given[name][-1], given[name][-2]]
     return call.changed(changes).run().transpose(-1, -2)
+
+
+def _axis_by_axis(call: Invocation) -> Any:
+    """Antialiasing has no decomposition, but is separable. Each pass resamples only rows."""
+    given, result = call.arguments, call.arguments["self"]
+    for size, scale in zip(reversed(given["output_size"]), ("scales_w", "scales_h")):
+        changes = {"self": result.contiguous(), "output_size": [result.shape[-2], size]}
+        scales = {"scales_h": None, "scales_w": given.get(scale)}
+        result = call.changed({**changes, **scales}).run().transpose(-1, -2)
+    return result
 
 
 def _in_float32(call: Invocation) -> Any:

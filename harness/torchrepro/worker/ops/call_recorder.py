@@ -16,8 +16,9 @@ import torch
 
 from torchrepro import calls
 from torchrepro.calls import Layout, Position, Site
-from torchrepro.worker.ops import call_sites, descriptions, interception
-from torchrepro.worker.ops.descriptions import NotRecordable
+from torchrepro.worker.ops import call_sites, interception
+from torchrepro.worker.ops import family_descriptions as descriptions
+from torchrepro.worker.ops.family_descriptions import NotRecordable
 from torchrepro.worker.ops.interception import LiveCall, tensors_in
 from torchrepro.worker.ops.log_writer import LogWriter
 from torchrepro.worker.ops.saved_inputs import InputSaver

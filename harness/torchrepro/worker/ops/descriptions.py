@@ -1,78 +1,140 @@
-"""Describing a live call as the records of `torchrepro.calls`, which hold no tensor's values."""
+"""Describing a live call as a `Call`, which holds no tensor's values."""
 
 from __future__ import annotations
 
-import numbers
-import operator
-from collections.abc import Mapping
+import collections
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torchrepro.calls import ALIGNMENT, Call, Flags, Layout, Site
-from torchrepro.worker.backend import flags
-from torchrepro.worker.ops.interception import LiveCall, tensors_in
+from torchrepro.calls import ALIGNMENT, Call, Flags, Layout, Site, Values
+from torchrepro.worker.backend import flags, isolation
+from torchrepro.worker.cases import outputs
+from torchrepro.worker.judge import applications, placing, precision, storages
+from torchrepro.worker.ops import arguments, functions
+from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
 
-_LENGTHS = ("input_lengths", "target_lengths")
-_NEVER_NUMBERS = (*_LENGTHS, "input", "weight", "bias", "g", "attn_mask")
 _functorch: Any = getattr(torch._C, "_functorch", None)
 _is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: False)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_INDEXING = ("__getitem__", "__setitem__")
+# These give a call its structure, and say nothing of its data.
+_KEPT_WHOLE = ("batch_sizes", "input_lengths", "target_lengths", "state_steps", "scalars")
 
 
-class NotRecordable(Exception):
-    """A call that cannot be replayed. Its text says on what."""
+def key(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Hashable:
+    """Equal for calls that a kernel cannot tell apart, but by their values."""
+    devices: set[str] = set()
+    is_whole = not functions.is_overload(function)
+    found = _key((args, tuple(kwargs.items()) if kwargs else ()), devices, is_whole)
+    device = "cuda" if "cuda" in devices else "cpu"
+    above = (torch.is_grad_enabled(), flags.autocast(device)) if is_whole else ()
+    return function, found, tuple(flags.in_force(device).values()), above
 
 
-def key(value: Any) -> Any:
-    """Equal for arguments that a backend cannot tell apart. Of an offset, only alignment counts."""
+def _key(value: Any, devices: set[str], is_whole: bool) -> Hashable:
     if isinstance(value, torch.Tensor):
-        if type(value) not in _PLAIN and torch._C._dispatch_keys(value).has(
-            torch._C.DispatchKey.Python
-        ):
-            raise NotRecordable("traced or wrapped tensors")
-        if value.is_nested or value.layout is not torch.strided or value.is_quantized:
-            raise NotRecordable("nested, sparse or quantized tensors")
-        if _is_transformed(value):
-            raise NotRecordable("tensors under torch.func")
-        offset = value.storage_offset() % ALIGNMENT
-        return (value.shape, value.stride(), offset, value.dtype, value.device, value.requires_grad)
+        check_plain(value)
+        devices.add("cuda" if value.is_cuda else "cpu")
+        offset = value.storage_offset() * value.element_size() % ALIGNMENT
+        wants_grad = is_whole and value.requires_grad
+        return value.shape, value.stride(), offset, value.dtype, value.is_cuda, wants_grad
     if isinstance(value, (tuple, list)):
-        return tuple(map(key, value))
-    return value
+        return tuple([_key(each, devices, is_whole) for each in value])
+    if isinstance(value, float):
+        return value if value in (0, 1) else float
+    if isinstance(value, slice):
+        return _key((value.start, value.stop, value.step), devices, is_whole)
+    return value if isinstance(value, Hashable) else type(value)
 
 
-def call_key(name: str, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
-    if name == "ctc_loss":
-        arguments = _without_lengths(arguments)
-    elif arguments.get("momentum") is not None:  # A cumulative average has a new one each step.
-        arguments = {**arguments, "momentum": None}
-    return (name, *arguments, *map(key, arguments.values()))
+def check_plain(tensor: torch.Tensor) -> None:
+    """Raises `NotRecordable` for a tensor that is more than strides over memory."""
+    if type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(
+        torch._C.DispatchKey.Python
+    ):
+        raise NotRecordable("traced or wrapped tensors")
+    if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_quantized:
+        raise NotRecordable("nested, sparse or quantized tensors")
+    if _is_transformed(tensor):
+        raise NotRecordable("tensors under torch.func")
+    if not tensor.is_cuda and tensor.device.type != "cpu":
+        raise NotRecordable(f"{tensor.device.type} tensors")
 
 
-def describe(call: LiveCall, device: str, in_force: Flags, site: Site) -> Call:
-    name, arguments = call.name, call.arguments
-    if name == "ctc_loss":
-        arguments = _without_lengths(arguments)
-    tensors, others = {}, {}
-    for parameter, value in arguments.items():
-        # torch takes a tensor with no axes wherever it takes a number.
-        if any(each.dim() or parameter in _NEVER_NUMBERS for each in tensors_in(value)):
-            tensors.update({k: layout(v) for k, v in named_tensors({parameter: value}).items()})
-        else:
-            others[parameter] = _plain(value)
-    if name == "_native_multi_head_attention":
-        others["self_attention"] = arguments["query"] is arguments["key"] is arguments["value"]
-    return Call(name, device, tensors, others, in_force, site)
+def by_parameter(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    names = functions.parameters(function, args)
+    names = [f"argument{at}" if each in (kwargs or ()) else each for at, each in enumerate(names)]
+    return {**dict(zip(names, args)), **(kwargs or {})}
 
 
-def named_tensors(arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Those in a sequence are numbered, as `hx0` and `hx1`."""
-    return {
-        name if tensor is value else f"{name}{index}": tensor
-        for name, value in arguments.items()
-        for index, tensor in enumerate(tensors_in(value))
+def tensors_of(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> dict[str, torch.Tensor]:
+    """By the names of `Call.tensors`. One that is given twice has its first name."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    taken: set[str] = set()
+    for parameter, value in by_parameter(function, args, kwargs).items():
+        for name, tensor in applications.named_tensors(parameter, value):
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            found.setdefault(id(tensor), (name, tensor))
+    return dict(found.values())
+
+
+def describe(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    site: Site | None = None,
+    *,
+    with_values: bool = False,
+) -> Call:
+    path = functions.path_of(function)
+    if path is None:
+        raise NotRecordable("a function that is not torch's own")
+    tensors = tensors_of(function, args, kwargs)
+    for each in tensors.values():
+        check_plain(each)
+    names = {id(each): name for name, each in tensors.items()}
+    given = {
+        parameter: arguments.encode(
+            value, lambda e: names[id(e)], keeps_tuples=path.endswith(_INDEXING)
+        )
+        for parameter, value in by_parameter(function, args, kwargs).items()
     }
+    asks_for_gpu = {"device": "cuda"} in given.values()
+    device = "cuda" if asks_for_gpu else placing.device_among(tensors.values()).type
+    in_force = flags_of(function, device)
+    wants_grad = in_force.grad and not functions.is_overload(function)
+    layouts = _sharing(tensors)
+    if not wants_grad:
+        layouts = {name: replace(each, requires_grad=False) for name, each in layouts.items()}
+    order = int(any(each.requires_grad for each in layouts.values()))
+    call = Call(path, device, layouts, given, in_force, site, order=order, positional=len(args))
+    return noting_values(call, tensors) if with_values else call
+
+
+def flags_of(function: Any, device: str) -> Flags:
+    found = flags.of_a_call(device, attends="attention" in getattr(function, "__name__", ""))
+    if functions.is_overload(function):
+        return found
+    return replace(found, grad=torch.is_grad_enabled(), autocast=flags.autocast(device))
+
+
+def noting_values(call: Call, tensors: Mapping[str, torch.Tensor]) -> Call:
+    """With the range of each tensor's finite values."""
+    with isolation.isolated():
+        layouts = {
+            name: replace(each, values=_values(name, tensors[name].detach()))
+            for name, each in call.tensors.items()
+        }
+    return replace(call, tensors=layouts)
 
 
 def layout(tensor: torch.Tensor) -> Layout:
@@ -80,41 +142,33 @@ def layout(tensor: torch.Tensor) -> Layout:
         tuple(tensor.shape),
         tensor.stride(),
         int(tensor.storage_offset()),
-        str(tensor.dtype).removeprefix("torch."),
+        precision.dtype_name(tensor.dtype),
         tensor.device.type,
         tensor.requires_grad,
     )
 
 
-def call_flags(name: str, device: str) -> Flags:
-    attends = name == "scaled_dot_product_attention"
-    return Flags(
-        torch.is_grad_enabled(),
-        flags.autocast(device),
-        torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled(),
-        flags.attention_turned_off() if attends else (),
-        **flags.in_force(device),
-    )
+def _sharing(tensors: Mapping[str, torch.Tensor]) -> dict[str, Layout]:
+    by_storage = collections.defaultdict(list)
+    for name, each in tensors.items():
+        if each.numel() and not each._is_zerotensor():
+            by_storage[storages.identity(each), each.dtype].append(name)
+    shared = [names for names in by_storage.values() if len(names) > 1]
+    numbers = {name: number for number, names in enumerate(shared) for name in names}
+    return {name: replace(layout(e), storage=numbers.get(name)) for name, e in tensors.items()}
 
 
-def _without_lengths(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Lengths are data. Only whether every input is whole is kept, as that chooses cuDNN."""
-    frames = len(arguments["log_probs"])
-    whole = bool((torch.as_tensor(arguments["input_lengths"]) == frames).all())
-    lists = {name: None for name in _LENGTHS if not isinstance(arguments[name], torch.Tensor)}
-    return {**arguments, **lists, "whole_inputs": whole}
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, (bool, str)):
-        return value
-    if isinstance(value, torch.Tensor):
-        return value.item()
-    if isinstance(value, (tuple, list)):
-        return [_plain(each) for each in value]
-    if isinstance(value, numbers.Integral):
-        return operator.index(value)
-    if isinstance(value, numbers.Real):
-        return float(value)
-    raise NotRecordable(f"an argument of type {type(value).__name__}")
+def _values(name: str, tensor: torch.Tensor) -> Values | None:
+    if not tensor.numel():
+        return None
+    real = outputs.as_real(tensor)
+    if name.startswith(_KEPT_WHOLE):
+        return Values(items=tuple(real.reshape(-1).tolist()))
+    if not real.is_floating_point():
+        return Values(float(real.min()), float(real.max()))
+    low, high = float(real.min()), float(real.max())
+    if not abs(low) + abs(high) < 1e308:
+        real = real[real.isfinite()]
+        low, high = (float(real.min()), float(real.max())) if real.numel() else (0.0, 0.0)
+    low, high = (max(min(float(f"{each:.4g}"), 1e308), -1e308) for each in (low, high))
+    return Values(low, high)

@@ -15,7 +15,8 @@ from torchrepro.calls import Workaround
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.spec import SPEC_ATTRIBUTE, CaseFunction, Step
-from torchrepro.worker.ops import descriptions, interception
+from torchrepro.worker.ops import family_descriptions as descriptions
+from torchrepro.worker.ops import interception
 from torchrepro.worker.ops.interception import LiveCall, tensors_in
 
 Change = Callable[[torch.Tensor], torch.Tensor]

@@ -1,0 +1,121 @@
+"""Computing in the midst of a user's program, unseen by it and untouched by its settings."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+from torchrepro.worker.backend import flags
+
+_C: Any = torch._C
+# Inside a dispatch mode, torch skips every layer above that mode.
+_SKIPPED_IN_A_MODE = [
+    getattr(_C.DispatchKey, name, name)
+    for name in (
+        *("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"),
+        *("Conjugate", "Negative", "ZeroTensor", "PythonTLSSnapshot"),
+    )
+]
+_AUTOCASTS = [getattr(_C.DispatchKey, name, name) for name in ("AutocastCPU", "AutocastCUDA")]
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """No mode, autocast, grad mode or warning filter of the program's acts inside."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(_C.DisableTorchFunction())
+        if _C._len_torch_dispatch_stack():
+            undo.enter_context(_without_modes())
+        if torch.is_inference_mode_enabled():
+            undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(usual_dispatch())
+        undo.enter_context(_excluded(_AUTOCASTS, True))
+        undo.enter_context(torch.no_grad())
+        if torch.are_deterministic_algorithms_enabled():  # The judge's own operators would raise.
+            undo.enter_context(flags.deterministic_algorithms(False))
+        undo.enter_context(_without_warnings())
+        yield
+
+
+def usual_dispatch() -> contextlib.AbstractContextManager[None]:
+    return _excluded(_SKIPPED_IN_A_MODE, False)
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Autograd works inside, even within a program's checkpoint or its own backward pass."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(torch.enable_grad())
+        if _may_have_saved_tensor_hooks():
+            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(_detached, _detached))
+        if hasattr(torch.autograd, "set_multithreading_enabled"):
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if torch.is_anomaly_enabled():
+            undo.enter_context(torch.autograd.set_detect_anomaly(False))
+        yield
+
+
+@contextlib.contextmanager
+def same_generators(device: torch.device) -> Iterator[list[bool]]:
+    """Puts torch's generators back. The list then says whether anything drew from them."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index or 0])
+    states = [each.get_state() for each in generators]
+    has_drawn: list[bool] = []
+    try:
+        yield has_drawn
+    finally:
+        for generator, state in zip(generators, states):
+            if not torch.equal(generator.get_state(), state):
+                generator.set_state(state)
+                has_drawn.append(True)
+
+
+def _may_have_saved_tensor_hooks() -> bool:
+    top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is None or top(True) is not None
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach()
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """`catch_warnings` would make Python forget which warnings the program has shown already."""
+    filters: Any = warnings.filters
+    ignored = ("ignore", None, Warning, None, 0)
+    filters.insert(0, ignored)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(ignored)
+
+
+@contextlib.contextmanager
+def _without_modes() -> Iterator[None]:
+    modes = [_python_dispatch._pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _python_dispatch._push_mode(mode)
+
+
+@contextlib.contextmanager
+def _excluded(keys: list[Any], is_excluded: bool) -> Iterator[None]:
+    changed = [key for key in keys if _C._dispatch_tls_is_dispatch_key_excluded(key) != is_excluded]
+    for key in changed:
+        _C._dispatch_tls_set_dispatch_key_excluded(key, is_excluded)
+    try:
+        yield
+    finally:
+        for key in changed:
+            _C._dispatch_tls_set_dispatch_key_excluded(key, not is_excluded)

@@ -1,0 +1,129 @@
+"""A function with its live arguments, which can be run with its gradient, and copied."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from torchrepro.worker.backend import isolation
+from torchrepro.worker.cases import outputs
+from torchrepro.worker.judge import placing, precision, storages
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+Upstream = Callable[[int, torch.Tensor], torch.Tensor]
+
+_IN_PLACE = re.compile(r".*[^_]_$|__(setitem|i(add|sub|mul|truediv|pow|mod))__$")
+
+
+def named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those in a sequence are numbered, as `hx0` and `hx1`."""
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, (list, tuple, Mapping)):
+        gap = "_" if name[-1].isdigit() or isinstance(value, Mapping) else ""
+        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from named_tensors(f"{name}{gap}{key}", each)
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """`change` gets everything that is no list, tuple or dict."""
+    if type(value) is dict:
+        return {key: mapped(each, change) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(mapped(each, change) for each in value)
+    return change(value)
+
+
+@dataclass(frozen=True)
+class Application:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    tensors: Mapping[str, torch.Tensor]
+    """Each tensor among the arguments, once."""
+    autocast: str | None = None
+    differentiated: tuple[str, ...] = ()
+    is_in_place: bool = False
+    draw_upstream: Upstream | None = None
+    """Gives the gradient for a floating-point result, by its number among those."""
+    upstream: dict[int, torch.Tensor] = field(default_factory=dict)
+    """What `draw_upstream` gave in the first run."""
+
+    @property
+    def device(self) -> torch.device:
+        return placing.device_among(self.tensors.values())
+
+    def copy(self, change: Change, other: Callable[[Any], Any] = lambda each: each) -> Application:
+        """`change` makes each tensor's copy, and `other` gets every other argument."""
+        once = placing.once_each(change)
+        args, kwargs = mapped(
+            (tuple(self.args), dict(self.kwargs)),
+            lambda each: once(each) if isinstance(each, torch.Tensor) else other(each),
+        )
+        return replace(
+            self,
+            args=args,
+            kwargs=kwargs,
+            tensors={name: once(each) for name, each in self.tensors.items()},
+            upstream={place: change(each) for place, each in self.upstream.items()},
+        )
+
+    def copy_as_laid_out(self) -> Application:
+        return self.copy(storages.copier([*self.tensors.values(), *self.upstream.values()]))
+
+    def run(self) -> dict[str, torch.Tensor]:
+        """Its results, and the gradients as `grad_NAME`."""
+        if not self.differentiated:
+            return self.forward()
+        with isolation.differentiating():
+            leaves = {name: self._leaf(self.tensors[name]) for name in self.differentiated}
+            results = self.forward()
+            return {**results, **self._gradients(results, leaves)}
+
+    def forward(self) -> dict[str, torch.Tensor]:
+        with contextlib.ExitStack() as undo:
+            if self.autocast:
+                dtype = getattr(torch, self.autocast)
+                undo.enter_context(torch.autocast(self.device.type, dtype, cache_enabled=False))
+            return results_in(self.function(*self.args, **self.kwargs))
+
+    def _leaf(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self.is_in_place or tensor is not next(iter(self.tensors.values())):
+            return tensor.requires_grad_()
+        leaf = tensor.detach().clone().requires_grad_()
+        tensor.requires_grad_(False).copy_(leaf)  # Autograd refuses to change a leaf in place.
+        return leaf
+
+    def _gradients(
+        self, results: Mapping[str, torch.Tensor], leaves: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        ends, given = [], []
+        for place, result in enumerate(floats_in(results)):
+            if result.requires_grad and place not in self.upstream and self.draw_upstream:
+                with torch.no_grad():
+                    self.upstream[place] = self.draw_upstream(place, result)
+            if result.requires_grad and place in self.upstream:
+                ends.append(result)
+                given.append(self.upstream[place].to(result.device, result.dtype))
+        if not ends:
+            return {}
+        found = torch.autograd.grad(ends, list(leaves.values()), given, allow_unused=True)
+        return {f"grad_{name}": each for name, each in zip(leaves, found) if each is not None}
+
+
+def is_in_place(name: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether one of torch's functions changes its first argument."""
+    return bool(_IN_PLACE.match(name) or arguments.get("inplace"))
+
+
+def results_in(returned: Any) -> dict[str, torch.Tensor]:
+    return {name: outputs.dense(each) for name, each in named_tensors("output", returned)}
+
+
+def floats_in(results: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
+    return [each for each in results.values() if precision.is_float(each.dtype)]

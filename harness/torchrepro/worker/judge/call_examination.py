@@ -1,0 +1,127 @@
+"""The full examination of one call, for when its results do not pass at first sight."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from torchrepro.worker.backend import flags
+from torchrepro.worker.cases import outputs
+from torchrepro.worker.cases.outputs import Output
+from torchrepro.worker.cases.spec import Options
+from torchrepro.worker.judge import placing, precision, reference
+from torchrepro.worker.judge.choices import ChoiceReplayer
+from torchrepro.worker.judge.evaluation import Evaluation
+from torchrepro.worker.judge.examination import Examination, Rerun
+from torchrepro.worker.judge.findings import Finding
+from torchrepro.worker.judge.lanes import Lanes
+from torchrepro.worker.judge.operator_kinds import MATRIX_PRODUCTS, Invocation
+from torchrepro.worker.judge.reference import Reference
+from torchrepro.worker.judge.rounding import Arithmetic
+from torchrepro.worker.judge.shadows import Lineage, Shadows
+from torchrepro.worker.judge.standards import Standards
+from torchrepro.worker.judge.witnesses import Witnesses
+
+Named = Mapping[str, torch.Tensor]
+OPTIONS = Options()
+
+
+@dataclass(frozen=True)
+class Repeatable:
+    set_up: Callable[[], tuple[list[torch.Tensor], Callable[[], Named]]]
+    """Gives new copies of the inputs, and a function that runs the call on them."""
+    rerun: Callable[[], Rerun]
+    arithmetic: Arithmetic
+    device: torch.device
+    """Where the float64 values live."""
+    takes_another_way: bool = False
+    knows_dtypes: bool = True
+    """Whether the reference shows which dtype each result should have."""
+    inputs: frozenset[str] = frozenset()
+    """The results that are only inputs, unless the call or its reference changes them."""
+
+
+def examine(
+    subject: Repeatable, got: Named, changed: frozenset[str] = frozenset()
+) -> list[Finding]:
+    """`changed` names those of the subject's inputs that the call has changed."""
+    return _CallExamination(subject).run(got, changed)
+
+
+def as_output(tensor: torch.Tensor, device: torch.device) -> Output:
+    return Output(outputs.as_real(tensor.detach().to(device)), tensor.dtype)
+
+
+class _CallExamination(Examination):
+    def __init__(self, subject: Repeatable) -> None:
+        super().__init__()
+        self._subject = subject
+        self._spare_bytes = placing.spare_bytes(subject.device)
+        self._most_bytes = min(self._most_bytes, self._spare_bytes // 4)
+        self._dtypes: dict[str, torch.dtype] = {}
+
+    def run(self, got: Named, changed: frozenset[str]) -> list[Finding]:
+        subject = self._subject
+        if not subject.knows_dtypes:
+            self._dtypes = {name: each.dtype for name, each in got.items()}
+        right = self._measure(1, 1.0, None)
+        kept = {
+            name: each
+            for name, each in right.outputs.items()
+            if name in got
+            and (name not in subject.inputs or name in changed or each.before is not None)
+        }
+        self.right = replace(right, outputs=kept)
+        floats = [each.dtype for each in got.values() if precision.is_float(each.dtype)]
+        observed = precision.coarsest(map(precision.of_dtype, floats))
+        self._standards = Standards(OPTIONS, subject.arithmetic, self.right, set(floats), observed)
+        self.precision = self._standards.coarsest
+        return list(self.judge({n: as_output(got[n], subject.device) for n in kept}).values())
+
+    def _measure(self, lanes: int, strength: float, replayer: ChoiceReplayer | None) -> Reference:
+        subject = self._subject
+        shadows = Shadows(str(subject.device))
+        witnesses = Witnesses(subject.arithmetic.device == "cuda")
+        computed = Lanes(shadows, subject.arithmetic, witnesses, lanes, strength, replayer)
+        evaluation = _BoundedEvaluation(computed, self._spare_bytes // (3 * lanes))
+        inputs, step = subject.set_up()
+        for each in inputs:
+            if precision.is_float(each.dtype):
+                shadows.extend(each, Lineage(inputs=frozenset([precision.of_dtype(each.dtype)])))
+        shadows.in_step = True
+        with flags.plain_kernels(), evaluation.running():
+            named = step()
+        right = reference.collected(evaluation, named, outputs.as_real)
+        found = {
+            name: replace(each, dtype=self._dtypes.get(name, each.dtype))
+            for name, each in right.outputs.items()
+        }
+        return replace(right, outputs=found)
+
+    def _run_again(self) -> Rerun:
+        return self._subject.rerun()
+
+    @property
+    def _is_formula(self) -> bool:
+        return self._subject.takes_another_way
+
+
+class _BoundedEvaluation(Evaluation):
+    """Gives up before it has taken the memory that the program will need."""
+
+    def __init__(self, lanes: Lanes, bytes_per_lane: int) -> None:
+        super().__init__(lanes, is_off_device=False)
+        self._most_bytes = bytes_per_lane
+
+    def handle(self, call: Invocation) -> Any:
+        elements = sum(each.numel() for each in call.tensors)
+        if call.name in MATRIX_PRODUCTS:
+            with contextlib.suppress(IndexError):
+                elements += call.tensors[-2].shape[:-1].numel() * call.tensors[-1].shape[-1]
+        if 8 * elements + self.shadows.peak_bytes // self.lanes.count > self._most_bytes:
+            raise placing.TooLarge
+        return super().handle(call)

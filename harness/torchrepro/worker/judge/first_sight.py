@@ -1,0 +1,78 @@
+"""A quick look at a call's results beside plain float64 ones. It can pass them, and never fail."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from torchrepro.worker.cases import outputs
+from torchrepro.worker.judge import precision
+from torchrepro.worker.judge.call_examination import OPTIONS, as_output
+from torchrepro.worker.judge.findings import Finding
+from torchrepro.worker.judge.precision import ROUNDOFF
+from torchrepro.worker.judge.reference import Reference, RightValues
+from torchrepro.worker.judge.rounding import Arithmetic
+from torchrepro.worker.judge.shadows import Lineage
+from torchrepro.worker.judge.standards import Standards
+from torchrepro.worker.judge.verdict import Comparison, Verdict
+
+_HALVES = ("float16", "bfloat16", "float8")
+
+
+@dataclass(frozen=True)
+class Expected:
+    values: torch.Tensor
+    lineage: Lineage
+    before: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """What is known of the way to the results, beyond their formats."""
+
+    roundings: float
+    """In float32, or in float64 for such results."""
+    narrow_roundings: float
+    """In a coarser format, beside that of the result itself."""
+    is_large: bool
+    """Whether a measurement would be slow. 16-bit results have little precision to spare."""
+
+
+def look(
+    got: Mapping[str, torch.Tensor],
+    expected: Mapping[str, Expected],
+    arithmetic: Arithmetic,
+    leeway: Leeway,
+) -> list[Finding] | None:
+    """The findings, if none of them is a fault."""
+    found = []
+    for name in got.keys() & expected.keys():
+        finding = _look(name, got[name], expected[name], arithmetic, leeway)
+        if finding is None or finding.verdict.fault:
+            return None
+        found.append(finding)
+    return sorted(found, key=lambda each: each.name)
+
+
+def _look(
+    name: str, got: torch.Tensor, want: Expected, arithmetic: Arithmetic, leeway: Leeway
+) -> Finding | None:
+    values = want.values.detach()
+    if got.shape != values.shape or precision.widest(got.dtype) != values.dtype:
+        return None
+    own = as_output(got, values.device)
+    right = outputs.as_real(values)
+    if torch.equal(own.values, right.to(own.values.dtype)):
+        return Finding(name, Comparison(own.values, right, None), Verdict(), 0.0)
+    before = None if want.before is None else outputs.as_real(want.before)
+    described = RightValues(right, got.dtype, want.lineage, before)
+    reference = Reference({name: described})
+    standards = Standards(OPTIONS, arithmetic, reference, set(), "float32")
+    path = standards.path(described)
+    more = leeway.roundings * min(ROUNDOFF[path], ROUNDOFF["float32"])
+    if precision.is_coarser(path, "float32"):
+        more += (leeway.narrow_roundings + (path == "tf32")) * ROUNDOFF[path]
+    is_small = not leeway.is_large or path in _HALVES
+    return standards.first_look(name, own, reference, is_small=is_small, more=more)

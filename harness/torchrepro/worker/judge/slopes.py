@@ -1,0 +1,124 @@
+"""Holding a float64 gradient against finite differences of its own function.
+
+A wrong backward formula is made of right operators, so a reference that runs it shares its fault.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from torchrepro.protocol import FaultKind
+from torchrepro.worker.backend import flags
+from torchrepro.worker.cases import outputs
+from torchrepro.worker.judge import magnitudes
+from torchrepro.worker.judge.allowance import Allowance
+from torchrepro.worker.judge.applications import Application, floats_in
+from torchrepro.worker.judge.findings import Finding
+from torchrepro.worker.judge.verdict import Comparison, judge
+
+Named = Mapping[str, torch.Tensor]
+
+_STEP = 1e-6
+_LIMIT = 1e-3
+_NOISE = 1e-7
+"""Of a slope, relative to the results: float64's rounding over the step, with room to spare."""
+_MOST_BEND = 0.01
+_DRAWN = 8191
+# By design these differ from the slope: they assume a symmetric matrix, normalised probabilities
+# or a fixed phase, skip or rescale rows, or pass a gradient straight through.
+_NOT_THE_SLOPE = re.compile(
+    r"cholesky|eig|svd|pinv|pca|lobpcg|embedding|ctc_loss|fake_quantize|gumbel|detach|^data$"
+)
+
+
+@dataclass(frozen=True)
+class _Slope:
+    terms: torch.Tensor
+    """For each element of the results, its change times its upstream gradient."""
+    noise: float
+
+
+def wrong_gradients(operator: str, before: Application, results: Named) -> list[Finding]:
+    """`before` holds float64 arguments, for which the function gave `results`."""
+    names = [name for name in before.differentiated if f"grad_{name}" in results]
+    if not names or _NOT_THE_SLOPE.search(operator):
+        return []
+    with flags.plain_kernels():
+        probe = _Probe(before, results)
+        if probe.gap(probe.direction(names, 0)) is None:
+            return []
+        return [found for name in names if (found := probe.wrong_gradient(name))]
+
+
+class _Probe:
+    def __init__(self, before: Application, results: Named) -> None:
+        self._before = before
+        self._results = results
+        forward = {k: v.detach() for k, v in results.items() if not k.startswith("grad_")}
+        self._middle = floats_in(forward)
+
+    def direction(self, names: list[str], seed: int) -> dict[str, torch.Tensor]:
+        """Each element moves by a share of its own size, and so stays in the function's domain."""
+        found = {}
+        for place, name in enumerate(names):
+            x = self._before.tensors[name]
+            generator = torch.Generator().manual_seed(seed * 1000 + place)
+            drawn = torch.randn(min(x.numel(), _DRAWN), dtype=x.dtype, generator=generator)
+            drawn = drawn.to(x.device).repeat(-(-x.numel() // _DRAWN))[: x.numel()]
+            size = magnitudes.finite_size(x)
+            found[name] = drawn.view(x.shape) * size.masked_fill(
+                x == 0, magnitudes.typical(x) or 1.0
+            )
+        return found
+
+    def gap(self, direction: Named) -> tuple[float, float, _Slope] | None:
+        """The gradient's claim and the measured slope, if they are finite and disagree."""
+        slope = self._slope(direction, _STEP)
+        products = [_dot(self._results[f"grad_{name}"], each) for name, each in direction.items()]
+        terms = torch.cat(products)
+        claimed, measured = terms.sum().item(), slope.terms.sum().item()
+        size = math.hypot(terms.norm().item(), slope.terms.norm().item())
+        is_off = abs(claimed - measured) > _LIMIT * size + slope.noise
+        return (claimed, measured, slope) if is_off and math.isfinite(size) else None
+
+    def wrong_gradient(self, name: str) -> Finding | None:
+        """At a kink or a tie, any of many gradients is right. There the slopes do not add up."""
+        first, second = (self.direction([name], seed) for seed in (1, 2))
+        one, other = self.gap(first), self.gap(second)
+        if one is None or other is None:
+            return None
+        back = self._slope({name: first[name] + second[name]}, -_STEP / 4)
+        bend = (one[2].terms + other[2].terms - back.terms).norm().item()
+        if not bend <= _MOST_BEND * min(abs(each[0] - each[1]) for each in (one, other)):
+            return None
+        claimed, measured = (torch.tensor(e, dtype=torch.float64) for e in zip(one[:2], other[:2]))
+        scale = max(magnitudes.rms(measured), magnitudes.rms(claimed))
+        nothing = Allowance(lambda size, _: torch.full_like(size, scale * 1e-12))
+        comparison = Comparison(claimed, measured, nothing, scale)
+        verdict = judge(comparison)
+        assert verdict.fault is FaultKind.OFF
+        return Finding(f"slope_{name}", comparison, verdict, 0.0)
+
+    def _slope(self, direction: Named, step: float) -> _Slope:
+        before = self._before
+        moves = {id(before.tensors[name]): each for name, each in direction.items()}
+        moved = before.copy(lambda x: x + step * moves[id(x)] if id(x) in moves else x.clone())
+        terms, sizes = [], []
+        for place, result in enumerate(floats_in(moved.forward())):
+            if place in before.upstream:
+                middle, upstream = self._middle[place], before.upstream[place]
+                if result.shape != middle.shape:
+                    return _Slope(middle.new_full((1,), math.nan).real, 0.0)
+                terms.append(_dot(upstream, (result - middle) / step))
+                sizes.append(_dot(upstream, middle).norm().item())
+        return _Slope(torch.cat(terms), _NOISE * sum(sizes))
+
+
+def _dot(gradient: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
+    """The terms of a real inner product, which is how autograd treats complex numbers."""
+    return (outputs.as_real(gradient.detach()) * outputs.as_real(change)).reshape(-1)

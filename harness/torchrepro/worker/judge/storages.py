@@ -1,0 +1,108 @@
+"""The memory behind tensors: who shares it, exact copies of it, and what lies round a view."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+_KEPT_ALIGNMENT = 256
+_MARGIN_BYTES = 1024
+_MOST_WATCHED_BYTES = 1 << 28
+
+
+def of(tensor: torch.Tensor) -> Any:
+    if hasattr(tensor, "untyped_storage"):
+        return tensor.untyped_storage()
+    return tensor.storage().untyped()
+
+
+def identity(tensor: torch.Tensor) -> int:
+    return int(of(tensor)._cdata)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Its whole storage."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(of(tensor))
+
+
+def span(tensor: torch.Tensor) -> range:
+    """The bytes of its storage from its first element to its last."""
+    start = tensor.storage_offset() * tensor.element_size()
+    if not tensor.numel():
+        return range(start, start)
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return range(start, start + (last + 1) * tensor.element_size())
+
+
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether their spans do. Interleaved views may still share no element."""
+    if identity(one) != identity(other):
+        return False
+    first, second = span(one), span(other)
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
+    described = [(identity(e), e.storage_offset(), e.shape, e.stride()) for e in (one, other)]
+    return described[0] == described[1]
+
+
+def is_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """NaN equals NaN."""
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    one, other = (e.float() if e.element_size() == 1 else e for e in (one, other.to(one.device)))
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def copier(tensors: Iterable[torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Copies any of `tensors` with its strides and alignment. Those that share memory still do."""
+    spans: dict[int, range] = {}
+    for each in tensors:
+        own = span(each)
+        known = spans.get(identity(each), own)
+        start = min(known.start, own.start) // _KEPT_ALIGNMENT * _KEPT_ALIGNMENT
+        spans[identity(each)] = range(start, max(known.stop, own.stop))
+    copies: dict[int, torch.Tensor] = {}
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        key = identity(tensor)
+        if key not in copies:
+            copies[key] = as_bytes(tensor)[spans[key].start : spans[key].stop].clone()
+        offset = tensor.storage_offset() - spans[key].start // tensor.element_size()
+        own = tensor.new_empty(0).set_(of(copies[key]), offset, tensor.shape, tensor.stride())
+        own = own.conj() if tensor.is_conj() else own
+        return torch._neg_view(own) if tensor.is_neg() else own
+
+    return copy
+
+
+class Surroundings:
+    """The memory between and beside the elements of views that share one storage."""
+
+    def __init__(self, views: list[torch.Tensor]) -> None:
+        self._views = [each.detach() for each in views]
+        self._size = of(views[0]).nbytes()
+        spans = [span(each) for each in views]
+        self._start = max(min(each.start for each in spans) - _MARGIN_BYTES, 0)
+        stop = min(max(each.stop for each in spans) + _MARGIN_BYTES, self._size)
+        self._stop = stop if stop - self._start <= _MOST_WATCHED_BYTES else self._start
+        self._before = self._now()
+
+    def changed_bytes(self) -> int:
+        if self._start == self._stop or of(self._views[0]).nbytes() != self._size:
+            return 0
+        differs = self._now() != self._before
+        for view in self._views:
+            size = view.element_size()
+            strides = [stride * size for stride in view.stride()]
+            if view.numel():
+                offset = span(view).start - self._start
+                own = differs.as_strided((*view.shape, size), (*strides, 1), offset)
+                own[tuple(slice(None) if each else slice(1) for each in own.stride())] = False
+        return int(torch.count_nonzero(differs))
+
+    def _now(self) -> torch.Tensor:
+        return as_bytes(self._views[0])[self._start : self._stop].clone()

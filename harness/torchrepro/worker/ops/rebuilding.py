@@ -1,0 +1,175 @@
+"""Making a described call again, with exactly its layouts."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from torchrepro import draws
+from torchrepro.calls import Call, Layout
+from torchrepro.draws import Draw, Shape
+from torchrepro.worker.backend import flags
+from torchrepro.worker.cases.make import Make
+from torchrepro.worker.judge import applications, operator_results, storages
+from torchrepro.worker.judge.applications import Application
+from torchrepro.worker.judge.operator_kinds import Invocation
+from torchrepro.worker.ops import arguments, functions
+
+_MARGIN = 256
+"""In elements, so that a margin leaves alignment as it is."""
+
+
+@dataclass(frozen=True)
+class Rebuilt:
+    call: Call
+    application: Application
+    _surroundings: Mapping[str, storages.Surroundings]
+
+    @property
+    def function(self) -> Any:
+        return self.application.function
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self.application.args
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]:
+        return self.application.kwargs
+
+    @property
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        return self.application.tensors
+
+    @property
+    def is_one_operator(self) -> bool:
+        call = self.call
+        if call.order or call.compiled or call.reference or call.flags.autocast:
+            return False
+        return functions.is_overload(self.function) and not functions.is_composite(self.function)
+
+    @contextlib.contextmanager
+    def flags(self) -> Iterator[None]:
+        with flags.as_in_a_call(self.call.flags, self.call.device):
+            yield
+
+    def run(self) -> dict[str, torch.Tensor]:
+        """Its specified results, the arguments that it changed, and gradients as `grad_NAME`."""
+        with self.flags():
+            if self.is_one_operator:
+                call = Invocation.bind(self.function, self.args, self.kwargs)
+                return operator_results.flat(operator_results.named(call, call.run()))
+            before = {name: each.detach().clone() for name, each in self.tensors.items()}
+            results = self.application.run()
+        changed = {k: v for k, v in self.tensors.items() if not storages.is_equal(v, before[k])}
+        return {name: each.detach() for name, each in {**changed, **results}.items()}
+
+    def margins_touched(self) -> list[str]:
+        """The tensors beside whose elements something was written."""
+        layouts = self.call.tensors
+        return [
+            name
+            for name, each in self._surroundings.items()
+            if tuple(self.tensors[name].shape) == layouts[name].shape and each.changed_bytes()
+        ]
+
+
+def rebuild(
+    call: Call,
+    *,
+    seed: int = 0,
+    values: Mapping[str, torch.Tensor] | None = None,
+    margins: bool = False,
+) -> Rebuilt:
+    """`values` may also hold upstream gradients, as `upstream0` and so on."""
+    make, given = Make(seed=seed), values or {}
+    buffers: dict[Any, torch.Tensor] = {}
+    tensors, groups = {}, {}
+    for name, layout in call.tensors.items():
+        own = given[name] if name in given else drawn(make, draws.of(call, name), layout)
+        key = name if layout.storage is None else layout.storage
+        if key not in buffers:
+            groups[key] = [n for n, e in call.tensors.items() if n == name or e.storage == key]
+            size = max(call.tensors[n].offset + call.tensors[n].span for n in groups[key])
+            buffers[key] = _buffer(size, layout, margins)
+        tensors[name] = _view(buffers[key], own, layout, margins)
+
+    def upstream(place: int, result: torch.Tensor) -> torch.Tensor:
+        own = given.get(f"upstream{place}")
+        own = make.cotangent(result) if own is None else own.to(result)
+        layout = call.gradients.get(str(place))
+        if layout is None or layout.shape != tuple(result.shape):
+            return own
+        dtype = str(result.dtype).removeprefix("torch.")
+        return laid_out(
+            own, replace(layout, dtype=dtype, device=result.device.type), margins=margins
+        )
+
+    decoded = [(name, arguments.decode(each, tensors)) for name, each in call.arguments.items()]
+    function = (
+        functions.defined_by(call.source) if call.source else functions.resolve(call.operator)
+    )
+    wanted = tuple(name for name, each in call.tensors.items() if each.requires_grad)
+    application = Application(
+        function,
+        tuple(value for _, value in decoded[: call.positional]),
+        dict(decoded[call.positional :]),
+        tensors,
+        call.flags.autocast,
+        wanted if call.order else (),
+        applications.is_in_place(call.name, call.arguments),
+        upstream,
+    )
+    watched = groups.values() if margins else ()
+    around = {names[0]: storages.Surroundings([tensors[n] for n in names]) for names in watched}
+    return Rebuilt(call, application, around)
+
+
+def laid_out(values: torch.Tensor, layout: Layout, *, margins: bool = False) -> torch.Tensor:
+    return _view(_buffer(layout.offset + layout.span, layout, margins), values, layout, margins)
+
+
+def drawn(make: Make, draw: Draw, layout: Layout) -> torch.Tensor:
+    """Dense values on the host. `model.call_cases` writes each of these as an expression."""
+    shape, dtype = layout.shape, getattr(torch, layout.dtype)
+    wide = dtype if layout.dtype in ("float64", "complex64", "complex128") else torch.float32
+    if draw.shape is Shape.NORMAL:
+        values = make.randn(shape, dtype=wide) * draw.high
+    elif draw.shape is Shape.UNIFORM:
+        values = make.rand(shape, dtype=wide) * (draw.high - draw.low) + draw.low
+    elif draw.shape is Shape.WHOLE:
+        values = make.randint(int(draw.low), int(draw.high) + 1, shape)
+    elif draw.shape is Shape.MASK:
+        values = make.rand(shape) < 0.75
+    elif draw.shape is Shape.RISING:
+        values = torch.arange(layout.count).view(shape) * (int(draw.high) // max(layout.count, 1))
+    else:
+        items = [float(each) if isinstance(each, str) else each for each in draw.items]
+        values = torch.tensor(items, dtype=torch.float64 if layout.is_float else torch.int64)
+        values = torch.view_as_complex(values.view(-1, 2)) if dtype.is_complex else values
+        values = values.repeat(math.ceil(layout.count / len(values)))[: layout.count].view(shape)
+    return values.to(dtype)
+
+
+def _buffer(size: int, layout: Layout, margins: bool) -> torch.Tensor:
+    """A kernel that reads beside its input shows only if the memory there holds NaN."""
+    dtype = getattr(torch, layout.dtype)
+    size += 2 * _MARGIN if margins else 0
+    filling = math.nan if layout.is_float else 0 if layout.dtype == "bool" else 1
+    return torch.full((size,), filling, device=layout.device, dtype=dtype)
+
+
+def _view(
+    buffer: torch.Tensor, values: torch.Tensor, layout: Layout, margins: bool
+) -> torch.Tensor:
+    offset = layout.offset + (_MARGIN if margins else 0)
+    # A tensor of its own, and no view: autograd and the compiler treat those differently.
+    view = buffer.new_empty(0).set_(storages.of(buffer), offset, layout.shape, layout.strides)
+    first = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
+    view[first] = values.detach()[first].to(view)
+    return view
