@@ -115,7 +115,8 @@ def report(
         lines.append(f"torchrepro: the script ended outside any recorded call: {cause}")
         if last := recording.last:
             lines.append(
-                f"  the last call before it was {replays.public_name(last)}, at {last.site and last.site.line}"
+                f"  the last call before it was {replays.public_name(last)}, "
+                f"at {last.site and last.site.line}"
             )
     said = (failure.message if failure else "") + (recording.error or "")
     if _REPORTED_LATE.search(said) and not sync:

@@ -47,7 +47,7 @@ def _key(value: Any, devices: set[str], is_whole: bool) -> Hashable:
         return value if value in (0, 1) else float
     if isinstance(value, slice):
         return _key((value.start, value.stop, value.step), devices, is_whole)
-    return value if isinstance(value, Hashable) else type(value)
+    return value if isinstance(value, Hashable) else type(value).__name__
 
 
 def check_plain(tensor: torch.Tensor) -> None:

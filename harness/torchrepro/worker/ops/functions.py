@@ -95,6 +95,8 @@ def _of_signature(function: Any) -> list[str]:
 def _of_schemas(name: str, kinds: tuple[type, ...]) -> list[str]:
     """Of the overload whose parameters fit the arguments best."""
     best: tuple[int, list[str]] = (-1, [])
+    if name.startswith("__"):
+        return ["input", "indices", "values"] if name.endswith("item__") else ["input", "other"]
     for schema in (
         torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else ()
     ):
