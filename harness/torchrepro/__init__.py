@@ -6,6 +6,7 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchrepro.notebook import capture as capture
+    from torchrepro.notebook_check import check as check
     from torchrepro.worker.cases.make import Make
     from torchrepro.worker.cases.spec import Control, Step, Tolerance, Variant, case
 
@@ -19,6 +20,7 @@ _HOMES = {
     "Tolerance": "torchrepro.worker.cases.spec",
     "Variant": "torchrepro.worker.cases.spec",
     "capture": "torchrepro.notebook",
+    "check": "torchrepro.notebook_check",
     "case": "torchrepro.worker.cases.spec",
 }
 

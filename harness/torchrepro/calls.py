@@ -15,6 +15,7 @@ from typing import Any, Optional
 
 ALIGNMENT = 16
 """The bytes that a vector load needs an address to be a multiple of."""
+_IN_PLACE = re.compile(r".*[^_]_$|__(setitem|i(add|sub|mul|truediv|pow|mod))__$")
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,43 @@ class Layout:
         sizes = [max(self.shape[axis], 1) for axis in order]
         return tuple(math.prod(sizes[order.index(axis) + 1 :]) for axis in axes)
 
+    @property
+    def is_expanded(self) -> bool:
+        return any(size > 1 and not stride for size, stride in zip(self.shape, self.strides))
+
+    @property
+    def oddities(self) -> tuple[str, ...]:
+        """How it differs from a new tensor, each as the rest of "the tensor is"."""
+        found = ["expanded"] if self.is_expanded else []
+        kept = [(n, s) for n, s in zip(self.shape, self.strides) if n > 1 and s]
+        strides = [stride for _, stride in kept]
+        if self.span > math.prod(size for size, _ in kept):
+            found.append("sliced")
+        if strides != sorted(strides, reverse=True):
+            found.append("channels_last" if self.is_contiguous(channels_last=True) else "permuted")
+        if not found and self.count and self.strides != self.dense_strides():
+            is_last = self.strides == self.dense_strides(channels_last=True)
+            found.append("channels_last" if is_last else "oddly strided in an axis of size 1")
+        return tuple(found if self.is_aligned else [*found, "misaligned"])
+
+    def reshaped(self, shape: tuple[int, ...]) -> Layout:
+        """With its axes in the same order, and the same gaps between its rows."""
+        changed = replace(self, shape=shape)
+        is_last = not self.is_contiguous() and self.is_contiguous(channels_last=True)
+        if any(old <= 1 < new for old, new in zip(self.shape, shape)):
+            return replace(changed, strides=changed.dense_strides(channels_last=is_last) or ())
+        if self.strides == self.dense_strides():
+            return replace(changed, strides=changed.dense_strides() or ())
+        known, old_extent, extent = {0: 0, 1: 1}, 1, 1
+        for axis in sorted(range(len(shape)), key=self.strides.__getitem__):
+            stride = self.strides[axis]
+            if stride and self.shape[axis] > 1:
+                times, rest = divmod(stride, old_extent)
+                known[stride] = max(extent + stride - old_extent, 1) if rest else extent * times
+                old_extent, extent = stride * self.shape[axis], known[stride] * max(shape[axis], 1)
+                known[old_extent] = extent
+        return replace(changed, strides=tuple(known.get(each, each) for each in self.strides))
+
     def is_contiguous(self, *, channels_last: bool = False) -> bool:
         """As torch judges it, which ignores the stride of an axis of size 1."""
         dense = self.dense_strides(channels_last=channels_last)
@@ -138,6 +176,10 @@ class Call:
     """The text of a function to call in place of an operator. It may use `torch`, `nn` and `F`."""
     reference: Optional[str] = None
     """The text of a function that gives the right results for the same arguments."""
+    returns_one: bool = False
+    """Whether its result is known to be a single tensor."""
+    specified: Optional[tuple[int, ...]] = None
+    """The positions of its results that have a defined value, unless all of them do."""
 
     @property
     def is_overload(self) -> bool:
@@ -159,6 +201,24 @@ class Call:
         arguments = _without_floats(list(self.arguments.values()))
         return repr((self.operator, self.device, layouts, shared, arguments, how))
 
+    @property
+    def is_in_place(self) -> bool:
+        return is_in_place(self.name, self.arguments)
+
+    @property
+    def written(self) -> list[str]:
+        """The tensors that it may write to."""
+        if self.source or (self.is_in_place and self.name.startswith(("_fused", "_amp"))):
+            return [name for name, each in self.tensors.items() if not each.requires_grad]
+        return [
+            name
+            for at, (parameter, value) in enumerate(self.arguments.items())
+            for name in tensor_names(value)
+            if (self.is_in_place and not at)
+            or (self.is_overload and at >= self.positional)
+            or parameter in ("out", "running_mean", "running_var")
+        ]
+
     def with_tensor(self, name: str, layout: Layout) -> Call:
         return replace(self, tensors={**self.tensors, name: layout})
 
@@ -172,6 +232,11 @@ class Call:
         if not self.flags.cudnn:
             return "cuda-native"
         return "cuda-cudnn-benchmark" if self.flags.benchmark else "cuda-cudnn-default"
+
+
+def is_in_place(name: str, arguments: Mapping[str, Any]) -> bool:
+    """Whether one of torch's functions changes its first argument."""
+    return bool(_IN_PLACE.match(name) or arguments.get("inplace"))
 
 
 def _without_floats(value: Any) -> Any:

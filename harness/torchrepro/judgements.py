@@ -29,14 +29,14 @@ _ENDS = {
 @dataclass(frozen=True)
 class Judgement:
     outcome: Outcome
-    unchecked: Optional[str] = None  # noqa: UP045
+    unchecked: Optional[str] = None
     """Why a pass proves nothing."""
     faults: tuple[Fault, ...] = ()
     detail: str = ""
     """A line for each faulty output."""
     overflows: bool = False
     """Whether finite inputs gave NaN or Inf, as they do in exact arithmetic."""
-    error: Optional[str] = None  # noqa: UP045
+    error: Optional[str] = None
 
     @property
     def checked(self) -> bool:

@@ -538,3 +538,115 @@ class Reporter(Protocol):
 @dataclass(frozen=True)
 class FuzzTask:
     """The child that gets one answers it, says `Tidied`, and waits for another."""
+
+
+@_message
+@dataclass(frozen=True)
+class HarvestTask(FuzzTask):
+    """Writes torch's own samples to `folder`. Answered by `Harvested` or `Raised`."""
+
+    folder: str
+    wanted: tuple[str, ...] = ()
+    """Operators as a user names them. None stands for all."""
+
+
+@_message
+@dataclass(frozen=True)
+class Harvested:
+    names: tuple[str, ...] = ()
+    """Of all the operators that have samples, wanted or not."""
+
+
+@_message
+@dataclass(frozen=True)
+class RecordTask(FuzzTask):
+    """Adds the calls of a case to the samples in `folder`. Answered by `Harvested` or `Raised`."""
+
+    folder: str
+    path: str
+    case: str
+    mode: Mode
+
+
+@_message
+@dataclass(frozen=True)
+class OperatorsTask(FuzzTask):
+    """Answered by `Operators`."""
+
+    folder: str
+    wanted: tuple[str, ...] = ()
+    samples_only: bool = False
+
+
+@_message
+@dataclass(frozen=True)
+class Operators:
+    weights: Mapping[str, float]
+    """Each wanted operator's share of the time."""
+    compiled_weights: Mapping[str, float]
+    names: tuple[str, ...]
+    unknown: tuple[str, ...]
+    """The wanted names that fit no operator."""
+
+
+@_message
+@dataclass(frozen=True)
+class RoundTask(FuzzTask):
+    """One new call of an operator, and its variations. Answered by `Round`."""
+
+    folder: str
+    operator: str
+    seed: str
+    modes: tuple[Mode, ...]
+    """They have one device, and are all compiled or all eager."""
+    kernels: tuple[str, ...] = ()
+    """Those that this operator's earlier rounds reached."""
+    samples_only: bool = False
+    huge: bool = False
+    first_step: int = 0
+    """The steps before it were taken by a child that has died."""
+
+
+@dataclass(frozen=True)
+class Suspect:
+    call: Any
+    seed: int
+    judgement: Any
+    cause: str
+    """Equal for the calls that are taken to show one fault."""
+
+
+@_message
+@dataclass(frozen=True)
+class Round:
+    """The round so far. It is sent before each call, and at the end."""
+
+    calls: int = 0
+    """Those that torch took. `refused` are the others."""
+    refused: int = 0
+    checked: int = 0
+    effort: float = 0.0
+    """An estimate of the time taken, in small calls. A clock would make runs unrepeatable."""
+    operators: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+    """Those that are new to the operator."""
+    suspects: tuple[Suspect, ...] = ()
+    step: int = 0
+    running: Optional[Suspect] = None
+    """What to report if the child dies now."""
+
+
+@_message
+@dataclass(frozen=True)
+class InvestigateTask(FuzzTask):
+    """Answered by `Investigated`: at once if the suspect fails again, and when it is shrunk."""
+
+    suspect: Suspect
+    seconds: float
+
+
+@_message
+@dataclass(frozen=True)
+class Investigated:
+    investigation: Any
+    cause: str

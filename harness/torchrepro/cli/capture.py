@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="FILE", help="the case file to write")
     options.add_stack(parser)
-    add("--steps", type=_count, metavar="N", help="stop the script after this many steps")
+    add("--steps", type=options.count, metavar="N", help="stop the script after this many steps")
     add(
         "--seconds",
         type=options.positive,
@@ -87,9 +87,3 @@ def _check(command: list[str], out: Path) -> None:
         raise UserError(f"{script}: cannot be read")
     if out.exists() and script.samefile(out):
         raise UserError(f"{out}: is the script itself; name another file")
-
-
-def _count(word: str) -> int:
-    if not word.isdecimal() or not int(word):
-        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
-    return int(word)

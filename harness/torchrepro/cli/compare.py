@@ -8,7 +8,6 @@ import json
 from torchrepro.cli import options
 from torchrepro.features.compare import racing, stacks
 from torchrepro.features.compare.selection import Selection
-from torchrepro.features.compare.stacks import StackName
 from torchrepro.model import comparison_report
 from torchrepro.model.comparison import Comparison, compare
 from torchrepro.model.errors import UserError
@@ -50,13 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
     group = parser.add_argument_group("to run two stacks in turn, name the old and then the new")
-    for flag, metavar, read, what in (
-        ("--python", "PATH", lambda word: StackName(python=word), "an interpreter"),
-        ("--env", "NAME", lambda word: StackName(environment=word), "an environment"),
-    ):
-        group.add_argument(
-            flag, dest="stacks", action="append", type=read, metavar=metavar, help=what
-        )
+    options.add_stacks(group)
     options.add_run_options(group, *_OF_A_RUN)
     group.add_argument("-k", metavar="EXPR", help="only cells whose ids match, as in pytest")
     group.add_argument(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torchrepro.cli import dashboard, options
 from torchrepro.features.dashboard import output
+from torchrepro.features.fuzz.plans import new_seed
 from torchrepro.features.nightly import job, local, plans, slurm, summary
 from torchrepro.model import modes, nights
 from torchrepro.model.errors import Exit, UserError
@@ -30,6 +31,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_results(parser)
     add("--reruns", type=_count, default=3, metavar="N", help="of a new failure (default: 3)")
     add("--bisects", type=_count, default=3, metavar="N", help="cases for each job (default: 3)")
+    add("--fuzz", type=options.positive, metavar="S", help="also fuzz each job for S seconds")
+    add("--fuzz-op", action="append", default=[], metavar="NAME", help="only this one; repeats")
     dashboard.add_site(parser)
 
     options.add_modes(parser)
@@ -97,6 +100,8 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UserError(f"{arguments.data}: no such data folder")
     if not re.fullmatch(r"auto|logical|\d+", arguments.n or "1"):
         raise UserError(f"-n: {arguments.n!r} is neither a whole number nor auto")
+    if arguments.fuzz_op and not arguments.fuzz:
+        raise UserError("--fuzz-op goes with --fuzz")
     if arguments.slurm:
         slurm.whole_minutes(dict(arguments.sbatch).get("time", "0"))
         slurm.require()
@@ -121,7 +126,14 @@ def _plan(arguments: argparse.Namespace) -> plans.Plan:
         require_cuda=arguments.require_cuda,
         reruns=arguments.reruns,
         bisects=arguments.bisects,
+        fuzz=_fuzz_budget(arguments) if arguments.fuzz else None,
     )
+
+
+def _fuzz_budget(arguments: argparse.Namespace) -> plans.FuzzBudget:
+    workers = int(arguments.n) if (arguments.n or "").isdecimal() else None
+    chosen = tuple(arguments.mode), tuple(arguments.fuzz_op)
+    return plans.FuzzBudget(arguments.fuzz, new_seed(), *chosen, workers)
 
 
 def _count(word: str) -> int:

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from torchrepro.model import text
 from torchrepro.model.run_options import RUN_OPTIONS, words
+from torchrepro.services import stack_names
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.stack_names import StackName
 
 CASE_HELP = "a bundled case's name, a file, a folder or a pytest id"
 RUN_HELP = "a results file, the start of a run's id, latest, or latest~1 for the one before"
@@ -32,6 +34,27 @@ def add_stack(parser: argparse.ArgumentParser) -> None:
     add_run_options(parser.add_mutually_exclusive_group(), "python", "env")
 
 
+def add_stacks(group: argparse._ActionsContainer) -> None:
+    """`stacks` gets a `StackName` for each, in the order in which they were typed."""
+    for flag, metavar, read, what in (
+        ("--python", "PATH", lambda word: StackName(python=word), "an interpreter"),
+        ("--env", "NAME", lambda word: StackName(environment=word), "an environment"),
+    ):
+        group.add_argument(
+            flag, dest="stacks", action="append", type=read, metavar=metavar, help=what
+        )
+
+
+def add_findings_folder(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("findings"),
+        metavar="DIR",
+        help="the folder for case files (default: findings)",
+    )
+
+
 def add_modes(parser: argparse.ArgumentParser) -> None:
     add_run_options(parser, "mode")
 
@@ -47,11 +70,7 @@ def stack_words(arguments: argparse.Namespace) -> list[str]:
 
 
 def interpreter(arguments: argparse.Namespace) -> Interpreter:
-    if arguments.env is None:
-        return Interpreter.named(arguments.python)
-    from torchrepro.services import environments
-
-    return environments.prepare(environments.find(arguments.env), say)
+    return stack_names.interpreter(StackName(arguments.python, arguments.env), say)
 
 
 def say(line: str) -> None:
@@ -66,3 +85,9 @@ def positive(word: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{word!r} is not a number above 0")
+
+
+def count(word: str) -> int:
+    if not word.isdecimal() or not int(word):
+        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
+    return int(word)

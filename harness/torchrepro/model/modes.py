@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from torchrepro.calls import Call
 from torchrepro.model.errors import UserError
 from torchrepro.protocol import Mode
 from torchrepro.suggestions import unknown
@@ -49,3 +50,10 @@ def select(names: Iterable[str] = (), *, compiled: bool = False) -> tuple[Mode, 
         or (mode.compiled and COMPILE in wanted)
         or (mode.device in wanted and (mode.default or (mode.compiled and compiled)))
     )
+
+
+def of_call(call: Call) -> Mode:
+    """The mode whose flags are nearest to those that a call was made under."""
+    if call.mode.startswith("cuda-cudnn") and (call.flags.deterministic or not call.flags.tf32):
+        return MODES["cuda-cudnn-deterministic" if call.flags.tf32 else "cuda-cudnn-no-tf32"]
+    return MODES[call.mode]

@@ -86,6 +86,14 @@ def step_time(cell: Cell, clock: Clock = Clock.WALL) -> StepTime | str:
     return f"under {_FEWEST_SAMPLES} samples, so their noise is unknown"
 
 
+def of_samples(samples: Sequence[float]) -> StepTime | None:
+    """The time of a call that ran several times, unless it ran too few to show its noise."""
+    if len(samples) < _FEWEST_SAMPLES:
+        return None
+    found = _spread(statistics.median(samples), samples)
+    return found if isinstance(found, StepTime) else None
+
+
 def _spread(median: float, samples: Sequence[float]) -> StepTime | str:
     if min(median, *samples) <= 0:
         return "a time is not above 0"

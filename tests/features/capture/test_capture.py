@@ -19,7 +19,8 @@ from torch.nn import functional as F
 
 import torchrepro
 from torchrepro.calls import Call, Flags, GpuMemory, Layout, Site
-from torchrepro.features.capture import casefile, explanation, strides
+from torchrepro.features.capture import casefile, explanation
+from torchrepro.model.call_cases import strides
 from torchrepro.model.errors import UserError
 from torchrepro.model.modes import MODES
 from torchrepro.model.recordings import Ending, FailedCall, Recording

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from support import cell
+from torchrepro import smallest
 from torchrepro.calls import Workaround
 from torchrepro.model import shrinking
 from torchrepro.worker.ops import interception, workarounds
@@ -41,7 +42,7 @@ def test_the_search_finds_any_edge_in_few_runs(edge, above):
         tried.add(tuple(arguments.values()))
         return arguments["n"] >= edge
 
-    assert shrinking.smallest({"n": edge + above, "m": 70}, fails) == {"n": edge, "m": 1}
+    assert smallest.smallest({"n": edge + above, "m": 70}, fails) == {"n": edge, "m": 1}
     assert len(tried) <= 2 * edge.bit_length() + 6
 
 
@@ -50,7 +51,7 @@ def test_the_result_fails_and_no_number_in_it_fails_at_one_less(area, multiple):
     def fails(arguments):
         return arguments["h"] * arguments["w"] >= area and arguments["w"] % multiple == 0
 
-    found = shrinking.smallest({"h": 100, "w": 840}, fails)
+    found = smallest.smallest({"h": 100, "w": 840}, fails)
     assert fails(found)
     assert not any(fails({**found, k: v - 1}) for k, v in found.items() if v > 1)
 
@@ -69,7 +70,7 @@ def test_only_garbage_in_the_same_output_may_change_its_signature():
 
 def test_sizes_double_back_to_where_they_started():
     start = {"n": 20, "shape": [1, 6], "rate": 0.5}
-    steps = shrinking.doublings({**start, "n": 3, "shape": [1, 1]}, start)
+    steps = smallest.doublings({**start, "n": 3, "shape": [1, 1]}, start)
     assert [(each["n"], each["shape"]) for each in steps] == [(6, [1, 2]), (12, [1, 4])]
 
 

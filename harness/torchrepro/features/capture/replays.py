@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from torchrepro.calls import Call
 from torchrepro.features.capture import sequence_replays
-from torchrepro.features.capture.draft import Draft, Shape, literal
-from torchrepro.features.capture.strides import tupled
+from torchrepro.model.call_cases.draft import Draft, Shape, literal
+from torchrepro.model.call_cases.strides import tupled
 
 _SPACE = {0: [], 1: ["length"], 2: ["height", "width"], 3: ["depth", "height", "width"]}
 _PUBLIC = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from torchrepro.features.capture.draft import Draft, Shape, literal
+from torchrepro.model.call_cases.draft import Draft, Shape, literal
 
 _PROJECTIONS = ["in_proj_weight", "in_proj_bias", "out_proj_weight", "out_proj_bias"]
 _WIDTH = "heads * head_size"

@@ -1,1 +1,1 @@
-"""`check`: every operator of a user's own program, against an independent reference."""
+"""Checking a user's own program on one stack, or on two."""

@@ -18,24 +18,13 @@ from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.paired_times import PairedTimes
 from torchrepro.model.records import Cell, Run
 from torchrepro.protocol import Outcome
-from torchrepro.services import advisory_files, catalog, environments, locks
+from torchrepro.services import advisory_files, catalog, locks, stack_names
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.history import store
 from torchrepro.services.history.attempts import Attempt
-from torchrepro.services.interpreter import Interpreter
-
-
-@dataclass(frozen=True)
-class StackName:
-    """What `--python` or `--env` was given."""
-
-    python: str | None = None
-    environment: str | None = None
-
-    def __str__(self) -> str:
-        return self.environment or self.python or ""
+from torchrepro.services.stack_names import StackName
 
 
 @dataclass(frozen=True)
@@ -69,10 +58,7 @@ def compare_in_turn(request: Request, say: Progress) -> Comparison:
 def _started(side: str, name: StackName, request: Request, say: Progress) -> Iterator[Runner]:
     with contextlib.ExitStack() as held:
         try:
-            if name.environment:
-                base = environments.prepare(environments.find(name.environment), say)
-            else:
-                base = Interpreter.named(name.python)
+            base = stack_names.interpreter(name, say)
             interpreter = dataclasses.replace(base, env={**base.env, **pairs.SHORT_SPINS})
             runner = held.enter_context(Runner(interpreter, request.settings))
             _check_gpu(runner, request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import signal
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 
-from torchrepro.features.nightly import baseline, triage
+from torchrepro.features.nightly import baseline, fuzzing, triage
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model import versions
 from torchrepro.model.environments import Environment
@@ -69,11 +70,17 @@ def perform(plan: Plan, name: str, report: Report, say: Progress) -> Report:
         cells = by_id(run.cells)
         new = [cells[each.id] for each in report.findings]
         findings = triage.examine(new, before, environment, runner, plan, say)
-    return ended(plan, dataclasses.replace(report, findings=findings), Status.DONE)
+        report = _cleaned(plan, dataclasses.replace(report, findings=findings))
+        if plan.fuzz:
+            report = fuzzing.perform(plan, plan.fuzz, report, runner, say)
+    return ended(plan, report, Status.DONE)
 
 
 def stopped(plan: Plan, report: Report, why: str) -> Report:
     """Close the report of a job that did not finish. The cells that it got through still count."""
+    with contextlib.suppress(UserError):
+        if (stored := nights.read(nights.path_of(plan.results, report))).fuzz:
+            return ended(plan, stored, Status.STOPPED, why)  # All but its fuzzing was complete.
     if run := _run_of(plan, report):
         report = baseline.compared(report, baseline.read(plan.results, run), run)
     return ended(plan, report, Status.STOPPED, why)
@@ -85,17 +92,22 @@ def stop_on_sigterm() -> None:
 
 
 def ended(plan: Plan, report: Report, status: Status, message: str | None = None) -> Report:
+    report = _cleaned(plan, dataclasses.replace(report, status=status, message=message))
+    nights.write(plan.results, report)
+    if not (plan.results / f"{report.run}.jsonl").exists():
+        Attempt(plan.results, report.environment).record_failure(report.message or status.value)
+    return report
+
+
+def _cleaned(plan: Plan, report: Report) -> Report:
+    """Without this machine's names and paths."""
     clean = machine.redactor([plan.results]).text
     findings = tuple(
         dataclasses.replace(each, bisect=each.bisect and clean(each.bisect)[:_MOST_MESSAGE])
         for each in report.findings
     )
-    message = message and clean(message)[:_MOST_MESSAGE]
-    report = dataclasses.replace(report, status=status, message=message, findings=findings)
-    nights.write(plan.results, report)
-    if not (plan.results / f"{report.run}.jsonl").exists():
-        Attempt(plan.results, report.environment).record_failure(message or status.value)
-    return report
+    message = report.message and clean(report.message)[:_MOST_MESSAGE]
+    return dataclasses.replace(report, message=message, findings=findings)
 
 
 def _run_of(plan: Plan, report: Report) -> Run | None:

@@ -14,6 +14,16 @@ from torchrepro.services.history import store
 
 
 @dataclass(frozen=True)
+class FuzzBudget:
+    seconds: float
+    seed: int
+    """The night's jobs share it, so that they try the same calls."""
+    modes: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
+    workers: int | None = None
+
+
+@dataclass(frozen=True)
 class Plan:
     """The same for every job. It is pickled to a cluster's nodes."""
 
@@ -28,6 +38,7 @@ class Plan:
     require_cuda: bool = False
     reruns: int = 3
     bisects: int = 3
+    fuzz: FuzzBudget | None = None
 
     def words(self) -> list[str]:
         switches = {"no-timing": not self.timed, "fresh": self.fresh}

@@ -24,6 +24,7 @@ from torchrepro.services.environments import Progress
 from torchrepro.services.history import nights
 
 ANY_GPU = "any"
+_SUITE_MINUTES = 240
 _POLL_S = (1.0, 30.0)
 _FILE_DELAY_S = 5  # A node's last write may take a moment to show on a network file system.
 _KEEP_LOGS_S = 14 * 86400
@@ -39,9 +40,10 @@ class Cluster:
         kinds = [gpu, self.sbatch.get("partition"), self.sbatch.get("constraint")]
         return " ".join(["Slurm", *(str(each) for each in kinds if each)])
 
-    def options(self, gpu: str | None) -> dict[str, str | bool]:
+    def options(self, gpu: str | None, fuzzing_s: float = 0) -> dict[str, str | bool]:
         # A requeued job would write a second run into the first one's file.
-        own: dict[str, str | bool] = {"time": "240", "cpus-per-task": "4", "no-requeue": True}
+        own: dict[str, str | bool] = {"cpus-per-task": "4", "no-requeue": True}
+        own["time"] = str(_SUITE_MINUTES + math.ceil(fuzzing_s / 60))
         if gpu:
             own["gres"] = "gpu:1" if gpu == ANY_GPU else f"gpu:{gpu}:1"
         return own | dict(self.sbatch)
@@ -90,7 +92,8 @@ def run(plan: Plan, environments: Sequence[str], cluster: Cluster, say: Progress
                     if built.status is Status.UNBUILT:
                         job.ended(plan, report, built.status, built.message)
                         continue
-                    number = _submit(plan, name, report, logs, cluster.options(gpu))
+                    options = cluster.options(gpu, plan.fuzz.seconds if plan.fuzz else 0)
+                    number = _submit(plan, name, report, logs, options)
                     waiting[number] = report
                     tell(f"Slurm job {number}" + (f" for {gpu}" if gpu else ""))
         _wait(plan, waiting, time.monotonic() + cluster.wait_hours * 3600, say)

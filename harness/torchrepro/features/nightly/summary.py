@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchrepro.model import text
-from torchrepro.model.nights import Report, Status
+from torchrepro.model.nights import Fuzzing, Report, Status
 
 _MOST_FINDINGS = 20
 _STATUS_WORDS = {
@@ -36,8 +36,10 @@ def _headline(report: Report) -> str:
         "slower": report.slower,
     }
     words = [_STATUS_WORDS[report.status]] if report.status is not Status.DONE else []
-    if real or not words:
+    fuzzed = sum(each.new for each in report.fuzz.findings) if report.fuzz else 0
+    if real or not (words or fuzzed):
         words.append(text.counted(real, "new failure") if real else "nothing new broke")
+    words += [text.counted(fuzzed, "new fuzz finding")] if fuzzed else []
     return ", ".join(words + [f"{number} {what}" for what, number in counts.items() if number])
 
 
@@ -56,3 +58,20 @@ def _details(report: Report) -> Iterator[str]:
             yield f"{each.id.label}: {each.signature or 'pass'} ({why})"
     if report.remark:
         yield report.remark
+    if report.fuzz:
+        yield from _fuzzing(report.fuzz, f"fuzz/{report.id}")
+
+
+def _fuzzing(fuzz: Fuzzing, folder: str) -> Iterator[str]:
+    new = [each for each in fuzz.findings if each.new]
+    calls, operators = text.counted(fuzz.calls, "call"), text.counted(fuzz.operators, "operator")
+    older = (
+        f", {len(fuzz.findings) - len(new)} known or found before"
+        if fuzz.findings[len(new) :]
+        else ""
+    )
+    yield f"fuzz --seed {fuzz.seed}: {fuzz.problem or f'{calls} of {operators}{older}'}"
+    for each in new[:_MOST_FINDINGS]:
+        yield f"  {each.operator} {each.symptom}, when {each.trigger} ({folder}/{each.case})"
+    if len(new) > _MOST_FINDINGS:
+        yield f"  and {len(new) - _MOST_FINDINGS} more"

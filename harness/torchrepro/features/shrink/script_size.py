@@ -12,6 +12,7 @@ from torchrepro.model import shrinking
 from torchrepro.model.records import Cell
 from torchrepro.services.execution.first_failure import Progress
 from torchrepro.services.execution.runner import Job, Runner
+from torchrepro.smallest import doublings
 
 _TRIALS = 2  # Addresses differ between processes, so one failure may be luck.
 
@@ -27,7 +28,7 @@ def confirmed(
     if _reproduces(runner, *smallest) or not _reproduces(runner, job, failure):
         return smallest
     say("the smallest form does not fail as a script, so a larger one is taken for export")
-    for arguments in shrinking.doublings(shrunk.arguments, start):
+    for arguments in doublings(shrunk.arguments, start):
         larger = job_at(job, arguments)
         cell = runner.run(larger)
         if shrinking.same_failure(failure, cell) and _reproduces(runner, larger, cell):

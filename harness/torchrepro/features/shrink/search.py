@@ -9,11 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torchrepro import smallest
 from torchrepro.model import shrinking
 from torchrepro.model.records import Cell
-from torchrepro.model.shrinking import Arguments
 from torchrepro.services.execution.first_failure import Progress
 from torchrepro.services.execution.runner import Job, Runner
+from torchrepro.smallest import Arguments
 
 DEFAULT_SECONDS = 600
 
@@ -61,9 +62,9 @@ def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progres
                 say(f"{len(seen)} runs so far")
         return shrinking.same_failure(failure, seen[_key(arguments)])
 
-    best = shrinking.smallest(start, fails)
+    best = smallest.smallest(start, fails)
     edges = []
-    for size in shrinking.sizes(start):
+    for size in smallest.sizes(start):
         below = size.set(best, size.of(best) - 1)
         if size.of(best) > 1:
             fails(below)
@@ -80,7 +81,7 @@ def job_at(job: Job, arguments: Arguments) -> Job:
 
 def _fails_in_forks(runner: Runner, job: Job, failure: Cell) -> bool:
     """A new interpreter costs seconds. The last run is always made as the case asks."""
-    if not job.variant.fresh or job.variant.env or not shrinking.sizes(job.variant.arguments):
+    if not job.variant.fresh or job.variant.env or not smallest.sizes(job.variant.arguments):
         return False
     return all(shrinking.same_failure(failure, runner.run(_forked(job))) for _ in range(3))
 

@@ -210,7 +210,7 @@ class Runner:
         limits = Limits(settings.timeout or job.time_limit, most_gib * 2**30)
         redactor = machine.redactor([Path(job.case.path).parent, settings.data or ""])
         fresh = settings.fresh or job.variant.fresh or not self.machine.can_fork
-        server, variables = self._server_for(job.mode), job.variant.env
+        server, variables = self.server_for(job.mode), job.variant.env
         if job.mode.compiled and not job.variant.compiled:
             variables = {**compiling.for_a_whole_step(), **variables}
         need = job.variant.memory + CONTEXT_GIB
@@ -253,7 +253,7 @@ class Runner:
         ):
             yield device, take_turn
 
-    def _server_for(self, mode: Mode) -> ForkServer:
+    def server_for(self, mode: Mode) -> ForkServer:
         """A compile mode has its own, so that no other cell meets a compiler that has been used."""
         if not mode.compiled:
             return self._server

@@ -26,7 +26,7 @@ def probe(*, smoke_test: bool) -> Probed:
         torch=str(torch.__version__),
         torchvision=_installed("torchvision"),
         cuda=torch.version.cuda,
-        cudnn=None if _rocm() else _cudnn(),  # Under ROCm, MIOpen answers for cuDNN.
+        cudnn=None if _rocm() else cudnn_version(),  # Under ROCm, MIOpen answers for cuDNN.
         onednn=_search(r"(?:MKL-DNN|oneDNN) v([\d.]+)", config),
         driver=_driver() if gpus else None,
         gpu=gpus[0].name if gpus else None,
@@ -78,7 +78,7 @@ def _gpu(index: int) -> Device:
     )
 
 
-def _cudnn() -> str | None:
+def cudnn_version() -> str | None:
     """The library that is loaded. `cudnn.version()` raises if it is older than torch's own."""
     try:
         return ".".join(map(str, torch._C._cudnn.getRuntimeVersion()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,8 +15,6 @@ from torchrepro.worker.judge import placing, precision, storages
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 Upstream = Callable[[int, torch.Tensor], torch.Tensor]
-
-_IN_PLACE = re.compile(r".*[^_]_$|__(setitem|i(add|sub|mul|truediv|pow|mod))__$")
 
 
 def named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -114,11 +111,6 @@ class Application:
             return {}
         found = torch.autograd.grad(ends, list(leaves.values()), given, allow_unused=True)
         return {f"grad_{name}": each for name, each in zip(leaves, found) if each is not None}
-
-
-def is_in_place(name: str, arguments: Mapping[str, Any]) -> bool:
-    """Whether one of torch's functions changes its first argument."""
-    return bool(_IN_PLACE.match(name) or arguments.get("inplace"))
 
 
 def results_in(returned: Any) -> dict[str, torch.Tensor]:

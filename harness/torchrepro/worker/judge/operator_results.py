@@ -65,6 +65,13 @@ def flat(results: Results) -> dict[str, torch.Tensor]:
     return found
 
 
+def specified(call: Invocation) -> tuple[int, ...] | None:
+    """The positions of the results that have a defined value, unless all of them do."""
+    count = len(_names(call.operator.function))
+    places = tuple(place for place in range(count) if _is_specified(call, place))
+    return places if len(places) < count else None
+
+
 def updated(call: Invocation) -> tuple[str, ...]:
     """The arguments whose new values build on their old ones. The others may hold anything."""
     if call.name in _OVERWRITE:

@@ -12,7 +12,8 @@ import torch
 from torchrepro.calls import ALIGNMENT, Call, Flags, Layout, Site, Values
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases import outputs
-from torchrepro.worker.judge import applications, placing, precision, storages
+from torchrepro.worker.judge import applications, operator_results, placing, precision, storages
+from torchrepro.worker.judge.operator_kinds import Invocation
 from torchrepro.worker.ops import arguments, functions
 from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
 
@@ -94,8 +95,10 @@ def describe(
     site: Site | None = None,
     *,
     with_values: bool = False,
+    source: str | None = None,
 ) -> Call:
-    path = functions.path_of(function)
+    """`source` is the text of a function that is not torch's own."""
+    path = function.__name__ if source else functions.path_of(function)
     if path is None:
         raise NotRecordable("a function that is not torch's own")
     tensors = tensors_of(function, args, kwargs)
@@ -117,6 +120,11 @@ def describe(
         layouts = {name: replace(each, requires_grad=False) for name, each in layouts.items()}
     order = int(any(each.requires_grad for each in layouts.values()))
     call = Call(path, device, layouts, given, in_force, site, order=order, positional=len(args))
+    call = replace(call, source=source)
+    if functions.is_overload(function):
+        returns = [str(each.type) for each in function._schema.returns]
+        specified = operator_results.specified(Invocation.bind(function, args, kwargs))
+        call = replace(call, returns_one=returns == ["Tensor"], specified=specified)
     return noting_values(call, tensors) if with_values else call
 
 

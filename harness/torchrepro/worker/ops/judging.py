@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.calls import Call, Site
+from torchrepro.calls import Call, Site, is_in_place
 from torchrepro.judgements import Judgement
 from torchrepro.protocol import Fault, FaultKind, Outcome
 from torchrepro.worker.backend import flags, isolation
@@ -309,7 +309,7 @@ def _application(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> Application:
     given = descriptions.by_parameter(function, args, kwargs)
-    in_place = applications.is_in_place(getattr(function, "__name__", "").partition(".")[0], given)
+    in_place = is_in_place(getattr(function, "__name__", "").partition(".")[0], given)
     tensors = descriptions.tensors_of(function, args, kwargs)
     return Application(function, tuple(args), kwargs or {}, tensors, is_in_place=in_place)
 

@@ -15,7 +15,7 @@ from torchrepro.calls import Call, Layout
 from torchrepro.draws import Draw, Shape
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases.make import Make
-from torchrepro.worker.judge import applications, operator_results, storages
+from torchrepro.worker.judge import operator_results, storages
 from torchrepro.worker.judge.applications import Application
 from torchrepro.worker.judge.operator_kinds import Invocation
 from torchrepro.worker.ops import arguments, functions
@@ -122,7 +122,7 @@ def rebuild(
         tensors,
         call.flags.autocast,
         wanted if call.order else (),
-        applications.is_in_place(call.name, call.arguments),
+        call.is_in_place,
         upstream,
     )
     watched = groups.values() if margins else ()

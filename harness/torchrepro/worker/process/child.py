@@ -36,6 +36,11 @@ def work(descriptor: int) -> None:
     if isinstance(task, protocol.CellTask) and task.shares:
         _run_cells(channel, task)
         return
+    if isinstance(task, protocol.FuzzTask):
+        from torchrepro.worker.process import fuzzing
+
+        fuzzing.serve(channel, task)
+        return
     if not isinstance(task, protocol.CellTask):
         try:
             channel.send(_answer(task))

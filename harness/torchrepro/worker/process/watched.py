@@ -44,6 +44,13 @@ class WatchedProcess:
         self._has_ended = False
         os.register_at_fork(after_in_child=self._forked)
 
+    @classmethod
+    def of_a_block(cls, folder: str, settings: watch_log.Settings) -> WatchedProcess:
+        """For a process that is running already. The caller starts it and ends it."""
+        found = cls(folder, settings, is_main=_is_first(folder))
+        imports.after_import("multiprocessing.process", found._follow_workers)
+        return found
+
     def follow_to_the_end(self) -> None:
         if self._log.is_main:
             from torchrepro.worker.process import descendants

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchrepro.calls import Call
 from torchrepro.watch_log import Place
 
 Proceed = Callable[[], Any]
@@ -23,6 +24,8 @@ class LiveCall:
     place: Callable[[], Place]
     eager: Any = None
     """For a compiled graph, the `GraphModule` that it was made from."""
+    note: Call | None = None
+    """What an observer leaves on a function, and `Watch.note` gives back in its backward pass."""
 
     @property
     def name(self) -> str:

@@ -24,7 +24,7 @@ from torchrepro.worker.watch.regions import Regions
 
 __tracebackhide__ = True
 
-_TAG = "torchrepro_place"
+_TAG, _NOTE = "torchrepro_place", "torchrepro_note"
 _NOWHERE = Place("unknown", 0)
 _MOST_NODES = 256
 _current_node = getattr(torch._C, "_current_autograd_node", lambda: None)
@@ -137,6 +137,10 @@ class Watch:
         found = own or tagged or self.places.of(places.stack(outer or frame)) or _NOWHERE
         return _backward(found)
 
+    def note(self) -> Any:
+        node = _current_node()
+        return None if node is None else node.metadata.get(_NOTE)
+
     def _run_thread(self, original: Any, thread: threading.Thread) -> None:
         modes.put_on(self._modes)
         try:
@@ -165,9 +169,10 @@ class Watch:
         earlier = _nodes((args, kwargs)) if learns else []
         outer, thread.within = thread.within, name
         try:
-            result = self._shown(self._functions, LiveCall(function, args, kwargs, self.place))
+            call = LiveCall(function, args, kwargs, self.place)
+            result = self._shown(self._functions, call)
             for node in _made(result, earlier) if learns else ():
-                node.metadata[_TAG] = self.place()
+                node.metadata.update({_TAG: self.place(), _NOTE: call.note})
             return result
         finally:
             thread.within = outer

@@ -1,4 +1,4 @@
-"""One captured call on its way to being a case: its named sizes, set-up lines and step."""
+"""One call on its way to being a case: its named sizes, set-up lines and step."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrepro.calls import Call, Layout
-from torchrepro.features.capture.strides import laid_out, tupled
+from torchrepro.model.call_cases.strides import laid_out, tupled
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,18 @@ def literal(value: Any) -> str:
 class Draft:
     def __init__(self, call: Call, *, has_values: bool = False) -> None:
         self.call = call
-        self.has_values = has_values
+        self.has_values = self.has_saved_gradients = has_values
         self.sizes: dict[str, int] = {}
         self.set_up: list[str] = []
+        self.parameters: list[str] = []
+        """The case's own that are no sizes."""
+        self.fresh: list[str] = []
+        """The step's first lines, which make the tensors that the call writes to."""
         self.step: list[str] = []
         self.outputs = ["y"]
-        """The variables of the operator's results, in its order."""
+        """The variables of the operator's results, in its order. With none, `y` is a list."""
+        self.other_results: list[str] = []
+        """More entries of the dict that the step returns."""
         self.also_checked: list[str] = []
         self.differentiated: list[str] = []
         """Entries of the dict of inputs that get gradients."""
@@ -57,7 +63,13 @@ class Draft:
         return name if math.prod(factors) == value else str(value)
 
     def tensor(
-        self, name: str, axes: Sequence[str], values: Values | None = None, variable: str = ""
+        self,
+        name: str,
+        axes: Sequence[str],
+        values: Values | None = None,
+        variable: str = "",
+        *,
+        is_written: bool = False,
     ) -> str:
         """Define the argument `name`, whose last axes are called `axes`, and give its variable."""
         layout = self.call.tensors.get(name)
@@ -66,6 +78,15 @@ class Draft:
         variable = variable or {"input": "x"}.get(name, name)
         names = [*[""] * len(layout.shape), *axes][len(axes) :]
         sizes = [self.size(each, size) for each, size in zip(names, layout.shape, strict=True)]
+        if is_written and not layout.is_expanded:
+            start = f"{variable}_start"
+            dense = Draft(self.call.with_tensor(name, layout.dense()), has_values=self.has_values)
+            dense.sizes, dense.set_up = self.sizes, self.set_up
+            dense.differentiated = self.differentiated
+            dense.tensor(name, axes, values, start)
+            kept = layout.dense() if layout.requires_grad else layout
+            self.fresh.append(f"{variable} = {laid_out(kept, sizes, lambda _: f'{start}.clone()')}")
+            return variable
         if self.has_values:
             code = self.saved(name, layout, sizes)
         else:

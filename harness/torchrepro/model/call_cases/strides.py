@@ -9,9 +9,10 @@ from torchrepro.calls import Layout
 
 HELPER = '''\
 def strided(values, strides, offset=0):
-    """The same values, laid out in memory as they were in the captured call."""
+    """The same values, laid out with these strides, and with NaN round them."""
     span = offset + 1 + sum(max(size - 1, 0) * each for size, each in zip(values.shape, strides))
-    view = values.new_zeros(span).as_strided(values.shape, strides, offset)
+    filling = torch.nan if values.is_floating_point() else 0
+    view = values.new_full((span + 256,), filling).as_strided(values.shape, strides, offset)
     return view.copy_(values.detach()).requires_grad_(values.requires_grad)
 '''
 # A slice of a whole data set would need all that lies before it. Its alignment is kept.

@@ -1,0 +1,62 @@
+"""False alarms and sensitivity of the upgrade gate's following, on the judge's healthy steps.
+
+    python benchmarks/gate.py --old PYTHON [--new PYTHON] [--device cuda] [--steps PATTERN]
+
+With no --old, the old stack is this one with other kernels: no vector instructions beyond the
+baseline on a CPU, and no cuDNN v8 plans or TF32 on a GPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from torchrepro.features.check import following
+from torchrepro.model import commands
+from torchrepro.model.watched_runs import Ending
+from torchrepro.services.interpreter import Interpreter
+from torchrepro.traces import Parting
+
+PROGRAM = Path(__file__).with_name("gate_program.py")
+OTHER_KERNELS = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "ONEDNN_MAX_CPU_ISA": "AVX512_CORE",
+    "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
+    "TORCH_CUDNN_V8_API_DISABLED": "1",
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "DISABLE_ADDMM_CUDA_LT": "1",
+}
+EVERY_STEP = 10**6
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--old")
+    parser.add_argument("--new")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--steps", default="", metavar="PATTERN")
+    parser.add_argument("--spoil", help="scale each step's output by 1 + this on the new stack")
+    given = parser.parse_args()
+    old = Interpreter.named(given.old) if given.old else Interpreter(env=OTHER_KERNELS)
+    new = replace(Interpreter.named(given.new), env={"SPOIL": given.spoil or "0"})
+    command = commands.parse([str(PROGRAM), given.device, given.dtype, given.steps])
+    started = time.monotonic()
+    found = following.follow(old, new, command, EVERY_STEP)
+    print(
+        f"{given.dtype} on {given.device}, {time.monotonic() - started:.0f} s: "
+        f"{found.follower.calls:,} of {found.lead.calls:,} calls compared in {found.lead.steps} "
+        f"steps, {len(found.follower.all(Parting))} suspects, {len(found.partings)} confirmed"
+    )
+    if doubt := found.doubt(Ending(), Ending()):
+        print("in doubt:", doubt)
+    for each in () if given.spoil else found.partings:
+        spot = each.blamed
+        print(f"  {spot.operator} in {spot.place.module}: {each.name} {each.fault.words}")
+        print(f"    {each.detail}")
+
+
+if __name__ == "__main__":
+    main()

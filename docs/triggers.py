@@ -1,0 +1,217 @@
+"""Rewrite cases/triggers.json: the calls that each bundled fault needs.
+
+Run this file after faults.py. It runs each variant's step on the CPU, or with no values if the
+variant is large, and holds the calls of the failing variants against those of the healthy ones.
+"""
+
+from __future__ import annotations
+
+import collections
+import json
+import multiprocessing
+import re
+import signal
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from torchrepro import call_changes
+from torchrepro.codec import encode
+from torchrepro.model import triggers
+from torchrepro.model.advisories.records import ModeFamily
+from torchrepro.model.triggers import Trigger
+from torchrepro.services import advisory_files, files, known_calls
+from torchrepro.worker.cases import loading
+from torchrepro.worker.cases.make import Make
+from torchrepro.worker.ops import descriptions
+
+CASES = Path(__file__).resolve().parent.parent / "cases"
+ABOUT = "Derived from the cases and their advisories by docs/triggers.py. Do not edit."
+LIMIT_S = 20
+LEAST_POWER = 20
+"""A case that is this large is taken to need its size."""
+OTHER_WORDS = {
+    "scaled_dot_product_attention": "sdpa attention",
+    "binary_cross_entropy_with_logits": "bce",
+    "ctc_loss": "ctc",
+    "multi_head_attention_forward": "mha",
+    "rnn_tanh": "rnn",
+    "pad": "reflection_pad",
+}
+EVERYWHERE = """add sub mul div neg pow clone to float double half contiguous detach size dim view
+    reshape getitem copy zeros ones tensor empty full requires_grad linear relu""".split()  # noqa: SIM905
+
+
+class Shapes(Make):
+    """It draws no values."""
+
+    def _draw(self, draw, shape, dtype, on_device):
+        shape = shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape
+        return torch.empty(tuple(shape), dtype=dtype, device="meta")
+
+    def autocast(self, dtype=torch.bfloat16):
+        return torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None)
+
+
+class Recording(torch.overrides.TorchFunctionMode):
+    def __init__(self, send):
+        super().__init__()
+        self.send, self.is_compiled = send, False
+
+    def compiler(self, function, **_):
+        def enter(*_):
+            self.is_compiled = True
+
+        def leave(*_):
+            self.is_compiled = False
+
+        def run(*args, **kwargs):
+            enter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                leave()
+
+        if not isinstance(function, torch.nn.Module):
+            return run
+        function.register_forward_pre_hook(enter)
+        function.register_forward_hook(leave)
+        return function
+
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if kwargs.get("create_graph") or torch.autograd.forward_ad._current_level >= 0:
+            self.send(None)  # Neither `check` nor `fuzz` describes a higher derivative.
+        try:
+            given = torch.utils._pytree.tree_map_only(torch.Tensor, with_memory, (args, kwargs))
+            call = descriptions.describe(function, *given)
+            if call.tensors or self.is_compiled:
+                self.send(replace(call, compiled=self.is_compiled))
+        except (descriptions.NotRecordable, RuntimeError, TypeError):
+            pass
+        return function(*args, **kwargs)
+
+
+def with_memory(tensor):
+    """A tensor's layout over memory that is never touched."""
+    if not tensor.is_meta:
+        return tensor
+    layout = descriptions.layout(tensor)
+    memory = torch.empty(layout.offset + layout.span, dtype=tensor.dtype)
+    view = memory.as_strided(layout.shape, layout.strides, layout.offset)
+    return view.requires_grad_(tensor.requires_grad)
+
+
+def record(spec, variant, pipe):
+    signal.alarm(LIMIT_S)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    arguments, options = spec.variants[variant]
+    is_large = options.heavy or options.memory > 2
+    make = Shapes(device="meta") if is_large else Make()
+    recording = Recording(pipe.send)
+    make.compiler = recording.compiler
+    try:
+        step = spec.function(make, **arguments)
+        with recording:
+            step()
+    except BaseException:  # The calls up to a failure are all that a failing case makes.
+        return
+
+
+def calls_of(spec, variant):
+    """In a fork, since a case may crash."""
+    near, far = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=record, args=(spec, variant, far))
+    child.start()
+    far.close()
+    found = []
+    try:
+        while True:
+            found.append(near.recv())
+    except EOFError:
+        child.join()
+    return [] if None in found else found
+
+
+def subject(advisory, calls, compiled):
+    """The operator that the case's name or its trigger names."""
+    names = {triggers.name_of(each.name) for each in calls if each.compiled or not compiled}
+
+    def place(name):
+        words = [name, *OTHER_WORDS.get(name, "").split(), re.sub(r"[123]d$", "", name)]
+        pattern = "|".join(rf"(?<![a-z]){word.replace('_', '[_ ]')}(?![a-z])" for word in words)
+        texts = (advisory.case, advisory.trigger.lower())
+        found = [
+            (n, m.start(), -len(name)) for n, e in enumerate(texts) if (m := re.search(pattern, e))
+        ]
+        return min(found, default=None)
+
+    named = [(place(name), name) for name in names - set(EVERYWHERE) if len(name) > 1]
+    return min((each for each in named if each[0]), default=(None, None))[1]
+
+
+def largest(calls, operator):
+    own = [each for each in calls if triggers.name_of(each.name) == operator]
+    return max(own, key=lambda e: sum(each.count for each in e.tensors.values()), default=None)
+
+
+def edge_of(call, healthy):
+    """For each healthy call, the coarsest traits that tell the failing one from it."""
+    edge = set()
+    for other in healthy:
+        for traits in (triggers.unusual, triggers.sizes, triggers.exact):
+            if own := traits(call) - traits(other):
+                powers = sorted(
+                    (each for each in own if triggers.power_of(each)), key=triggers.power_of
+                )
+                edge |= own - set(powers[1:])
+                break
+    most = max(map(call_size, call_changes.layouts(call).values()), default=0)
+    return edge | ({f"2^{most - 1} elements"} if most > LEAST_POWER else set())
+
+
+def call_size(layout):
+    return layout.count.bit_length() - 1
+
+
+def of_case(advisory):
+    spec = loading.load(str(CASES / advisory.file))[advisory.case]
+    calls = {variant: calls_of(spec, variant) for variant in spec.variants}
+    failing = collections.defaultdict(dict)
+    for each in advisory.failures:
+        failing[ModeFamily.of(each.mode)][each.variant] = None
+    for family, variants in failing.items():
+        for variant in (each for each in variants if each in calls):
+            operator = subject(advisory, calls[variant], family.compiled)
+            if operator is None:
+                continue
+            call = replace(largest(calls[variant], operator), compiled=family.compiled)
+            found = Trigger(
+                advisory.case, variant, *family, operator, ordered(triggers.unusual(call))
+            )
+            if family.compiled:
+                names = {triggers.name_of(each.name) for each in calls[variant] if each.compiled}
+                yield replace(found, operators=ordered(names - set(EVERYWHERE)))
+                continue
+            healthy = (largest(calls[each], operator) for each in calls if each not in variants)
+            yield replace(found, edge=ordered(edge_of(call, filter(None, healthy))))
+
+
+def ordered(words):
+    return tuple(sorted(words))
+
+
+def main():
+    advisories = advisory_files.read(CASES / advisory_files.FILE).by_case.values()
+    found = [each for advisory in advisories for each in of_case(advisory)]
+    lines = ",\n".join(f"  {json.dumps(encode(each))}" for each in found)
+    text = f'{{"about": "{ABOUT}", "triggers": [\n{lines}\n]}}\n'
+    files.replace_text(CASES / known_calls.FILE, text)
+    print(f"{len({each.case for each in found})} of {len(advisories)} faults have a trigger")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,258 @@
+"""A check's answer in words, which the terminal and Markdown then lay out."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torchrepro.check_log import Cause, Level, NonFinite
+from torchrepro.model import modes, text
+from torchrepro.model.call_cases import findings as cases
+from torchrepro.model.checks import Checked, Coverage, Finding
+from torchrepro.model.errors import Exit
+from torchrepro.model.gates import Gate
+from torchrepro.model.watched_runs import Ending
+from torchrepro.protocol import FaultKind
+from torchrepro.traces import Part, Parting
+from torchrepro.watch_log import Place
+
+_MOST_NAMED = 4
+_MOST_ERROR_LINES = 6
+_CAUSES = {
+    Cause.KERNEL: "{} made it from finite inputs, and its kernel is wrong",
+    Cause.MATHEMATICS: "{} made it from finite inputs, and rightly: exact arithmetic does too",
+    Cause.GIVEN: "it came in with the data, a weight or a constant, and {} first read it",
+    Cause.UNJUDGED: "{} made it from finite inputs, but could not be judged",
+    Cause.UNKNOWN: "it was made in a step that ran unchecked; run again with --every-call",
+}
+_PARTS = {
+    Part.INPUT: "gets other inputs",
+    Part.RESULT: "gives another result",
+    Part.LOSS: "starts from another loss",
+    Part.GRADIENT: "gives another gradient",
+    Part.WEIGHTS: "gives other weights",
+}
+_DIFFERENCES = {
+    FaultKind.NAN: "has NaN on the new stack, and not on the old",
+    FaultKind.LACKS_NAN: "has NaN on the old stack, and not on the new",
+}
+
+Rows = list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Item:
+    title: str
+    place: Place | None = None
+    rows: Rows = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Answer:
+    headline: str
+    items: list[Item]
+    remarks: Rows
+
+
+def of_check(checked: Checked, stack_words: Sequence[str] = ()) -> Answer:
+    coverage, count = checked.coverage, len(checked.findings)
+    verdict = text.counted(count, "faulty call") if count else "no faulty call"
+    verdict += f" among {coverage.checked:,} checked"
+    if left := coverage.calls - coverage.checked:
+        verdict += f" ({left:,} unchecked)"
+    if checked.doubt and not count:
+        verdict = f"nothing can be said, as {checked.doubt}"
+    items = _of_findings(checked.findings, stack_words)
+    if checked.non_finite:
+        items.append(_of_non_finite(checked.non_finite))
+    remarks = [("so far", f"no faulty call among {coverage.checked:,} checked")]
+    remarks = remarks if checked.doubt and coverage.checked and not count else []
+    if checked.doubt and count:
+        remarks.append(("incomplete", checked.doubt))
+    remarks += [*_reached(checked), *_unchecked(coverage), *_extent(checked)]
+    return Answer(f"{checked.program}{_on(checked)}: {verdict}", items, remarks)
+
+
+def of_gate(gate: Gate, stack_words: Sequence[str] = ()) -> Answer:
+    counts = {
+        "it now fails": gate.now_fails,
+        text.counted(len(gate.new_faults), "new faulty call"): gate.new_faults,
+        f"results change at {text.counted(len(gate.changes), 'line')}": gate.changes,
+    }
+    verdict = "not safe: " + ", ".join(words for words, holds in counts.items() if holds)
+    if not any(counts.values()):
+        verdict = (
+            f"safe: no new fault among {gate.new.coverage.checked:,} calls, and the same results"
+        )
+        if gate.status is not Exit.OK:
+            verdict = f"nothing can be said, as {gate.doubt or 'it was interrupted'}"
+    items = [_of_ending(gate.new.ending)] if gate.now_fails else []
+    items += [*_of_findings(gate.new_faults, stack_words), *map(_of_parting, gate.changes)]
+    remarks = [*_other_changes(gate), *_unchecked(gate.new.coverage)]
+    if any(counts.values()) and gate.doubt and not gate.now_fails:
+        remarks.insert(0, ("incomplete", gate.doubt))
+    stacks = f"from {_versions(gate.old)} to {_versions(gate.new)}"
+    return Answer(f"{gate.new.program} {stacks}: {verdict}", items, remarks)
+
+
+def symptom(parting: Parting) -> str:
+    return _PARTS[Part.RESULT if parting.origin else parting.part]
+
+
+def difference(parting: Parting) -> str:
+    return f"{parting.name} {_DIFFERENCES.get(parting.fault.kind, parting.fault.words)}"
+
+
+def _on(checked: Checked) -> str:
+    devices = ["CUDA" if each == "cuda" else "CPU" for each in checked.devices]
+    if checked.stack and checked.stack.gpu:
+        devices = [checked.stack.gpu]
+    return " on " + ", ".join([_versions(checked), *devices]) if checked.stack else ""
+
+
+def _versions(checked: Checked) -> str:
+    stack = checked.stack
+    if stack is None:
+        return "a stack on which torch was not imported"
+    return f"torch {stack.torch}" + (f" with cuDNN {stack.cudnn}" if stack.cudnn else "")
+
+
+def _of_findings(findings: Sequence[Finding], stack_words: Sequence[str]) -> list[Item]:
+    groups: dict[tuple[str, str | None], list[Finding]] = {}
+    for each in findings:
+        groups.setdefault((each.operator, each.known.case if each.known else None), []).append(each)
+    items = []
+    for first, *others in groups.values():
+        name = (
+            "compiled " if first.level is Level.GRAPH and first.investigation else ""
+        ) + first.operator
+        title = f"{name} {cases.symptom(first.judgement)}"
+        items.append(Item(title, first.place, list(_rows(first, others, stack_words))))
+    return items
+
+
+def _rows(
+    finding: Finding, others: Sequence[Finding], stack_words: Sequence[str]
+) -> Iterator[tuple[str, str]]:
+    found, known = finding.investigation, finding.known
+    if context := _context(finding.place, finding.step, finding.ranks):
+        yield "in", context
+    if others:
+        yield "also at", _some([each.place.line for each in others])
+    if detail := finding.judgement.detail or finding.judgement.error:
+        yield "what", detail.strip().splitlines()[0].partition("; worst")[0]
+    if found and found.trigger:
+        yield "when", cases.trigger(found)
+    if known:
+        yield "known as", f"{known.case}: {known.words}"
+    if found and found.workarounds:
+        yield "way round", "; or ".join(found.workarounds)
+    elif known and known.workaround:
+        yield "way round", f"{known.workaround} (from its report, and not tried here)"
+    if found and finding.case:
+        mode = f"--mode={modes.of_call(found.call).name}"
+        yield "again", shlex.join(["torchrepro", "run", finding.case, mode, *stack_words])
+        if found.needs_values and not finding.values_file:
+            yield "note", "the fault needs the program's own values; --save-tensors saves them"
+        elif finding.case_fails is False or not (found.reproduces or found.needs_values):
+            yield "note", "the case passes alone, so the fault needs more of the program"
+
+
+def _context(place: Place, step: int | None, ranks: Sequence[int] = ()) -> str:
+    parts = [
+        place.module,
+        place.inside,
+        place.backward and "the backward pass",
+        step and f"step {step + 1}",
+        ranks and ("ranks " if ranks[1:] else "rank ") + _some(list(map(str, ranks))),
+    ]
+    return ", ".join(str(each) for each in parts if each)
+
+
+def _of_non_finite(found: NonFinite) -> Item:
+    origin = found.origin
+    rows = [("why", _CAUSES[origin.cause].format(origin.operator or "an operator"))]
+    if context := origin.place and _context(origin.place, None):
+        rows.append(("in", context))
+    return Item(f"{found.what} became {found.value} in step {found.step + 1}", origin.place, rows)
+
+
+def _of_ending(ending: Ending) -> Item:
+    if ending.failure is None:
+        return Item(f"it {ending.words}")
+    first, *rest = (line.strip() for line in ending.failure.message.splitlines() if line.strip())
+    rows = [("error", first), *(("", each) for each in rest[:_MOST_ERROR_LINES])]
+    return Item("it raises", ending.failure.place, rows)
+
+
+def _of_parting(parting: Parting) -> Item:
+    spot = parting.blamed
+    rows = [
+        ("in", _context(spot.place, parting.step)),
+        ("what", difference(parting)),
+        ("", parting.detail.partition("\n")[0]),
+        ("seen at", parting.spot.place.line if parting.origin else ""),
+        ("why", parting.options or "neither kernel is faulty by its own release's rules"),
+    ]
+    return Item(f"{spot.operator} {symptom(parting)}", spot.place, [e for e in rows if e[1]])
+
+
+def _other_changes(gate: Gate) -> Iterator[tuple[str, str]]:
+    def faults(findings: Sequence[Finding]) -> str:
+        return _some([f"{each.operator} at {each.place.line}" for each in findings])
+
+    if gate.fixed:
+        yield "fixed", faults(gate.fixed)
+    if not gate.old.ending.is_clean and gate.new.ending.is_clean:
+        yield "fixed", f"on the old stack it {gate.old.ending.words}"
+    if both := [each for each in gate.new.findings if not gate.is_new(each)]:
+        yield "faulty on both", faults(both)
+    for warning in gate.new_warnings[:_MOST_NAMED]:
+        where = f" at {warning.line}" if warning.line else ""
+        yield "new warning", f"{warning.category}{where}: {' '.join(warning.text.split())}"
+    if (followed := gate.followed) is None:
+        return
+    for each in followed.backends()[:_MOST_NAMED]:
+        yield "backend", f"{each.spot.operator} at {each.spot.place.line}: {each.old} to {each.new}"
+    for slow in followed.slower()[:_MOST_NAMED]:
+        times = f"{text.seconds(slow.reading.old)} to {text.seconds(slow.reading.new)}"
+        yield "slower", f"{slow.spot.operator} at {slow.spot.place.line}: {times}"
+    if followed.random:
+        yield "not compared", f"{_some(followed.random)}: the stacks draw other random numbers"
+    if followed.follower.calls:
+        steps = f" in {text.counted(followed.lead.steps, 'step')}" if followed.lead.steps else ""
+        more = "; --steps follows more" if followed.lead.is_cut else ""
+        yield "followed", f"{text.counted(followed.follower.calls, 'call')}{steps}{more}"
+
+
+def _reached(checked: Checked) -> Iterator[tuple[str, str]]:
+    shown = {each.known.case for each in checked.findings if each.known}
+    near = [e for e in checked.reached if e.known.status.is_present and e.known.case not in shown]
+    near.sort(key=lambda each: not each.known.is_silent)
+    for each in near[:_MOST_NAMED]:
+        yield "could meet", f"{each.known.case} at {each.place.line}: {each.known.words}"
+    if near[_MOST_NAMED:]:
+        yield "could meet", _some([each.known.case for each in near[_MOST_NAMED:]])
+
+
+def _unchecked(coverage: Coverage) -> Iterator[tuple[str, str]]:
+    by_reason: dict[str, list[str]] = {}
+    for each in coverage.unchecked:
+        by_reason.setdefault(each.reason, []).append(each.operator)
+    for reason, operators in list(by_reason.items())[: 2 * _MOST_NAMED]:
+        yield "unchecked", f"{_some(operators)}: {reason}"
+    if len(by_reason) > 2 * _MOST_NAMED:
+        yield "unchecked", "and more, which --json lists"
+
+
+def _extent(checked: Checked) -> Iterator[tuple[str, str]]:
+    if checked.steps:
+        words = f"{text.counted(checked.steps, 'step')}, {checked.watched_steps:,} of them watched"
+        words += f", in {checked.processes} processes" if checked.processes > 1 else ""
+        yield "ran", words + ("; --steps then stopped it" if checked.ending.stopped else "")
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+    return ", ".join(names[:_MOST_NAMED]) + more

@@ -1,0 +1,68 @@
+"""The runs that follow a program: a lead on the old stack, a follower on the new, and controls."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+from torchrepro.codec import encode
+from torchrepro.model import followed_runs
+from torchrepro.model.commands import Command
+from torchrepro.model.followed_runs import Followed, Run
+from torchrepro.services import watching
+from torchrepro.services.interpreter import Interpreter
+from torchrepro.traces import SUSPECTS_FILE, Parting, Plan, Role, Ruling, Suspects, Tally, Work
+from torchrepro.watch_log import Settings
+
+BUDGET_BYTES = 4 << 30
+_STRENGTHS = (1.0, 1.5)
+
+
+def follow(old: Interpreter, new: Interpreter, command: Command, steps: int | None) -> Followed:
+    """With no `steps`, as far as the budget goes."""
+    with watching.scratch_folder() as shared:
+
+        def run(interpreter: Interpreter, role: Role, strength: float = 1.0) -> Run:
+            plan = Plan(role, str(shared), None if steps else BUDGET_BYTES, strength)
+            return _run(interpreter, command, plan, steps)
+
+        lead = run(old, Role.LEAD)
+        if lead.ending.interrupted or not lead.calls:
+            return Followed(lead, Run())
+        follower = run(new, Role.FOLLOW)
+        if follower.ending.interrupted:
+            return Followed(lead, follower)
+        suspects = sorted(follower.all(Parting), key=lambda each: each.time)
+        undecided: list[Parting] = []
+        for strength in _STRENGTHS:
+            if suspects:
+                _name_suspects(shared, suspects)
+                control = run(old, Role.CONTROL, strength)
+                if control.ending.interrupted:
+                    return Followed(lead, Run(follower.processes, control.ending))
+                suspects, unreached = followed_runs.after_control(suspects, control.all(Ruling))
+                undecided += unreached
+        return Followed(lead, follower, tuple(suspects), tuple(undecided))
+
+
+def _run(interpreter: Interpreter, command: Command, plan: Plan, steps: int | None) -> Run:
+    settings = Settings({"following": encode(plan)}, steps, root=os.getcwd())
+    variables = {
+        # Each stack's own check has held its compiled code against the eager code.
+        "TORCHDYNAMO_DISABLE": "1",
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+    }
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    kinds = (Parting, Ruling, Tally, Work)
+    with watching.scratch_folder() as folder:
+        return Run(
+            *watching.run(
+                interpreter, command, settings, folder, kinds=kinds, env=variables, **quiet
+            )
+        )
+
+
+def _name_suspects(shared: Path, suspects: list[Parting]) -> None:
+    (shared / SUSPECTS_FILE).write_text(json.dumps(encode(Suspects(tuple(suspects)))))

@@ -1,0 +1,161 @@
+"""A check's answer for a terminal, for a pull request, and as JSON."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrepro.codec import encode
+from torchrepro.features.check import answers
+from torchrepro.features.check.answers import Answer, Item, Rows
+from torchrepro.model import markdown, text
+from torchrepro.model.call_cases import findings as cases
+from torchrepro.model.checks import Checked, Finding
+from torchrepro.model.gates import Gate
+from torchrepro.model.watched_runs import Ending
+from torchrepro.traces import Parting
+from torchrepro.watch_log import Place
+
+FORMAT = 1
+CHANGED = "changed"
+_LONGEST = 200
+_MOST_ITEMS = 10
+_MOST_ITEMS_IN_MARKDOWN = 3
+
+
+def for_terminal(answer: Answer) -> str:
+    lines = [answer.headline[: 2 * _LONGEST]]
+    for item in answer.items[:_MOST_ITEMS]:
+        where = f"{item.place.line}  {item.place.code}" if item.place else ""
+        lines += ["", f"  {item.title[:_LONGEST]}    {where}".rstrip(), *_table(item.rows, "    ")]
+    if more := answer.items[_MOST_ITEMS:]:
+        lines += ["", f"  and {len(more)} more, which --json lists"]
+    if answer.remarks:
+        lines += ["", *_table(answer.remarks, "  ")]
+    return text.printable("\n".join(lines))
+
+
+def for_markdown(answer: Answer) -> str:
+    """All but the first findings is folded, so that it fits a first screen."""
+    shown, more = answer.items[:_MOST_ITEMS_IN_MARKDOWN], answer.items[_MOST_ITEMS_IN_MARKDOWN:]
+    parts = [f"**{markdown.code(answer.headline[: 2 * _LONGEST])}**", *map(_item, shown)]
+    rest = [(each.place.line if each.place else "", each.title) for each in more[:50]]
+    if folded := [*rest, *answer.remarks]:
+        summary = f"{len(more)} more, and details" if more else "Details"
+        block = markdown.block("\n".join(_table(folded, "")))
+        parts.append(f"<details><summary>{summary}</summary>\n\n{block}\n\n</details>")
+    return "\n\n".join(parts)
+
+
+def _item(item: Item) -> str:
+    where = f" at {markdown.code(item.place.line)}" if item.place else ""
+    rows = [f"  - {name}: {markdown.code(value[:_LONGEST])}" for name, value in item.rows if name]
+    return "\n".join([f"- {markdown.code(item.title[:_LONGEST])}{where}", *rows])
+
+
+def _table(rows: Rows, indent: str) -> list[str]:
+    def cut(name: str, value: str) -> str:
+        return value if len(value) <= _LONGEST or name == "again" else value[: _LONGEST - 3] + "..."
+
+    return [indent + line for line in text.table([[k, cut(k, v)] for k, v in rows])]
+
+
+def for_json(checked: Checked) -> dict[str, Any]:
+    non_finite = checked.non_finite
+    return {
+        "format": FORMAT,
+        "program": checked.program,
+        "status": int(checked.status),
+        "doubt": checked.doubt,
+        "stack": encode(checked.stack),
+        "devices": list(checked.devices),
+        "ending": checked.ending.words,
+        "findings": [_finding(each) for each in checked.findings],
+        "non_finite": non_finite
+        and {
+            "what": non_finite.what,
+            "value": non_finite.value,
+            "step": non_finite.step + 1,
+            "cause": non_finite.origin.cause.value,
+            "operator": non_finite.origin.operator,
+            **_place(non_finite.origin.place),
+        },
+        "reached": sorted(each.known.case for each in checked.reached),
+        "coverage": encode(checked.coverage),
+        "steps": checked.steps,
+        "watched_steps": checked.watched_steps,
+        "processes": checked.processes,
+    }
+
+
+def gate_for_json(gate: Gate) -> dict[str, Any]:
+    findings = [{**_finding(each), "new": gate.is_new(each)} for each in gate.new.findings]
+    ending = [_ending(gate.new.ending)] if gate.now_fails else []
+    followed = gate.followed
+    return {
+        **for_json(gate.new),
+        "status": int(gate.status),
+        "doubt": gate.doubt,
+        "old": for_json(gate.old),
+        "findings": [*ending, *findings, *map(_parting, gate.changes)],
+        "fixed": [_finding(each) for each in gate.fixed],
+        "warnings": encode(gate.new_warnings),
+        "backends": [
+            {"operator": e.spot.operator, "line": e.spot.place.line, "old": e.old, "new": e.new}
+            for e in (followed.backends() if followed else ())
+        ],
+        "slower": [
+            {
+                "operator": each.spot.operator,
+                "line": each.spot.place.line,
+                "old_s": each.reading.old,
+                "new_s": each.reading.new,
+            }
+            for each in (followed.slower() if followed else ())
+        ],
+        "followed": followed and {"calls": followed.follower.calls, "steps": followed.lead.steps},
+    }
+
+
+def _place(place: Place | None) -> dict[str, Any]:
+    return {"line": place and place.line, "module": place and place.module}
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    found, known = finding.investigation, finding.known
+    return {
+        "operator": finding.operator,
+        "function": finding.place.within,
+        **_place(finding.place),
+        "backward": finding.place.backward,
+        "outcome": finding.judgement.outcome.value,
+        "symptom": cases.symptom(finding.judgement),
+        "detail": finding.judgement.detail or finding.judgement.error,
+        "step": None if finding.step is None else finding.step + 1,
+        "ranks": list(finding.ranks),
+        "trigger": cases.trigger(found) if found and found.trigger else None,
+        "workarounds": list(found.workarounds) if found else [],
+        "case": finding.case,
+        "case_fails": finding.case_fails,
+        "needs_values": bool(found and found.needs_values),
+        "advisory": known and known.case,
+        "found_in": known and known.found_in,
+        "fixed_in": known and known.fixed_in,
+    }
+
+
+def _without_a_case(operator: str | None, place: Place | None, outcome: str) -> dict[str, Any]:
+    own = {"outcome": outcome, "case": None, "advisory": None, "new": True}
+    return {"operator": operator, **_place(place), **own}
+
+
+def _ending(ending: Ending) -> dict[str, Any]:
+    failure = ending.failure
+    outcome = "crash" if ending.status < 0 else "error"
+    found = _without_a_case(None, failure.place if failure else None, outcome)
+    return {**found, "symptom": ending.words, "detail": failure and failure.message}
+
+
+def _parting(parting: Parting) -> dict[str, Any]:
+    found = _without_a_case(parting.blamed.operator, parting.blamed.place, CHANGED)
+    words = {"symptom": answers.symptom(parting), "detail": answers.difference(parting)}
+    return {**found, **words, "step": parting.step + 1}

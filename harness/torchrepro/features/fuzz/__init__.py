@@ -1,0 +1,1 @@
+"""`torchrepro fuzz`: looking for faults that nobody has reported."""

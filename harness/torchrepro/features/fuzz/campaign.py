@@ -1,0 +1,210 @@
+"""One run: workers take rounds until the time is up, and look into each new cause at once."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import signal
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from torchrepro import protocol
+from torchrepro.codec import encode
+from torchrepro.features.fuzz import catalogue, confirming, schedule
+from torchrepro.features.fuzz.children import Children
+from torchrepro.features.fuzz.plans import WORKER_GIB, Finding, Plan, Tally
+from torchrepro.judgements import Judgement
+from torchrepro.model.errors import StackError
+from torchrepro.protocol import COMPILING_S, Outcome, Round, Suspect
+from torchrepro.services.execution.runner import Runner
+from torchrepro.services.execution.supervision import Transcript
+
+_TICK_S = 0.25
+_ROUND_S = 180.0
+"""The child limits each call's own time. This limit is for one that waits, using none."""
+_HUGE_GIB = 20.0
+_MOST_TRIES = 3
+"""How many suspects of one cause are looked into."""
+_EFFORT_OF_A_DEATH = {"cpu": 30.0, "cuda": 500.0}
+_EFFORT_OF_A_HANG = 5000.0
+_MOST_FAILED_STARTS = 5
+
+Say = Callable[[str], None]
+
+
+def run(runner: Runner, plan: Plan, say: Say, show: Callable[[Tally], None]) -> Tally:
+    """`show` is called a few times a second. Ctrl-C ends the run, with what it has found."""
+    with tempfile.TemporaryDirectory() as spare:
+        found = catalogue.gather(runner, plan, Path(spare), say)
+        return _Campaign(runner, plan, found, say).run(show)
+
+
+class _Campaign:
+    def __init__(self, runner: Runner, plan: Plan, found: catalogue.Catalogue, say: Say) -> None:
+        self._runner, self._plan, self._folder, self._say = runner, plan, found.folder, say
+        weights = {
+            group: found.operators.compiled_weights
+            if group[0].compiled
+            else found.operators.weights
+            for group in schedule.groups(plan.modes)
+        }
+        self._schedule = schedule.Schedule(plan.seed, weights)
+        self._tally = Tally(notes=list(found.notes))
+        self._gib = _HUGE_GIB if plan.huge else WORKER_GIB
+        self._lock = threading.Lock()
+        self._tries: Counter[str] = Counter()
+        self._claimed: set[str] = set()
+        """The causes that have a finding, or that a worker is looking into."""
+        self._workers: list[Children] = []
+        self._stopped = threading.Event()
+        self._failed_starts = 0
+        for mode in plan.modes:  # A compiler's warm-up is no part of the budget.
+            runner.server_for(mode).new_connection().close()
+        self._start = time.monotonic()
+
+    def run(self, show: Callable[[Tally], None]) -> Tally:
+        with concurrent.futures.ThreadPoolExecutor(self._plan.workers) as pool:
+            pending = {pool.submit(self._work, each) for each in range(self._plan.workers)}
+            try:
+                while pending:
+                    done, pending = concurrent.futures.wait(pending, _TICK_S)
+                    for each in done:
+                        each.result()
+                    self._tally.seconds = time.monotonic() - self._start
+                    with self._lock:
+                        show(self._tally)
+            except KeyboardInterrupt:
+                self._tally.is_interrupted = True
+            finally:
+                self._stopped.set()
+                while concurrent.futures.wait(pending, 0.05).not_done:
+                    for worker in self._workers:
+                        worker.interrupt()
+        for finding in self._tally.findings:
+            self._tally.doubts.pop(finding.cause, None)
+        return self._tally
+
+    def _is_over(self) -> bool:
+        is_late = time.monotonic() - self._start >= self._plan.seconds
+        has_enough = self._plan.calls is not None and self._tally.calls >= self._plan.calls
+        return is_late or has_enough or self._stopped.is_set()
+
+    def _work(self, number: int) -> None:
+        own = Runner(self._runner.interpreter, session=self._runner.session)
+        with own, contextlib.closing(Children(own, number)) as children:
+            self._workers.append(children)
+            while not self._is_over():
+                with self._lock:
+                    stream = self._schedule.take()
+                if stream is None:
+                    return
+                for suspect in self._round(children, stream):
+                    self._look_into(own, children, suspect)
+
+    def _round(self, children: Children, stream: schedule.Stream) -> list[Suspect]:
+        """If a call ends the child, a new one takes the round's other steps."""
+        mode, plan = stream.modes[0], self._plan
+        task = protocol.RoundTask(
+            str(self._folder),
+            stream.operator,
+            stream.round_seed,
+            stream.modes,
+            tuple(sorted(stream.kernels)),
+            samples_only=bool(plan.like),
+            huge=plan.huge,
+        )
+        seconds = _ROUND_S + (COMPILING_S if mode.compiled or plan.huge else 0)
+        suspects: list[Suspect] = []
+        kernels: list[str] = []
+        effort = 0.0
+        while True:
+            transcript = children.run(task, mode, seconds, self._gib)
+            if self._stopped.is_set():
+                break
+            done = self._account_for(transcript)
+            effort += done.effort
+            kernels += done.kernels
+            suspects += done.suspects
+            if transcript.is_idle:
+                break
+            outcome = _ending(transcript)
+            effort += _EFFORT_OF_A_DEATH[mode.device]
+            effort += _EFFORT_OF_A_HANG if outcome in (Outcome.TIMEOUT, Outcome.OOM) else 0
+            if done.running and outcome in (Outcome.CRASH, Outcome.TIMEOUT):
+                ending = encode(Judgement(outcome))
+                cause = f"{done.running.cause}: {outcome.value}"
+                suspects.append(dataclasses.replace(done.running, judgement=ending, cause=cause))
+            if not done.step or done.step < task.first_step or self._is_over():
+                break
+            task = dataclasses.replace(task, first_step=done.step + 1)
+        with self._lock:
+            self._tally.rounds += 1
+            self._tally.gpus.update(
+                [children.device(mode).identity] if mode.device == "cuda" else []
+            )
+            self._schedule.give_back(stream, effort, kernels)
+        return suspects
+
+    def _account_for(self, transcript: Transcript) -> Round:
+        done, raised = transcript.last(Round), transcript.last(protocol.Raised)
+        with self._lock:
+            self._failed_starts = 0 if done and not raised else self._failed_starts + 1
+            why = raised.message if raised else transcript.output.strip()[-400:]
+            if self._failed_starts >= _MOST_FAILED_STARTS and not self._tally.calls:
+                raise StackError(f"no call can be made: {why or 'each worker dies as it starts'}")
+            if raised and not any("a round failed" in each for each in self._tally.notes):
+                self._tally.notes.append(
+                    f"a round failed in torchrepro itself: {why} ({raised.location})"
+                )
+            self._tally.add(done or Round())
+            self._tally.deaths += not transcript.is_idle
+        return done or Round()
+
+    def _look_into(self, runner: Runner, children: Children, suspect: Suspect) -> None:
+        cause = suspect.cause
+        with self._lock:
+            self._tally.failing_calls[cause] += 1
+            self._tries[cause] += cause not in self._claimed
+            if cause in self._claimed or self._tries[cause] > _MOST_TRIES or self._stopped.is_set():
+                return
+            self._claimed.add(cause)
+        held = {cause}
+        try:
+            shrunk = confirming.shrink(children, suspect, self._gib)
+            with self._lock:  # The smallest form can turn out to be a fault that is known already.
+                if shrunk.cause != cause and shrunk.cause in self._claimed:
+                    return
+                held.add(shrunk.cause)
+                self._claimed.add(shrunk.cause)
+            if self._stopped.is_set():
+                raise confirming.Unconfirmed("the run was interrupted")
+            outcome = confirming.confirm(runner, shrunk)
+        except confirming.Unconfirmed as why:
+            with self._lock:
+                self._claimed -= held
+                self._tally.doubts[cause] = (
+                    "the run was interrupted" if self._stopped.is_set() else str(why)
+                )
+            return
+        with self._lock:
+            self._tally.doubts.pop(cause, None)
+            self._announce(confirming.keep(self._plan.out, shrunk, outcome, runner.stack))
+
+    def _announce(self, finding: Finding) -> None:
+        self._tally.findings.append(finding)
+        self._say(f"found: {finding.operator} {finding.symptom} ({finding.case})")
+
+
+def _ending(transcript: Transcript) -> Outcome | None:
+    """None if the child left by itself, or was killed from outside."""
+    if transcript.stopped_for:
+        return transcript.stopped_for
+    if transcript.status == -signal.SIGPROF:
+        return Outcome.TIMEOUT
+    outside = (None, 0, -signal.SIGKILL, -signal.SIGTERM)
+    return None if transcript.status in outside else Outcome.CRASH

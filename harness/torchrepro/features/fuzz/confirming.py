@@ -1,0 +1,101 @@
+"""From a suspect to a finding: shrink it, write its case, and run that in a new interpreter."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrepro import protocol
+from torchrepro.calls import Call
+from torchrepro.codec import decode
+from torchrepro.features.fuzz.children import Children
+from torchrepro.features.fuzz.plans import Finding
+from torchrepro.judgements import Investigation, Judgement
+from torchrepro.model import modes, signatures, triggers
+from torchrepro.model.advisories.recognising import Sighted
+from torchrepro.model.call_cases import findings
+from torchrepro.protocol import Mode, Outcome, Stack, Suspect
+from torchrepro.services import call_files, known_calls
+from torchrepro.services.execution.runner import CaseFileError, Runner
+
+_SHRINKING_S = 5.0
+_SLOW_SHRINKING_S = 60.0
+"""Where each trial compiles, starts CUDA again, or hangs."""
+_LIMIT_S = 300.0
+_HANG_S = 60.0
+# Stray memory can show as wrong values in one process and as a crash in another.
+_CONFIRMED_BY = {
+    Outcome.WRONG: (Outcome.WRONG, Outcome.CRASH),
+    Outcome.ERROR: (Outcome.ERROR, Outcome.CRASH),
+    Outcome.CRASH: (Outcome.CRASH, Outcome.WRONG),
+    Outcome.TIMEOUT: (Outcome.TIMEOUT,),
+}
+
+
+class Unconfirmed(Exception):
+    """Its text says why."""
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    investigation: Investigation
+    cause: str
+    mode: Mode
+    first: Call
+    """As it was before shrinking."""
+
+
+def shrink(children: Children, suspect: Suspect, gib: float) -> Shrunk:
+    call, judgement = decode(Call, suspect.call), decode(Judgement, suspect.judgement)
+    mode = modes.of_call(call)
+    is_quick = judgement.outcome is Outcome.WRONG or (
+        call.device == "cpu" and judgement.outcome is not Outcome.TIMEOUT
+    )
+    task = protocol.InvestigateTask(
+        suspect, _SHRINKING_S if is_quick and not call.compiled else _SLOW_SHRINKING_S
+    )
+    children.end(mode)  # The child must not have started CUDA or threads, since it forks.
+    transcript = children.run(task, mode, _LIMIT_S, gib)
+    found, raised = transcript.last(protocol.Investigated), transcript.last(protocol.Raised)
+    if found is None:
+        raise Unconfirmed(raised.message if raised else "it did not fail again")
+    smallest = decode(Investigation, found.investigation)
+    return Shrunk(smallest, found.cause, modes.of_call(smallest.call), call)
+
+
+def confirm(runner: Runner, shrunk: Shrunk) -> Outcome:
+    """How its case fails in a new interpreter."""
+    expected = shrunk.investigation.judgement.outcome
+    hangs = expected is Outcome.TIMEOUT and not shrunk.mode.compiled
+    with tempfile.TemporaryDirectory() as folder:
+        path = _write(Path(folder), shrunk.investigation, runner.stack)
+        try:
+            cell = call_files.run_alone(runner, path, shrunk.mode, _HANG_S if hangs else None)
+        except CaseFileError as error:
+            raise Unconfirmed(str(error)) from None
+    if cell.outcome not in _CONFIRMED_BY[expected]:
+        said = signatures.headline(cell.outcome.value, cell.signature or cell.message)
+        raise Unconfirmed(f"its case gave `{said}` in a new interpreter")
+    return cell.outcome
+
+
+def keep(folder: Path, shrunk: Shrunk, outcome: Outcome, stack: Stack) -> Finding:
+    found = shrunk.investigation
+    operators = triggers.names_in(found.call.source or found.call.name)
+    known = known_calls.match(Sighted(shrunk.first, found.judgement, found.call, operators), stack)
+    return Finding(
+        found.call.name,
+        findings.trigger(found),
+        outcome,
+        findings.symptom(found.judgement),
+        shrunk.mode.name,
+        shrunk.cause,
+        _write(folder, found, stack),
+        known.case if known else None,
+        found.workarounds,
+    )
+
+
+def _write(folder: Path, found: Investigation, stack: Stack) -> Path:
+    return call_files.write(folder, found, f"Found by torchrepro fuzz, on torch {stack.torch}.")

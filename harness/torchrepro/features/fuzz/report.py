@@ -1,0 +1,95 @@
+"""A fuzzing run as progress, as an answer in a terminal, and as JSON."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torchrepro.codec import encode
+from torchrepro.features.fuzz.plans import Finding, Plan, Tally
+from torchrepro.model import text
+from torchrepro.protocol import Outcome, Stack
+
+_MOST_DOUBTS = 5
+
+
+def progress(tally: Tally, plan: Plan) -> str:
+    return (
+        f"{tally.seconds:.0f} of {plan.seconds:g} s: {text.counted(tally.calls, 'call')} of "
+        f"{text.counted(len(tally.operators), 'operator')}, "
+        f"{text.counted(len(tally.kernels), 'kernel')}, "
+        f"{text.counted(len(tally.findings), 'finding')}"
+    )
+
+
+def for_terminal(tally: Tally, plan: Plan, stack: Stack, stack_words: Sequence[str]) -> str:
+    new = [each for each in _in_order(tally) if not each.advisory]
+    known = [each for each in _in_order(tally) if each.advisory]
+    devices = " and ".join(dict.fromkeys(mode.device.upper() for mode in plan.modes))
+    answer = text.counted(len(new), "new finding") if new else "no new finding"
+    answer += f" and {len(known)} known" if known else ""
+    answer = answer if tally.checked or tally.findings else "nothing was checked"
+    calls, operators = (
+        text.counted(tally.calls, "call"),
+        text.counted(len(tally.operators), "operator"),
+    )
+    lines = [f"torch {stack.torch}, {devices}: {answer} in {calls} of {operators}"]
+    for each in new:
+        lines += ["", f"  {each.operator} {each.symptom}"]
+        lines += [f"    {row}" for row in text.table(list(_details(each, stack_words)))]
+    if known:
+        rows = [
+            [f"{e.operator} {e.symptom}"[:60], f"known as {e.advisory}", str(e.case)] for e in known
+        ]
+        lines += ["", *(f"  {row}" for row in text.table(rows))]
+    lines += ["", *_remarks(tally, plan)]
+    return text.printable("\n".join(lines))
+
+
+def for_json(tally: Tally, plan: Plan, stack: Stack) -> dict[str, Any]:
+    return {
+        "seed": plan.seed,
+        "seconds": round(tally.seconds, 1),
+        "stack": encode(stack),
+        "modes": [mode.name for mode in plan.modes],
+        "gpus": len(tally.gpus),
+        "calls": tally.calls,
+        "checked": tally.checked,
+        "refused": tally.refused,
+        "operators": len(tally.operators),
+        "kernels": len(tally.kernels),
+        "findings": [
+            {**encode(each), "case": str(each.case), "calls": tally.failing_calls[each.cause] or 1}
+            for each in _in_order(tally)
+        ],
+        "unconfirmed": [{"cause": cause, "reason": why} for cause, why in tally.doubts.items()],
+        "notes": tally.notes,
+        "interrupted": tally.is_interrupted,
+    }
+
+
+def _in_order(tally: Tally) -> list[Finding]:
+    """Silent faults come first."""
+    return sorted(tally.findings, key=lambda e: (e.outcome is not Outcome.WRONG, e.operator))
+
+
+def _details(finding: Finding, stack_words: Sequence[str]) -> Iterator[list[str]]:
+    yield ["when", finding.trigger]
+    if finding.workarounds:
+        yield ["way round", "; ".join(finding.workarounds)]
+    words = ["torchrepro", "run", str(finding.case), f"--mode={finding.mode}", *stack_words]
+    yield ["again", shlex.join(words)]
+
+
+def _remarks(tally: Tally, plan: Plan) -> Iterator[str]:
+    yield from tally.notes
+    if tally.doubts:
+        yield f"{text.counted(len(tally.doubts), 'suspect')} could not be confirmed:"
+        for cause, why in list(tally.doubts.items())[:_MOST_DOUBTS]:
+            yield f"  {cause}: {why}"[:200]
+    ending = "interrupted after" if tally.is_interrupted else "took"
+    yield (
+        f"--seed {plan.seed} {ending} {tally.seconds:.0f} s; {tally.calls - tally.checked:,} calls "
+        f"were unchecked, and torch refused {tally.refused:,} more"
+    )

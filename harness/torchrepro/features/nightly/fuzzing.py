@@ -1,0 +1,83 @@
+"""A job's fuzzing, and which of its findings no earlier night had."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+
+from torchrepro.features.fuzz import campaign, plans
+from torchrepro.features.nightly.plans import FuzzBudget, Plan
+from torchrepro.model.errors import UserError
+from torchrepro.model.nights import FuzzFinding, Fuzzing, Report, Status
+from torchrepro.services.environments import Progress
+from torchrepro.services.execution import machine
+from torchrepro.services.execution.runner import Runner
+from torchrepro.services.history import archive, nights
+
+
+def perform(
+    plan: Plan, budget: FuzzBudget, report: Report, runner: Runner, say: Progress
+) -> Report:
+    """The stored report gets each finding at once, so that a job that is killed keeps them."""
+    earlier = _earlier_causes(plan, report)
+    clean = machine.redactor([plan.results]).text
+    so_far = Fuzzing(budget.seed, 0.0)
+
+    def store(tally: plans.Tally, *, always: bool = False) -> None:
+        nonlocal so_far
+        if always or len(tally.findings) > len(so_far.findings):
+            found = tuple(_of(each, earlier) for each in tally.findings)
+            counts = tally.calls, len(tally.operators)
+            so_far = Fuzzing(budget.seed, round(tally.seconds, 1), *counts, found)
+            nights.write(plan.results, dataclasses.replace(report, fuzz=so_far))
+
+    store(plans.Tally(), always=True)
+    say(f"fuzzing for {budget.seconds:g} s with --seed {budget.seed}")
+    try:
+        modes = plans.usable_modes(runner.machine, budget.modes)
+        asked = plans.Plan(
+            plan.results / "fuzz" / report.id,
+            budget.seed,
+            modes,
+            seconds=budget.seconds,
+            operators=budget.operators,
+            workers=plans.workers(runner.machine, modes, budget.workers),
+        )
+        tally = campaign.run(runner, asked, say, store)
+    except UserError as error:
+        return dataclasses.replace(
+            report, fuzz=dataclasses.replace(so_far, problem=clean(str(error)))
+        )
+    store(tally, always=True)
+    if tally.is_interrupted:
+        raise KeyboardInterrupt
+    for note in tally.notes:
+        say(note)
+    problem = None if tally.checked or tally.findings else "no call was checked"
+    return dataclasses.replace(report, fuzz=dataclasses.replace(so_far, problem=problem))
+
+
+def _earlier_causes(plan: Plan, report: Report) -> set[str]:
+    """As for cells, only a night that finished can make tonight's finding look old."""
+    return {
+        finding.cause
+        for each in archive.read([plan.results]).reports
+        if (each.environment, each.place) == (report.environment, report.place)
+        if each.status is Status.DONE and each.fuzz
+        for finding in each.fuzz.findings
+    }
+
+
+def _of(finding: plans.Finding, earlier: Collection[str]) -> FuzzFinding:
+    return FuzzFinding(
+        finding.operator,
+        finding.trigger,
+        finding.outcome.value,
+        finding.symptom,
+        finding.mode,
+        finding.cause,
+        finding.case.name,
+        finding.case.read_text(encoding="utf-8"),
+        finding.advisory,
+        new=not finding.advisory and finding.cause not in earlier,
+    )

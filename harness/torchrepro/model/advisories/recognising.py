@@ -1,0 +1,171 @@
+"""Which bundled fault a faulty call is, and which ones a program's calls could meet."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from torchrepro.calls import Call
+from torchrepro.judgements import Judgement
+from torchrepro.model import signatures, triggers
+from torchrepro.model.advisories import ranges, report
+from torchrepro.model.advisories.ranges import Range, Status
+from torchrepro.model.advisories.records import Advisories, Advisory, ModeFamily, Versions
+from torchrepro.model.triggers import Trigger
+from torchrepro.protocol import Outcome, Stack
+
+_LEAST_POWER_THAT_MUST_BE_MET = 24
+"""A case's smaller size says little, since its healthy variant may lie far below the edge."""
+_GARBAGE = (Outcome.WRONG, Outcome.CRASH)
+
+
+@dataclass(frozen=True)
+class Known:
+    case: str
+    status: Status
+    found_in: str
+    fixed_in: str | None
+    workaround: str | None
+    source: str | None
+    is_silent: bool
+
+    @property
+    def words(self) -> str:
+        fix = f"fixed in {self.fixed_in}" if self.fixed_in else "no fix known"
+        return f"found in {self.found_in}, {fix}"
+
+
+@dataclass(frozen=True)
+class Sighted:
+    """A faulty call."""
+
+    call: Call
+    judgement: Judgement
+    smallest: Call | None = None
+    """With nothing that its fault does not need."""
+    operators: Collection[str] = ()
+    """Those of a compiled part."""
+
+
+def match(
+    sighted: Sighted, stack: Stack, advisories: Advisories, index: Iterable[Trigger]
+) -> Known | None:
+    """A fault that was fixed before this release is no match: it would have come back."""
+    found = []
+    for trigger in index:
+        advisory = advisories.by_case.get(trigger.case)
+        if advisory is None or not _could_be(trigger, sighted):
+            continue
+        alike = [each for each in _ranges(advisory, trigger) if _fails_alike(each, sighted)]
+        if alike:
+            known = _known(advisory, alike, Versions.of(stack, sighted.call.mode))
+            if not known.status.is_absent:
+                found.append((known.status.is_present, _likeness(trigger, sighted), known))
+    return max(found, key=lambda each: each[:2])[2] if found else None
+
+
+def reached(
+    calls: Sequence[tuple[Call, Collection[str]]],
+    stack: Stack,
+    advisories: Advisories,
+    index: Iterable[Trigger],
+) -> dict[str, tuple[int, Known]]:
+    """On any release. For each case, the position of the first call that meets its trigger."""
+    by_name: dict[str, list[int]] = {}
+    for at, (call, operators) in enumerate(calls):
+        for name in operators or [triggers.name_of(call.name)]:
+            by_name.setdefault(name, []).append(at)
+    found: dict[str, tuple[int, Known]] = {}
+    for trigger in index:
+        advisory = advisories.by_case.get(trigger.case)
+        for at in by_name.get(trigger.operator, ()) if advisory else ():
+            assert advisory
+            call = calls[at][0]
+            own = [each for each in _ranges(advisory, trigger) if _has_mode(each, call)]
+            if own and trigger.is_met(*calls[at]):
+                known = _known(advisory, own, Versions.of(stack, call.mode))
+                if (
+                    trigger.case not in found
+                    or known.status.rank < found[trigger.case][1].status.rank
+                ):
+                    found[trigger.case] = (at, known)
+                break
+    return found
+
+
+def _could_be(trigger: Trigger, sighted: Sighted) -> bool:
+    call, smallest = sighted.call, sighted.smallest
+    if (trigger.device, trigger.compiled) != (call.device, call.compiled):
+        return False
+    if trigger.compiled:
+        return trigger.operator in sighted.operators
+    if trigger.operator != triggers.name_of(call.name):
+        return False
+    own = triggers.unusual(call) | triggers.sizes(call)
+    if triggers.NARROW in trigger.traits and triggers.NARROW not in own:
+        return False
+    # Exact sizes are left out, as a fault seldom has only the one that its report met.
+    edge = [each for each in trigger.edge if each in trigger.traits or _is_a_round_edge(each)]
+    if not own.issuperset(edge):
+        return False
+    needed = triggers.oddities(smallest) if smallest else set()
+    if smallest and smallest.order:
+        needed.add(triggers.GRADIENT)
+    return needed <= set(trigger.traits)
+
+
+def _is_a_round_edge(trait: str) -> bool:
+    power = triggers.power_of(trait)
+    return "65,535" in trait or (power or 0) >= _LEAST_POWER_THAT_MUST_BE_MET
+
+
+def _likeness(trigger: Trigger, sighted: Sighted) -> float:
+    call = sighted.call
+    own = {*sighted.operators, *triggers.unusual(call)}
+    theirs = {*trigger.operators, *trigger.traits}
+    has_edge = set(trigger.edge) <= own | triggers.sizes(call) | triggers.exact(call)
+    return has_edge + len(own & theirs) / max(len(own | theirs), 1)
+
+
+def _ranges(advisory: Advisory, trigger: Trigger) -> list[Range]:
+    family = ModeFamily(trigger.device, trigger.compiled)
+    return [
+        each
+        for each in ranges.of_advisory(advisory)
+        if each.family == family and each.failures[0].variant == trigger.variant
+    ]
+
+
+def _has_mode(found: Range, call: Call) -> bool:
+    """A fault that was seen only with a library, or only without it, needs that."""
+    wanted = call.mode.split("-")[:2]
+    return any(each.mode.split("-")[:2] == wanted for each in found.failures)
+
+
+def _fails_alike(found: Range, sighted: Sighted) -> bool:
+    judgement = sighted.judgement
+    phrase = signatures.of_message(judgement.error or "")
+    for failure in (each.failure for each in found.failures if each.failure):
+        if failure.kind is Outcome.ERROR and judgement.outcome is Outcome.ERROR:
+            is_alike = failure.phrase == phrase
+        else:
+            kinds = {failure.kind, judgement.outcome}
+            is_alike = len(kinds) == 1 or kinds == set(_GARBAGE)
+        only_gradients = failure.faults and all("grad" in e.output for e in failure.faults)
+        is_forward = sighted.smallest is not None and not sighted.smallest.order
+        if is_alike and not (only_gradients and is_forward):
+            return _has_mode(found, sighted.call)
+    return False
+
+
+def _known(advisory: Advisory, found: Sequence[Range], versions: Versions) -> Known:
+    nearest = ranges.nearest(found, versions)
+    return Known(
+        advisory.case,
+        nearest.status(versions),
+        report.found_in(nearest),
+        report.fixed_in(nearest),
+        advisory.workaround if nearest.matches_report else None,
+        advisory.source,
+        nearest.is_silent,
+    )

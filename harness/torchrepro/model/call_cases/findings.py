@@ -1,0 +1,49 @@
+"""The case file of a call that was found to be faulty."""
+
+from __future__ import annotations
+
+import re
+
+from torchrepro.judgements import Investigation, Judgement
+from torchrepro.model import signatures
+from torchrepro.model.call_cases import any_call, source
+from torchrepro.protocol import FaultKind, Outcome
+
+
+def stem(found: Investigation, operator: str | None = None) -> str:
+    """What its case is called, but for a number that tells it from others."""
+    name = re.sub(r"\W+", "_", operator or found.call.name).strip("_").lower()
+    if found.call.compiled:
+        return f"compiled_{name}"
+    return f"{name}_call" if found.call.source or name in ("tensors", "case") else name
+
+
+def symptom(judgement: Judgement) -> str:
+    """As the rest of a sentence that starts with the operator's name."""
+    if judgement.outcome is Outcome.ERROR and judgement.error:
+        return f"raises {signatures.shown(signatures.of_message(judgement.error))}"
+    return judgement.words
+
+
+def trigger(found: Investigation) -> str:
+    return "; ".join(found.trigger) or "any sizes and layouts that were tried"
+
+
+def render(
+    name: str, found: Investigation, origin: str, operator: str, tensors_file: str | None = None
+) -> str:
+    call, judgement = found.call, found.judgement
+    watched = tuple(each.output for each in judgement.faults if each.kind is FaultKind.OUTSIDE)
+    draft = any_call.draft(call, seed=found.seed, has_values=bool(tensors_file), watched=watched)
+    options = ["fresh=True"] if judgement.outcome is Outcome.CRASH else []
+    if judgement.error:
+        options.append(f"symptom={signatures.shown(signatures.of_message(judgement.error))!r}")
+    if found.workarounds:
+        options.append(f"workaround={'; or '.join(found.workarounds)!r}")
+    title = f"{operator} {symptom(judgement)}. Trigger: {trigger(found)}."
+    comments = [f"It was seen in mode {call.mode}."]
+    if not found.reproduces and not tensors_file:
+        comments.append("These made-up values do not show the fault.")
+    case = source.case(name, draft, options, title, comments)
+    definitions = [*any_call.definitions(call), case]
+    return source.module([source.quoted(origin)], definitions, tensors_file)

@@ -1,0 +1,18 @@
+"""Generators of valid calls at any size, for the operators that have many kernels."""
+
+from torchrepro.worker.fuzz.generators import (  # noqa: F401
+    attention,
+    chains,
+    convolution,
+    indexing,
+    normalisation,
+    optimizers,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+)
+from torchrepro.worker.fuzz.generators.table import GENERATORS
+
+__all__ = ["GENERATORS"]

@@ -1,0 +1,103 @@
+"""Shrinking a suspect. Each trial runs in a fork, since any of them may crash or hang."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import signal
+import time
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Callable
+
+import torch
+
+from torchrepro.calls import Call
+from torchrepro.codec import decode, encode
+from torchrepro.judgements import Investigation, Judgement
+from torchrepro.protocol import Investigated, InvestigateTask, Outcome, VariantInfo
+from torchrepro.worker.cases import exceptions
+from torchrepro.worker.fuzz import causes, trials
+from torchrepro.worker.fuzz.generators import chains
+from torchrepro.worker.ops import reducing
+
+
+def investigate(task: InvestigateTask, send: Callable[[Investigated], None]) -> None:
+    call, seed = decode(Call, task.suspect.call), task.suspect.seed
+    forked = _ForkedJudge()
+    judge = functools.partial(forked, seed=seed)
+    judgement = judge(call)
+    if not judgement.outcome.failed:
+        return
+    send(Investigated(encode(Investigation(call, judgement, seed)), task.suspect.cause))
+    if call.operator == chains.NAME:
+        call = _shortest_chain(call, judgement.outcome, judge, time.monotonic() + task.seconds)
+    found = reducing.investigate(call, seed=seed, seconds=task.seconds, judge=forked)
+    judge = functools.partial(forked, seed=found.seed)
+    if found.judgement.outcome.failed:
+        send(Investigated(encode(found), causes.of(found.call, found.judgement, judge)))
+
+
+def _shortest_chain(call: Call, outcome: Outcome, judge: causes.Judge, deadline: float) -> Call:
+    for shorter in chains.shorter(call):
+        if time.monotonic() < deadline and judge(shorter).outcome is outcome:
+            return _shortest_chain(shorter, outcome, judge, deadline)
+    return call
+
+
+class _ForkedJudge:
+    """One fork serves until a call kills it or faults the GPU."""
+
+    def __init__(self) -> None:
+        self._fork: tuple[BaseProcess, Connection] | None = None
+
+    def __call__(self, call: Call, seed: int) -> Judgement:
+        process, pipe = self._fork = self._fork or self._start()
+        found: Judgement | None = None
+        has_run = False
+        try:
+            pipe.send((call, seed))
+            has_run = pipe.recv()
+            answer: tuple[Judgement, bool] = pipe.recv()
+            found, is_sound = answer
+            if is_sound:
+                return found
+        except (EOFError, OSError):
+            pass
+        process.join()
+        self._fork = None
+        if found or has_run or process.exitcode == -signal.SIGKILL:
+            return found or Judgement(Outcome.INCONCLUSIVE)
+        return Judgement(Outcome.TIMEOUT if process.exitcode == -signal.SIGPROF else Outcome.CRASH)
+
+    def _start(self) -> tuple[BaseProcess, Connection]:
+        near, far = multiprocessing.Pipe()
+        process = multiprocessing.get_context("fork").Process(
+            target=self._serve, args=(far,), daemon=True
+        )
+        process.start()
+        far.close()
+        return process, near
+
+    def _serve(self, pipe: Connection) -> None:
+        """It says when the call has run, since a death after that is the reference's."""
+        torch.set_num_threads(VariantInfo().threads)
+        while True:
+            call, seed = pipe.recv()
+            try:
+                if call.compiled or call.operator.endswith("_past_2g"):
+                    found = trials.judge(call, seed)
+                    pipe.send(True)
+                else:
+                    error = trials.run(call, seed).error
+                    pipe.send(True)
+                    found = (
+                        trials.of_error(call, seed, error) if error else trials.judge(call, seed)
+                    )
+            except Exception:  # Shrinking can describe a call that cannot be built.
+                pipe.send(True)
+                found = trials.REFUSED
+            is_sound = exceptions.gpu_fault() is None
+            pipe.send((found, is_sound))
+            if not is_sound:
+                return

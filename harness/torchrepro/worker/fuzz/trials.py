@@ -1,0 +1,140 @@
+"""Running one call within a time limit, and saying whether what happened is a fault."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from torchrepro import call_changes
+from torchrepro.calls import Call
+from torchrepro.judgements import Judgement
+from torchrepro.protocol import COMPILING_S, Outcome
+from torchrepro.worker.backend import kernels, memory
+from torchrepro.worker.cases import exceptions
+from torchrepro.worker.fuzz import layouts, refusals
+from torchrepro.worker.ops import judging, rebuilding
+
+Named = Mapping[str, torch.Tensor]
+
+HANG_S = 20.0
+"""Of processor time, which a busy machine does not stretch. CUDA spins while it waits."""
+_JUDGING_S = 60.0
+_CLOSE = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float64: 1e-9, torch.complex128: 1e-9}
+REFUSED = Judgement(Outcome.SKIP)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A call as it ran, with no verdict."""
+
+    results: Named = field(default_factory=dict)
+    """Its outputs, the arguments that it changed, and its gradients."""
+    error: str | None = None
+    kept_its_margins: bool = True
+    kernels: frozenset[str] = frozenset()
+    operators: int = 0
+
+    @property
+    def outputs(self) -> dict[str, torch.Tensor]:
+        return {name: each for name, each in self.results.items() if name.startswith("output")}
+
+
+def run(call: Call, seed: int, values: Named | None = None) -> Run:
+    """Eagerly, with NaN round each buffer. Values do not depend on layouts, but for expansion."""
+    rebuilt = rebuilding.rebuild(call, seed=seed, values=values, margins=True)
+    torch.default_generator.manual_seed(seed)
+    is_host = call.device == "cpu"  # On a GPU it would cost more than the call.
+    fresh = memory.fresh_memory_as_nan("cpu") if is_host else contextlib.nullcontext()
+    try:
+        with _limited(call, HANG_S), kernels.observe() as observed, fresh:
+            results = rebuilt.run()
+            if not is_host:
+                torch.cuda.synchronize()
+    except Exception as error:
+        return Run(error=_with_gpu_fault(f"{type(error).__name__}: {error}"))
+    dtype = call_changes.main_dtype(call)
+    reached = frozenset(f"{name} {dtype}" for name in observed.operators)
+    return Run(results, None, not rebuilt.margins_touched(), reached, observed.calls)
+
+
+def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
+    """The judge's verdict, or `REFUSED` for an error that is no fault."""
+    with _limited(call, _JUDGING_S):
+        found = judging.judge_call(call, seed=seed, values=values)
+    if found.error is None:
+        return found
+    return of_error(call, seed, _with_gpu_fault(found.error))
+
+
+def of_error(call: Call, seed: int, error: str) -> Judgement:
+    """Any error is a fault if the same call runs on dense tensors, unless it says just that."""
+    failure = Judgement(Outcome.ERROR, error=error[:4000])
+    if refusals.is_shortage(error):
+        return REFUSED
+    if refusals.is_internal(error):
+        return failure
+    if call.compiled or exceptions.gpu_fault() or not layouts.unusual(call):
+        return REFUSED
+    if run(call_changes.all_dense(call), seed).error or _is_for_its_values(call, seed):
+        return REFUSED
+    # A caller can mend an input that is refused, but not what autograd hands to a backward pass.
+    is_backward = call.order and not run(replace(call, order=0), seed).error
+    return REFUSED if refusals.refuses_a_layout(error) and not is_backward else failure
+
+
+def values_of(call: Call, seed: int) -> Named | None:
+    """For its dense twin, if an expanded tensor gives the call other values than it would draw."""
+    if not any(each.is_expanded for each in call.tensors.values()):
+        return None
+    return rebuilding.rebuild(call, seed=seed).tensors
+
+
+def are_equal(one: Named, other: Named) -> bool:
+    return _agree(one, other, exactly=True)
+
+
+def are_close(one: Named, other: Named) -> bool:
+    """Loosely. It only decides whether the judge is asked."""
+    return _agree(one, other, exactly=False)
+
+
+def _agree(one: Named, other: Named, *, exactly: bool) -> bool:
+    def agree(a: torch.Tensor, b: torch.Tensor) -> bool:
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return False
+        if torch.equal(a, b):
+            return True
+        if not (a.is_floating_point() or a.is_complex()):
+            return False
+        wide = torch.complex128 if a.is_complex() else torch.float64
+        limit, a, b = 0.0 if exactly else _CLOSE.get(a.dtype, 1e-4), a.to(wide), b.to(wide)
+        floor = limit * float(b.abs().nan_to_num(0, 0).mean())
+        return torch.allclose(a, b, limit, floor, equal_nan=True)
+
+    return one.keys() == other.keys() and all(agree(one[name], other[name]) for name in one)
+
+
+def _is_for_its_values(call: Call, seed: int) -> bool:
+    values = values_of(call, seed)
+    return bool(values and run(call_changes.all_dense(call), seed, values).error)
+
+
+def _with_gpu_fault(error: str) -> str:
+    """CUDA reports a fault late, so a library that meets it first may name another cause."""
+    fault = exceptions.gpu_fault()
+    return f"RuntimeError: {fault}" if fault and fault not in error else error
+
+
+@contextlib.contextmanager
+def _limited(call: Call, seconds: float) -> Iterator[None]:
+    """No handler could interrupt a kernel, so the signal ends the process."""
+    is_slow = call.compiled or call.operator.endswith("_past_2g")
+    signal.setitimer(signal.ITIMER_PROF, COMPILING_S if is_slow else seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)

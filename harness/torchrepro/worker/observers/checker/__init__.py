@@ -1,0 +1,13 @@
+"""The observer behind `torchrepro check`: it has each call judged, and writes down the answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchrepro.worker.observers.checker.checker import Checker
+from torchrepro.worker.watch.watch import Watch
+
+
+def observer(watch: Watch, options: Mapping[str, Any]) -> Checker:
+    return Checker(watch, save_tensors=bool(options.get("save_tensors")))

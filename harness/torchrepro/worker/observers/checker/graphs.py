@@ -1,0 +1,194 @@
+"""Checking the graphs of `torch.compile` against the same graphs run eagerly."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchrepro import check_log
+from torchrepro.calls import Call, Flags, Layout
+from torchrepro.check_log import COMPILED, Level
+from torchrepro.judgements import Investigation, Judgement
+from torchrepro.protocol import Outcome
+from torchrepro.watch_log import Place, Unseen
+from torchrepro.worker.backend import flags
+from torchrepro.worker.judge import placing, precision
+from torchrepro.worker.observers.checker import graph_parts
+from torchrepro.worker.observers.checker.graph_parts import Part
+from torchrepro.worker.observers.checker.ledger import Known, Ledger
+from torchrepro.worker.ops import descriptions, functions, judging, reducing
+from torchrepro.worker.watch.observer import LiveCall, tensors_in
+from torchrepro.worker.watch.watch import Watch
+
+_NO_GRADIENT = Unseen(COMPILED, "the gradient of a graph that cannot be run a second time")
+_MOST_COPIED_BYTES = 1 << 28
+_MOST_WITHOUT_DROPOUT = 4
+
+
+class GraphChecker:
+    def __init__(self, watch: Watch, ledger: Ledger) -> None:
+        self._watch = watch
+        self._ledger = ledger
+        self._without_dropout: set[Any] = set()
+
+    def know(self, call: LiveCall) -> Known:
+        data = [each for each in tensors_in(call.args) if not isinstance(each, torch.nn.Parameter)]
+        shapes = tuple(each.shape for each in data)
+        known = self._ledger.known.get((call.eager, shapes))
+        if known is not None:
+            return known
+        self._ledger.note_call(_outline(data), call.place(), graph_parts.names(call.eager))
+        described = f"{call.eager.code} {shapes}"
+        return self._ledger.add(
+            (call.eager, shapes), COMPILED, Level.GRAPH, call.place(), described
+        )
+
+    def before(self, call: LiveCall, known: Known) -> Callable[[Any], Judgement]:
+        """The result takes what the program's own run of the graph returned."""
+        eager, args = call.eager, call.args
+        if graph_parts.has_foreign_operator(eager):
+            judgement = Judgement(Outcome.PASS, "its graph has a collective or a custom operator")
+        elif graph_parts.is_self_contained(eager) and not eager.replays:
+            judgement = judging.judge_whole(call.function, args, {}, reference=eager)
+        else:
+            return self._from_its_outputs(call, known)
+        self._note(call, known, judgement, lambda: _Kept(args))
+        return lambda _: judgement
+
+    def _from_its_outputs(self, call: LiveCall, known: Known) -> Callable[[Any], Judgement]:
+        kept = _Kept(call.args)
+        try:
+            eager = copy.deepcopy(call.eager)
+        except Exception:  # The model's layers are in it, and one of them refuses.
+            eager = None
+
+        def judge(result: Any) -> Judgement:
+            if any(each.requires_grad for each in tensors_in(result)):
+                self._watch.write_once(_NO_GRADIENT)
+            judgement = Judgement(Outcome.PASS, "its graph cannot be copied")
+            if eager is not None:
+                judgement = judging.judge_outputs(eager, kept.args(), {}, result)
+            self._note(call, known, judgement, lambda: kept)
+            return judgement
+
+        return judge
+
+    def _note(
+        self, call: LiveCall, known: Known, judgement: Judgement, keep: Callable[[], _Kept]
+    ) -> None:
+        was_faulty, eager, place = known.is_faulty, call.eager, call.place()
+        self._ledger.judged(known, judgement)
+        is_new_fault = judgement.outcome.failed and not was_faulty and not hasattr(eager, "found")
+        if is_new_fault:
+            eager.found = True
+            self._ledger.found(known, place, judgement, None)
+        known.is_declined = judgement.unchecked == judging.RANDOM
+        if not graph_parts.is_self_contained(eager):
+            return
+        if is_new_fault:
+            kept = keep()
+            self._ledger.later(lambda: self._investigate(known, eager, kept, judgement))
+        has_room = len(self._without_dropout) < _MOST_WITHOUT_DROPOUT
+        if known.is_declined and has_room and eager not in self._without_dropout:
+            self._without_dropout.add(eager)
+            if (twin := graph_parts.without_dropout(eager)) is not None:
+                kept = keep()
+                self._ledger.later(lambda: self._check_twin(twin, kept, place))
+
+    def _check_twin(self, twin: Any, kept: _Kept, place: Place) -> None:
+        """Compiled dropout draws other numbers than eager dropout, so they cannot be compared."""
+        known = self._ledger.add(twin, COMPILED, Level.GRAPH, place, twin.code)
+        with kept.as_it_was():
+            judgement = judging.judge_whole(_compiled(twin), kept.args(), {}, reference=twin)
+        self._ledger.judged(known, judgement)
+        if judgement.outcome.failed:
+            self._ledger.found(known, place, judgement, None)
+            self._investigate(known, twin, kept, judgement)
+
+    def _investigate(self, known: Known, eager: Any, kept: _Kept, judgement: Judgement) -> None:
+        args = kept.args()
+        with kept.as_it_was():
+            part = graph_parts.narrowed(eager, args, _fails) or graph_parts.whole(eager, args)
+            if part is None:
+                return
+            function = functions.defined_by(part.source)
+            call = descriptions.describe(
+                function, part.args, {}, with_values=True, source=part.source
+            )
+            values = descriptions.tensors_of(function, part.args, {})
+            values = {name: each.detach().to("cpu", copy=True) for name, each in values.items()}
+        call = replace(call, compiled=True)
+        node = graph_parts.most_telling(part.nodes, eager)
+
+        def write(result: Investigation, saved: str | None) -> None:
+            name, place = graph_parts.name_of(node), graph_parts.place_of(node, self._watch.places)
+            entry = check_log.Investigated(known.number, result, saved, name, place)
+            self._watch.write(entry)
+
+        write(Investigation(call, judgement), None)  # What follows may crash.
+        result = reducing.investigate(call, values=values, seconds=0)
+        write(result, self._ledger.saved(known, result, values))
+
+
+class _Kept:
+    """A graph's arguments as they were, off the GPU. A large model's weights are not copied."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        tensors = tensors_in(args)
+        is_large = sum(each.numel() * each.element_size() for each in tensors) > _MOST_COPIED_BYTES
+        self._given = [
+            None if isinstance(each, torch.Tensor) and not (is_large and _is_weight(each)) else each
+            for each in args
+        ]
+        copied = {at: e for at, e in enumerate(args) if e is not None and self._given[at] is None}
+        self._wants_grad = {at: each.requires_grad for at, each in copied.items()}
+        self._bytes = io.BytesIO()
+        torch.save({at: each.detach() for at, each in copied.items()}, self._bytes)
+        self._device = placing.device_among(tensors).type
+        self._grad, self._autocast = torch.is_grad_enabled(), flags.autocast(self._device)
+
+    def args(self) -> list[Any]:
+        self._bytes.seek(0)
+        loaded = torch.load(self._bytes, weights_only=False)
+        return [
+            loaded[at].requires_grad_(self._wants_grad[at]) if at in loaded else each
+            for at, each in enumerate(self._given)
+        ]
+
+    @contextlib.contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        dtype = getattr(torch, self._autocast or "bfloat16")
+        autocast = torch.autocast(self._device, dtype, bool(self._autocast), cache_enabled=False)
+        with torch.set_grad_enabled(self._grad), autocast:
+            yield
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def _compiled(function: Any) -> Any:
+    compiled = torch.compile(function, dynamic=False)
+    return lambda *args: compiled(*args)
+
+
+def _fails(part: Part) -> bool:
+    function = functions.defined_by(part.source)
+    judgement = judging.judge_whole(_compiled(function), part.args, {}, reference=function)
+    return judgement.outcome is Outcome.WRONG
+
+
+def _outline(data: Sequence[torch.Tensor]) -> Call:
+    """Of a graph, only the device and the dtype."""
+    device = placing.device_among(data).type
+    dtypes = dict.fromkeys(precision.dtype_name(each.dtype) for each in data)
+    tensors = {each: Layout((), (), dtype=each) for each in dtypes}
+    return Call(
+        COMPILED, device, tensors, {}, Flags(autocast=flags.autocast(device)), compiled=True
+    )

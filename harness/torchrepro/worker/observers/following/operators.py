@@ -1,0 +1,83 @@
+"""What following does below autograd: draws, free choices, lineages, times and noise."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchrepro.worker.backend.isolation import isolated
+from torchrepro.worker.judge import two_runs
+from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.observers.following import draws, sites, tensors
+from torchrepro.worker.observers.following.course import Course
+from torchrepro.worker.observers.following.lineage import Lineage
+from torchrepro.worker.observers.following.sides import UNREPLAYED
+from torchrepro.worker.observers.following.work import Stopwatch
+
+
+@dataclass
+class Stretch:
+    """The operators that one function call is made of, which each release may choose otherwise."""
+
+    result_key: str
+    begin: Callable[[], bool]
+    """Meets the inputs. It waits for the first operator, since a view has no values to compare."""
+    has_same_inputs: bool | None = None
+    draws: int = 0
+    written: set[int] = field(default_factory=set)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    def start(self) -> None:
+        if self.has_same_inputs is None:
+            self.has_same_inputs = self.begin()
+
+
+def run(
+    course: Course, stretch: Stretch | None, call: Invocation, proceed: Callable[[], Any]
+) -> Any:
+    if stretch:
+        stretch.start()
+    if strength := course.noise(stretch.result_key if stretch else None):
+        proceed = functools.partial(two_runs.with_noise, call, strength)
+    stopwatch = stretch.stopwatch if stretch else Stopwatch()
+    given = [each for each in call.tensors if tensors.is_plain(each)]
+    lineage = course.lineages.of(given)
+    returned = stopwatch.run(call, proceed)
+    made = {id(each): each for each in (*tensors_in(returned), *call.written)}
+    results = [each for each in made.values() if tensors.is_plain(each)]
+    is_replayed = _settle(course, call, results) if results else None
+    if call.kind is Kind.CONSTANT:
+        lineage = Lineage()
+    own = Lineage(frozenset([call.name]), two_runs.format_of(call, results), is_replayed is False)
+    course.lineages.made(results, lineage.joined(own))
+    if stretch is None:
+        if call.kind in (Kind.PRODUCT, Kind.GENERAL):
+            identity = (call.name, *(tuple(each.shape) for each in given))
+            course.works.add(identity, functools.partial(course.spot, call.name), stopwatch)
+        return returned
+    stretch.written.update(tensors.memory(each) for each in call.written if tensors.is_plain(each))
+    if is_replayed is not None and stretch.draws != UNREPLAYED:
+        stretch.draws = stretch.draws + 1 if is_replayed else UNREPLAYED
+    return returned
+
+
+def _settle(course: Course, call: Invocation, results: list[torch.Tensor]) -> bool | None:
+    """Give results that torch leaves open the lead's values. For a draw, whether that could be."""
+    if draws.draws_inside(call):
+        return False
+    if call.kind is Kind.CONSTANT and "empty" in call.name:
+        with isolated():
+            tensors.overwrite(results[0], results[0].new_zeros(()).expand_as(results[0]))
+    is_draw = call.kind is Kind.RANDOM
+    if not is_draw and not draws.is_free_choice(call):
+        return None
+    key = course.key(sites.current().line, *draws.identity(call, results))
+    with isolated():
+        theirs = course.side.exchange(key, results)
+        if theirs is not None and theirs is not results:
+            (draws.replay if is_draw else draws.choose)(call, results, theirs)
+    return theirs is not None if is_draw else None

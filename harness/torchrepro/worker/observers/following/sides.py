@@ -1,0 +1,296 @@
+"""What the lead, the follower and a control each do at a point that all of them reach.
+
+The follower takes over the lead's values wherever it has compared them. So each call starts from
+the same bits on both stacks, and rounding never adds up from call to call or from step to step.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import time
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from torchrepro.codec import decode
+from torchrepro.protocol import Fault
+from torchrepro.traces import (
+    SUSPECTS_FILE,
+    Part,
+    Parting,
+    Plan,
+    Role,
+    Ruling,
+    Spot,
+    Suspects,
+    Tally,
+)
+from torchrepro.worker.judge import magnitudes, precision, two_runs
+from torchrepro.worker.observers.following import sites, store
+from torchrepro.worker.observers.following.lineage import Lineage, Lineages
+from torchrepro.worker.observers.following.store import Contents, Entry, Index, Values
+from torchrepro.worker.watch.watch import Watch
+
+UNREPLAYED = -1
+_FEWEST_STEPS = 2
+"""An optimizer's state first acts in the second step."""
+_BYTES_FOR_A_CALL = 1 << 14
+"""A small call costs as much time as this many bytes do."""
+_MOST_STORED = 32 << 30
+_SPARE_DISK = 1 << 30
+_END = "end"
+
+
+@dataclass
+class Meeting:
+    key: str
+    part: Part
+    spot: Spot
+    tensors: dict[str, torch.Tensor]
+    decides: bool
+    """Whether a difference counts. A library's inner values may differ, if its results do not."""
+    is_own: bool = False
+    """Whether the user's code sees these tensors, or they are a loss or weights."""
+    draws: int | None = None
+    """For a call's result, how many draws it made, or `UNREPLAYED`."""
+    options: str = ""
+    """For a call's result, its arguments that are no tensors."""
+    before: str | None = None
+    """For an update, the key of the meeting that held the same tensors before it."""
+
+
+@dataclass
+class Met:
+    agrees: bool
+    """Whether the tensors are the lead's, once `theirs` is written into them."""
+    theirs: dict[str, torch.Tensor] = field(default_factory=dict)
+
+
+class Side:
+    def __init__(self, plan: Plan, lineages: Lineages, watch: Watch) -> None:
+        self._plan, self._lineages, self._watch = plan, lineages, watch
+        self._name = store.claim_name(plan.folder, f"{plan.role.value}-{plan.strength}")
+        stem = os.path.join(plan.folder, self._name)
+        self._index, self._values = Index(stem + ".index"), Values(stem + ".values")
+        self._taken, self._parted = Index(stem + ".taken"), Values(stem + ".parted")
+        self._calls = self._results = 0
+        self._end = self._index.get(_END)
+        self._asked = 0
+
+    def meet(self, meeting: Meeting) -> Met:
+        raise NotImplementedError
+
+    def exchange(self, key: str, own: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        """The lead's side of a draw or a free choice, if it made the same one."""
+        if (entry := self._index.entry(key)) is None:
+            return None
+        return [self._values.get(each, own[0].device) for each in entry.tensors.values()]
+
+    def noise(self, period: str, result_key: str | None) -> float:
+        """The strength of the noise for an operator, which may be within a call."""
+        return 0.0
+
+    def has_ended(self) -> bool:
+        """Asked before each call."""
+        self._asked += 1
+        if self._end is None:
+            return False
+        if self._end["is_between_steps"]:
+            return bool(self._watch.step >= self._end["step"])
+        return bool(self._asked > 2 * self._end["asked"])
+
+    def tally(self) -> Tally:
+        return Tally(self._calls, self._results, self._watch.step)
+
+    def _count(self, meeting: Meeting) -> None:
+        self._calls += meeting.draws is not None
+        self._results += meeting.is_own and meeting.part is not Part.INPUT
+
+
+class Lead(Side):
+    def __init__(self, plan: Plan, lineages: Lineages, watch: Watch) -> None:
+        super().__init__(plan, lineages, watch)
+        self._room = min(_MOST_STORED, shutil.disk_usage(plan.folder).free // 2 - _SPARE_DISK)
+        self._work = self._step = 0
+        self._is_cut = False
+        self._nan_from: int | None = None
+
+    def meet(self, meeting: Meeting) -> Met:
+        own = meeting.tensors.values()
+        lineage = self._lineages.of(own)
+        entry = Entry(
+            {name: self._values.put(Contents(each)) for name, each in meeting.tensors.items()},
+            lineage.precision,
+            tuple(sorted(lineage.operators)),
+            lineage.is_random,
+            meeting.draws,
+            meeting.options,
+        )
+        self._index.put(meeting.key, entry)
+        for each in own:
+            self._lineages.agreed(each)
+            self._work += each.numel() * each.element_size()
+        self._count(meeting)
+        is_loss = meeting.part is Part.LOSS and self._nan_from is None
+        if is_loss and not all(magnitudes.is_finite(each.abs().double()) for each in own):
+            self._nan_from = self._watch.step
+        return Met(True)
+
+    def exchange(self, key: str, own: list[torch.Tensor]) -> list[torch.Tensor] | None:
+        stored = {str(place): self._values.put(Contents(each)) for place, each in enumerate(own)}
+        self._index.put(key, Entry(stored))
+        return own
+
+    def has_ended(self) -> bool:
+        self._asked += 1
+        step = self._watch.step
+        is_between_steps, self._step = step != self._step, step
+        work, budget = self._work + self._asked * _BYTES_FOR_A_CALL, self._plan.budget_bytes
+        is_spent = budget is not None and work > budget and step >= _FEWEST_STEPS
+        if not self._is_cut and (self._values.size > self._room or (is_spent and is_between_steps)):
+            self._is_cut = True
+            end = {"step": step, "asked": self._asked, "is_between_steps": is_between_steps}
+            self._index.put(_END, end)
+        return self._is_cut
+
+    def tally(self) -> Tally:
+        return replace(super().tally(), is_cut=self._is_cut, nan_from=self._nan_from)
+
+
+class Follower(Side):
+    def __init__(self, plan: Plan, lineages: Lineages, watch: Watch) -> None:
+        super().__init__(plan, lineages, watch)
+        self._random: set[str] = set()
+        self._seen = 0
+
+    def meet(self, meeting: Meeting) -> Met:
+        self._seen += meeting.draws is not None
+        entry = self._index.entry(meeting.key)
+        met = Met(entry is not None)
+        is_compared = False
+        for name, tensor in meeting.tensors.items():
+            if entry and name in entry.tensors:
+                met.agrees &= self._compare(meeting, entry, name, met)
+                is_compared = True
+            else:
+                met.agrees = False
+                if meeting.part is not Part.INPUT:
+                    self._lineages.drifted(tensor, meeting.spot)
+        if entry and is_compared and meeting.decides:
+            self._count(meeting)
+        return met
+
+    def tally(self) -> Tally:
+        return replace(super().tally(), seen=self._seen, random=tuple(sorted(self._random)))
+
+    def _compare(self, meeting: Meeting, entry: Entry, name: str, met: Met) -> bool:
+        """Whether the tensor has the lead's values, or is to be given them."""
+        tensor, contents = meeting.tensors[name], Contents(meeting.tensors[name])
+        if not contents.equals(entry.tensors[name]):
+            theirs = self._values.get(entry.tensors[name], tensor.device)
+            lineage = self._lineages.of([tensor])
+            coarsest = precision.coarsest([entry.precision, lineage.precision])
+            before = self._before(meeting, name)
+            kind = two_runs.at_first_sight(tensor.detach(), theirs, coarsest, before)
+            if kind and _is_random(meeting, entry, lineage):
+                self._random.update([meeting.spot.operator] if meeting.draws is not None else [])
+            elif kind and meeting.decides:
+                is_from_same_inputs = meeting.draws is not None
+                parting = Parting(
+                    self._name,
+                    meeting.key,
+                    name,
+                    meeting.part,
+                    meeting.spot,
+                    self._watch.step,
+                    time.monotonic(),
+                    Fault(name, kind),
+                    self._parted.put(contents),
+                    coarsest,
+                    None if is_from_same_inputs else lineage.origin,
+                    tuple(sorted({*entry.operators, *lineage.operators})),
+                    _other_options(entry.options, meeting.options),
+                )
+                self._watch.write(parting)
+            elif kind:
+                if meeting.part is not Part.INPUT:
+                    self._lineages.drifted(tensor, meeting.spot)
+                return False
+            if theirs.shape != tensor.shape or theirs.is_complex() != tensor.is_complex():
+                self._lineages.drifted(tensor, meeting.spot)
+                return False
+            met.theirs[name] = theirs
+        self._taken.put(store.digest((meeting.key, name)))
+        if meeting.draws is not None and meeting.decides:
+            self._taken.put(meeting.key)
+        if meeting.part is not Part.GRADIENT or name not in met.theirs:
+            self._lineages.agreed(tensor)
+        return True
+
+    def _before(self, meeting: Meeting, name: str) -> torch.Tensor | None:
+        entry = self._index.entry(meeting.before) if meeting.before else None
+        if entry is None or name not in entry.tensors:
+            return None
+        return self._values.get(entry.tensors[name], meeting.tensors[name].device)
+
+
+class Control(Side):
+    """It takes over the lead's values just where the follower did, so its noise adds up as far."""
+
+    def __init__(self, plan: Plan, lineages: Lineages, watch: Watch) -> None:
+        super().__init__(plan, lineages, watch)
+        with open(os.path.join(plan.folder, SUSPECTS_FILE)) as file:
+            everyone = decode(Suspects, json.load(file)).partings
+        self._suspects = {each.id: each for each in everyone if each.process == self._name}
+        self._keys = {each.key for each in self._suspects.values()}
+        self._periods = {sites.period_of(key) for key in self._keys}
+        self._has_all = len(self._suspects) == len(everyone)
+
+    def meet(self, meeting: Meeting) -> Met:
+        met = Met(True)
+        if (entry := self._index.entry(meeting.key)) is None:
+            return met
+        for name in meeting.tensors.keys() & entry.tensors.keys():
+            tensor, stored = meeting.tensors[name], entry.tensors[name]
+            if suspect := self._suspects.pop((self._name, meeting.key, name), None):
+                self._watch.write(self._ruling(suspect, meeting, entry))
+            is_taken = store.digest((meeting.key, name)) in self._taken
+            if is_taken and tensor.shape == stored.shape and not Contents(tensor).equals(stored):
+                met.theirs[name] = self._values.get(stored, tensor.device)
+        return met
+
+    def noise(self, period: str, result_key: str | None) -> float:
+        is_settled = result_key and result_key in self._taken and result_key not in self._keys
+        return self._plan.strength if period in self._periods and not is_settled else 0.0
+
+    def has_ended(self) -> bool:
+        return super().has_ended() or (self._has_all and not self._suspects)
+
+    def _ruling(self, suspect: Parting, meeting: Meeting, entry: Entry) -> Ruling:
+        if meeting.options != entry.options:  # The program gives this call other numbers each time.
+            return Ruling(suspect, False)
+        again = meeting.tensors[suspect.name].detach()
+        old = self._values.get(entry.tensors[suspect.name], again.device)
+        new = self._parted.get(suspect.stored, again.device)
+        found = two_runs.by_measure(suspect.name, new, old, again, suspect.precision)
+        if found is None:
+            return Ruling(suspect, False)
+        return Ruling(replace(suspect, fault=found[0], detail=found[1]), True)
+
+
+SIDES = {Role.LEAD: Lead, Role.FOLLOW: Follower, Role.CONTROL: Control}
+
+
+def _is_random(meeting: Meeting, entry: Entry, lineage: Lineage) -> bool:
+    if meeting.draws is not None:
+        if meeting.draws == UNREPLAYED or meeting.draws != entry.draws:
+            return True
+        if meeting.decides:
+            return False
+    return lineage.is_random or entry.is_random
+
+
+def _other_options(old: str, new: str) -> str:
+    return "" if old == new else f"its options are ({new}), and were ({old})"

@@ -1,0 +1,119 @@
+"""One process's files in the folder that the runs share."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import itertools
+import json
+import math
+import multiprocessing
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchrepro.traces import Stored
+from torchrepro.worker.judge import precision
+
+
+def digest(value: object) -> str:
+    return hashlib.sha1(ascii(value).encode(), usedforsecurity=False).hexdigest()[:20]
+
+
+def claim_name(folder: str, run: str) -> str:
+    """A name that this process has in every run: by its rank, its parents and its arguments."""
+    variables = [os.environ.get(name) for name in ("RANK", "PYTEST_XDIST_WORKER")]
+    stem = digest((variables, multiprocessing.current_process().name, sys.argv[1:]))
+    for number in itertools.count():
+        try:
+            with open(os.path.join(folder, f"{stem}-{number}.{run}"), "x"):
+                return f"{stem}-{number}"
+        except FileExistsError:
+            continue
+    raise AssertionError
+
+
+class Contents:
+    """A tensor's values as bytes on the host."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+        self.size = self.tensor.numel() * self.tensor.element_size()
+        self.data = (ctypes.c_char * self.size).from_address(self.tensor.data_ptr())
+        self.digest = hashlib.sha1(self.data, usedforsecurity=False).hexdigest()[:20]
+        self.shape, self.dtype = tuple(tensor.shape), precision.dtype_name(tensor.dtype)
+
+    def equals(self, other: Stored) -> bool:
+        return (self.digest, self.shape, self.dtype) == (other.digest, other.shape, other.dtype)
+
+
+class Values:
+    """A file of tensors, in which equal ones take room once."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._offsets: dict[str, int] = {}
+        self.size = 0
+
+    def put(self, contents: Contents) -> Stored:
+        if contents.digest not in self._offsets:
+            with open(self._path, "ab") as file:
+                file.write(contents.data)
+            self._offsets[contents.digest] = self.size
+            self.size += contents.size
+        offset = self._offsets[contents.digest]
+        return Stored(offset, contents.shape, contents.dtype, contents.digest)
+
+    def get(self, stored: Stored, device: torch.device) -> torch.Tensor:
+        tensor = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="cpu")
+        if size := math.prod(stored.shape) * tensor.element_size():
+            with open(self._path, "rb") as file:
+                file.seek(stored.offset)
+                file.readinto((ctypes.c_char * size).from_address(tensor.data_ptr()))
+        return tensor.to(device)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the lead had at one point."""
+
+    tensors: dict[str, Stored]
+    precision: str = "float64"
+    operators: tuple[str, ...] = ()
+    is_random: bool = False
+    draws: int | None = None
+    options: str = ""
+
+
+class Index:
+    """The lead's entries by key, a line each. Only the lines that are asked for are parsed."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._lines: dict[str, str] = {}
+        if os.path.exists(path):
+            with open(path) as file:
+                pairs = (line.partition(" ") for line in file if line.endswith("\n"))
+                self._lines = {key: rest for key, _, rest in pairs}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._lines
+
+    def put(self, key: str, value: Any = None) -> None:
+        with open(self._path, "a") as file:  # A process can be killed at any time.
+            file.write(f"{key} {json.dumps(value, default=vars)}\n")
+
+    def get(self, key: str) -> Any:
+        return json.loads(self._lines.get(key, "null"))
+
+    def entry(self, key: str) -> Entry | None:
+        if (data := self.get(key)) is None:
+            return None
+        tensors = {
+            name: Stored(**{**each, "shape": tuple(each["shape"])})
+            for name, each in data["tensors"].items()
+        }
+        return Entry(**{**data, "tensors": tensors, "operators": tuple(data["operators"])})

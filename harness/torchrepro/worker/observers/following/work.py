@@ -1,0 +1,68 @@
+"""How long each of the program's calls takes, and which backend runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchrepro.traces import Spot, Work
+from torchrepro.worker.backend.kernels import Observed
+from torchrepro.worker.judge.operator_kinds import Invocation
+from torchrepro.worker.observers.following import store
+
+_MOST_SAMPLES = 25
+_MOST_CALLS = 2000
+_C: Any = torch._C
+
+
+class Stopwatch:
+    """Only the operators are timed, and not the following that goes on between them."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.kernels: set[str] = set()
+        self.device = "cpu"
+
+    def run(self, call: Invocation, proceed: Callable[[], Any]) -> Any:
+        card = next((each.device for each in call.tensors if each.is_cuda), None)
+        if card:
+            self.device = "cuda"
+            torch.cuda.synchronize(card)
+        started = time.perf_counter()
+        result = proceed()
+        if card:
+            torch.cuda.synchronize(card)
+        self.seconds += time.perf_counter() - started
+        self.kernels.add(_kernel(call))
+        return result
+
+
+def _kernel(call: Invocation) -> str:
+    """A convolution chooses its backend below the dispatcher, so torch is asked for it."""
+    if call.name == "convolution":
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+            return str(_C._select_conv_backend(*call.arguments.values()).name.lower())
+    return call.name
+
+
+class Works:
+    def __init__(self) -> None:
+        self._found: dict[object, tuple[Spot, tuple[str, ...], list[float]]] = {}
+
+    def add(self, identity: object, spot: Callable[[], Spot], watch: Stopwatch) -> None:
+        if identity not in self._found:
+            if len(self._found) == _MOST_CALLS:
+                return
+            backend = Observed(operators=watch.kernels).libraries(watch.device)
+            self._found[identity] = (spot(), tuple(backend), [])
+        samples = self._found[identity][2]
+        if len(samples) < _MOST_SAMPLES:
+            samples.append(watch.seconds)
+
+    def __iter__(self) -> Iterator[Work]:
+        for identity, (spot, backend, samples) in self._found.items():
+            yield Work(store.digest(identity), spot, backend, tuple(samples))
