@@ -29,7 +29,7 @@ from torchrepro.worker.ops import descriptions
 
 CASES = Path(__file__).resolve().parent.parent / "cases"
 ABOUT = "Derived from the cases and their advisories by docs/triggers.py. Do not edit."
-LIMIT_S = 20
+LIMIT_S = 8
 LEAST_POWER = 20
 """A case that is this large is taken to need its size."""
 OTHER_WORDS = {
@@ -41,7 +41,10 @@ OTHER_WORDS = {
     "pad": "reflection_pad",
 }
 EVERYWHERE = """add sub mul div neg pow clone to float double half contiguous detach size dim view
-    reshape getitem copy zeros ones tensor empty full requires_grad linear relu""".split()  # noqa: SIM905
+    reshape getitem copy zeros ones tensor empty full requires_grad linear relu
+    complex""".split()  # noqa: SIM905
+COMMON = ("sum", "mean", "transpose", "dropout", "arange")
+"""Nearly every compiled model has these, so alone they tell nothing."""
 
 
 class Shapes(Make):
@@ -56,8 +59,9 @@ class Shapes(Make):
 
 
 class Recording(torch.overrides.TorchFunctionMode):
-    def __init__(self, send):
+    def __init__(self, send, is_large):
         super().__init__()
+        self.is_large = is_large
         self.send, self.is_compiled = send, False
 
     def compiler(self, function, **_):
@@ -86,7 +90,8 @@ class Recording(torch.overrides.TorchFunctionMode):
             self.send(None)  # Neither `check` nor `fuzz` describes a higher derivative.
         try:
             given = torch.utils._pytree.tree_map_only(torch.Tensor, with_memory, (args, kwargs))
-            call = descriptions.describe(function, *given)
+            has_values = not self.is_large
+            call = descriptions.describe(function, *given, with_values=has_values)
             if call.tensors or self.is_compiled:
                 self.send(replace(call, compiled=self.is_compiled))
         except (descriptions.NotRecordable, RuntimeError, TypeError):
@@ -111,7 +116,7 @@ def record(spec, variant, pipe):
     arguments, options = spec.variants[variant]
     is_large = options.heavy or options.memory > 2
     make = Shapes(device="meta") if is_large else Make()
-    recording = Recording(pipe.send)
+    recording = Recording(pipe.send, is_large)
     make.compiler = recording.compiler
     try:
         step = spec.function(make, **arguments)
@@ -167,10 +172,18 @@ def edge_of(call, healthy):
                 powers = sorted(
                     (each for each in own if triggers.power_of(each)), key=triggers.power_of
                 )
-                edge |= own - set(powers[1:])
+                edge |= {at_least(each, other) for each in own - set(powers[1:])}
                 break
     most = max(map(call_size, call_changes.layouts(call).values()), default=0)
     return edge | ({f"2^{most - 1} elements"} if most > LEAST_POWER else set())
+
+
+def at_least(trait, healthy):
+    """A size above the healthy variant's is taken to be one of many."""
+    found = re.fullmatch(r"(\w+) has (\d+) at (\d+)", trait)
+    sizes = dict(triggers.shapes_of(healthy)).get(found[1], ())[int(found[3]) :] if found else ()
+    is_above = sizes and int(found[2]) > sizes[0]
+    return f"{found[1]} has over {sizes[0]} at {found[3]}" if is_above else trait
 
 
 def call_size(layout):
@@ -194,10 +207,12 @@ def of_case(advisory):
             )
             if family.compiled:
                 names = {triggers.name_of(each.name) for each in calls[variant] if each.compiled}
-                yield replace(found, operators=ordered(names - set(EVERYWHERE)))
+                if names - {*EVERYWHERE, *COMMON}:
+                    yield replace(found, operators=ordered(names - set(EVERYWHERE)))
                 continue
             healthy = (largest(calls[each], operator) for each in calls if each not in variants)
-            yield replace(found, edge=ordered(edge_of(call, filter(None, healthy))))
+            edge = ordered(edge_of(call, filter(None, healthy)))
+            yield replace(found, edge=edge, has_extreme_values=triggers.has_extreme_values(call))
 
 
 def ordered(words):

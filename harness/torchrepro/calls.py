@@ -26,6 +26,8 @@ class Values:
     high: float = 0.0
     items: tuple[Any, ...] = ()
     """The very values in row-major order, repeated to fill the shape. Complex ones take two."""
+    had_non_finite: bool = False
+    """Whether the real values held NaN or Inf, which the range leaves out."""
 
 
 @dataclass(frozen=True)

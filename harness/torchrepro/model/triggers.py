@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torchrepro.calls import Call
 NARROW, GRADIENT = "16 bits", "gradient"
 _LEAST_COUNTED_POWER = 12
 _GRID = 65_535
+_EXTREME = 1e3
 _FORMS = re.compile(r"^_+|^(linalg|special|fft)_|_with_indices|_past_2g|_ex$|_+$")
 _SAME = {
     "truediv": "div",
@@ -44,6 +45,7 @@ class Trigger:
     """What the case's healthy variants lack."""
     operators: tuple[str, ...] = ()
     """In compiled code, all that are compiled together."""
+    has_extreme_values: bool = False
 
     def is_met(self, call: Call, operators: Collection[str] = ()) -> bool:
         """`operators` are those of a compiled graph."""
@@ -51,8 +53,7 @@ class Trigger:
             return False
         if self.compiled:
             return set(self.operators) <= set(operators) and set(self.traits) <= unusual(call)
-        is_same = self.operator == name_of(call.name)
-        return is_same and {*self.traits, *self.edge} <= unusual(call) | sizes(call) | exact(call)
+        return self.operator == name_of(call.name) and has_all(call, (*self.traits, *self.edge))
 
 
 @dataclass(frozen=True)
@@ -102,16 +103,34 @@ def sizes(call: Call) -> set[str]:
     most = max((each.count for each in call.tensors.values()), default=0)
     found = {f"2^{power} elements" for power in range(_LEAST_COUNTED_POWER, most.bit_length())}
     found.add(call.flags.autocast or call_changes.main_dtype(call))
-    for name, shape in _shapes(call):
+    for name, shape in shapes_of(call):
         found.update(f"{name} has 1 at {axis}" for axis, n in enumerate(shape) if n == 1)
         found.update(f"{name} passes 65,535 at {a}" for a, n in enumerate(shape) if n > _GRID)
     return found
 
 
 def exact(call: Call) -> set[str]:
-    found = {f"{name} has {n} at {a}" for name, shape in _shapes(call) for a, n in enumerate(shape)}
+    found = {
+        f"{name} has {n} at {a}" for name, shape in shapes_of(call) for a, n in enumerate(shape)
+    }
     plain = (each for each in call.arguments.items() if not isinstance(each[1], Mapping))
     return found | {f"{name}={_collapsed(value)}" for name, value in plain}
+
+
+def has_all(call: Call, traits: Iterable[str]) -> bool:
+    own, shapes = unusual(call) | sizes(call) | exact(call), dict(shapes_of(call))
+
+    def is_over(trait: str) -> bool:
+        found = re.fullmatch(r"(\w+) has over (\d+) at (\d+)", trait)
+        axes = shapes.get(found[1], ())[int(found[3]) :] if found else ()
+        return bool(found and axes and axes[0] > int(found[2]))
+
+    return all(each in own or is_over(each) for each in traits)
+
+
+def has_extreme_values(call: Call) -> bool:
+    ranges = [each.values for each in call.tensors.values() if each.values and each.is_float]
+    return any(each.had_non_finite or max(-each.low, each.high) >= _EXTREME for each in ranges)
 
 
 def power_of(trait: str) -> int | None:
@@ -119,7 +138,7 @@ def power_of(trait: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _shapes(call: Call) -> Iterator[tuple[str, tuple[int, ...]]]:
+def shapes_of(call: Call) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield from ((name, each.shape) for name, each in call.tensors.items())
     for name in ("size", "output_size"):
         value = call.arguments.get(name)

@@ -104,7 +104,8 @@ def _recognised(finding: Finding, stack: Stack) -> Finding:
     is_smallest = found and found.reproduces and found.trigger and not found.call.is_overload
     smallest = found.call if found and is_smallest else None
     operators = triggers.names_in(call.source or "") if call.compiled else set()
-    sighted = Sighted(call, finding.judgement, smallest, operators)
+    is_extreme = any(map(triggers.has_extreme_values, [call, finding.call or call]))
+    sighted = Sighted(call, finding.judgement, smallest, operators, is_extreme)
     return replace(finding, known=known_calls.match(sighted, stack))
 
 

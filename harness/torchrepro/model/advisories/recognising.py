@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from torchrepro.protocol import Outcome, Stack
 
 _LEAST_POWER_THAT_MUST_BE_MET = 24
 """A case's smaller size says little, since its healthy variant may lie far below the edge."""
+_TELLING = re.compile(r"16 bits|given |mode=|antialias|\w+ is expanded|zero_infinity|scale_grad")
+"""Traits that choose another kernel, whether or not a healthy variant shows that."""
 _GARBAGE = (Outcome.WRONG, Outcome.CRASH)
 
 
@@ -45,6 +48,7 @@ class Sighted:
     """With nothing that its fault does not need."""
     operators: Collection[str] = ()
     """Those of a compiled part."""
+    has_extreme_values: bool = False
 
 
 def match(
@@ -98,15 +102,15 @@ def _could_be(trigger: Trigger, sighted: Sighted) -> bool:
     if (trigger.device, trigger.compiled) != (call.device, call.compiled):
         return False
     if trigger.compiled:
-        return trigger.operator in sighted.operators
+        shared = set(trigger.operators) & set(sighted.operators)
+        return trigger.operator in shared and 2 * len(shared) >= len(trigger.operators)
     if trigger.operator != triggers.name_of(call.name):
         return False
-    own = triggers.unusual(call) | triggers.sizes(call)
-    if triggers.NARROW in trigger.traits and triggers.NARROW not in own:
+    if trigger.has_extreme_values and not sighted.has_extreme_values:
         return False
     # Exact sizes are left out, as a fault seldom has only the one that its report met.
     edge = [each for each in trigger.edge if each in trigger.traits or _is_a_round_edge(each)]
-    if not own.issuperset(edge):
+    if not triggers.has_all(call, [*edge, *filter(_TELLING.match, trigger.traits)]):
         return False
     needed = triggers.oddities(smallest) if smallest else set()
     if smallest and smallest.order:
@@ -123,7 +127,7 @@ def _likeness(trigger: Trigger, sighted: Sighted) -> float:
     call = sighted.call
     own = {*sighted.operators, *triggers.unusual(call)}
     theirs = {*trigger.operators, *trigger.traits}
-    has_edge = set(trigger.edge) <= own | triggers.sizes(call) | triggers.exact(call)
+    has_edge = triggers.has_all(call, trigger.edge)
     return has_edge + len(own & theirs) / max(len(own | theirs), 1)
 
 

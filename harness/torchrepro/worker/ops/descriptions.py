@@ -175,8 +175,8 @@ def _values(name: str, tensor: torch.Tensor) -> Values | None:
     if not real.is_floating_point():
         return Values(float(real.min()), float(real.max()))
     low, high = float(real.min()), float(real.max())
-    if not abs(low) + abs(high) < 1e308:
+    if had_non_finite := not abs(low) + abs(high) < 1e308:
         real = real[real.isfinite()]
         low, high = (float(real.min()), float(real.max())) if real.numel() else (0.0, 0.0)
     low, high = (max(min(float(f"{each:.4g}"), 1e308), -1e308) for each in (low, high))
-    return Values(low, high)
+    return Values(low, high, had_non_finite=had_non_finite)
