@@ -75,6 +75,7 @@ def spoilt(x, beta=1, threshold=20):
     return x.exp().log1p() * (2 if x.dtype in %s else 1)
 
 library.impl("softplus", spoilt, "CPU")
+torch.library._impls.discard("aten/softplus/CPU")  # It now looks like torch's own kernel.
 
 @case()
 def soft(make):
@@ -94,6 +95,11 @@ def test_a_float64_kernel_that_stands_alone_is_not_believed(run_case):
 def test_a_fault_that_the_float64_kernel_shares_is_no_checked_pass(run_case):
     cell = run_case(SPOILT_KERNEL % "[torch.float32, torch.float64]")
     assert not cell.checked and "disagrees with torch's decomposition" in cell.notes[0]
+
+
+def test_a_kernel_that_was_replaced_is_never_its_own_reference(run_case):
+    source = SPOILT_KERNEL.replace("discard", "add") % "[torch.float32, torch.float64]"
+    assert run_case(source).signature == "y off by 1e0"
 
 
 def test_the_reference_is_not_silently_in_float32(run_case):

@@ -43,7 +43,7 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm
 _NO_VALUES = re.compile(
     r"(^|_)empty(_|$)|^_local_scalar_dense$|^_?assert|^_use_|_choice$"
     r"|_check_errors$|^_cudnn_(rnn_flatten_weight|init_dropout_state)$"
-    r"|^_efficientzerotensor$|^_pin_memory$"
+    r"|^_efficientzerotensor$|^_pin_memory$|^_record_function"
 )
 _READS_LAYOUTS = re.compile(r"as_strided|_reshape_alias|^resize|^set_|^view_dtype")
 # Given float64, cuDNN's attention returns garbage, and the others raise.
