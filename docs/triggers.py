@@ -16,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch._dynamo  # Once, and not in each fork.
 
 from torchrepro import call_changes
 from torchrepro.codec import encode
@@ -165,7 +166,9 @@ def largest(calls, operator):
 
 def edge_of(call, healthy):
     """For each healthy call, the coarsest traits that tell the failing one from it."""
-    edge = set()
+    healthy = list(healthy)
+    # With no call to hold it against, an inner axis of size 1 is taken to be meant.
+    edge = {e for e in triggers.sizes(call) if not healthy and re.search("has 1 at [1-9]", e)}
     for other in healthy:
         for traits in (triggers.unusual, triggers.sizes, triggers.exact):
             if own := traits(call) - traits(other):

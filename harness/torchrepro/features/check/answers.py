@@ -229,6 +229,7 @@ def _other_changes(gate: Gate) -> Iterator[tuple[str, str]]:
 def _reached(checked: Checked) -> Iterator[tuple[str, str]]:
     shown = {each.known.case for each in checked.findings if each.known}
     near = [e for e in checked.reached if e.known.status.is_present and e.known.case not in shown]
+    near = [each for each in near if not each.known.needs_extreme_values]
     near.sort(key=lambda each: not each.known.is_silent)
     for each in near[:_MOST_NAMED]:
         yield "could meet", f"{each.known.case} at {each.place.line}: {each.known.words}"

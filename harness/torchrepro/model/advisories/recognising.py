@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchrepro.calls import Call
 from torchrepro.judgements import Judgement
@@ -31,6 +31,7 @@ class Known:
     workaround: str | None
     source: str | None
     is_silent: bool
+    needs_extreme_values: bool = False
 
     @property
     def words(self) -> str:
@@ -88,6 +89,7 @@ def reached(
             own = [each for each in _ranges(advisory, trigger) if _has_mode(each, call)]
             if own and trigger.is_met(*calls[at]):
                 known = _known(advisory, own, Versions.of(stack, call.mode))
+                known = replace(known, needs_extreme_values=trigger.has_extreme_values)
                 if (
                     trigger.case not in found
                     or known.status.rank < found[trigger.case][1].status.rank

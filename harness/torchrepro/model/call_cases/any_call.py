@@ -13,7 +13,7 @@ from typing import Any
 from torchrepro import call_changes, draws
 from torchrepro.calls import Call, Layout
 from torchrepro.draws import Draw
-from torchrepro.model.call_cases.draft import Draft, Shape, literal
+from torchrepro.model.call_cases.draft import Draft, Shape, dense_in_reference, literal
 from torchrepro.model.call_cases.strides import tupled
 
 _TAKEN = ("make", "step", "run", "torch", "nn", "F", "y", "dy", "ends", "upstream", "draws")
@@ -49,6 +49,11 @@ def draft(
         axes = [sizes.get(size, "") for size in layout.shape]
         values = _values(draws.of(call, name), layout, "draws" if seed else "make")
         found.tensor(name, axes, values, variables[name], is_written=name in call.written)
+    found.has_dense_reference = not (call.compiled or watched or call.source)
+    for name, layout in call.tensors.items() if found.has_dense_reference else ():
+        if layout.oddities and layout.storage is None:
+            is_fresh = name in call.written and not layout.is_expanded
+            (found.fresh if is_fresh else found.set_up).extend(dense_in_reference(variables[name]))
     found.also_checked = [variables[name] for name in call.written]
     for name in watched:
         memory = f"{variables[name]}._base"

@@ -34,10 +34,17 @@ def literal(value: Any) -> str:
     return repr(value)
 
 
+def dense_in_reference(variable: str) -> list[str]:
+    """A float64 kernel shares the faults that a layout causes."""
+    dense = f"{variable}.clone(memory_format=torch.contiguous_format)"
+    return ["if make.is_reference:", f"    {variable} = {dense}"]
+
+
 class Draft:
     def __init__(self, call: Call, *, has_values: bool = False) -> None:
         self.call = call
         self.has_values = self.has_saved_gradients = has_values
+        self.has_dense_reference = False
         self.sizes: dict[str, int] = {}
         self.set_up: list[str] = []
         self.parameters: list[str] = []

@@ -12,7 +12,7 @@ from typing import Any
 from torchrepro.calls import Call, Layout
 from torchrepro.model import text
 from torchrepro.model.call_cases import strides
-from torchrepro.model.call_cases.draft import Draft
+from torchrepro.model.call_cases.draft import Draft, dense_in_reference
 
 _WIDTH = 100
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
@@ -139,6 +139,7 @@ def _step(draft: Draft) -> list[str]:
         code = _gradient(draft, index, layout, y)
         if code != f"make.cotangent({y})" or len(used) > 1:
             lines.append(f"d{y} = {code}")
+            lines += dense_in_reference(f"d{y}") if draft.has_dense_reference else []
             cotangents.append(f"d{y}")
     inputs = f"{{{', '.join(draft.differentiated)}}}"
     arguments = [_one_or_list(outputs), inputs]
@@ -168,6 +169,7 @@ def _with_gradients_of_many(draft: Draft, results: Sequence[str]) -> list[str]:
         if not layout.is_dense:
             code = _gradient(draft, int(index), layout, f"ends[{index}]")
             lines.append(f"upstream[{index}] = {code}")
+            lines += dense_in_reference(f"upstream[{index}]") if draft.has_dense_reference else []
     gradients = f"**make.grads(list(ends), {{{', '.join(draft.differentiated)}}}, list(upstream))"
     return [
         *lines,

@@ -37,6 +37,7 @@ _MOST_ELEMENTS, _MOST_ITEMS = 20_000, 600
 _LEFT_OUT = re.compile(
     # Their results depend on the layout, or are not defined.
     r"as_strided|empty|resize|^view(_as|_copy|_as_complex)?$|^set_|^contiguous|^item$"
+    r"|^linalg\.eig(vals)?$"
     # Private operators trust their callers to pass valid arguments.
     r"|^_(?!_)|^native_|_backward|^grid_sampler|^unsafe_"
     # Python formulas over operators that are fuzzed themselves, and other kinds of tensor.

@@ -15,7 +15,7 @@ _INTERNAL = re.compile(
     r"|BackendCompilerFailed|InternalTorchDynamoError"
 )
 _NAMES_THE_LAYOUT = re.compile(
-    r"contiguous|strides?\b|align|memory (format|location)|overlap", re.I
+    r"contiguous|strides?\b|align|memory (format|location)|overlap|layout", re.I
 )
 _INNER_VIEW = re.compile(r"view size is not compatible|but got false")
 

@@ -65,6 +65,8 @@ def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
     """The judge's verdict, or `REFUSED` for an error that is no fault."""
     with _limited(call, _JUDGING_S):
         found = judging.judge_call(call, seed=seed, values=values)
+    if found.outcome is Outcome.WRONG and _is_as_for_floats(call, seed):
+        return Judgement(Outcome.PASS)
     if found.error is None:
         return found
     return of_error(call, seed, _with_gpu_fault(found.error))
@@ -116,6 +118,16 @@ def _agree(one: Named, other: Named, *, exactly: bool) -> bool:
         return torch.allclose(a, b, limit, floor, equal_nan=True)
 
     return one.keys() == other.keys() and all(agree(one[name], other[name]) for name in one)
+
+
+def _is_as_for_floats(call: Call, seed: int) -> bool:
+    """Whole numbers get no rounding noise, so a function's zeros would get no allowance."""
+    if call.compiled or any(each.is_float for each in call.tensors.values()):
+        return False
+    twin, values = call_changes.retyped(call, "float32"), rebuilding.rebuild(call, seed=seed).tensors
+    if twin == call or not are_equal(run(call, seed).outputs, run(twin, seed, values).outputs):
+        return False
+    return judging.judge_call(twin, values=values).outcome is Outcome.PASS
 
 
 def _is_for_its_values(call: Call, seed: int) -> bool:

@@ -17,6 +17,8 @@ from torchrepro.worker.judge.lanes import Lanes, device_of
 from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
 from torchrepro.worker.judge.shadows import UNTOUCHED, CannotShadow, Lineage
 
+_ABOUT_DTYPES = ("promote_types", "result_type", "can_cast")
+"""Their answers must be for the real dtypes."""
 _MOST_CALLS = 30_000
 
 
@@ -71,7 +73,7 @@ class Evaluation(DispatchMode):
             torch.strided,
         ):
             raise CannotShadow("it uses sparse, nested or quantized tensors")
-        if device_of(call).type == "meta":
+        if call.name in _ABOUT_DTYPES or device_of(call).type == "meta":
             return call.run()
         self._calls += 1
         if self._calls > _MOST_CALLS:

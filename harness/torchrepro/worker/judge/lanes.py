@@ -130,17 +130,18 @@ class Lanes:
     ) -> tuple[list[Any], Lineage]:
         """What the operator returns in each lane. For whole numbers, in the first alone."""
         run: Callable[[Invocation], Any] = functools.partial(self._run, call)
-        if choices.is_choice(call):
-            self.has_choices = True
-            if self._replayer:
-                return self._choose(self._replayer, call, lanes, lineage)
-        if replaced_kernels.is_replaced(lanes[0]):
+        if is_replaced := replaced_kernels.is_replaced(lanes[0]):
             if way := replaced_kernels.way_round(lanes[0]):
                 run = way
             else:
                 lineage |= Lineage(doubts=frozenset([replaced_kernels.doubt(call)]))
+        if choices.is_choice(call):
+            self.has_choices = True
+            if self._replayer:
+                return self._choose(self._replayer, call, lanes, lineage, run)
         first = run(lanes[0])
-        if disputed := self.witnesses.consult(lanes[0], first):
+        # The witnesses of a replaced kernel would call that very kernel.
+        if not is_replaced and (disputed := self.witnesses.consult(lanes[0], first)):
             dispute, (_, way) = disputed
             if dispute.stands_alone:
                 run, first = way, way(lanes[0])
@@ -170,7 +171,7 @@ class Lanes:
         return result
 
     def _choose(
-        self, replayer: ChoiceReplayer, call: Invocation, lanes: list[Invocation], lineage: Lineage
+        self, replayer: ChoiceReplayer, call: Invocation, lanes: list[Invocation], lineage: Lineage, run: choices.Run
     ) -> tuple[list[Any], Lineage]:
         path = self._arithmetic.resolved(lineage.formats)
         limit = precision.LIMITS[precision.coarsest(path)] if path else 0.0
@@ -178,7 +179,7 @@ class Lanes:
             formats = self._formats(call, call.floats[0].dtype, lineage)
             terms = max(call.floats[0].shape, default=1)
             lanes = [lanes[0], *(self._rounding.on_inputs(e, *formats, terms) for e in lanes[1:])]
-        returned, ties = replayer.decide(call, lanes, limit, functools.partial(self._run, call))
+        returned, ties = replayer.decide(call, lanes, limit, run)
         return returned, lineage | Lineage(ties=ties)
 
     def _formats(self, call: Invocation, dtype: torch.dtype, lineage: Lineage) -> tuple[str, str]:

@@ -36,6 +36,8 @@ _SCATTERS = re.compile(
 )
 # On a CPU these keep their running sums in their input's type, even if that has 16 bits.
 _NARROW_SUMS = ("native_layer_norm_backward", "_adaptive_avg_pool3d")
+# CUDA's batch norm rounds its partial sums to the input's type each time that threads swap them.
+_SWAPPED_SUMS = 32
 _APPROXIMATE_GATE = 128.0  # cuDNN's recurrent layers use a quick tanh and sigmoid.
 _ITERATED = 384.0  # cuSOLVER's Jacobi methods stop at a tolerance.
 _ITERATES = ("_linalg_svd", "_linalg_eigh", "linalg_pinv")
@@ -216,6 +218,9 @@ class Rounding:
             if self._arithmetic.device == "cpu" and call.name in _NARROW_SUMS:
                 summed = call.tensors[0].numel() / max(size.numel(), 1)
                 noise += (size + floor) * _of_narrow_sum(multiplied, summed)
+            elif self._arithmetic.device == "cuda" and call.name == "native_batch_norm_backward":
+                is_sum = size.dim() == 1
+                noise += (size + floor) * (is_sum * _of_narrow_sum(multiplied, _SWAPPED_SUMS))
         return noise
 
     def _on_constants(self, call: Invocation, stored: str) -> Invocation:

@@ -43,19 +43,28 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm
 _NO_VALUES = re.compile(
     r"(^|_)empty(_|$)|^_local_scalar_dense$|^_?assert|^_use_|_choice$"
     r"|_check_errors$|^_cudnn_(rnn_flatten_weight|init_dropout_state)$"
-    r"|^_efficientzerotensor$|^_pin_memory$|^_record_function"
+    r"|^_efficientzerotensor$|^_pin_memory$"
 )
 _READS_LAYOUTS = re.compile(r"as_strided|_reshape_alias|^resize|^set_|^view_dtype")
+_IN_ANY_ORDER = ("linalg_eig", "linalg_eigvals", "_linalg_eigvals")
+_ORDER_OF_A_ROUNDING = -6
 # Given float64, cuDNN's attention returns garbage, and the others raise.
 _NO_REFERENCE = re.compile(
     r"^_(flash|efficient|cudnn)_attention|attention_overrideable|^_cudnn_ctc"
 )
 
 
+@functools.cache
 def computes(function: Any) -> bool:
     """False for an operator that makes a view or empty memory, or only answers a question."""
     operator = operator_kinds.describe(function)
-    return operator.kind is not Kind.VIEW and not _NO_VALUES.search(operator.name)
+    if operator.kind is Kind.VIEW or _NO_VALUES.search(operator.name):
+        return False
+    return "Tensor" in str(function._schema)
+
+
+def is_collective(function: Any) -> bool:
+    return function._schema.name.partition("::")[0] in _COLLECTIVES
 
 
 def why_unchecked(
@@ -65,11 +74,13 @@ def why_unchecked(
     call = Invocation.bind(function, args, kwargs)
     namespace = function._schema.name.partition("::")[0]
     if namespace != "aten":
-        return "a collective" if namespace in _COLLECTIVES else "a custom operator"
+        return "a collective" if is_collective(function) else "a custom operator"
     if call.kind is Kind.RANDOM or formulas.draws_dropout(call):
         return RANDOM
     if _NO_REFERENCE.search(call.name):
         return "it has no float64 form"
+    if call.name in _IN_ANY_ORDER:
+        return "the order of its results is left open"
     if _READS_LAYOUTS.search(call.name):
         return "its results depend on its input's layout"
     return _why_not_plain(call.tensors)
@@ -332,6 +343,9 @@ def _reason(error: Exception) -> str:
 def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tensor]) -> Judgement:
     if any(each.verdict.fault for each in found):
         result = findings.result(found, None, checked=True)
+        # Where terms cancel exactly, no lane shows the rounding that a sound kernel leaves.
+        if all(e.order is not None and e.order <= _ORDER_OF_A_ROUNDING for e in result.faults):
+            return Judgement(Outcome.PASS, "it is off by a few roundings of float32, no more")
         return Judgement(Outcome.WRONG, faults=result.faults, detail=result.message or "")
     why = next((each.unchecked for each in found if each.unchecked), None)
     if not any(each.comparison.got.numel() for each in found):

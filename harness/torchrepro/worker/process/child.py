@@ -12,6 +12,8 @@ import signal
 import sys
 import threading
 
+import torch
+
 from torchrepro import protocol
 from torchrepro.worker.backend import flags, memory, probe
 from torchrepro.worker.cases import compiling, exceptions, loading, scripts
@@ -57,6 +59,11 @@ def work(descriptor: int) -> None:
 
 def _run_cells(channel: Channel, task: protocol.CellTask) -> None:
     resident = memory.private_bytes()
+    if task.mode.device == "cuda":
+        # torch registers kernels as CUDA starts, which must not count as the first cell's doing.
+        channel.enter(protocol.Phase.CONTEXT)
+        with contextlib.suppress(RuntimeError):  # The cell meets the error again, and reports it.
+            torch.cuda.init()
     for earlier in itertools.count():
         tenancy = Tenancy(channel, task)
         cell.run(tenancy, task, follows_another=earlier > 0)

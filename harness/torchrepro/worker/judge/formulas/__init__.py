@@ -26,7 +26,7 @@ def of(call: Invocation) -> Formula | None:
     if formula is None or draws_dropout(call):
         return None
     is_usual_form = bool(call.operator.written) == (call.name in optimizers.FORMULAS)
-    return formula if is_usual_form and "out" not in call.arguments else None
+    return formula if is_usual_form and "out" not in call.operator.written else None
 
 
 def draws_dropout(call: Invocation) -> bool:

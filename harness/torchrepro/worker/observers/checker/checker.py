@@ -164,7 +164,9 @@ class Checker(Observer):
                     known.is_declined = True
                     self._ledger.unchecked(known, reason)
         except NotRecordable as error:
-            self._ledger.decline(call.name, level, str(error), call.place)
+            is_collective = level is Level.OPERATOR and judging.is_collective(call.function)
+            reason = "a collective" if is_collective else f"it works on {error}"
+            self._ledger.decline(call.name, level, reason, call.place)
             return None
         return known
 
