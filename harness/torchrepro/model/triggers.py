@@ -89,6 +89,13 @@ def unusual(call: Call) -> set[str]:
         return found
     found.update(f"{name} is {each}" for name, e in call.tensors.items() for each in e.oddities)
     found.update(_of_arguments(call))
+    if "attn_mask" in call.tensors and not call.flags.autocast:
+        mask = call.tensors["attn_mask"]
+        found.update(
+            [f"attn_mask is {mask.dtype}"]
+            if mask.dtype not in ("bool", call_changes.main_dtype(call))
+            else []
+        )
     flags = {
         GRADIENT: call.order,
         "autocast": call.flags.autocast,
@@ -129,8 +136,11 @@ def has_all(call: Call, traits: Iterable[str]) -> bool:
 
 
 def has_extreme_values(call: Call) -> bool:
-    ranges = [each.values for each in call.tensors.values() if each.values and each.is_float]
-    return any(each.had_non_finite or max(-each.low, each.high) >= _EXTREME for each in ranges)
+    return any(
+        (values.had_non_finite and "mask" not in name) or max(-values.low, values.high) >= _EXTREME
+        for name, each in call.tensors.items()
+        if each.is_float and (values := each.values)
+    )
 
 
 def power_of(trait: str) -> int | None:

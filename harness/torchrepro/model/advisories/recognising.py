@@ -17,8 +17,12 @@ from torchrepro.protocol import Outcome, Stack
 
 _LEAST_POWER_THAT_MUST_BE_MET = 24
 """A case's smaller size says little, since its healthy variant may lie far below the edge."""
-_TELLING = re.compile(r"16 bits|given |mode=|antialias|\w+ is expanded|zero_infinity|scale_grad")
+_TELLING = re.compile(
+    r"16 bits|given |mode=(?!bilinear)|antialias|\w+ is expanded"
+    r"|zero_infinity|scale_grad|attn_mask is float"
+)
 """Traits that choose another kernel, whether or not a healthy variant shows that."""
+_FEW_FAULTS = 5
 _GARBAGE = (Outcome.WRONG, Outcome.CRASH)
 
 
@@ -57,9 +61,14 @@ def match(
 ) -> Known | None:
     """A fault that was fixed before this release is no match: it would have come back."""
     found = []
-    for trigger in index:
+    own = [each for each in index if _has_its_operator(each, sighted)]
+    is_crowded = len({each.case for each in own}) > _FEW_FAULTS
+    for trigger in own:
         advisory = advisories.by_case.get(trigger.case)
-        if advisory is None or not _could_be(trigger, sighted):
+        # An error's own words say which fault it is.
+        if advisory is None or not (
+            sighted.judgement.error or _could_be(trigger, sighted, is_crowded)
+        ):
             continue
         alike = [each for each in _ranges(advisory, trigger) if _fails_alike(each, sighted)]
         if alike:
@@ -99,20 +108,31 @@ def reached(
     return found
 
 
-def _could_be(trigger: Trigger, sighted: Sighted) -> bool:
-    call, smallest = sighted.call, sighted.smallest
+def _has_its_operator(trigger: Trigger, sighted: Sighted) -> bool:
+    call = sighted.call
     if (trigger.device, trigger.compiled) != (call.device, call.compiled):
         return False
+    if not trigger.compiled:
+        return trigger.operator == triggers.name_of(call.name)
+    shared = set(trigger.operators) & set(sighted.operators)
+    return trigger.operator in shared and 2 * len(shared) >= len(trigger.operators)
+
+
+def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
+    """Where an operator has many known faults, being that operator's shows too little."""
+    call, smallest = sighted.call, sighted.smallest
     if trigger.compiled:
-        shared = set(trigger.operators) & set(sighted.operators)
-        return trigger.operator in shared and 2 * len(shared) >= len(trigger.operators)
-    if trigger.operator != triggers.name_of(call.name):
+        return True
+    if is_crowded and not (trigger.edge or trigger.has_extreme_values):
         return False
     if trigger.has_extreme_values and not sighted.has_extreme_values:
         return False
     # Exact sizes are left out, as a fault seldom has only the one that its report met.
-    edge = [each for each in trigger.edge if each in trigger.traits or _is_a_round_edge(each)]
-    if not triggers.has_all(call, [*edge, *filter(_TELLING.match, trigger.traits)]):
+    needs = [*filter(_is_a_round_edge, trigger.edge), *filter(_TELLING.match, trigger.traits)]
+    if not triggers.has_all(call, needs):
+        return False
+    edge = set(trigger.edge) & set(trigger.traits)
+    if edge and edge.isdisjoint(triggers.unusual(call)):
         return False
     needed = triggers.oddities(smallest) if smallest else set()
     if smallest and smallest.order:

@@ -35,6 +35,8 @@ class Draw:
         self._is_long = most_elements > 2 * GRIDS[-1] and rng.random() < 0.75
         """One axis is as long as a grid, so that the others must be short."""
         self._sizes_before_long = rng.randrange(5)
+        self._is_positive = rng.random() < 0.15
+        """A narrow running sum goes wrong only if its terms do not cancel."""
 
     def size(self, least: int = 0) -> int:
         if self._is_long:
@@ -83,6 +85,8 @@ class Draw:
         grad: bool = True,
     ) -> Layout:
         """`grad` says whether its gradient may be taken. `items` are repeated to fill it."""
+        if not within and self._is_positive and "float" in (dtype or self.dtype):
+            within = (0.25, 1.0)
         values = Values(float(within[0]), float(within[1])) if within else None
         if items:
             values = Values(items=tuple(items))

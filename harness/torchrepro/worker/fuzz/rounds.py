@@ -130,7 +130,7 @@ class _Player:
             self._count(call, Judgement(Outcome.PASS))
             if self._task.huge and not is_one_row and self._is_separable(call, batch):
                 self._past_2g(call, batch, whole)
-        elif self._is_separable(call, batch):
+        elif _shapes(whole) == _shapes(parts) and self._is_separable(call, batch):
             held = replace(call, reference=source)
             self._count(held, self._judge(held, whole))
 
@@ -248,6 +248,10 @@ class _Player:
 def _elements(call: Call, ran: Run) -> int:
     sizes = [each.count for each in call.tensors.values()]
     return max([*sizes, *(each.numel() for each in ran.results.values())], default=0)
+
+
+def _shapes(ran: Run) -> list[torch.Size]:
+    return [each.shape for each in ran.results.values()]
 
 
 def _effort(call: Call, ran: Run) -> float:

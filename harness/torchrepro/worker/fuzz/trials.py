@@ -23,7 +23,9 @@ Named = Mapping[str, torch.Tensor]
 HANG_S = 20.0
 """Of processor time, which a busy machine does not stretch. CUDA spins while it waits."""
 _JUDGING_S = 60.0
-_CLOSE = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float64: 1e-9, torch.complex128: 1e-9}
+_LEAST_ERROR = 2e-4
+"""Inputs are near 1, and among so many calls some results cancel to almost nothing by chance."""
+_CLOSE = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float64: 1e-9}
 REFUSED = Judgement(Outcome.SKIP)
 
 
@@ -65,8 +67,8 @@ def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
     """The judge's verdict, or `REFUSED` for an error that is no fault."""
     with _limited(call, _JUDGING_S):
         found = judging.judge_call(call, seed=seed, values=values)
-    if found.outcome is Outcome.WRONG and _is_as_for_floats(call, seed):
-        return Judgement(Outcome.PASS)
+    if found.outcome is Outcome.WRONG and found.largest_error < _LEAST_ERROR:
+        return Judgement(Outcome.PASS, "its error is tiny beside its inputs")
     if found.error is None:
         return found
     return of_error(call, seed, _with_gpu_fault(found.error))
@@ -108,26 +110,17 @@ def _agree(one: Named, other: Named, *, exactly: bool) -> bool:
     def agree(a: torch.Tensor, b: torch.Tensor) -> bool:
         if a.shape != b.shape or a.dtype != b.dtype:
             return False
+        if a.is_complex():
+            a, b = (torch.view_as_real(each.resolve_conj()) for each in (a, b))
         if torch.equal(a, b):
             return True
-        if not (a.is_floating_point() or a.is_complex()):
+        if not a.is_floating_point():
             return False
-        wide = torch.complex128 if a.is_complex() else torch.float64
-        limit, a, b = 0.0 if exactly else _CLOSE.get(a.dtype, 1e-4), a.to(wide), b.to(wide)
+        limit, a, b = 0.0 if exactly else _CLOSE.get(a.dtype, 1e-4), a.double(), b.double()
         floor = limit * float(b.abs().nan_to_num(0, 0).mean())
         return torch.allclose(a, b, limit, floor, equal_nan=True)
 
     return one.keys() == other.keys() and all(agree(one[name], other[name]) for name in one)
-
-
-def _is_as_for_floats(call: Call, seed: int) -> bool:
-    """Whole numbers get no rounding noise, so a function's zeros would get no allowance."""
-    if call.compiled or any(each.is_float for each in call.tensors.values()):
-        return False
-    twin, values = call_changes.retyped(call, "float32"), rebuilding.rebuild(call, seed=seed).tensors
-    if twin == call or not are_equal(run(call, seed).outputs, run(twin, seed, values).outputs):
-        return False
-    return judging.judge_call(twin, values=values).outcome is Outcome.PASS
 
 
 def _is_for_its_values(call: Call, seed: int) -> bool:

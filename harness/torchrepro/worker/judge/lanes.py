@@ -171,7 +171,12 @@ class Lanes:
         return result
 
     def _choose(
-        self, replayer: ChoiceReplayer, call: Invocation, lanes: list[Invocation], lineage: Lineage, run: choices.Run
+        self,
+        replayer: ChoiceReplayer,
+        call: Invocation,
+        lanes: list[Invocation],
+        lineage: Lineage,
+        run: choices.Run,
     ) -> tuple[list[Any], Lineage]:
         path = self._arithmetic.resolved(lineage.formats)
         limit = precision.LIMITS[precision.coarsest(path)] if path else 0.0

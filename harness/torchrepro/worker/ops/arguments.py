@@ -40,6 +40,8 @@ def encode(value: Any, name_of: Callable[[torch.Tensor], str], *, keeps_tuples: 
         return {"slice": encode([value.start, value.stop, value.step], name_of, keeps_tuples=False)}
     if value is Ellipsis:
         return {"ellipsis": None}
+    if isinstance(value, torch.Generator):
+        return None  # Its call draws at random, and so is never judged.
     raise NotRecordable(f"an argument of type {type(value).__name__}")
 
 

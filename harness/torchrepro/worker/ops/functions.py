@@ -88,7 +88,10 @@ def _parameters(function: Any, kinds: tuple[type, ...]) -> list[str]:
 def _of_signature(function: Any) -> list[str]:
     if not inspect.isfunction(function):
         return []
-    found = inspect.signature(function).parameters.values()
+    try:
+        found = inspect.signature(function).parameters.values()
+    except ValueError:  # A compiled graph wraps a built-in function.
+        return []
     return [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 

@@ -27,6 +27,7 @@ from torchrepro.worker.judge import (
     placing,
     single_calls,
     storages,
+    verdict,
     whole_calls,
 )
 from torchrepro.worker.judge.applications import Application
@@ -48,6 +49,7 @@ _NO_VALUES = re.compile(
 _READS_LAYOUTS = re.compile(r"as_strided|_reshape_alias|^resize|^set_|^view_dtype")
 _IN_ANY_ORDER = ("linalg_eig", "linalg_eigvals", "_linalg_eigvals")
 _ORDER_OF_A_ROUNDING = -6
+_HUGE = 1e308
 # Given float64, cuDNN's attention returns garbage, and the others raise.
 _NO_REFERENCE = re.compile(
     r"^_(flash|efficient|cudnn)_attention|attention_overrideable|^_cudnn_ctc"
@@ -346,7 +348,9 @@ def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tens
         # Where terms cancel exactly, no lane shows the rounding that a sound kernel leaves.
         if all(e.order is not None and e.order <= _ORDER_OF_A_ROUNDING for e in result.faults):
             return Judgement(Outcome.PASS, "it is off by a few roundings of float32, no more")
-        return Judgement(Outcome.WRONG, faults=result.faults, detail=result.message or "")
+        largest = max(_largest_error(each) for each in found if each.verdict.fault)
+        detail = result.message or ""
+        return Judgement(Outcome.WRONG, None, result.faults, detail, largest_error=largest)
     why = next((each.unchecked for each in found if each.unchecked), None)
     if not any(each.comparison.got.numel() for each in found):
         why = "it has no elements, so nothing was compared"
@@ -354,6 +358,14 @@ def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tens
         why = "NaN in float64 too"
     overflows = not all(map(_is_finite, results)) and all(map(_is_finite, inputs))
     return Judgement(Outcome.PASS, why, overflows=overflows)
+
+
+def _largest_error(found: Finding) -> float:
+    if found.verdict.fault is not FaultKind.OFF:
+        return _HUGE
+    return min(
+        max(each.error.abs().max().item() for each in verdict.parts(found.comparison)), _HUGE
+    )
 
 
 def _is_finite(value: Any) -> bool:
@@ -370,7 +382,7 @@ def _is_finite(value: Any) -> bool:
 def _outside(names: list[str]) -> Judgement:
     faults = tuple(Fault(name, FaultKind.OUTSIDE) for name in names)
     detail = "\n".join(f"{each.output} {each.words}" for each in faults)
-    return Judgement(Outcome.WRONG, faults=faults, detail=detail)
+    return Judgement(Outcome.WRONG, faults=faults, detail=detail, largest_error=_HUGE)
 
 
 def _why_not_plain(tensors: Iterable[torch.Tensor]) -> str | None:
