@@ -1,4 +1,7 @@
-"""Reproducible PyTorch and cuDNN bug reports as pytest cases."""
+"""Reproducible PyTorch and cuDNN bug reports as pytest cases.
+
+PYTEST_DONT_REWRITE: in a user's command this loads before pytest, which would warn of that.
+"""
 
 from __future__ import annotations
 

@@ -18,6 +18,8 @@ CHANNEL_LOST = 121
 """A child's exit status when the case has closed the socket to the runner."""
 COMPILES_ON = "TORCHREPRO_COMPILES_ON"
 """The variable that tells a fork server for which device its children will compile."""
+ENDINGS = "TORCHREPRO_ENDINGS"
+"""The variable that names the file to which each process of a bisected command adds messages."""
 COMPILING_S = 900.0
 """What a time limit allows for the compiler, whose first build is slow on a busy machine."""
 JUDGE_VERSION = 2
@@ -521,6 +523,38 @@ class Tidied:
 
     left: tuple[str, ...] = ()
     """What the cell changed and the child could not put back."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+
+
+@_message
+@dataclass(frozen=True)
+class Ended:
+    """How one process of a user's command failed, or how one of its pytest tests ended."""
+
+    outcome: Optional[Outcome]
+    """None for a test that has only started."""
+    test: Optional[str] = None
+    message: Optional[str] = None
+    """None for a process that chose a status and gave no reason."""
+    frames: tuple[Frame, ...] = ()
+    """Outermost first."""
+    is_main: bool = False
+    """Whether it is the process that the command started as."""
+
+
+@_message
+@dataclass(frozen=True)
+class GpuUsed:
+    """A user's command has started CUDA."""
+
+    gpu: str
+    capability: str
+    driver: Optional[str]
 
 
 class Reporter(Protocol):

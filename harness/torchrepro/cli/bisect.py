@@ -1,25 +1,32 @@
-"""`torchrepro bisect`: the version that broke, fixed or slowed a case."""
+"""`torchrepro bisect`: the version that broke, fixed or slowed a case or a command."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import json
+import os
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.bisect import Request, bisect, report, versions_between
-from torchrepro.model import modes
+from torchrepro.model import commands, modes
+from torchrepro.model.cell_ids import Selector
+from torchrepro.model.commands import Command
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import Exit, UserError
-from torchrepro.services import catalog, environments
+from torchrepro.services import case_files, catalog, environments
+from torchrepro.services import commands as command_files
 from torchrepro.services.interpreter import Interpreter
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("case", metavar="CASE", help="a bundled case's name, a file or a pytest id")
+    parser.usage = "%(prog)s CASE [options]\n       %(prog)s [options] -- COMMAND..."
+    parser.epilog = f"COMMAND is {commands.FORMS}, and runs in the working folder."
+    add("case", nargs="?", metavar="CASE", help="a bundled case's name, a file or a pytest id")
     for flag, read in (("--python", _interpreter), ("--env", environments.find)):
         text = "repeated, oldest first; or once, as the base of a range"
         add(
@@ -36,6 +43,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     over("--cudnn", metavar="A..B", help="every cuDNN release from A to B, under one torch")
     over("--ladder", metavar="NAME", help="a ladder, by name or file")
     add("--conda", action="store_true", help="take --torch from conda-forge's CPU builds")
+    add(
+        "--with",
+        dest="packages",
+        action="append",
+        default=[],
+        type=environments.requirement,
+        metavar="REQUIREMENT",
+        help="a package to lay beside each version; repeated",
+    )
     options.add_modes(parser)
     add(
         "--slower",
@@ -48,13 +64,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--scan", action="store_true", help="try every version, for a bug that came and went")
     add("--restart", action="store_true", help="forget an unfinished bisect of the same kind")
-    add("--timeout", type=options.positive, metavar="S", help="the limit for a cell's step")
+    add("--timeout", type=options.positive, metavar="S", help="the limit for a step, or a command")
     add("--seed", type=int, default=0, metavar="N", help="the seed of every input (default: 0)")
     add("--json", action="store_true", help="print JSON")
 
 
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    return parser.parse_args(words, argparse.Namespace(words=words))
+    own, command = commands.split(words)
+    return parser.parse_args(own, argparse.Namespace(words=words, command=command))
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -62,9 +79,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UserError("--slower takes a ratio above 1, such as 1.5")
     if arguments.repeat is not None and arguments.repeat < 1:
         raise UserError("--repeat takes 1 or more")
-    (target,) = catalog.resolve([arguments.case])
-    if target.path.is_dir():
-        raise UserError(f"{arguments.case}: bisect follows one case, not a folder")
+    subject, selector = _subject(arguments)
     chosen = modes.select(arguments.mode)
     rungs = _rungs(arguments)
     options.say(f"{len(rungs)} versions, from {rungs[0].name} to {rungs[-1].name}")
@@ -73,14 +88,41 @@ def main(arguments: argparse.Namespace) -> int:
         for name in ("slower", "repeat", "scan", "restart", "timeout", "seed")
     }
     given["compiled_modes"] = modes.select(arguments.mode, compiled=True)
-    found = bisect(
-        Request(target.path, tuple(rungs), target.selector, chosen, **given), options.say
-    )
+    given["packages"] = tuple(arguments.packages)
+    found = bisect(Request(subject, tuple(rungs), selector, chosen, **given), options.say)
     if arguments.json:
         print(json.dumps(report.for_json(found), indent=2))
     else:
         print(report.for_markdown(found, shlex.join(["torchrepro", "bisect", *arguments.words])))
     return Exit.OK if any(flip.confirmed for flip in found.flips) else Exit.UNKNOWN
+
+
+def _subject(arguments: argparse.Namespace) -> tuple[Path | Command, Selector | None]:
+    case, words = arguments.case, arguments.command
+    sets_flags = bool(arguments.mode or arguments.seed)
+    if case is None and words and len(words) == 1 and (sets_flags or _is_case(words[0])):
+        case, words = words[0], None  # Here `--` only ends the options.
+    if case is not None and words:
+        raise UserError(f"{case}: give either a CASE or -- COMMAND, not both")
+    if case is None and words is None:
+        raise UserError("say what to follow: a CASE, or -- COMMAND")
+    if case is not None and command_files.is_pytest_id(case):
+        case, words = None, ["pytest", case]
+    if case is None:
+        if sets_flags:
+            raise UserError("--mode and --seed go with a case; a command or a test sets its own")
+        return command_files.read(words), None
+    (target,) = catalog.resolve([case])
+    if target.path.is_dir():
+        raise UserError(f"{case}: bisect follows one case, not a folder")
+    return target.path, target.selector
+
+
+def _is_case(word: str) -> bool:
+    path = Path(word.partition("::")[0])
+    if os.path.isfile(path):
+        return "::" in word or case_files.is_case_file(path)
+    return "::" in word or Selector.parse(word).case in catalog.bundled()
 
 
 def _interpreter(python: str) -> Environment:

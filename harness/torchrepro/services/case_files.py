@@ -43,7 +43,7 @@ def is_case_file(path: Path) -> bool:
     source = source.replace(b"\0", b"").lstrip(b"\xff\xfe")
     if _IMPORTS_TORCHREPRO.search(source) and _SAYS_CASE.search(source):
         return True
-    tree = _tree(path)
+    tree = parsed(path)
     decorated = [
         node
         for node in tree.body
@@ -62,7 +62,7 @@ def is_case_file(path: Path) -> bool:
 
 def is_helper(path: Path) -> bool:
     """Whether a neighbouring `case_*.py` imports it, so that it need hold no case of its own."""
-    return any(path.stem in _imports(_tree(each)) for each in path.parent.glob("case_*.py"))
+    return any(path.stem in _imports(parsed(each)) for each in path.parent.glob("case_*.py"))
 
 
 def _reaches_case(path: Path, tree: ast.Module, folder: Path, seen: set[Path]) -> bool:
@@ -76,7 +76,7 @@ def _reaches_case(path: Path, tree: ast.Module, folder: Path, seen: set[Path]) -
     stems = [root.joinpath(*name.split(".")) for name in names for root in roots]
     modules = [each for stem in stems for each in (Path(f"{stem}.py"), stem / "__init__.py")]
     return any(
-        _reaches_case(each, _tree(each), folder, seen)
+        _reaches_case(each, parsed(each), folder, seen)
         for each in modules
         if each not in seen and each.is_file()
     )
@@ -105,7 +105,7 @@ def _imports(tree: ast.Module) -> Iterator[str]:
                 yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
 
 
-def _tree(path: Path) -> ast.Module:
+def parsed(path: Path) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The file may be no business of ours.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +10,15 @@ from pathlib import Path
 from torchrepro.model import commands
 from torchrepro.model.commands import Command
 from torchrepro.model.errors import UserError
+from torchrepro.services import case_files
 
 
 def read(words: Sequence[str]) -> Command:
     """The parsed command, whose script exists and can be read."""
     command = commands.parse(words)
+    for option in ("-I", "-E", "-S"):
+        if option in command.python_options:
+            raise UserError(f"{option}: with it torchrepro cannot follow the program; leave it out")
     if command.script is None:
         return command
     script = Path(command.script)
@@ -26,3 +31,20 @@ def read(words: Sequence[str]) -> Command:
     if not os.access(script, os.R_OK):
         raise UserError(f"{command.script}: cannot be read")
     return command
+
+
+def is_pytest_id(word: str) -> bool:
+    """Whether it names ordinary tests: those of no case file, which do nothing as a script."""
+    file, _, inside = word.partition("::")
+    if not file.endswith(".py") or not os.path.isfile(file) or case_files.is_case_file(Path(file)):
+        return False
+    tree = case_files.parsed(Path(file))
+    kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+    defined = {each.name for each in tree.body if isinstance(each, kinds)}
+    if inside:  # A plain script's own id is its file's name.
+        name = inside.partition("[")[0]
+        return name != Path(file).stem or (name in defined and name.startswith("test"))
+    tests = {name for name in defined if name.lower().startswith("test")}
+    used = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name)}
+    asserts_itself = any(isinstance(each, ast.Assert) for each in tree.body)
+    return bool(tests) and not asserts_itself and used.isdisjoint({*tests, "__name__"})

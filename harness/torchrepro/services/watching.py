@@ -16,12 +16,12 @@ from typing import Any
 from torchrepro import codec, watch_log
 from torchrepro.model import watched_runs
 from torchrepro.model.commands import Command
-from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.errors import StackError
 from torchrepro.model.watched_runs import Ending, Process
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.watch_log import Activity, Settings
 
-_STARTUP = Path(__file__).parent.parent / "worker" / "startup"
+STARTUP = Path(__file__).parent.parent / "worker" / "startup"
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 
 
@@ -42,9 +42,6 @@ def run(
     **streams: Any,
 ) -> tuple[tuple[Process, ...], Ending]:
     """`kinds` are the observers' entries, and `streams` the `stdin`, `stdout` and `stderr`."""
-    for option in ("-I", "-E", "-S"):
-        if option in command.python_options:
-            raise UserError(f"{option}: with it Python would not load the watch; leave it out")
     is_own = interpreter.python == sys.executable
     variables = {**os.environ, **interpreter.env} if is_own else interpreter.environment()
     variables.update(env or {})
@@ -63,7 +60,7 @@ def run(
 def prepare(folder: Path, settings: Settings, variables: Mapping[str, str]) -> dict[str, str]:
     """The variables to add, under which a new Python process is watched."""
     (folder / watch_log.SETTINGS_FILE).write_text(json.dumps(codec.encode(settings)))
-    path = os.pathsep.join(filter(None, [str(_STARTUP), variables.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(STARTUP), variables.get("PYTHONPATH")]))
     return {watch_log.FOLDER_VARIABLE: str(folder), "PYTHONPATH": path}
 
 

@@ -11,8 +11,9 @@ import pytest
 
 from support import STACK, cell, step_case, wait_for
 from torchrepro.features.bisect import report, results
+from torchrepro.features.bisect.case_trials import CaseTrials
 from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
-from torchrepro.features.bisect.trials import Request, Trials
+from torchrepro.features.bisect.trials import Request
 from torchrepro.model.search import Answer
 from torchrepro.protocol import Timing
 
@@ -183,13 +184,15 @@ def test_progress_from_another_judge_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHREPRO_CACHE", str(tmp_path))
     (tmp_path / "case_mine.py").touch()
     request, said = Request(tmp_path / "case_mine.py", ()), []
-    Trials(request, said.append).saved.add("entry", VersionResult("v", STACK, (cell(),)))
-    assert Trials(request, said.append).saved.seen
+    CaseTrials(request, request.subject, said.append).saved.add(
+        "entry", VersionResult("v", STACK, (cell(),))
+    )
+    assert CaseTrials(request, request.subject, said.append).saved.seen
     (path,) = tmp_path.glob("bisects/*.json")
     stored = json.loads(path.read_text())
     stored["entry"]["judge"] += 1
     path.write_text(json.dumps(stored))
-    assert not Trials(request, said.append).saved.seen
+    assert not CaseTrials(request, request.subject, said.append).saved.seen
     assert "the judge's version changed" in said[-1]
 
 

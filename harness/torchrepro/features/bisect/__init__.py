@@ -1,4 +1,4 @@
-"""Finding the version that broke, fixed or slowed a case."""
+"""Finding the version that broke, fixed or slowed a case or a command."""
 
 from torchrepro.features.bisect.bisector import bisect
 from torchrepro.features.bisect.results import Bisection

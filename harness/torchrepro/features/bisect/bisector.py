@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from torchrepro.features.bisect import blame, questions, results
+from torchrepro.features.bisect.case_trials import CaseTrials
+from torchrepro.features.bisect.command_trials import CommandTrials
 from torchrepro.features.bisect.questions import (
     END_TRIES,
     FLAKY_TRIES,
@@ -19,13 +21,20 @@ from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
 from torchrepro.features.bisect.trials import Request, Trials
 from torchrepro.model import search
 from torchrepro.model.cell_ids import CellId
+from torchrepro.model.commands import Command
 from torchrepro.model.search import Answer
 from torchrepro.protocol import Outcome
 from torchrepro.services.environments import Progress
 
 
 def bisect(request: Request, say: Progress = lambda line: None) -> Bisection:
-    with contextlib.closing(Trials(request, say)) as trials:
+    subject = request.subject
+    trials = (
+        CommandTrials(request, subject, say)
+        if isinstance(subject, Command)
+        else CaseTrials(request, subject, say)
+    )
+    with contextlib.closing(trials):
         found = _Bisector(request, trials, say).run()
         trials.saved.discard()
         return found
@@ -37,6 +46,8 @@ class _Bisector:
         self._rungs = request.rungs
         self._trials = trials
         self._say = say
+        self._command = str(request.subject) if isinstance(request.subject, Command) else None
+        self._is_resumed = bool(trials.saved.seen)
         self._cells, self._source = trials.candidates()
         self._seen: dict[int, VersionResult] = {}
         self._flaky = False
@@ -47,7 +58,8 @@ class _Bisector:
         for cell_id, question in self._questions():
             self._seen = {}
             fresh = isinstance(question, OutcomeQuestion) and question.fresh
-            self._say(cell_id.label + (", in fresh interpreters" if fresh else ""))
+            title = results.title(cell_id, self._command)
+            self._say(title + (", in fresh interpreters" if fresh else ""))
             if flips := follow(question):
                 return self._result(cell_id, flips)
             if first is None or not any(each.cell for each in first[1].values()):
@@ -64,15 +76,14 @@ class _Bisector:
                 yield cell_id, self._time_question(cell_id, request.slower)
             else:
                 yield cell_id, OutcomeQuestion(trials, cell_id, request.repeat or 1)
-        if not request.slower and not request.scan:
-            # A fork can hide a heap bug.
+        if trials.forks and not request.slower and not request.scan:
             cell_id = self._cells[0]
             yield cell_id, OutcomeQuestion(trials, cell_id, request.repeat or 1, fresh=True)
 
     def _time_question(self, cell_id: CellId, ratio: float) -> TimeQuestion:
         """The quicker end is the one to measure against."""
         ends = [
-            next((rung for rung in order if self._trials.is_able(rung, cell_id)), order[0])
+            next((rung for rung in order if not self._trials.problem(rung, cell_id)), order[0])
             for order in (self._rungs, self._rungs[::-1])
         ]
         old, new = self._trials.race(ends[0], ends[1], cell_id)
@@ -87,7 +98,8 @@ class _Bisector:
 
     def _search(self, question: Question) -> list[Flip]:
         at_ends = question
-        if isinstance(question, OutcomeQuestion) and not self._request.repeat:
+        is_cheap = self._trials.forks and not self._request.repeat
+        if isinstance(question, OutcomeQuestion) and is_cheap:
             at_ends = dataclasses.replace(question, tries=max(question.tries, END_TRIES))
         places = range(len(self._rungs))
         low = next((place for place in places if self._look(at_ends, place).cell), len(places))
@@ -98,17 +110,24 @@ class _Bisector:
         if flaky and (careful := self._more_careful(question, fresh=False)):
             self._say("  it is flaky, so each version gets more tries")
             return self._search(careful)
+        low, high = self._narrow(question, low, high)
+        flip = self._flip(question, low, high)
+        if not flip.confirmed and (careful := self._more_careful(question, fresh=True)):
+            self._say("  that was not confirmed, so the search starts again with more care")
+            self._seen = {}
+            return self._search(careful)
+        return [flip]
+
+    def _narrow(self, question: Question, low: int, high: int) -> tuple[int, int]:
         old, new = self._seen[low].cell, self._seen[high].cell
         assert old and new
         low, high = search.narrow(
             low, high, lambda place: results.answer(self._look(question, place), old, new)
         )
-        flip = self._flip(question, low, high)
-        if not flip.confirmed and (careful := self._more_careful(question, fresh=True)):
-            self._say("  fresh interpreters disagree, so the search starts again in them")
-            self._seen = {}
-            return self._search(careful)
-        return [flip]
+        # The oldest version may fail for a reason of its own, such as a function that it lacks.
+        between = range(low + 1, high) if old.outcome.failed and new.outcome.failed else ()
+        passed = [place for place in between if self._kind(question, place, high) == "break"]
+        return self._narrow(question, passed[-1], high) if passed else (low, high)
 
     def _more_careful(self, question: Question, *, fresh: bool) -> Question | None:
         if not isinstance(question, OutcomeQuestion):
@@ -133,20 +152,36 @@ class _Bisector:
         before, after = self._seen[low], self._seen[high]
         old, new = before.cell, after.cell
         assert old and new
-        self._say(f"  confirming {before.name} and {after.name} in fresh interpreters")
-        replies = [
-            results.answer(question.look(self._rungs[place], confirming=True), old, new)
-            for place in (low, high)
-        ]
+        kind = question.kind(old, new) or "change"
+        expected = {low: Answer.OLD, high: Answer.NEW}
+        if kind == "break" and self._is_one_more_run_enough(question):
+            del expected[low]
+        names = " and ".join(self._rungs[place].name for place in expected)
+        self._say(f"  confirming {names} in fresh interpreters")
+        replies = {
+            place: results.answer(question.look(self._rungs[place], confirming=True), old, new)
+            for place in expected
+        }
         flip = Flip(
-            question.kind(old, new) or "change",
+            kind,
             results.side(before),
             results.side(after),
             untested=tuple(rung.name for rung in self._rungs[low + 1 : high]),
-            confirmed=replies == [Answer.OLD, Answer.NEW],
+            confirmed=replies == expected,
+            before_ran_once=low not in expected,
         )
+        if self._command and not any(each.stack.gpu for each in (flip.before, flip.after)):
+            return flip  # It never used a GPU, so cuDNN had no part in it.
         rungs = (self._rungs[low], self._rungs[high])
         return blame.assign(flip, rungs, (before, after), question, self._trials)
+
+    def _is_one_more_run_enough(self, question: Question) -> bool:
+        """Of two versions, a command runs on the newer first. Should that fail again after the
+        older has passed, files left by an earlier run cannot be the cause.
+        """
+        is_first_look = isinstance(question, OutcomeQuestion) and question.tries == 1
+        is_pair = len(self._rungs) == 2 and not self._request.repeat
+        return bool(self._command) and is_pair and is_first_look and not self._is_resumed
 
     def _result(self, cell_id: CellId, flips: Sequence[Flip]) -> Bisection:
         seen = [self._seen[place] for place in sorted(self._seen)]
@@ -169,6 +204,9 @@ class _Bisector:
             flaky=self._flaky or any(each.is_flaky for each in seen),
             why_not=why_not,
             warning=warning,
+            command=self._command,
+            also_changed=tuple(self._trials.also_changed(cell_id)),
+            unanswered=tuple(each.name for each in seen if not each.cell),
         )
 
 

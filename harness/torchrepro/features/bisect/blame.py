@@ -28,10 +28,10 @@ def assign(
     mixed = dataclasses.replace(
         rungs[1].with_cudnn(before.cudnn), name=f"torch {after.torch} on cuDNN {before.cudnn}"
     )
-    old_runner = trials.runner(rungs[0])
+    old_files = trials.cudnn_files(rungs[0])
     same_cuda = len({(each.stack.cuda or "").partition(".")[0] for each in (before, after)}) == 1
-    if old_runner and old_runner.machine.cudnn_files and same_cuda:
-        folder = str(Path(old_runner.machine.cudnn_files[0]).parent)  # No download needed.
+    if old_files and same_cuda:
+        folder = str(Path(old_files[0]).parent)  # No download needed.
         mixed = dataclasses.replace(mixed, cudnn=None, cudnn_folder=folder)
     seen = question.look(mixed)
     old, new = (each.cell for each in sides)

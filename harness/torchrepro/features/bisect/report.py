@@ -10,6 +10,7 @@ from torchrepro.model import markdown, signatures
 from torchrepro.model.markdown import code
 from torchrepro.model.versions import PART_NAMES
 
+_MOST_NAMED = 10
 _VERBS = {
     "break": "breaks",
     "fix": "is fixed",
@@ -26,7 +27,7 @@ def for_json(found: Bisection) -> dict[str, Any]:
 
 
 def for_markdown(found: Bisection, command: str) -> str:
-    cell = code(found.id.label)
+    cell = code(found.title)
     parts = [part for flip in found.flips for part in _flip(cell, flip, found.id.device)]
     if not found.flips:
         parts.append(f"## No change found in {cell}: {found.why_not}")
@@ -34,6 +35,16 @@ def for_markdown(found: Bisection, command: str) -> str:
             parts.append(
                 f"A bug may have come and gone. Add `--scan` to try the {found.untried} in between."
             )
+        if found.unanswered:
+            names = ", ".join(map(code, found.unanswered))
+            parts.append(
+                f"These gave no answer, so the change may lie among them: {names}. "
+                "If they lack a package, add it by `--with`."
+            )
+    if found.also_changed:
+        names = ", ".join(map(code, found.also_changed[:_MOST_NAMED]))
+        more = " and more" if len(found.also_changed) > _MOST_NAMED else ""
+        parts.append(f"The oldest and newest versions also differ in {names}{more}.")
     if found.warning:
         parts.insert(0, f"**Warning:** {code(found.warning)}")
     if found.flaky:
@@ -70,13 +81,19 @@ def _flip(cell: str, flip: Flip, device: str) -> list[str]:
         parts.append(
             f"This step changed both torch and cuDNN. {culprit}: {code(flip.blame_reason)}."
         )
-    parts.append(
-        "Both sides were confirmed in fresh interpreters."
-        if flip.confirmed
-        else "**Fresh interpreters did not confirm this.** The case may be flaky: raise `--repeat`."
-    )
+    parts.append(_confirmation(flip))
     failing = before if flip.kind in ("fix", "speedup") else after
-    return [*parts, markdown.block("\n".join([*failing.stack.lines(), "", failing.message or ""]))]
+    where_raised = [f"at {failing.location}"] if failing.location else []
+    lines = [*failing.stack.lines(), "", *where_raised, failing.message or ""]
+    return [*parts, markdown.block("\n".join(lines))]
+
+
+def _confirmation(flip: Flip) -> str:
+    if not flip.confirmed:
+        return "**Fresh interpreters did not confirm this.** It may be flaky: raise `--repeat`."
+    if flip.before_ran_once:
+        return "The new version failed both before and after the old one passed."
+    return "Both sides were confirmed in fresh interpreters."
 
 
 def _version(side: Side, other: Side) -> str:

@@ -15,6 +15,8 @@ from torchrepro.model.time_changes import Clock
 from torchrepro.model.transitions import Transition
 from torchrepro.protocol import Outcome, Stack
 
+WHOLE_COMMAND = "command"
+"""The variant that stands for a command as a whole, beside those of its tests."""
 _FLIPS = {Transition.BROKE: "break", Transition.FIXED: "fix", Transition.CHANGED: "change"}
 _FIRST_STEP_GAP_S = 0.25
 _ROUNDING_GAP = 1
@@ -44,6 +46,10 @@ class VersionResult:
     def is_flaky(self) -> bool:
         return len({cell.outcome.failed for cell in self.cells if cell.outcome.ran}) > 1
 
+    def joined(self, later: VersionResult) -> VersionResult:
+        cells = self.cells + later.cells
+        return VersionResult(self.name, later.stack or self.stack, cells, later.problem)
+
     def describe(self) -> str:
         cell = self.cell
         if cell is None:
@@ -63,6 +69,8 @@ class Side:
     signature: str | None
     message: str | None
     stack: Stack
+    location: str | None = None
+    """The user's line at which it failed."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,8 @@ class Flip:
     blame: str | None = None
     """"torch" or "cudnn", when both changed in this step and one could be singled out."""
     blame_reason: str | None = None
+    before_ran_once: bool = False
+    """It was confirmed by running only the later version again."""
 
 
 @dataclass(frozen=True)
@@ -93,10 +103,26 @@ class Bisection:
     why_not: str | None = None
     """Why there is no flip."""
     warning: str | None = None
+    command: str | None = None
+    """Set if a command was bisected. `variant` is then the test that was followed, if any was."""
+    also_changed: tuple[str, ...] = ()
+    """The command's other tests that differ between the oldest and the newest version."""
+    unanswered: tuple[str, ...] = ()
+    """The versions that were tried and gave no answer."""
 
     @property
     def id(self) -> CellId:
         return CellId(self.case, self.variant, self.mode)
+
+    @property
+    def title(self) -> str:
+        return title(self.id, self.command)
+
+
+def title(cell_id: CellId, command: str | None) -> str:
+    if command is None:
+        return cell_id.label
+    return command if cell_id.variant == WHOLE_COMMAND else cell_id.variant
 
 
 def flip_between(before: Cell, after: Cell) -> str | None:
@@ -139,8 +165,8 @@ def hides(cell: Cell, end: Cell) -> bool:
 def side(result: VersionResult) -> Side:
     cell, stack = result.cell, result.stack
     assert cell and stack
-    outcome = cell.outcome.value
-    return Side(result.name, stack.torch, stack.cudnn, outcome, cell.signature, cell.message, stack)
+    seen = (cell.outcome.value, cell.signature, cell.message)
+    return Side(result.name, stack.torch, stack.cudnn, *seen, stack, cell.location)
 
 
 def slowdown(base: Sequence[Cell], other: Sequence[Cell]) -> tuple[float, str] | None:

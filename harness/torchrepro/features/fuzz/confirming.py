@@ -21,7 +21,7 @@ from torchrepro.services.execution.runner import CaseFileError, Runner
 
 _SHRINKING_S = 5.0
 _SLOW_SHRINKING_S = 60.0
-"""Where each trial compiles, starts CUDA again, or hangs."""
+"""Where each trial compiles, or starts CUDA again."""
 _LIMIT_S = 300.0
 _HANG_S = 60.0
 # Stray memory can show as wrong values in one process and as a crash in another.
@@ -49,9 +49,9 @@ class Shrunk:
 def shrink(children: Children, suspect: Suspect, gib: float) -> Shrunk:
     call, judgement = decode(Call, suspect.call), decode(Judgement, suspect.judgement)
     mode = modes.of_call(call)
-    is_quick = judgement.outcome is Outcome.WRONG or (
-        call.device == "cpu" and judgement.outcome is not Outcome.TIMEOUT
-    )
+    if judgement.outcome is Outcome.TIMEOUT:  # Each trial would take as long as the hang.
+        return Shrunk(Investigation(call, judgement, suspect.seed, True), suspect.cause, mode, call)
+    is_quick = judgement.outcome is Outcome.WRONG or call.device == "cpu"
     task = protocol.InvestigateTask(
         suspect, _SHRINKING_S if is_quick and not call.compiled else _SLOW_SHRINKING_S
     )

@@ -81,6 +81,21 @@ def install_library(
     _pip(environment, [*words, requirement], f"installing {requirement}", say)
 
 
+def install_beside(
+    environment: Environment,
+    python: str,
+    requirements: Sequence[str],
+    constraints: Sequence[str],
+    folder: Path,
+    say: Progress,
+) -> None:
+    """For `python`, but into `folder`. These are a user's own choice, so sources are built too."""
+    words = ["install", "--python", python, "--target", str(folder), "--compile-bytecode"]
+    words += ["--constraint", "-", *requirements]
+    doing = f"installing {', '.join(requirements)}"
+    _pip(environment, words, doing, say, wheels_only=False, feed="\n".join(constraints))
+
+
 def _resolve(environment: Environment, requirement: str, say: Progress) -> str | None:
     words = [
         "compile",
@@ -103,9 +118,15 @@ def _resolve(environment: Environment, requirement: str, say: Progress) -> str |
 
 
 def _pip(
-    environment: Environment, words: Sequence[str], doing: str, say: Progress, **how: str
+    environment: Environment,
+    words: Sequence[str],
+    doing: str,
+    say: Progress,
+    *,
+    wheels_only: bool = True,
+    **how: str,
 ) -> str:
-    command = [_uv(), "pip", *words, "-q", "--only-binary", ":all:"]
+    command = [_uv(), "pip", *words, "-q", *(["--only-binary", ":all:"] if wheels_only else [])]
     command += ["--prerelease", "allow"] if environment.prerelease else []
     if environment.wheelhouse:
         if not os.path.isdir(environment.wheelhouse):

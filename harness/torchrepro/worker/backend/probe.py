@@ -12,15 +12,15 @@ import warnings
 
 import torch
 
-from torchrepro.protocol import Device, Probed, Stack
+from torchrepro.protocol import Device, GpuUsed, Probed, Stack
 from torchrepro.worker.backend import smoke
 
 _GIB = 1 << 30
 
 
-def probe(*, smoke_test: bool) -> Probed:
+def probe(*, smoke_test: bool, try_gpus: bool = True) -> Probed:
     config = torch.__config__.show()
-    gpus, problem = _gpus()
+    gpus, problem = _gpus() if try_gpus else ([], None)
     stack = Stack(
         python=platform.python_version(),
         torch=str(torch.__version__),
@@ -30,7 +30,7 @@ def probe(*, smoke_test: bool) -> Probed:
         onednn=_search(r"(?:MKL-DNN|oneDNN) v([\d.]+)", config),
         driver=_driver() if gpus else None,
         gpu=gpus[0].name if gpus else None,
-        capability=".".join(map(str, torch.cuda.get_device_capability(0))) if gpus else None,
+        capability=_capability(0) if gpus else None,
         cpu=_cpu(),
         cpu_isa=_search(r"CPU capability usage: (.+)", config),
         platform=f"{platform.system()} {platform.machine()}",
@@ -42,6 +42,15 @@ def probe(*, smoke_test: bool) -> Probed:
     torch_file = os.path.realpath(torch.__file__)
     cudnn_files = tuple(smoke.cudnn_files())
     return Probed(stack, torch_file, tuple(gpus), problem, cudnn_files, is_rocm=bool(_rocm()))
+
+
+def gpu_in_use() -> GpuUsed:
+    index = torch.cuda.current_device()
+    return GpuUsed(torch.cuda.get_device_name(index), _capability(index), _driver())
+
+
+def _capability(index: int) -> str:
+    return ".".join(map(str, torch.cuda.get_device_capability(index)))
 
 
 def _gpus() -> tuple[list[Device], str | None]:

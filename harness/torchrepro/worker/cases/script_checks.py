@@ -9,6 +9,13 @@ from collections.abc import Mapping
 HELD = "__torchrepro_held__"
 """The script's global that maps each assertion's line to whether it held when last reached."""
 _HAS_CUDA = re.compile(r"(torch\.)?cuda\.(is_available\(\)|device_count\(\)( >=? \d+)?)")
+_WANTS_CUDA = re.compile(
+    r"No CUDA GPUs are available|not compiled with CUDA|Found no NVIDIA driver"
+    r"|no CUDA-capable device|CUDA driver version is insufficient|NVIDIA driver on your system"
+    r"|cuda\.is_available\(\) is False|with 'CUDA' backend|from the 'CUDA' backend"
+    r"|(CUDA|GPU) (is )?(not available|required)|(requires|needs) (an? )?(CUDA|GPU)",
+    re.IGNORECASE,
+)
 
 
 def instrument(tree: ast.Module) -> ast.Module:
@@ -34,6 +41,18 @@ def why_unchecked(tree: ast.Module, held: Mapping[int, bool]) -> str | None:
             if lines and lines.isdisjoint(held):
                 return f"no assertion of {node.name} ran; a script must call its own tests"
     return None if held else "no assertion ran"
+
+
+def wants_cuda(message: str) -> bool:
+    """Whether an error says that a GPU is needed."""
+    return _WANTS_CUDA.search(message) is not None
+
+
+def behind_exit(error: BaseException) -> BaseException:
+    """For a script that exits while it handles an error, that error."""
+    while isinstance(error, SystemExit) and (cause := error.__cause__ or error.__context__):
+        error = cause
+    return error
 
 
 def is_cuda_guard(tree: ast.Module, line: int, *, exited: bool) -> bool:

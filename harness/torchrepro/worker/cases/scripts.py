@@ -6,7 +6,6 @@ import ast
 import contextlib
 import dataclasses
 import os
-import re
 import sys
 import time
 import traceback
@@ -15,18 +14,20 @@ import warnings
 
 import torch
 
-from torchrepro.protocol import CellTask, Kernels, Outcome, Phase, Remarks, Reporter, Result, Timing
+from torchrepro.protocol import (
+    CellTask,
+    Kernels,
+    Outcome,
+    Phase,
+    Raised,
+    Remarks,
+    Reporter,
+    Result,
+    Timing,
+)
 from torchrepro.worker.backend import flags, timing
 from torchrepro.worker.cases import exceptions, script_checks
 from torchrepro.worker.cases.compiling import Compilation
-
-_WANTS_CUDA = re.compile(
-    r"No CUDA GPUs are available|not compiled with CUDA|Found no NVIDIA driver"
-    r"|no CUDA-capable device|CUDA driver version is insufficient|NVIDIA driver on your system"
-    r"|cuda\.is_available\(\) is False|with 'CUDA' backend|from the 'CUDA' backend"
-    r"|(CUDA|GPU) (is )?(not available|required)|(requires|needs) (an? )?(CUDA|GPU)",
-    re.IGNORECASE,
-)
 
 
 def run(reporter: Reporter, task: CellTask) -> None:
@@ -87,6 +88,10 @@ def _execute(code: types.CodeType, tree: ast.Module, held: dict[int, bool], devi
         if device == "cpu" and insists_on_cuda(error, tree, path):
             return Result(Outcome.SKIP, message="the script insists on CUDA")
         raised = exceptions.describe(error, path)
+        if (cause := script_checks.behind_exit(error)) is not error:
+            # The first line stays, since stored expectations know the failure by it.
+            real = exceptions.describe(cause, path)
+            raised = Raised(f"{raised.message}\n{real.message}", real.location or raised.location)
         return Result(exceptions.outcome_of(error, in_step=True), **vars(raised))
     return Result(Outcome.PASS)
 
@@ -96,6 +101,6 @@ def insists_on_cuda(error: BaseException, tree: ast.Module, path: str) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [each.lineno or 0 for each in frames if each.filename == path]
     exited = isinstance(error, SystemExit)
-    return bool(_WANTS_CUDA.search(str(error))) or any(
+    return script_checks.wants_cuda(str(error)) or any(
         script_checks.is_cuda_guard(tree, line, exited=exited) for line in lines[-1:]
     )

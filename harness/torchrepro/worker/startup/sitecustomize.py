@@ -14,7 +14,8 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 
 if sys.version_info >= (3, 9):  # noqa: UP036
     runpy.run_path(os.path.join(os.path.dirname(_HERE), "boot.py"))["load_package"]()
-    importlib.import_module("torchrepro.worker.process.watched").main()
+    _entry = os.environ.get("TORCHREPRO_ENTRY", "watched")
+    importlib.import_module(f"torchrepro.worker.process.{_entry}").main()
 
 _ours = sys.modules.pop("sitecustomize")
 if importlib.util.find_spec("sitecustomize") is None:

@@ -1,0 +1,155 @@
+"""Running a case's cells on the versions of a ladder."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchrepro.features.bisect.results import VersionResult
+from torchrepro.features.bisect.trials import Request, Trials
+from torchrepro.model import command_results, versions
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.environments import Environment
+from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.modes import MODES, TORCH_DEFAULTS
+from torchrepro.model.records import Cell
+from torchrepro.protocol import CaseInfo, Outcome
+from torchrepro.services import catalog, environments
+from torchrepro.services.environments import Progress
+from torchrepro.services.execution.runner import Job, Runner, Settings
+from torchrepro.suggestions import unknown
+
+_MOST_SERVERS = 3
+
+
+class CaseTrials(Trials):
+    forks = True
+
+    def __init__(self, request: Request, path: Path, say: Progress) -> None:
+        super().__init__(request, catalog.source_hash(path), say)
+        self._path = path
+        self._runners: dict[Environment, Runner] = {}
+        self._problems: dict[Environment, str] = {}
+        self._cases: dict[str, CaseInfo] = {}
+
+    def close(self) -> None:
+        while self._runners:
+            self._runners.popitem()[1].close()
+
+    def candidates(self) -> tuple[list[CellId], str | None]:
+        """The cells that the request names, as the newest version that works lists them."""
+        for rung in reversed(self._request.rungs):
+            if runner := self._runner(rung):
+                self._cases = {case.name: case for case in runner.cases(self._path)}
+                cells = self._select(runner)
+                return cells, self._cases[cells[0].case].source
+        raise self._nothing_runs()
+
+    def _runner(self, rung: Environment) -> Runner | None:
+        """None for a version that does not install or import."""
+        if rung in self._problems:
+            return None
+        runner = self._runners.pop(rung, None)
+        if runner is None:
+            try:
+                interpreter = environments.prepare(rung, self._say)
+                packages = self._request.packages
+                runner = Runner(environments.with_packages(interpreter, rung, packages, self._say))
+                runner.stack  # noqa: B018
+            except UserError as error:
+                if runner is not None:
+                    runner.close()
+                self._problems[rung] = str(error)
+                return None
+        self._runners[rung] = runner
+        while len(self._runners) > _MOST_SERVERS:
+            self._runners.pop(next(iter(self._runners))).close()
+        return runner
+
+    def see(
+        self,
+        rung: Environment,
+        cell_id: CellId,
+        tries: int = 1,
+        *,
+        fresh: bool = False,
+        again: bool = False,
+    ) -> VersionResult:
+        entry = f"{rung.name} {tuple(cell_id)} {fresh}"
+        seen = None if again else self.saved.seen.get(entry)
+        if seen and (len(seen.cells) >= tries or self._enough(seen.cells) or seen.problem):
+            return seen
+        runner = self._able_runner(rung, cell_id)
+        if isinstance(runner, str):
+            return VersionResult(rung.name, problem=runner)
+        cells = seen.cells if seen else ()
+        while len(cells) < tries and not self._enough(cells):
+            cells += (self._run(runner, cell_id, fresh=fresh, timed=False),)
+        seen = VersionResult(rung.name, runner.stack, cells)
+        self.saved.add(entry, seen)
+        return seen
+
+    def problem(self, rung: Environment, cell_id: CellId) -> str | None:
+        runner = self._able_runner(rung, cell_id)
+        return runner if isinstance(runner, str) else None
+
+    def cudnn_files(self, rung: Environment) -> Sequence[str]:
+        runner = self._runner(rung)
+        return runner.machine.cudnn_files if runner else ()
+
+    def _timed(self, rung: Environment, cell_id: CellId, *, fresh: bool) -> VersionResult:
+        runner = self._able_runner(rung, cell_id)
+        if isinstance(runner, str):
+            return VersionResult(rung.name, problem=runner)
+        cell = self._run(runner, cell_id, fresh=fresh, timed=True)
+        return VersionResult(rung.name, runner.stack, (cell,))
+
+    def _able_runner(self, rung: Environment, cell_id: CellId) -> Runner | str:
+        least = self._cases[cell_id.case].variant(cell_id.variant).min_torch
+        torch = rung.torch if rung.torch != versions.LATEST else None
+        too_old = least and torch and versions.parse(torch) < versions.parse(least)
+        if too_old and not versions.matches(str(torch), str(least)):
+            return f"needs torch {least} or newer"  # This needs no build.
+        return self._runner(rung) or self._problems[rung]
+
+    def _run(self, runner: Runner, cell_id: CellId, *, fresh: bool, timed: bool) -> Cell:
+        case = self._cases[cell_id.case]
+        variant = case.variant(cell_id.variant)
+        request = self._request
+        if request.slower:
+            variant = dataclasses.replace(variant, control=None)  # Another version is its control.
+        settings = Settings(timed=timed, fresh=fresh, timeout=request.timeout, seed=request.seed)
+        cell = runner.run(Job(case, variant, MODES[cell_id.mode]), settings)
+        if case.is_script and command_results.is_failed_import(cell.message or ""):
+            return dataclasses.replace(cell, outcome=Outcome.INCONCLUSIVE, signature=None)
+        return cell
+
+    def _select(self, runner: Runner) -> list[CellId]:
+        selector = self._request.selector
+        variants = {
+            CellId(case.name, variant.name, mode): variant
+            for case in self._cases.values()
+            for variant in case.variants
+            for mode in MODES
+        }
+        chosen = [cell for cell in variants if selector is None or selector.matches(cell)]
+        if not (selector and selector.mode):
+            usual, more = self._request.modes, self._request.compiled_modes
+            chosen = [
+                cell
+                for cell in chosen
+                if MODES[cell.mode] in usual + (more if variants[cell].compiled else ())
+            ]
+        if not chosen:
+            names = [*self._cases, *(cell.label for cell in variants)]
+            raise UserError(f"{self._path.name}: {unknown('case', str(selector), names)}")
+        # Each device's default mode comes first, since it is what a user runs.
+        chosen.sort(key=lambda cell: MODES[cell.mode] not in TORCH_DEFAULTS.values())
+        chosen.sort(key=lambda cell: not (MODES[cell.mode].compiled and variants[cell].compiled))
+        able = [c for c in chosen if not runner.machine.obstacle(variants[c], MODES[c.mode])]
+        return able or chosen[:1]
+
+    def _nothing_runs(self) -> UserError:
+        name, problem = next((rung.name, problem) for rung, problem in self._problems.items())
+        return StackError(f"none of the versions can be run. {name}: {problem}")

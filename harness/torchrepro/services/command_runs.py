@@ -1,0 +1,121 @@
+"""Running a user's command once on a stack, out of sight, to learn how it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from torchrepro import protocol
+from torchrepro.model.command_results import CommandRun
+from torchrepro.model.commands import Command
+from torchrepro.model.errors import StackError
+from torchrepro.protocol import Ended, GpuUsed, Probed
+from torchrepro.services import watching
+from torchrepro.services.interpreter import Interpreter
+
+_RUN_MAIN = "__import__('torchrepro.worker.process.endings', fromlist=['_']).run_main()"
+_PYTEST_SETTINGS = ("PYTEST_ADDOPTS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
+_KEPT_BYTES = 1 << 16
+_HEARTBEAT_S = 60
+
+
+@dataclass(frozen=True)
+class Ran:
+    run: CommandRun
+    seconds: float
+    probed: Probed | None
+    """None if torch never loaded. Its stack names a GPU only if the command used one."""
+
+
+def run(
+    interpreter: Interpreter, command: Command, timeout: float | None, say: Callable[[str], None]
+) -> Ran:
+    words = [interpreter.python, *command.python_options, "-c", _RUN_MAIN, *command.program_words]
+    with watching.scratch_folder() as folder, open(folder / "output", "a+b") as output:
+        endings = folder / "endings"
+        endings.touch()
+        started = time.monotonic()
+        try:
+            process = subprocess.Popen(
+                words,
+                env=_variables(interpreter, endings),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        except OSError as error:
+            raise StackError(f"{interpreter.python}: cannot be run: {error.strerror}") from None
+        try:
+            status = _wait(process, timeout, say)
+        finally:
+            _stop(process)
+        seconds = time.monotonic() - started
+        output.seek(max(output.seek(0, os.SEEK_END) - _KEPT_BYTES, 0))
+        printed = output.read().decode(errors="replace")
+        messages = _read(endings)
+    ended = tuple(each for each in messages if isinstance(each, Ended))
+    probed = next((each for each in messages if isinstance(each, Probed)), None)
+    gpu = next((each for each in messages if isinstance(each, GpuUsed)), None)
+    if probed and gpu:
+        probed = dataclasses.replace(probed, stack=dataclasses.replace(probed.stack, **vars(gpu)))
+    return Ran(CommandRun(status, ended, printed, command.is_pytest), seconds, probed)
+
+
+def _variables(interpreter: Interpreter, endings: Path) -> dict[str, str]:
+    variables = interpreter.environment()
+    variables |= {name: os.environ[name] for name in _PYTEST_SETTINGS if name in os.environ}
+    # A `python` that the command starts must be the one under test, too.
+    leading = {"PYTHONPATH": watching.STARTUP, "PATH": Path(interpreter.python).parent}
+    for name, folder in leading.items():
+        variables[name] = os.pathsep.join(filter(None, [str(folder), variables.get(name)]))
+    return variables | {
+        "TORCHREPRO_ENTRY": "endings",
+        protocol.ENDINGS: str(endings),
+        "PYTHONFAULTHANDLER": "1",
+        "PYTHONUNBUFFERED": "1",  # Otherwise the last line of the output is not the last printed.
+        "NO_COLOR": "1",
+    }
+
+
+def _wait(
+    process: subprocess.Popen[bytes], timeout: float | None, say: Callable[[str], None]
+) -> int | None:
+    waited = 0.0
+    while timeout is None or waited < timeout:
+        spell = min(_HEARTBEAT_S, timeout - waited) if timeout else _HEARTBEAT_S
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(spell)
+        waited += spell
+        if timeout is None:
+            say(f"  still running ({waited:.0f} s); to follow a hang, give --timeout")
+    return None
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """With its descendants, since torchrun gives each rank a session of its own."""
+    if process.poll() is not None:
+        return
+    family = []
+    with contextlib.suppress(psutil.Error):
+        family = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    for each in family:
+        with contextlib.suppress(psutil.Error):
+            each.kill()
+    process.wait()
+
+
+def _read(path: Path) -> list[object]:
+    messages = []
+    for line in path.read_bytes().splitlines():
+        with contextlib.suppress(ValueError):  # A kill can cut the last line.
+            messages.append(protocol.loads(line))
+    return messages
