@@ -143,10 +143,10 @@ class Answer(NamedTuple):
 ANSWERS = {
     "same": Answer(None, Exit.OK, ("",), ("", "still passes", "still fails")),
     "new failure": Answer(
-        Kind.NEW_FAILURE, Exit.FAILED, ("broke", "failed at first run"), ("broke", "first failure")
+        Kind.NEW_FAILURE, Exit.FAILED, ("broke", "failed at first run"), ("broke",)
     ),
     "changed": Answer(Kind.CHANGED, Exit.FAILED, ("fails differently",), ("changed",)),
-    "lost": Answer(Kind.LOST, Exit.FAILED, ("lost coverage",), ("lost", "unchecked")),
+    "lost": Answer(Kind.LOST, Exit.FAILED, ("lost coverage",), ("lost",)),
     "fixed": Answer(Kind.FIXED, Exit.OK, ("fixed",), ("fixed",)),
     "rejudged": Answer(Kind.REJUDGED, Exit.UNKNOWN, ("judged differently",), ("rejudged",)),
     "undecided": Answer(Kind.UNDECIDED, Exit.UNKNOWN, ("",), ("undecided",)),

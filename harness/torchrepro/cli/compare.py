@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import argparse
 import json
+from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.compare import racing, stacks
 from torchrepro.features.compare.selection import Selection
+from torchrepro.features.dashboard import stack_runs
 from torchrepro.model import comparison_report
 from torchrepro.model.comparison import Comparison, compare
 from torchrepro.model.errors import UserError
-from torchrepro.services import catalog
+from torchrepro.model.records import Run
+from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Settings
-from torchrepro.services.history import store
+from torchrepro.services.history import archive, store
 
 _OF_A_RUN = (
     "mode",
@@ -37,7 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="OLD NEW | CASE",
-        help=f"two runs, each {options.RUN_HELP}; or with two stacks, the cases to run",
+        help=f"two runs, each {options.RUN_HELP}, or a stack's name on the dashboard; "
+        "or with two stacks to run, the cases",
     )
     options.add_results(parser)
     parser.add_argument(
@@ -62,13 +66,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     comparison = _of_stacks(arguments) if arguments.stacks else _of_runs(arguments)
+    slower_fails = arguments.fail_on_slower
     if arguments.json:
-        print(json.dumps(comparison_report.for_json(comparison), indent=2))
+        print(
+            json.dumps(comparison_report.for_json(comparison, slower_fails=slower_fails), indent=2)
+        )
     elif arguments.markdown:
-        print(comparison_report.for_markdown(comparison, slower_fails=arguments.fail_on_slower))
+        print(comparison_report.for_markdown(comparison, slower_fails=slower_fails))
     else:
-        print(comparison_report.for_terminal(comparison, slower_fails=arguments.fail_on_slower))
-    return comparison.status(slower_fails=arguments.fail_on_slower)
+        print(comparison_report.for_terminal(comparison, slower_fails=slower_fails))
+    return comparison.status(slower_fails=slower_fails)
 
 
 def _of_runs(arguments: argparse.Namespace) -> Comparison:
@@ -77,8 +84,17 @@ def _of_runs(arguments: argparse.Namespace) -> Comparison:
     for flag in (*(f"--{name}" for name in _OF_A_RUN), "-k", "--patience"):
         if getattr(arguments, flag.lstrip("-").replace("-", "_")):
             raise UserError(f"{flag} goes with two stacks to run, not with two stored runs")
-    old, new = (store.find_run(name, arguments.results) for name in arguments.names)
-    return compare(old, new)
+    old, new = (archive.as_published(_find(name, arguments.results)) for name in arguments.names)
+    return compare(old, new, advisories=advisory_files.bundled())
+
+
+def _find(name: str, results: Path) -> Run:
+    try:
+        return store.find_run(name, results)
+    except store.UnknownRunError:
+        if found := stack_runs.find(name, results):
+            return found
+        raise
 
 
 def _of_stacks(arguments: argparse.Namespace) -> Comparison:

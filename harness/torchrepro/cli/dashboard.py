@@ -36,7 +36,7 @@ def add_site(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, default="site", metavar="DIR", help="the site's folder (default: site)")
     add("--title", default=Options.title, help="the site's name")
-    add("--url", type=_url, help="where the site is served, for links in the feed")
+    add("--url", type=_url, help="where the site is served, for the feed and the badges")
     add(
         "--stale-after",
         type=options.positive,
@@ -58,7 +58,7 @@ def publish(arguments: argparse.Namespace, results: Sequence[Path], cases: Seque
         warning = f"torchrepro: warning: {each.path} is left out: {each.cause}"
         print(text.printable(warning), file=sys.stderr)
     rows = [
-        [status.headline, status.name, status.hardware, "; ".join(status.doubts)]
+        [status.name, status.hardware, "; ".join([status.summary, *status.doubts])]
         for status in overview.stacks
     ]
     print(*text.table(rows), text.printable(f"site: {arguments.out / 'index.html'}"), sep="\n")

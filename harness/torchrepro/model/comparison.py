@@ -9,12 +9,15 @@ from enum import Enum
 
 from torchrepro.codec import encode
 from torchrepro.model import modes, signatures, text, time_changes, transitions
+from torchrepro.model.advisories import presuming
+from torchrepro.model.advisories.records import Advisories
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.errors import Exit
+from torchrepro.model.moves import Move
 from torchrepro.model.paired_times import PairedTimes
 from torchrepro.model.records import Cell, Header, Run, by_id
 from torchrepro.model.time_changes import Clock, Reading, StepTime
-from torchrepro.model.transitions import Transition
+from torchrepro.model.transitions import Behaviour, Presumed, Transition
 from torchrepro.protocol import Outcome
 
 # These have one sample each, so a change must pass both a ratio and a difference.
@@ -98,28 +101,45 @@ class Comparison:
     def of(self, kind: Kind) -> list[Change]:
         return [change for change in self.changes if change.kind is kind]
 
+    def move(self, *, slower_fails: bool = False) -> Move:
+        return Move(
+            self.transitions,
+            self.compared,
+            self.still_failing,
+            self.is_complete,
+            len(self.of(Kind.SLOWER)),
+            self.untimed,
+            slower_fails,
+        )
+
     def status(self, *, slower_fails: bool = False) -> Exit:
-        if slower_fails and self.of(Kind.SLOWER):
-            return Exit.FAILED
-        status = transitions.safety(self.transitions, is_complete=self.is_complete)
-        return Exit.UNKNOWN if status is Exit.OK and slower_fails and self.untimed else status
+        return self.move(slower_fails=slower_fails).status
 
 
 def compare(
-    old: Run, new: Run, paired: Mapping[CellId, PairedTimes | str] | None = None
+    old: Run,
+    new: Run,
+    paired: Mapping[CellId, PairedTimes | str] | None = None,
+    advisories: Advisories | None = None,
 ) -> Comparison:
-    """`paired` has the cells that were to be timed in turn: their times, or why there are none."""
+    """`paired` has the cells that were to be timed in turn: their times, or why there are none.
+
+    `advisories` stand in for the old run where it lacks a cell that has a known failure.
+    """
     before, after = by_id(old.cells), by_id(new.cells)
     changes: list[Change] = []
     found = Counter[Transition]()
     both = []
     judges = old.header.judge, new.header.judge
+    presumed = presuming.Presumptions(advisories or Advisories())
     for cell in sorted(before.keys() | after.keys()):
         a, b = before.get(cell), after.get(cell)
-        transition = transitions.of_cells(a, b, judges)
+        was = Behaviour.of(a, judges[0]) if a else presumed.of(cell, old.header.stack)
+        transition = transitions.between(was, Behaviour.of(b, judges[1]) if b else None)
         found[transition] += 1
         if kind := _KINDS.get(transition):
-            changes.append(Change(kind, *cell, _state(a), _state(b), remark=_remark(kind, a, b)))
+            remark = _remark(kind, was if isinstance(was, Presumed) else a, b)
+            changes.append(Change(kind, *cell, _state(a), _state(b), remark=remark))
         if a and b and a.backend and b.backend and a.backend != b.backend:
             changes.append(Change(Kind.BACKEND, *cell, "+".join(a.backend), "+".join(b.backend)))
         if a and b and a.outcome.ran and b.outcome.ran:
@@ -157,8 +177,13 @@ def _state(cell: Cell | None) -> str:
     return signatures.headline(cell.outcome.value, why)
 
 
-def _remark(kind: Kind, old: Cell | None, new: Cell | None) -> str | None:
-    if old and new and old.source_hash != new.source_hash:
+def _remark(kind: Kind, old: Cell | Presumed | None, new: Cell | None) -> str | None:
+    if new and new.outcome.failed and not new.is_new_failure:
+        if isinstance(old, Presumed):
+            return f"known, and by its advisory {old.value} on the old stack"
+        if old is None:
+            return "known; run it on the old stack to learn whether it is new"
+    if isinstance(old, Cell) and new and old.source_hash != new.source_hash:
         return "the case changed too"
     if kind is Kind.NEW_FAILURE and new and not new.is_new_failure:
         return "a known failure of the new stack"

@@ -7,7 +7,6 @@ from typing import Any
 from torchrepro.codec import encode
 from torchrepro.model import markdown, paired_times, text
 from torchrepro.model.comparison import Change, Comparison, Kind
-from torchrepro.model.errors import Exit
 from torchrepro.model.time_changes import Reading
 
 _TITLES = {
@@ -30,6 +29,7 @@ _PAIRED_COLUMNS = ["Cell", "Time", "Old", "New", "Ratio", "95% interval", "Pairs
 
 
 def for_terminal(comparison: Comparison, *, slower_fails: bool = False) -> str:
+    conclusion = comparison.move(slower_fails=slower_fails).conclusion
     stack = [[f"  {name}", old, "->", new] for name, old, new in _stack_rows(comparison)]
     parts = [
         [f"old  {comparison.old.id}", f"new  {comparison.new.id}"],
@@ -40,15 +40,14 @@ def for_terminal(comparison: Comparison, *, slower_fails: bool = False) -> str:
     for title, rows, rest in _sections(comparison):
         lines = text.table([[f"  {label}", f"{old} -> {new}"] for label, old, new in rows])
         parts.append([title, *lines, *([f"  {rest}"] if rest else [])])
-    parts.append(
-        [*(f"Note: {each}." for each in comparison.remarks), _conclusion(comparison, slower_fails)]
-    )
+    parts.append([*(f"Note: {each}." for each in comparison.remarks), conclusion])
     return text.printable("\n\n".join("\n".join(part) for part in parts))
 
 
 def for_markdown(comparison: Comparison, *, slower_fails: bool = False) -> str:
+    conclusion = comparison.move(slower_fails=slower_fails).conclusion
     ids = f"{markdown.code(comparison.old.id)} to {markdown.code(comparison.new.id)}"
-    parts = [f"## torchrepro: {ids}", f"**{_conclusion(comparison, slower_fails)}**"]
+    parts = [f"## torchrepro: {ids}", f"**{conclusion}**"]
     stack = _stack_rows(comparison)
     parts.append(
         markdown.table(["Stack", "Old", "New"], stack) if stack else "The stacks are the same."
@@ -61,8 +60,11 @@ def for_markdown(comparison: Comparison, *, slower_fails: bool = False) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def for_json(comparison: Comparison) -> dict[str, Any]:
+def for_json(comparison: Comparison, *, slower_fails: bool = False) -> dict[str, Any]:
+    move = comparison.move(slower_fails=slower_fails)
     return {
+        "verdict": move.verdict,
+        "conclusion": move.conclusion,
         "old": encode(comparison.old),
         "new": encode(comparison.new),
         "stack": {name: {"old": a, "new": b} for name, (a, b) in comparison.stack.items()},
@@ -134,34 +136,3 @@ def _verdict(reading: Reading) -> str:
     if reading.moved:
         return "slower" if reading.ratio > 1 else "faster"
     return "in doubt" if paired_times.is_in_doubt(reading) else "same"
-
-
-def _conclusion(comparison: Comparison, slower_fails: bool) -> str:
-    count = {kind: len(comparison.of(kind)) for kind in Kind}
-    scope = f"{text.counted(comparison.compared, 'cell')} ran in both"
-    scope += f", and {comparison.still_failing} failed in both" if comparison.still_failing else ""
-    status = comparison.status(slower_fails=slower_fails)
-    if status is Exit.OK:
-        slower = f", but {count[Kind.SLOWER]} got slower" if count[Kind.SLOWER] else ""
-        return f"Nothing broke{slower}. {scope}."
-    if status is Exit.FAILED:
-        harms = {
-            "newly failing": count[Kind.NEW_FAILURE],
-            "failing in another way": count[Kind.CHANGED],
-            "no longer checked": count[Kind.LOST],
-            "slower": count[Kind.SLOWER] if slower_fails else 0,
-        }
-        return f"Not safe as it stands: {', '.join(_counted(harms))}. {scope}."
-    if not comparison.compared:
-        return "No cell ran in both, so nothing can be said."
-    gaps = {
-        "judged differently": count[Kind.REJUDGED],
-        "could not be compared": count[Kind.UNDECIDED],
-        "without comparable timings": comparison.untimed if slower_fails else 0,
-    }
-    reasons = _counted(gaps) + ([] if comparison.is_complete else ["the new run was cut short"])
-    return f"Not known to be safe: {', '.join(reasons)}. {scope}."
-
-
-def _counted(counts: dict[str, int]) -> list[str]:
-    return [f"{number} {what}" for what, number in counts.items() if number]

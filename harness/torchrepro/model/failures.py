@@ -39,6 +39,11 @@ class Failure:
         return named + (MORE if has_more else "")
 
 
+def may_be_unnamed(fault: Fault, *, output_is_named: bool) -> bool:
+    """Whether "and more" may stand for this fault: an output that is off, but never a NaN."""
+    return not output_is_named and fault.kind is FaultKind.OFF
+
+
 def stored_faults(signature: str) -> tuple[Fault, ...]:
     """The faults that a stored signature names. A failed assertion's names none."""
     faults = []

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from torchrepro.model import signatures
-from torchrepro.model.failures import MORE, SEPARATOR, Failure
+from torchrepro.model.failures import MORE, SEPARATOR, Failure, may_be_unnamed
 from torchrepro.model.records import Cell
 from torchrepro.protocol import Fault, FaultKind, Outcome
 
@@ -58,8 +58,7 @@ def _covers_fault(expected: str, fault: Fault) -> bool:
         return True
     if any(signatures.mentions(fault.words, each) for each in phrases):
         return True
-    # `accept` once named six outputs at most. Those that it left out may be off, and no worse.
-    return listed != expected.strip() and not named and fault.kind is FaultKind.OFF
+    return listed != expected.strip() and may_be_unnamed(fault, output_is_named=bool(named))
 
 
 def _non_finite_in_assertion(cell: Cell) -> FaultKind | None:

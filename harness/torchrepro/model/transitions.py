@@ -10,7 +10,7 @@ from enum import Enum
 
 from torchrepro.model import signatures
 from torchrepro.model.errors import Exit
-from torchrepro.model.failures import Failure
+from torchrepro.model.failures import Failure, may_be_unnamed
 from torchrepro.model.records import Absence, Cell, Expected
 from torchrepro.protocol import Fault, FaultKind, Outcome
 
@@ -28,6 +28,7 @@ class Behaviour:
     flaky: bool = False
     """The failure passed one of the nightly's reruns."""
     judge: int = 1
+    matches_report: bool = False
 
     @classmethod
     def of(cls, cell: Cell, judge: int = 1) -> Behaviour:
@@ -40,6 +41,7 @@ class Behaviour:
             reason,
             cell.absence,
             judge=judge,
+            matches_report=cell.matches_report,
         )
 
     @property
@@ -47,12 +49,25 @@ class Behaviour:
         return self.expected is Expected.KNOWN
 
     @property
+    def is_silent(self) -> bool:
+        return self.outcome is Outcome.WRONG
+
+    @property
     def reason(self) -> str | None:
         return self.failure.signature if self.failure else self.skip_reason
 
     @property
     def headline(self) -> str:
+        if self.outcome is Outcome.PASS and not self.checked:
+            return "pass, unchecked"
         return signatures.headline(self.outcome.value, self.reason)
+
+
+class Presumed(Enum):
+    """What the advisories say of a cell's fault on a stack that has no result for the cell."""
+
+    PRESENT = "present"
+    ABSENT = "absent"
 
 
 class Transition(Enum):
@@ -66,7 +81,7 @@ class Transition(Enum):
     REJUDGED = "rejudged"
     """The verdict differs, but so does the judge's version, which alone could explain it."""
     UNDECIDED = "undecided"
-    """It could not be set up, or it has a known failure and no old result to hold that against."""
+    """It could not be set up, or nothing tells whether the old stack had its known failure."""
     FIXED = "fixed"
     ADDED = "added"
     STILL_FAILS = "still fails"
@@ -76,12 +91,14 @@ class Transition(Enum):
 
 NEW_FAILURES = (Transition.BROKE, Transition.FIRST_FAILURE, Transition.CHANGED)
 LOSSES = (Transition.LOST, Transition.UNCHECKED)
+DOUBTS = (Transition.REJUDGED, Transition.UNDECIDED)
+NOT_COMPARED = (Transition.ADDED, Transition.NEVER_RAN)
 _STEADY = (Transition.STILL_FAILS, Transition.STILL_PASSES)
 
 
-def between(old: Behaviour | None, new: Behaviour | None) -> Transition:
+def between(old: Behaviour | Presumed | None, new: Behaviour | None) -> Transition:
     """None stands for a cell that the run lacks."""
-    if old is None or not old.outcome.ran:
+    if not isinstance(old, Behaviour) or not old.outcome.ran:
         return _first_result(old, new)
     if new is None or not new.outcome.ran:
         return Transition.LOST
@@ -109,6 +126,14 @@ def of_cells(old: Cell | None, new: Cell | None, judges: tuple[int, int] = (1, 1
     )
 
 
+def adds_a_fault(old: Behaviour | Presumed | None, new: Behaviour | None) -> bool:
+    """A failure that changes adds one only by turning silent. Releases often reword an error."""
+    found = between(old, new)
+    if found is Transition.CHANGED and isinstance(old, Behaviour) and new:
+        return new.is_silent and not old.is_silent
+    return found in (Transition.BROKE, Transition.FIRST_FAILURE)
+
+
 def safety(found: Collection[Transition], *, is_complete: bool = True) -> Exit:
     """Whether a move is safe, unsafe or unknown, given its cells' transitions.
 
@@ -116,9 +141,9 @@ def safety(found: Collection[Transition], *, is_complete: bool = True) -> Exit:
     """
     if any(each in NEW_FAILURES + LOSSES for each in found):
         return Exit.FAILED
-    if not is_complete or Transition.REJUDGED in found or Transition.UNDECIDED in found:
+    if not is_complete or any(each in DOUBTS for each in found):
         return Exit.UNKNOWN
-    return Exit.OK if set(found) - {Transition.ADDED, Transition.NEVER_RAN} else Exit.UNKNOWN
+    return Exit.OK if set(found) - set(NOT_COMPARED) else Exit.UNKNOWN
 
 
 def judges_remark(old: int, new: int) -> str:
@@ -145,23 +170,31 @@ def _sizes(faults: Sequence[Fault]) -> dict[tuple[str, FaultKind], int]:
 
 
 def _cut_like(whole: Failure, cut: Failure) -> Failure:
-    """An old record's unnamed faults may stand for outputs that are off, but never for a NaN."""
+    """Without the faults for which an old record's "and more" may stand."""
     named = {each.output for each in cut.faults}
     kept = tuple(
-        each for each in whole.faults if each.output in named or each.kind is not FaultKind.OFF
+        each
+        for each in whole.faults
+        if not may_be_unnamed(each, output_is_named=each.output in named)
     )
     return dataclasses.replace(whole, faults=kept, has_unnamed_faults=kept != whole.faults)
 
 
-def _first_result(old: Behaviour | None, new: Behaviour | None) -> Transition:
+def _first_result(old: Behaviour | Presumed | None, new: Behaviour | None) -> Transition:
     if new is None or new.outcome is Outcome.SKIP:
         return Transition.NEVER_RAN
     if new.outcome is Outcome.PASS:
         return Transition.ADDED
-    was_skipped = old and old.outcome is Outcome.SKIP and old.absence is not Absence.NO_GPU
-    if new.failure and (was_skipped or not new.is_known):
+    if not new.failure:
+        return Transition.UNDECIDED
+    was_skipped = (
+        isinstance(old, Behaviour)
+        and old.outcome is Outcome.SKIP
+        and old.absence is not Absence.NO_GPU
+    )
+    if was_skipped or not new.is_known or old is Presumed.ABSENT:
         return Transition.FIRST_FAILURE
-    return Transition.UNDECIDED
+    return Transition.ADDED if old is Presumed.PRESENT else Transition.UNDECIDED
 
 
 def _values_were_checked(seen: Behaviour) -> bool:

@@ -19,7 +19,16 @@ expect = sync_api.expect
 HOSTILE = "<img src=x onerror=alert(1)></script><script>alert(2)</script>\"'`${alert(3)}"
 REPORT = "https://github.com/pytorch/pytorch/issues/2917"
 OLD, NEW = (names.slug(each, "Xeon (AVX2)") for each in ("old", "newest"))
-PAGES = ["index", "matrix", "compare", "changes", f"stacks/{NEW}", "cases/conv", "cases/norm"]
+PAGES = [
+    "index",
+    "faults",
+    "matrix",
+    "compare",
+    "changes",
+    f"stacks/{NEW}",
+    "cases/conv",
+    "cases/norm",
+]
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +109,7 @@ def test_the_front_page_leads_from_what_broke_to_its_command(visit):
     page = visit("index.html")
     newest, old = (page.locator(f".stacks tr:has(a[href*='{each}.html'])") for each in (NEW, OLD))
     expect(newest).to_contain_text(
-        re.compile(r"Failing.*Broke in its last run: conv.*2 days ago\s*$", re.S)
+        re.compile(r"Failing.*1 new fault \(1 silent\).*2 days ago\s*$", re.S)
     )
     expect(old).to_contain_text("13 days ago stale")
     expect(page.locator("#got-fixed")).to_contain_text("lstm")
@@ -168,11 +177,13 @@ def test_two_stacks_side_by_side(visit):
     page = visit(f"compare.html?a={OLD}&b={NEW}")
     summary = page.locator("#summary")
     expect(summary).to_contain_text(
-        "2 broken, 2 fixed, 2 slower. 2 cells did not run on the second"
+        re.compile("Not safe as it stands: 2 newly failing, 2 no longer checked.*2 fixed, 2 slower")
     )
-    expect(page.locator("details", has_text="Breaks")).to_contain_text("grad_x NaN")
+    expect(page.locator("details", has_text="Newly failing")).to_contain_text("grad_x NaN")
     page.get_by_role("button", name="Swap").click()
-    expect(summary).to_contain_text("2 broken, 2 fixed, 0 slower.")
+    expect(summary).to_contain_text(
+        re.compile("2 newly failing.*2 fixed, 2 faster.*newer release to an older")
+    )
     assert page.url.endswith(f"?a={NEW}&b={OLD}")
 
 
@@ -183,7 +194,7 @@ def test_scatter_between_two_stacks_is_no_slowdown(visit, tmp_path):
     results.build()
     page = visit("index.html")
     page.goto(f"{results.out.as_uri()}/compare.html?a={OLD}&b={NEW}")
-    expect(page.locator("#summary")).to_contain_text("0 fixed, 2 slower.")
+    expect(page.locator("#summary")).to_contain_text("but 2 got slower")
 
 
 def test_the_chart_draws_its_line_band_and_step(visit):

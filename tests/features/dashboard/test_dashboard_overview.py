@@ -33,11 +33,11 @@ def story(results):
 @pytest.mark.parametrize(
     ("cells", "state", "verdict"),
     [
-        (both(), State.PASS, Verdict.SAFE),
+        (both(), State.PASS, Verdict.AS_EXPECTED),
         (failing(), State.NEW, Verdict.FAILING),
-        (failing(known=True), State.KNOWN, Verdict.SAFE),
+        (failing(known=True), State.KNOWN, Verdict.AS_EXPECTED),
         (both(outcome="wrong", expected=Expected.CHANGED), State.NEW, Verdict.FAILING),
-        (both(expected=Expected.FIXED), State.FIXED, Verdict.SAFE),
+        (both(expected=Expected.FIXED), State.FIXED, Verdict.AS_EXPECTED),
         (both(checked=False), State.UNCHECKED, Verdict.INCOMPLETE),
         (both(outcome="skip", message="needs torchvision"), State.SKIPPED, Verdict.INCOMPLETE),
         (both(outcome="inconclusive"), State.INCONCLUSIVE, Verdict.INCOMPLETE),
@@ -50,7 +50,7 @@ def test_each_result_has_its_state(results, cells, state, verdict):
     assert (main.of(KEY).state, main.verdict) == (state, verdict)
 
 
-def test_a_stack_on_which_little_ran_is_not_safe(results):
+def test_a_stack_on_which_little_ran_is_incomplete(results):
     results.run(SUITE, env="whole")
     results.run(both("case0"), env="one-case")
     results.run(SUITE[::2], env="one-mode")
@@ -59,7 +59,7 @@ def test_a_stack_on_which_little_ran_is_not_safe(results):
     results.run(env="empty")
     found = {name: (each.verdict, *each.doubts) for name, each in stacks(results).items()}
     assert found == {
-        "whole": (Verdict.SAFE,),
+        "whole": (Verdict.AS_EXPECTED,),
         "one-case": (Verdict.INCOMPLETE, "only 1 of 10 cases were tried"),
         "one-mode": (Verdict.INCOMPLETE, "10 of 20 cells were not run"),
         "cut": (Verdict.INCOMPLETE, "the last run was cut short"),
@@ -73,14 +73,14 @@ def test_a_lone_run_is_measured_by_the_bundled_suite_and_a_nightly_by_its_own(re
     results.run(both(), env="nightly", report={})
     found = stacks(results, bundled=["conv", "lstm", "norm"])
     assert found["lone"].doubts == ["only 1 of 3 cases were tried"]
-    assert found["nightly"].headline == "Safe on 1 case"
+    assert found["nightly"].headline == "As expected on 1 case"
 
 
 def test_a_cpu_stack_is_not_blamed_for_cuda_cells(results):
     skips = both("cuda_only", "skip", message="runs only on cuda")
     results.run(both(), skips, [cell(mode="cuda-native", outcome="skip", message="no GPU")])
     main = stacks(results)["main"]
-    assert (main.verdict, main.counts) == (Verdict.SAFE, {State.PASS: 2})
+    assert (main.verdict, main.counts) == (Verdict.AS_EXPECTED, {State.PASS: 2})
 
 
 def test_a_later_run_of_one_case_hides_no_failure(results):
@@ -112,7 +112,7 @@ def test_a_case_that_the_nightly_dropped_fades_out_after_a_week(results):
     for _ in range(8):
         results.run(SUITE, report={})
         seen.append(stacks(results)["main"].verdict)
-    assert seen == [Verdict.FAILING] * 7 + [Verdict.SAFE]
+    assert seen == [Verdict.FAILING] * 7 + [Verdict.AS_EXPECTED]
 
 
 def test_changes_are_told_across_runs_that_lack_the_cell(results):
@@ -181,7 +181,7 @@ def test_a_failed_build_shows_on_its_stack_until_a_later_one_works(results):
     }
     results.run(both(), report={})
     results.run(both(), env="never", report={})
-    assert [each.verdict for each in stacks(results).values()][1:] == [Verdict.SAFE] * 2
+    assert [each.verdict for each in stacks(results).values()][1:] == [Verdict.AS_EXPECTED] * 2
 
 
 def test_machines_merge_by_copying_and_a_second_copy_counts_once(results):
@@ -191,6 +191,6 @@ def test_machines_merge_by_copying_and_a_second_copy_counts_once(results):
     (results.folder / "node" / path.name).write_bytes(path.read_bytes()[:-200])
     found = overview.assemble(archive.read([results.folder])).stacks
     assert [(each.hardware, len(each.history.runs), each.verdict) for each in found] == [
-        ("Xeon (AVX2)", 1, Verdict.SAFE),
+        ("Xeon (AVX2)", 1, Verdict.AS_EXPECTED),
         ("EPYC (AVX2)", 1, Verdict.FAILING),
     ]

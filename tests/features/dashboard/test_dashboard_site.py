@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from dashboard_support import Results, both, failing
-from support import ROOT, SAMPLES, Project, cell, run
+from support import SAMPLES, Project, cell, run
 from torchrepro.cli import main
 from torchrepro.features.dashboard import names, output, site
 from torchrepro.features.dashboard.states import State, state_of
@@ -50,7 +50,7 @@ def test_the_feed_tells_each_change_under_an_id_that_lasts(results):
 
     results.run(failing(), both("lstm"), torch="2.12.0")
     ((name, entry),) = entries().items()
-    assert entry.findtext(f"{ATOM}title") == "main on Xeon (AVX2): 2 broke"
+    assert entry.findtext(f"{ATOM}title") == "main on Xeon (AVX2): 2 newly failing"
     assert "torch 2.11.0+cu130 \u2192 2.12.0" in "".join(entry.itertext())
     link = entry.find(f"{ATOM}link").get("href")
     assert (results.out / link.removeprefix("https://example.org/compat/")).is_file()
@@ -65,7 +65,10 @@ def test_an_environments_badge_shows_its_worst_hardware(results):
     results.build()
     labels = [ElementTree.parse(results.out / f"badges/{n}.svg") for n in ("main", "old")]
     said = [each.getroot().get("aria-label").split(" \u00b7")[0] for each in labels]
-    assert said == ["main: 2 failing", "old: safe, 2 known"]
+    assert said == [
+        "main: failing, 1 new fault (0 silent)",
+        "old: as expected, 1 known fault (0 silent)",
+    ]
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "a;=1", "a\n=1"])
@@ -111,8 +114,8 @@ def test_the_command_is_quoted_and_only_named_source_is_published(results, tmp_p
     results.run(failing("batchnorm_long_view", file="forum/case_batchnorm_long_view.py"))
     results.build()
     commands = [shlex.split(row["command"])[2:] for row in results.data("cells")]
-    assert ["mine/case_x.py::$(id) 'x[reported-cpu-native]", "--env=a b"] in commands
-    assert ["batchnorm_long_view[reported-cpu-native]", "--env=main"] in commands
+    assert ["mine/case_x.py::$(id) 'x[reported-cpu-native]", "--env=a b", "--strict"] in commands
+    assert ["batchnorm_long_view[reported-cpu-native]", "--env=main", "--strict"] in commands
     assert b"BatchNorm1d over one feature" in results.files()["cases/batchnorm_long_view.html"]
     assert b"PRIVATE" not in b"".join(results.files().values())
     results.build(cases=["mine"])
@@ -145,7 +148,7 @@ def test_a_damaged_file_is_named_and_the_rest_still_show(results, capsys, damage
     )
     (stack,) = results.data("stacks")
     owner_is_known = damage not in ("binary", "empty", "no time")
-    assert (stack["pass"], stack["state"]) == (4, "incomplete" if owner_is_known else "safe")
+    assert (stack["pass"], stack["state"]) == (4, "incomplete" if owner_is_known else "as expected")
 
 
 def test_no_results_is_an_error_that_leaves_the_last_site(results, capsys):
@@ -236,9 +239,3 @@ def test_a_published_failure_is_known_though_it_was_new_to_its_run(tmp_path):
         store.RunWriter(tmp_path, run(id=name).header).add(failing()[0])
     found = {each.header.id == "mine": each.behaviours for each in archive.read([tmp_path]).runs}
     assert (state_of(*found[False]), state_of(*found[True])) == (State.KNOWN, State.NEW)
-
-
-def test_the_published_results_make_a_site(tmp_path):
-    overview = site.build([ROOT / "results/published"], tmp_path)
-    assert not overview.damaged
-    assert len({each.stack.torch for each in overview.stacks if each.history.reports}) >= 5

@@ -140,7 +140,7 @@ def _run(request: Request, runners: Sequence[Runner], say: Progress) -> Comparis
     except KeyboardInterrupt:
         say(f"the finished cells are in {both[0].writer.path} and {both[1].writer.path}")
         raise
-    return comparison.compare(both[0].end(), both[1].end(), times)
+    return comparison.compare(both[0].end(), both[1].end(), times, advisory_files.bundled())
 
 
 def _sides(both: Sequence[_Recording], key: Key) -> list[pairs.Side]:

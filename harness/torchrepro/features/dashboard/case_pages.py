@@ -2,67 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.overview import Overview, StackStatus, in_order
+from torchrepro.features.dashboard.results import Result
 from torchrepro.features.dashboard.sources import Library, Source
 from torchrepro.features.dashboard.states import State
 from torchrepro.model.cell_ids import CellId
-from torchrepro.model.errors import UserError
-from torchrepro.model.modes import MODES
-from torchrepro.model.nights import Finding
-from torchrepro.model.records import Cell, by_id, main_versions
+from torchrepro.model.records import main_versions
 from torchrepro.model.transitions import Behaviour
-from torchrepro.services.history import store
-from torchrepro.services.history.archive import DamagedFile
-from torchrepro.services.history.summaries import RunSummary
 
 _MOST_EARLIER_ROWS = 8
 _WORST_FIRST = {state: place for place, state in enumerate(State)}
-
-
-@dataclass(frozen=True)
-class Result:
-    """A cell's newest result on one stack, whole."""
-
-    status: StackStatus
-    cell: Cell
-    state: State
-    at: int
-
-    @property
-    def run(self) -> RunSummary:
-        return self.status.history.runs[self.at]
-
-    @property
-    def anchor(self) -> str:
-        return anchor(self.status, self.cell.id)
-
-    @property
-    def quartiles(self) -> tuple[float, float, float] | None:
-        series = self.status.history.cells[self.cell.id]
-        found = series.low[self.at], series.median[self.at], series.high[self.at]
-        return found if found[1] > 0 else None
-
-    @property
-    def missed_cudnn(self) -> bool:
-        mode, backend = MODES.get(self.cell.mode), self.cell.backend
-        return bool(mode and mode.expects_cudnn and backend and "cudnn" not in backend)
-
-    @property
-    def finding(self) -> Finding | None:
-        """What the nightly learnt when this failure was new."""
-        wanted = (self.cell.id, self.cell.signature)
-        reports = reversed(list(self.status.history.reports.values()))
-        found = (
-            each for r in reports for each in r.findings if (each.id, each.signature) == wanted
-        )
-        return next(found, None) if self.cell.outcome.failed else None
+_NOT_FLOATS = {"complex", "integer"}
 
 
 @dataclass(frozen=True)
@@ -76,22 +33,29 @@ class EarlierVersions:
 @dataclass(frozen=True)
 class CasePage:
     name: str
+    cells: frozenset[CellId]
+    """Those that any stack has run, or should have."""
     results: Mapping[tuple[StackStatus, CellId], Result]
     """Worst first."""
     source: Source | None
 
     @property
     def report(self) -> str | None:
-        return next((each.cell.source for each in self.results.values() if each.cell.source), None)
+        recorded = (each.cell.source for each in self.results.values() if each.cell.source)
+        return next(recorded, self.source.report if self.source else None)
 
     @property
+    def family(self) -> str:
+        return (self.source and self.source.family) or "other"
+
+    @functools.cached_property
     def variants(self) -> list[str]:
-        found = {cell.variant for _, cell in self.results}
+        found = {cell.variant for cell in self.cells}
         return sorted(found, key=lambda name: (name != "reported", names.natural(name)))
 
     @property
     def modes(self) -> list[str]:
-        return in_order({cell.mode for _, cell in self.results})
+        return in_order({cell.mode for cell in self.cells})
 
     @property
     def failures(self) -> list[list[Result]]:
@@ -102,32 +66,39 @@ class CasePage:
                 groups[each.state, each.cell.outcome, each.cell.signature].append(each)
         return list(groups.values())
 
-    def result(self, status: StackStatus, variant: str, mode: str) -> Result | None:
-        return self.results.get((status, CellId(self.name, variant, mode)))
+    def cell(self, variant: str, mode: str) -> CellId:
+        return CellId(self.name, variant, mode)
 
-    def command(self, result: Result) -> str:
-        cell, header = result.cell, result.run.header
-        target = cell.id.test_name
-        if cell.file and not (self.source and self.source.bundled):
-            target = f"{(self.source and self.source.path) or cell.file}::{target}"
-        words = ["torchrepro", "run", f"./{target}" if target.startswith("-") else target]
-        words += [f"--env={header.environment}"] if header.environment else []
-        words += [f"--seed={header.seed}"] if header.seed else []
-        return shlex.join(map(names.shown, words))
+    def dtypes(self, variant: str) -> list[str]:
+        """What its steps were seen to use, or else what its source names. Empty if unknown."""
+        seen = {r.cell.precision for r in self.results.values() if r.cell.variant == variant}
+        found = {"float32" if each == "tf32" else each for each in seen if each}
+        if self.source:
+            named = self.source.dtypes
+            found |= named & _NOT_FLOATS if found else named | {"float32"}
+        return sorted(found)
 
     def earlier(self, status: StackStatus, variant: str) -> Iterator[EarlierVersions]:
-        """Newest first."""
+        """Newest first. What an older judge said of today's versions is left out."""
         history = status.history
-        series = {
-            m: s for m in self.modes if (s := history.cells.get(CellId(self.name, variant, m)))
-        }
+        if len(history.version_spans) < 2:
+            return
+        series = {m: s for m in self.modes if (s := history.cells.get(self.cell(variant, m)))}
 
         def seen(span: range) -> dict[str, Behaviour | None]:
             places = {mode: each.latest(span) for mode, each in series.items()}
             return {m: series[m].behaviours[at] for m, at in places.items() if at is not None}
 
-        groups = itertools.groupby(reversed(history.version_spans[:-1]), seen)
-        for behaviours, members in itertools.islice(groups, _MOST_EARLIER_ROWS):
+        judge, now = history.runs[-1].header.judge, main_versions(history.runs[-1].header.stack)
+        spans = [
+            span
+            for span in reversed(history.version_spans[:-1])
+            if (header := history.runs[span.start].header).judge == judge
+            or main_versions(header.stack) != now
+        ]
+        for behaviours, members in itertools.islice(
+            itertools.groupby(spans, seen), _MOST_EARLIER_ROWS
+        ):
             labels = [main_versions(history.runs[each.start].header.stack) for each in members]
             if behaviours:
                 yield EarlierVersions(
@@ -135,31 +106,12 @@ class CasePage:
                 )
 
 
-def anchor(status: StackStatus, cell: CellId) -> str:
-    return f"{status.slug}.{names.slug(cell.variant)}.{names.slug(cell.mode)}"
-
-
-def read_results(overview: Overview) -> tuple[list[Result], list[DamagedFile]]:
-    """A summary passes over most fields, so damage in them comes to light only here."""
-    results, damaged = [], []
+def gather(overview: Overview, results: Sequence[Result], library: Library) -> dict[str, CasePage]:
+    """A site with any bundled case has them all, so that a search finds every known fault."""
+    cells: dict[str, set[CellId]] = {name: set() for name in overview.untried}
     for status in overview.stacks:
-        wanted = defaultdict(list)
-        for cell, each in status.cells.items():
-            if each.at is not None:
-                wanted[each.at].append((cell, each.state))
-        for at, members in wanted.items():
-            path = status.history.runs[at].path
-            try:
-                cells = by_id(store.read_run(path).cells)
-                results += [Result(status, cells[cell], state, at) for cell, state in members]
-            except UserError as error:
-                damaged.append(DamagedFile.of(path, error))
-            except KeyError:
-                damaged.append(DamagedFile.of(path, UserError("it changed while it was read")))
-    return results, damaged
-
-
-def gather(results: Sequence[Result], library: Library) -> dict[str, CasePage]:
+        for cell in status.cells:
+            cells.setdefault(cell.case, set()).add(cell)
     by_case = defaultdict(list)
     for each in sorted(
         results, key=lambda r: (_WORST_FIRST[r.state], r.cell.variant != "reported")
@@ -168,8 +120,15 @@ def gather(results: Sequence[Result], library: Library) -> dict[str, CasePage]:
     return {
         name: CasePage(
             name,
-            {(each.status, each.cell.id): each for each in members},
-            library.find(name, max(members, key=lambda each: each.run.when).cell.file),
+            frozenset(cells[name]),
+            {(each.status, each.cell.id): each for each in by_case[name]},
+            _source(name, by_case[name], library),
         )
-        for name, members in sorted(by_case.items())
+        for name in sorted(cells)
     }
+
+
+def _source(name: str, results: Sequence[Result], library: Library) -> Source | None:
+    if results:
+        return library.find(name, max(results, key=lambda each: each.run.when).cell.file)
+    return library.read(name, library.bundled[name]) if name in library.bundled else None

@@ -13,18 +13,19 @@ from dataclasses import dataclass
 from enum import Enum
 
 from torchrepro.features.dashboard.histories import CellHistory, StackHistory
-from torchrepro.model import steps, text, time_changes, transitions
+from torchrepro.model import moves, steps, text, time_changes, transitions
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.steps import Step
 from torchrepro.model.time_changes import Clock, Reading
 from torchrepro.model.transitions import Behaviour, Transition
 from torchrepro.services.history import summaries
+from torchrepro.services.history.summaries import RunSummary
 
 
 class EventKind(Enum):
     BROKE = "broke"
-    CHANGED = "fails differently"
     FOUND = "failed at first run"
+    CHANGED = "fails differently"
     FLAKY = "flaky"
     LOST = "lost coverage"
     REJUDGED = "judged differently"
@@ -33,13 +34,26 @@ class EventKind(Enum):
     FIXED = "fixed"
     FASTER = "faster"
 
+    @property
+    def words(self) -> str:
+        """As `compare` says it. The value is the data files' older name for the kind."""
+        return _WORDS.get(self, self.value)
 
-_KINDS = {
+
+_WORDS = {
+    EventKind.BROKE: moves.NEWLY_FAILING,
+    EventKind.FOUND: moves.NEWLY_FAILING,
+    EventKind.CHANGED: moves.FAILING_OTHERWISE,
+    EventKind.LOST: moves.NO_LONGER_CHECKED,
+}
+KINDS = {
     Transition.BROKE: EventKind.BROKE,
     Transition.CHANGED: EventKind.CHANGED,
     Transition.FIRST_FAILURE: EventKind.FOUND,
     Transition.REJUDGED: EventKind.REJUDGED,
     Transition.FIXED: EventKind.FIXED,
+    Transition.LOST: EventKind.LOST,
+    Transition.UNCHECKED: EventKind.LOST,
 }
 
 
@@ -50,51 +64,73 @@ class Event:
     at: int
     """The run that showed it."""
     detail: str
-    since: int | None = None
+    since: RunSummary | None = None
     """The run that it is measured against."""
     known: bool = False
     undone: bool = False
+    edited: bool = False
+    """The case's source differs between the two runs."""
 
 
-def _of_outcomes(cell: CellId, series: CellHistory, nights: Sequence[int]) -> list[Event]:
+def detail(transition: Transition, old: Behaviour | None, new: Behaviour | None) -> str:
+    if new is None:
+        return "it was not run"
+    if transition is Transition.UNCHECKED:
+        return "its values are no longer checked"
+    if old and transition is Transition.FIXED:
+        return f"was {old.headline}"
+    if old and transition is Transition.REJUDGED:
+        remark = transitions.judges_remark(old.judge, new.judge)
+        return f"{new.headline}, was {old.headline}: {remark}"
+    if old and transition in (Transition.CHANGED, Transition.FIRST_FAILURE):
+        return f"{new.headline}, was {old.headline}"
+    return new.headline
+
+
+def _of_outcomes(cell: CellId, history: StackHistory) -> list[Event]:
     """Each cell is held against its own last result, so a run that lacks it hides nothing."""
+    series = history.cells[cell]
     found: list[Event] = []
     last: Behaviour | None = None
     since, at, lost = None, 0, False
+
+    def event(kind: EventKind, run: int, words: str, known: bool = False) -> Event:
+        if since is None:
+            return Event(kind, cell, run, words, known=known)
+        edited = is_edited(series.source_hash(since), series.source_hash(run))
+        return Event(kind, cell, run, words, history.runs[since], known, edited=edited)
+
     for seen, stretch in itertools.groupby(series.behaviours):
         start, at = at, at + len(list(stretch))
+        transition = transitions.between(last, seen)
         if seen is None:
-            night = _first_night_without(series, range(start, at), nights)
-            if night and not lost and transitions.between(last, None) is Transition.LOST:
-                found.append(
-                    Event(EventKind.LOST, cell, night, "the nightly did not run it", since)
-                )
+            night = _first_night_without(series, range(start, at), history.nights)
+            if night and not lost and transition is Transition.LOST:
+                found.append(event(EventKind.LOST, night, "the nightly did not run it"))
                 lost = True
             continue
-        transition, detail = transitions.between(last, seen), seen.headline
         if transition in transitions.LOSSES:
-            if transition is Transition.UNCHECKED:
-                detail = "its values are no longer checked"
             if not lost:
-                found.append(Event(EventKind.LOST, cell, start, detail, since))
+                found.append(event(EventKind.LOST, start, detail(transition, last, seen)))
             lost = True
             continue
         if lost:
             found, lost = _undo(found, EventKind.LOST), False
         if seen.flaky:
-            found.append(Event(EventKind.FLAKY, cell, start, detail, since))
+            found.append(event(EventKind.FLAKY, start, seen.headline))
             continue
-        if transition is Transition.FIXED and last:
+        if transition is Transition.FIXED:
             found = _undo(found, EventKind.BROKE, EventKind.CHANGED, EventKind.FOUND)
-            detail = f"was {last.headline}"
-        elif transition is Transition.REJUDGED and last:
-            detail += f", was {last.headline}: {transitions.judges_remark(last.judge, seen.judge)}"
         elif transition is Transition.BROKE:
             found = _undo(found, EventKind.FIXED)
-        if kind := _KINDS.get(transition):
-            found.append(Event(kind, cell, start, detail, since, seen.is_known))
+        if kind := KINDS.get(transition):
+            found.append(event(kind, start, detail(transition, last, seen), seen.is_known))
         last, since = seen, at - 1
     return found
+
+
+def is_edited(old_hash: str | None, new_hash: str | None) -> bool:
+    return bool(old_hash and new_hash and old_hash != new_hash)
 
 
 def _first_night_without(series: CellHistory, gap: range, nights: Sequence[int]) -> int | None:
@@ -167,7 +203,7 @@ class _TimeEvents:
                 *(self._timings(run).get(cell) for run in (since, at))
             )
         slower, why = first.ratio > 1, time_changes.explanation(readings, kernel)
-        detail = (
+        words = (
             f"{max(first.ratio, 1 / first.ratio):.2f}x {'slower' if slower else 'faster'}: "
             f"{text.seconds(first.old)} to {text.seconds(first.new)}"
         ) + (f" ({why})" if why else "")
@@ -175,20 +211,24 @@ class _TimeEvents:
         if alone and any(since in span and at in span for span in self._history.version_spans):
             # With no new version to explain it, one slow run is as likely a busy machine.
             if slower:
-                yield Event(EventKind.SLOW_ONCE, cell, at, detail, since)
+                yield Event(EventKind.SLOW_ONCE, cell, at, words, self._history.runs[since])
             return
         undone = following is not None and following.settled and (following.ratio > 1) != slower
         kind = EventKind.SLOWER if slower else EventKind.FASTER
-        yield Event(kind, cell, at, detail, since, undone=undone)
+        yield Event(kind, cell, at, words, self._history.runs[since], undone=undone)
 
 
-def of_stack(history: StackHistory, found: Mapping[CellId, Sequence[Step]]) -> list[Event]:
-    """`found` has the steps in wall time."""
-    in_time = _TimeEvents(history, found)
+def of_stack(
+    history: StackHistory, found: Mapping[CellId, Sequence[Step]], with_past: StackHistory
+) -> list[Event]:
+    """`found` has the steps in wall time. `with_past` may start with the runs of the row before."""
+    in_time = _TimeEvents(with_past, found if with_past is history else steps_of(with_past))
+    past = len(with_past.runs) - len(history.runs)
     return [
-        event
-        for cell, series in history.cells.items()
-        for event in (*_of_outcomes(cell, series, history.nights), *in_time.of(cell))
+        dataclasses.replace(event, at=event.at - past) if past else event
+        for cell in history.cells
+        for event in (*_of_outcomes(cell, with_past), *in_time.of(cell))
+        if event.at >= past
     ]
 
 

@@ -1,43 +1,40 @@
-"""The site's data: JSON and CSV for users' tools, and scripts for its own pages."""
+"""The site's data for users' tools, as JSON and CSV. New columns go at the end."""
 
 from __future__ import annotations
 
-import base64
 import csv
 import io
-import itertools
 import json
-import math
-import sys
-import zlib
-from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torchrepro.codec import encode
-from torchrepro.features.dashboard import histories, names
-from torchrepro.features.dashboard.case_pages import CasePage, Result
+from torchrepro.features.dashboard import names, states, upgrades
+from torchrepro.features.dashboard.case_pages import CasePage
+from torchrepro.features.dashboard.content import Content
 from torchrepro.features.dashboard.event_groups import EventGroup
+from torchrepro.features.dashboard.fuzz_findings import Cause
 from torchrepro.features.dashboard.output import File
-from torchrepro.features.dashboard.overview import Overview, StackStatus, in_order
+from torchrepro.features.dashboard.overview import StackStatus
+from torchrepro.features.dashboard.results import Result
 from torchrepro.features.dashboard.states import State
-from torchrepro.model import time_changes, transitions
-from torchrepro.model.records import main_versions
-from torchrepro.model.time_changes import Clock, StepTime
-from torchrepro.model.transitions import Behaviour
+from torchrepro.features.dashboard.upgrades import Upgrade
+from torchrepro.model.transitions import Transition
 
 FORMAT = 1
+TABLES = ("stacks", "cells", "changes", "moves", "fuzz")
 
 
-def tables(
-    overview: Overview, cases: Mapping[str, CasePage], groups: Sequence[EventGroup]
-) -> Iterator[File]:
+def tables(content: Content) -> Iterator[File]:
     found = {
-        "stacks": list(map(_stack_row, overview.stacks)),
-        "cells": [_cell_row(d, each) for d in cases.values() for each in d.results.values()],
-        "changes": [row for group in groups for row in _change_rows(group)],
+        "stacks": list(map(_stack_row, content.overview.stacks)),
+        "cells": [_cell_row(c, r) for c in content.cases.values() for r in c.results.values()],
+        "changes": list(_changes(content)),
+        "moves": list(map(_move_row, content.upgrades)),
+        "fuzz": list(map(_fuzz_row, content.fuzz_causes)),
     }
-    for name, rows in found.items():
+    for name in TABLES:
+        rows = found[name]
         yield f"data/{name}.json", json.dumps({"format": FORMAT, name: rows}) + "\n"
         sheet = io.StringIO()
         writer = csv.writer(sheet)
@@ -46,148 +43,13 @@ def tables(
         yield f"data/{name}.csv", sheet.getvalue()
 
 
-def matrix(overview: Overview, cases: Mapping[str, CasePage]) -> str:
-    """The matrix's and the comparison's data. It is a script, since `file://` allows no fetch."""
-    statuses = [each for each in overview.stacks if each.stack]
-    modes = in_order({mode for status in statuses for mode in status.modes})
-    numbers: dict[Behaviour | None, int] = {None: 0}
-    rows = []
-    for name, case in cases.items():
-        source = case.source
-        about = [case.report, *([source.trigger, source.family] if source else [])]
-        for variant in case.variants:
-            cells = [
-                [_brief(case.result(c, variant, mode), numbers) for mode in c.modes]
-                for c in statuses
-            ]
-            rows.append(
-                {
-                    "case": names.shown(name),
-                    "variant": names.shown(variant),
-                    "page": names.slug(name),
-                    "slug": names.slug(variant),
-                    "about": " ".join(filter(None, about)),
-                    "cells": cells,
-                }
-            )
-    return _script(
-        {
-            "states": {each.css: {"word": each.word, "sign": each.sign} for each in State},
-            "modes": {names.slug(mode): names.shown(mode) for mode in modes},
-            "stacks": list(map(_stack_entry, statuses)),
-            "rows": rows,
-            "transitions": _transitions(statuses, numbers),
-        }
-    )
-
-
-def timings(case: CasePage, timelines: Mapping[StackStatus, Any]) -> str:
-    cells = {
-        result.anchor: {
-            "stack": status.slug,
-            "cell": names.shown(f"{cell.variant}, {cell.mode}"),
-            "now": result.quartiles,
-            "times": _floats(series.low + series.median + series.high),
-            "kernels": _floats(series.kernels[:])
-            if any(map(math.isfinite, series.kernels))
-            else None,
-            "steps": [[each.at, each.ratio, each.settled] for each in status.steps[cell]],
-            "edits": _edits(series),
-        }
-        for (status, cell), result in case.results.items()
-        if any(map(math.isfinite, (series := status.history.cells[cell]).median))
-    }
-    return _script({"stacks": {c.slug: each for c, each in timelines.items()}, "cells": cells})
-
-
-def timeline(status: StackStatus) -> dict[str, Any]:
-    runs = status.history.runs
-    return {
-        "name": names.shown(status.name),
-        "hardware": names.shown(status.hardware),
-        "times": [round(run.when.timestamp(), 3) for run in runs],
-        "versions": [
-            [each.start, names.shown(main_versions(runs[each.start].header.stack))]
-            for each in status.history.version_spans
-        ],
-    }
-
-
-def _edits(series: histories.CellHistory) -> list[int]:
-    """The runs at which the case itself had changed."""
-    if len(set(series.bases) - {None}) < 2:
-        return []
-    known = [(at, basis) for at, basis in enumerate(series.bases) if basis]
-    return [at for (_, old), (at, new) in itertools.pairwise(known) if old != new]
-
-
-def _floats(values: array[float]) -> str:
-    if sys.byteorder == "big":
-        values.byteswap()
-    return base64.b64encode(values.tobytes()).decode()
-
-
-def _script(data: object) -> str:
-    return f"const DATA = JSON.parse({json.dumps(json.dumps(data, separators=(',', ':')))});\n"
-
-
-def _transitions(
-    stacks: Sequence[StackStatus], numbers: Mapping[Behaviour | None, int]
-) -> dict[str, str]:
-    """The answer for each pair of behaviours that one cell shows, so the browser decides none."""
-    found = {}
-    for cell in sorted({cell for each in stacks for cell in each.cells}):
-        seen = sorted({each.of(cell).behaviour for each in stacks}, key=numbers.__getitem__)
-        for old, new in itertools.product(seen, seen):
-            found[f"{numbers[old]} {numbers[new]}"] = transitions.between(old, new).value
-    return found
-
-
-def _brief(result: Result | None, numbers: dict[Behaviour | None, int]) -> dict[str, Any] | None:
-    if result is None:
-        return None
-    cell = result.cell
-    why = cell.signature if cell.outcome.ran else cell.message
-    conditions = time_changes.conditions(cell, result.run.header.stack)
-    entry: dict[str, object] = {
-        "behaviour": numbers.setdefault(result.status.of(cell.id).behaviour, len(numbers)),
-        "state": result.state.css,
-        "outcome": cell.outcome.value,
-        "why": why and names.shown(why[:300]),
-        "backend": names.shown(", ".join(cell.backend)),
-        "median": result.quartiles and float(f"{result.quartiles[1]:.4g}"),
-    }
-    for key, clock in (("time", Clock.WALL), ("kernels", Clock.KERNELS)):
-        if isinstance(time := time_changes.step_time(cell, clock), StepTime):
-            entry |= {key: time, "conditions": zlib.crc32(ascii(conditions).encode())}
-    if "kernels" in entry and cell.timing and cell.timing.kernels_s:
-        entry["longest"] = names.shown(next(iter(cell.timing.kernels_s))[:80])
-    return {name: value for name, value in entry.items() if value}
-
-
-def _stack_entry(status: StackStatus) -> dict[str, Any]:
-    stack = status.stack
-    assert stack is not None
-    facts = histories.software(status.history.runs[-1].header) | {
-        "GPU": stack.gpu,
-        "CPU": stack.processor,
-    }
-    return {
-        "slug": status.slug,
-        "name": names.shown(status.name),
-        "hardware": names.shown(status.hardware),
-        "modes": list(map(names.slug, status.modes)),
-        "facts": {"State": "; ".join([status.headline, *status.doubts])}
-        | {name: value and names.shown(value) for name, value in facts.items()},
-    }
-
-
 def _who(status: StackStatus) -> dict[str, Any]:
     return {"stack": status.name, "hardware": status.hardware}
 
 
 def _stack_row(status: StackStatus) -> dict[str, Any]:
     versions = encode(status.stack) or {}
+    known, silent = status.faults(State.KNOWN)
     return {
         **_who(status),
         "state": status.verdict.word.lower(),
@@ -195,7 +57,10 @@ def _stack_row(status: StackStatus) -> dict[str, Any]:
         "last_run": status.when and status.when.isoformat(),
         "runs": len(status.history.runs),
         **{name: versions.get(name) for name in ("torch", "cudnn", "cuda", "driver", "python")},
-        **{state.name.lower(): status.counts.get(state, 0) for state in State},
+        **{state.name.lower(): status.counts.get(state, 0) for state in states.COUNTED},
+        "known_faults": known,
+        "silent_known_faults": silent,
+        "summary": status.summary,
     }
 
 
@@ -219,22 +84,75 @@ def _cell_row(case: CasePage, result: Result) -> dict[str, Any]:
         "peak_bytes": timing and timing.peak_bytes,
         "run": header.id,
         "started": header.started,
-        "command": case.command(result),
+        "command": result.command(case.source),
         "device_s": timing and timing.device_s,
+        "disturbed": timing and timing.disturbed,
+        "needs": result.needs,
+        "variables": result.variables,
     }
 
 
-def _change_rows(group: EventGroup) -> Iterator[dict[str, Any]]:
-    header, moved = group.run.header, group.moved
-    for event in group.events:
-        yield {
-            "started": header.started,
-            "run": header.id,
-            **_who(group.status),
-            "change": event.kind.value,
-            **event.cell._asdict(),
-            "detail": event.detail,
-            "known": event.known,
-            "undone": event.undone,
-            "versions": moved,
-        }
+def _changes(content: Content) -> Iterator[dict[str, Any]]:
+    """A change from a row to the next release's row is often one between two runs too."""
+    of_runs = list(_change_rows(content.groups, "runs"))
+    keys = ("run", "against", "change", "case", "variant", "mode")
+    told = {tuple(row[key] for key in keys) for row in of_runs}
+    yield from of_runs
+    for upgrade in content.upgrades:
+        rows = _change_rows(upgrade.groups, "releases")
+        yield from (row for row in rows if tuple(row[key] for key in keys) not in told)
+
+
+def _change_rows(groups: Sequence[EventGroup], between: str) -> Iterator[dict[str, Any]]:
+    for group in groups:
+        header, moved, finding = group.run.header, group.moved, group.finding
+        for event in group.events:
+            yield {
+                "started": header.started,
+                "run": header.id,
+                **_who(group.status),
+                "change": event.kind.value,
+                **event.cell._asdict(),
+                "detail": event.detail,
+                "known": event.known,
+                "undone": event.undone,
+                "versions": moved,
+                "counted_as": event.kind.words,
+                "edited": event.edited,
+                "bisect": finding and finding.bisect,
+                "between": between,
+                "against": event.since and event.since.header.stack_id.name,
+            }
+
+
+def _move_row(upgrade: Upgrade) -> dict[str, Any]:
+    move = upgrade.move
+    return {
+        "old": upgrade.old.name,
+        **_who(upgrade.new),
+        "old_release": upgrades.release_name(upgrade.old),
+        "release": upgrades.release_name(upgrade.new),
+        "verdict": move.verdict,
+        "conclusion": move.conclusion,
+        **{
+            each.name.lower(): move.transitions[each]
+            for each in Transition
+            if each is not Transition.NEVER_RAN
+        },
+    }
+
+
+def _fuzz_row(cause: Cause) -> dict[str, Any]:
+    finding = cause.finding
+    return {
+        "operator": finding.operator,
+        "trigger": finding.trigger,
+        "outcome": finding.outcome,
+        "symptom": finding.symptom,
+        "mode": finding.mode,
+        "advisory": finding.advisory,
+        "case": f"fuzz/{cause.file_name}",
+        "first_found": cause.nights[0].run.header.started,
+        "last_found": cause.nights[-1].run.header.started,
+        "stacks": "; ".join(each.title for each in cause.stacks),
+    }

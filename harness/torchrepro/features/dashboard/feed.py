@@ -1,40 +1,58 @@
-"""The Atom feed's entries, and the badges."""
+"""What each run changed, as the feed and the pages both tell it."""
 
 from __future__ import annotations
 
 import uuid
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from torchrepro.features.dashboard import names
+from torchrepro.features.dashboard import event_groups, fuzz_findings
 from torchrepro.features.dashboard.event_groups import EventGroup
 from torchrepro.features.dashboard.events import EventKind
 from torchrepro.features.dashboard.overview import Overview, StackStatus, why_unfinished
-from torchrepro.features.dashboard.states import State, Verdict
+from torchrepro.model import text
 from torchrepro.services.history.store import parse_time
 
-_MOST_ENTRIES = 100
+MOST_ENTRIES = 100
 _MOST_LINES = 40
-_COLOURS = {Verdict.SAFE: "#1a7f37", Verdict.FAILING: "#c62828", Verdict.FLAKY: "#7c3aad"}
 
 
 @dataclass(frozen=True)
 class Entry:
     id: str
     when: datetime
-    title: str
     status: StackStatus
-    lines: Sequence[str]
+    summary: str
+    groups: Sequence[EventGroup] = ()
+    notes: Sequence[str] = ()
+    is_of_fuzzing: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.status.title}: {self.summary}"
+
+    @property
+    def severity(self) -> tuple[int, bool]:
+        return min(map(event_groups.severity, self.groups), default=(0, False))
+
+    @property
+    def lines(self) -> list[str]:
+        """Those with an answer of bisect come first, so that a long list does not cut them off."""
+        groups = sorted(self.groups, key=lambda group: not group.triage)
+        found = [*self.notes, *map(_line, groups)]
+        if len(found) > _MOST_LINES:
+            found[_MOST_LINES:] = [f"and {len(found) - _MOST_LINES:,} more"]
+        return found
 
 
-@dataclass(frozen=True)
-class Badge:
-    name: str
-    label: str
-    message: str
-    colour: str
+def _line(group: EventGroup) -> str:
+    """One for each case, as on the pages."""
+    first, more = group.first, len(group.events) - 1
+    kind = first.kind.words + (" (known)" if first.known else "")
+    cells = first.cell.label + (f" and {more} more" if more else "")
+    return " ".join(filter(None, [f"{kind}: {cells}: {first.detail}.", group.cause, group.triage]))
 
 
 def urn(*parts: str) -> str:
@@ -43,67 +61,44 @@ def urn(*parts: str) -> str:
 
 
 def entries(overview: Overview, groups: Sequence[EventGroup]) -> list[Entry]:
-    """One for each run that changed something, and for each job that did not finish."""
+    """Newest first: each run that changed something, and each night that went wrong."""
     by_run = defaultdict(list)
     for group in groups:
         if group.first.kind is not EventKind.SLOW_ONCE:
-            by_run[group.run.when, group.status, _is_timing(group)].append(group)
-    newest = sorted(by_run, key=lambda each: each[0], reverse=True)[:_MOST_ENTRIES]
-    found = [_entry(by_run[each]) for each in newest] + [
+            # A step shows a night or two late, so it needs an entry that nobody has marked as read.
+            is_timing = group.first.kind in (EventKind.SLOWER, EventKind.FASTER)
+            by_run[urn(group.run.header.id, "times" if is_timing else "outcomes")].append(group)
+    found = [
+        Entry(name, each[0].run.when, each[0].status, event_groups.tally(each), each)
+        for name, each in by_run.items()
+    ]
+    found += [
         Entry(
-            urn(r.id),
-            parse_time(r.started),
-            f"{_title(c)}: {why_unfinished(r)}",
-            c,
-            [r.message or ""],
+            urn(job.id),
+            parse_time(job.started),
+            status,
+            why_unfinished(job),
+            (),
+            [job.message or ""],
         )
-        for r, c in overview.unfinished_jobs
+        for job, status in overview.unfinished_jobs
     ]
-    return sorted(found, key=lambda each: each.when, reverse=True)[:_MOST_ENTRIES]
-
-
-def badges(overview: Overview) -> Iterator[Badge]:
-    """An environment's badge shows its worst hardware. Each stack has its own as well."""
-    by_name = defaultdict(list)
-    for status in overview.stacks:
-        by_name[status.name].append(status)
-        yield _badge(status.slug, _title(status), status)
-    for name, statuses in by_name.items():
-        worst = min(statuses, key=lambda each: list(Verdict).index(each.verdict))
-        yield _badge(names.slug(name), name, worst)
-
-
-def _is_timing(group: EventGroup) -> bool:
-    """A step shows a night or two late, so it needs an entry that no reader has marked as read."""
-    return group.first.kind in (EventKind.SLOWER, EventKind.FASTER)
-
-
-def _title(status: StackStatus) -> str:
-    return f"{status.name} on {status.hardware}"
-
-
-def _entry(groups: Sequence[EventGroup]) -> Entry:
-    first = groups[0]
-    counts = Counter(each.kind.value for group in groups for each in group.events)
-    lines = [
-        f"{each.kind.value}{' (known)' if each.known else ''}: {each.cell.label}: {each.detail}"
-        for group in groups
-        for each in group.events
+    found += [
+        Entry(urn(job.id, "doubt"), parse_time(job.started), status, job.doubt)
+        for status in overview.stacks
+        for run, job in status.history.reports.items()
+        if job.doubt and urn(run, "outcomes") not in by_run
     ]
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES:,} more"]
-    title = f"{_title(first.status)}: " + ", ".join(f"{n} {kind}" for kind, n in counts.items())
-    lines = [first.moved, *lines] if first.moved else lines
-    name = urn(first.run.header.id, "times" if _is_timing(first) else "outcomes")
-    return Entry(name, first.run.when, title, first.status, lines)
+    found += filter(None, map(_of_fuzzing, fuzz_findings.nights(overview)))
+    return sorted(found, key=lambda each: each.when, reverse=True)
 
 
-def _badge(name: str, label: str, status: StackStatus) -> Badge:
-    message = status.headline.lower()
-    if status.verdict is Verdict.FAILING:
-        message = f"{status.counts[State.NEW]} failing"
-    elif status.verdict is Verdict.SAFE and State.KNOWN in status.counts:
-        message += f", {status.counts[State.KNOWN]} known"
-    if status.when:  # An image cannot tell that it has gone stale, so it gives its date.
-        message += f" \u00b7 {status.when:%Y-%m-%d}"
-    return Badge(name, names.shown(label)[:60], message, _COLOURS.get(status.verdict, "#8a5a00"))
+def _of_fuzzing(night: fuzz_findings.Night) -> Entry | None:
+    new = [each for each in night.fuzzing.findings if each.new]
+    if not (new or night.fuzzing.problem):
+        return None
+    summary = text.counted(len(new), "new fuzz finding") if new else "fuzzing said nothing"
+    notes = [f"{fuzz_findings.headline(each)}: {each.trigger}" for each in new]
+    notes += [night.fuzzing.problem] if night.fuzzing.problem else []
+    name = urn(night.run.header.id, "fuzz")
+    return Entry(name, night.run.when, night.status, summary, (), notes, is_of_fuzzing=True)

@@ -8,7 +8,7 @@ import itertools
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,8 @@ from torchrepro.model.transitions import Behaviour
 from torchrepro.services.history.archive import Archive
 from torchrepro.services.history.summaries import Basis, RunSummary
 
-_BLANKS = (None, None, math.nan, math.nan, math.nan, math.nan)
+_CLOCKS = 5
+_BLANKS = (None, None, *[math.nan] * _CLOCKS)
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,16 @@ class CellHistory:
     median: array[float]
     high: array[float]
     kernels: array[float]
+    disturbed: array[float]
+    """The medians of timings that had to wait for cores. They are shown, and never compared."""
 
     def latest(self, runs: range) -> int | None:
         """The newest of these runs that holds the cell."""
         return next((at for at in reversed(runs) if self.behaviours[at] is not None), None)
+
+    def source_hash(self, at: int) -> str | None:
+        basis = self.bases[at]
+        return basis[0] if basis else None
 
 
 @dataclass(frozen=True)
@@ -70,12 +77,38 @@ def software(header: Header) -> dict[str, str | None]:
     }
 
 
+def differences(old: Header, new: Header) -> str:
+    """All that differs between two runs and could change a result, other than a case itself."""
+    before, after = (
+        software(each) | {"CPU": each.stack.processor, "seed": str(each.seed)}
+        for each in (old, new)
+    )
+    return ", ".join(
+        f"{name} {before[name] or 'absent'} \u2192 {after[name] or 'absent'}"
+        for name in after
+        if before[name] != after[name]
+    )
+
+
 def by_stack(archive: Archive) -> dict[StackId, StackHistory]:
     grouped = defaultdict(list)
     for run in archive.runs:
         grouped[run.header.stack_id].append(run)
     by_run = {report.run: report for report in archive.reports if report.run}
     return {stack: _history(stack, runs, by_run) for stack, runs in grouped.items()}
+
+
+def with_row_before(history: StackHistory, rows: Iterable[StackHistory]) -> StackHistory:
+    """Without `--env`, an upgrade starts a new row. Its past is the row that last ran before it."""
+    if not history.runs or history.runs[0].header.environment:
+        return history
+    pasts = [
+        [run for run in row.runs if run.when < history.runs[0].when and not run.header.environment]
+        for row in rows
+        if row.id.hardware == history.id.hardware
+    ]
+    past = max(filter(None, pasts), key=lambda runs: runs[-1].when, default=None)
+    return _history(history.id, [*past, *history.runs], history.reports) if past else history
 
 
 def _history(stack: StackId, runs: list[RunSummary], by_run: Mapping[str, Report]) -> StackHistory:
@@ -94,7 +127,7 @@ def _transpose(runs: list[RunSummary]) -> dict[CellId, CellHistory]:
     for layout in layouts:
         index = {cell: place for place, cell in enumerate(layout.ids)}
         places[layout] = [index.get(cell, -1) for cell in ids]
-    fields: list[Any] = [[], [], array("f"), array("f"), array("f"), array("f")]
+    fields: list[Any] = [[], [], *(array("f") for _ in range(_CLOCKS))]
     for run in runs:
         parts = (run.behaviours, run.layout.bases, *run.times)
         for field, values, blank in zip(fields, parts, _BLANKS, strict=True):

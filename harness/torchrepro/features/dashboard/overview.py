@@ -8,11 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from torchrepro.features.dashboard import events, histories, names, states
+from torchrepro.features.dashboard import events, hardware, histories, names, states
 from torchrepro.features.dashboard.events import Event, EventKind
 from torchrepro.features.dashboard.histories import StackHistory
 from torchrepro.features.dashboard.states import CellStatus, State, Verdict
 from torchrepro.model import text
+from torchrepro.model.advisories.records import ModeFamily
 from torchrepro.model.cell_ids import CellId
 from torchrepro.model.modes import MODES
 from torchrepro.model.nights import Report, Status
@@ -23,6 +24,7 @@ from torchrepro.services.history.archive import Archive, DamagedFile
 from torchrepro.services.history.store import parse_time
 
 _ABSENT = CellStatus(State.NOT_RUN)
+_Suite = Mapping[ModeFamily, set[tuple[str, str]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +33,9 @@ class StackStatus:
 
     history: StackHistory
     cells: Mapping[CellId, CellStatus]
+    """Every cell of its suite, also those that it has not run. All counts are taken from here."""
     verdict: Verdict
     doubts: Sequence[str]
-    not_run: int
     narrow: bool
     """Whether its nightly picks out only a small part of the bundled suite."""
     unfinished_job: Report | None
@@ -58,28 +60,58 @@ class StackStatus:
         return self.history.runs[-1].header.stack if self.history.runs else None
 
     @property
+    def title(self) -> str:
+        return f"{self.name} on {self.hardware}"
+
+    @property
     def when(self) -> datetime | None:
         return self.history.runs[-1].when if self.history.runs else None
 
     @property
     def headline(self) -> str:
-        if self.verdict is Verdict.SAFE and self.narrow:
+        if self.verdict is Verdict.AS_EXPECTED and self.narrow:
             ran = {cell.case for cell, each in self.cells.items() if each.ran}
-            return f"Safe on {text.counted(len(ran), 'case')}"
+            return f"{self.verdict.word} on {text.counted(len(ran), 'case')}"
         return self.verdict.word
+
+    def faults(self, state: State) -> tuple[int, int]:
+        """How many cases fail so, in however many cells, and how many of them silently."""
+        found = [(cell.case, s.behaviour) for cell, s in self.cells.items() if s.state is state]
+        silent = {case for case, seen in found if seen and seen.is_silent}
+        return len({case for case, _ in found}), len(silent)
+
+    @functools.cached_property
+    def fault_words(self) -> str:
+        counts = {f"{state.word} fault": self.faults(state) for state in (State.NEW, State.KNOWN)}
+        parts = [
+            f"{text.counted(number, noun)} ({silent} silent)"
+            for noun, (number, silent) in counts.items()
+            if number
+        ]
+        if fuzzed := new_fuzz_findings(self.history):
+            parts.insert(0, text.counted(fuzzed, "new fuzz finding"))
+        return ", ".join(parts)
+
+    @property
+    def summary(self) -> str:
+        """The same words stand on the pages, on the badges, in the data and in the terminal."""
+        return ", ".join(filter(None, [self.headline.lower(), self.fault_words]))
 
     @functools.cached_property
     def counts(self) -> dict[State, int]:
-        seen = [each for each in self.cells.values() if each.behaviour and each.is_due]
-        counts = Counter(each.state for each in seen) + Counter({State.NOT_RUN: self.not_run})
-        return {state: counts[state] for state in State if counts[state]}
+        counts = Counter(each.state for each in self.cells.values())
+        return {state: counts[state] for state in states.COUNTED if counts[state]}
 
     @functools.cached_property
     def modes(self) -> list[str]:
-        return in_order({cell.mode for cell in self.cells})
+        return in_order({cell.mode for cell, each in self.cells.items() if each.is_due})
 
     def of(self, cell: CellId) -> CellStatus:
         return self.cells.get(cell, _ABSENT)
+
+    def source_hash(self, cell: CellId) -> str | None:
+        at = self.of(cell).at
+        return None if at is None else self.history.cells[cell].source_hash(at)
 
 
 @dataclass(frozen=True)
@@ -115,7 +147,7 @@ def assemble(archive: Archive, bundled: Collection[str] = ()) -> Overview:
     untried = set(bundled) - recorded if recorded & set(bundled) else set()
     statuses = {
         stack: _stack_status(
-            history, cells[stack], suite, untried, unfinished_jobs.get(stack), archive.damaged
+            history, cells[stack], suite, untried, unfinished_jobs.get(stack), archive, by_stack
         )
         for stack, history in by_stack.items()
     }
@@ -140,47 +172,65 @@ def _stacks_of_jobs(archive: Archive) -> dict[str, StackId]:
     return stack_of
 
 
-def _suite(every: Collection[Mapping[CellId, CellStatus]]) -> dict[str, set[tuple[str, str]]]:
-    """For each device, the variants that any stack has tried on it."""
+def _suite(every: Collection[Mapping[CellId, CellStatus]]) -> _Suite:
+    """The variants that any stack has tried. Only some of a device's are compiled."""
     found = defaultdict(set)
     for cells in every:
         for cell, each in cells.items():
             if each.is_due:
-                found[cell.device].add((cell.case, cell.variant))
+                found[ModeFamily.of(cell.mode)].add((cell.case, cell.variant))
     return found
 
 
 def _stack_status(
     history: StackHistory,
     cells: Mapping[CellId, CellStatus],
-    suite: Mapping[str, set[tuple[str, str]]],
+    suite: _Suite,
     untried: set[str],
     job: Report | None,
-    damaged: Sequence[DamagedFile],
+    archive: Archive,
+    rows: Mapping[StackId, StackHistory],
 ) -> StackStatus:
     steps = events.steps_of(history)
-    found = events.of_stack(history, steps)
-    doubts, not_run, narrow = [], 0, False
+    found = events.of_stack(history, steps, histories.with_row_before(history, rows.values()))
+    doubts, narrow = [], False
     if history.runs:
         last = history.runs[-1]
         if job and job.run != last.header.id and parse_time(job.started) < last.when:
             job = None  # Someone has run it since.
         device = "cuda" if last.header.stack.gpu else "cpu"
         modes = {name for name, mode in MODES.items() if mode.default and mode.device == device}
-        cases = {case for case, _ in suite[device]}
         if history.reports:  # A nightly states its suite. A lone run may be of a single cell.
             modes = {cell.mode for cell in cells if cell.device == device} or modes
+        due = [CellId(*each, mode) for mode in modes for each in suite[ModeFamily.of(mode)]]
+        cases = {cell.case for cell in due}
+        if history.reports:
             narrow = len(cases) < states.LEAST_TRIED * len(cases | untried)
         else:
             cases |= untried
-        due = [CellId(*variant, mode) for variant in suite[device] for mode in modes]
-        not_run = sum(cells.get(cell, _ABSENT).state is State.NOT_RUN for cell in due)
-        doubts = _interruptions(history, found, damaged) + states.gaps(cells, due, cases)
+        cells = dict.fromkeys(due, _ABSENT) | dict(cells)
+        doubts = _interruptions(history, found, archive.damaged) + states.gaps(cells, due, cases)
+        doubts[:0] = hardware.lost_gpu(history, rows.values())
+        report = history.reports.get(last.header.id)
+        if report and report.doubt and not doubts:
+            doubts.append(report.doubt)
     if job:
         doubts.insert(0, why_unfinished(job))
     built = not job or job.status is not Status.UNBUILT
-    verdict = states.verdict(cells, doubts, built=built)
-    return StackStatus(history, cells, verdict, doubts, not_run, narrow, job, steps, found)
+    verdict = states.verdict(
+        cells, doubts, built=built, fuzz_found=bool(new_fuzz_findings(history))
+    )
+    if hardware.is_retired(history, job, rows.values()):
+        verdict, doubts = Verdict.RETIRED, ["its environment now runs only on other hardware"]
+    return StackStatus(history, cells, verdict, doubts, narrow, job, steps, found)
+
+
+def new_fuzz_findings(history: StackHistory) -> int:
+    """Of its last night."""
+    fuzz = (
+        history.reports[history.runs[history.nights[-1]].header.id].fuzz if history.nights else None
+    )
+    return sum(each.new for each in fuzz.findings) if fuzz else 0
 
 
 def why_unfinished(report: Report) -> str:

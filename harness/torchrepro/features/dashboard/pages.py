@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
 import jinja2
@@ -16,25 +15,28 @@ from pygments.lexers import PythonLexer
 
 from torchrepro import __version__
 from torchrepro.features.dashboard import (
-    case_pages,
+    badges,
     event_groups,
     exports,
     feed,
+    fuzz_findings,
     histories,
     names,
+    results,
+    script_data,
     states,
+    upgrades,
 )
-from torchrepro.features.dashboard.case_pages import CasePage
-from torchrepro.features.dashboard.event_groups import EventGroup
+from torchrepro.features.dashboard.content import Content
 from torchrepro.features.dashboard.events import EventKind
 from torchrepro.features.dashboard.output import File
 from torchrepro.features.dashboard.overview import Overview
 from torchrepro.features.dashboard.states import State, Verdict
 from torchrepro.model import text
+from torchrepro.model.advisories.ranges import Status
 from torchrepro.model.records import main_versions
 
 _HERE = Path(__file__).parent
-_RECENT = timedelta(days=7)
 _SECTIONS = {
     "Newly broke": (
         EventKind.BROKE,
@@ -44,9 +46,7 @@ _SECTIONS = {
         EventKind.LOST,
     ),
     "Got fixed": (EventKind.FIXED,),
-    "Judged differently": (EventKind.REJUDGED,),
     "Slowed down": (EventKind.SLOWER,),
-    "Slow once": (EventKind.SLOW_ONCE,),
 }
 
 
@@ -58,55 +58,48 @@ class Options:
     stale_days: float = 3.0
 
 
-def render(overview: Overview, cases: Mapping[str, CasePage], options: Options) -> Iterator[File]:
-    groups = event_groups.gather(overview)
-    environment = _environment(overview=overview, cases=cases, options=options)
+def render(content: Content, options: Options) -> Iterator[File]:
+    overview = content.overview
+    environment = _environment(overview, content=content, cases=content.cases, options=options)
 
     def page(name: str, template: str | None = None, **values: object) -> File:
         root = "../" * name.count("/")
         return name, environment.get_template(template or name).render(root=root, **values)
 
-    verdicts = Counter(status.verdict for status in overview.stacks)
-    sections = _sections(overview, groups)
-    if not sections["Judged differently"]:
-        del sections["Judged differently"]
-    yield page("index.html", once=sections.pop("Slow once"), sections=sections, verdicts=verdicts)
-    yield page("matrix.html")
-    yield page("compare.html")
-    yield page("changes.html", groups=groups)
-    yield page("feed.xml", entries=feed.entries(overview, groups), id=feed.urn(options.title))
+    yield page(
+        "index.html",
+        sections={title: content.last_week(*kinds) for title, kinds in _SECTIONS.items()},
+        once=content.last_week(EventKind.SLOW_ONCE),
+        verdicts=Counter(status.verdict for status in overview.stacks),
+    )
+    for name in ("faults", "matrix", "compare", "changes", "fuzz"):
+        yield page(f"{name}.html")
+    yield page("feed.xml", entries=content.entries[: feed.MOST_ENTRIES], id=feed.urn(options.title))
+    by_stack = defaultdict(list)
+    for name, case in content.cases.items():
+        fault = content.picture.faults.get(name)
+        yield page(f"cases/{names.slug(name)}.html", "case.html", case=case, fault=fault)
+        for result in case.results.values():
+            by_stack[result.status].append(result)
     for status in overview.stacks:
-        own = [group for group in groups if group.status is status]
-        results = [r for d in cases.values() for r in d.results.values() if r.status is status]
         yield page(
-            f"stacks/{status.slug}.html", "stack.html", status=status, groups=own, results=results
+            f"stacks/{status.slug}.html",
+            "stack.html",
+            status=status,
+            groups=[group for group in content.groups if group.status is status],
+            results=by_stack[status],
+            previous=upgrades.previous(status, overview.stacks),
+            newer=upgrades.newer(status, overview.stacks),
         )
-    timelines = {status: exports.timeline(status) for status in overview.stacks}
-    for name, case in cases.items():
-        yield page(f"cases/{names.slug(name)}.html", "case.html", case=case)
-        yield f"data/timings/{names.slug(name)}.js", exports.timings(case, timelines)
-    for badge in feed.badges(overview):
+    for badge in badges.of_site(overview):
         yield page(f"badges/{badge.name}.svg", "badge.svg", badge=badge)
-    yield "data/overview.js", exports.matrix(overview, cases)
-    yield from exports.tables(overview, cases, groups)
+    for cause in content.fuzz_causes:
+        yield f"fuzz/{cause.file_name}", names.shown(cause.finding.source)
+    yield from script_data.files(content)
+    yield from exports.tables(content)
     for path in sorted((_HERE / "static").rglob("*")):
         if path.is_file():
             yield path.relative_to(_HERE).as_posix(), path.read_bytes()
-
-
-def _sections(overview: Overview, groups: Sequence[EventGroup]) -> dict[str, list[EventGroup]]:
-    """What happened in the last week of results and still holds."""
-    recent = [
-        group
-        for group in groups
-        if overview.updated
-        and overview.updated - group.run.when <= _RECENT
-        and not group.first.undone
-    ]
-    return {
-        title: [group for group in recent if group.first.kind in kinds]
-        for title, kinds in _SECTIONS.items()
-    }
 
 
 def _environment(overview: Overview, **shared: object) -> jinja2.Environment:
@@ -126,7 +119,13 @@ def _environment(overview: Overview, **shared: object) -> jinja2.Environment:
         edition=feed.urn(__version__, str(overview.updated), *_extent(overview))[-8:],
         State=State,
         Verdict=Verdict,
-        anchor=case_pages.anchor,
+        Status=Status,
+        COUNTED=states.COUNTED,
+        TABLES=exports.TABLES,
+        anchor=results.anchor,
+        tally=event_groups.tally,
+        release_name=upgrades.release_name,
+        fuzz_headline=fuzz_findings.headline,
         state_of=states.state_of,
         software=histories.software,
         main_versions=main_versions,

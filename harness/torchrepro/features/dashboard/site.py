@@ -6,11 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchrepro.features.dashboard import case_pages, output, overview, pages
+from torchrepro.features.dashboard import case_pages, content, output, overview, pages
+from torchrepro.features.dashboard import results as newest_results
 from torchrepro.features.dashboard.overview import Overview
 from torchrepro.features.dashboard.pages import Options
 from torchrepro.features.dashboard.sources import Library
 from torchrepro.model.errors import UserError
+from torchrepro.services import advisory_files
 from torchrepro.services.history import archive
 
 
@@ -26,7 +28,7 @@ def build(
         found = archive.read(results)
         while True:
             whole = overview.assemble(found, library.bundled)
-            newest, damaged = case_pages.read_results(whole)
+            newest, damaged = newest_results.read(whole)
             if not damaged:
                 break
             paths = {each.path for each in damaged}
@@ -35,6 +37,7 @@ def build(
         if not whole.stacks:
             causes = "".join(f"\n  {each.path}: {each.cause}" for each in whole.damaged)
             raise UserError(f"{', '.join(map(str, results))}: holds no readable run{causes}")
-        files = pages.render(whole, case_pages.gather(newest, library), options or Options())
-        output.write(out, files)
+        by_name = case_pages.gather(whole, newest, library)
+        said = content.assemble(whole, by_name, advisory_files.bundled())
+        output.write(out, pages.render(said, options or Options()))
     return whole

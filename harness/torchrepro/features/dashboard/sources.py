@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torchrepro.model.errors import UserError
 from torchrepro.services import catalog, files
 
 _MOST_BYTES = 256 << 10
+_DTYPE_WORDS = {
+    "float16": r"\bfloat16|\.half\b",
+    "bfloat16": r"bfloat16",
+    "float64": r"float64|\.double\b",
+    "complex": r"complex|\bc(?:float|double)\b",
+    "integer": r"\bu?int(?:8|16|32|64)\b",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,13 @@ class Source:
     family: str | None = None
     differs: str | None = None
     workaround: str | None = None
+    report: str | None = None
+    symptom: tuple[str, ...] = ()
+
+    @property
+    def dtypes(self) -> set[str]:
+        """Those that it names. A case that names none uses float32."""
+        return {name for name, words in _DTYPE_WORDS.items() if re.search(words, self.code)}
 
 
 class Library:
@@ -36,8 +52,10 @@ class Library:
         self._paths = {"/".join(p.parts[-2:]): p for p in [*self.bundled.values(), *named]}
 
     def find(self, case: str, file: str | None) -> Source | None:
-        if (path := self._paths.get(file or "")) is None:
-            return None
+        path = self._paths.get(file or "")
+        return self.read(case, path) if path else None
+
+    def read(self, case: str, path: Path) -> Source | None:
         try:
             code = files.read_text(path, _MOST_BYTES, errors="replace")
             digest = catalog.source_hash(path)
@@ -48,17 +66,28 @@ class Library:
         return Source(code, digest, self.bundled.get(name) == path, near, **_described(code, name))
 
 
-def _described(code: str, name: str) -> dict[str, str | None]:
+def _described(code: str, name: str) -> dict[str, Any]:
     with contextlib.suppress(SyntaxError, ValueError, RecursionError):
         for node in ast.parse(code).body:
             if isinstance(node, ast.FunctionDef) and node.name == name:
-                return {"trigger": ast.get_docstring(node)} | {
-                    keyword.arg: str(keyword.value.value)
+                given = {
+                    keyword.arg: _strings(keyword.value)
                     for call in node.decorator_list
                     if isinstance(call, ast.Call)
                     for keyword in call.keywords
-                    if keyword.arg in ("family", "differs", "workaround")
-                    and isinstance(keyword.value, ast.Constant)
-                    and keyword.value.value
+                }
+                words = {key: "".join(each) or None for key, each in given.items()}
+                return {
+                    "trigger": ast.get_docstring(node),
+                    "report": words.get("source"),
+                    "symptom": given.get("symptom", ()),
+                    **{key: words.get(key) for key in ("family", "differs", "workaround")},
                 }
     return {}
+
+
+def _strings(node: ast.expr) -> tuple[str, ...]:
+    """A literal string, or a list of them."""
+    members = node.elts if isinstance(node, (ast.Tuple, ast.List)) else [node]
+    values = [each.value for each in members if isinstance(each, ast.Constant)]
+    return tuple(each for each in values if isinstance(each, str))

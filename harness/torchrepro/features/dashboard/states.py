@@ -34,20 +34,25 @@ class State(Enum):
     PASS = ("pass", "\u2713", "right against the reference")
     SKIPPED = ("skipped", "\u2013", "cannot run on this stack")
     NOT_RUN = ("not run", "\u00b7", "no result on these versions")
+    OTHER_DEVICE = ("other device", "", "no part of this stack's suite")
 
     def __init__(self, word: str, sign: str, meaning: str) -> None:
         self.word, self.sign, self.meaning = word, sign, meaning
         self.css = word.replace(" ", "-")
 
 
+COUNTED = tuple(state for state in State if state is not State.OTHER_DEVICE)
+
+
 class Verdict(Enum):
-    """Worst first."""
+    """How a stack stands against what is known of it, worst first. Only a move can be safe."""
 
     FAILING = ("Failing", State.NEW)
     UNBUILT = ("Did not build", State.INCONCLUSIVE)
     INCOMPLETE = ("Incomplete", State.UNCHECKED)
     FLAKY = ("Flaky", State.FLAKY)
-    SAFE = ("Safe", State.PASS)
+    AS_EXPECTED = ("As expected", State.PASS)
+    RETIRED = ("Retired", State.SKIPPED)
 
     def __init__(self, word: str, looks: State) -> None:
         self.word, self.looks = word, looks
@@ -69,13 +74,15 @@ class CellStatus:
     @property
     def is_due(self) -> bool:
         """A cell whose case runs only on another device is no part of this stack's suite."""
-        return self.behaviour is None or self.behaviour.absence is not Absence.OTHER_DEVICE
+        return self.state is not State.OTHER_DEVICE
 
 
 def state_of(seen: Behaviour | None) -> State:
     """The state that one result gives, without the cell's history."""
     if seen is None:
         return State.NOT_RUN
+    if seen.absence is Absence.OTHER_DEVICE:
+        return State.OTHER_DEVICE
     if not seen.outcome.ran:
         return State.SKIPPED if seen.outcome is Outcome.SKIP else State.INCONCLUSIVE
     if seen.outcome.failed:
@@ -98,9 +105,8 @@ def cell_statuses(history: StackHistory) -> dict[CellId, CellStatus]:
         span = history.version_spans[-1]
         if at in span:
             found[cell] = _status(series, at, span)
-        else:
-            failed = state_of(series.behaviours[at]) is State.NEW
-            found[cell] = CellStatus(State.NOT_RUN, left_failing=failed)
+        elif (last := state_of(series.behaviours[at])) is not State.OTHER_DEVICE:
+            found[cell] = CellStatus(State.NOT_RUN, left_failing=last is State.NEW)
     return found
 
 
@@ -127,7 +133,7 @@ def _status(series: CellHistory, at: int, span: range) -> CellStatus:
 def gaps(
     cells: Mapping[CellId, CellStatus], due: Collection[CellId], cases: Collection[str]
 ) -> list[str]:
-    """Why too little ran to call a stack safe. `due` and `cases` are what it is measured by."""
+    """Why too little ran to vouch for a stack. `due` and `cases` are what it is measured by."""
     counts = Counter(cells[cell].state if cell in cells else State.NOT_RUN for cell in due)
     tried = {cell.case for cell, each in cells.items() if each.state is not State.NOT_RUN}
     unjudged = (State.NOT_RUN, State.SKIPPED, State.UNCHECKED, State.INCONCLUSIVE)
@@ -150,8 +156,10 @@ def gaps(
     return found
 
 
-def verdict(cells: Mapping[CellId, CellStatus], doubts: Sequence[str], *, built: bool) -> Verdict:
-    if any(each.state is State.NEW for each in cells.values()):
+def verdict(
+    cells: Mapping[CellId, CellStatus], doubts: Sequence[str], *, built: bool, fuzz_found: bool
+) -> Verdict:
+    if fuzz_found or any(each.state is State.NEW for each in cells.values()):
         return Verdict.FAILING
     if not built:
         return Verdict.UNBUILT
@@ -159,4 +167,4 @@ def verdict(cells: Mapping[CellId, CellStatus], doubts: Sequence[str], *, built:
         return Verdict.INCOMPLETE
     if any(each.behaviour and each.behaviour.flaky for each in cells.values()):
         return Verdict.FLAKY
-    return Verdict.SAFE
+    return Verdict.AS_EXPECTED

@@ -10,16 +10,19 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from torchrepro.model.errors import UserError
 from torchrepro.model.nights import Report, Status
-from torchrepro.model.records import Expected, Header
+from torchrepro.model.records import Cell, Expected, Header, Run
+from torchrepro.model.transitions import Behaviour
 from torchrepro.services import advisory_files
 from torchrepro.services.history import nights, store, summaries, summary_cache
 from torchrepro.services.history.summaries import Packed, RunSummary
 
 _FILES_FOR_A_WORKER = 100
 _MOST_WORKERS = 8
+_Seen = TypeVar("_Seen", Cell, Behaviour)
 
 
 @dataclass(frozen=True)
@@ -58,18 +61,29 @@ def read(folders: Sequence[Path]) -> Archive:
     reports = list({report.id: report for report in reports}.values())
     runs = list({(run.header.id, run.when): run for run in runs}.values())
     by_run = {report.run: report for report in reports}
-    published = advisory_files.bundled().runs
-    runs = [_as_published(run) if run.header.id in published else run for run in runs]
+    runs = [_summary_as_published(run) if is_published(run.header) else run for run in runs]
     return Archive([_with_flakes(run, by_run.get(run.header.id)) for run in runs], reports, damaged)
 
 
-def _as_published(run: RunSummary) -> RunSummary:
-    """The advisories come from this run, so its failures are known, though they were new to it."""
-    behaviours = [
-        dataclasses.replace(seen, expected=Expected.KNOWN if seen.failure else None)
-        for seen in run.behaviours
-    ]
-    return dataclasses.replace(run, behaviours=behaviours)
+def is_published(header: Header) -> bool:
+    """The advisories come from such a run, so its failures are known, though new to it."""
+    return header.id in advisory_files.bundled().runs
+
+
+def as_published(run: Run) -> Run:
+    """Any other run is returned as it is."""
+    if not is_published(run.header):
+        return run
+    return dataclasses.replace(run, cells=tuple(map(_known_if_failed, run.cells)))
+
+
+def _summary_as_published(run: RunSummary) -> RunSummary:
+    known = {seen: _known_if_failed(seen) for seen in set(run.behaviours)}
+    return dataclasses.replace(run, behaviours=[known[seen] for seen in run.behaviours])
+
+
+def _known_if_failed(seen: _Seen) -> _Seen:
+    return dataclasses.replace(seen, expected=Expected.KNOWN if seen.outcome.failed else None)
 
 
 def _with_flakes(run: RunSummary, report: Report | None) -> RunSummary:

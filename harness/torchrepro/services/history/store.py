@@ -28,6 +28,10 @@ _MOST_BYTES = 128 << 20
 T = TypeVar("T")
 
 
+class UnknownRunError(UserError):
+    """No run has that name."""
+
+
 def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
@@ -174,7 +178,7 @@ def find_run(name: str, folder: Path) -> Run:
     everything = {path.stem: path for path in sorted(folder.rglob("*.jsonl"))}
     found = [name] if name in everything else [each for each in everything if each.startswith(name)]
     if not found:
-        raise UserError(f"{folder}: {unknown('run', name, everything)}")
+        raise UnknownRunError(f"{folder}: {unknown('run', name, everything)}")
     if len(found) > 1:
         raise UserError(f"{name} starts the ids of {len(found)} runs: {', '.join(found[:5])}")
     return read_run(everything[found[0]])

@@ -26,8 +26,11 @@ Packed = tuple[str, bytes, bytes]
 """A summary as it crosses processes and lies in the cache: facts, layout and numbers."""
 
 _NO_QUARTILES = (math.nan,) * 3
-_UNTIMED = (*_NO_QUARTILES, math.nan)
-_STEADY_KEYS = (*CellId._fields, "outcome", "checked", "expected", "source_hash", "threads")
+_UNTIMED = (*_NO_QUARTILES, math.nan, math.nan)
+_STEADY_KEYS = (
+    *CellId._fields,
+    *("outcome", "checked", "expected", "matches_report", "source_hash", "threads", "absence"),
+)
 _TIMED = (Outcome.PASS, Outcome.SLOW)
 _MOST_REMEMBERED = 1 << 14
 
@@ -49,7 +52,8 @@ class RunSummary:
     layout: Layout
     behaviours: list[Behaviour]
     times: tuple[array[float], ...]
-    """The cells' lower quartiles, medians, upper quartiles and kernel times. NaN is no time."""
+    """The cells' lower quartiles, medians, upper quartiles, kernel times, and the medians of
+    disturbed timings, which have no quartiles. NaN is no time."""
 
 
 class _Steady(NamedTuple):
@@ -96,7 +100,7 @@ def _read_cell(record: Any) -> tuple[_Steady, tuple[float, ...]]:
     """Decoding a record costs several times its parsing, so it is done once for each behaviour."""
     get = record.get
     reason, faults = get("signature") or get("message"), get("faults")
-    key = (*map(get, _STEADY_KEYS), reason, get("absence"), str(faults) if faults else None)
+    key = (*map(get, _STEADY_KEYS), reason, str(faults) if faults else None)
     try:
         steady = _remembered.get(key) or _remember(key, decode(Cell, record))
         is_timed = steady.cell.outcome in _TIMED and get("timing")
@@ -124,17 +128,18 @@ def timings(path: Path) -> dict[CellId, Timing]:
 
 
 def _times(timing: Any) -> tuple[float, ...]:
-    kernels = timing.get("device_s") or 0
-    return (*_quartiles(timing), kernels if 1e-12 < kernels < 1e12 else math.nan)
-
-
-def _quartiles(timing: Any) -> tuple[float, float, float]:
-    middle = timing["median_s"]
-    if timing.get("disturbed") or not 1e-12 < middle < 1e12:
-        return _NO_QUARTILES
+    kernels, middle = _plausible(timing.get("device_s") or 0), _plausible(timing["median_s"])
+    if timing.get("disturbed") or math.isnan(middle):
+        return (*_NO_QUARTILES, kernels, middle)
     samples = sorted(timing.get("samples_s") or [middle])
     low, high = samples[len(samples) // 4], samples[-1 - len(samples) // 4]
-    return (low, middle, high) if 1e-12 < low <= middle <= high < 1e12 else (middle,) * 3
+    if not 1e-12 < low <= middle <= high < 1e12:
+        low = high = middle
+    return low, middle, high, kernels, math.nan
+
+
+def _plausible(seconds: float) -> float:
+    return seconds if 1e-12 < seconds < 1e12 else math.nan
 
 
 @functools.cache

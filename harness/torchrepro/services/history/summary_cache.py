@@ -11,7 +11,7 @@ from pathlib import Path
 from torchrepro.services.cache import digest, root
 from torchrepro.services.history.summaries import Packed
 
-_FORMAT = 4
+_FORMAT = 5
 _TABLE = "summaries(stamp TEXT PRIMARY KEY, facts TEXT, layout BLOB, numbers BLOB)"
 
 

@@ -1,36 +1,34 @@
 "use strict";
 
-// What each cell did between two stacks is decided by model/transitions.py, and looked up here.
-// Only model/time_changes.py's rule for step times is ported, and a test holds the two equal.
+// model/time_changes.py's rule for step times is ported here, and a test holds the two equal.
 const CLOCKS = [
   { key: "time", words: "wall time", smallest: 1.15, gap: 0 },
   { key: "kernels", words: "kernel time", smallest: 1.1, gap: 5e-6 },
 ];
 const TITLES = {
-  "broke": "Breaks",
-  "first failure": "Fails, and did not run on the first",
-  "changed": "Fails differently",
-  "lost": "Ran only on the first",
-  "unchecked": "No longer checked",
+  "broke": "Newly failing",
+  "changed": "Failing in another way",
+  "lost": "No longer checked",
   "rejudged": "Judged differently, by another version of the judge",
   "undecided": "Could not be compared",
-  "fixed": "Gets fixed",
+  "fixed": "Fixed",
   "slower": "Slower",
-  "backend": "Another backend",
+  "backend": "Changed backend",
   "still fails": "Fails on both",
-  "added": "Ran only on the second",
+  "added": "New coverage",
   "faster": "Faster",
   "still passes": "Passes on both",
 };
+const SHOWN_WITH = { "first failure": "broke", "unchecked": "lost" };
 const FOLDED = ["still fails", "added", "faster", "still passes"];
 const [BEST, LOW, MEDIAN, HIGH] = [0, 1, 2, 3];
 const form = document.getElementById("filters");
 
-const deviceOf = (mode) => mode.split("-")[0];
-const bothTimed = ({ before, after }, { key }) => before?.[key] && after?.[key] && before.conditions === after.conditions;
+const timesOf = ({ row, mode }, stack) => TIMES[`${row.at} ${mode.at} ${stack.at}`];
+const bothTimed = ({ times: [before, after] }, { key }) => before?.[key] && after?.[key] && before.conditions === after.conditions;
 
 function sameHardware(a, b, mode) {
-  const part = deviceOf(mode) === "cuda" ? "GPU" : "CPU";
+  const part = mode.device === "cuda" ? "GPU" : "CPU";
   return a.facts[part] === b.facts[part];
 }
 
@@ -42,7 +40,7 @@ function median(values) {
 function noiseThreshold(pairs, { key, smallest }) {
   if (pairs.length < 8) return smallest;
   const scatters = [BEST, MEDIAN].map((part) => {
-    const logs = pairs.map(({ before, after }) => Math.log(after[key][part] / before[key][part]));
+    const logs = pairs.map(({ times: [before, after] }) => Math.log(after[key][part] / before[key][part]));
     const middle = median(logs);
     return 1.4826 * median(logs.map((each) => Math.abs(each - middle)));
   });
@@ -55,7 +53,7 @@ function isSlower(fast, slow, threshold) {
 
 // The clocks by which a cell got slower, and those by which it got faster.
 function clocksMoved(pair, thresholds) {
-  return [[pair.before, pair.after], [pair.after, pair.before]].map(([fast, slow]) => CLOCKS.filter((clock, place) => {
+  return [pair.times, [...pair.times].reverse()].map(([fast, slow]) => CLOCKS.filter((clock, place) => {
     const { key, gap } = clock;
     return bothTimed(pair, clock) && isSlower(fast[key], slow[key], thresholds[place]) && slow[key][MEDIAN] - fast[key][MEDIAN] > gap;
   }));
@@ -64,25 +62,25 @@ function clocksMoved(pair, thresholds) {
 // A cell can be in several groups, as in `torchrepro compare`.
 function groupsOf(pair) {
   const { before, after } = pair;
-  const transition = DATA.transitions[`${before?.behaviour ?? 0} ${after?.behaviour ?? 0}`];
+  const transition = SHOWN_WITH[pair.transition] ?? pair.transition;
   const others = [
     pair.slower.length ? "slower" : pair.faster.length && "faster",
-    before?.backend && after?.backend && before.backend !== after.backend && "backend",
+    before.backend && after.backend && before.backend !== after.backend && "backend",
   ].filter(Boolean);
   return transition === "still passes" && others.length ? others : [transition, ...others];
 }
 
-function side(row, stack, mode) {
-  const cell = cellOf(row, stack, mode);
-  const state = cell?.state ?? "not-run";
+function side(pair, stack) {
+  const [cell, times] = [cellOf(pair.row, pair.mode, stack), timesOf(pair, stack)];
+  const state = cell.outcome && cell.state !== "other-device" ? cell.state : "not-run";
   const sign = el("span", { class: `sign ${state}`, "aria-hidden": true }, DATA.states[state].sign);
   const word = DATA.states[state].word + (failed(cell) ? ` ${cell.outcome}` : "");
-  if (!cell) return el("td", {}, sign, ` ${word}`);
-  const facts = [cell.median && seconds(cell.median), cell.backend].filter(Boolean).join(", ");
+  if (state === "not-run") return el("td", {}, sign, ` ${word}`);
+  const facts = [times && seconds(times.median), times?.disturbed && "disturbed", cell.backend].filter(Boolean).join(", ");
   return el(
-    "td", {}, sign, " ", el("a", { href: cellUrl(row, stack, mode) }, word), " ",
+    "td", {}, sign, " ", el("a", { href: cellUrl(pair.row, pair.mode, stack) }, word), " ",
     el("span", { class: "quiet" }, facts), cell.why && el("p", { class: "detail" }, cell.why),
-    cell.kernels && el("p", { class: "detail" }, `Kernels: ${seconds(cell.kernels[MEDIAN])}${cell.longest ? `, the longest ${cell.longest}` : ""}`),
+    times?.kernels && el("p", { class: "detail" }, `Kernels: ${seconds(times.kernels[MEDIAN])}${times.longest ? `, the longest ${times.longest}` : ""}`),
   );
 }
 
@@ -93,20 +91,15 @@ function sides(first, a, b, rows) {
 
 function section(group, members, a, b) {
   const heading = el("h2", {}, `${TITLES[group]} `, el("span", { class: "quiet" }, members.length));
-  const details = el("details", { "data-group": group }, el("summary", {}, heading));
-  const fill = () => {
-    if (details.querySelector("table")) return;
-    const rows = members.map((pair) => {
-      const { row, mode } = pair;
-      const clocks = pair.after?.kernels && pair[group]?.map((clock) => clock.words).join(" and ");
-      const cell = el("span", { class: "quiet" }, `${row.variant}, ${DATA.modes[mode]}${clocks ? `: ${clocks}` : ""}`);
-      return el("tr", {}, el("th", { scope: "row" }, row.case, cell), side(row, a, mode), side(row, b, mode));
-    });
-    details.append(sides("Cell", a, b, rows));
+  const line = (pair) => {
+    const { row, mode } = pair;
+    const clocks = pair.times[1]?.kernels && pair[group]?.map((clock) => clock.words).join(" and ");
+    const cell = el("span", { class: "quiet" }, `${row.variant}, ${mode.name}${clocks ? `: ${clocks}` : ""}`);
+    const edited = isEdited(pair) && el("span", { class: "tag stale" }, "case edited");
+    return el("tr", {}, el("th", { scope: "row" }, row.case.name, cell, edited), side(pair, a), side(pair, b));
   };
-  details.addEventListener("toggle", fill);
-  if ((details.open = !FOLDED.includes(group))) fill();
-  return details;
+  const table = () => sides("Cell", a, b, members.map(line));
+  return lazyDetails(group, { "data-group": group }, heading, table, !FOLDED.includes(group));
 }
 
 function facts(a, b) {
@@ -118,52 +111,56 @@ function facts(a, b) {
   return sides("Stack", a, b, rows);
 }
 
+function compare(a, b) {
+  const pairs = pairsOf(a, b);
+  for (const pair of pairs) pair.times = [timesOf(pair, a), timesOf(pair, b)];
+  const [cpu, cuda] = ["cpu", "cuda"].map((device) => CLOCKS.map((clock) => {
+    return noiseThreshold(pairs.filter((pair) => pair.mode.device === device && bothTimed(pair, clock)), clock);
+  }));
+  const groups = new Map(Object.keys(TITLES).map((group) => [group, []]));
+  for (const pair of pairs) {
+    [pair.slower, pair.faster] = clocksMoved(pair, pair.mode.device === "cuda" ? cuda : cpu);
+    for (const group of groupsOf(pair)) groups.get(group)?.push(pair);
+  }
+  return { groups, move: judgeMove(pairs, b, groups.get("slower").length) };
+}
+
 function draw(chosen) {
-  const [a, b] = ["a", "b"].map((name) => DATA.stacks.find((stack) => stack.slug === chosen.get(name)));
+  const [a, b] = ["a", "b"].map((name) => stackCalled(chosen.get(name)));
   const summary = document.getElementById("summary");
   if (!a || !b || a === b) {
     summary.textContent = DATA.stacks.length < 2 ? "It takes two stacks with results." : "Choose two different stacks.";
     return document.getElementById("sides").replaceChildren();
   }
-  const pairs = DATA.rows.flatMap((row) => {
-    return Object.keys(DATA.modes).map((mode) => ({ row, mode, before: cellOf(row, a, mode), after: cellOf(row, b, mode) }));
-  });
-  const [cpu, cuda] = ["cpu", "cuda"].map((device) => CLOCKS.map((clock) => {
-    return noiseThreshold(pairs.filter((pair) => deviceOf(pair.mode) === device && bothTimed(pair, clock)), clock);
-  }));
-  const groups = new Map(Object.keys(TITLES).map((group) => [group, []]));
-  for (const pair of pairs) {
-    [pair.slower, pair.faster] = clocksMoved(pair, deviceOf(pair.mode) === "cuda" ? cuda : cpu);
-    for (const group of groupsOf(pair)) groups.get(group)?.push(pair);
-  }
-  const size = (group) => groups.get(group).length;
-  const common = pairs.filter(({ before, after }) => ran(before) && ran(after)).length;
-  const onlyNew = pairs.filter(({ before, after }) => !ran(before) && failed(after));
-  summary.textContent = [
-    !common ? "No cell ran on both." : `Of ${counted(common, "cell")} that ran on both: ${size("broke")} broken, ${size("fixed")} fixed, ${size("slower")} slower.`,
-    size("lost") && `${counted(size("lost"), "cell")} did not run on the second.`,
-    size("changed") && `The second fails differently in ${counted(size("changed"), "cell")}.`,
-    onlyNew.length && `The second also fails ${counted(onlyNew.length, "cell")} that did not run on the first.`,
-    a.facts.judge !== b.facts.judge && `The judge's version changed from ${a.facts.judge} to ${b.facts.judge}, which alone could explain another verdict in ${counted(size("rejudged"), "cell")}.`,
-    size("undecided") && `${counted(size("undecided"), "cell")} could not be compared.`,
-    b.modes.some((mode) => !sameHardware(a, b, mode)) && "Times from different hardware are not compared.",
-  ].filter(Boolean).join(" ");
+  const { groups, move } = compare(a, b);
+  const gains = ["fixed", "slower", "faster"].filter((group) => groups.get(group).length);
+  const remarks = [
+    gains.length && `${gains.map((group) => `${groups.get(group).length} ${group}`).join(", ")}.`,
+    b.newer.includes(a.at) && "This goes from a newer release to an older one.",
+    a.facts.judge !== b.facts.judge && `The judge's version changed from ${a.facts.judge} to ${b.facts.judge}, so a different verdict on values says nothing of the stack.`,
+    b.modes.some((mode) => !sameHardware(a, b, DATA.modes[mode])) && "The hardware differs, which alone can change a result. Times are not compared.",
+  ];
+  summary.replaceChildren(verdictTag(move), ` ${move.conclusion} `, remarks.filter(Boolean).join(" "));
   const sections = [...groups].filter(([, members]) => members.length);
   document.getElementById("sides").replaceChildren(
     facts(a, b),
     ...sections.map(([group, members]) => section(group, members, a, b)),
+    el("p", { class: "quiet" }, "The same in a terminal: ", el("code", {}, `torchrepro compare ${a.slug} ${b.slug}`)),
   );
 }
 
-const { a: from, b: to } = form.elements;
-for (const select of [from, to]) {
-  for (const stack of DATA.stacks) select.add(new Option(`${stack.name} on ${stack.hardware}`, stack.slug));
+// A side that the address leaves open is filled so that the move goes from old to new.
+function defaultSides() {
+  const given = new URLSearchParams(location.search);
+  const [a, b] = ["a", "b"].map((name) => stackCalled(given.get(name)));
+  const other = (stack) => DATA.stacks.find((each) => each !== stack);
+  if (a) return [a, DATA.stacks[a.newer.at(-1)] ?? other(a)];
+  const to = b ?? DATA.stacks.find((each) => each.previous !== null) ?? DATA.stacks[0];
+  return [to && (DATA.stacks[to.previous] ?? other(to)), to];
 }
-// By default, the upgrade to a stack from the one before it on the same hardware.
-const target = Math.max(DATA.stacks.findIndex((s) => s.slug === new URLSearchParams(location.search).get("b")), 0);
-const others = [...DATA.stacks.slice(target + 1), ...DATA.stacks.slice(0, target).reverse()];
-to.selectedIndex = target;
-from.value = (others.find((s) => s.hardware === DATA.stacks[target].hardware) ?? others[0])?.slug ?? to.value;
+
+const { a: from, b: to } = form.elements;
+defaultSides().forEach((stack, place) => offerStacks([from, to][place], stack));
 document.getElementById("swap").onclick = () => {
   [from.value, to.value] = [to.value, from.value];
   form.dispatchEvent(new Event("input"));

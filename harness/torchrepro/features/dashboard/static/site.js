@@ -17,33 +17,68 @@ function seconds(value) {
   return `${Number((value / scale).toPrecision(3))} ${unit}`;
 }
 
-function cellOf(row, stack, mode) {
-  return row.cells[DATA.stacks.indexOf(stack)][stack.modes.indexOf(mode)] ?? null;
+function notice(words) {
+  document.getElementById("notices").append(el("p", { class: "warning" }, words));
 }
 
-function cellUrl(row, stack, mode) {
-  return `cases/${row.page}.html#${stack.slug}.${row.slug}.${mode}`;
-}
+// What a page needs to put the reader back in place after Back. It is kept with the history's entry.
+const remembered = () => history.state ?? {};
+const remember = (facts) => history.replaceState({ ...remembered(), ...facts }, "");
 
-const ran = (cell) => Boolean(cell) && cell.outcome !== "skip" && cell.outcome !== "inconclusive";
-const failed = (cell) => ran(cell) && cell.outcome !== "pass";
-
-// Keeps a form's fields in the URL, so that any view can be linked to.
-function bindToUrl(form, draw) {
+// A value that the site lacks is named. A field that must have one is left empty, never swapped.
+function fillFromUrl(form) {
   const given = new URLSearchParams(location.search);
-  for (const field of form.elements) {
-    if (!given.has(field.name)) continue;
-    const value = given.get(field.name);
-    if (field.type === "checkbox") field.checked = given.getAll(field.name).includes(field.value);
-    else if (!field.options || [...field.options].some((o) => o.value === value)) field.value = value;
+  const fields = [...form.elements].filter((field) => field.name);
+  for (const [name, value] of given) {
+    const named = fields.filter((field) => field.name === name);
+    if (!named.length || !value) continue;
+    const [field] = named;
+    const choices = field.type === "checkbox" ? named : field.options;
+    const choice = choices && [...choices].find((each) => each.value === value);
+    if (choices && !choice) {
+      const what = field.required || name === "stack" ? "stack" : name;
+      notice(`This site has no ${what} called “${value.slice(0, 100)}”. ${field.required ? "Choose one." : "That filter is left out."}`);
+      if (field.required) field.selectedIndex = -1;
+    } else if (field.type === "checkbox") choice.checked = true;
+    else field.value = value;
   }
+}
+
+// Keeps a form's fields in the URL, so that any view can be linked to. Other forms' fields stay.
+function bindToUrl(form, draw) {
+  const MOST_SEARCHED = 2000; // Servers refuse long addresses.
+  const update = () => {
+    const [query, chosen] = [new URLSearchParams(location.search), new FormData(form)];
+    for (const field of form.elements) query.delete(field.name);
+    for (const [name, value] of chosen) if (value) query.append(name, name === "q" ? value.slice(-MOST_SEARCHED) : value);
+    history.replaceState(history.state, "", (String(query) ? `?${query}` : location.pathname) + location.hash);
+    document.getElementById("notices").replaceChildren();
+    draw(chosen);
+  };
+  fillFromUrl(form);
+  form.autocomplete = "off";
   form.addEventListener("submit", (event) => event.preventDefault());
-  form.addEventListener("input", () => {
-    const query = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
-    history.replaceState(null, "", String(query) ? `?${query}` : location.pathname);
-    draw(new FormData(form));
-  });
+  form.addEventListener("input", update);
   draw(new FormData(form));
+}
+
+// An unknown dtype passes every filter, since hiding a fault is worse than showing one too many.
+function passesFilters(chosen, { device, code, family, dtypes }) {
+  const same = Object.entries({ device, code, family }).every(([name, value]) => !chosen.get(name) || chosen.get(name) === value);
+  return same && (!chosen.get("dtype") || !dtypes.length || dtypes.includes(chosen.get("dtype")));
+}
+
+// A <details> that is filled when it is first opened, and that is open again after Back.
+function lazyDetails(key, attributes, summary, content, open = false) {
+  const details = el("details", attributes, el("summary", {}, summary));
+  const fill = () => details.open && details.children.length < 2 && details.append(content());
+  details.open = remembered()[key] ?? open;
+  details.addEventListener("toggle", () => {
+    fill();
+    if (details.open !== (remembered()[key] ?? open)) remember({ [key]: details.open });
+  });
+  fill();
+  return details;
 }
 
 // A table of links is one stop for Tab, and the arrow keys move within it.
@@ -74,6 +109,18 @@ for (const time of document.querySelectorAll("time.age")) {
   if (time.matches(".may-go-stale") && hours > 24 * document.documentElement.dataset.staleDays) {
     time.after(" ", el("span", { class: "tag stale" }, "stale"));
   }
+}
+
+for (const details of document.querySelectorAll("details[id]")) {
+  details.open = remembered()[details.id] ?? details.open;
+  details.firstElementChild.addEventListener("click", () => remember({ [details.id]: !details.open }));
+}
+
+// A site that is being served knows its own address, though it was built without --url.
+if (document.getElementById("no-url") && location.protocol.startsWith("http")) {
+  const base = new URL("..", location.href).href;
+  for (const code of document.querySelectorAll(".badge code")) code.textContent = code.textContent.replaceAll("SITE_URL/", () => base);
+  document.getElementById("no-url").replaceChildren("These use the address that you opened. If others reach the site by another, build it with ", el("code", {}, "--url"), ".");
 }
 
 document.addEventListener("click", async ({ target }) => {

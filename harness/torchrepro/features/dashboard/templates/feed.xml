@@ -14,7 +14,7 @@
     <updated>{{ entry.when.isoformat() }}</updated>
     <link rel="alternate" href="{{ base }}stacks/{{ entry.status.slug }}.html"/>
     <content type="xhtml"><div xmlns="http://www.w3.org/1999/xhtml"><ul>
-      {% for line in entry.lines %}
+      {% for line in entry.lines or [entry.summary] %}
       <li>{{ line }}</li>
       {% endfor %}
     </ul></div></content>

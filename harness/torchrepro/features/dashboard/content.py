@@ -1,0 +1,69 @@
+"""All that the site has to say, worked out once for its pages, its feed and its data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from torchrepro.features.dashboard import event_groups, faults, feed, fuzz_findings, upgrades
+from torchrepro.features.dashboard.case_pages import CasePage
+from torchrepro.features.dashboard.event_groups import EventGroup
+from torchrepro.features.dashboard.events import EventKind
+from torchrepro.features.dashboard.overview import Overview, StackStatus
+from torchrepro.model.advisories.presuming import Presumptions
+from torchrepro.model.advisories.records import Advisories
+
+_NIGHT = timedelta(hours=20)
+_WEEK = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Content:
+    overview: Overview
+    cases: Mapping[str, CasePage]
+    presumed: Presumptions
+    groups: Sequence[EventGroup]
+    entries: Sequence[feed.Entry]
+    upgrades: Sequence[upgrades.Upgrade]
+    picture: faults.Picture
+    fuzz_nights: Sequence[fuzz_findings.Night]
+    fuzz_causes: Sequence[fuzz_findings.Cause]
+
+    @property
+    def last_night(self) -> list[feed.Entry]:
+        """The worst first."""
+        updated = self.overview.updated
+        found = [each for each in self.entries if updated and updated - each.when < _NIGHT]
+        return sorted(found, key=lambda each: each.severity)
+
+    @property
+    def ran_last_night(self) -> list[StackStatus]:
+        updated = self.overview.updated
+        return [s for s in self.overview.stacks if updated and s.when and updated - s.when < _NIGHT]
+
+    def last_week(self, *kinds: EventKind) -> list[EventGroup]:
+        """What happened in the last week of results, and still holds."""
+        updated = self.overview.updated
+        return [
+            group
+            for group in self.groups
+            if updated and updated - group.run.when <= _WEEK
+            if group.first.kind in kinds and not group.first.undone
+        ]
+
+
+def assemble(overview: Overview, cases: Mapping[str, CasePage], advisories: Advisories) -> Content:
+    groups, presumed = event_groups.gather(overview), Presumptions(advisories)
+    nights = fuzz_findings.nights(overview)
+    return Content(
+        overview,
+        cases,
+        presumed,
+        groups,
+        feed.entries(overview, groups),
+        upgrades.between_releases(overview.stacks, presumed),
+        faults.draw(overview, cases, advisories),
+        nights,
+        fuzz_findings.causes(nights),
+    )

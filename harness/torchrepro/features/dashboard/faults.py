@@ -1,0 +1,190 @@
+"""Each fault across the releases: from the bundled advisories, and from the site's own runs."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torchrepro.features.dashboard.case_pages import CasePage
+from torchrepro.features.dashboard.histories import StackHistory
+from torchrepro.features.dashboard.overview import Overview
+from torchrepro.model import signatures
+from torchrepro.model.advisories import deriving, ranges, report
+from torchrepro.model.advisories.ranges import Range, Status
+from torchrepro.model.advisories.records import (
+    Advisories,
+    Advisory,
+    ModeFamily,
+    Sighting,
+    Versions,
+    hardware_of,
+    release,
+)
+from torchrepro.model.records import main_versions
+from torchrepro.services.history import archive
+
+
+@dataclass(frozen=True)
+class Row:
+    """One case's fault in one family of modes."""
+
+    case: CasePage
+    family: ModeFamily
+    ranges: Sequence[Range]
+    bar: Sequence[Status | None]
+    """One for each of the picture's columns. None stands where cuDNN is beside the point."""
+
+    @property
+    def is_silent(self) -> bool:
+        return any(each.is_silent for each in self.ranges)
+
+    @property
+    def is_unlike_report(self) -> bool:
+        return bool(self.case.report) and not any(each.matches_report for each in self.ranges)
+
+    @property
+    def found_in(self) -> str:
+        return report.found_in(min(self.ranges, key=lambda each: each.first.order))
+
+    @property
+    def fixed_in(self) -> str | None:
+        """Once every variant is fixed."""
+        if not all(each.fixed for each in self.ranges):
+            return None
+        return report.fixed_in(max(self.ranges, key=lambda each: (each.fixed or each.last).order))
+
+    @property
+    def dtypes(self) -> list[str]:
+        variants = {each.failures[0].variant for each in self.ranges}
+        return sorted({dtype for each in variants for dtype in self.case.dtypes(each)})
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A line of a case's advisory."""
+
+    where: str
+    found_in: str
+    fixed_in: str | None
+    matches_report: bool
+
+
+@dataclass(frozen=True)
+class Fault:
+    advisory: Advisory
+    rows: Sequence[Row]
+
+    @functools.cached_property
+    def extents(self) -> dict[Extent, list[str]]:
+        """With the variants that each holds for. Those with the report's symptom come first."""
+        found = defaultdict(list)
+        for each in (each for row in self.rows for each in row.ranges):
+            where = report.where(self.advisory, each)
+            line = Extent(where, report.found_in(each), report.fixed_in(each), each.matches_report)
+            found[line].append(each.failures[0].variant)
+        return dict(sorted(found.items(), key=lambda pair: not pair[0].matches_report))
+
+    @property
+    def headlines(self) -> list[str]:
+        """Each way in which it has failed, the report's first."""
+        seen = sorted(self.advisory.failures, key=lambda each: not each.matches_report)
+        failures = [each.failure for each in seen if each.failure]
+        return list(dict.fromkeys(signatures.headline(f.kind.value, f.signature) for f in failures))
+
+
+@dataclass(frozen=True)
+class Picture:
+    columns: Sequence[Versions]
+    """The releases of torch, and then those of cuDNN."""
+    faults: Mapping[str, Fault]
+
+    @property
+    def sections(self) -> dict[ModeFamily, list[Row]]:
+        """Faults that last longest come first, and silent ones before the others."""
+
+        def place(row: Row) -> tuple[object, ...]:
+            there = [
+                at
+                for at, each in enumerate(row.bar)
+                if each and each.is_present and self.columns[at].torch
+            ]
+            return -max(there, default=0), not row.is_silent, -min(there, default=0)
+
+        found = defaultdict(list)
+        for row in sorted((row for each in self.faults.values() for row in each.rows), key=place):
+            found[row.family].append(row)
+        return dict(sorted(found.items()))
+
+
+def draw(overview: Overview, cases: Mapping[str, CasePage], bundled: Advisories) -> Picture:
+    own = defaultdict(list)
+    for status in overview.stacks:
+        for name, sighting in _own_sightings(status.history):
+            own[name].append(sighting)
+    measured = {each.versions for found in own.values() for each in found}
+    advisories = []
+    for name, case in cases.items():
+        published = bundled.by_case.get(name) if case.source and case.source.bundled else None
+        sightings = {*own[name], *(published.sightings if published else ())}
+        if any(each.failure for each in sightings):
+            advisories.append(
+                Advisory(name, "", case.report, "", None, deriving.in_order(sightings))
+            )
+            measured |= {each.versions for each in sightings}
+    columns = [
+        *map(Versions, sorted({each.torch for each in measured if each.torch})),
+        *(Versions(None, each) for each in sorted({each.cudnn for each in measured if each.cudnn})),
+    ]
+    return Picture(
+        columns, {each.case: _fault(cases[each.case], each, columns) for each in advisories}
+    )
+
+
+def _fault(case: CasePage, advisory: Advisory, columns: Sequence[Versions]) -> Fault:
+    by_family = defaultdict(list)
+    for each in ranges.of_advisory(advisory):
+        by_family[each.family].append(each)
+    rows = [
+        Row(case, family, found, [_status(found, column) for column in columns])
+        for family, found in sorted(by_family.items())
+    ]
+    return Fault(advisory, rows)
+
+
+def _status(found: Sequence[Range], column: Versions) -> Status | None:
+    statuses = (each.status(column) for each in found if column.torch or each.needs_cudnn)
+    return min(statuses, key=lambda each: each.rank, default=None)
+
+
+def _own_sightings(history: StackHistory) -> Iterator[tuple[str, Sighting]]:
+    """Each cell's last result on each release, by the stack's present judge and source.
+
+    Published runs are in the advisories already. Of torch's nightly builds only the newest counts.
+    """
+    spans = {
+        main_versions(header.stack): span
+        for span in history.version_spans
+        if (header := history.runs[span.start].header).judge == history.runs[-1].header.judge
+        and (span is history.version_spans[-1] or not release(header.stack.torch).is_prerelease)
+    }
+    is_own = [not archive.is_published(run.header) for run in history.runs]
+    for cell, series in history.cells.items() if any(is_own) else ():
+        newest = series.latest(range(len(history.runs))) or 0
+        for span in spans.values():
+            at = series.latest(span)
+            if at is None or not is_own[at] or series.source_hash(at) != series.source_hash(newest):
+                continue
+            seen, stack = series.behaviours[at], history.runs[at].header.stack
+            if seen and seen.outcome.ran and (seen.failure or seen.checked):
+                sighting = Sighting(
+                    cell.variant,
+                    cell.mode,
+                    hardware_of(stack, cell.device),
+                    Versions.of(stack, cell.mode),
+                    seen.judge,
+                    seen.failure,
+                    seen.matches_report,
+                )
+                yield cell.case, sighting

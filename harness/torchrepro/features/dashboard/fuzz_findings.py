@@ -1,0 +1,68 @@
+"""What the nightly's fuzzing has found, one entry for each cause."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torchrepro.features.dashboard import names
+from torchrepro.features.dashboard.overview import Overview, StackStatus
+from torchrepro.model.nights import FuzzFinding, Fuzzing
+from torchrepro.services.history.summaries import RunSummary
+
+
+@dataclass(frozen=True)
+class Night:
+    status: StackStatus
+    run: RunSummary
+    fuzzing: Fuzzing
+
+
+@dataclass(frozen=True)
+class Cause:
+    finding: FuzzFinding
+    """As it was last found."""
+    nights: Sequence[Night]
+    """Oldest first."""
+
+    @property
+    def slug(self) -> str:
+        return names.slug(self.finding.operator, self.finding.cause)
+
+    @property
+    def file_name(self) -> str:
+        return f"case_{self.slug.replace('-', '_')}.py"
+
+    @property
+    def stacks(self) -> list[StackStatus]:
+        return list(dict.fromkeys(each.status for each in self.nights))
+
+
+def nights(overview: Overview) -> list[Night]:
+    """Oldest first."""
+    found = [night for status in overview.stacks for night in _nights_of(status)]
+    return sorted(found, key=lambda each: each.run.when)
+
+
+def _nights_of(status: StackStatus) -> Iterator[Night]:
+    for run in status.history.runs:
+        report = status.history.reports.get(run.header.id)
+        if report and report.fuzz:
+            yield Night(status, run, report.fuzz)
+
+
+def causes(every: Sequence[Night]) -> list[Cause]:
+    """Those that no advisory covers come first, and then the newest."""
+    last, seen = {}, defaultdict(list)
+    for night in every:
+        for each in night.fuzzing.findings:
+            last[each.operator, each.cause] = each
+            seen[each.operator, each.cause].append(night)
+    found = [Cause(finding, seen[key]) for key, finding in last.items()]
+    found.sort(key=lambda each: each.nights[0].run.when, reverse=True)
+    return sorted(found, key=lambda each: each.finding.advisory is not None)
+
+
+def headline(finding: FuzzFinding) -> str:
+    return f"{finding.operator} {finding.symptom}"

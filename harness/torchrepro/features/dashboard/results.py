@@ -1,0 +1,123 @@
+"""A cell's newest result on one stack, and how to see it again."""
+
+from __future__ import annotations
+
+import shlex
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torchrepro.features.dashboard import names
+from torchrepro.features.dashboard.overview import Overview, StackStatus
+from torchrepro.features.dashboard.sources import Source
+from torchrepro.features.dashboard.states import State
+from torchrepro.model.advisories.records import release
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.errors import UserError
+from torchrepro.model.modes import MODES
+from torchrepro.model.nights import Finding
+from torchrepro.model.records import Cell, by_id
+from torchrepro.services.history import store
+from torchrepro.services.history.archive import DamagedFile
+from torchrepro.services.history.summaries import RunSummary
+
+_FIRST_JUDGES_WORST_FACTOR = 5
+_UNPINNED = (None, "current", "torch-latest")
+_ONLY_AVX2 = "ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2"
+
+
+@dataclass(frozen=True)
+class Result:
+    status: StackStatus
+    cell: Cell
+    state: State
+    at: int
+
+    @property
+    def run(self) -> RunSummary:
+        return self.status.history.runs[self.at]
+
+    @property
+    def anchor(self) -> str:
+        return anchor(self.status, self.cell.id)
+
+    @property
+    def quartiles(self) -> tuple[float, float, float] | None:
+        series = self.status.history.cells[self.cell.id]
+        found = series.low[self.at], series.median[self.at], series.high[self.at]
+        return found if found[1] > 0 else None
+
+    @property
+    def worst_factor(self) -> int | None:
+        """How many times an output's limit its worst element was allowed.
+
+        Only the first judge had such a limit. Later ones give each element its own.
+        """
+        return _FIRST_JUDGES_WORST_FACTOR if self.run.header.judge == 1 else None
+
+    @property
+    def missed_cudnn(self) -> bool:
+        mode, backend = MODES.get(self.cell.mode), self.cell.backend
+        return bool(mode and mode.expects_cudnn and backend and "cudnn" not in backend)
+
+    @property
+    def finding(self) -> Finding | None:
+        """What the nightly learnt when this failure was new."""
+        if not self.cell.outcome.failed:
+            return None
+        wanted = (self.cell.id, self.cell.signature)
+        reports = reversed(list(self.status.history.reports.values()))
+        found = (
+            each for r in reports for each in r.findings if (each.id, each.signature) == wanted
+        )
+        return next(found, None)
+
+    @property
+    def needs(self) -> str:
+        return self.run.header.stack.brief(self.cell.device)
+
+    @property
+    def variables(self) -> str:
+        """They make a processor with AVX-512 choose the kernels that one with AVX2 chose."""
+        is_narrow = self.cell.device == "cpu" and self.run.header.stack.cpu_isa == "AVX2"
+        return _ONLY_AVX2 if is_narrow and self.cell.outcome.failed else ""
+
+    def command(self, source: Source | None) -> str:
+        """It is strict, since a known failure would otherwise exit 0."""
+        cell, header = self.cell, self.run.header
+        target, environment = cell.id.test_name, header.environment
+        is_bundled = bool(source and source.bundled)
+        if cell.file and not is_bundled:
+            target = f"{(source and source.path) or cell.file}::{target}"
+        # A user's own case may need packages that only the user's own interpreter has.
+        version = release(header.stack.torch)
+        if is_bundled and environment in _UNPINNED and version.major and not version.is_prerelease:
+            environment = f"torch-{version}"
+        words = ["torchrepro", "run", f"./{target}" if target.startswith("-") else target]
+        words += [f"--env={environment}"] if environment else []
+        words += [f"--seed={header.seed}"] if header.seed else []
+        words += ["--strict"] if cell.outcome.failed else []
+        return shlex.join(map(names.shown, words))
+
+
+def anchor(status: StackStatus, cell: CellId) -> str:
+    return f"{status.slug}.{names.slug(cell.variant)}.{names.slug(cell.mode)}"
+
+
+def read(overview: Overview) -> tuple[list[Result], list[DamagedFile]]:
+    """A summary passes over most fields, so damage in them comes to light only here."""
+    results, damaged = [], []
+    for status in overview.stacks:
+        wanted = defaultdict(list)
+        for cell, each in status.cells.items():
+            if each.at is not None:
+                wanted[each.at].append((cell, each.state))
+        for at, members in wanted.items():
+            path = status.history.runs[at].path
+            try:
+                cells = by_id(store.read_run(path).cells)
+                results += [Result(status, cells[cell], state, at) for cell, state in members]
+            except UserError as error:
+                damaged.append(DamagedFile.of(path, error))
+            except KeyError:
+                damaged.append(DamagedFile.of(path, UserError("it changed while it was read")))
+    return results, damaged

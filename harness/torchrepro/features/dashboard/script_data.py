@@ -1,0 +1,289 @@
+"""The data that the site's own pages draw from. They are scripts, as `file://` allows no fetch."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import json
+import math
+import sys
+import zlib
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torchrepro.codec import encode
+from torchrepro.features.dashboard import histories, names, upgrades
+from torchrepro.features.dashboard.case_pages import CasePage
+from torchrepro.features.dashboard.content import Content
+from torchrepro.features.dashboard.output import File
+from torchrepro.features.dashboard.overview import StackStatus, in_order
+from torchrepro.features.dashboard.results import Result
+from torchrepro.features.dashboard.states import State
+from torchrepro.model import moves, symptoms, time_changes, transitions
+from torchrepro.model.advisories.records import ModeFamily
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.records import main_versions
+from torchrepro.model.time_changes import Clock, StepTime
+from torchrepro.model.transitions import Behaviour, Presumed
+
+_Side = Behaviour | Presumed | None
+_SHORT_MODES = {"cpu-compile": "cmp", "cuda-compile": "CMP", "cuda-cudnn-deterministic": "DET"}
+
+
+class _Look(NamedTuple):
+    side: int
+    """Its number in the table of transitions."""
+    state: str
+    outcome: str | None = None
+    revision: int | None = None
+    """Results of one row with the same number come from the same source. 0 is unknown."""
+    why: str | None = None
+    backend: str | None = None
+
+
+def files(content: Content) -> Iterator[File]:
+    statuses = [each for each in content.overview.stacks if each.stack]
+    grid = _Grid(content, statuses)
+    yield "data/overview.js", _script("DATA", grid.data())
+    yield "data/times.js", _script("TIMES", grid.times)
+    yield "data/search.js", _script("SEARCH", _search(content))
+    timelines = {status: _timeline(status) for status in statuses}
+    for name, case in content.cases.items():
+        yield f"data/timings/{names.slug(name)}.js", _script("DATA", _timings(case, timelines))
+
+
+def _script(name: str, data: object) -> str:
+    return f"const {name} = JSON.parse({json.dumps(json.dumps(data, separators=(',', ':')))});\n"
+
+
+class _Grid:
+    """Every cell on every stack, as a number into a table of the distinct ways that cells look.
+
+    The transition between each two behaviours of one row is given too, so the browser decides none.
+    """
+
+    def __init__(self, content: Content, statuses: Sequence[StackStatus]) -> None:
+        self._content, self._statuses = content, statuses
+        self._modes = in_order({mode for status in statuses for mode in status.modes})
+        self._sides: dict[_Side, int] = {None: 0}
+        self._looks: dict[_Look, int] = {}
+        self._transitions: dict[int, dict[int, tuple[str, bool]]] = {}
+        self.times: dict[str, dict[str, object]] = {}
+
+    def data(self) -> dict[str, Any]:
+        cases = list(self._content.cases.values())
+        variants = [(at, case, each) for at, case in enumerate(cases) for each in case.variants]
+        rows = [self._row(number, *each) for number, each in enumerate(variants)]
+        return {
+            "states": {each.css: {"word": each.word, "sign": each.sign} for each in State},
+            "modes": list(map(_mode, self._modes)),
+            "stacks": list(map(self._stack, self._statuses)),
+            "cases": list(map(_case, cases)),
+            "rows": rows,
+            "looks": [
+                {k: v for k, v in each._asdict().items() if v is not None} for each in self._looks
+            ],
+            "transitions": self._transitions,
+            "harms": _by_value(moves.HARMS),
+            "doubts": _by_value(moves.DOUBTS),
+            "notCompared": [each.value for each in transitions.NOT_COMPARED],
+        }
+
+    def _row(self, number: int, place: int, case: CasePage, variant: str) -> dict[str, Any]:
+        sides: dict[int, _Side] = {}
+        revisions: dict[str | None, int] = {None: 0}
+        columns = []
+        for column, mode in enumerate(self._modes):
+            cell = case.cell(variant, mode)
+            fails = any((seen := s.of(cell).behaviour) and seen.failure for s in self._statuses)
+            looks = []
+            for at, status in enumerate(self._statuses):
+                side: _Side = status.of(cell).behaviour
+                if fails:
+                    side = upgrades.as_old_side(status, cell, self._content.presumed)
+                sides[code := self._sides.setdefault(side, len(self._sides))] = side
+                result = case.results.get((status, cell))
+                revision = revisions.setdefault(status.source_hash(cell), len(revisions))
+                looks.append(self._look(status, cell, result, code, revision))
+                if result and (times := _times(result)):
+                    self.times[f"{number} {column} {at}"] = times
+            columns.append(looks)
+        self._add_transitions(sides)
+        return {
+            "case": place,
+            "variant": names.shown(variant),
+            "slug": names.slug(variant),
+            "dtypes": case.dtypes(variant),
+            "cells": columns,
+        }
+
+    def _look(
+        self, status: StackStatus, cell: CellId, result: Result | None, side: int, revision: int
+    ) -> int:
+        state = status.cells[cell].state if cell in status.cells else State.OTHER_DEVICE
+        look = _Look(side, state.css)
+        if result:
+            record = result.cell
+            why = record.signature if record.outcome.ran else record.message
+            shown = why and names.shown(why[:300]), names.shown(", ".join(record.backend))
+            look = _Look(side, state.css, record.outcome.value, revision, *shown)
+        return self._looks.setdefault(look, len(self._looks))
+
+    def _add_transitions(self, sides: Mapping[int, _Side]) -> None:
+        for (first, old), (second, side) in itertools.product(sides.items(), repeat=2):
+            if second not in (known := self._transitions.setdefault(first, {})):
+                new = side if isinstance(side, Behaviour) else None
+                known[second] = (
+                    transitions.between(old, new).value,
+                    transitions.adds_a_fault(old, new),
+                )
+
+    def _stack(self, status: StackStatus) -> dict[str, Any]:
+        last = status.history.runs[-1]
+        stack = last.header.stack
+        facts = histories.software(last.header) | {"GPU": stack.gpu, "CPU": stack.processor}
+        previous = upgrades.previous(status, self._statuses)
+        return {
+            "slug": status.slug,
+            "name": names.shown(status.name),
+            "hardware": names.shown(status.hardware),
+            "release": upgrades.release_name(status),
+            "finished": last.finished,
+            "modes": list(map(self._modes.index, status.modes)),
+            "newer": list(map(self._statuses.index, upgrades.newer(status, self._statuses))),
+            "previous": self._statuses.index(previous) if previous else None,
+            "facts": {"State": "; ".join([status.summary, *status.doubts])}
+            | {name: value and names.shown(value) for name, value in facts.items()},
+        }
+
+
+def _by_value(groups: Mapping[str, Sequence[transitions.Transition]]) -> dict[str, list[str]]:
+    return {words: [each.value for each in members] for words, members in groups.items()}
+
+
+def _mode(mode: str) -> dict[str, object]:
+    """A GPU's modes are written in capitals."""
+    family = ModeFamily.of(mode)
+    short = names.shown(mode.rpartition("-")[2])[: 4 if mode.endswith("tf32") else 3]
+    return {
+        "slug": names.slug(mode),
+        "name": names.shown(mode),
+        "short": _SHORT_MODES.get(mode, short.upper() if family.device == "cuda" else short),
+        "device": family.device,
+        "code": "compiled" if family.compiled else "eager",
+    }
+
+
+def _case(case: CasePage) -> dict[str, object]:
+    source = case.source
+    return {
+        "name": names.shown(case.name),
+        "page": names.slug(case.name),
+        "family": names.shown(case.family),
+        "trigger": names.shown((source and source.trigger) or "").partition("\n\n")[0],
+    }
+
+
+def _times(result: Result) -> dict[str, object]:
+    cell = result.cell
+    if not cell.timing:
+        return {}
+    conditions = time_changes.conditions(cell, result.run.header.stack)
+    found: dict[str, object] = {"median": float(f"{cell.timing.median_s:.4g}")}
+    for key, clock in (("time", Clock.WALL), ("kernels", Clock.KERNELS)):
+        if isinstance(time := time_changes.step_time(cell, clock), StepTime):
+            found |= {key: time, "conditions": zlib.crc32(ascii(conditions).encode())}
+    if "kernels" in found and cell.timing.kernels_s:
+        found["longest"] = names.shown(next(iter(cell.timing.kernels_s))[:80])
+    return found | ({"disturbed": True} if cell.timing.disturbed else {})
+
+
+def search_index(content: Content) -> symptoms.Index:
+    described = []
+    for name, case in content.cases.items():
+        source, fault = case.source, content.picture.faults.get(name)
+        about = [case.report, *case.variants, *([source.trigger, source.family] if source else [])]
+        described.append(
+            symptoms.Description(
+                names.shown(name),
+                " ".join(filter(None, about)),
+                source.symptom if source else (),
+                tuple(sorted(fault.headlines)) if fault else (),
+            )
+        )
+    return symptoms.index(described)
+
+
+def _search(content: Content) -> dict[str, Any]:
+    answers = []
+    for name, case in content.cases.items():
+        fault = content.picture.faults.get(name)
+        rows = fault.rows if fault else ()
+        answers.append(
+            {
+                **_case(case),
+                "workaround": names.shown((case.source and case.source.workaround) or ""),
+                "silent": any(row.is_silent for row in rows),
+                "extents": [
+                    [str(r.family), r.found_in, r.fixed_in, r.is_unlike_report] for r in rows
+                ],
+            }
+        )
+    index = encode(search_index(content))
+    return {"index": index, "mostCharacters": symptoms.MOST_CHARACTERS, "cases": answers}
+
+
+def _timings(case: CasePage, timelines: Mapping[StackStatus, Any]) -> dict[str, Any]:
+    cells, stacks = {}, set()
+    for (status, cell), result in case.results.items():
+        series = status.history.cells[cell]
+        if not any(map(math.isfinite, series.median + series.disturbed)):
+            continue
+        timing = result.cell.timing
+        stacks.add(status)
+        cells[result.anchor] = {
+            "stack": status.slug,
+            "cell": names.shown(f"{cell.variant}, {cell.mode}"),
+            "now": timing and [timing.median_s, timing.device_s, timing.disturbed],
+            "times": _floats(series.low + series.median + series.high),
+            "kernels": _floats_if_any(series.kernels),
+            "disturbed": _floats_if_any(series.disturbed),
+            "steps": [[each.at, each.ratio, each.settled] for each in status.steps[cell]],
+            "edits": _edits(series),
+        }
+    return {
+        "stacks": {s.slug: each for s, each in timelines.items() if s in stacks},
+        "cells": cells,
+    }
+
+
+def _timeline(status: StackStatus) -> dict[str, Any]:
+    runs = status.history.runs
+    return {
+        "name": names.shown(status.name),
+        "hardware": names.shown(status.hardware),
+        "times": [round(run.when.timestamp(), 3) for run in runs],
+        "versions": [
+            [each.start, names.shown(main_versions(runs[each.start].header.stack))]
+            for each in status.history.version_spans
+        ],
+    }
+
+
+def _edits(series: histories.CellHistory) -> list[int]:
+    """The runs at which the case itself had changed."""
+    if len(set(series.bases) - {None}) < 2:
+        return []
+    known = [(at, basis) for at, basis in enumerate(series.bases) if basis]
+    return [at for (_, old), (at, new) in itertools.pairwise(known) if old != new]
+
+
+def _floats_if_any(values: array[float]) -> str | None:
+    return _floats(values[:]) if any(map(math.isfinite, values)) else None
+
+
+def _floats(values: array[float]) -> str:
+    if sys.byteorder == "big":
+        values.byteswap()
+    return base64.b64encode(values.tobytes()).decode()

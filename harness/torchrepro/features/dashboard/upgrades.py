@@ -1,0 +1,103 @@
+"""Which stacks are newer than which, and what changes from each release to the next."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torchrepro.features.dashboard import event_groups, events
+from torchrepro.features.dashboard.event_groups import EventGroup
+from torchrepro.features.dashboard.events import Event
+from torchrepro.features.dashboard.overview import StackStatus
+from torchrepro.model import transitions
+from torchrepro.model.advisories.presuming import Presumptions
+from torchrepro.model.advisories.records import Versions, release
+from torchrepro.model.cell_ids import CellId
+from torchrepro.model.moves import Move
+from torchrepro.model.transitions import Behaviour, Presumed, Transition
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    old: StackStatus
+    new: StackStatus
+    move: Move
+    groups: Sequence[EventGroup]
+
+
+def versions(status: StackStatus) -> Versions:
+    stack = status.stack
+    assert stack is not None
+    return Versions(
+        release(stack.torch), release(stack.cudnn) if stack.gpu and stack.cudnn else None
+    )
+
+
+def release_name(status: StackStatus) -> str:
+    return f"torch {versions(status)}"
+
+
+def newer(status: StackStatus, stacks: Sequence[StackStatus]) -> list[StackStatus]:
+    """Newest first. Only on one kind of hardware is a difference down to the versions."""
+    found = [each for each in _peers(status, stacks) if _place(each) > _place(status)]
+    return sorted(found, key=_place, reverse=True)
+
+
+def previous(status: StackStatus, stacks: Sequence[StackStatus]) -> StackStatus | None:
+    """The release before it. One that the same judge saw is preferred, since only that decides."""
+    judge = status.history.runs[-1].header.judge if status.stack else None
+    return max(
+        (each for each in _peers(status, stacks) if _place(each) < _place(status)),
+        key=lambda each: (each.history.runs[-1].header.judge == judge, _place(each), each.when),
+        default=None,
+    )
+
+
+def _peers(status: StackStatus, stacks: Sequence[StackStatus]) -> list[StackStatus]:
+    return [
+        each for each in stacks if status.stack and each.stack and each.hardware == status.hardware
+    ]
+
+
+def _place(status: StackStatus) -> tuple[object, ...]:
+    return versions(status).order
+
+
+def as_old_side(
+    status: StackStatus, cell: CellId, presumed: Presumptions
+) -> Behaviour | Presumed | None:
+    assert status.stack is not None
+    return status.of(cell).behaviour or presumed.of(cell, status.stack)
+
+
+def between_releases(stacks: Sequence[StackStatus], presumed: Presumptions) -> list[Upgrade]:
+    pairs = [(previous(status, stacks), status) for status in stacks]
+    return [_upgrade(old, new, presumed) for old, new in pairs if old]
+
+
+def _upgrade(old: StackStatus, new: StackStatus, presumed: Presumptions) -> Upgrade:
+    counts, found = Counter[Transition](), []
+    compared = still_failing = 0
+    for cell in sorted(old.cells.keys() | new.cells.keys()):
+        before, after = old.of(cell), new.of(cell)
+        was, now = before.behaviour, after.behaviour
+        fails = bool(now and now.failure)
+        transition = transitions.between(as_old_side(old, cell, presumed) if fails else was, now)
+        counts[transition] += 1
+        compared += before.ran and after.ran
+        still_failing += bool(fails and was and was.failure)
+        if kind := events.KINDS.get(transition):
+            found.append(
+                Event(
+                    kind,
+                    cell,
+                    len(new.history.runs) - 1 if after.at is None else after.at,
+                    events.detail(transition, was, now),
+                    old.history.runs[-1 if before.at is None else before.at],
+                    known=bool(now and now.is_known),
+                    edited=events.is_edited(old.source_hash(cell), new.source_hash(cell)),
+                )
+            )
+    move = Move(counts, compared, still_failing, new.history.runs[-1].finished)
+    return Upgrade(old, new, move, event_groups.of_events(new, found))
