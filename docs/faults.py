@@ -49,8 +49,10 @@ def readme(text: str, advisories: Advisories, cases: Mapping[str, CaseInfo]) -> 
     """Each count is found by the words that follow it."""
     found = advisories.by_case.values()
     models = sum(each.kind == "model" for each in cases.values())
+    found_here = sum(each.kind == "found" for each in cases.values())
     counts = {
-        "public bug reports": len(cases) - models,
+        "public bug reports": len(cases) - models - found_here,
+        "faults found here": found_here,
         "whole models": models,
         "cases fail with torch 2.11 and cuDNN 9.19": _failing(found, "cuda", "2.11", "9.19"),
         "with torch 2.14.1 on a CPU": _failing(found, "cpu", "2.14.1"),

@@ -37,7 +37,7 @@ class Judgement:
     overflows: bool = False
     """Whether finite inputs gave NaN or Inf, as they do in exact arithmetic."""
     largest_error: float = 0.0
-    """Of any faulty element, in its own units. It is 1e308 if that is no number."""
+    """Of any faulty element, beside the largest right value or 1; 1e308 if that is no number."""
     error: Optional[str] = None
 
     @property

@@ -16,6 +16,7 @@ from torchrepro.protocol import JUDGE_VERSION, Outcome
 from torchrepro.services import advisory_files
 
 FAULT_WORDS = re.compile(r"illegal memory access|misaligned address")
+FOUND = ROOT / "docs/found.md"
 PLACES = ("/home/", "/root/", "/tmp/", "/opt/")
 PROBED = {row.case for row in MEASURED} | {*PASSED.split()}
 
@@ -56,7 +57,9 @@ def missing_metadata(case):
     if case.kind != "model":
         rules["a symptom"] = case.symptom
         rules["a variant named reported"] = case.variants[0].name == "reported"
-    if folder != "forum":  # Two of those threads can no longer be found.
+    if case.kind == "found":
+        rules["a section in docs/found.md"] = f"## {case.name}" in FOUND.read_text()
+    elif folder != "forum":  # Two of those threads can no longer be found.
         rules["a link"] = (case.source or "").startswith("https://")
         rules["how it differs"] = case.differs
     if any("far above" in phrase for phrase in case.symptom):
@@ -80,7 +83,7 @@ def _in_the_files(cases):
     links = Counter(
         case.source
         for case in cases.values()
-        if case.kind != "model" and urlsplit(case.source).path != "/"
+        if case.kind not in ("model", "found") and urlsplit(case.source).path != "/"
     )
     if len(links) < 80:
         yield f"only {len(links)} reports are linked"

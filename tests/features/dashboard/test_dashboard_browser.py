@@ -164,7 +164,7 @@ def test_the_keyboard_reaches_a_cell(visit):
     page = visit(f"matrix.html?stack={NEW}")
     page.keyboard.press("/")
     page.keyboard.type("reported")
-    for _ in range(10):
+    for _ in range(20):
         if not page.locator("#matrix tbody a:focus").count():
             page.keyboard.press("Tab")
     with page.expect_navigation():

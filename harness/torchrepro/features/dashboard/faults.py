@@ -110,7 +110,7 @@ class Picture:
                 for at, each in enumerate(row.bar)
                 if each and each.is_present and self.columns[at].torch
             ]
-            return -max(there, default=0), not row.is_silent, -min(there, default=0)
+            return -max(there, default=0), not row.is_silent, min(there, default=0)
 
         found = defaultdict(list)
         for row in sorted((row for each in self.faults.values() for row in each.rows), key=place):

@@ -154,7 +154,7 @@ def case(
     """Declare a function as a case. `docs/writing-cases.md` lists every argument."""
     if misuse:
         raise TypeError("write @case() with its parentheses, and name every argument")
-    _one_of("kind", kind, ("bug", "limit", "model"))
+    _one_of("kind", kind, ("bug", "limit", "model", "found"))
     if family is not None and not re.fullmatch(r"[a-z]\w*", family):
         raise ValueError(f"family is {family!r}; it names a pytest marker, such as 'conv'")
     shared = Options().changed(options)

@@ -27,6 +27,9 @@ _KIN = {
     "nll_loss": r"nll_loss|cross_entropy",
     "matmul": r"(add|badd)?b?m[mv]|matmul|linear|__rmatmul__|einsum|tensordot|inner",
     "fft": r"fft\.i?[rh]?fft[2n]?|i?stft",
+    "median": r"(nan)?median",
+    "triu": r"tri[lu]",
+    "pixel_shuffle": r"pixel_(un)?shuffle",
     "fused optimizer": r"SGD|AdamW?|Adagrad",
     "rnn": r"(lstm|gru|rnn_tanh|rnn_relu)(_cell)?",
 }

@@ -6,10 +6,14 @@ Each is the text of a function that takes the call's own arguments, so that a ca
 from __future__ import annotations
 
 import keyword
+import re
 from dataclasses import dataclass, replace
 
 from torchrepro.call_changes import Axes
 from torchrepro.calls import Call
+
+# Their rows are independent only for some indices, or at some sizes.
+_JOINS_ROWS = re.compile(r"index|scatter|gather|take|item|cross$")
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,8 @@ class Batch:
 def can_split(call: Call, axes: Axes) -> bool:
     is_plain = all(call.arguments.get(name) == {"tensor": name} for name in axes)
     has_names = all(each.isidentifier() and not keyword.iskeyword(each) for each in call.arguments)
-    return bool(axes) and is_plain and has_names and not call.source
+    joins_rows = _JOINS_ROWS.search(call.name) or call.arguments.get("scale_grad_by_freq")
+    return bool(axes) and is_plain and has_names and not call.source and not joins_rows
 
 
 def in_halves(call: Call, batch: Batch) -> str:

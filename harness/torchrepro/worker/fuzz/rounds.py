@@ -80,7 +80,9 @@ class _Player:
             rng = self._rng(number)
             takes_out = start.takes_out and rng.random() < 0.3
             other = _with_out(call, plain) if takes_out else call
-            other = layouts.varied(other, rng, {*plain.results, *_outs(other)})
+            # The judge cannot replay the order of equal values where results go to `out`.
+            whole = other.tensors if takes_out else ()
+            other = layouts.varied(other, rng, {*plain.results, *whole})
             known = len(self._known)
             if self._begins_a_step() and other.identity not in tried:
                 self._against_dense(other, plain, verdict)
@@ -104,10 +106,13 @@ class _Player:
         else:
             found = self._judge(call, own)
             twin = call_changes.all_dense(call)
+            sums = (trials.summed_where_expanded(call, e.results) for e in (own, expected))
             if (
                 values
                 and found.outcome.failed
-                and trials.judge(twin, self._seed, values).outcome.failed
+                and (
+                    trials.are_close(*sums) or trials.judge(twin, self._seed, values).outcome.failed
+                )
             ):
                 found = Judgement(Outcome.PASS, "its repeated values make it ill-posed")
         self._count(call, found)

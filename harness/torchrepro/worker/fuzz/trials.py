@@ -23,6 +23,7 @@ Named = Mapping[str, torch.Tensor]
 HANG_S = 20.0
 """Of processor time, which a busy machine does not stretch. CUDA spins while it waits."""
 _JUDGING_S = 60.0
+_LEAST_ERRORS = {"bfloat16": 6e-2, "float16": 8e-3}
 _LEAST_ERROR = 2e-4
 """Inputs are near 1, and among so many calls some results cancel to almost nothing by chance."""
 _CLOSE = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float64: 1e-9}
@@ -67,7 +68,8 @@ def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
     """The judge's verdict, or `REFUSED` for an error that is no fault."""
     with _limited(call, _JUDGING_S):
         found = judging.judge_call(call, seed=seed, values=values)
-    if found.outcome is Outcome.WRONG and found.largest_error < _LEAST_ERROR:
+    least = _LEAST_ERRORS.get(call.flags.autocast or call_changes.main_dtype(call), _LEAST_ERROR)
+    if found.outcome is Outcome.WRONG and found.largest_error < least:
         return Judgement(Outcome.PASS, "its error is tiny beside its inputs")
     if found.error is None:
         return found
@@ -99,6 +101,16 @@ def values_of(call: Call, seed: int) -> Named | None:
 
 def are_equal(one: Named, other: Named) -> bool:
     return _agree(one, other, exactly=True)
+
+
+def summed_where_expanded(call: Call, results: Named) -> Named:
+    """How a gradient is shared among the elements of an expanded axis is left open."""
+    found = dict(results)
+    for name, layout in call.tensors.items():
+        axes = [axis for axis, stride in enumerate(layout.strides) if not stride]
+        if layout.is_expanded and f"grad_{name}" in found:
+            found[f"grad_{name}"] = found[f"grad_{name}"].sum(axes)
+    return found
 
 
 def are_close(one: Named, other: Named) -> bool:

@@ -363,9 +363,11 @@ def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tens
 def _largest_error(found: Finding) -> float:
     if found.verdict.fault is not FaultKind.OFF:
         return _HUGE
-    return min(
-        max(each.error.abs().max().item() for each in verdict.parts(found.comparison)), _HUGE
-    )
+    parts = [
+        (e.error.abs().max().item(), e.size.max().item()) for e in verdict.parts(found.comparison)
+    ]
+    errors, sizes = zip(*parts)
+    return float(min(max(errors) / max(*sizes, 1.0), _HUGE))
 
 
 def _is_finite(value: Any) -> bool:
