@@ -1,4 +1,4 @@
-"""`with torchrepro.capture(...)`: the one front that runs in the same process as torch."""
+"""`with torchrepro.capture(...)`: recording a block of code in the process that runs it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchrepro.calls import CaptureSettings
-from torchrepro.features.capture import crash_watcher, log_reader, session
-from torchrepro.worker.ops.call_recorder import CallRecorder
-from torchrepro.worker.ops.step_limit import LimitReached
+from torchrepro.features.capture import crash_watcher, launch, log_reader, session
+from torchrepro.services import watching
+from torchrepro.worker.process import block
 
 
 @contextlib.contextmanager
@@ -32,24 +32,22 @@ def capture(
     for name, limit in (("steps", steps), ("seconds", seconds)):
         if limit is not None and not limit > 0:
             raise ValueError(f"{name} is {limit!r}; it must be a number above 0")
+    block.refuse_if_watched()
     path = Path(out).absolute()
     with contextlib.ExitStack() as cleanup:
         folder = session.prepare(path)
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         cleanup.callback(_watch(folder, path).communicate, b"alive")
-        recorder = CallRecorder(str(folder), CaptureSettings(steps, seconds, save_tensors, sync))
-        with recorder.recording():
-            try:
+        settings = launch.watch_settings(CaptureSettings(steps, seconds, save_tensors, sync))
+        try:
+            with block.watched(
+                str(folder), settings, watching.prepare(folder, settings, os.environ)
+            ):
                 yield
-            except LimitReached:
-                pass
-            except BaseException as error:
-                recorder.ended(error)
-                raise
-            finally:
-                shown = Path(out) if Path(out).absolute() == path else path
-                said = session.finish(log_reader.read(folder), shown, "a notebook", sync=sync)
-                print(said, file=sys.stderr)
+        finally:
+            shown = Path(out) if Path(out).absolute() == path else path
+            said = session.finish(log_reader.read(folder), shown, "a notebook", sync=sync)
+            print(said, file=sys.stderr)
 
 
 def _watch(folder: Path, out: Path) -> subprocess.Popen[bytes]:

@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchrepro import watch_log
 from torchrepro.features.check import answers, checking, report
 from torchrepro.model import watched_runs
 from torchrepro.model.checks import Checked
 from torchrepro.model.errors import Exit
 from torchrepro.services import call_files, watching
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.worker.process.watched import WatchedProcess
-from torchrepro.worker.watch.steps import StepsDone
+from torchrepro.worker.process import block
 
 _PROGRAM = "the block"
 
@@ -68,40 +66,18 @@ def check(
 
     After `steps`, the rest of the block is skipped.
     """
-    import torch  # noqa: F401
-
     if steps is not None and not steps > 0:
         raise ValueError(f"steps is {steps!r}; it must be a number above 0")
-    if watch_log.FOLDER_VARIABLE in os.environ:
-        raise RuntimeError("torchrepro is already watching this process")
+    block.refuse_if_watched()
     request, found = checking.Request(Path(out), steps, every_call, save_tensors), Report()
     call_files.check_folder(Path(out))
-    error: BaseException | None = None
     with watching.scratch_folder() as folder:
         variables = watching.prepare(folder, request.settings, os.environ)
-        process = WatchedProcess.of_a_block(str(folder), request.settings)
         try:
-            with contextlib.ExitStack() as undo:
-                for name, value in variables.items():  # For the processes that the block starts.
-                    undo.callback(_restore, name, os.environ.get(name))
-                    os.environ[name] = value
-                process.start()
+            with block.watched(str(folder), request.settings, variables):
                 yield found
-        except StepsDone:
-            pass
-        except BaseException as raised:
-            error = raised
-            raise
         finally:
-            process.end(error)
             processes = watching.read(folder, checking.ENTRIES)
             ending = watched_runs.ending(processes, 0)
             found._checked = checking.finish(_PROGRAM, processes, ending, Interpreter(), Path(out))
             print(found, file=sys.stderr)
-
-
-def _restore(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value

@@ -15,7 +15,8 @@ from pathlib import Path
 from torchrepro.calls import CaptureSettings
 from torchrepro.cli import options
 from torchrepro.features.capture import launch, log_reader, session
-from torchrepro.model.errors import UserError
+from torchrepro.model import commands, watched_runs
+from torchrepro.model.errors import Exit, UserError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,8 +55,12 @@ def main(arguments: argparse.Namespace) -> int:
     )
     folder = session.prepare(out)
     try:
-        status, forced = launch.run(interpreter, command, folder, settings)
-        recording = log_reader.read(folder, launch.death(status), was_stopped=forced)
+        status, forced = launch.run(
+            interpreter, commands.parse(["python", *command]), folder, settings
+        )
+        recording = log_reader.read(
+            folder, watched_runs.death(status) if status else None, was_stopped=forced
+        )
         if forced:
             status = 0
             recording = dataclasses.replace(recording, stopped=f"{settings.seconds:g} s")
@@ -70,6 +75,8 @@ def main(arguments: argparse.Namespace) -> int:
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
+    if not status and not recording.calls:
+        return Exit.UNKNOWN
     return status if status >= 0 else 128 - status
 
 

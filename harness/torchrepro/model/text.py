@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def uncoloured(text: str) -> str:
+    """Without the colours and bold type that an error's text has for a terminal."""
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
 def seconds(value: float) -> str:
     for unit, scale in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
         if value >= scale or unit == "us":

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ def run(
     *,
     kinds: Iterable[type] = (),
     env: Mapping[str, str] | None = None,
+    wait: Callable[[subprocess.Popen[bytes]], int] = subprocess.Popen.wait,
     **streams: Any,
 ) -> tuple[tuple[Process, ...], Ending]:
     """`kinds` are the observers' entries, and `streams` the `stdin`, `stdout` and `stderr`."""
@@ -52,7 +53,7 @@ def run(
         )
     except OSError as error:
         raise StackError(f"{interpreter.python}: cannot be run: {error.strerror}") from None
-    status, interrupted = _wait(child)
+    status, interrupted = _wait(child, wait)
     processes = read(folder, kinds)
     return processes, watched_runs.ending(processes, status, interrupted=interrupted)
 
@@ -87,7 +88,9 @@ def _process(log: Path, kinds: Mapping[str, type]) -> Process | None:
     return Process(entries[0], tuple(entries[1:]), tuple(busy), account, bool(slots[-1]))
 
 
-def _wait(child: subprocess.Popen[bytes]) -> tuple[int, bool]:
+def _wait(
+    child: subprocess.Popen[bytes], wait: Callable[[subprocess.Popen[bytes]], int]
+) -> tuple[int, bool]:
     """Its status, and whether the user asked it to end."""
     received = []
 
@@ -99,7 +102,7 @@ def _wait(child: subprocess.Popen[bytes]) -> tuple[int, bool]:
     with contextlib.ExitStack() as undo:
         for number in _FORWARDED:
             undo.callback(signal.signal, number, signal.signal(number, forward))
-        return child.wait(), not {signal.SIGINT, signal.SIGTERM}.isdisjoint(received)
+        return wait(child), not {signal.SIGINT, signal.SIGTERM}.isdisjoint(received)
 
 
 def _has_terminal() -> bool:

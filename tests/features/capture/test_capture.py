@@ -44,8 +44,10 @@ def python(project, *words):
     return subprocess.run(command, cwd=project.path, capture_output=True, text=True)
 
 
-def names(path):
-    return re.findall(r"^def (\w+_\d+)\(", path.read_text(), re.MULTILINE)
+def names(path, *, of_operators=False):
+    """Of the public functions' cases, or of the other operators'."""
+    found = re.findall(r'^def (\w+_\d+)\(.*?"""(.*?)"""', path.read_text(), re.M | re.S)
+    return [name for name, title in found if ("one operator" in title) == of_operators]
 
 
 @pytest.fixture
@@ -69,7 +71,7 @@ def test_a_script_that_raises_keeps_its_output_and_status_and_names_the_call(pro
         from torch import nn
         print(__name__, sys.argv, __file__, sys.path[0])
         model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Conv2d(helper.WIDTH, 4, 1))
-        model(torch.full((2, 6, 6, 3), helper.DATA).permute(0, 3, 1, 2))
+        model(torch.tensor([[[[-1, helper.DATA, 1]] * 6] * 6] * 2).permute(0, 3, 1, 2))
         """,
     )
     words = ["train.py", "--out", "a b", "--", "-h"]
@@ -135,6 +137,35 @@ def test_a_script_without_torch_keeps_its_status_and_writes_nothing(project, out
     result = project.cli("capture", "--out", out, "train.py")
     assert result.status == 7 and "never imported torch" in result.err
     assert not out.exists()
+
+
+def test_a_script_that_records_nothing_is_no_success(project, out):
+    result = capture(project, "print(torch.__name__)")
+    assert (result.status, result.out) == (125, "torch\n")
+    assert "no call was recorded" in result.err and not out.exists()
+
+
+def test_every_operator_of_a_training_step_becomes_a_case_that_passes(out, runner, capsys):
+    model = nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 9))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with torchrepro.capture(out):
+        tokens = torch.randint(9, (6,))
+        F.cross_entropy(model(tokens), tokens).backward()
+        optimizer.step()
+    assert names(out) == ["layer_norm_1"]
+    operators = {name.rpartition("_")[0] for name in names(out, of_operators=True)}
+    assert {"embedding", "addmm", "gelu_backward", "nll_loss_backward", "addcdiv"} <= operators
+    assert not [name for name in operators if "layer_norm" in name]
+    assert "randint: random" in capsys.readouterr().err
+    jobs = [Job(case, case.variants[0], MODES["cpu-onednn"]) for case in runner.cases(out)]
+    assert {runner.run(job).outcome.value for job in jobs} == {"pass"}
+
+
+def test_an_error_in_any_operator_is_named_and_replays(out, runner, capsys):
+    with pytest.raises(RuntimeError, match="cannot be multiplied"), torchrepro.capture(out):
+        torch.ones(2, 3) @ torch.ones(4, 5)
+    assert "mm raised in its forward pass" in capsys.readouterr().err
+    assert first_cell(runner, out).matches_report
 
 
 @pytest.mark.parametrize(
@@ -227,7 +258,7 @@ def test_calls_that_differ_only_in_data_or_position_are_one(out):
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             norm(data[:8])
     assert len(names(out)) == 3
-    assert out.read_text().count("cpu-native") == 1
+    assert out.read_text().split("def batch_norm_3(")[1].split("def ")[0].count("cpu-native") == 1
 
 
 @pytest.mark.parametrize("limit", [{"steps": 3}, {"seconds": 1e-9}])
@@ -264,7 +295,7 @@ def test_scripting_tracing_pickling_and_subclasses_work_as_before(out, capsys):
         torch.testing.assert_close(torch.vmap(model)(x[:, None])[:, 0], right)
         torch.testing.assert_close(model(x.as_subclass(Logged)).as_subclass(torch.Tensor), right)
         assert pickle.dumps([F.conv2d, F.avg_pool2d]) == plain
-    assert seen[0]
+    assert any(seen)
     assert "not recorded  calls on tensors under torch.func" in capsys.readouterr().err
 
 

@@ -68,7 +68,8 @@ def _case(
     assert site
     rows = [*site.rows(), ["mode", call.mode]]
     passes = ("forward", "forward and backward", "forward, backward and second backward")
-    title = f"{replays.public_name(call)}, {passes[call.order]}, at {site.line.split('   ')[0]}."
+    how = "one operator" if call.is_overload else passes[call.order]
+    title = f"{replays.public_name(call)}, {how}, at {site.line.split('   ')[0]}."
     if failure:
         rows.insert(0, ["failed", headline(failure.message)])
     comments = [redact(line) for line in text.table(rows)]

@@ -132,7 +132,7 @@ def report(
         why = "no call was recorded" if recording.torch else "the script never imported torch"
         lines.append(f"torchrepro: {why}, so {out} was not written")
     rows = [["  not seen", _UNSEEN]]
-    rows += [["  not recorded", f"calls on {each}"] for each in recording.unseen]
+    rows += [["  not recorded", each] for each in recording.unseen]
     if recording.left_out:
         rows.append(["  left out", f"{recording.left_out:,} later calls, as the file is full"])
     if recording.is_cut_short:

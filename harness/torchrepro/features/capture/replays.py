@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from torchrepro.calls import Call
 from torchrepro.features.capture import sequence_replays
+from torchrepro.model.call_cases import any_call
 from torchrepro.model.call_cases.draft import Draft, Shape, literal
 from torchrepro.model.call_cases.strides import tupled
 
@@ -21,10 +22,14 @@ _PUBLIC = {
 
 
 def public_name(call: Call) -> str:
+    if call.is_overload:
+        return call.name.strip("_")
     return _PUBLIC.get(call.operator, call.operator)
 
 
 def draft(call: Call, *, has_values: bool = False) -> Draft:
+    if call.is_overload:
+        return any_call.draft(call, has_values=has_values, names_sizes=True)
     found = Draft(call, has_values=has_values)
     try:
         _writer(call)[1](found)
@@ -36,7 +41,7 @@ def draft(call: Call, *, has_values: bool = False) -> Draft:
 
 
 def family(call: Call) -> str:
-    return _writer(call)[0]
+    return "other" if call.is_overload else _writer(call)[0]
 
 
 def _writer(call: Call) -> tuple[str, Callable[[Draft], None]]:

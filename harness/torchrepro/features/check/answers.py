@@ -181,7 +181,8 @@ def _of_non_finite(found: NonFinite) -> Item:
 def _of_ending(ending: Ending) -> Item:
     if ending.failure is None:
         return Item(f"it {ending.words}")
-    first, *rest = (line.strip() for line in ending.failure.message.splitlines() if line.strip())
+    lines = text.uncoloured(ending.failure.message).splitlines()
+    first, *rest = (line.strip() for line in lines if line.strip())
     rows = [("error", first), *(("", each) for each in rest[:_MOST_ERROR_LINES])]
     return Item("it raises", ending.failure.place, rows)
 

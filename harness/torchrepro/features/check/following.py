@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from torchrepro.codec import encode
 from torchrepro.model import followed_runs
@@ -54,7 +55,7 @@ def _run(interpreter: Interpreter, command: Command, plan: Plan, steps: int | No
         "TORCHDYNAMO_DISABLE": "1",
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
     }
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     kinds = (Parting, Ruling, Tally, Work)
     with watching.scratch_folder() as folder:
         return Run(

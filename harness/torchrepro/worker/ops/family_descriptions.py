@@ -11,6 +11,7 @@ import torch
 
 from torchrepro.calls import ALIGNMENT, Call, Flags, Layout, Site
 from torchrepro.worker.backend import flags
+from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
 from torchrepro.worker.ops.interception import LiveCall, tensors_in
 
 _LENGTHS = ("input_lengths", "target_lengths")
@@ -18,10 +19,6 @@ _NEVER_NUMBERS = (*_LENGTHS, "input", "weight", "bias", "g", "attn_mask")
 _functorch: Any = getattr(torch._C, "_functorch", None)
 _is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: False)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-class NotRecordable(Exception):
-    """A call that cannot be replayed. Its text says on what."""
 
 
 def key(value: Any) -> Any:

@@ -40,6 +40,7 @@ from torchrepro.worker.ops.arguments import NotRecordable
 Named = Mapping[str, torch.Tensor]
 
 RANDOM = "random"
+NAN_IN_FLOAT64 = "NaN in float64 too"
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
 _NO_VALUES = re.compile(
     r"(^|_)empty(_|$)|^_local_scalar_dense$|^_?assert|^_use_|_choice$"
@@ -355,7 +356,7 @@ def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tens
     if not any(each.comparison.got.numel() for each in found):
         why = "it has no elements, so nothing was compared"
     elif why and why.startswith("NaN in float64"):
-        why = "NaN in float64 too"
+        why = NAN_IN_FLOAT64
     overflows = not all(map(_is_finite, results)) and all(map(_is_finite, inputs))
     return Judgement(Outcome.PASS, why, overflows=overflows)
 

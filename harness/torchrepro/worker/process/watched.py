@@ -90,6 +90,8 @@ class WatchedProcess:
             self._log.write(watch_log.Ended(failure, interrupted))
             return
         self._watch.stop()
+        if error is not None:
+            self._watch.raised(error)
         regions = self._watch.regions
         self._log.write(
             watch_log.Ended(

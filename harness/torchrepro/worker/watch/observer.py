@@ -67,6 +67,9 @@ class Observer:
     def forked(self) -> None:
         """In a forked child, which has a log of its own."""
 
+    def raised(self, error: BaseException) -> None:
+        """The exception that ends the program, before `close`."""
+
     def close(self, interrupted: bool) -> None: ...
 
 

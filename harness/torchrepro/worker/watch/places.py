@@ -16,6 +16,7 @@ import torchrepro
 from torchrepro.watch_log import Failure, Place
 
 _PACKAGE = os.path.dirname(torchrepro.__file__) + os.sep
+_OPERATORS_FILE = os.path.join("torch", "_ops.py")
 _MOST_CHARACTERS = 4000
 
 Line = tuple[str, int]
@@ -93,11 +94,18 @@ def hide_own_frames(error: BaseException) -> None:
 
 
 def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:
-    kept = []
+    kept: list[TracebackType] = []
+    was_own = False
     while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        code = entry.tb_frame.f_code
+        is_own = code.co_filename.startswith(_PACKAGE)
+        if is_own and kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
+            kept.pop()
+        elif was_own and kept and kept[-1].tb_frame.f_code is code:
+            kept[-1] = entry  # A function of torch's, which the function mode has called again.
+        elif not is_own and not (was_own and code.co_filename.endswith(_OPERATORS_FILE)):
             kept.append(entry)
-        entry = entry.tb_next
+        was_own, entry = is_own, entry.tb_next
     for outer, inner in zip(kept, [*kept[1:], None]):
         outer.tb_next = inner
     return kept[0] if kept else None

@@ -27,6 +27,14 @@ __tracebackhide__ = True
 _TAG, _NOTE = "torchrepro_place", "torchrepro_note"
 _NOWHERE = Place("unknown", 0)
 _MOST_NODES = 256
+_TRACERS = (
+    ("torch.jit", "trace_module"),
+    ("torch.jit._trace", "trace_module"),
+    ("torch.jit._trace", "_check_trace"),
+    ("torch._C", "_create_function_from_trace"),
+    ("torch._C", "_create_function_from_trace_with_dict"),
+    ("torch._C", "_create_graph_by_tracing"),
+)
 _current_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 
 
@@ -105,6 +113,9 @@ class Watch:
         patch = Patches(self._undo)
         patch.around(threading.Thread, "_bootstrap_inner", self._run_thread)
         patch.around(torch.cuda.CUDAGraph, "capture_begin", self._capture_cuda_graph)
+        for module, name in _TRACERS:
+            if hasattr(sys.modules.get(module), name):
+                patch.around(sys.modules[module], name, _trace)
         self._is_on = True
         modes.put_on(self._modes)
 
@@ -112,6 +123,10 @@ class Watch:
         self._said.clear()
         for observer in self._observers:
             observer.forked()
+
+    def raised(self, error: BaseException) -> None:
+        for observer in self._observers:
+            observer.raised(error)
 
     def stop(self) -> None:
         self._is_on = False
@@ -184,6 +199,15 @@ class Watch:
             if node.name().startswith("CompiledFunction"):
                 node.register_prehook(_leave_modes)
         return result
+
+
+def _trace(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Under a dispatch mode, TorchScript's tracer loses track of each result."""
+    put_back = modes.take_off()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        put_back()
 
 
 def _leave_modes(gradients: Any) -> None:

@@ -18,6 +18,7 @@ _FORWARD = [
         "cudnn_attention",
     )
 ]
+_MASKS = ("attn_mask", "attn_bias")
 
 
 def scores_of(call: Invocation) -> int:
@@ -66,7 +67,7 @@ def _operands(call: Invocation) -> list[torch.Tensor]:
 
 def _weights(call: Invocation, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     scores = query @ key.mT * _scale(call)
-    for name in ("attn_mask", "attn_bias"):
+    for name in _MASKS:
         if (mask := call.arguments.get(name)) is not None:
             scores = (
                 scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
@@ -80,6 +81,9 @@ def _weights(call: Invocation, query: torch.Tensor, key: torch.Tensor) -> torch.
         )  # Earlier, one served both devices.
         later = torch.ones(rows, columns, dtype=torch.bool, device=scores.device)
         scores = scores.masked_fill(later.triu(1 + (columns - rows if is_low else 0)), -math.inf)
+    has_mask = any(call.arguments.get(name) is not None for name in _MASKS)
+    if has_mask and not hasattr(torch.ops.aten, "_safe_softmax"):
+        return scores.softmax(-1)  # Before torch 2.5, a row whose keys are all masked is NaN.
     is_masked = (scores == -math.inf).all(-1, keepdim=True)
     return scores.softmax(-1).masked_fill(is_masked, 0.0)
 

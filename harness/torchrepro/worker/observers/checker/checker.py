@@ -330,7 +330,11 @@ class Checker(Observer):
         if judgement is not None and judgement.outcome.failed:
             origin = here(Cause.KERNEL)
         elif origin is None:
-            is_right = judgement is not None and (judgement.checked or judgement.overflows)
+            is_right = judgement is not None and (
+                judgement.checked
+                or judgement.overflows
+                or judgement.unchecked == judging.NAN_IN_FLOAT64
+            )
             origin = here(Cause.MATHEMATICS if is_right else Cause.UNJUDGED)
         for tensor, state in zip(outputs, states):
             if state:

@@ -1,14 +1,20 @@
-"""Recording each distinct operator call of a running program, forward and backward."""
+"""Recording each distinct operator call of a running program, forward and backward.
+
+A convolution, a norm or the like is recorded as its public function, with its backward pass, since
+`shrink` can name its sizes. Every other operator is recorded as the watch shows it.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
 import os
 import threading
+import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,13 +22,19 @@ import torch
 
 from torchrepro import calls
 from torchrepro.calls import Layout, Position, Site
-from torchrepro.worker.ops import call_sites, interception
+from torchrepro.worker.judge import placing
+from torchrepro.worker.observers.recorder import operators
+from torchrepro.worker.observers.recorder.log_writer import LogWriter
+from torchrepro.worker.observers.recorder.saved_inputs import InputSaver
 from torchrepro.worker.ops import family_descriptions as descriptions
-from torchrepro.worker.ops.family_descriptions import NotRecordable
+from torchrepro.worker.ops import interception
+from torchrepro.worker.ops.arguments import NotRecordable
 from torchrepro.worker.ops.interception import LiveCall, tensors_in
-from torchrepro.worker.ops.log_writer import LogWriter
-from torchrepro.worker.ops.saved_inputs import InputSaver
-from torchrepro.worker.ops.step_limit import LimitReached, StepLimit
+from torchrepro.worker.watch import modes, observer, places
+from torchrepro.worker.watch.steps import StepsDone
+from torchrepro.worker.watch.watch import Watch
+
+__tracebackhide__ = True
 
 _MOST_CALLS = 1000
 _MOST_NODES = 32
@@ -43,33 +55,47 @@ class _TrackedCall:
     is_new: bool = False
 
 
-class CallRecorder:
-    def __init__(self, folder: str, settings: calls.CaptureSettings) -> None:
-        self._log = LogWriter(folder)
-        self._limit = StepLimit(settings.steps, settings.seconds)
+class CallRecorder(observer.Observer):
+    def __init__(self, watch: Watch, settings: calls.CaptureSettings) -> None:
+        self._watch = watch
+        self._log = LogWriter(watch.folder)
+        self._settings = settings
+        self._started = time.monotonic()
         self._save, self._sync = settings.save_tensors, settings.sync
         self._numbers: dict[Any, int] = {}
         self._counter = itertools.count()
-        self._distinct = 0
+        self._distinct: collections.Counter[bool] = collections.Counter()
         self._said: set[object] = set()
         self._has_seen_nan = False
         self._raised: tuple[int, str] | None = None
-        self._saver = InputSaver(folder)
+        self._saver = InputSaver(watch.folder)
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(interception.intercepted(self._handle))
+        self._log.write(calls.TorchImported(str(torch.__version__)))
+        self._active = True
+
+    def operator(self, call: observer.LiveCall, proceed: observer.Proceed) -> Any:
+        if not self._active or self._outer_position():  # It is a part of a recorded function.
+            return proceed()
+        tracked = self._seen(functools.partial(self._see_operator, call))
+        if tracked is None:
+            return proceed()
+        return self._run(tracked, Position(tracked.number, tracked.site, order=_order()), proceed)
+
+    def forked(self) -> None:
         self._active = False
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_active", False))
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        with interception.intercepted(self._handle), contextlib.ExitStack() as undo:
-            self._limit.watch(undo)
-            self._log.write(calls.TorchImported(str(torch.__version__)))
-            self._active = True
-            undo.callback(setattr, self, "_active", False)
-            yield
+    def close(self, interrupted: bool) -> None:
+        steps = self._settings.steps
+        is_out_of_time = any(isinstance(each, calls.ProgramStopped) for each in self._said)
+        if self._active and self._watch.regions.was_stopped and not is_out_of_time:
+            self._write(calls.ProgramStopped("1 step" if steps == 1 else f"{steps} steps"))
+        self._active = False
+        self._undo.close()
 
-    def ended(self, error: BaseException) -> None:
+    def raised(self, error: BaseException) -> None:
         """Say how the program ended, and whether a recorded call was the cause."""
-        if not self._active or isinstance(error, LimitReached):
+        if not self._active or isinstance(error, StepsDone):
             return
         if isinstance(error, SystemExit):
             if not error.code or error.__context__ is None:
@@ -83,43 +109,75 @@ class CallRecorder:
         identities = [_identity(each) for each in causes]
         if positions and in_backward and self._raised not in identities:
             self._fail(positions[-1], in_backward)
-        self._write(calls.ProgramRaised(_message(error), by_call=self._raised in identities))
+        self._write(calls.ProgramRaised(places.message(error), by_call=self._raised in identities))
 
     def _handle(self, live: LiveCall) -> Any:
-        if not self._active:
-            return live.run()
-        if reached := self._limit.reached():
-            self._once(calls.ProgramStopped(reached))
-            raise LimitReached
-        try:
-            call = self._see(live)
-        except Exception as error:  # Whatever is wrong with the call, torch is the one to say it.
-            what = str(error) if isinstance(error, NotRecordable) else "odd arguments"
-            self._once(calls.NotRecorded(what))
-            call = None
+        call = self._seen(functools.partial(self._see, live)) if self._active else None
         if call is None:
             return live.run()
-        outer = self._outer_position()
         position = Position(call.number, call.site)
-        self._enter(call, position)
+        put_back = modes.take_off()  # Under a mode, some functions choose other operators.
         try:
-            result = live.run()
-            self._wait(call)
-        except Exception as error:
-            site, _ = self._new_site(call_sites.caller(), with_layer=True)
-            self._fail(Position(call.number, site), error)
-            raise
+            result = self._run(call, position, live.run)
         finally:
-            self._log.enter(outer) if outer else self._log.leave()
+            put_back()
         outputs = tensors_in(result)
         if call.is_new or self._save:
-            self._inspect(call, position, live.arguments, outputs)
+            with self._watch.unseen():
+                self._inspect(call, position, live.arguments, outputs)
         if outputs and outputs[0].grad_fn is not None:
             try:
                 self._follow(call, live.arguments, outputs)
             except AttributeError:  # Nodes have had their hooks since torch 1.13.
                 self._once(calls.NotRecorded("the way backward, which this torch cannot show"))
         return result
+
+    def _seen(self, see: Callable[[], _TrackedCall | None]) -> _TrackedCall | None:
+        seconds = self._settings.seconds
+        if seconds is not None and time.monotonic() - self._started >= seconds:
+            self._once(calls.ProgramStopped(f"{seconds:g} s"))
+            self._watch.end_program()
+        try:
+            return see()
+        except Exception as error:  # Whatever is wrong with the call, torch is the one to say it.
+            what = str(error) if isinstance(error, NotRecordable) else "odd arguments"
+            self._once(calls.NotRecorded(f"calls on {what}"))
+            return None
+
+    def _run(self, call: _TrackedCall, position: Position, run: observer.Proceed) -> Any:
+        outer = self._outer_position()
+        self._enter(call, position)
+        try:
+            result = run()
+            self._wait(call)
+        except Exception as error:
+            self._fail(position, error)
+            raise
+        finally:
+            self._log.enter(outer) if outer else self._log.leave()
+        return result
+
+    def _see_operator(self, live: observer.LiveCall) -> _TrackedCall | None:
+        key = operators.key(live)
+        if key is None:
+            return None
+        is_new = key not in self._numbers
+        if is_new and (why := operators.why_left_out(live)):
+            self._once(calls.NotRecorded(f"{live.name}: {why}"))
+            return None
+        if is_new:
+            self._add(key, operators.describe(live, self._place()))
+        tensors = operators.tensors(live)
+        values = {name: each.detach() for name, each in tensors.items()} if self._save else {}
+        device = placing.device_among(tensors.values())
+        return _TrackedCall(self._numbers[key], self._site(), device, values, is_new=is_new)
+
+    def _add(self, key: Any, call: calls.Call) -> None:
+        self._numbers[key] = next(self._counter)
+        self._distinct[call.is_overload] += 1
+        is_over_limit = self._distinct[call.is_overload] > _MOST_CALLS
+        self._write(calls.NewCall(self._numbers[key], call, is_over_limit))
+        self._watch.news()
 
     def _see(self, live: LiveCall) -> _TrackedCall:
         name, arguments = live.name, live.arguments
@@ -133,16 +191,11 @@ class CallRecorder:
             raise NotRecordable("tensors in a CUDA graph")
         flags = descriptions.call_flags(name, device.type)
         key = (descriptions.call_key(name, arguments), flags)
-        number = self._numbers.get(key)
-        is_new = number is None
-        if number is None:
-            site, place = self._new_site(call_sites.caller(), with_layer=True)
-            described = descriptions.describe(live, device.type, flags, place)
-            number = self._numbers[key] = next(self._counter)
-            self._distinct += 1
-            self._write(calls.NewCall(number, described, self._distinct > _MOST_CALLS))
-        else:
-            site = self._known_site(call_sites.caller())
+        is_new = key not in self._numbers
+        if is_new:
+            with self._watch.unseen():
+                self._add(key, descriptions.describe(live, device.type, flags, self._place()))
+        number, site = self._numbers[key], self._site()
         values = descriptions.named_tensors(arguments) if self._save else {}
         if self._save and name == "ctc_loss":
             for each in ("input_lengths", "target_lengths"):
@@ -151,17 +204,18 @@ class CallRecorder:
             number, site, device, {k: v.detach() for k, v in values.items()}, is_new=is_new
         )
 
-    def _new_site(self, frame: Any, *, with_layer: bool) -> tuple[int, Site]:
-        number, site = next(self._counter), call_sites.describe(frame, with_layer=with_layer)
-        self._write(calls.NewSite(number, site))
-        return number, site
+    def _place(self) -> Site:
+        place = self._watch.place()
+        own = f"{os.path.basename(place.file)}:{place.number}   {place.code}".rstrip()
+        layer = place.module if "." in (place.module or "") else None
+        return Site(place.inside, own, layer) if place.inside else Site(own, None, layer)
 
-    def _known_site(self, frame: Any) -> int:
-        """A repeated call is known by its line alone, since finding its layer is slow."""
-        key = (frame.f_code, frame.f_lineno)
-        if key not in self._numbers:
-            self._numbers[key], _ = self._new_site(frame, with_layer=False)
-        return self._numbers[key]
+    def _site(self) -> int:
+        place = self._watch.place()
+        if place not in self._numbers:
+            self._numbers[place] = next(self._counter)
+            self._write(calls.NewSite(self._numbers[place], self._place()))
+        return self._numbers[place]
 
     def _outer_position(self) -> Position | None:
         """The backward that is recomputing this call, if any. Others were left by an exception."""
@@ -177,7 +231,8 @@ class CallRecorder:
         if call.is_new:
             self._note_memory(call.device)
         if self._save:
-            self._saver.save(call.number, call.values)
+            with self._watch.unseen():
+                self._saver.save(call.number, call.values)
         self._log.enter(position)
 
     def _wait(self, call: _TrackedCall) -> None:
@@ -196,7 +251,7 @@ class CallRecorder:
 
     def _fail(self, position: Position, error: BaseException | None) -> None:
         """`error` is None for a call that made NaN."""
-        entry = calls.CallFailed(position, None if error is None else _message(error))
+        entry = calls.CallFailed(position, None if error is None else places.message(error))
         self._raised = self._raised if error is None else _identity(error)
         self._saver.set_aside(entry)
         self._note_memory(None)
@@ -293,11 +348,8 @@ def _came_from_backward(error: BaseException) -> bool:
 
 def _identity(error: BaseException) -> tuple[int, str]:
     """Keeping the error itself would keep a failed step's tensors alive, in its traceback."""
-    return id(error), _message(error)
+    return id(error), places.message(error)
 
 
-def _message(error: BaseException) -> str:
-    try:
-        return f"{type(error).__name__}: {error}".rstrip(": ")[:4000]
-    except Exception:
-        return type(error).__name__
+def _order() -> int:
+    return int(_graph_task() != -1)

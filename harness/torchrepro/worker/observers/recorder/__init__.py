@@ -1,0 +1,15 @@
+"""The observer behind `torchrepro capture`: it writes down each distinct call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchrepro.calls import CaptureSettings
+from torchrepro.worker.observers.recorder.recorder import CallRecorder
+from torchrepro.worker.watch.observer import Observer
+from torchrepro.worker.watch.watch import Watch
+
+
+def observer(watch: Watch, options: Mapping[str, Any]) -> Observer:
+    return CallRecorder(watch, CaptureSettings(**options)) if watch.is_main else Observer()

@@ -1,0 +1,32 @@
+"""Describing a call below autograd, if a case can repeat it with made-up values."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+
+from torchrepro.calls import Call, Site
+from torchrepro.worker.ops import descriptions, judging
+from torchrepro.worker.watch.observer import LiveCall
+
+
+def key(live: LiveCall) -> Hashable | None:
+    """None for an operator that computes nothing, such as a view."""
+    if not judging.computes(live.function):
+        return None
+    return descriptions.key(live.function, live.args, live.kwargs)
+
+
+def why_left_out(live: LiveCall) -> str | None:
+    if "cholesky" in live.name:
+        return "it needs a positive definite matrix"
+    return judging.why_unchecked(live.function, live.args, live.kwargs)
+
+
+def describe(live: LiveCall, site: Site) -> Call:
+    return descriptions.describe(live.function, live.args, live.kwargs, site, with_values=True)
+
+
+def tensors(live: LiveCall) -> dict[str, torch.Tensor]:
+    return descriptions.tensors_of(live.function, live.args, live.kwargs)
