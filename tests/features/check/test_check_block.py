@@ -1,0 +1,167 @@
+"""`with torchrepro.check()`, on sound kernels and on kernels that are spoilt for one test."""
+
+import contextlib
+import linecache
+import math
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import torchrepro
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch.library, "get_kernel"), reason="spoiling a kernel needs torch 2.9"
+)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@contextlib.contextmanager
+def spoilt(name, change, device="cpu"):
+    """`change` is given the kernel's result, and then its arguments."""
+    sound = torch.library.get_kernel(f"aten::{name}", device.upper())
+
+    def kernel(keys, *args, **kwargs):
+        result = sound.call_boxed(keys, *args, **kwargs)
+        change(result, *args)
+        return result
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl(name, kernel, device.upper(), with_keyset=True)
+        yield
+
+
+def too_large(result, *_):
+    result.detach().mul_(1.03)
+
+
+def here():
+    return f"test_check_block.py:{sys._getframe(1).f_lineno}"
+
+
+def train(device="cpu", steps=2, before_step=lambda step: None):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.GroupNorm(1, 4), nn.GELU(), nn.Dropout())
+    model.extend([nn.Flatten(), nn.Linear(24, 3)])
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), foreach=False)
+    losses = []
+    for step in range(steps):
+        before_step(step)
+        x, labels = torch.randn(5, 2, 8, device=device), torch.randint(3, (5,), device=device)
+        optimizer.zero_grad()
+        y = model(x)
+        loss = F.cross_entropy(y, labels)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_sound_step_is_clean_and_undisturbed(device, tmp_path):
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        alone = train(device)
+        with torchrepro.check(tmp_path / "findings") as report:
+            checked = train(device)
+    assert checked == alone
+    assert report.ok and not report.findings and report.coverage["checked"] > 40
+    assert {each["reason"] for each in report.coverage["unchecked"]} == {"random"}
+    assert not (tmp_path / "findings").exists()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_wrong_backward_kernel_is_named_with_its_forward_line_and_layer(device, tmp_path):
+    with spoilt("gelu_backward", too_large, device), torchrepro.check(tmp_path) as report:
+        train(device, steps=1)
+    (found,) = report.findings
+    assert (found["operator"], found["module"]) == ("gelu_backward", "Sequential.2")
+    number = int(found["line"].rpartition(":")[2])
+    assert linecache.getline(__file__, number).strip() == "y = model(x)" and found["backward"]
+    assert (found["outcome"], found["advisory"], report.status) == ("wrong", None, 1)
+    assert found["case_fails"] is False  # A new interpreter has the sound kernel.
+    assert not list(tmp_path.glob("*.pt"))
+
+
+@pytest.mark.long
+def test_a_wrong_update_in_place_is_named(tmp_path):
+    with spoilt("addcdiv_", too_large), torchrepro.check(tmp_path) as report:
+        train(steps=1)
+    assert [each["operator"] for each in report.findings] == ["addcdiv_"]
+
+
+def test_a_fault_that_starts_late_is_found_by_every_call(tmp_path):
+    now = []
+
+    def from_step_three(result, *_):
+        result.detach().mul_(1.03 if now[-1] >= 2 else 1)
+
+    with spoilt("gelu", from_step_three), torchrepro.check(tmp_path, every_call=True) as report:
+        train(steps=4, before_step=now.append)
+    assert [(each["operator"], each["step"]) for each in report.findings] == [("gelu", 3)]
+
+
+def test_a_write_outside_the_output_is_a_fault(tmp_path):
+    def overruns(result, x):
+        if x._base is not None:
+            x._base[-1] = 7
+
+    with spoilt("tanh_", overruns), torchrepro.check(tmp_path) as report:
+        torch.randn(16)[:8].tanh_()
+    (found,) = report.findings
+    assert found["operator"] == "tanh_" and "outside" in found["symptom"]
+
+
+def test_an_overflow_of_the_mathematics_is_placed_and_blames_no_kernel(tmp_path):
+    with torchrepro.check(tmp_path) as report:
+        weight = torch.full((4,), 100.0, requires_grad=True)
+        line, large = here(), weight.exp()
+        (large - large).sum().backward()
+    found = report.to_json()["non_finite"]
+    assert (found["operator"], found["cause"]) == ("exp", "mathematics")
+    assert found["line"].endswith(line) and not report.findings
+
+
+def test_a_kernel_that_makes_nan_is_blamed_for_the_loss(tmp_path):
+    with spoilt("gelu", lambda y, *_: y.detach().fill_(math.nan)), torchrepro.check(tmp_path) as r:
+        train(steps=1)
+    found = r.to_json()["non_finite"]
+    assert (found["operator"], found["cause"], r.status) == ("gelu", "kernel", 1)
+
+
+def test_calls_that_cannot_be_checked_are_never_a_pass(tmp_path):
+    with torch.library._scoped_library("mine", "DEF") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CPU")
+        with torchrepro.check(tmp_path) as report:
+            torch.ops.mine.twice(torch.randn(3))
+    reasons = {each["operator"]: each["reason"] for each in report.coverage["unchecked"]}
+    assert reasons == {"randn": "random", "twice": "a custom operator"}
+    assert (report.status, report.ok) == (125, False)
+
+
+def test_a_block_that_raises_keeps_its_error_and_is_not_clean(tmp_path):
+    with pytest.raises(KeyError), torchrepro.check(tmp_path) as report:
+        raise KeyError(torch.ones(2).sum().item())
+    assert report.status == 125 and "KeyError" in repr(report)
+
+
+def test_steps_leave_the_block_and_torch_is_restored(tmp_path):
+    before, begun = (nn.Module._call_impl, torch.autograd.backward), []
+    with torchrepro.check(tmp_path, steps=2) as report:
+        train(steps=100, before_step=begun.append)
+    assert begun == [0, 1, 2] and report.ok
+    assert (nn.Module._call_impl, torch.autograd.backward) == before
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_tracing_works_as_it_does_alone(tmp_path):
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 1), nn.GroupNorm(1, 2)), torch.randn(2, 2, 4)
+    with torchrepro.check(tmp_path) as report:
+        assert torch.equal(torch.jit.trace(model, x)(x + 1), model(x + 1))
+        assert torch.equal(torch.jit.trace(lambda y: y / y.size(0), x)(x + 1), (x + 1) / 2)
+    assert report.ok
