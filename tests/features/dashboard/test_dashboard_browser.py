@@ -167,10 +167,9 @@ def test_the_keyboard_reaches_a_cell(visit):
     for _ in range(20):
         if not page.locator("#matrix tbody a:focus").count():
             page.keyboard.press("Tab")
-    with page.expect_navigation():
-        for key in ("ArrowDown", "ArrowUp", "ArrowRight", "ArrowRight", "Enter"):
-            page.keyboard.press(key)
-    assert page.url.endswith(f"conv.html#{NEW}.reported.cpu-onednn")
+    for key in ("ArrowDown", "ArrowUp", "ArrowRight", "ArrowRight", "Enter"):
+        page.keyboard.press(key)
+    page.wait_for_url(f"**/conv.html#{NEW}.reported.cpu-onednn", timeout=10_000)
 
 
 def test_two_stacks_side_by_side(visit):
@@ -253,3 +252,42 @@ def test_a_gpu_cells_page_shows_its_kernels_as_text(visit, tmp_path):
     page.goto(f"{results.out.as_uri()}/cases/conv.html")
     expect(page.locator("#chart")).to_contain_text("Kernels")
     expect(page.locator(".result")).to_contain_text(f"2 ms {HOSTILE}")
+
+
+def test_a_stacks_compare_link_goes_from_old_to_new(visit):
+    page = visit(f"stacks/{NEW}.html")
+    page.get_by_role("link", name="Compare: from old to it").click()
+    assert [page.input_value(f"select[name={side}]") for side in "ab"] == [OLD, NEW]
+
+
+def test_a_compare_address_with_an_unknown_stack_says_so(visit):
+    page = visit(f"compare.html?a=gone&b={NEW}")
+    expect(page.locator("main")).to_contain_text("gone")
+    expect(page.locator("#sides table")).to_have_count(0)
+
+
+def test_back_returns_to_the_result_that_was_open(visit):
+    page = visit("cases/conv.html")
+    first, *_, last = page.locator(".variant.shown .outcomes a[href^='#']").all()
+    last.click()
+    opened = page.locator(".result.shown").get_attribute("id")
+    first.click()
+    page.go_back()
+    expect(page.locator(".result.shown")).to_have_id(opened)
+
+
+def test_the_matrix_has_a_key_and_its_rows_have_the_screen_of_a_phone(visit):
+    page = visit("matrix.html")
+    page.set_viewport_size({"width": 375, "height": 700})
+    expect(page.locator("ul.key")).to_contain_text("known")
+    assert page.locator("#matrix thead").bounding_box()["height"] < 120
+
+
+def test_a_chart_of_one_run_spans_that_day(visit, tmp_path):
+    results = Results(tmp_path)
+    results.run(timed(1e-3, disturbed=True))
+    results.build()
+    page = visit("index.html")
+    page.goto((results.out / "cases/conv.html").as_uri())
+    expect(page.locator("#steps")).to_contain_text("1 disturbed run")
+    assert page.evaluate("chart.scales.x.max - chart.scales.x.min") < 86400

@@ -22,7 +22,14 @@ _is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: F
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _INDEXING = ("__getitem__", "__setitem__")
 # These give a call its structure, and say nothing of its data.
-_KEPT_WHOLE = ("batch_sizes", "lengths", "input_lengths", "target_lengths", "state_steps", "scalars")
+_KEPT_WHOLE = (
+    "batch_sizes",
+    "lengths",
+    "input_lengths",
+    "target_lengths",
+    "state_steps",
+    "scalars",
+)
 
 
 def key(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Hashable:

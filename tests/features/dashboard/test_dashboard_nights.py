@@ -1,0 +1,93 @@
+"""What the site says of nights on which the hardware, the versions or the cases changed."""
+
+import html
+import re
+
+import pytest
+
+from dashboard_support import CPU, Results, both, failing
+from support import STACK, cell
+from torchrepro.features.dashboard.pages import Options
+from torchrepro.model.nights import Finding
+
+
+@pytest.fixture
+def results(tmp_path):
+    return Results(tmp_path)
+
+
+def changes(results):
+    results.build()
+    return [each for each in results.data("changes") if each["mode"] == "cpu-native"]
+
+
+def text_of(results, name):
+    return " ".join(re.sub("<[^>]+>", " ", html.unescape(results.files()[name].decode())).split())
+
+
+def test_a_night_that_loses_its_gpu_is_incomplete(results):
+    results.run(both(), [cell(mode="cuda-native")], stack=STACK, report={})
+    results.run(both(), stack=CPU, report={})
+    results.build()
+    assert [each["state"] for each in results.data("stacks")] == ["incomplete"] * 2
+
+
+def test_a_known_failure_that_fails_in_another_way_is_a_change(results):
+    results.run(failing(known=True))
+    results.run(failing(signature="RuntimeError: bang", known=True))
+    assert [each["change"] for each in changes(results)] == ["fails differently"]
+
+
+def test_an_upgrade_that_starts_a_new_row_is_held_against_the_row_before(results):
+    results.run(both(), env=None, torch="2.9.0")
+    results.run(failing(), env=None, torch="2.10.0")
+    (change,) = changes(results)
+    assert change["change"] == "broke" and "2.9.0" in change["against"]
+
+
+def test_an_edit_on_the_night_of_an_upgrade_is_named(results):
+    results.run(both(source_hash="a"), torch="2.9.0")
+    results.run(failing(source_hash="b"), torch="2.10.0")
+    assert [each["edited"] for each in changes(results)] == [True]
+    assert "case edited" in text_of(results, "index.html")
+
+
+def test_a_cell_that_was_skipped_and_is_now_wrong_is_a_new_failure(results):
+    results.run(both("other"), both(outcome="skip", message="needs torch 2.10"))
+    results.run(both("other"), both(outcome="wrong", signature="y has NaN"))
+    assert [each["counted_as"] for each in changes(results)] == ["newly failing"]
+
+
+def test_the_feed_and_the_page_have_the_same_count_and_the_same_bisect(results):
+    results.run(both(), torch="2.9.0", report={})
+    found = Finding("conv", "reported", "cpu-native", "RuntimeError: boom", 3, 0, "first in 2.9.1")
+    results.run(failing(), torch="2.10.0", report={"findings": (found,)})
+    results.build()
+    for name in ("index.html", "feed.xml"):
+        assert "2 newly failing" in text_of(results, name), name
+        assert "first in 2.9.1" in text_of(results, name), name
+
+
+def test_a_badge_follows_the_hardware_that_is_still_in_use(results):
+    results.run(failing(), cpu="Retired")
+    for _ in range(9):
+        results.run(both())
+    results.build()
+    assert "as expected" in text_of(results, "badges/main.svg")
+
+
+@pytest.mark.parametrize("url", [None, "https://example.org/torch/"])
+def test_a_badges_snippet_has_a_whole_address_or_asks_for_one(results, url):
+    results.run(both())
+    results.build(options=Options(url=url))
+    (name,) = [each for each in results.files() if each.startswith("stacks/")]
+    said = text_of(results, name)
+    assert f"({url}badges/main.svg)" in said if url else "--url" in said
+
+
+def test_a_failing_cells_command_is_strict_and_names_its_stack(results):
+    results.run(failing(known=True))
+    results.build()
+    row = results.data("cells")[0]
+    assert row["command"].endswith("--env=main --strict")
+    assert "2.11.0" in row["needs"] and "AVX2" in row["needs"]

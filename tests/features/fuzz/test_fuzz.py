@@ -1,0 +1,134 @@
+"""`torchrepro fuzz`, on real faults of torch's and on spoilt kernels."""
+
+import json
+import math
+import random
+import runpy
+import signal
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.version import Version
+
+from support import ROOT, step_case, wait_for
+from torchrepro.calls import Layout
+from torchrepro.model.modes import MODES
+from torchrepro.services.execution.runner import Job
+from torchrepro.worker.fuzz import layouts, refusals
+
+ON_THE_CPU = ("--mode=cpu-onednn", "-n=1", "--seed=1")
+
+
+def fuzz(project, *words):
+    result = project.cli("fuzz", *ON_THE_CPU, "--json", *words)
+    return result.status, json.loads(result.out)
+
+
+@pytest.fixture
+def has_the_fault(runner):
+    if not Version("2.5") <= Version(runner.stack.torch) < Version("2.17"):
+        pytest.skip("no published run shows the fault in this release")
+
+
+@given(
+    st.lists(st.integers(1, 5), min_size=1, max_size=5),
+    st.sampled_from(layouts.ORDERS),
+    st.lists(st.sampled_from(layouts.TWISTS), unique=True),
+    st.integers(),
+)
+def test_a_layout_gives_each_element_its_own_place_unless_it_is_expanded(
+    shape, order, twists, seed
+):
+    found = layouts.arranged(Layout(tuple(shape), ()), order, twists, random.Random(seed))
+    places = torch.arange(found.offset + found.span).as_strided(shape, found.strides, found.offset)
+    is_expanded = "expanded" in twists and max(shape) > 1
+    assert (len(places.unique()) < math.prod(shape)) == is_expanded
+
+
+@pytest.mark.parametrize(
+    ("error", "is_fault"),
+    [
+        ('RuntimeError: x INTERNAL ASSERT FAILED at "a.cpp":1', True),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_NOT_SUPPORTED", True),
+        ("RuntimeError: \"median\" not implemented for 'Bool'", False),
+        ("RuntimeError: CUDA error: out of memory", False),
+        ("RuntimeError: Expected 4-dimensional input", False),
+    ],
+)
+def test_a_clear_refusal_is_no_fault(error, is_fault):
+    assert refusals.is_internal(error) == is_fault
+
+
+def test_a_known_fault_is_found_once_matched_and_replayed(project, runner, has_the_fault):
+    status, found = fuzz(project, "--op=batch_norm", "--calls=400")
+    (finding,) = [e for e in found["findings"] if e["advisory"] == "batch_norm_strided_weight"]
+    assert status == any(not each["advisory"] for each in found["findings"])
+    assert finding["outcome"] == "wrong" and "weight" in finding["trigger"]
+    path = project.path / finding["case"]
+    (case,) = runner.cases(path)
+    assert "Trigger: weight" in path.read_text()
+    assert runner.run(Job(case, case.variants[0], MODES[finding["mode"]])).outcome.value == "wrong"
+
+
+def test_an_unknown_operator_gets_the_nearest_name(project):
+    result = project.cli("fuzz", *ON_THE_CPU, "--op=batch_nrom")
+    assert result.status == 2 and "batch_norm" in result.err and "Traceback" not in result.err
+
+
+@pytest.mark.long
+def test_the_same_seed_gives_the_same_calls_and_a_sound_operator_no_finding(project):
+    runs = [fuzz(project, "--op=cumsum", "--calls=300", f"--seed={seed}") for seed in (1, 1)]
+    counts = [[found[key] for key in ("calls", "checked", "refused")] for _, found in runs]
+    assert counts[0] == counts[1] and counts[0][1] > 200
+    assert (runs[0][0], runs[0][1]["findings"]) == (0, [])
+
+
+@pytest.mark.long
+def test_a_kernel_that_is_spoilt_for_one_layout_is_a_new_finding(project, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    spoilt_python = runpy.run_path(str(ROOT / "benchmarks/fuzz.py"))["spoilt_python"]
+    python = spoilt_python(project.path, "cpu", ("cumsum",))
+    status, found = fuzz(project, "--op=cumsum", "--calls=300", f"--python={python}")
+    (finding,) = found["findings"]
+    assert (status, finding["advisory"]) == (1, None) and "permuted" in finding["trigger"]
+
+
+@pytest.mark.long
+def test_like_explores_round_a_captured_model(project, has_the_fault):
+    step = "torch.nn.BatchNorm1d(3)(torch.randn(8, 3, requires_grad=True)).sum().backward()"
+    project.write("train.py", f"import torch\n{step}\n")
+    project.cli("capture", "--out=case_model.py", "--", "train.py")
+    _, found = fuzz(project, "--like=case_model.py", "--calls=1000")
+    assert found["operators"] < 10
+    assert "batch_norm_strided_weight" in {each["advisory"] for each in found["findings"]}
+
+
+@pytest.mark.long
+def test_ctrl_c_keeps_the_findings(project, has_the_fault):
+    process = project.start("torchrepro", "fuzz", *ON_THE_CPU, "--op=batch_norm", "--json")
+    wait_for(lambda: list(project.path.glob("findings/*.py")), 300)
+    process.send_signal(signal.SIGINT)
+    result = project.finish(process)
+    found = json.loads(result.out)
+    assert result.status == 130 and found["interrupted"] and found["calls"]
+    assert all((project.path / each["case"]).exists() for each in found["findings"])
+
+
+@pytest.mark.long
+def test_each_night_fuzzes_with_a_new_seed_and_the_site_lists_the_findings(project, has_the_fault):
+    project.case(step_case("pass"), "mine/case_mine.py")
+    words = ["mine", "--mode=cpu-onednn", "--no-timing", "--fuzz=15", "--fuzz-op=batch_norm"]
+    nights = [project.cli("nightly", *words).out for _ in range(2)]
+    seeds = {each.partition("fuzz --seed ")[2].partition(":")[0] for each in nights}
+    assert len(seeds) == 2
+    rows = json.loads((project.path / "site/data/fuzz.json").read_text())["fuzz"]
+    assert [each["advisory"] for each in rows].count("batch_norm_strided_weight") == 1
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_sound_operator_has_no_finding(project):
+    result = project.cli("fuzz", "--mode=cuda", "-n=1", "--op=cumsum", "--calls=200", "--json")
+    found = json.loads(result.out)
+    assert (result.status, found["findings"], found["gpus"]) == (0, [], 1) and found["checked"]
