@@ -126,3 +126,11 @@ torch.compile(lambda x: x.sin() + 1, backend=careless)(x)
 """
     result, found = check(project, body)
     assert (result.status, [each["line"] for each in found["findings"]]) == (1, ["train.py:8"])
+
+
+@pytest.mark.long
+def test_a_compiled_region_with_dropout_is_checked_without_it(project):
+    body = "torch.compile(lambda x, at: F.dropout(x[at.view(-1)]))(torch.randn(8), torch.arange(4))"
+    result, found = check(project, body)
+    assert result.status == 0 and found["coverage"]["checked"] == 2
+    assert {each["reason"] for each in found["coverage"]["unchecked"]} == {"random"}

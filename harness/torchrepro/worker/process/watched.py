@@ -57,7 +57,7 @@ class WatchedProcess:
 
             descendants.die_with_parent()
         self._log.note_fatal_signals()
-        imports.after_import("torch", self.start)
+        imports.after_import("torch", self._start_for_good)
         imports.after_import("multiprocessing.process", self._follow_workers)
         show = sys.excepthook
 
@@ -104,6 +104,11 @@ class WatchedProcess:
             pass
         except Exception:
             self._log.write(watch_log.WatchFailed(traceback.format_exc()))
+
+    def _start_for_good(self) -> None:
+        self.start()
+        # The last handler runs first, and torch's own removes the operators defined in Python.
+        atexit.register(self._exiting)
 
     def _exiting(self) -> None:
         self.end(getattr(sys, "last_value", None) if _is_uncaught() else None)

@@ -150,7 +150,8 @@ class Checker(Observer):
         with contextlib.suppress(RuntimeError):  # After a CUDA fault, nothing arrives.
             self._tracker.collect(waits=True)
         if not interrupted:
-            self._ledger.finish()
+            with graphs.compiling_in_this_thread():
+                self._ledger.finish()
 
     def _know(self, call: LiveCall, level: Level) -> Known | None:
         given = (call.function, call.args, call.kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import io
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -167,6 +168,12 @@ class _Kept:
         autocast = torch.autocast(self._device, dtype, bool(self._autocast), cache_enabled=False)
         with torch.set_grad_enabled(self._grad), autocast:
             yield
+
+
+def compiling_in_this_thread() -> contextlib.AbstractContextManager[Any]:
+    """As Python exits, its thread pools take no more work."""
+    config = sys.modules.get("torch._inductor.config")
+    return config.patch(compile_threads=1) if config else contextlib.nullcontext()
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
