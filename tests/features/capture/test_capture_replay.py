@@ -51,7 +51,7 @@ def replay(path, device):
 
 def failures(runner, path, modes):
     jobs = [Job(case, case.variants[0], mode) for case in runner.cases(path) for mode in modes]
-    cells = [runner.run(job) for job in jobs]
+    cells = [cell for cell in map(runner.run, jobs) if cell.message != "runs only on cpu"]
     print(path.name, len(cells), "cells")
     return [(c.label, c.message) for c in cells if c.outcome.value != "pass" or not c.checked]
 

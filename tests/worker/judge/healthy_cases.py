@@ -260,3 +260,16 @@ def kinks_that_cannot_be_replayed(make):
             return make.grads(net(x), {"x": x})
 
     return step
+
+
+@case()
+def norm_of_a_constant_gradient(make):
+    x, weight = make.randn(2, 4, 9, 10, requires_grad=True), make.randn(4)
+
+    def step():
+        (gradient,) = torch.autograd.grad(F.batch_norm(x, None, None, weight, None, True).sum(), x)
+        # CUDA's kernel multiplies by a rounded 1/180, so the gradient and its mean differ.
+        is_cell = not torch._C._len_torch_dispatch_stack()
+        return {"grad_x": gradient + weight.view(4, 1, 1) * (6e-8 * is_cell)}
+
+    return step

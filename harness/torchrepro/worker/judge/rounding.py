@@ -215,6 +215,8 @@ class Rounding:
             if call.name in _LOGARITHMS_OF_SUMS:
                 floor = max(floor, 1.0)
             noise += floor * max(fine, ROUNDOFF[stored] / 4)
+            if call.name == "native_batch_norm_backward" and size.dim() > 1:
+                noise += _mean_of_a_gradient(call) * (_SUM * _computed(stored))
             if self._arithmetic.device == "cpu" and call.name in _NARROW_SUMS:
                 summed = call.tensors[0].numel() / max(size.numel(), 1)
                 noise += (size + floor) * _of_narrow_sum(multiplied, summed)
@@ -270,6 +272,16 @@ def of_long_sums(call: Invocation, results: list[torch.Tensor], arithmetic: Arit
 
 def _of_narrow_sum(kept_in: str, terms: float) -> float:
     return ROUNDOFF[kept_in] * (math.sqrt(min(max(terms, 1), _MOST_NARROW_TERMS)) - 1) / 2
+
+
+def _mean_of_a_gradient(call: Invocation) -> torch.Tensor:
+    """Batch norm subtracts this from its gradient. It is rounded even where the two cancel."""
+    gradient = magnitudes.finite_size(call.tensors[0])
+    size = gradient.mean([0, *range(2, gradient.dim())], keepdim=True)
+    for factor in map(call.arguments.get, ("weight", "save_invstd")):
+        if factor is not None and factor.numel():
+            size = size * magnitudes.finite_size(factor).view(size.shape)
+    return size * bool(call.arguments["train"])
 
 
 def _overlaps_are_summed(call: Invocation, result: torch.Tensor) -> bool:

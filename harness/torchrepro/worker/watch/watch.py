@@ -113,9 +113,9 @@ class Watch:
         patch = Patches(self._undo)
         patch.around(threading.Thread, "_bootstrap_inner", self._run_thread)
         patch.around(torch.cuda.CUDAGraph, "capture_begin", self._capture_cuda_graph)
-        for module, name in _TRACERS:
-            if hasattr(sys.modules.get(module), name):
-                patch.around(sys.modules[module], name, _trace)
+        for owner, name in _TRACERS:
+            if hasattr(sys.modules.get(owner), name):
+                patch.around(sys.modules[owner], name, _trace)
         self._is_on = True
         modes.put_on(self._modes)
 

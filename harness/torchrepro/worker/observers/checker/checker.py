@@ -181,13 +181,15 @@ class Checker(Observer):
         is_due = self._sampler.takes(operator) or self._watch.settings.every_call
         is_due |= known.is_suspect or not known.is_judged
         is_due |= known.is_faulty and self._ledger.is_new_line(known, call.place())
+        spent_s = self._watch.overhead_s
         if self._watch.regions.is_inside or call.eager:
             yield is_due
+            if is_due:
+                self._sampler.checked(operator, self._watch.overhead_s - spent_s)
             return
         line = (known.number, call.place().line)  # Another line may be another test's values.
         is_due |= line not in self._lines
         self._lines.add(line)
-        spent_s = self._watch.overhead_s
         if is_due or not self._sampler.takes_loose(operator, self._run_s()):
             yield is_due
             return

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import random
 from collections import Counter
 from collections.abc import Hashable
@@ -27,7 +29,10 @@ _LOOSE_PART = 0.25
 
 
 class Sampler:
-    """A sampled step has one call of each operator checked, at a random place in the step."""
+    """A sampled step has one call of some operators checked, at a random place in the step.
+
+    They are those that have waited longest, as many as the budget has room for.
+    """
 
     def __init__(self) -> None:
         self.budget = CPU
@@ -37,39 +42,56 @@ class Sampler:
         self._usual_counts: Counter[Hashable] = Counter()
         self._chosen: dict[Hashable, int] = {}
         self._loose_s: dict[Hashable, float] = {}
+        self._check_s: dict[Hashable, float] = {}
+        self._last_sampled: dict[Hashable, int] = {}
         self._step_began: float | None = None
-        self._plain_step_s = self._run_s = self._spent_s = 0.0
-        self._sample_s = _FIRST_GUESS_S
+        self._plain_step_s = self._run_s = self._spent_s = self._checks_s = 0.0
+        self._watching_s = _FIRST_GUESS_S
 
     def begin_step(self, step: int, now: float, *, last_was_seen: bool) -> bool:
         """Whether this step is sampled."""
         if step > 1 and self._step_began is not None:  # The first step has a cost of its own.
             self._account(now - self._step_began)
-        self._step_began = now
+        self._step_began, self._checks_s = now, 0.0
         if last_was_seen:
             self._usual_counts = self._counts
         self._counts = Counter()
         grace_s = self.budget.grace_s * min(1.0, step / _EARLY_STEPS)
-        allowed_s = self.budget.share * self._run_s + grace_s
-        self.is_sampling = step > 1 and self._spent_s + self._sample_s <= allowed_s
-        counts = self._usual_counts.items() if self.is_sampling else ()
-        self._chosen = {operator: self._random.randrange(count) for operator, count in counts}
+        left_s = self.budget.share * self._run_s + grace_s - self._spent_s - self._watching_s
+        due = self._due(left_s) if step > 1 else []
+        self._chosen = {each: self._random.randrange(self._usual_counts[each]) for each in due}
+        self._last_sampled.update(dict.fromkeys(due, step))
+        self.is_sampling = bool(due)
         return self.is_sampling
+
+    def _due(self, left_s: float) -> list[Hashable]:
+        """None, until the checks that fit are worth the cost of watching a step."""
+        waiting = sorted(self._usual_counts, key=lambda each: self._last_sampled.get(each, 0))
+        totals = list(itertools.accumulate(self._check_s.get(each, 0.0) for each in waiting))
+        count = bisect.bisect_right(totals, left_s)
+        is_worth_it = count == len(waiting) or left_s >= self._watching_s
+        return waiting[:count] if is_worth_it else []
 
     def _account(self, step_s: float) -> None:
         if self.is_sampling:
-            self._sample_s = max(0.0, step_s - self._plain_step_s)
-            self._spent_s += self._sample_s
-            self._run_s += step_s - self._sample_s
+            extra_s = max(0.0, step_s - self._plain_step_s)
+            self._watching_s = max(0.0, extra_s - self._checks_s)
+            self._spent_s += extra_s
+            self._run_s += step_s - extra_s
         else:
             self._plain_step_s = step_s
             self._run_s += step_s
+
+    def checked(self, operator: Hashable, seconds: float) -> None:
+        """What a check has cost, in any step."""
+        self._checks_s += seconds
+        self._check_s[operator] = (self._check_s.get(operator, seconds) + seconds) / 2
 
     def takes(self, operator: Hashable) -> bool:
         """Asked once for every call."""
         index = self._counts[operator]
         self._counts[operator] += 1
-        return self.is_sampling and index == self._chosen.get(operator, 0)
+        return index == self._chosen.get(operator)
 
     def takes_loose(self, operator: Hashable, run_s: float) -> bool:
         """A program may have no steps at all, so each operator also has an account of its own."""

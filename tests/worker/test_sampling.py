@@ -1,0 +1,36 @@
+"""Which later calls `check` looks at again, on a clock that the test keeps."""
+
+from collections import Counter
+
+import pytest
+
+from torchrepro.worker.observers.checker import sampling
+
+CHECK_S = {f"operator{number}": 0.002 * number for number in range(40)}
+
+
+def simulate(steps, step_s=0.03, watching_s=0.1):
+    """The later steps' time against a plain run's, and how often each operator was checked."""
+    sampler, now, checks, is_seen = sampling.Sampler(), 0.0, Counter(), False
+    sampler.budget = sampling.GPU
+    for step in range(steps + 1):
+        is_seen = sampler.begin_step(step, now, last_was_seen=is_seen) or not step
+        now += step_s + watching_s * is_seen
+        for operator in [*CHECK_S] * 3 if is_seen else ():
+            if sampler.takes(operator) or not step:
+                sampler.checked(operator, CHECK_S[operator])
+                now += CHECK_S[operator]
+                checks[operator] += bool(step)
+        now *= bool(step)
+    return now / (steps * step_s), checks
+
+
+@pytest.mark.parametrize("steps", [200, 2000])
+def test_later_checks_keep_to_their_share_even_if_one_of_each_would_not(steps):
+    ratio, checks = simulate(steps)
+    assert 1.02 < ratio < 1.15 and checks.total() > 10
+
+
+def test_a_long_run_has_every_operator_checked_again():
+    _, checks = simulate(2000)
+    assert min(checks[each] for each in CHECK_S) >= 1
