@@ -20,6 +20,7 @@ _SAME = {
     "floordiv": "floor_divide",
     "mod": "remainder",
     "rsub": "sub",
+    "nanmedian": "median",
     "grid_sampler": "grid_sample",
     "grid_sampler_2d": "grid_sample",
     "native_multi_head_attention": "multi_head_attention_forward",

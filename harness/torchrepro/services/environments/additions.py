@@ -65,7 +65,7 @@ def with_packages(
     if not requirements:
         return interpreter
     installed = _installed(interpreter, say)
-    wanted = list(map(Requirement, requirements))
+    wanted = list(map(Requirement, dict.fromkeys(requirements)))
     unmet = [each for each in wanted if not _is_met(each, installed)]
     if not unmet:
         return interpreter

@@ -16,13 +16,14 @@ from torchrepro.protocol import COMPILING_S, Outcome
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import layouts, refusals
+from torchrepro.worker.judge.precision import ROUNDOFF
 from torchrepro.worker.ops import judging, rebuilding
 
 Named = Mapping[str, torch.Tensor]
 
 HANG_S = 20.0
 """Of processor time, which a busy machine does not stretch. CUDA spins while it waits."""
-_JUDGING_S = 60.0
+_JUDGING_S = 6.0
 _LEAST_ERRORS = {"bfloat16": 6e-2, "float16": 8e-3}
 _LEAST_ERROR = 2e-4
 """Inputs are near 1, and among so many calls some results cancel to almost nothing by chance."""
@@ -68,12 +69,18 @@ def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
     """The judge's verdict, or `REFUSED` for an error that is no fault."""
     with _limited(call, _JUDGING_S):
         found = judging.judge_call(call, seed=seed, values=values)
-    least = _LEAST_ERRORS.get(call.flags.autocast or call_changes.main_dtype(call), _LEAST_ERROR)
-    if found.outcome is Outcome.WRONG and found.largest_error < least:
+    if found.outcome is Outcome.WRONG and found.largest_error < _least_error(call):
         return Judgement(Outcome.PASS, "its error is tiny beside its inputs")
     if found.error is None:
         return found
     return of_error(call, seed, _with_gpu_fault(found.error))
+
+
+def _least_error(call: Call) -> float:
+    """A sum of one repeated value rounds the same way each time, so its error keeps growing."""
+    repeats = [n for e in call.tensors.values() for n, s in zip(e.shape, e.strides) if not s]
+    least = _LEAST_ERRORS.get(call.flags.autocast or call_changes.main_dtype(call), _LEAST_ERROR)
+    return max(least, max(repeats, default=0) * ROUNDOFF["float32"])
 
 
 def of_error(call: Call, seed: int, error: str) -> Judgement:

@@ -176,7 +176,7 @@ class Rounding:
         """Whether a sound kernel can reach a zero of the result through terms that cancel."""
         if call.name.startswith("convolution"):
             return self._arithmetic.transforms_convolutions
-        return call.name == "_euclidean_dist"
+        return call.name in ("_euclidean_dist", "native_batch_norm_backward")
 
     def _of_sums(
         self,
@@ -216,7 +216,8 @@ class Rounding:
                 floor = max(floor, 1.0)
             noise += floor * max(fine, ROUNDOFF[stored] / 4)
             if call.name == "native_batch_norm_backward" and size.dim() > 1:
-                noise += _mean_of_a_gradient(call) * (_SUM * _computed(stored))
+                roundings = _roundings(call, size.numel() / max(size.shape[1], 1))
+                noise += _mean_of_a_gradient(call) * (roundings * _computed(stored))
             if self._arithmetic.device == "cpu" and call.name in _NARROW_SUMS:
                 summed = call.tensors[0].numel() / max(size.numel(), 1)
                 noise += (size + floor) * _of_narrow_sum(multiplied, summed)
