@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import re
+
+import torch
+
 from torchrepro.protocol import Operators, OperatorsTask
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.generators import GENERATORS, chains
 
+_OF_SAMPLES, _OF_ELEMENTWISE = 0.7, 0.15
+"""Elementwise operators leave their layouts to one shared loop."""
+
 
 def listing(task: OperatorsTask) -> Operators:
-    known = dict.fromkeys(samples.names(task.folder), 1.0)
+    known = {name: _weight_of_samples(name) for name in samples.names(task.folder)}
     if not task.samples_only:
         known.update({name: float(each.weight) for name, each in GENERATORS.items()})
     fitting = {each: [name for name in known if samples.fits(each, name)] for each in task.wanted}
@@ -19,3 +26,10 @@ def listing(task: OperatorsTask) -> Operators:
         compiled[chains.NAME] = 2 * sum(weights.values())
     unknown = tuple(wanted for wanted, names in fitting.items() if not names)
     return Operators(weights, compiled, tuple(sorted(known)), unknown)
+
+
+def _weight_of_samples(name: str) -> float:
+    packet = getattr(torch.ops.aten, re.sub(r"^_foreach_", "", name).replace(".", "_"), None)
+    forms = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
+    tags = {each.name for form in forms for each in getattr(form, "tags", ())}
+    return _OF_ELEMENTWISE if "pointwise" in tags else _OF_SAMPLES

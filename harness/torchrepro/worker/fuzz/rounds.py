@@ -21,6 +21,8 @@ from torchrepro.worker.fuzz.trials import Run
 from torchrepro.worker.ops import descriptions
 
 _VARIATIONS, _FEW_VARIATIONS, _MOST_VARIATIONS = 6, 3, 14
+_OBSERVED_EVERY = 4
+"""Of a round's steps. The profiler, which tells a new kernel, costs more than a small call."""
 _LARGE = 50_000
 _ELEMENTS_PER_EFFORT, _OPERATORS_PER_EFFORT = 10_000, 100
 _EFFORT_OF_JUDGING, _EFFORT_OF_COMPILING, _EFFORT_OF_A_HUGE_CALL = 3, 2000, 5000
@@ -211,7 +213,8 @@ class _Player:
     def _run(self, call: Call) -> Run:
         call = replace(call, compiled=False)
         self._announce(call)
-        found = trials.run(call, self._seed)
+        observes = self.done.step % _OBSERVED_EVERY == 0
+        found = trials.run(call, self._seed, observes=observes)
         self._spend(_effort(call, found))
         if new := sorted(found.kernels - self._known):
             self._known.update(new)

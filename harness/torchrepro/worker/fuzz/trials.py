@@ -47,19 +47,22 @@ class Run:
         return {name: each for name, each in self.results.items() if name.startswith("output")}
 
 
-def run(call: Call, seed: int, values: Named | None = None) -> Run:
+def run(call: Call, seed: int, values: Named | None = None, *, observes: bool = False) -> Run:
     """Eagerly, with NaN round each buffer. Values do not depend on layouts, but for expansion."""
     rebuilt = rebuilding.rebuild(call, seed=seed, values=values, margins=True)
     torch.default_generator.manual_seed(seed)
     is_host = call.device == "cpu"  # On a GPU it would cost more than the call.
     fresh = memory.fresh_memory_as_nan("cpu") if is_host else contextlib.nullcontext()
+    observing = kernels.observe() if observes else contextlib.nullcontext()
     try:
-        with _limited(call, HANG_S), kernels.observe() as observed, fresh:
+        with _limited(call, HANG_S), observing as observed, fresh:
             results = rebuilt.run()
             if not is_host:
                 torch.cuda.synchronize()
     except Exception as error:
         return Run(error=_with_gpu_fault(f"{type(error).__name__}: {error}"))
+    if observed is None:
+        return Run(results, None, not rebuilt.margins_touched())
     dtype = call_changes.main_dtype(call)
     reached = frozenset(f"{name} {dtype}" for name in observed.operators)
     return Run(results, None, not rebuilt.margins_touched(), reached, observed.calls)
