@@ -92,8 +92,9 @@ def of_gate(gate: Gate, stack_words: Sequence[str] = ()) -> Answer:
     remarks = [*_other_changes(gate), *_unchecked(gate.new.coverage)]
     if any(counts.values()) and gate.doubt and not gate.now_fails:
         remarks.insert(0, ("incomplete", gate.doubt))
-    stacks = f"from {_versions(gate.old)} to {_versions(gate.new)}"
-    return Answer(f"{gate.new.program} {stacks}: {verdict}", items, remarks)
+    stacks = f" from {_versions(gate.old)} to {_versions(gate.new)}"
+    stacks = stacks if gate.old.stack or gate.new.stack else ""
+    return Answer(f"{gate.new.program}{stacks}: {verdict}", items, remarks)
 
 
 def symptom(parting: Parting) -> str:
