@@ -68,7 +68,7 @@ def test_a_known_fault_is_found_once_matched_and_replayed(project, runner, has_t
     assert finding["outcome"] == "wrong" and "weight" in finding["trigger"]
     path = project.path / finding["case"]
     (case,) = runner.cases(path)
-    assert "Trigger: weight" in path.read_text()
+    assert "Trigger: the gradient of input; weight is" in path.read_text()
     assert runner.run(Job(case, case.variants[0], MODES[finding["mode"]])).outcome.value == "wrong"
 
 
@@ -119,7 +119,7 @@ def test_ctrl_c_keeps_the_findings(project, has_the_fault):
 @pytest.mark.long
 def test_each_night_fuzzes_with_a_new_seed_and_the_site_lists_the_findings(project, has_the_fault):
     project.case(step_case("pass"), "mine/case_mine.py")
-    words = ["mine", "--mode=cpu-onednn", "--no-timing", "--fuzz=15", "--fuzz-op=batch_norm"]
+    words = ["mine", "--mode=cpu-onednn", "--no-timing", "--fuzz=30", "--fuzz-op=batch_norm"]
     nights = [project.cli("nightly", *words).out for _ in range(2)]
     seeds = {each.partition("fuzz --seed ")[2].partition(":")[0] for each in nights}
     assert len(seeds) == 2

@@ -132,12 +132,17 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     if not triggers.has_all(call, needs):
         return False
     edge = set(trigger.edge) & set(trigger.traits)
-    if edge and edge.isdisjoint(triggers.unusual(call)):
+    if edge and edge.isdisjoint(_with_gaps(triggers.unusual(call))):
         return False
     needed = triggers.oddities(smallest) if smallest else set()
     if smallest and smallest.order:
         needed.add(triggers.GRADIENT)
-    return needed <= set(trigger.traits)
+    return all(_with_gaps({each}) & set(trigger.traits) for each in needed)
+
+
+def _with_gaps(traits: set[str]) -> set[str]:
+    """A kernel that takes a sliced tensor for a dense one takes an expanded one for that too."""
+    return traits | {each.replace("expanded", "sliced") for each in traits}
 
 
 def _is_a_round_edge(trait: str) -> bool:

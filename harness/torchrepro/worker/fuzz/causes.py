@@ -17,6 +17,8 @@ Judge = Callable[[Call], Judgement]
 
 _ASSERTION = re.compile(r'INTERNAL ASSERT FAILED at "?[^"]*/([^/"]+)"?:(\d+)')
 _FORMS = re.compile(r"[123]d|_with_indices|_past_2g|_ex$|_$|^(linalg|special)\.")
+# One of a list's tensors stands for all, and so does one of a norm's statistics.
+_ROLE = re.compile(r"[ \d]+$|(?<=^running)_.*")
 # Operators that share their kernels, by the name of one of them.
 _KIN = {
     "softmax": r"(log_)?softm(ax|in)",
@@ -63,10 +65,10 @@ def _condition(call: Call, judge: Judge) -> str:
 
     if call.compiled:
         return "wrong"
-    outs = {name: e.dense() for name, e in call.tensors.items() if name.startswith("out")}
-    if passes(call_changes.with_layouts(call, outs)):
-        return "the layout of out"
     if passes(call_changes.all_dense(call)):
+        for name, layout in call_changes.layouts(call).items():
+            if layout.oddities and passes(call_changes.with_layouts(call, {name: layout.dense()})):
+                return f"the layout of {_ROLE.sub('', name)}"
         return "a layout"
     is_narrow = "float16" in call_changes.main_dtype(call) or call.flags.autocast
     wide = replace(call_changes.retyped(call, "float32"), flags=replace(call.flags, autocast=None))
