@@ -20,7 +20,7 @@ def listing(task: OperatorsTask) -> Operators:
         known.update({name: float(each.weight) for name, each in GENERATORS.items()})
     fitting = {each: [name for name in known if samples.fits(each, name)] for each in task.wanted}
     chosen = sorted({name for names in fitting.values() for name in names} if fitting else known)
-    weights = {name: known[name] for name in chosen}
+    weights = {name: 1.0 if task.wanted else known[name] for name in chosen}
     compiled = dict(weights)
     if chains.NAME in compiled:  # A compiler's faults lie between operators more than in them.
         compiled[chains.NAME] = 2 * sum(weights.values())
