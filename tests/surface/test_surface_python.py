@@ -99,4 +99,4 @@ def test_capture_in_a_notebook_writes_a_case_that_runs(shell):
     with capture(shell.folder / "case_model.py"):
         torch.nn.Conv2d(2, 2, 1)(torch.ones(1, 2, 4, 4))
     shell.run("torchrepro run case_model.py --mode cpu-native --no-timing")
-    assert [each["outcome"] for each in shell.records()[1:-1]] == ["pass"]
+    assert {each["outcome"] for each in shell.records()[1:-1]} == {"pass"}

@@ -41,7 +41,7 @@ def test_four_nights(project):
     source = step_case(BREAKS, "real") + step_case(FAILS_ONCE, "unsteady")
     project.case(source, "mine/case_mine.py")
     assert project.cli(*QUICK).status == 0
-    assert states(project) == {"current": "safe"}
+    assert states(project) == {"current": "as expected"}
 
     (row,) = json.loads((project.path / "site/data/cells.json").read_text())["cells"][:1]
     assert project.cli(*shlex.split(row["command"])[1:], "--results=elsewhere").status == 0
@@ -71,7 +71,7 @@ def test_environments_that_do_not_build_stop_no_other(project):
     project.write("environments/c-no-python.toml", 'interpreter = "../absent/python"')
     project.write("environments/works.toml", AS_IT_IS)
     assert project.cli(*QUICK).status == 125
-    assert states(project) == {"works": "safe"} | dict.fromkeys(
+    assert states(project) == {"works": "as expected"} | dict.fromkeys(
         ["a-no-wheel", "b-misspelt", "c-no-python"], "did not build"
     )
     assert "did you mean 'torch'" in reports(project)[1].message
@@ -300,7 +300,7 @@ def test_through_slurm_with_one_job_cancelled_midway(project, tmp_path_factory, 
     assert (
         subprocess.call([*cluster, *nightly], cwd=project.path, env=variables, timeout=600) == 125
     )
-    assert states(project) == {"a": "incomplete", "b": "safe", "c": "did not build"}
+    assert states(project) == {"a": "incomplete", "b": "as expected", "c": "did not build"}
     assert [each.status.value for each in reports(project)] == ["stopped", "done", "unbuilt"]
     assert said in reports(project)[0].message
     assert [(len(run.cells), bool(run.finished)) for run in project.runs()] == [
@@ -314,4 +314,8 @@ def test_a_nightly_on_a_gpu_is_filed_under_it(project, runner):
     project.case(step_case("pass"), "mine/case_mine.py")
     assert project.cli("nightly", "mine", "--require-cuda").status == 0
     (stack,) = json.loads((project.path / "site/data/stacks.json").read_text())["stacks"]
-    assert (stack["hardware"], stack["state"], stack["pass"]) == (runner.stack.gpu, "safe", 5)
+    assert (stack["hardware"], stack["state"], stack["pass"]) == (
+        runner.stack.gpu,
+        "as expected",
+        5,
+    )

@@ -193,7 +193,9 @@ class _Campaign:
             return
         with self._lock:
             self._tally.doubts.pop(cause, None)
-            self._announce(confirming.keep(self._plan.out, shrunk, outcome, runner.stack))
+            earlier = self._tally.findings
+            if finding := confirming.keep(self._plan.out, shrunk, outcome, runner.stack, earlier):
+                self._announce(finding)
 
     def _announce(self, finding: Finding) -> None:
         self._tally.findings.append(finding)

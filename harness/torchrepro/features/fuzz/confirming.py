@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,10 +81,15 @@ def confirm(runner: Runner, shrunk: Shrunk) -> Outcome:
     return cell.outcome
 
 
-def keep(folder: Path, shrunk: Shrunk, outcome: Outcome, stack: Stack) -> Finding:
+def keep(
+    folder: Path, shrunk: Shrunk, outcome: Outcome, stack: Stack, earlier: Sequence[Finding]
+) -> Finding | None:
+    """None for a bundled fault that an earlier finding shows."""
     found = shrunk.investigation
     operators = triggers.names_in(found.call.source or found.call.name)
     known = known_calls.match(Sighted(shrunk.first, found.judgement, found.call, operators), stack)
+    if known and any(each.advisory == known.case for each in earlier):
+        return None
     return Finding(
         found.call.name,
         findings.trigger(found),
