@@ -28,7 +28,7 @@ from torchrepro.worker.watch.steps import Steps, StepsDone
 __tracebackhide__ = True
 
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 _cpu_autocasts = (
     torch.is_autocast_cpu_enabled
     if torch.__version__ < "2.4"
@@ -116,7 +116,7 @@ class Regions:
         thread = self._thread
         if thread.is_unseen:
             return original(module, *args, **kwargs)
-        is_outermost = not thread.modules and _graph_task() == -1 and not modes.is_tracing()
+        is_outermost = not thread.modules and graph_task() == -1 and not modes.is_tracing()
         # Under a function mode these layers would leave their fused path.
         is_fused = isinstance(module, _FAST_PATHS) and not module.training
         put_back = modes.take_off(operators=False) if is_fused else None
@@ -157,7 +157,7 @@ class Regions:
         return result
 
     def _backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        is_nested = self.backward_frame is not None or _graph_task() != -1
+        is_nested = self.backward_frame is not None or graph_task() != -1
         if is_nested or self._thread.is_unseen or modes.is_tracing():
             return original(tensors, *args, **kwargs)
         self._stop_if_done()

@@ -31,14 +31,13 @@ from torchrepro.worker.ops import interception
 from torchrepro.worker.ops.arguments import NotRecordable
 from torchrepro.worker.ops.interception import LiveCall, tensors_in
 from torchrepro.worker.watch import modes, observer, places
-from torchrepro.worker.watch.steps import StepsDone
+from torchrepro.worker.watch.regions import graph_task
 from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
 
 _MOST_CALLS = 1000
 _MOST_NODES = 32
-_graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 
 
 @dataclass
@@ -95,7 +94,7 @@ class CallRecorder(observer.Observer):
 
     def raised(self, error: BaseException) -> None:
         """Say how the program ended, and whether a recorded call was the cause."""
-        if not self._active or isinstance(error, StepsDone):
+        if not self._active:
             return
         if isinstance(error, SystemExit):
             if not error.code or error.__context__ is None:
@@ -220,7 +219,7 @@ class CallRecorder(observer.Observer):
     def _outer_position(self) -> Position | None:
         """The backward that is recomputing this call, if any. Others were left by an exception."""
         positions = self._log.positions
-        if positions and _graph_task() == -1:
+        if positions and graph_task() == -1:
             for thread, position in list(positions.items()):
                 if position.order:
                     self._log.leave(thread)
@@ -352,4 +351,4 @@ def _identity(error: BaseException) -> tuple[int, str]:
 
 
 def _order() -> int:
-    return int(_graph_task() != -1)
+    return int(graph_task() != -1)
