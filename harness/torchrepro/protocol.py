@@ -78,8 +78,11 @@ class Outcome(Enum):
         return self.ran and self is not Outcome.PASS
 
 
-HARMLESS = (Outcome.PASS, Outcome.SKIP, Outcome.WRONG)
-"""After any other outcome, the heap or the CUDA context may be damaged."""
+HARMLESS = {
+    "cpu": (Outcome.PASS, Outcome.SKIP, Outcome.WRONG),
+    "cuda": (Outcome.PASS, Outcome.SKIP, Outcome.WRONG, Outcome.ERROR),
+}
+"""After any other outcome, the process may be damaged. CUDA says so itself; the heap does not."""
 
 
 class Phase(Enum):
@@ -389,6 +392,8 @@ class CellTask:
     change: Optional[CompilerChange] = None
     shares: bool = False
     """Whether the child tidies up afterwards, and waits for another cell."""
+    first_call_counts: bool = True
+    """Whether the first call's time can be compared with another run's."""
     rounds: int = 0
     """If not 0, it takes this many samples, each in a `ROUND` of its own."""
 

@@ -20,6 +20,7 @@ def may_share(case=CASE, variant=PLAIN, mode="cuda-native", code="", known=()):
 def test_healthy_and_known_wrong_cells_share():
     assert may_share()
     assert may_share(known={Outcome.WRONG})
+    assert may_share(known={Outcome.ERROR})
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,7 @@ def test_healthy_and_known_wrong_cells_share():
         {"code": "with torch.backends.cudnn.flags(benchmark=True):"},
         {"mode": "cuda-compile"},
         {"known": {Outcome.WRONG, Outcome.CRASH}},
+        {"known": {Outcome.ERROR}, "mode": "cpu-native"},
         {"known": {None}},
     ],
 )

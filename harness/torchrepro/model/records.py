@@ -83,7 +83,7 @@ class Cell:
     advisory: Citation | None = None
     graph_breaks: tuple[str, ...] = ()
     shared: bool = False
-    """Whether earlier cells had run in its process."""
+    """Whether it ran in a long-lived process; on a CPU, after another cell."""
     when_shared: SharedResult | None = None
     left_changed: tuple[str, ...] = ()
     """What it changed for good in a process that it could have shared, which therefore ended."""

@@ -27,7 +27,7 @@ def may_share(
         or mode.compiled
         or cases.on_request(variant, mode.device)
         or variant.faults_gpu  # The same indexing can overrun the heap on a CPU.
-        or any(each is not Outcome.WRONG for each in known)
+        or any(each not in HARMLESS[mode.device] for each in known)
         or _ABOUT_CACHES.search(f"{case.name.replace('_', ' ')}: {case.trigger}")
         or _SHAPES_CACHES.search(code)
     )
@@ -36,7 +36,7 @@ def may_share(
 def is_surprise(weighed: Cell, known: Collection[Outcome | None]) -> bool:
     """`weighed` has been held against the expectations and the advisory."""
     if weighed.outcome.failed:
-        return weighed.is_new_failure or weighed.outcome not in HARMLESS
+        return weighed.is_new_failure or weighed.outcome not in HARMLESS[weighed.device]
     return weighed.outcome is Outcome.INCONCLUSIVE or bool(known)
 
 

@@ -156,7 +156,7 @@ class CellItem(CaseItem):
     def __init__(self, *, job: Job, **rest: Any) -> None:
         super().__init__(case=job.case.name, **rest)
         self.job = job
-        self.sort_key = scheduling.sort_key(job.case, job.variant)
+        self.sort_key = scheduling.sort_key(job.case, job.variant, job.mode.name)
         self.on_request = cases.on_request(job.variant, job.mode.device)
         markers = [job.mode.device, job.case.family, *self.on_request]
         markers += ["cudnn"] if job.mode.cudnn else []

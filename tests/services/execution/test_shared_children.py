@@ -203,9 +203,23 @@ def test_planted_gpu_faults_cost_no_other_cell_its_result(project):
     assert "device-side assert" in failed["asserts"].message
     assert "illegal memory access" in failed["illegal"].message
     assert failed["hang"].outcome is Outcome.TIMEOUT
+    assert not any(cell.shared for cell in failed.values())
     assert not any(cell.when_shared for cell in cells.values())
     assert cells["after_tidy"].shared, [cell.left_changed for cell in cells.values()]
     assert cells["after_tidy"].checked and cells["flags"].left_changed
+
+
+@pytest.mark.gpu
+def test_a_known_error_ends_its_process_only_if_the_gpu_has_faulted(project):
+    fault = "y = x[torch.full((8,), 99, device=x.device)]"
+    steps = {"a": "pass", "refused": "1 / 0", "b": "pass", "asserts": fault, "c": "pass"}
+    project.case("".join(step_case(body, name, set_up=PID) for name, body in steps.items()))
+    known = (f"[[known]]\ncase = '{name}'\noutcome = 'error'\n" for name in ("refused", "asserts"))
+    project.write("expectations.toml", "".join(known))
+    project.cli("run", ".", "--share", "--no-timing", "--mode=cuda-native")
+    cells = {cell.case: cell for cell in project.runs()[-1].cells}
+    assert pid(cells["a"]) == pid(cells["b"]) != pid(cells["c"])
+    assert cells["c"].outcome is Outcome.PASS and cells["c"].checked
 
 
 @pytest.mark.gpu

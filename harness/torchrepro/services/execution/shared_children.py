@@ -21,6 +21,7 @@ class _Kept:
     """All that a cell must have in common with the earlier ones, besides its mode."""
     resources: contextlib.ExitStack
     claim: turns.IdleClaim | None = None
+    """Once it has run a cell."""
 
     def end(self) -> None:
         self.resources.close()
@@ -77,7 +78,11 @@ class SharedChildren:
     def _run(self, kept: _Kept, task: CellTask, limits: Limits, wait: Waiter) -> Transcript:
         with contextlib.ExitStack() as unless_idle:
             unless_idle.callback(kept.end)
-            transcript = kept.child.run(replace(task, shares=True), limits, wait)
+            # A new process's first call loads libraries, and would keep a card idle if timed alone.
+            is_shared = kept.claim is not None or task.mode.device == "cuda"
+            task = replace(task, shares=True, first_call_counts=not is_shared)
+            transcript = kept.child.run(task, limits, wait)
+            transcript.is_shared = is_shared
             if transcript.is_idle and kept.child.pid:
                 kept.claim = turns.IdleClaim(kept.device, kept.child.pid)
                 self._idle[task.mode] = kept

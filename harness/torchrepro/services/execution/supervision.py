@@ -45,7 +45,6 @@ class Transcript:
     status: int | None = None
     """The child's exit status, if it has ended."""
     is_shared: bool = False
-    """Whether the child had done other tasks."""
     stopped_for: Outcome | None = None
     """`TIMEOUT` or `OOM`, if it was killed for passing a limit."""
     output: str = ""
@@ -81,7 +80,6 @@ class Child:
         self.connection = connection
         self.pid: int | None = None
         self.status: int | None = None
-        self.has_worked = False
         self.channel, far_channel = socket.socketpair()
         self.output, far_output = os.pipe()
         try:
@@ -111,9 +109,7 @@ class Child:
 
     def run(self, task: object, limits: Limits, wait_for_turn: Waiter) -> Transcript:
         """Until the child is gone, or idle."""
-        transcript = _Supervisor(self, limits, wait_for_turn).run(task)
-        transcript.is_shared, self.has_worked = self.has_worked, True
-        return transcript
+        return _Supervisor(self, limits, wait_for_turn).run(task)
 
     def read_server(self) -> None:
         try:

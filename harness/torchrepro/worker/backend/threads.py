@@ -8,7 +8,12 @@ import os
 import threading
 import time
 
+import torch
+
 _LONGEST_SPIN_S = 0.05
+_MOST_IN_A_TEAM = 8
+_TRIAL_S, _ALONE_S = 0.1, 2.0
+_CROWDED = 0.2
 
 
 def _others() -> set[int]:
@@ -37,6 +42,39 @@ def let_settle() -> None:
 
 def _is_running(thread: int) -> bool:
     return _read(thread, "stat").rpartition(b") ")[2].startswith(b"R")
+
+
+class Team:
+    """As many threads for torch as find a core each. `review` is called between operators.
+
+    Threads that share cores wait for each other at every barrier, and can be ten times slower than
+    one alone. So a team that had to wait falls back to one thread, and tries again later.
+    """
+
+    def __init__(self) -> None:
+        self.size = _half_of_the_idle_cores()
+        self._begin(_TRIAL_S)
+
+    def review(self) -> None:
+        passed = time.perf_counter() - self._since
+        if passed > self._stint_s:
+            is_crowded = self.size > 1 and waited_for_a_core() - self._waited > _CROWDED * passed
+            self.size = 1 if is_crowded else _half_of_the_idle_cores()
+            self._begin(_ALONE_S if is_crowded else _TRIAL_S)
+        if torch.get_num_threads() != self.size:  # Autograd's thread has a count of its own.
+            torch.set_num_threads(self.size)
+
+    def _begin(self, stint_s: float) -> None:
+        self._stint_s, self._waited, self._since = stint_s, waited_for_a_core(), time.perf_counter()
+
+
+def _half_of_the_idle_cores() -> int:
+    """At least two, since a container is told the load of its whole host."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+    idle = cores
+    with contextlib.suppress(OSError), open("/proc/loadavg") as file:
+        idle -= int(file.read().split()[3].split("/")[0]) - 1
+    return min(max(idle // 2, 2), cores, _MOST_IN_A_TEAM)
 
 
 class Placement:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,13 +27,16 @@ class NeedsTheDevice(BaseException):
 
 
 class Evaluation(DispatchMode):
-    def __init__(self, lanes: Lanes, *, is_off_device: bool) -> None:
+    def __init__(
+        self, lanes: Lanes, *, is_off_device: bool, before_each: Callable[[], None] | None = None
+    ) -> None:
         super().__init__()
         self.lanes = lanes
         self.shadows = lanes.shadows
         self.uses_autocast = self.has_formulas = False
         self.operators: set[tuple[str, str]] = set()
         self._is_off_device = is_off_device
+        self._before_each = before_each
         self._calls = 0
 
     @contextlib.contextmanager
@@ -78,6 +81,8 @@ class Evaluation(DispatchMode):
         self._calls += 1
         if self._calls > _MOST_CALLS:
             raise CannotShadow(f"it makes over {_MOST_CALLS:,} calls")
+        if self._before_each:
+            self._before_each()
         if formula := formulas.of(call):
             self.has_formulas = True
             with isolation.usual_dispatch(), self:

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 
 from torchrepro.protocol import Phase, Reporter
-from torchrepro.worker.backend import flags
+from torchrepro.worker.backend import flags, threads
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.subject import Subject, host_turn
 from torchrepro.worker.judge import precision
@@ -27,7 +27,6 @@ from torchrepro.worker.judge.shadows import Lineage, Shadows
 from torchrepro.worker.judge.witnesses import Witnesses
 
 _MOST_SHARED_BYTES = 1 << 29
-_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -119,9 +118,11 @@ def _evaluate(request: Request) -> Reference:
     computed = Lanes(
         shadows, request.arithmetic, witnesses, request.lanes, request.strength, request.replayer
     )
-    evaluation = Evaluation(computed, is_off_device=device != subject.device)
+    team = threads.Team()
+    review = None if request.threads else team.review
+    evaluation = Evaluation(computed, is_off_device=device != subject.device, before_each=review)
     make = ReferenceMake(subject, device, evaluation)
-    with _independent(request.threads), evaluation.running():
+    with _independent(request.threads or team.size), evaluation.running():
         step = subject.set_up(make, is_reference=True)
         shadows.in_step = True
         for _ in range(request.calls):
@@ -163,7 +164,7 @@ def _on_copies(reporter: Reporter, request: Request) -> Reference:
     subject = request.subject
     reporter.enter(Phase.REFERENCE, subject.reference_device)
     make = subject.make(is_reference=True)
-    with _independent(), flags.on_autocast(lambda _: False):
+    with _independent(threads.Team().size), flags.on_autocast(lambda _: False):
         step = subject.set_up(make, is_reference=True)
         before = _generator_states(subject.reference_device)
         with _narrowing_casts() as casts:
@@ -204,10 +205,10 @@ def _narrowing_casts() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def _independent(threads: int | None = None) -> Iterator[None]:
+def _independent(thread_count: int) -> Iterator[None]:
     with flags.plain_kernels(), flags.uncompiled(), contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(threads or _threads())
+        torch.set_num_threads(thread_count)
         yield
 
 
@@ -216,15 +217,6 @@ def _generator_states(device: str) -> list[Any]:
     if device == "cuda":
         states.append(torch.cuda.get_rng_state())
     return [state.tolist() for state in states]
-
-
-def _threads() -> int:
-    """Half of the idle cores. Threads that must share a core can be slower than one alone."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
-    idle = cores
-    with contextlib.suppress(OSError), open("/proc/loadavg") as file:
-        idle -= int(file.read().split()[3].split("/")[0]) - 1
-    return min(max(idle // 2, 2), cores, _MOST_THREADS)
 
 
 def _save(reference: Reference, path: str) -> None:

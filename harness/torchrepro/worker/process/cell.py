@@ -40,8 +40,8 @@ _LONGEST_REPEATED_S = {"cpu": 1.0, "cuda": 5.0}
 _NO_KERNEL = re.compile(r"No available kernel|No viable backend")
 
 
-def run(reporter: Reporter, task: CellTask, *, follows_another: bool = False) -> None:
-    cell = _Cell(reporter, task, follows_another)
+def run(reporter: Reporter, task: CellTask) -> None:
+    cell = _Cell(reporter, task)
     with warnings.catch_warnings(record=True) as caught:
         try:
             cell.run(caught)
@@ -52,16 +52,15 @@ def run(reporter: Reporter, task: CellTask, *, follows_another: bool = False) ->
 
 
 class _Cell:
-    def __init__(self, reporter: Reporter, task: CellTask, follows_another: bool) -> None:
+    def __init__(self, reporter: Reporter, task: CellTask) -> None:
         self.notes: list[str] = []
         self.warnings: tuple[str, ...] | None = None
         """Those of the case's own run, once it is over. The judge's are not the stack's."""
         self._reporter = reporter
         self._task = task
         self._device: str = task.mode.device
-        # After another cell, a first call's time is never compared. Benchmark mode still needs the
-        # device to itself, since it picks its kernels by timing them.
-        self._is_first_call_alone = task.timed and (task.mode.benchmark or not follows_another)
+        # Benchmark mode always needs the device to itself, since it picks kernels by timing them.
+        self._is_first_call_alone = task.timed and (task.mode.benchmark or task.first_call_counts)
         self._stage = Phase.SET_UP
         self._checked = True
         self._held: dict[int, bool] | None = {} if task.counts_assertions else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import importlib
-import itertools
 import os
 import resource
 import signal
@@ -64,9 +63,9 @@ def _run_cells(channel: Channel, task: protocol.CellTask) -> None:
         channel.enter(protocol.Phase.CONTEXT)
         with contextlib.suppress(RuntimeError):  # The cell meets the error again, and reports it.
             torch.cuda.init()
-    for earlier in itertools.count():
+    while True:
         tenancy = Tenancy(channel, task)
-        cell.run(tenancy, task, follows_another=earlier > 0)
+        cell.run(tenancy, task)
         _finish(channel)
         left = tenancy.tidy(resident)
         channel.send(protocol.Tidied(left))

@@ -71,7 +71,7 @@ class Tenancy:
 
     def tidy(self, resident_at_first: int) -> tuple[str, ...]:
         """Put back what can be, and name the rest."""
-        if self._outcome not in HARMLESS:
+        if self._outcome not in HARMLESS[self._task.mode.device]:
             return ("whatever its failure damaged",)
         try:
             self._put_back()
