@@ -23,6 +23,7 @@ from torchrepro.services import advisory_files, catalog, known_calls
 PROGRAMS = Path(__file__).resolve().with_name("programs")
 TRAIN = PROGRAMS / "train.py"
 MODELS = ("resnet50", "vit", "lstm", "gpt2", "llama")
+INITIALISERS = ("uniform_", "normal_")
 RANKS = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 SPOILT = """
     resnet50 forward convolution max_pool2d_with_indices mean.dim relu_ addmm
@@ -70,19 +71,29 @@ def healthy(given):
         (output, found), (alone, _) = run(words), run(words, checked=False)
         coverage = found["coverage"]
         is_equal = said(alone, "losses") and said(output, "losses") == said(alone, "losses")
-        reasons = {each["reason"][:60] for each in coverage["unchecked"]}
+        draws = [each for each in coverage["unchecked"] if each["reason"] == "random"]
+        reasons = [
+            "{operator} x{calls}: {reason:.80}".format(**each)
+            for each in coverage["unchecked"]
+            if each not in draws
+        ]
         print(
             f"{form:32} exit {found['status']}, {coverage['floating_checked']} of "
             f"{coverage['floating']} floating-point calls checked, losses "
             f"{'equal' if is_equal else 'DIFFER'}. {listed(found)}\n    {sorted(reasons)}",
             flush=True,
         )
-        return coverage["floating_checked"], coverage["floating"], len(found["findings"])
+        initial = sum(each["calls"] for each in draws if each["operator"] in INITIALISERS)
+        return coverage["floating_checked"], coverage["floating"], initial, len(found["findings"])
 
     ways = ("", " --autocast", " --compile", " --autocast --compile", " ranks")
     forms = [model + way for way in ways for model in MODELS]
-    checked, calls, alarms = map(sum, zip(*each_of(given, one, forms), strict=True))
-    print(f"{checked / calls:.1%} of {calls:,} distinct calls checked, {alarms} findings")
+    checked, calls, initial, alarms = map(sum, zip(*each_of(given, one, forms), strict=True))
+    print(
+        f"{checked / calls:.1%} of {calls:,} distinct calls checked, or "
+        f"{checked / (calls - initial):.1%} without the {initial:,} draws of initial weights; "
+        f"{alarms} findings"
+    )
 
 
 def spoilt(given):
@@ -153,6 +164,8 @@ def cost(given):
                 f"{form:22} first step {first:.1f} s, {checked_first - first:+.1f} s; 200 steps "
                 f"{rest:.1f} s, {checked_rest / rest:.2f}x, {found['watched_steps']} watched; "
                 f"{found['coverage']['checked']} of {found['coverage']['calls']}. {listed(found)}",
+                "\n    slowest steps:",
+                *said(output, "slowest"),
                 flush=True,
             )
 

@@ -68,7 +68,9 @@ def main():
         parser.add_argument(flag, action="store_true")
     given = parser.parse_args()
     torch.manual_seed(0)
-    torch.use_deterministic_algorithms(given.deterministic, warn_only=True)
+    if given.deterministic:  # With `warn_only`, attention would keep its faster backward pass.
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
     model, shape = build(given.model, given.small)
     model = model.to(given.device)
     if "RANK" in os.environ:
@@ -86,7 +88,7 @@ def main():
             labels = torch.randint(1000, shape[:1], device=given.device)
         else:
             x, labels = torch.randint(1000, (2, *shape), device=given.device)
-        times += [now(given.device)] if step < 2 else []
+        times.append(now(given.device) if step < 2 else time.perf_counter())
         with torch.autocast(given.device, torch.bfloat16, enabled=given.autocast):
             y = model(x)  # forward
             y = getattr(y, "logits", y)
@@ -99,6 +101,8 @@ def main():
     if os.environ.get("RANK", "0") == "0":
         print("losses", *(each.item().hex() for each in losses))
         print("seconds", times[1] - times[0], times[-1] - times[1])
+        later = [(times[step + 1] - times[step], step) for step in range(1, given.steps)]
+        print("slowest", *(f"{step}:{took:.2f}" for took, step in sorted(later)[:-5:-1]))
 
 
 def now(device):

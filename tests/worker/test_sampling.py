@@ -14,7 +14,7 @@ def simulate(steps, step_s=0.03, watching_s=0.1):
     sampler, now, checks, is_seen = sampling.Sampler(), 0.0, Counter(), False
     sampler.budget = sampling.GPU
     for step in range(steps + 1):
-        is_seen = sampler.begin_step(step, now, last_was_seen=is_seen) or not step
+        is_seen = sampler.begin_step(step, now, last_was_seen=is_seen) or step < 2
         now += step_s + watching_s * is_seen
         for operator in [*CHECK_S] * 3 if is_seen else ():
             if sampler.takes(operator) or not step:
@@ -34,3 +34,7 @@ def test_later_checks_keep_to_their_share_even_if_one_of_each_would_not(steps):
 def test_a_long_run_has_every_operator_checked_again():
     _, checks = simulate(2000)
     assert min(checks[each] for each in CHECK_S) >= 1
+
+
+def test_the_step_that_is_watched_for_news_counts_towards_the_share():
+    assert simulate(200, watching_s=0.3)[0] < 1.13

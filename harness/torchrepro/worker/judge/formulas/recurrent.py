@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torchrepro.worker.judge.operator_kinds import Invocation
 
 _LAYERS = ("rnn_relu", "rnn_tanh", "lstm", "gru")
 """By cuDNN's number for each."""
+_GATES = (1, 1, 4, 3)
 
 
 def _onednn_layer(call: Invocation, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -42,12 +44,22 @@ def _cudnn_layers(call: Invocation, tensors: Sequence[torch.Tensor]) -> list[tor
     x, *rest = tensors
     state, weights = (rest[:2], rest[2:]) if name == "lstm" else (rest[0], rest[1:])
     has_biases = given["weight_stride0"] >= 4
+    weights = _as_matrices(weights, given)
     options = (has_biases, given["num_layers"], 0.0, False, given["bidirectional"])
     layers = getattr(torch, name)
     with flags.plain_kernels():
         if sizes := given["batch_sizes"]:
             return list(layers(x, torch.tensor(sizes), state, weights, *options))
         return list(layers(x, state, weights, *options, given["batch_first"]))
+
+
+def _as_matrices(weights: Sequence[torch.Tensor], given: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Autocast hands cuDNN each weight as one column of a flat buffer."""
+    rows = _GATES[given["mode"]] * given["hidden_size"]
+    biases = [(rows,)] * (2 if given["weight_stride0"] >= 4 else 0)
+    projection = [(given["proj_size"], -1)] if given["proj_size"] else []
+    shapes = itertools.cycle([(rows, -1), (rows, -1), *biases, *projection])
+    return [each.reshape(shape) for each, shape in zip(weights, shapes)]
 
 
 def _cudnn_inputs(call: Invocation) -> list[torch.Tensor]:

@@ -68,8 +68,8 @@ class Checker(Observer):
         self._watched_steps = self._watch.regions.watched_steps
         is_sampled = self._sampler.begin_step(step, time.monotonic(), last_was_seen=was_seen)
         is_hunted = step <= self._tracker.hunts_until and not self._tracker.is_done
-        self._is_thorough = not step or is_sampled or is_hunted or self._watch.settings.every_call
-        return self._is_thorough
+        self._is_thorough = not step or is_hunted or self._watch.settings.every_call
+        return self._is_thorough or is_sampled
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
         if not judging.computes(call.function):

@@ -23,7 +23,7 @@ class Budget:
 
 
 CPU = Budget(0.10, 6.0)
-GPU = Budget(0.08, 0.3)
+GPU = Budget(0.07, 0.3)
 _LOOSE_PART = 0.25
 """Calls outside any model, `backward()` or optimizer get this much of a budget besides."""
 
@@ -47,11 +47,12 @@ class Sampler:
         self._step_began: float | None = None
         self._plain_step_s = self._run_s = self._spent_s = self._checks_s = 0.0
         self._watching_s = _FIRST_GUESS_S
+        self._unpaid: tuple[float, float] | None = None
 
     def begin_step(self, step: int, now: float, *, last_was_seen: bool) -> bool:
         """Whether this step is sampled."""
         if step > 1 and self._step_began is not None:  # The first step has a cost of its own.
-            self._account(now - self._step_began)
+            self._account(now - self._step_began, was_seen=last_was_seen)
         self._step_began, self._checks_s = now, 0.0
         if last_was_seen:
             self._usual_counts = self._counts
@@ -72,15 +73,25 @@ class Sampler:
         is_worth_it = count == len(waiting) or left_s >= self._watching_s
         return waiting[:count] if is_worth_it else []
 
-    def _account(self, step_s: float) -> None:
+    def _account(self, step_s: float, *, was_seen: bool) -> None:
+        """The last watched step of the start is paid for too, once a plain one shows its cost."""
+        is_first = not self._run_s
+        self._run_s += step_s
         if self.is_sampling:
-            extra_s = max(0.0, step_s - self._plain_step_s)
-            self._watching_s = max(0.0, extra_s - self._checks_s)
-            self._spent_s += extra_s
-            self._run_s += step_s - extra_s
-        else:
-            self._plain_step_s = step_s
-            self._run_s += step_s
+            self._pay(step_s, self._checks_s)
+            return
+        self._plain_step_s = step_s
+        if was_seen and (is_first or self._unpaid):
+            self._unpaid = (step_s, self._checks_s)
+        elif self._unpaid:
+            self._pay(*self._unpaid)
+            self._unpaid = None
+
+    def _pay(self, step_s: float, checks_s: float) -> None:
+        extra_s = max(0.0, step_s - self._plain_step_s)
+        self._watching_s = max(0.0, extra_s - checks_s)
+        self._spent_s += extra_s
+        self._run_s -= extra_s
 
     def checked(self, operator: Hashable, seconds: float) -> None:
         """What a check has cost, in any step."""
