@@ -646,6 +646,10 @@ class RoundTask(FuzzTask):
     """The steps before it were taken by a child that has died."""
 
 
+LAYOUT_CAUSE = ": the layout of "
+"""In the cause of a suspect that is right with dense tensors."""
+
+
 @dataclass(frozen=True)
 class Suspect:
     call: Any

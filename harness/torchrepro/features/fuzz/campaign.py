@@ -14,8 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torchrepro import protocol
-from torchrepro.codec import encode
-from torchrepro.features.fuzz import catalogue, confirming, schedule
+from torchrepro.calls import Call
+from torchrepro.codec import decode, encode
+from torchrepro.features.fuzz import catalogue, confirming, grouping, schedule
 from torchrepro.features.fuzz.children import Children
 from torchrepro.features.fuzz.plans import WORKER_GIB, Finding, Plan, Tally
 from torchrepro.judgements import Judgement
@@ -57,9 +58,9 @@ class _Campaign:
         self._tally = Tally(notes=list(found.notes))
         self._gib = _HUGE_GIB if plan.huge else WORKER_GIB
         self._lock = threading.Lock()
-        self._tries: Counter[str] = Counter()
-        self._claimed: set[str] = set()
-        """The causes that have a finding, or that a worker is looking into."""
+        self._tries: Counter[grouping.Lead] = Counter()
+        self._claimed: set[grouping.Lead] = set()
+        """Those that have a finding, or that a worker is looking into."""
         self._workers: list[Children] = []
         self._stopped = threading.Event()
         self._failed_starts = 0
@@ -166,36 +167,52 @@ class _Campaign:
         return done or Round()
 
     def _look_into(self, runner: Runner, children: Children, suspect: Suspect) -> None:
-        cause = suspect.cause
+        cause, stack = suspect.cause, self._runner.stack
+        call, judgement = decode(Call, suspect.call), decode(Judgement, suspect.judgement)
+        lead = (cause, grouping.advisory(call, judgement, stack))
         with self._lock:
             self._tally.failing_calls[cause] += 1
-            self._tries[cause] += cause not in self._claimed
-            if cause in self._claimed or self._tries[cause] > _MOST_TRIES or self._stopped.is_set():
+            if not self._claim(lead):
                 return
-            self._claimed.add(cause)
-        held = {cause}
         try:
             shrunk = confirming.shrink(children, suspect, self._gib)
+            small = shrunk.investigation
+            known = grouping.advisory(call, small.judgement, stack, small.call)
             with self._lock:  # The smallest form can turn out to be a fault that is known already.
-                if shrunk.cause != cause and shrunk.cause in self._claimed:
+                if self._absorb(cause, (shrunk.cause, known)):
                     return
-                held.add(shrunk.cause)
-                self._claimed.add(shrunk.cause)
             if self._stopped.is_set():
                 raise confirming.Unconfirmed("the run was interrupted")
             outcome = confirming.confirm(runner, shrunk)
         except confirming.Unconfirmed as why:
             with self._lock:
-                self._claimed -= held
+                self._claimed.remove(lead)
                 self._tally.doubts[cause] = (
                     "the run was interrupted" if self._stopped.is_set() else str(why)
                 )
             return
         with self._lock:
-            self._tally.doubts.pop(cause, None)
-            earlier = self._tally.findings
-            if finding := confirming.keep(self._plan.out, shrunk, outcome, runner.stack, earlier):
-                self._announce(finding)
+            if not self._absorb(cause, (shrunk.cause, known)):
+                self._tally.doubts.pop(cause, None)
+                self._claimed.add((shrunk.cause, known))
+                self._announce(confirming.keep(self._plan.out, shrunk, outcome, stack, known))
+
+    def _claim(self, lead: grouping.Lead) -> bool:
+        cause, known = lead
+        is_taken = lead in self._claimed if known else any(cause == e for e, _ in self._claimed)
+        if is_taken or self._tries[lead] >= _MOST_TRIES or self._stopped.is_set():
+            return False
+        self._tries[lead] += 1
+        self._claimed.add(lead)
+        return True
+
+    def _absorb(self, first_cause: str, lead: grouping.Lead) -> bool:
+        """Whether an earlier finding stands for this one."""
+        findings = grouping.absorbed(self._tally.findings, lead)
+        if findings is not None:
+            self._tally.findings = findings
+            self._tally.doubts.pop(first_cause, None)
+        return findings is not None
 
     def _announce(self, finding: Finding) -> None:
         self._tally.findings.append(finding)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,11 +12,10 @@ from torchrepro.codec import decode
 from torchrepro.features.fuzz.children import Children
 from torchrepro.features.fuzz.plans import Finding
 from torchrepro.judgements import Investigation, Judgement
-from torchrepro.model import modes, signatures, triggers
-from torchrepro.model.advisories.recognising import Sighted
+from torchrepro.model import modes, signatures
 from torchrepro.model.call_cases import findings
 from torchrepro.protocol import Mode, Outcome, Stack, Suspect
-from torchrepro.services import call_files, known_calls
+from torchrepro.services import call_files
 from torchrepro.services.execution.runner import CaseFileError, Runner
 
 _SHRINKING_S = 5.0
@@ -43,15 +41,13 @@ class Shrunk:
     investigation: Investigation
     cause: str
     mode: Mode
-    first: Call
-    """As it was before shrinking."""
 
 
 def shrink(children: Children, suspect: Suspect, gib: float) -> Shrunk:
     call, judgement = decode(Call, suspect.call), decode(Judgement, suspect.judgement)
     mode = modes.of_call(call)
     if judgement.outcome is Outcome.TIMEOUT:  # Each trial would take as long as the hang.
-        return Shrunk(Investigation(call, judgement, suspect.seed, True), suspect.cause, mode, call)
+        return Shrunk(Investigation(call, judgement, suspect.seed, True), suspect.cause, mode)
     is_quick = judgement.outcome is Outcome.WRONG or call.device == "cpu"
     task = protocol.InvestigateTask(
         suspect, _SHRINKING_S if is_quick and not call.compiled else _SLOW_SHRINKING_S
@@ -62,7 +58,7 @@ def shrink(children: Children, suspect: Suspect, gib: float) -> Shrunk:
     if found is None:
         raise Unconfirmed(raised.message if raised else "it did not fail again")
     smallest = decode(Investigation, found.investigation)
-    return Shrunk(smallest, found.cause, modes.of_call(smallest.call), call)
+    return Shrunk(smallest, found.cause, modes.of_call(smallest.call))
 
 
 def confirm(runner: Runner, shrunk: Shrunk) -> Outcome:
@@ -82,14 +78,9 @@ def confirm(runner: Runner, shrunk: Shrunk) -> Outcome:
 
 
 def keep(
-    folder: Path, shrunk: Shrunk, outcome: Outcome, stack: Stack, earlier: Sequence[Finding]
-) -> Finding | None:
-    """None for a bundled fault that an earlier finding shows."""
+    folder: Path, shrunk: Shrunk, outcome: Outcome, stack: Stack, advisory: str | None
+) -> Finding:
     found = shrunk.investigation
-    operators = triggers.names_in(found.call.source or found.call.name)
-    known = known_calls.match(Sighted(shrunk.first, found.judgement, found.call, operators), stack)
-    if known and any(each.advisory == known.case for each in earlier):
-        return None
     return Finding(
         found.call.name,
         findings.trigger(found),
@@ -98,7 +89,7 @@ def keep(
         shrunk.mode.name,
         shrunk.cause,
         _write(folder, found, stack),
-        known.case if known else None,
+        advisory,
         found.workarounds,
     )
 

@@ -7,18 +7,17 @@ from dataclasses import replace
 from typing import Callable
 
 from torchrepro import call_changes
-from torchrepro.calls import Call
+from torchrepro.calls import Call, Layout, tensor_names
 from torchrepro.judgements import Judgement
-from torchrepro.protocol import Outcome
+from torchrepro.protocol import LAYOUT_CAUSE, Outcome
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.generators import chains
 
 Judge = Callable[[Call], Judgement]
 
+_DATA = "its data"
 _ASSERTION = re.compile(r'INTERNAL ASSERT FAILED at "?[^"]*/([^/"]+)"?:(\d+)')
 _FORMS = re.compile(r"[123]d|_with_indices|_past_2g|_ex$|_$|^(linalg|special)\.")
-# One of a list's tensors stands for all, and so does one of a norm's statistics.
-_ROLE = re.compile(r"[ \d]+$|(?<=^running)_.*")
 # Operators that share their kernels, by the name of one of them.
 _KIN = {
     "softmax": r"(log_)?softm(ax|in)",
@@ -54,22 +53,36 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
             return f"{call.device} assertion at {found[1]}:{found[2]}"
         words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", judgement.error.partition("\n")[0])
         return f"{family(call)}: {words[:80]}"
-    if judgement.outcome is not Outcome.WRONG:
+    # Stray memory shows as wrong values in one call, and as a crash in another.
+    is_garbage = judgement.outcome in (Outcome.WRONG, Outcome.CRASH)
+    if call.compiled or not is_garbage:
         return f"{family(call)}: {judgement.outcome.value}"
-    return f"{family(call)}: {_condition(call, judge)}"
 
-
-def _condition(call: Call, judge: Judge) -> str:
     def passes(simpler: Call) -> bool:
         return simpler != call and judge(simpler).outcome is Outcome.PASS
 
-    if call.compiled:
-        return "wrong"
     if passes(call_changes.all_dense(call)):
-        for name, layout in call_changes.layouts(call).items():
-            if layout.oddities and passes(call_changes.with_layouts(call, {name: layout.dense()})):
-                return f"the layout of {_ROLE.sub('', name)}"
-        return "a layout"
+        return family(call) + LAYOUT_CAUSE + _role_that_matters(call, passes)
     is_narrow = "float16" in call_changes.main_dtype(call) or call.flags.autocast
     wide = replace(call_changes.retyped(call, "float32"), flags=replace(call.flags, autocast=None))
-    return "16 bits" if is_narrow and passes(wide) else "wrong"
+    return f"{family(call)}: {'16 bits' if is_narrow and passes(wide) else judgement.outcome.value}"
+
+
+def _role_that_matters(call: Call, passes: Callable[[Call], bool]) -> str:
+    """A kernel tends to treat alike all of its results, all of its vectors, or all of the rest."""
+    odd: dict[str, dict[str, Layout]] = {}
+    for name, layout in call_changes.layouts(call).items():
+        if layout.oddities:
+            odd.setdefault(_role(call, name, layout), {})[name] = layout.dense()
+    for role, dense in odd.items():
+        if len(odd) == 1 or passes(call_changes.with_layouts(call, dense)):
+            return role
+    return _DATA
+
+
+def _role(call: Call, name: str, layout: Layout) -> str:
+    if name in tensor_names(call.arguments.get("out")):
+        return "out"
+    is_first = name == next(iter(call.tensors), None)
+    is_parameter = name in call.tensors and not (is_first or call.source)
+    return "a vector" if is_parameter and len(layout.shape) == 1 else _DATA

@@ -1,0 +1,37 @@
+"""Which suspects are worth a look of their own, and which findings are one fault."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchrepro.calls import Call
+from torchrepro.features.fuzz.plans import Finding
+from torchrepro.judgements import Judgement
+from torchrepro.model import triggers
+from torchrepro.model.advisories.recognising import Sighted
+from torchrepro.protocol import LAYOUT_CAUSE, Stack
+from torchrepro.services import known_calls
+
+Lead = tuple[str, str | None]
+"""A cause, and the bundled case that it resembles. One cause can cover several known faults."""
+
+
+def advisory(
+    first: Call, judgement: Judgement, stack: Stack, smallest: Call | None = None
+) -> str | None:
+    call = smallest or first
+    operators = triggers.names_in(call.source or call.name)
+    known = known_calls.match(Sighted(first, judgement, smallest, operators), stack)
+    return known.case if known else None
+
+
+def absorbed(earlier: Sequence[Finding], lead: Lead) -> list[Finding] | None:
+    """`earlier` with all that a lead adds to them, or None if it is a finding of its own."""
+    cause, known = lead
+    if any(each.advisory == known if known else each.cause == cause for each in earlier):
+        return list(earlier)
+    for place, each in enumerate(earlier):
+        if each.cause == cause and LAYOUT_CAUSE in cause and not each.advisory:
+            return [*earlier[:place], replace(each, advisory=known), *earlier[place + 1 :]]
+    return None
