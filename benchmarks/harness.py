@@ -84,7 +84,8 @@ def pytest_collection_modifyitems(items):
         labels, seed = json.load(file)
     if labels:
         items[:] = [each for each in items if each.name in labels]
-    if seed:
+    if seed:  # A cell with a control never shares its process, and is timed alone.
+        items[:] = [each for each in items if not each.job.variant.control]
         random.Random(seed).shuffle(items)
 """
 RELEASED_GPU_RUN = "20261226-105516-858506"
@@ -246,11 +247,11 @@ def sharing(arguments: argparse.Namespace) -> None:
     for seed in arguments.orders:
         took, run = run_in_order(seed)
         name = f"shuffled order {seed}" if seed else "the usual order"
-        runs.append((name, took, run))
+        runs.append((seed, name, took, run))
         ends = Counter(what for each in run.cells for what in each.left_changed)
         print(
             f"shared, in {name}: {took:.0f} s ({profile(run)})",
-            f"  {sum(each.shared for each in run.cells)} of {len(ran(run))} followed another cell",
+            f"  {sum(each.shared for each in run.cells)} of {len(ran(run))} ran in a shared process",
             f"  processes ended by: {dict(ends.most_common(8))}",
             f"  otherwise when confirmed: {[each.label for each in run.cells if each.when_shared]}",
             sep="\n",
@@ -261,11 +262,12 @@ def sharing(arguments: argparse.Namespace) -> None:
     else:
         isolated_s, isolated = run_in_order(0, "--repro-isolate")
         print(f"--isolate: {isolated_s:.0f} s ({profile(isolated)})")
-    for name, took, run in runs:
-        ours, theirs = ran(run), ran(isolated)
+    for seed, name, took, run in runs:
+        ours = ran(run)
+        theirs = {k: v for k, v in ran(isolated).items() if k in ours or not seed}
         moved = sorted(each for each in {*ours, *theirs} if ours.get(each) != theirs.get(each))
-        speed = f"{isolated_s / took:.2f}x as fast; " if isolated_s else ""
-        print(f"{name}: {speed}{len(moved)} cells differ")
+        speed = f"{isolated_s / took:.2f}x as fast; " if isolated_s and not seed else ""
+        print(f"{name}: {speed}{len(moved)} of {len(ours)} cells differ")
         for label in moved:
             print(f"  {label}: {ours.get(label)}, but isolated {theirs.get(label)}")
 
