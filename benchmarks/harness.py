@@ -251,7 +251,7 @@ def sharing(arguments: argparse.Namespace) -> None:
         ends = Counter(what for each in run.cells for what in each.left_changed)
         print(
             f"shared, in {name}: {took:.0f} s ({profile(run)})",
-            f"  {sum(each.shared for each in run.cells)} of {len(ran(run))} ran in a shared process",
+            f"  {sum(each.shared for each in run.cells)} of {len(ran(run))} shared a process",
             f"  processes ended by: {dict(ends.most_common(8))}",
             f"  otherwise when confirmed: {[each.label for each in run.cells if each.when_shared]}",
             sep="\n",

@@ -6,7 +6,7 @@ import pytest
 
 from torchrepro.worker.observers.checker import sampling
 
-CHECK_S = {f"operator{number}": 0.002 * number for number in range(40)}
+CHECK_S = {f"operator{number}": 0.0005 * number for number in range(40)}
 
 
 def simulate(steps, step_s=0.03, watching_s=0.1):
@@ -26,15 +26,16 @@ def simulate(steps, step_s=0.03, watching_s=0.1):
 
 
 @pytest.mark.parametrize("steps", [200, 2000])
-def test_later_checks_keep_to_their_share_even_if_one_of_each_would_not(steps):
+def test_later_checks_keep_to_their_share(steps):
     ratio, checks = simulate(steps)
     assert 1.02 < ratio < 1.15 and checks.total() > 10
 
 
-def test_a_long_run_has_every_operator_checked_again():
-    _, checks = simulate(2000)
-    assert min(checks[each] for each in CHECK_S) >= 1
+@pytest.mark.parametrize(("steps", "times"), [(sampling.SWEPT_STEP, 1), (2000, 5)])
+def test_every_operator_is_checked_again_even_in_a_short_run(steps, times):
+    _, checks = simulate(steps)
+    assert min(checks[each] for each in CHECK_S) >= times
 
 
 def test_the_step_that_is_watched_for_news_counts_towards_the_share():
-    assert simulate(200, watching_s=0.3)[0] < 1.13
+    assert simulate(2000, watching_s=1.0)[0] < 1.08

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import torchrepro
+from torchrepro.worker.observers.checker import sampling
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.library, "get_kernel"), reason="spoiling a kernel needs torch 2.9"
@@ -102,6 +103,33 @@ def test_a_fault_that_starts_late_is_found_by_every_call(tmp_path):
     with spoilt("gelu", from_step_three), torchrepro.check(tmp_path, every_call=True) as report:
         train(steps=4, before_step=now.append)
     assert [(each["operator"], each["step"]) for each in report.findings] == [("gelu", 3)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_late_fault_of_a_large_call_is_found_in_a_short_run_with_no_budget(
+    tmp_path, monkeypatch, device
+):
+    for name in ("CPU", "GPU"):
+        monkeypatch.setattr(sampling, name, sampling.Budget(0, 0))
+    model, step = nn.Sequential(nn.Linear(1, 512), nn.GELU()).to(device), 0
+
+    def from_step_twenty(result, *_):
+        result.detach().mul_(1.03 if step >= 20 else 1)
+
+    with spoilt("gelu", from_step_twenty, device), torchrepro.check(tmp_path) as report:
+        while (step := step + 1) < 40:
+            model.zero_grad()
+            model(torch.ones(1100, 1, device=device)).sum().backward()
+    assert [each["operator"] for each in report.findings] == ["gelu"]
+    assert report.findings[0]["step"] == sampling.SWEPT_STEP + 1
+
+
+def test_a_long_sum_of_equal_terms_is_no_fault(tmp_path):
+    torch.manual_seed(0)
+    rows = torch.rand(256).repeat(4000, 1)
+    with torchrepro.check(tmp_path) as report:
+        rows.t() @ torch.ones(4000, 1)
+    assert not report.findings
 
 
 def test_a_write_outside_the_output_is_a_fault(tmp_path):

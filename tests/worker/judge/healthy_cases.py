@@ -263,6 +263,24 @@ def kinks_that_cannot_be_replayed(make):
 
 
 @case()
+def one_kink_that_falls_otherwise_in_the_recorded_run(make):
+    """near ties may have fallen otherwise"""
+    x, weight = make.randn(1024, 512, requires_grad=True), make.randn(512, 8)
+    weight[0] *= 0.3
+    keep = torch.ones_like(x)
+    keep[0, 0] = 1e-6
+
+    def step():
+        is_judged_run = not make.is_reference and not torch._C._len_torch_dispatch_stack()
+        z = x * 1.5 - (x * 1.5 * (1 - keep)).detach()
+        nudge = (1 - keep) * (1e-5 if is_judged_run else -1e-5)
+        with make.autocast(torch.bfloat16):
+            return make.grads(((z + nudge).bfloat16().relu() @ weight), {"x": x})
+
+    return step
+
+
+@case()
 def norm_of_a_constant_gradient(make):
     x, weight = make.randn(2, 4, 9, 10, requires_grad=True), make.randn(4)
 

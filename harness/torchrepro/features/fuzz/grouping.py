@@ -10,7 +10,7 @@ from torchrepro.features.fuzz.plans import Finding
 from torchrepro.judgements import Judgement
 from torchrepro.model import triggers
 from torchrepro.model.advisories.recognising import Sighted
-from torchrepro.protocol import LAYOUT_CAUSE, Stack
+from torchrepro.protocol import LAYOUT_CAUSE, Outcome, Stack
 from torchrepro.services import known_calls
 
 Lead = tuple[str, str | None]
@@ -32,6 +32,7 @@ def absorbed(earlier: Sequence[Finding], lead: Lead) -> list[Finding] | None:
     if any(each.advisory == known if known else each.cause == cause for each in earlier):
         return list(earlier)
     for place, each in enumerate(earlier):
-        if each.cause == cause and LAYOUT_CAUSE in cause and not each.advisory:
+        is_telling = LAYOUT_CAUSE in cause or each.outcome is Outcome.ERROR
+        if each.cause == cause and is_telling and not each.advisory:
             return [*earlier[:place], replace(each, advisory=known), *earlier[place + 1 :]]
     return None

@@ -28,6 +28,7 @@ _KIN = {
     "nll_loss": r"nll_loss|cross_entropy",
     "matmul": r"(add|badd)?b?m[mv]|matmul|linear|__rmatmul__|einsum|tensordot|inner",
     "fft": r"fft\.i?[rh]?fft[2n]?|i?stft",
+    "lu": r"lu(_unpack)?",
     "median": r"(nan)?median",
     "triu": r"tri[lu]",
     "pixel_shuffle": r"pixel_(un)?shuffle",
@@ -52,7 +53,8 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
         if found := _ASSERTION.search(judgement.error):
             return f"{call.device} assertion at {found[1]}:{found[2]}"
         words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", judgement.error.partition("\n")[0])
-        return f"{family(call)}: {words[:80]}"
+        # What stands before a colon names the place, which differs between the two passes.
+        return f"{family(call)}: {max(words.split(': ')[1:] or [words], key=len)[:80]}"
     # Stray memory shows as wrong values in one call, and as a crash in another.
     is_garbage = judgement.outcome in (Outcome.WRONG, Outcome.CRASH)
     if call.compiled or not is_garbage:

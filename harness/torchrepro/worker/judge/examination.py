@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+import torch
+
 from torchrepro.protocol import FaultKind
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.judge import later_calls, magnitudes
@@ -157,6 +159,12 @@ class Examination:
                     return False
                 continue
             error = first - self.right.outputs[name].values.to(first.device)
-            if magnitudes.rms(first - second) > magnitudes.rms(error) / 2:
-                return False
+            # One tie that fell otherwise moves few elements, which only the largest gap shows.
+            for size in (magnitudes.rms, _largest):
+                if size(first - second) > size(error) / 2:
+                    return False
         return True
+
+
+def _largest(values: torch.Tensor) -> float:
+    return float(magnitudes.finite_size(values).max()) if values.numel() else 0.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -38,6 +39,7 @@ from torchrepro.worker.judge.verdict import Comparison
 from torchrepro.worker.judge.witnesses import Witnesses
 
 _MOST_IN_A_PART = {"cpu": 1 << 24, "cuda": 1 << 27}
+_MOST_IN_A_SAMPLE = {"cpu": 1 << 20, "cuda": 1 << 23}
 _MOST_WORK_FOR_THE_HOST = 1_000_000_000
 # These take a workspace from their forward pass, which each device fills in its own way.
 _BOUND_TO_THEIR_DEVICE = re.compile(
@@ -46,29 +48,40 @@ _BOUND_TO_THEIR_DEVICE = re.compile(
 
 
 def judge(
-    call: Invocation, got: Results, returned: Any, device: torch.device, *, is_patient: bool
+    call: Invocation,
+    got: Results,
+    returned: Any,
+    device: torch.device,
+    *,
+    is_patient: bool,
+    part: random.Random | None = None,
 ) -> list[Finding]:
     """`call` has its arguments as they were before it ran on `device`, and is left as it is."""
-    return _Judge(device, returned, is_patient).judge(call, got)
+    return _Judge(device, returned, is_patient, part).judge(call, got)
 
 
 class _Judge:
-    def __init__(self, device: torch.device, returned: Any, is_patient: bool) -> None:
+    def __init__(
+        self, device: torch.device, returned: Any, is_patient: bool, part: random.Random | None
+    ) -> None:
+        self._part = part
         self._device = device
         self._returned = returned
         self._is_patient = is_patient
 
     def judge(self, call: Invocation, got: Results) -> list[Finding]:
         if (count := parts.length_of_lists(call)) > 1:
+            if self._part:
+                return self._of_one(call, got, self._part.randrange(count))
             return self._of_lists(call, got, count)
         results = tensors_in(list(got.values()))
         if not results:
             return []
         elements = _elements(call, results)
         fits = placing.fits(elements, self._device)
-        is_large = elements > _MOST_IN_A_PART[self._device.type]
-        if is_large and (halves := parts.halves(call, got)):
-            return self._of_parts(halves)
+        most = (_MOST_IN_A_SAMPLE if self._part else _MOST_IN_A_PART)[self._device.type]
+        if elements > most and (halves := parts.halves(call, got)):
+            return self._of_parts([self._part.choice(halves)] if self._part else halves)
         if fits:
             try:
                 return self._whole(call, got, self._place(call, results))
@@ -111,12 +124,16 @@ class _Judge:
                     found += map(_without_tensors, own)
                     continue
             for at in range(start, stop):
-                own = self.judge(*parts.of_lists(call, got, at, at + 1))
-                own = [replace(e, name=f"{e.name.removesuffix('0')}{at}") for e in own]
+                own = self._of_one(call, got, at)
                 if any(each.verdict.fault for each in own):
                     return own
                 found += map(_without_tensors, own)
         return found
+
+    def _of_one(self, call: Invocation, got: Results, at: int) -> list[Finding]:
+        self._returned = None
+        found = self.judge(*parts.of_lists(call, got, at, at + 1))
+        return [replace(each, name=f"{each.name.removesuffix('0')}{at}") for each in found]
 
     def _place(self, call: Invocation, results: list[torch.Tensor]) -> torch.device:
         if self._device == HOST or _BOUND_TO_THEIR_DEVICE.search(call.name):

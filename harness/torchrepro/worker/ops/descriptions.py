@@ -20,6 +20,7 @@ from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
 _functorch: Any = getattr(torch._C, "_functorch", None)
 _is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: False)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SIMPLE = frozenset([int, bool, str, type(None)])
 _INDEXING = ("__getitem__", "__setitem__")
 # These give a call its structure, and say nothing of its data.
 _KEPT_WHOLE = (
@@ -43,6 +44,8 @@ def key(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) ->
 
 
 def _key(value: Any, devices: set[str], is_whole: bool) -> Hashable:
+    if type(value) in _SIMPLE:
+        return value  # type: ignore[no-any-return]
     if isinstance(value, torch.Tensor):
         check_plain(value)
         devices.add("cuda" if value.is_cuda else "cpu")

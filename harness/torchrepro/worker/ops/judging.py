@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import random
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -33,6 +34,7 @@ from torchrepro.worker.judge import (
 from torchrepro.worker.judge.applications import Application
 from torchrepro.worker.judge.findings import Finding
 from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.precision import ROUNDOFF
 from torchrepro.worker.judge.whole_calls import Whole
 from torchrepro.worker.ops import descriptions, functions, rebuilding
 from torchrepro.worker.ops.arguments import NotRecordable
@@ -50,6 +52,7 @@ _NO_VALUES = re.compile(
 _READS_LAYOUTS = re.compile(r"as_strided|_reshape_alias|^resize|^set_|^view_dtype")
 _IN_ANY_ORDER = ("linalg_eig", "linalg_eigvals", "_linalg_eigvals")
 _ORDER_OF_A_ROUNDING = -6
+_MOST_ORDER_FROM_EQUAL_TERMS = -4
 _HUGE = 1e308
 # Given float64, cuDNN's attention returns garbage, and the others raise.
 _NO_REFERENCE = re.compile(
@@ -93,8 +96,14 @@ class Pending:
     """An overload that is about to run."""
 
     def __init__(
-        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None, is_patient: bool
+        self,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        is_patient: bool,
+        part: random.Random | None = None,
     ) -> None:
+        self._part = part
         self._given = (function, args, kwargs)
         self._live = self._before = Invocation.bind(function, args, kwargs)
         self._is_patient = is_patient
@@ -161,7 +170,9 @@ class Pending:
         got = operator_results.named(live, result)
         results = tensors_in(list(got.values()))
         device = placing.device_among([*live.tensors, *results])
-        found = single_calls.judge(before, got, result, device, is_patient=self._is_patient)
+        found = single_calls.judge(
+            before, got, result, device, is_patient=self._is_patient, part=self._part
+        )
         judgement = _judgement(found, _read(before), results)
         if judgement.outcome is Outcome.WRONG and _writes_over_an_input(live):
             return Judgement(
@@ -170,8 +181,14 @@ class Pending:
         return judgement
 
 
-def before(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Pending:
-    return Pending(function, args, kwargs, is_patient=False)
+def before(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    part: random.Random | None = None,
+) -> Pending:
+    """With `part`, only a part that it picks of a large call is judged."""
+    return Pending(function, args, kwargs, is_patient=False, part=part)
 
 
 def judge_whole(
@@ -349,6 +366,8 @@ def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tens
         # Where terms cancel exactly, no lane shows the rounding that a sound kernel leaves.
         if all(e.order is not None and e.order <= _ORDER_OF_A_ROUNDING for e in result.faults):
             return Judgement(Outcome.PASS, "it is off by a few roundings of float32, no more")
+        if _is_from_equal_terms(result.faults, tensors_in(inputs)):
+            return Judgement(Outcome.PASS, "it sums equal terms, whose roundings do not cancel")
         largest = max(_largest_error(each) for each in found if each.verdict.fault)
         detail = result.message or ""
         return Judgement(Outcome.WRONG, None, result.faults, detail, largest_error=largest)
@@ -359,6 +378,17 @@ def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tens
         why = NAN_IN_FLOAT64
     overflows = not all(map(_is_finite, results)) and all(map(_is_finite, inputs))
     return Judgement(Outcome.PASS, why, overflows=overflows)
+
+
+def _is_from_equal_terms(faults: Sequence[Fault], inputs: list[torch.Tensor]) -> bool:
+    """Such a sum's error grows with its length, where the allowance grows with the root of it."""
+    order = max(0 if each.order is None else each.order for each in faults)
+    return order <= _MOST_ORDER_FROM_EQUAL_TERMS and any(
+        size * ROUNDOFF["float32"] >= 10.0**order and bool((x == x.narrow(axis, 0, 1)).all())
+        for x in inputs
+        if x.dtype is torch.float32
+        for axis, size in enumerate(x.shape)
+    )
 
 
 def _largest_error(found: Finding) -> float:

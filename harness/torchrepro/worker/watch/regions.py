@@ -28,6 +28,13 @@ from torchrepro.worker.watch.steps import Steps, StepsDone
 __tracebackhide__ = True
 
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+# These visit every parameter in Python, which would cost a short step more than its kernels.
+_CHORES = (
+    (Optimizer, "zero_grad"),
+    (nn.Module, "zero_grad"),
+    (nn.utils, "clip_grad_norm_"),
+    (getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "unscale_"),
+)
 graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 _cpu_autocasts = (
     torch.is_autocast_cpu_enabled
@@ -87,6 +94,8 @@ class Regions:
         patch.around(nn.Module, call, self._forward)
         patch.around(torch.autograd, "backward", self._backward)
         patch.around(Optimizer, "__init__", self._made_optimizer)
+        for owner, name in _CHORES:
+            patch.around(owner, name, self._chore)
         kinds = [Optimizer]
         for kind in kinds:
             kinds += kind.__subclasses__()
@@ -207,6 +216,13 @@ class Regions:
                 observer.after_update(optimizer)
         self._counted(lambda: self._steps.updated(optimizer))
         return result
+
+    def _chore(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._thread.is_unseen or modes.is_tracing():
+            return original(*args, **kwargs)
+        caller = sys._getframe(2)
+        signature = (caller.f_code, caller.f_lineno, len(self.models), self.step > 0)
+        return self._region(signature, lambda: original(*args, **kwargs))
 
     def _region(self, signature: Hashable, run: Callable[[], Any]) -> Any:
         news = self.news

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import random
 import re
 import threading
 import time
@@ -21,7 +22,7 @@ from torchrepro.watch_log import Activity
 from torchrepro.worker.observers.checker import forks, graphs, non_finite, sampling
 from torchrepro.worker.observers.checker.ledger import Known, Ledger
 from torchrepro.worker.observers.checker.non_finite import State, Tracker
-from torchrepro.worker.ops import descriptions, judging
+from torchrepro.worker.ops import descriptions, functions, judging
 from torchrepro.worker.ops.descriptions import NotRecordable
 from torchrepro.worker.watch import places
 from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed, tensors_in
@@ -36,6 +37,7 @@ _STACK_ERROR = re.compile(
 )
 _PROGRAM_ERROR = re.compile(r"out of memory|ALLOC_FAILED|device-side assert|invalid device")
 _MOST_OUTPUTS = 4
+_QUESTIONS = frozenset(["item", "dim", "size", "numel", "is_complex", "is_floating_point"])
 
 
 class _Inside(threading.local):
@@ -53,6 +55,7 @@ class Checker(Observer):
         self._graphs = graphs.GraphChecker(watch, self._ledger)
         self._tracker = Tracker(watch)
         self._sampler = sampling.Sampler()
+        self._random = random.Random(0)
         self._inside = _Inside()
         self._lock = threading.RLock()
         self._lines: set[tuple[int, str]] = set()
@@ -86,7 +89,8 @@ class Checker(Observer):
         with self._turn(known, call) as is_due:
             if is_due:
                 with self._checking(known):
-                    pending = judging.before(call.function, call.args, call.kwargs)
+                    part = self._part_of(known)
+                    pending = judging.before(call.function, call.args, call.kwargs, part)
             result = self._run(call, known, proceed, waits=is_due)
             if pending is not None:
                 judgement = self._judge(call, known, pending, result)
@@ -94,6 +98,8 @@ class Checker(Observer):
         return result
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
+        if call.name in _QUESTIONS:
+            return proceed()
         inside = self._inside
         computed, doubtful = inside.computed, inside.doubtful
         with self._watch.unseen():
@@ -178,7 +184,8 @@ class Checker(Observer):
             yield False
             return
         operator = COMPILED if call.eager else call.function
-        is_due = self._sampler.takes(operator) or self._watch.settings.every_call
+        is_due = self._sampler.takes(operator, is_single=functions.is_overload(operator))
+        is_due |= self._watch.settings.every_call
         is_due |= known.is_suspect or not known.is_judged
         is_due |= known.is_faulty and self._ledger.is_new_line(known, call.place())
         spent_s = self._watch.overhead_s
@@ -195,6 +202,11 @@ class Checker(Observer):
             return
         yield True
         self._sampler.charge_loose(operator, self._watch.overhead_s - spent_s)
+
+    def _part_of(self, known: Known) -> random.Random | None:
+        """What picks a part of a call, if it was right as a whole and is only being sampled."""
+        is_sample = known.is_checked and not (known.is_suspect or known.is_faulty)
+        return self._random if is_sample and not self._is_thorough else None
 
     def _run_s(self) -> float:
         return time.monotonic() - self._began - self._watch.overhead_s

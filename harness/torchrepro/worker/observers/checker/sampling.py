@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+SWEPT_STEP = 32
+"""Each operator is checked in this step, even if the budget must be overdrawn."""
 _EARLY_STEPS = 64
 _FIRST_GUESS_S = 0.25
 _FEWEST_OPERATORS = 10
@@ -40,6 +42,7 @@ class Sampler:
         self._random = random.Random(0)
         self._counts: Counter[Hashable] = Counter()
         self._usual_counts: Counter[Hashable] = Counter()
+        self._single: set[Hashable] = set()
         self._chosen: dict[Hashable, int] = {}
         self._loose_s: dict[Hashable, float] = {}
         self._check_s: dict[Hashable, float] = {}
@@ -60,6 +63,8 @@ class Sampler:
         grace_s = self.budget.grace_s * min(1.0, step / _EARLY_STEPS)
         left_s = self.budget.share * self._run_s + grace_s - self._spent_s - self._watching_s
         due = self._due(left_s) if step > 1 else []
+        if step == SWEPT_STEP:
+            due += [each for each in self._usual_counts if each in self._single and each not in due]
         self._chosen = {each: self._random.randrange(self._usual_counts[each]) for each in due}
         self._last_sampled.update(dict.fromkeys(due, step))
         self.is_sampling = bool(due)
@@ -98,8 +103,10 @@ class Sampler:
         self._checks_s += seconds
         self._check_s[operator] = (self._check_s.get(operator, seconds) + seconds) / 2
 
-    def takes(self, operator: Hashable) -> bool:
-        """Asked once for every call."""
+    def takes(self, operator: Hashable, *, is_single: bool = True) -> bool:
+        """Asked once for every call. Composites and graphs are not single, and cost far more."""
+        if is_single:
+            self._single.add(operator)
         index = self._counts[operator]
         self._counts[operator] += 1
         return index == self._chosen.get(operator)
