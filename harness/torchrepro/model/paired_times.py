@@ -79,7 +79,8 @@ def weigh(pairs: Sequence[TimedPair], cells: int) -> PairedTimes:
 
 def _times(pairs: Sequence[TimedPair], clock: Clock) -> list[tuple[float, float]]:
     if clock is Clock.KERNELS:
-        return [(a.device_s, b.device_s) for a, b in pairs if a.device_s and b.device_s]
+        found = ((_best_on_the_gpu(a), _best_on_the_gpu(b)) for a, b in pairs)
+        return [(old, new) for old, new in found if old and new]
     return [(_best(a), _best(b)) for a, b in _calm(pairs)]
 
 
@@ -96,6 +97,11 @@ def _is_disturbed(pair: TimedPair) -> bool:
 def _best(timing: Timing) -> float:
     """Interference only adds time, and taking turns gave both sides the same calm spells."""
     return min(timing.samples_s)
+
+
+def _best_on_the_gpu(timing: Timing) -> float | None:
+    """A kernel that another program's interrupts is counted with the wait."""
+    return min(timing.device_samples_s, default=timing.device_s)
 
 
 def merged(pairs: Sequence[TimedPair], side: int) -> Timing:

@@ -114,7 +114,7 @@ def test_a_late_fault_of_a_large_call_is_found_in_a_short_run_with_no_budget(
     model, step = nn.Sequential(nn.Linear(1, 512), nn.GELU()).to(device), 0
 
     def from_step_twenty(result, *_):
-        result.detach().mul_(1.03 if step >= 20 else 1)
+        result.detach().mul_(1.03 if 20 <= step < 40 else 1)
 
     with spoilt("gelu", from_step_twenty, device), torchrepro.check(tmp_path) as report:
         while (step := step + 1) < 40:
