@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _TRIMMED = 0.2
+_FEWEST_TRIMMED = 6  # Five pairs, trimmed to three, would give a wider interval than three do.
 _LEAST_SCATTER = 0.002  # Times are stored with four digits, so a few of them can be equal.
 
 
@@ -35,7 +36,8 @@ class Estimate:
 def estimate(pairs: Sequence[tuple[float, float]]) -> Estimate:
     """Tukey and McLaughlin's trimmed mean of two or more pairs' log ratios."""
     ordered = sorted(pairs, key=lambda pair: pair[1] / pair[0])
-    count, cut = len(ordered), int(_TRIMMED * len(ordered))
+    count = len(ordered)
+    cut = int(_TRIMMED * count) if count >= _FEWEST_TRIMMED else 0
     kept = ordered[cut : count - cut]
     logs = [math.log(new / old) for old, new in kept]
     scatter = max(statistics.stdev([logs[0]] * cut + logs + [logs[-1]] * cut), _LEAST_SCATTER)
