@@ -1,7 +1,7 @@
 """How well timings tell a change from noise, each with its baseline from the same run.
 
 python benchmarks/timing.py slowdown [--mode cuda] [--trials 10]
-python benchmarks/timing.py repeat [-n auto] [-k EXPR] [--sample 40] [--run FILE]
+python benchmarks/timing.py repeat [-n auto] [-k EXPR] [--sample 40] [--like RUN]
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "harness"))
@@ -24,7 +25,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONP
 
 from torchrepro.model import modes, run_options
 from torchrepro.model.comparison import Kind, compare
-from torchrepro.model.records import Run
+from torchrepro.model.records import Cell, Run
 from torchrepro.model.time_changes import Clock
 from torchrepro.protocol import Timing
 from torchrepro.services.execution import pairs
@@ -47,6 +48,7 @@ SIZES = {
     "cpu": {"calls": 4, "shape": (2, 32, 32, 32), "options": ""},
     "cuda": {"calls": 20, "shape": (16, 64, 56, 56), "options": ", reference=None"},
 }
+QUICK_S = 3.0
 SIDES = ("old", "new")
 
 
@@ -101,14 +103,20 @@ def timed_run(runner: Runner, path: Path, mode: str) -> Run:
 
 def repeat(arguments: argparse.Namespace) -> None:
     """The bundled CUDA cells among busy neighbours, against a sample of them in a serial run."""
-    words = ["--mode=cuda", f"-n={arguments.n}", *run_options.words("-k", arguments.k)]
-    parallel = stored_timings(arguments.run) if arguments.run else timings(*words)
-    long = sorted(label for label, each in parallel.items() if (each.device_s or 0) > 1e-4)
+    words = [f"-n={arguments.n}", *run_options.words("-k", arguments.k)]
+    if arguments.like:
+        earlier = store.find_run(arguments.like, Path("results")).cells
+        quick = [each for each in earlier if (each.duration_s or 0) < QUICK_S]
+        words += sample(long_ones(timings_of(quick)), arguments.sample)
+    else:
+        words.append("--mode=cuda")
+    parallel = timings(*words)
+    long = long_ones(parallel)
     lacking = sum(each.device_s is None for each in parallel.values())
     print(f"{len(parallel)} cells were timed, {lacking} without kernel times", flush=True)
     if not long:
         sys.exit("no step's kernels took over 100 us; this measure needs a GPU")
-    serial = timings(*random.Random(0).sample(long, min(len(long), arguments.sample)))
+    serial = timings(*sample(long, arguments.sample))
     for clock in Clock:
         times = {
             name: (clock.median(parallel[name]), clock.median(each))
@@ -129,11 +137,18 @@ def repeat(arguments: argparse.Namespace) -> None:
 def timings(*words: str) -> dict[str, Timing]:
     name = os.environ["TORCHREPRO_RUN_ID"] = str(time.time_ns())
     torchrepro("run", *words)
-    return stored_timings(name)
+    return timings_of(store.find_run(name, Path("results")).cells)
 
 
-def stored_timings(name: str) -> dict[str, Timing]:
-    cells = store.find_run(name, Path("results")).cells
+def long_ones(timed: dict[str, Timing]) -> list[str]:
+    return sorted(label for label, each in timed.items() if (each.device_s or 0) > 1e-4)
+
+
+def sample(labels: list[str], count: int) -> list[str]:
+    return random.Random(0).sample(labels, min(len(labels), count))
+
+
+def timings_of(cells: Iterable[Cell]) -> dict[str, Timing]:
     return {each.label: each.timing for each in cells if each.timing and not each.outcome.failed}
 
 
@@ -147,7 +162,9 @@ def main() -> None:
     parser.add_argument("-n", default="auto")
     parser.add_argument("-k", help="only these cells of the bundled suite")
     parser.add_argument("--sample", type=int, default=40, help="cells that `repeat` runs serially")
-    parser.add_argument("--run", type=os.path.abspath, help="a parallel run that `repeat` reuses")
+    parser.add_argument(
+        "--like", type=os.path.abspath, help="`repeat` runs only a sample of its quick cells"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -31,7 +31,7 @@ def test_later_checks_keep_to_their_share(steps):
     assert 1.02 < ratio < 1.15 and checks.total() > 10
 
 
-@pytest.mark.parametrize(("steps", "times"), [(sampling.SWEPT_STEP, 1), (2000, 5)])
+@pytest.mark.parametrize(("steps", "times"), [(sampling.SWEPT_STEP, 1), (2000, 3)])
 def test_every_operator_is_checked_again_even_in_a_short_run(steps, times):
     _, checks = simulate(steps)
     assert min(checks[each] for each in CHECK_S) >= times

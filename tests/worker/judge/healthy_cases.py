@@ -266,6 +266,7 @@ def kinks_that_cannot_be_replayed(make):
 def one_kink_that_falls_otherwise_in_the_recorded_run(make):
     """near ties may have fallen otherwise"""
     x, weight = make.randn(1024, 512, requires_grad=True), make.randn(512, 8)
+    other = make.randn(512, 64) * 0.3  # Its own kinks are replayed.
     weight[0] *= 0.3
     keep = torch.ones_like(x)
     keep[0, 0] = 1e-6
@@ -275,7 +276,8 @@ def one_kink_that_falls_otherwise_in_the_recorded_run(make):
         z = x * 1.5 - (x * 1.5 * (1 - keep)).detach()
         nudge = (1 - keep) * (1e-5 if is_judged_run else -1e-5)
         with make.autocast(torch.bfloat16):
-            return make.grads(((z + nudge).bfloat16().relu() @ weight), {"x": x})
+            y = torch.cat([(z + nudge).bfloat16().relu() @ weight, (x @ other).relu()], 1)
+            return make.grads(y, {"x": x})
 
     return step
 

@@ -15,7 +15,7 @@ from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.cases.spec import Options
 from torchrepro.worker.judge import placing, precision, reference
 from torchrepro.worker.judge.choices import ChoiceReplayer
-from torchrepro.worker.judge.evaluation import Evaluation
+from torchrepro.worker.judge.evaluation import MOST_CALLS, Evaluation
 from torchrepro.worker.judge.examination import Examination, Rerun
 from torchrepro.worker.judge.findings import Finding
 from torchrepro.worker.judge.lanes import Lanes
@@ -28,6 +28,7 @@ from torchrepro.worker.judge.witnesses import Witnesses
 
 Named = Mapping[str, torch.Tensor]
 OPTIONS = Options()
+_MOST_CALLS_OF_A_NARROW_RNN = 2_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,14 @@ class Repeatable:
     """Whether the reference shows which dtype each result should have."""
     inputs: frozenset[str] = frozenset()
     """The results that are only inputs, unless the call or its reference changes them."""
+    most_calls: int = MOST_CALLS
+
+    def of_an_rnn(self, got: Named, *, is_patient: bool) -> Repeatable:
+        """In 16 bits even a sound one needs measuring, which takes minutes if it is long."""
+        is_narrow = any(each.dtype in (torch.float16, torch.bfloat16) for each in got.values())
+        if is_patient or not is_narrow:
+            return self
+        return replace(self, most_calls=_MOST_CALLS_OF_A_NARROW_RNN)
 
 
 def examine(
@@ -88,6 +97,7 @@ class _CallExamination(Examination):
         witnesses = Witnesses(subject.arithmetic.device == "cuda")
         computed = Lanes(shadows, subject.arithmetic, witnesses, lanes, strength, replayer)
         evaluation = _BoundedEvaluation(computed, self._spare_bytes // (3 * lanes))
+        evaluation.most_calls = subject.most_calls
         inputs, step = subject.set_up()
         for each in inputs:
             if precision.is_float(each.dtype):

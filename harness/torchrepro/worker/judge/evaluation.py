@@ -19,7 +19,7 @@ from torchrepro.worker.judge.shadows import UNTOUCHED, CannotShadow, Lineage
 
 _ABOUT_DTYPES = ("promote_types", "result_type", "can_cast")
 """Their answers must be for the real dtypes."""
-_MOST_CALLS = 30_000
+MOST_CALLS = 30_000
 
 
 class NeedsTheDevice(BaseException):
@@ -27,6 +27,8 @@ class NeedsTheDevice(BaseException):
 
 
 class Evaluation(DispatchMode):
+    most_calls = MOST_CALLS
+
     def __init__(
         self, lanes: Lanes, *, is_off_device: bool, before_each: Callable[[], None] | None = None
     ) -> None:
@@ -79,8 +81,8 @@ class Evaluation(DispatchMode):
         if call.name in _ABOUT_DTYPES or device_of(call).type == "meta":
             return call.run()
         self._calls += 1
-        if self._calls > _MOST_CALLS:
-            raise CannotShadow(f"it makes over {_MOST_CALLS:,} calls")
+        if self._calls > self.most_calls:
+            raise CannotShadow(f"it makes over {self.most_calls:,} calls")
         if self._before_each:
             self._before_each()
         if formula := formulas.of(call):

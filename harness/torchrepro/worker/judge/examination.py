@@ -73,7 +73,7 @@ class Examination:
         findings = {name: self._first_look(name, got[name], is_small=is_small) for name in got}
         if not right.is_shadowed or not self._open(findings):
             return findings
-        is_trusted = self._repeats_itself(got, self._open(findings))
+        is_trusted = self._repeats_itself(got, self._open(findings), right)
         if not is_small and right.has_choices and self.precision in ("float32", "float64"):
             # Near ties are the likely cause, and replaying them costs far less than measuring.
             replayed = self._again(1, 1.0, is_trusted) or right
@@ -96,6 +96,10 @@ class Examination:
         if strays and measured and lanes > 1 and (far := self._again(lanes, _STRETCH, is_trusted)):
             for name in strays:
                 findings[name] = standards.by_stretching(findings[name], got[name], far)
+        # Beside the errors of all the ties that were replayed, one that was not may not have shown.
+        left_off = self._open(findings)
+        if is_trusted and measured and not self._repeats_itself(got, left_off, measured):
+            measured = self._again(lanes, 1.0, False) or measured
         for name in self._open(findings) + [n for n, each in findings.items() if each.unchecked]:
             findings[name] = standards.last_word(
                 findings[name], got[name], measured or right, is_formula=self._is_formula
@@ -147,7 +151,7 @@ class Examination:
                 self.notes.append(note)
         return self._runs[key]
 
-    def _repeats_itself(self, got: dict[str, Output], names: list[str]) -> bool:
+    def _repeats_itself(self, got: dict[str, Output], names: list[str], right: Reference) -> bool:
         """Whether the recorded run had the errors of the judged one, and so made its choices."""
         again = self._rerun.outputs if self.right.has_choices else None
         if again is None or again.keys() != got.keys():
@@ -158,7 +162,7 @@ class Examination:
                 if later_calls.difference(first, second):
                     return False
                 continue
-            error = first - self.right.outputs[name].values.to(first.device)
+            error = first - right.outputs[name].values.to(first.device)
             # One tie that fell otherwise moves few elements, which only the largest gap shows.
             for size in (magnitudes.rms, _largest):
                 if size(first - second) > size(error) / 2:

@@ -152,7 +152,10 @@ class _Judge:
                 takes_another_way=formulas.takes_another_way(call),
                 knows_dtypes=False,
             )
-            found = call_examination.examine(subject, operator_results.flat(got))
+            named = operator_results.flat(got)
+            if call.name in formulas.recurrent.FORMULAS:
+                subject = subject.of_an_rnn(named, is_patient=self._is_patient)
+            found = call_examination.examine(subject, named)
         if any(each.verdict.fault for each in found) and operator_results.has_repeated_indices(
             call
         ):

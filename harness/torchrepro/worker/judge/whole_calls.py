@@ -76,6 +76,8 @@ def judge(whole: Whole) -> list[Finding]:
             knows_dtypes=whole.again is None,
             inputs=frozenset(whole.after) - frozenset(whole.got),
         )
+        if name in _RECURRENT:
+            subject = subject.of_an_rnn(whole.got, is_patient=whole.is_patient)
         found = call_examination.examine(subject, {**whole.after, **whole.got}, changed)
     if plain and whole.operator and not any(each.verdict.fault for each in found):
         return slopes.wrong_gradients(whole.operator, plain.before, plain.results) or found

@@ -25,7 +25,7 @@ class Budget:
 
 
 CPU = Budget(0.10, 6.0)
-GPU = Budget(0.07, 0.3)
+GPU = Budget(0.05, 0.1)
 _LOOSE_PART = 0.25
 """Calls outside any model, `backward()` or optimizer get this much of a budget besides."""
 
