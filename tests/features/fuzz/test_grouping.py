@@ -1,5 +1,6 @@
 """Failing calls with one cause become one finding, and those with two stay two."""
 
+import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from torchrepro.features.fuzz import grouping
 from torchrepro.features.fuzz.plans import Finding
 from torchrepro.judgements import Judgement
 from torchrepro.protocol import LAYOUT_CAUSE, Outcome
-from torchrepro.worker.fuzz import causes, trials
+from torchrepro.worker.fuzz import causes, resizing, trials
+from torchrepro.worker.fuzz.drawing import Draw
 
 LAYOUT, PLAIN = f"cpu batch_norm{LAYOUT_CAUSE}its data", "cpu batch_norm: wrong"
 
@@ -20,7 +22,7 @@ def call_of(operator, **tensors):
     return Call(operator, "cpu", tensors, arguments, positional=1)
 
 
-def cause(sliced, outcome=Outcome.WRONG):
+def cause(sliced, outcome=Outcome.WRONG, error=None):
     """Of a kernel that fails unless all of its tensors are dense."""
     shapes = {"input": (4, 4), "other": (4, 4), "weight": (4,), "bias": (4,), "out": (4, 4)}
     tensors = {name: Layout(shape, ()).dense() for name, shape in shapes.items()}
@@ -31,13 +33,18 @@ def cause(sliced, outcome=Outcome.WRONG):
         is_dense = all(each.is_dense for each in call.tensors.values())
         return Judgement(Outcome.PASS if is_dense else outcome)
 
-    return causes.of(call_of("torch.example", **tensors), Judgement(outcome), judge)
+    return causes.of(call_of("torch.example", **tensors), Judgement(outcome, error=error), judge)
 
 
 def test_tensors_of_one_role_share_a_cause_whether_they_crash_or_not():
     assert cause("input") == cause("other") == cause("input", Outcome.CRASH)
     assert cause("weight") == cause("bias")
     assert len({cause("input"), cause("weight"), cause("out")}) == 3
+
+
+def test_one_layout_that_is_refused_in_other_words_has_one_cause():
+    refusals = {cause("input", Outcome.ERROR, words) for words in ("E: this", "E: that")}
+    assert len(refusals) == 1 and cause("input") not in refusals
 
 
 @pytest.mark.parametrize(
@@ -60,3 +67,10 @@ def test_which_leads_an_earlier_finding_stands_for(earlier, lead, advisories):
 def test_the_correlation_of_one_repeated_value_is_no_finding():
     call = call_of("torch.corrcoef", input=Layout((32,), (0,), dtype="complex128"))
     assert not any(trials.judge(call, seed).outcome.failed for seed in range(20))
+
+
+def test_an_empty_batch_of_matrices_is_never_grown_with_values_that_have_no_structure():
+    draw = Draw(random.Random(0), "cpu", 1000)
+    for batch, may_grow in ((0, False), (2, True)):
+        call = call_of("torch.linalg.cholesky_ex", input=Layout((batch, 3, 3), ()).dense())
+        assert bool(resizing.draw_axes(call, draw)) == may_grow

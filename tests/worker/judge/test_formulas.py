@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from torchrepro.worker.judge import formulas
+from torchrepro.worker.judge.dispatch import DispatchMode
 from torchrepro.worker.judge.operator_kinds import Invocation
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("projection", [0, 2])
 def test_cudnns_lstm_takes_its_weights_as_columns_as_autocast_gives_them(projection):
     layer, x = torch.nn.LSTM(3, 5, 2, proj_size=projection), torch.randn(4, 2, 3)
@@ -15,3 +17,20 @@ def test_cudnns_lstm_takes_its_weights_as_columns_as_autocast_gives_them(project
     arguments = (x, columns, len(columns) // 2, None, *state, *sizes, *options)
     call = Invocation.bind(torch.ops.aten._cudnn_rnn.default, arguments, {})
     torch.testing.assert_close(formulas.of(call)(call)[0], layer(x, state)[0])
+
+
+def test_a_bags_gradient_is_scaled_by_each_rows_own_count():
+    indices, weight = torch.tensor([[1, 1, 3]]), torch.ones(4, 2, requires_grad=True)
+    options = {"mode": "sum", "scale_grad_by_freq": True}
+    y = torch.nn.functional.embedding_bag(indices, weight, **options)
+    found = []
+
+    class Listening(DispatchMode):
+        def handle(self, call):
+            if formula := formulas.of(call):
+                found.append(formula(call))
+            return call.run()
+
+    with Listening():
+        y.sum().backward()
+    assert [each[:, 0].tolist() for each in found] == [[0, 1, 0, 1]]

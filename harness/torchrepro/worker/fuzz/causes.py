@@ -10,6 +10,7 @@ from torchrepro import call_changes
 from torchrepro.calls import Call, Layout, tensor_names
 from torchrepro.judgements import Judgement
 from torchrepro.protocol import LAYOUT_CAUSE, Outcome
+from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.generators import chains
 
@@ -42,6 +43,7 @@ def family(call: Call) -> str:
     name = next((kin for kin, pattern in _KIN.items() if re.fullmatch(pattern, name)), name)
     if mode := call.arguments.get("mode") if name == "interpolate" else None:
         name += " antialias" if call.arguments.get("antialias") else f" {mode}"
+        name = "adaptive_avg_pool" if mode == "area" else name
     if call.operator == chains.NAME:
         name += " of " + " ".join(chains.operators(call))
     return f"{call.device}{' compiled' if call.compiled else ''} {name}"
@@ -49,25 +51,31 @@ def family(call: Call) -> str:
 
 def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     """`judge` is asked about simpler forms of the call."""
-    if judgement.error:
-        if found := _ASSERTION.search(judgement.error):
-            return f"{call.device} assertion at {found[1]}:{found[2]}"
-        words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", judgement.error.partition("\n")[0])
-        # What stands before a colon names the place, which differs between the two passes.
-        return f"{family(call)}: {max(words.split(': ')[1:] or [words], key=len)[:80]}"
-    # Stray memory shows as wrong values in one call, and as a crash in another.
-    is_garbage = judgement.outcome in (Outcome.WRONG, Outcome.CRASH)
-    if call.compiled or not is_garbage:
-        return f"{family(call)}: {judgement.outcome.value}"
 
     def passes(simpler: Call) -> bool:
         return simpler != call and judge(simpler).outcome is Outcome.PASS
 
-    if passes(call_changes.all_dense(call)):
-        return family(call) + LAYOUT_CAUSE + _role_that_matters(call, passes)
-    is_narrow = "float16" in call_changes.main_dtype(call) or call.flags.autocast
+    if found := _ASSERTION.search(judgement.error or ""):
+        return f"{call.device} assertion at {found[1]}:{found[2]}"
+    can_vary = not (call.compiled or judgement.outcome is Outcome.TIMEOUT or exceptions.gpu_fault())
+    if can_vary and passes(call_changes.all_dense(call)):
+        # Stray memory shows as wrong values in one call, and as a crash in another.
+        way = f", refused as {_oddity(call)}" if judgement.error else ""
+        return family(call) + LAYOUT_CAUSE + _role_that_matters(call, passes) + way
+    if judgement.error:
+        words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", judgement.error.partition("\n")[0])
+        return f"{family(call)}: {words[:80]}"
+    is_narrow = can_vary and ("float16" in call_changes.main_dtype(call) or call.flags.autocast)
     wide = replace(call_changes.retyped(call, "float32"), flags=replace(call.flags, autocast=None))
     return f"{family(call)}: {'16 bits' if is_narrow and passes(wide) else judgement.outcome.value}"
+
+
+def _oddity(call: Call) -> str:
+    """One kernel words its refusal of a layout in many ways, so the words cannot group them."""
+    layouts = call_changes.layouts(call).values()
+    if not all(each.is_contiguous() for each in layouts):
+        return "strided"
+    return "oddly strided" if all(each.is_aligned for each in layouts) else "misaligned"
 
 
 def _role_that_matters(call: Call, passes: Callable[[Call], bool]) -> str:

@@ -32,7 +32,8 @@ def draw_axes(call: Call, draw: Draw) -> Axes:
         return {}
     shape = draw.one(*tensors.values()).shape
     if _MATRICES.search(call.operator):
-        return call_changes.at(call, 0, shape[0]) if len(shape) > 2 else {}
+        has_a_matrix = len(shape) > 2 and shape[0]  # An empty batch has no values to repeat.
+        return call_changes.at(call, 0, shape[0]) if has_a_matrix else {}
     axis = draw.rng.randrange(len(shape))
     how = draw.one("from the start", "from the end", "from the end", "anywhere")
     if how != "anywhere":

@@ -120,7 +120,7 @@ class _Player:
         self._count(call, found)
         if call.device == "cuda":  # The next call gets this memory, and must not find the answer.
             for each in own.results.values():
-                if each.is_floating_point() and each.is_contiguous():
+                if each.is_floating_point() and each.is_contiguous() and not each._is_zerotensor():
                     each.fill_(torch.nan)
 
     def _against_pieces(self, call: Call, whole: Run) -> None:
@@ -300,6 +300,8 @@ def _guess_batch(call: Call, ran: Run, rng: random.Random) -> pieces.Batch | Non
     outputs = list(ran.outputs.values())
     shape = next(iter(call.tensors.values())).shape if call.tensors else ()
     if not shape or not outputs or ran.results.keys() & call.tensors.keys():
+        return None
+    if "unique" in call.name:  # Its rows look independent until two of them are equal.
         return None
     axis = rng.choice([0, rng.randrange(-len(shape), 0)])
     axes = call_changes.at(replace(call, gradients={}), axis, shape[axis])

@@ -27,6 +27,7 @@ _JUDGING_S = 6.0
 _LEAST_ERRORS = {"bfloat16": 6e-2, "float16": 8e-3}
 _LEAST_ERROR = 2e-4
 """Inputs are near 1, and among so many calls some results cancel to almost nothing by chance."""
+_MOST_FROM_REPEATS = 0.25
 _CLOSE = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float64: 1e-9}
 REFUSED = Judgement(Outcome.SKIP)
 
@@ -92,8 +93,9 @@ def _is_at_an_edge(call: Call, fault: Fault) -> bool:
 def _least_error(call: Call) -> float:
     """A sum of one repeated value rounds the same way each time, so its error keeps growing."""
     repeats = [n for e in call.tensors.values() for n, s in zip(e.shape, e.strides) if not s]
-    least = _LEAST_ERRORS.get(call.flags.autocast or call_changes.main_dtype(call), _LEAST_ERROR)
-    return max(least, max(repeats, default=0) * ROUNDOFF["float32"])
+    dtype = call.flags.autocast or call_changes.main_dtype(call)
+    growth = max(repeats, default=0) * ROUNDOFF[dtype if dtype in _LEAST_ERRORS else "float32"]
+    return max(_LEAST_ERRORS.get(dtype, _LEAST_ERROR), min(growth, _MOST_FROM_REPEATS))
 
 
 def of_error(call: Call, seed: int, error: str) -> Judgement:

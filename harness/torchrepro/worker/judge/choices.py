@@ -39,7 +39,10 @@ _POOLS = {
 }
 _ORDERS = ("sort", "topk")
 _FIRST_OF_EQUALS = ("argmax", "argmin", "max", "min")
-_ALONG_AN_AXIS = (*_ORDERS, *_FIRST_OF_EQUALS, "kthvalue", "median", "mode", "cummax", "cummin")
+_ALONG_AN_AXIS = (
+    *(*_ORDERS, *_FIRST_OF_EQUALS),
+    *("kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"),
+)
 
 Key = tuple[str, tuple[int, ...]]
 Run = Callable[[Invocation], Any]

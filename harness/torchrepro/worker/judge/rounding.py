@@ -59,6 +59,7 @@ _LOGARITHMS_OF_SUMS = (
     "_linalg_slogdet",
     "binary_cross_entropy_with_logits",
 )
+_FOURIER = ("_fft_r2c", "_fft_c2c", "_fft_c2r")
 _REMAINDERS = ("remainder", "fmod")
 _WITH_A_PRODUCT = ("addcmul", "addcdiv", "lerp", *_REMAINDERS)
 
@@ -176,7 +177,7 @@ class Rounding:
         """Whether a sound kernel can reach a zero of the result through terms that cancel."""
         if call.name.startswith("convolution"):
             return self._arithmetic.transforms_convolutions
-        return call.name in ("_euclidean_dist", "native_batch_norm_backward")
+        return call.name in ("_euclidean_dist", "native_batch_norm_backward", *_FOURIER)
 
     def _of_sums(
         self,
@@ -214,6 +215,8 @@ class Rounding:
                 noise += size * fine
             if call.name in _LOGARITHMS_OF_SUMS:
                 floor = max(floor, 1.0)
+            if call.name in _FOURIER and size.numel():  # A peak's rounding reaches every bin.
+                noise += size.amax(call.arguments["dim"], keepdim=True) * (2 * _computed(stored))
             noise += floor * max(fine, ROUNDOFF[stored] / 4)
             if call.name == "native_batch_norm_backward" and size.dim() > 1:
                 roundings = _roundings(call, size.numel() / max(size.shape[1], 1))

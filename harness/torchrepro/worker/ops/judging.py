@@ -43,6 +43,7 @@ Named = Mapping[str, torch.Tensor]
 
 RANDOM = "random"
 NAN_IN_FLOAT64 = "NaN in float64 too"
+_ORDER_IS_OPEN = "the order of its results is left open"
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
 _NO_VALUES = re.compile(
     r"(^|_)empty(_|$)|^_local_scalar_dense$|^_?assert|^_use_|_choice$"
@@ -51,6 +52,8 @@ _NO_VALUES = re.compile(
 )
 _READS_LAYOUTS = re.compile(r"as_strided|_reshape_alias|^resize|^set_|^view_dtype")
 _IN_ANY_ORDER = ("linalg_eig", "linalg_eigvals", "_linalg_eigvals")
+# Libraries measure a complex pivot in two ways, and either gives a right factorisation.
+_PIVOTS = re.compile(r"(^|_)(lu|lu_factor|lu_with_info|ldl_factor)(_ex)?$")
 _ORDER_OF_A_ROUNDING = -6
 _MOST_ORDER_FROM_EQUAL_TERMS = -4
 _HUGE = 1e308
@@ -85,8 +88,8 @@ def why_unchecked(
         return RANDOM
     if _NO_REFERENCE.search(call.name):
         return "it has no float64 form"
-    if call.name in _IN_ANY_ORDER:
-        return "the order of its results is left open"
+    if call.name in _IN_ANY_ORDER or _has_open_pivots(call.name, call.tensors):
+        return _ORDER_IS_OPEN
     if _READS_LAYOUTS.search(call.name):
         return "its results depend on its input's layout"
     return _why_not_plain(call.tensors)
@@ -324,7 +327,33 @@ def _run_and_judge(
         or bool(_READS_LAYOUTS.search(operator or "")),
         is_patient=is_patient,
     )
-    return _of_whole(whole)
+    if _has_open_pivots(operator or "", tensors):
+        return Judgement(Outcome.PASS, _ORDER_IS_OPEN)
+    found = _of_whole(whole)
+    if found.faults and all(_is_shared_evenly(e.output, got, given.tensors) for e in found.faults):
+        return Judgement(Outcome.PASS, "a gradient's shares along an expanded axis are left open")
+    return found
+
+
+def _has_open_pivots(name: str, tensors: Sequence[torch.Tensor]) -> bool:
+    return bool(_PIVOTS.search(name)) and any(each.is_complex() for each in tensors)
+
+
+def _is_shared_evenly(output: str, got: Named, inputs: Named) -> bool:
+    """Whether it is the gradient of an expanded input, and one value along such an axis."""
+    x = inputs.get(output.removeprefix("grad_")) if output.startswith("grad_") else None
+    axes = range(x.dim()) if x is not None and output in got else ()
+    return any(
+        x is not None
+        and x.size(axis) > 1
+        and not x.stride(axis)
+        and _is_constant(got[output], axis)
+        for axis in axes
+    )
+
+
+def _is_constant(x: torch.Tensor, axis: int) -> bool:
+    return bool((x == x.narrow(axis, 0, 1)).all())
 
 
 def _of_whole(whole: Whole) -> Judgement:
@@ -384,7 +413,7 @@ def _is_from_equal_terms(faults: Sequence[Fault], inputs: list[torch.Tensor]) ->
     """Such a sum's error grows with its length, where the allowance grows with the root of it."""
     order = max(0 if each.order is None else each.order for each in faults)
     return order <= _MOST_ORDER_FROM_EQUAL_TERMS and any(
-        size * ROUNDOFF["float32"] >= 10.0**order and bool((x == x.narrow(axis, 0, 1)).all())
+        size * ROUNDOFF["float32"] >= 10.0**order and _is_constant(x, axis)
         for x in inputs
         if x.dtype is torch.float32
         for axis, size in enumerate(x.shape)

@@ -19,12 +19,13 @@ _OPTIONS: dict[str, dict[str, object]] = {
     "ASGD": {},
 }
 _FUSED = ("SGD", "Adam", "AdamW", "Adagrad")
+# With one gradient in both steps, Adam's update would not depend on its size.
 _STEPS = """\
 def {name}(weights, gradients):
     optimizer = torch.optim.{name}(weights, {options})
     for _ in range(2):
         for weight, gradient in zip(weights, gradients):
-            weight.grad = gradient
+            weight.grad = gradient.add_(-0.375)
         optimizer.step()
     return weights
 """
@@ -44,5 +45,5 @@ def steps(name: str, draw: Draw) -> Call:
     return draw.program(
         _STEPS.format(name=name, options=written),
         weights=[draw.tensor(*shape, grad=False) for shape in shapes],
-        gradients=[draw.tensor(*shape, within=(0.5, 2), grad=False) for shape in shapes],
+        gradients=[draw.tensor(*shape, within=(1, 3), grad=False) for shape in shapes],
     )

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torchrepro.worker.judge.formulas import attention, norms, optimizers, recurrent
+from torchrepro.worker.judge.formulas import attention, embeddings, norms, optimizers, recurrent
 from torchrepro.worker.judge.operator_kinds import Invocation
 
 Formula = Callable[[Invocation], Any]
 
 _FORMULAS: dict[str, Formula] = {
     **attention.FORMULAS,
+    **embeddings.FORMULAS,
     **norms.FORMULAS,
     **optimizers.FORMULAS,
     **recurrent.FORMULAS,
@@ -24,6 +25,8 @@ _FORMULAS: dict[str, Formula] = {
 def of(call: Invocation) -> Formula | None:
     formula = _FORMULAS.get(call.name)
     if formula is None or draws_dropout(call):
+        return None
+    if call.name in embeddings.FORMULAS and not call.arguments["scale_grad_by_freq"]:
         return None
     is_usual_form = bool(call.operator.written) == (call.name in optimizers.FORMULAS)
     return formula if is_usual_form and "out" not in call.operator.written else None

@@ -1,0 +1,35 @@
+"""Where torch leaves a result open, any right one passes and a wrong one still fails."""
+
+import pytest
+import torch
+
+from torchrepro.protocol import Outcome
+from torchrepro.worker.ops import judging
+
+
+@pytest.mark.parametrize(("index", "outcome"), [(1, "pass"), (2, "pass"), (0, "wrong")])
+def test_nanmedian_may_name_any_of_equal_values(index, outcome):
+    x = torch.tensor([[1.0, 2.0, 2.0, 3.0, 2.0]])
+    pending = judging.before(torch.ops.aten.nanmedian.dim, (x, 1), {})
+    assert pending.judge((torch.tensor([2.0]), torch.tensor([index]))).outcome.value == outcome
+
+
+def test_the_gradient_of_an_expanded_input_may_be_shared_evenly():
+    x = torch.randn(1, dtype=torch.float64).expand(7).requires_grad_()
+    found = judging.judge_whole(torch.stft, (x, 7), {"center": False, "return_complex": True})
+    assert found.outcome is Outcome.PASS and not found.checked
+
+
+@pytest.mark.parametrize(("dtype", "is_checked"), [(torch.float32, True), (torch.complex64, False)])
+def test_only_complex_pivots_are_left_open(dtype, is_checked):
+    x = torch.randn(3, 3, dtype=dtype)
+    assert judging.judge_whole(torch.linalg.lu_factor, (x,), {}).checked == is_checked
+
+
+@pytest.mark.parametrize("length", [7, 100, 4097])
+def test_the_spectrum_of_a_constant_is_no_fault(length):
+    x = torch.full((length,), 4.6)
+    arguments = (x, [0], 0, True)
+    pending = judging.before(torch.ops.aten._fft_r2c.default, arguments, {})
+    assert pending.judge(torch.fft.rfft(x)).outcome is Outcome.PASS
+    assert pending.judge(torch.fft.rfft(x) + length / 100).outcome is Outcome.WRONG
