@@ -4,6 +4,12 @@ import pytest
 import torch
 
 from torchrepro.protocol import Outcome
+from torchrepro.worker.cases.outputs import Output
+from torchrepro.worker.judge.call_examination import OPTIONS
+from torchrepro.worker.judge.reference import Reference, RightValues
+from torchrepro.worker.judge.rounding import Arithmetic
+from torchrepro.worker.judge.shadows import Lineage
+from torchrepro.worker.judge.standards import Standards
 from torchrepro.worker.ops import judging
 
 
@@ -33,3 +39,18 @@ def test_the_spectrum_of_a_constant_is_no_fault(length):
     pending = judging.before(torch.ops.aten._fft_r2c.default, arguments, {})
     assert pending.judge(torch.fft.rfft(x)).outcome is Outcome.PASS
     assert pending.judge(torch.fft.rfft(x) + length / 100).outcome is Outcome.WRONG
+
+
+@pytest.mark.parametrize(("allowances", "is_fault"), [(1.5, False), (10, True)])
+def test_where_ties_scatter_every_element_one_may_stray_a_little_further(allowances, is_fault):
+    torch.manual_seed(0)
+    right, got, *lanes = torch.randn(5, 256, dtype=torch.float64)
+    lineage = Lineage(frozenset(["bfloat16"]))
+    free = Reference({"y": RightValues(right, torch.float32, lineage, lanes=tuple(lanes))})
+    standards = Standards(OPTIONS, Arithmetic(), free, set(), "bfloat16")
+    allowed = standards.by_measure("y", Output(got, torch.float32), free).comparison.allowance
+    got[0] = right[0] + allowances * allowed.of(right.abs(), ...)[0]
+    found = standards.by_measure("y", Output(got, torch.float32), free)
+    assert found.verdict.fault
+    found = standards.by_free_choices(found, Output(got, torch.float32), free)
+    assert (bool(found.verdict.fault), bool(found.unchecked)) == (is_fault, not is_fault)

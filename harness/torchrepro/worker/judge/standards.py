@@ -41,6 +41,7 @@ LARGE_LIMITS = {
 _ANYTHING = Allowance(lambda size, _: torch.full_like(size, 1e300))
 _HALVES = {"float16", "bfloat16"}
 _MOST_FROM_TIES = 0.25
+_STRAY = 3.0
 _AS_FAR_AS_ZEROS = 0.7
 _NEGLIGIBLE = 1e-5
 _RANDOM = "random, so only shape, NaN and Inf were checked"
@@ -144,8 +145,10 @@ class Standards:
 
     def by_free_choices(self, found: Finding, got: Output, free: Reference) -> Finding:
         """Lanes that each choose for themselves show how far near ties can move an output."""
-        is_within = not self.by_measure(found.name, got, free).verdict.fault
-        return _put_down_to_ties(found) if is_within else found
+        own = self.by_measure(found.name, got, free).verdict
+        # Among millions of elements, one leaves by chance an allowance that a few lanes gave it.
+        is_stray = own.fault is FaultKind.OFF and own.used_as_a_whole <= 1 and own.used <= _STRAY
+        return _put_down_to_ties(found) if is_stray or not own.fault else found
 
     def _may_be_ties(self, found: Finding, share: float) -> bool:
         got, right = found.comparison.got, found.comparison.right
