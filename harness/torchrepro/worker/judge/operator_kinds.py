@@ -103,9 +103,14 @@ def describe(function: Any) -> Operator:
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors of arguments or a result, however they are nested."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, (tuple, list)):
         return [tensor for each in value for tensor in tensors_in(each)]
-    return [value] if isinstance(value, torch.Tensor) else []
+    return []
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], value: Any) -> Any:

@@ -11,8 +11,9 @@ import torch
 
 from torchrepro.calls import ALIGNMENT, Call, Flags, Layout, Site
 from torchrepro.worker.backend import flags
+from torchrepro.worker.judge.operator_kinds import tensors_in
 from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
-from torchrepro.worker.ops.interception import LiveCall, tensors_in
+from torchrepro.worker.ops.interception import LiveCall
 
 _LENGTHS = ("input_lengths", "target_lengths")
 _NEVER_NUMBERS = (*_LENGTHS, "input", "weight", "bias", "g", "attn_mask")

@@ -136,9 +136,3 @@ def intercepted(handler: Handler) -> Iterator[None]:
         for home, operator in _places():
             if getattr(home, operator.name) is operator:
                 setattr(home, operator.name, operator.original)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors of an argument or a result, which is one, a sequence, or something else."""
-    each = value if isinstance(value, (tuple, list)) else (value,)
-    return [item for item in each if isinstance(item, torch.Tensor)]

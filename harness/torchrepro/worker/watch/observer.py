@@ -76,14 +76,3 @@ class Observer:
 def short_name(function: Any) -> str:
     packet = getattr(function, "overloadpacket", function)
     return str(getattr(packet, "__name__", type(packet).__name__))
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors of arguments or a result, however they are nested."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (tuple, list)):
-        return [tensor for each in value for tensor in tensors_in(each)]
-    return []

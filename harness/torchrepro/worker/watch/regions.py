@@ -20,8 +20,9 @@ from torch import nn
 from torch.optim.optimizer import Optimizer
 
 from torchrepro.watch_log import Settings
+from torchrepro.worker.judge.operator_kinds import tensors_in
 from torchrepro.worker.watch import modes, patches
-from torchrepro.worker.watch.observer import Observer, tensors_in
+from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.patches import Patches
 from torchrepro.worker.watch.steps import Steps, StepsDone
 
@@ -33,7 +34,7 @@ _CHORES = (
     (Optimizer, "zero_grad"),
     (nn.Module, "zero_grad"),
     (nn.utils, "clip_grad_norm_"),
-    (getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "unscale_"),
+    (getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "unscale_"),
 )
 graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 _cpu_autocasts = (

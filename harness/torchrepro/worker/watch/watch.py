@@ -15,10 +15,11 @@ import torch
 
 from torchrepro import watch_log
 from torchrepro.watch_log import Place, Settings
+from torchrepro.worker.judge.operator_kinds import tensors_in
 from torchrepro.worker.watch import modes, places
 from torchrepro.worker.watch.compiler import CompilerWatch
 from torchrepro.worker.watch.log import Log
-from torchrepro.worker.watch.observer import LiveCall, Observer, short_name, tensors_in
+from torchrepro.worker.watch.observer import LiveCall, Observer, short_name
 from torchrepro.worker.watch.patches import Patches
 from torchrepro.worker.watch.regions import Regions
 

@@ -19,13 +19,14 @@ from torchrepro.check_log import COMPILED, Cause, Level, Origin
 from torchrepro.judgements import Judgement
 from torchrepro.protocol import Outcome
 from torchrepro.watch_log import Activity
+from torchrepro.worker.judge.operator_kinds import tensors_in
 from torchrepro.worker.observers.checker import forks, graphs, non_finite, sampling
 from torchrepro.worker.observers.checker.ledger import Known, Ledger
 from torchrepro.worker.observers.checker.non_finite import State, Tracker
 from torchrepro.worker.ops import descriptions, functions, judging
 from torchrepro.worker.ops.descriptions import NotRecordable
 from torchrepro.worker.watch import places
-from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed, tensors_in
+from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
 from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True

@@ -16,7 +16,8 @@ import torch
 from torch import fx
 
 from torchrepro.watch_log import Place
-from torchrepro.worker.watch.observer import short_name, tensors_in
+from torchrepro.worker.judge.operator_kinds import tensors_in
+from torchrepro.worker.watch.observer import short_name
 from torchrepro.worker.watch.places import Places
 
 _CALLS = ("call_function", "call_method")

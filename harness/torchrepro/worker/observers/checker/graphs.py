@@ -20,11 +20,12 @@ from torchrepro.protocol import Outcome
 from torchrepro.watch_log import Place, Unseen
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge import placing, precision
+from torchrepro.worker.judge.operator_kinds import tensors_in
 from torchrepro.worker.observers.checker import graph_parts
 from torchrepro.worker.observers.checker.graph_parts import Part
 from torchrepro.worker.observers.checker.ledger import Known, Ledger
 from torchrepro.worker.ops import descriptions, functions, judging, reducing
-from torchrepro.worker.watch.observer import LiveCall, tensors_in
+from torchrepro.worker.watch.observer import LiveCall
 from torchrepro.worker.watch.watch import Watch
 
 _NO_GRADIENT = Unseen(COMPILED, "the gradient of a graph that cannot be run a second time")

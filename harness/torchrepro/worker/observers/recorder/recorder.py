@@ -23,13 +23,14 @@ import torch
 from torchrepro import calls
 from torchrepro.calls import Layout, Position, Site
 from torchrepro.worker.judge import placing
+from torchrepro.worker.judge.operator_kinds import tensors_in
 from torchrepro.worker.observers.recorder import operators
 from torchrepro.worker.observers.recorder.log_writer import LogWriter
 from torchrepro.worker.observers.recorder.saved_inputs import InputSaver
 from torchrepro.worker.ops import family_descriptions as descriptions
 from torchrepro.worker.ops import interception
 from torchrepro.worker.ops.arguments import NotRecordable
-from torchrepro.worker.ops.interception import LiveCall, tensors_in
+from torchrepro.worker.ops.interception import LiveCall
 from torchrepro.worker.watch import modes, observer, places
 from torchrepro.worker.watch.regions import graph_task
 from torchrepro.worker.watch.watch import Watch
