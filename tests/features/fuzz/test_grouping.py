@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from torchrepro.calls import Call, Layout
+from torchrepro.calls import Call, Layout, Values
 from torchrepro.features.fuzz import grouping
 from torchrepro.features.fuzz.plans import Finding
 from torchrepro.judgements import Judgement
 from torchrepro.protocol import LAYOUT_CAUSE, Outcome
 from torchrepro.worker.fuzz import causes, resizing, trials
 from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.ops import judging
 
 LAYOUT, PLAIN = f"cpu batch_norm{LAYOUT_CAUSE}its data", "cpu batch_norm: wrong"
 
@@ -74,3 +75,13 @@ def test_an_empty_batch_of_matrices_is_never_grown_with_values_that_have_no_stru
     for batch, may_grow in ((0, False), (2, True)):
         call = call_of("torch.linalg.cholesky_ex", input=Layout((batch, 3, 3), ()).dense())
         assert bool(resizing.draw_axes(call, draw)) == may_grow
+
+
+def test_the_gradient_of_a_result_that_overflows_float16_is_no_finding():
+    half = {"dtype": "float16", "values": Values(7.0, 9.0)}
+    exponent = Layout((), (), requires_grad=True, **half)
+    call = replace(
+        call_of("torch.pow", input=Layout((16,), (1,), **half), exponent=exponent), order=1
+    )
+    assert judging.judge_call(call).outcome.failed
+    assert not trials.judge(call, 0).outcome.failed

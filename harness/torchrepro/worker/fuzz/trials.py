@@ -75,19 +75,23 @@ def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
         found = judging.judge_call(call, seed=seed, values=values)
     if found.outcome is Outcome.WRONG and found.largest_error < _least_error(call):
         return Judgement(Outcome.PASS, "its error is tiny beside its inputs")
-    if found.faults and all(_is_at_an_edge(call, each) for each in found.faults):
+    if found.faults and all(_is_at_an_edge(call, seed, each) for each in found.faults):
         return Judgement(Outcome.PASS, "its values are at the edge of what can be computed")
     if found.error is None:
         return found
     return of_error(call, seed, _with_gpu_fault(found.error))
 
 
-def _is_at_an_edge(call: Call, fault: Fault) -> bool:
+def _is_at_an_edge(call: Call, seed: int, fault: Fault) -> bool:
     """Repeated values make 0/0, and a backward formula keeps its terms in float16's short range."""
     if fault.kind is FaultKind.LACKS_NAN:
         return any(each.is_expanded for each in call.tensors.values())
     is_half = (call.flags.autocast or call_changes.main_dtype(call)) == "float16"
-    return is_half and fault.kind is FaultKind.INF and fault.output.startswith("grad")
+    if not (is_half and fault.output.startswith("grad")):
+        return False
+    if fault.kind is FaultKind.NAN:  # As stray memory's would be, unless the result overflowed.
+        return any(each.isinf().any() for each in run(call, seed).outputs.values())
+    return fault.kind is FaultKind.INF
 
 
 def _least_error(call: Call) -> float:
