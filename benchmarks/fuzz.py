@@ -21,6 +21,7 @@ from fuzz_spoilt import KERNELS
 from torchrepro.model.modes import MODES
 from torchrepro.protocol import Outcome
 from torchrepro.services.execution.runner import Job, Runner, Settings
+from torchrepro.services.interpreter import Interpreter
 
 SECONDS = {"speed": 60, "bundled": 600, "spoilt": 120}
 
@@ -57,18 +58,22 @@ def bundled(arguments: argparse.Namespace, out: Path) -> None:
 
 
 def spoilt(arguments: argparse.Namespace, out: Path) -> None:
-    """A kernel counts if the case of a finding fails with it spoilt, and passes with it sound."""
+    """A kernel counts if a finding's case fails with it alone spoilt, and passes with it sound."""
     with tempfile.TemporaryDirectory() as folder:
         python = spoilt_python(Path(folder), arguments.device)
         chosen = [] if arguments.blind else [f"--op={each.operators[0]}" for each in KERNELS]
         findings = fuzz(arguments, out, f"--python={python}", *chosen)["findings"]
     with Runner(settings=Settings(timed=False)) as runner:
-        planted = [each for each in findings if _passes(runner, each)]
+        planted = [each for each in findings if _outcome(runner, each) is Outcome.PASS]
     count = 0
     for kernel in KERNELS:
-        own = [each for each in planted if each["operator"].startswith(kernel.operators)]
-        count += bool(own)
-        print(f"  {kernel.kernel:22}{kernel.words:32}{own[0]['trigger'] if own else 'MISSED'}")
+        with tempfile.TemporaryDirectory() as folder:
+            python = spoilt_python(Path(folder), arguments.device, (kernel.kernel,))
+            with Runner(Interpreter(str(python)), Settings(timed=False)) as runner:
+                own = next((each for each in planted if _outcome(runner, each).failed), None)
+        count += own is not None
+        shown = f"{own['operator']}: {own['trigger']}" if own else "MISSED"
+        print(f"  {kernel.kernel:22}{kernel.words:32}{shown}", flush=True)
     print(f"{count} of {len(KERNELS)} spoilt kernels found, in {len(planted)} findings")
 
 
@@ -84,10 +89,10 @@ def spoilt_python(folder: Path, device: str, chosen: tuple[str, ...] = ()) -> Pa
     return python
 
 
-def _passes(runner: Runner, finding: dict[str, Any]) -> bool:
+def _outcome(runner: Runner, finding: dict[str, Any]) -> Outcome:
     path = Path(finding["case"]).absolute()
     (case,) = runner.cases(path)
-    return runner.run(Job(case, case.variants[0], MODES[finding["mode"]])).outcome is Outcome.PASS
+    return runner.run(Job(case, case.variants[0], MODES[finding["mode"]])).outcome
 
 
 def main() -> None:
