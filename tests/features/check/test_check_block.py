@@ -124,6 +124,19 @@ def test_a_late_fault_of_a_large_call_is_found_in_a_short_run_with_no_budget(
     assert report.findings[0]["step"] == sampling.SWEPT_STEP + 1
 
 
+def test_a_foreach_write_to_a_view_keeps_its_version_and_gradient(tmp_path):
+    def program():
+        x = torch.ones(2, 2, requires_grad=True)
+        view = (x * 1).t()
+        torch._foreach_add_([view], [view.flip(0)])
+        return view._version, torch.autograd.grad(view.sum(), x)[0].tolist()
+
+    alone = program()
+    with torchrepro.check(tmp_path) as report:
+        watched = program()
+    assert watched == alone and not report.findings
+
+
 def test_a_long_sum_of_equal_terms_is_no_fault(tmp_path):
     torch.manual_seed(0)
     rows = torch.rand(256).repeat(4000, 1)

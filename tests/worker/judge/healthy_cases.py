@@ -283,6 +283,18 @@ def one_kink_that_falls_otherwise_in_the_recorded_run(make):
 
 
 @case()
+def foreach_write_to_a_view(make):
+    x = make.randn(3, 4, requires_grad=True)
+
+    def step():
+        view = (x * 1).t()
+        torch._foreach_add_([view], [view.flip(0)])
+        return make.grads(view * 2, {"x": x})
+
+    return step
+
+
+@case()
 def norm_of_a_constant_gradient(make):
     x, weight = make.randn(2, 4, 9, 10, requires_grad=True), make.randn(4)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -75,6 +77,28 @@ def same_generators(device: torch.device) -> Iterator[list[bool]]:
             if not torch.equal(generator.get_state(), state):
                 generator.set_state(state)
                 has_drawn.append(True)
+
+
+def count_writes(operator: Any, args: Sequence[Any]) -> None:
+    """After an operator has run inside a dispatch mode.
+
+    An in-place foreach kernel raises its tensors' versions itself, and inside a mode fails to.
+    Autograd would then take a view's old history for its present one.
+    """
+    if _counts_its_own_writes(operator):
+        for each in args[0]:
+            if not each.is_inference():
+                torch.autograd.graph.increment_version(each)
+
+
+@functools.cache
+def _counts_its_own_writes(operator: Any) -> bool:
+    schema = getattr(operator, "_schema", None)
+    if schema is None or not re.fullmatch(r"aten::_foreach_\w+_", schema.name):
+        return False
+    if not hasattr(torch.autograd.graph, "increment_version"):
+        return False
+    return not _C._dispatch_has_kernel_for_dispatch_key(operator.name(), "ADInplaceOrView")
 
 
 def _may_have_saved_tensor_hooks() -> bool:

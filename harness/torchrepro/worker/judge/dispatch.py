@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.operator_kinds import Invocation, Kind, describe
 
 _C: Any = torch._C
@@ -49,10 +50,13 @@ class DispatchMode(TorchDispatchMode):
         with _lazy_bits_resolved():
             call = Invocation.bind(func, args, kwargs)
             if self._is_paused:
-                return call.run()
-            if call.operator.is_foreach and call.name in _ONE_BY_ONE:
-                return self._one_by_one(call)
-            return self.handle(call)
+                result = call.run()
+            elif call.operator.is_foreach and call.name in _ONE_BY_ONE:
+                result = self._one_by_one(call)
+            else:
+                result = self.handle(call)
+        isolation.count_writes(func, args)
+        return result
 
     def _one_by_one(self, call: Invocation) -> Any:
         """So that its choices line up with those of a device that has no foreach form."""

@@ -15,6 +15,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchrepro.worker.backend import isolation
+
 __tracebackhide__ = True
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
@@ -40,7 +42,9 @@ class Operators(TorchDispatchMode):
         with _C.DisableTorchFunction():  # That layer has had this call already.
             if is_tracing():
                 return func(*args, **(kwargs or {}))
-            return self._handler(func, args, kwargs or {})
+            result = self._handler(func, args, kwargs or {})
+            isolation.count_writes(func, args)
+            return result
 
 
 class Functions(TorchFunctionMode):
