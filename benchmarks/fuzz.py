@@ -61,7 +61,7 @@ def spoilt(arguments: argparse.Namespace, out: Path) -> None:
     """A kernel counts if a finding's case fails with it alone spoilt, and passes with it sound."""
     with tempfile.TemporaryDirectory() as folder:
         python = spoilt_python(Path(folder), arguments.device)
-        chosen = [] if arguments.blind else [f"--op={each.operators[0]}" for each in KERNELS]
+        chosen = [] if arguments.blind else [f"--op={each.operator}" for each in KERNELS]
         findings = fuzz(arguments, out, f"--python={python}", *chosen)["findings"]
     with Runner(settings=Settings(timed=False)) as runner:
         planted = [each for each in findings if _outcome(runner, each) is Outcome.PASS]

@@ -14,8 +14,8 @@ from typing import Any
 @dataclass(frozen=True)
 class Spoilt:
     kernel: str
-    operators: tuple[str, ...]
-    """The public operators that reach it. The first is the one that `--op` is given."""
+    operator: str
+    """A public operator that reaches it, which `--op` is given."""
     words: str
     when: Callable[[Any], bool]
     argument: int = 0
@@ -55,31 +55,31 @@ def _size(axis: int, size: int) -> Callable[[Any], bool]:
 
 
 KERNELS = (
-    Spoilt("avg_pool2d", ("avg_pool2d", "avg_pool1d", "lp_pool"), "channels-last", _channels_last),
-    Spoilt("upsample_nearest2d", ("interpolate", "upsample"), "an odd offset", _odd_offset),
-    Spoilt("cumsum", ("cumsum",), "transposed", _transposed),
-    Spoilt("bmm", ("bmm", "matmul", "einsum"), "an expanded factor", _expanded, 1),
-    Spoilt("erfinv", ("erfinv",), "sliced", _sliced),
-    Spoilt("tril", ("tril",), "padded rows", _padded_rows),
-    Spoilt("reflection_pad2d", ("pad",), "an odd stride of a batch of 1", _odd_unit_stride),
-    Spoilt("gelu_backward", ("gelu",), "an expanded gradient", _expanded),
-    Spoilt("avg_pool3d_backward", ("avg_pool3d", "lp_pool"), "a sliced gradient", _sliced),
-    Spoilt("hardswish", ("hardswish",), "an odd offset", _odd_offset),
-    Spoilt("_prelu_kernel", ("prelu",), "sliced", _sliced),
-    Spoilt("logaddexp.out", ("logaddexp",), "a transposed out", _transposed, -1),
-    Spoilt("softplus", ("softplus",), "a last axis of 17", _size(-1, 17)),
-    Spoilt("atan2", ("atan2",), "a last axis of 33", _size(-1, 33)),
-    Spoilt("_log_softmax", ("log_softmax", "cross_entropy"), "a first axis of 15", _size(0, 15)),
-    Spoilt("native_layer_norm", ("layer_norm",), "a last axis of 65", _size(-1, 65)),
-    Spoilt("addmv", ("addmv",), "31 rows", _size(0, 31), 1),
+    Spoilt("avg_pool2d", "avg_pool2d", "channels-last", _channels_last),
+    Spoilt("upsample_nearest2d", "interpolate", "an odd offset", _odd_offset),
+    Spoilt("cumsum", "cumsum", "transposed", _transposed),
+    Spoilt("bmm", "bmm", "an expanded factor", _expanded, 1),
+    Spoilt("erfinv", "erfinv", "sliced", _sliced),
+    Spoilt("tril", "tril", "padded rows", _padded_rows),
+    Spoilt("reflection_pad2d", "pad", "an odd stride of a batch of 1", _odd_unit_stride),
+    Spoilt("gelu_backward", "gelu", "an expanded gradient", _expanded),
+    Spoilt("avg_pool3d_backward", "avg_pool3d", "a sliced gradient", _sliced),
+    Spoilt("hardswish", "hardswish", "an odd offset", _odd_offset),
+    Spoilt("_prelu_kernel", "prelu", "sliced", _sliced),
+    Spoilt("logaddexp.out", "logaddexp", "a transposed out", _transposed, -1),
+    Spoilt("softplus", "softplus", "a last axis of 17", _size(-1, 17)),
+    Spoilt("atan2", "atan2", "a last axis of 33", _size(-1, 33)),
+    Spoilt("_log_softmax", "log_softmax", "a first axis of 15", _size(0, 15)),
+    Spoilt("native_layer_norm", "layer_norm", "a last axis of 65", _size(-1, 65)),
+    Spoilt("addmv", "addmv", "31 rows", _size(0, 31), 1),
     Spoilt(
         "_adaptive_avg_pool2d",
-        ("adaptive_avg_pool2d", "adaptive_avg_pool1d"),
+        "adaptive_avg_pool2d",
         "9 channels",
         _size(1, 9),
     ),
-    Spoilt("grid_sampler_2d", ("grid_sample",), "a batch of 1", _size(0, 1)),
-    Spoilt("mish", ("mish",), "a first axis of 65,535", _size(0, 65535)),
+    Spoilt("grid_sampler_2d", "grid_sample", "a batch of 1", _size(0, 1)),
+    Spoilt("mish", "mish", "a first axis of 65,535", _size(0, 65535)),
 )
 
 _libraries = []

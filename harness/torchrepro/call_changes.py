@@ -98,6 +98,11 @@ def main_dtype(call: Call) -> str:
     return (floats or dtypes or ["float32"])[0]
 
 
+def working_dtype(call: Call) -> str:
+    """Autocast's, if that is on."""
+    return call.flags.autocast or main_dtype(call)
+
+
 def retyped(call: Call, dtype: str) -> Call:
     """Tensors of the call's main dtype take another, if their values allow it."""
     old = main_dtype(call)

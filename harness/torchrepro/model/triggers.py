@@ -79,7 +79,7 @@ def names_in(source: str) -> set[str]:
 
 def oddities(call: Call) -> set[str]:
     """Its dtype and its inputs' layouts, where they are not the plainest."""
-    dtype = call.flags.autocast or call_changes.main_dtype(call)
+    dtype = call_changes.working_dtype(call)
     found = {each for layout in call.tensors.values() for each in layout.oddities}
     if dtype != "float32":
         found.add(NARROW if dtype in ("float16", "bfloat16") else dtype)
@@ -113,7 +113,7 @@ def sizes(call: Call) -> set[str]:
     """The round limits that it passes, and its axes of size 1."""
     most = max((each.count for each in call.tensors.values()), default=0)
     found = {f"2^{power} elements" for power in range(_LEAST_COUNTED_POWER, most.bit_length())}
-    found.add(call.flags.autocast or call_changes.main_dtype(call))
+    found.add(call_changes.working_dtype(call))
     for name, shape in shapes_of(call):
         found.update(f"{name} has 1 at {axis}" for axis, n in enumerate(shape) if n == 1)
         found.update(f"{name} passes 65,535 at {a}" for a, n in enumerate(shape) if n > _GRID)

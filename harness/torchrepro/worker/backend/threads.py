@@ -52,14 +52,14 @@ class Team:
     """
 
     def __init__(self) -> None:
-        self.size = _half_of_the_idle_cores()
+        self.size = half_of_the_idle_cores()
         self._begin(_TRIAL_S)
 
     def review(self) -> None:
         passed = time.perf_counter() - self._since
         if passed > self._stint_s:
             is_crowded = self.size > 1 and waited_for_a_core() - self._waited > _CROWDED * passed
-            self.size = 1 if is_crowded else _half_of_the_idle_cores()
+            self.size = 1 if is_crowded else half_of_the_idle_cores()
             self._begin(_ALONE_S if is_crowded else _TRIAL_S)
         if torch.get_num_threads() != self.size:  # Autograd's thread has a count of its own.
             torch.set_num_threads(self.size)
@@ -68,7 +68,7 @@ class Team:
         self._stint_s, self._waited, self._since = stint_s, waited_for_a_core(), time.perf_counter()
 
 
-def _half_of_the_idle_cores() -> int:
+def half_of_the_idle_cores() -> int:
     """At least two, since a container is told the load of its whole host."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
     idle = cores

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -75,29 +75,32 @@ def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
         found = judging.judge_call(call, seed=seed, values=values)
     if found.outcome is Outcome.WRONG and found.largest_error < _least_error(call):
         return Judgement(Outcome.PASS, "its error is tiny beside its inputs")
-    if found.faults and all(_is_at_an_edge(call, seed, each) for each in found.faults):
+    if found.faults and _are_at_an_edge(call, seed, found.faults):
         return Judgement(Outcome.PASS, "its values are at the edge of what can be computed")
     if found.error is None:
         return found
     return of_error(call, seed, _with_gpu_fault(found.error))
 
 
-def _is_at_an_edge(call: Call, seed: int, fault: Fault) -> bool:
+def _are_at_an_edge(call: Call, seed: int, faults: Sequence[Fault]) -> bool:
     """Repeated values make 0/0, and a backward formula keeps its terms in float16's short range."""
-    if fault.kind is FaultKind.LACKS_NAN:
-        return any(each.is_expanded for each in call.tensors.values())
-    is_half = (call.flags.autocast or call_changes.main_dtype(call)) == "float16"
-    if not (is_half and fault.output.startswith("grad")):
-        return False
-    if fault.kind is FaultKind.NAN:  # As stray memory's would be, unless the result overflowed.
-        return any(each.isinf().any() for each in run(call, seed).outputs.values())
-    return fault.kind is FaultKind.INF
+    is_expanded = any(each.is_expanded for each in call.tensors.values())
+    is_half = call_changes.working_dtype(call) == "float16"
+    for each in faults:
+        is_half_gradient = is_half and each.output.startswith("grad")
+        overflows = is_half_gradient and each.kind in (FaultKind.INF, FaultKind.NAN)
+        if not (overflows or (is_expanded and each.kind is FaultKind.LACKS_NAN)):
+            return False
+    if all(each.kind is not FaultKind.NAN for each in faults):
+        return True
+    # A NaN may be stray memory's, unless the result overflowed.
+    return any(each.isinf().any() for each in run(call, seed).outputs.values())
 
 
 def _least_error(call: Call) -> float:
     """A sum of one repeated value rounds the same way each time, so its error keeps growing."""
     repeats = [n for e in call.tensors.values() for n, s in zip(e.shape, e.strides) if not s]
-    dtype = call.flags.autocast or call_changes.main_dtype(call)
+    dtype = call_changes.working_dtype(call)
     growth = max(repeats, default=0) * ROUNDOFF[dtype if dtype in _LEAST_ERRORS else "float32"]
     return max(_LEAST_ERRORS.get(dtype, _LEAST_ERROR), min(growth, _MOST_FROM_REPEATS))
 

@@ -96,8 +96,9 @@ class _CallExamination(Examination):
         shadows = Shadows(str(subject.device))
         witnesses = Witnesses(subject.arithmetic.device == "cuda")
         computed = Lanes(shadows, subject.arithmetic, witnesses, lanes, strength, replayer)
-        evaluation = _BoundedEvaluation(computed, self._spare_bytes // (3 * lanes))
-        evaluation.most_calls = subject.most_calls
+        evaluation = _BoundedEvaluation(
+            computed, self._spare_bytes // (3 * lanes), subject.most_calls
+        )
         inputs, step = subject.set_up()
         for each in inputs:
             if precision.is_float(each.dtype):
@@ -123,8 +124,8 @@ class _CallExamination(Examination):
 class _BoundedEvaluation(Evaluation):
     """Gives up before it has taken the memory that the program will need."""
 
-    def __init__(self, lanes: Lanes, bytes_per_lane: int) -> None:
-        super().__init__(lanes, is_off_device=False)
+    def __init__(self, lanes: Lanes, bytes_per_lane: int, most_calls: int) -> None:
+        super().__init__(lanes, is_off_device=False, most_calls=most_calls)
         self._most_bytes = bytes_per_lane
 
     def handle(self, call: Invocation) -> Any:

@@ -27,10 +27,13 @@ class NeedsTheDevice(BaseException):
 
 
 class Evaluation(DispatchMode):
-    most_calls = MOST_CALLS
-
     def __init__(
-        self, lanes: Lanes, *, is_off_device: bool, before_each: Callable[[], None] | None = None
+        self,
+        lanes: Lanes,
+        *,
+        is_off_device: bool,
+        before_each: Callable[[], None] | None = None,
+        most_calls: int = MOST_CALLS,
     ) -> None:
         super().__init__()
         self.lanes = lanes
@@ -39,6 +42,7 @@ class Evaluation(DispatchMode):
         self.operators: set[tuple[str, str]] = set()
         self._is_off_device = is_off_device
         self._before_each = before_each
+        self._most_calls = most_calls
         self._calls = 0
 
     @contextlib.contextmanager
@@ -81,8 +85,8 @@ class Evaluation(DispatchMode):
         if call.name in _ABOUT_DTYPES or device_of(call).type == "meta":
             return call.run()
         self._calls += 1
-        if self._calls > self.most_calls:
-            raise CannotShadow(f"it makes over {self.most_calls:,} calls")
+        if self._calls > self._most_calls:
+            raise CannotShadow(f"it makes over {self._most_calls:,} calls")
         if self._before_each:
             self._before_each()
         if formula := formulas.of(call):

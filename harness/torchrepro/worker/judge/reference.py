@@ -118,11 +118,13 @@ def _evaluate(request: Request) -> Reference:
     computed = Lanes(
         shadows, request.arithmetic, witnesses, request.lanes, request.strength, request.replayer
     )
-    team = threads.Team()
-    review = None if request.threads else team.review
+    thread_count, review = request.threads, None
+    if not thread_count:
+        team = threads.Team()
+        thread_count, review = team.size, team.review
     evaluation = Evaluation(computed, is_off_device=device != subject.device, before_each=review)
     make = ReferenceMake(subject, device, evaluation)
-    with _independent(request.threads or team.size), evaluation.running():
+    with _independent(thread_count), evaluation.running():
         step = subject.set_up(make, is_reference=True)
         shadows.in_step = True
         for _ in range(request.calls):
@@ -164,7 +166,7 @@ def _on_copies(reporter: Reporter, request: Request) -> Reference:
     subject = request.subject
     reporter.enter(Phase.REFERENCE, subject.reference_device)
     make = subject.make(is_reference=True)
-    with _independent(threads.Team().size), flags.on_autocast(lambda _: False):
+    with _independent(threads.half_of_the_idle_cores()), flags.on_autocast(lambda _: False):
         step = subject.set_up(make, is_reference=True)
         before = _generator_states(subject.reference_device)
         with _narrowing_casts() as casts:

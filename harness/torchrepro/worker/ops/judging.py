@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchrepro.calls import Call, Site, is_in_place
-from torchrepro.judgements import Judgement
+from torchrepro.judgements import Judgement, worst_order
 from torchrepro.protocol import Fault, FaultKind, Outcome
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases import exceptions, outputs
@@ -314,6 +314,8 @@ def _run_and_judge(
     path = functions.path_of(given.function)
     operator = path and Call(path, "", {}, {}).name
     tensors = list(given.tensors.values())
+    if _has_open_pivots(operator or "", tensors):
+        return Judgement(Outcome.PASS, _ORDER_IS_OPEN)
     shares = len({storages.identity(each) for each in tensors}) < len(tensors)
     writes = given.is_in_place or "out" in given.kwargs or not operator
     whole = Whole(
@@ -327,8 +329,6 @@ def _run_and_judge(
         or bool(_READS_LAYOUTS.search(operator or "")),
         is_patient=is_patient,
     )
-    if _has_open_pivots(operator or "", tensors):
-        return Judgement(Outcome.PASS, _ORDER_IS_OPEN)
     found = _of_whole(whole)
     if found.faults and all(_is_shared_evenly(e.output, got, given.tensors) for e in found.faults):
         return Judgement(Outcome.PASS, "a gradient's shares along an expanded axis are left open")
@@ -341,15 +341,11 @@ def _has_open_pivots(name: str, tensors: Sequence[torch.Tensor]) -> bool:
 
 def _is_shared_evenly(output: str, got: Named, inputs: Named) -> bool:
     """Whether it is the gradient of an expanded input, and one value along such an axis."""
-    x = inputs.get(output.removeprefix("grad_")) if output.startswith("grad_") else None
-    axes = range(x.dim()) if x is not None and output in got else ()
-    return any(
-        x is not None
-        and x.size(axis) > 1
-        and not x.stride(axis)
-        and _is_constant(got[output], axis)
-        for axis in axes
-    )
+    x = {f"grad_{name}": each for name, each in inputs.items()}.get(output)
+    if x is None or output not in got:
+        return False
+    expanded = (axis for axis in range(x.dim()) if x.size(axis) > 1 and not x.stride(axis))
+    return any(_is_constant(got[output], axis) for axis in expanded)
 
 
 def _is_constant(x: torch.Tensor, axis: int) -> bool:
@@ -392,10 +388,11 @@ def _reason(error: Exception) -> str:
 def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tensor]) -> Judgement:
     if any(each.verdict.fault for each in found):
         result = findings.result(found, None, checked=True)
+        order = worst_order(result.faults)
         # Where terms cancel exactly, no lane shows the rounding that a sound kernel leaves.
-        if all(e.order is not None and e.order <= _ORDER_OF_A_ROUNDING for e in result.faults):
+        if order <= _ORDER_OF_A_ROUNDING:
             return Judgement(Outcome.PASS, "it is off by a few roundings of float32, no more")
-        if _is_from_equal_terms(result.faults, tensors_in(inputs)):
+        if _is_from_equal_terms(order, tensors_in(inputs)):
             return Judgement(Outcome.PASS, "it sums equal terms, whose roundings do not cancel")
         largest = max(_largest_error(each) for each in found if each.verdict.fault)
         detail = result.message or ""
@@ -409,9 +406,8 @@ def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tens
     return Judgement(Outcome.PASS, why, overflows=overflows)
 
 
-def _is_from_equal_terms(faults: Sequence[Fault], inputs: list[torch.Tensor]) -> bool:
+def _is_from_equal_terms(order: int, inputs: list[torch.Tensor]) -> bool:
     """Such a sum's error grows with its length, where the allowance grows with the root of it."""
-    order = max(0 if each.order is None else each.order for each in faults)
     return order <= _MOST_ORDER_FROM_EQUAL_TERMS and any(
         size * ROUNDOFF["float32"] >= 10.0**order and _is_constant(x, axis)
         for x in inputs

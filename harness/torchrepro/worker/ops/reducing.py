@@ -13,7 +13,7 @@ import torch
 from torchrepro import call_changes, smallest
 from torchrepro.call_changes import Axes
 from torchrepro.calls import Call, Flags, Layout, tensor_names
-from torchrepro.judgements import Investigation, Judgement
+from torchrepro.judgements import Investigation, Judgement, worst_order
 from torchrepro.protocol import Outcome
 from torchrepro.worker.ops import judging, ways_round
 
@@ -111,7 +111,7 @@ class _Search:
         if found.outcome is not Outcome.WRONG:
             return _phrase(found) == _phrase(self.judgement)
         # A search for the least size would otherwise end where the fault is barely visible.
-        return _size(found) >= min(_size(self.judgement) - 1, -2)
+        return worst_order(found.faults) >= min(worst_order(self.judgement.faults) - 1, -2)
 
     def _fails(self, call: Call) -> bool:
         key = repr(call)
@@ -244,7 +244,3 @@ def _shapes(call: Call) -> str:
 
 def _phrase(found: Judgement) -> str:
     return re.sub(r"[-\d\[\], ]*\d[\]\d]*", "", (found.error or "").partition("\n")[0])
-
-
-def _size(found: Judgement) -> int:
-    return max((0 if each.order is None else each.order for each in found.faults), default=0)

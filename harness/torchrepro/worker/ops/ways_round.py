@@ -35,7 +35,7 @@ def _changes(call: Call) -> Iterator[tuple[str, Call]]:
         has_gradient = any(each.oddities for each in call.gradients.values())
         what = "its inputs and upstream gradient" if has_gradient else "its inputs"
         yield f"contiguous copies of {what}", call_changes.all_dense(call)
-    dtype = flags.autocast or call_changes.main_dtype(call)
+    dtype = call_changes.working_dtype(call)
     plain = replace(call, flags=replace(flags, autocast=None))
     if dtype in ("float16", "bfloat16"):
         yield "float32 for this call", call_changes.retyped(plain, "float32")

@@ -44,7 +44,7 @@ def _cudnn_layers(call: Invocation, tensors: Sequence[torch.Tensor]) -> list[tor
     x, *rest = tensors
     state, weights = (rest[:2], rest[2:]) if name == "lstm" else (rest[0], rest[1:])
     has_biases = given["weight_stride0"] >= 4
-    weights = _as_matrices(weights, given)
+    weights = _as_matrices(weights, given, has_biases)
     options = (has_biases, given["num_layers"], 0.0, False, given["bidirectional"])
     layers = getattr(torch, name)
     with flags.plain_kernels():
@@ -53,10 +53,12 @@ def _cudnn_layers(call: Invocation, tensors: Sequence[torch.Tensor]) -> list[tor
         return list(layers(x, state, weights, *options, given["batch_first"]))
 
 
-def _as_matrices(weights: Sequence[torch.Tensor], given: Mapping[str, Any]) -> list[torch.Tensor]:
+def _as_matrices(
+    weights: Sequence[torch.Tensor], given: Mapping[str, Any], has_biases: bool
+) -> list[torch.Tensor]:
     """Autocast hands cuDNN each weight as one column of a flat buffer."""
     rows = _GATES[given["mode"]] * given["hidden_size"]
-    biases = [(rows,)] * (2 if given["weight_stride0"] >= 4 else 0)
+    biases = [(rows,)] * (2 if has_biases else 0)
     projection = [(given["proj_size"], -1)] if given["proj_size"] else []
     shapes = itertools.cycle([(rows, -1), (rows, -1), *biases, *projection])
     return [each.reshape(shape) for each, shape in zip(weights, shapes)]
