@@ -152,6 +152,7 @@ def test_a_change_under_the_least_effect_does_not_count():
         ([(timing(1), timing(each)) for each in (0.99, 1, 1.01)], "same", Exit.OK),
         ([(timing(1), timing(each)) for each in (0.8, 1, 1.4)], "in doubt", Exit.UNKNOWN),
         ([(timing(1), timing(1, disturbed=True))] * 5, "in doubt", Exit.UNKNOWN),
+        ([(timing(1), timing(e)) for e in (1.5, 1.51, 1.5, 9, 1.49)], "in doubt", Exit.UNKNOWN),
         ([(timing(1), timing(each)) for each in (9, *[1.49, 1.5] * 3)], "slower", Exit.FAILED),
     ],
 )
