@@ -10,7 +10,7 @@ from torchrepro.calls import Call, Layout, Values
 from torchrepro.features.fuzz import grouping
 from torchrepro.features.fuzz.plans import Finding
 from torchrepro.judgements import Judgement
-from torchrepro.protocol import LAYOUT_CAUSE, Fault, FaultKind, Outcome
+from torchrepro.protocol import LAYOUT_CAUSE, Outcome
 from torchrepro.worker.fuzz import causes, resizing, trials
 from torchrepro.worker.fuzz.drawing import Draw
 from torchrepro.worker.ops import judging
@@ -23,7 +23,7 @@ def call_of(operator, **tensors):
     return Call(operator, "cpu", tensors, arguments, positional=1)
 
 
-def cause(sliced, outcome=Outcome.WRONG, error=None, faults=()):
+def cause(sliced, outcome=Outcome.WRONG, error=None):
     """Of a kernel that fails unless all of its tensors are dense."""
     shapes = {"input": (4, 4), "other": (4, 4), "weight": (4,), "bias": (4,), "out": (4, 4)}
     tensors = {name: Layout(shape, ()).dense() for name, shape in shapes.items()}
@@ -34,16 +34,13 @@ def cause(sliced, outcome=Outcome.WRONG, error=None, faults=()):
         is_dense = all(each.is_dense for each in call.tensors.values())
         return Judgement(Outcome.PASS if is_dense else outcome)
 
-    return causes.of(
-        call_of("torch.example", **tensors), Judgement(outcome, error=error, faults=faults), judge
-    )
+    return causes.of(call_of("torch.example", **tensors), Judgement(outcome, error=error), judge)
 
 
 def test_tensors_of_one_role_share_a_cause_whether_they_crash_or_not():
     assert cause("input") == cause("other") == cause("input", Outcome.CRASH)
     assert cause("weight") == cause("bias")
-    backward = cause("input", faults=(Fault("grad_input", FaultKind.NAN),))
-    assert len({cause("input"), cause("weight"), cause("out"), backward}) == 4
+    assert len({cause("input"), cause("weight"), cause("out")}) == 3
 
 
 def test_one_layout_that_is_refused_in_other_words_has_one_cause():

@@ -61,8 +61,6 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     if can_vary and passes(call_changes.all_dense(call)):
         # Stray memory shows as wrong values in one call, and as a crash in another.
         way = f", refused as {_oddity(call)}" if judgement.error else ""
-        if judgement.faults and all(each.output.startswith("grad") for each in judgement.faults):
-            way = ", in the backward pass"
         return family(call) + LAYOUT_CAUSE + _role_that_matters(call, passes) + way
     if judgement.error:
         words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", judgement.error.partition("\n")[0])
