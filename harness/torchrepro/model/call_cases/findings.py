@@ -35,6 +35,8 @@ def render(
     call, judgement = found.call, found.judgement
     watched = tuple(each.output for each in judgement.faults if each.kind is FaultKind.OUTSIDE)
     draft = any_call.draft(call, seed=found.seed, has_values=bool(tensors_file), watched=watched)
+    if call.returns_one and any(each.kind is FaultKind.SHAPE for each in judgement.faults):
+        draft.step.append('assert y is not None, "it returned None"')
     options = ["fresh=True"] if judgement.outcome is Outcome.CRASH else []
     if judgement.error:
         options.append(f"symptom={signatures.shown(signatures.of_message(judgement.error))!r}")

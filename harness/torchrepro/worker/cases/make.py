@@ -156,7 +156,7 @@ class Make:
             generator = torch.Generator().manual_seed(self._seed * 1_000_003 + 999_983)
             block = torch.randn(min(count, _COTANGENT_BLOCK), generator=generator)
             block = block.clamp_(-3.9, 3.9).mul_(32).floor_().add_(0.5).div_(32)
-            block = block.to(y.device, y.dtype)
+            block = block.to(y.device, y.dtype, non_blocking=y.is_cuda)
             if count > _COTANGENT_BLOCK:
                 block = block.repeat(math.ceil(count / _COTANGENT_BLOCK))[:count]
             self._cotangents[key] = block.view(y.shape)

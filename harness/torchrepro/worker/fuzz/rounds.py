@@ -16,7 +16,7 @@ from torchrepro.judgements import Judgement
 from torchrepro.protocol import Outcome, Round, RoundTask, Suspect
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import causes, layouts, pieces, starts, trials
-from torchrepro.worker.fuzz.drawing import Unsuitable
+from torchrepro.worker.fuzz.drawing import GRIDS, Unsuitable
 from torchrepro.worker.fuzz.trials import Run
 from torchrepro.worker.ops import descriptions
 
@@ -29,6 +29,7 @@ _EFFORT_OF_JUDGING, _EFFORT_OF_COMPILING, _EFFORT_OF_A_HUGE_CALL = 3, 2000, 5000
 _PROBE_SIZES = (37, 38, 39)
 """Three in a row, since a window or a stride can make halves agree at some sizes by chance."""
 _MOST_PROBED = 200_000
+_MOST_IN_A_ROW = 24
 
 
 class _Poisoned(Exception):
@@ -59,9 +60,8 @@ class _Player:
         if plain.error:
             self._count(call, trials.of_error(call, self._seed, plain.error))
             return
-        call = replace(
-            call, gradients=_gradients(call, plain), returns_one="output" in plain.outputs
-        )
+        returns_one = "output" in plain.outputs or not plain.results
+        call = replace(call, gradients=_gradients(call, plain), returns_one=returns_one)
         if call.compiled:
             self._compile(call, plain)
             return
@@ -126,20 +126,51 @@ class _Player:
     def _against_pieces(self, call: Call, whole: Run) -> None:
         """Float64 can share a fault of one size, which the batch's halves then do not have."""
         batch = _guess_batch(call, whole, self._rng("batch"))
-        if batch is None:
+        if batch is None or not self._agrees_in_pieces(call, batch, whole):
             return
+        if call_changes.can_resize(call, batch.axes):
+            self._with_no_rows(call, batch, whole)
+            self._past_a_grid(call, batch, whole)
+        is_one_row = call_changes.size_of(call, batch.axes) == 1
+        if self._task.huge and not is_one_row and self._is_separable(call, batch):
+            self._past_2g(call, batch, whole)
+
+    def _agrees_in_pieces(self, call: Call, batch: pieces.Batch, whole: Run) -> bool:
         is_one_row = call_changes.size_of(call, batch.axes) == 1
         source = (pieces.with_a_twin if is_one_row else pieces.in_halves)(call, batch)
         parts = self._run(pieces.as_a_program(call, source))
         if parts.error:
-            return
+            return False
         if trials.are_close(whole.results, parts.results):
             self._count(call, Judgement(Outcome.PASS))
-            if self._task.huge and not is_one_row and self._is_separable(call, batch):
-                self._past_2g(call, batch, whole)
-        elif _shapes(whole) == _shapes(parts) and self._is_separable(call, batch):
+            return True
+        if _shapes(whole) == _shapes(parts) and self._is_separable(call, batch):
             held = replace(call, reference=source)
             self._count(held, self._judge(held, whole))
+        return False
+
+    def _with_no_rows(self, call: Call, batch: pieces.Batch, whole: Run) -> None:
+        """Only a gradient that sums over the rows has values then, which must be zeros."""
+        empty = call_changes.resized(call, batch.axes, 0)
+        own = self._run(empty)
+        if own.error:
+            self._count(empty, trials.of_error(empty, self._seed, own.error))
+        elif own.outputs.keys() != whole.outputs.keys() or any(
+            each.numel() and each.any() for each in own.results.values()
+        ):
+            self._count(empty, self._judge(empty, own))
+
+    def _past_a_grid(self, call: Call, batch: pieces.Batch, whole: Run) -> None:
+        """Each half of such a batch fits in a CUDA grid, and the whole does not."""
+        rows = call_changes.size_of(call, batch.axes)
+        if call.device != "cuda" or _elements(call, whole) > _MOST_IN_A_ROW * rows:
+            return
+        long = call_changes.resized(call, batch.axes, GRIDS[-1])
+        own = self._run(long)
+        if own.error:
+            self._count(long, trials.of_error(long, self._seed, own.error))
+        else:
+            self._agrees_in_pieces(long, batch, own)
 
     def _is_separable(self, call: Call, batch: pieces.Batch) -> bool:
         source = pieces.in_halves(call, batch)

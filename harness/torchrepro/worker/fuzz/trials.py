@@ -16,6 +16,7 @@ from torchrepro.protocol import COMPILING_S, Fault, FaultKind, Outcome
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import layouts, refusals
+from torchrepro.worker.judge import storages
 from torchrepro.worker.judge.precision import ROUNDOFF
 from torchrepro.worker.ops import judging, rebuilding
 
@@ -129,7 +130,7 @@ def values_of(call: Call, seed: int) -> Named | None:
 
 
 def are_equal(one: Named, other: Named) -> bool:
-    return _agree(one, other, exactly=True)
+    return one.keys() == other.keys() and not storages.unequal(one, other)
 
 
 def summed_where_expanded(call: Call, results: Named) -> Named:
@@ -144,24 +145,21 @@ def summed_where_expanded(call: Call, results: Named) -> Named:
 
 def are_close(one: Named, other: Named) -> bool:
     """Loosely. It only decides whether the judge is asked."""
-    return _agree(one, other, exactly=False)
 
-
-def _agree(one: Named, other: Named, *, exactly: bool) -> bool:
     def agree(a: torch.Tensor, b: torch.Tensor) -> bool:
         if a.shape != b.shape or a.dtype != b.dtype:
             return False
         if a.is_complex():
             a, b = (torch.view_as_real(each.resolve_conj()) for each in (a, b))
-        if torch.equal(a, b):
-            return True
         if not a.is_floating_point():
             return False
-        limit, a, b = 0.0 if exactly else _CLOSE.get(a.dtype, 1e-4), a.double(), b.double()
+        limit, a, b = _CLOSE.get(a.dtype, 1e-4), a.double(), b.double()
         floor = limit * float(b.abs().nan_to_num(0, 0).mean())
         return torch.allclose(a, b, limit, floor, equal_nan=True)
 
-    return one.keys() == other.keys() and all(agree(one[name], other[name]) for name in one)
+    return one.keys() == other.keys() and all(
+        agree(one[name], other[name]) for name in storages.unequal(one, other)
+    )
 
 
 def _is_for_its_values(call: Call, seed: int) -> bool:

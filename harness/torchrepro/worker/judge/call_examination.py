@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchrepro.protocol import FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.outputs import Output
@@ -20,10 +21,11 @@ from torchrepro.worker.judge.examination import Examination, Rerun
 from torchrepro.worker.judge.findings import Finding
 from torchrepro.worker.judge.lanes import Lanes
 from torchrepro.worker.judge.operator_kinds import MATRIX_PRODUCTS, Invocation
-from torchrepro.worker.judge.reference import Reference
+from torchrepro.worker.judge.reference import Reference, RightValues
 from torchrepro.worker.judge.rounding import Arithmetic
 from torchrepro.worker.judge.shadows import Lineage, Shadows
 from torchrepro.worker.judge.standards import Standards
+from torchrepro.worker.judge.verdict import Comparison, Verdict
 from torchrepro.worker.judge.witnesses import Witnesses
 
 Named = Mapping[str, torch.Tensor]
@@ -45,6 +47,8 @@ class Repeatable:
     inputs: frozenset[str] = frozenset()
     """The results that are only inputs, unless the call or its reference changes them."""
     most_calls: int = MOST_CALLS
+    is_owed: Callable[[str], bool] = lambda _: False
+    """Whether the call must give that result of its reference. A missing gradient is zero."""
 
     def of_an_rnn(self, got: Named, *, is_patient: bool) -> Repeatable:
         """In 16 bits even a sound one needs measuring, which takes minutes if it is long."""
@@ -65,6 +69,17 @@ def as_output(tensor: torch.Tensor, device: torch.device) -> Output:
     return Output(outputs.as_real(tensor.detach().to(device)), tensor.dtype)
 
 
+def _zeros(right: RightValues) -> torch.Tensor:
+    shape = right.values.shape[:-1] if right.dtype.is_complex else right.values.shape
+    return right.values.new_zeros(shape, dtype=right.dtype)
+
+
+def _missing(name: str, right: RightValues) -> Finding:
+    comparison = Comparison(torch.empty(0), right.values, None)
+    detail = f"no tensor, expected shape {tuple(right.values.shape)}"
+    return Finding(name, comparison, Verdict(FaultKind.SHAPE), 0.0, detail=detail)
+
+
 class _CallExamination(Examination):
     def __init__(self, subject: Repeatable) -> None:
         super().__init__()
@@ -78,6 +93,9 @@ class _CallExamination(Examination):
         if not subject.knows_dtypes:
             self._dtypes = {name: each.dtype for name, each in got.items()}
         right = self._measure(1, 1.0, None)
+        absent = [name for name in right.outputs if name not in got and subject.is_owed(name)]
+        zeros = {name: _zeros(right.outputs[name]) for name in absent if name.startswith("grad_")}
+        got = {**got, **zeros}
         kept = {
             name: each
             for name, each in right.outputs.items()
@@ -89,7 +107,9 @@ class _CallExamination(Examination):
         observed = precision.coarsest(map(precision.of_dtype, floats))
         self._standards = Standards(OPTIONS, subject.arithmetic, self.right, set(floats), observed)
         self.precision = self._standards.coarsest
-        return list(self.judge({n: as_output(got[n], subject.device) for n in kept}).values())
+        found = self.judge({name: as_output(got[name], subject.device) for name in kept})
+        missing = (_missing(name, right.outputs[name]) for name in absent if name not in zeros)
+        return [*found.values(), *missing]
 
     def _measure(self, lanes: int, strength: float, replayer: ChoiceReplayer | None) -> Reference:
         subject = self._subject

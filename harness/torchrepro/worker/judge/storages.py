@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -57,6 +57,33 @@ def is_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
+def unequal(ones: Mapping[str, torch.Tensor], others: Mapping[str, torch.Tensor]) -> list[str]:
+    """The names of `ones` whose values differ from those of `others`."""
+    differs = {
+        name: (one != others[name]).any()
+        for name, one in ones.items()
+        if one.is_cuda and one.element_size() > 1 and _are_alike(one, others[name])
+    }
+    equal = differs.keys() - _that_hold(differs)
+    return [n for n, one in ones.items() if n not in equal and not is_equal(one, others[n])]
+
+
+def touched(surroundings: Mapping[str, Surroundings]) -> list[str]:
+    """The names of those in which something was written."""
+    return _that_hold({name: each.has_changed() for name, each in surroundings.items()})
+
+
+def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
+
+
+def _that_hold(flags: Mapping[str, torch.Tensor]) -> list[str]:
+    """Read together, since each wait for a GPU that processes share costs a turn of them all."""
+    if len(flags) > 1 and len({each.device for each in flags.values()}) == 1:
+        return [name for name, e in zip(flags, torch.stack(list(flags.values())).tolist()) if e]
+    return [name for name, each in flags.items() if each]
+
+
 def copier(tensors: Iterable[torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
     """Copies any of `tensors` with its strides and alignment. Those that share memory still do."""
     spans: dict[int, range] = {}
@@ -91,9 +118,9 @@ class Surroundings:
         self._stop = stop if stop - self._start <= _MOST_WATCHED_BYTES else self._start
         self._before = self._now()
 
-    def changed_bytes(self) -> int:
+    def has_changed(self) -> torch.Tensor:
         if self._start == self._stop or of(self._views[0]).nbytes() != self._size:
-            return 0
+            return torch.tensor(False)
         differs = self._now() != self._before
         for view in self._views:
             size = view.element_size()
@@ -101,8 +128,8 @@ class Surroundings:
             if view.numel():
                 offset = span(view).start - self._start
                 own = differs.as_strided((*view.shape, size), (*strides, 1), offset)
-                own[tuple(slice(None) if each else slice(1) for each in own.stride())] = False
-        return int(torch.count_nonzero(differs))
+                own[tuple(slice(None) if each else slice(1) for each in own.stride())].zero_()
+        return differs.any()
 
     def _now(self) -> torch.Tensor:
         return as_bytes(self._views[0])[self._start : self._stop].clone()

@@ -61,9 +61,7 @@ def judge(whole: Whole) -> list[Finding]:
     place = HOST if elements <= placing.MOST_WORK_ON_HOST[whole.is_patient] // 8 else device
     name = whole.operator or ""
     arithmetic = placing.arithmetic(device, is_recurrent=name in _RECURRENT or not name)
-    changed = frozenset(
-        n for n, each in whole.after.items() if not storages.is_equal(each, inputs[n])
-    )
+    changed = frozenset(storages.unequal(whole.after, inputs))
     plain = None if whole.keeps_layouts else _PlainRun.of(whole.right, place)
     found = plain.first_sight(whole, changed, arithmetic) if plain else None
     if found is None:
@@ -75,6 +73,7 @@ def judge(whole: Whole) -> list[Finding]:
             takes_another_way=whole.operator is None or name in _RECURRENT,
             knows_dtypes=whole.again is None,
             inputs=frozenset(whole.after) - frozenset(whole.got),
+            is_owed=lambda result: result not in inputs,
         )
         if name in _RECURRENT:
             subject = subject.of_an_rnn(whole.got, is_patient=whole.is_patient)

@@ -112,7 +112,7 @@ class Pending:
         self._is_patient = is_patient
         self._why = why_unchecked(function, args, kwargs)
         self._copies: dict[int, torch.Tensor] = {}
-        self._around: list[tuple[str, storages.Surroundings]] = []
+        self._around: dict[str, storages.Surroundings] = {}
         self._layouts: Call | None = None
         if self._why is None and (written := _written(self._live)):
             try:
@@ -157,11 +157,11 @@ class Pending:
             has_room = storages.of(first).nbytes() > first.numel() * first.element_size()
             # Another process may write to shared memory at any time.
             if has_room and first.numel() and (first.is_cuda or not first.is_shared()):
-                self._around.append((name, storages.Surroundings(views)))
+                self._around[name] = storages.Surroundings(views)
 
     def _judge(self, result: Any) -> Judgement:
         live, before = self._live, self._before
-        if touched := [name for name, each in self._around if each.changed_bytes()]:
+        if touched := storages.touched(self._around):
             return _outside(touched)
         if functions.is_composite(live.operator.function):
             values, after = self.values(), descriptions.tensors_of(*self._given)

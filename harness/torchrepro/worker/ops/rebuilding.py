@@ -66,17 +66,14 @@ class Rebuilt:
                 return operator_results.flat(operator_results.named(call, call.run()))
             before = {name: each.detach().clone() for name, each in self.tensors.items()}
             results = self.application.run()
-        changed = {k: v for k, v in self.tensors.items() if not storages.is_equal(v, before[k])}
+        changed = {name: self.tensors[name] for name in storages.unequal(self.tensors, before)}
         return {name: each.detach() for name, each in {**changed, **results}.items()}
 
     def margins_touched(self) -> list[str]:
         """The tensors beside whose elements something was written."""
         layouts = self.call.tensors
-        return [
-            name
-            for name, each in self._surroundings.items()
-            if tuple(self.tensors[name].shape) == layouts[name].shape and each.changed_bytes()
-        ]
+        kept = [name for name, each in self.tensors.items() if each.shape == layouts[name].shape]
+        return storages.touched({k: v for k, v in self._surroundings.items() if k in kept})
 
 
 def rebuild(
@@ -171,5 +168,6 @@ def _view(
     # A tensor of its own, and no view: autograd and the compiler treat those differently.
     view = buffer.new_empty(0).set_(storages.of(buffer), offset, layout.shape, layout.strides)
     first = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
-    view[first] = values.detach()[first].to(view)
+    # A copy to the GPU takes the host's values at once, so there is no need to wait for it.
+    view[first].copy_(values.detach()[first].to(view, non_blocking=view.is_cuda))
     return view
