@@ -9,6 +9,8 @@ from typing import Optional
 from torchrepro.calls import Call
 from torchrepro.protocol import Fault, FaultKind, Outcome
 
+SLOPE = "slope_"
+"""Starts a fault's output if a gradient disagrees with finite differences, in float64 too."""
 _WORDS = {
     FaultKind.NAN: "gives NaN",
     FaultKind.LACKS_NAN: "loses a NaN",

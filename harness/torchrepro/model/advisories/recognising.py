@@ -22,6 +22,16 @@ _TELLING = re.compile(
     r"|zero_infinity|scale_grad|attn_mask is float"
 )
 """Traits that choose another kernel, whether or not a healthy variant shows that."""
+_RUNS_THE_KERNEL_OF = {
+    "avg_pool1d": "avg_pool2d",
+    "cross_entropy": "nll_loss",
+    "instance_norm": "batch_norm",
+    "linear": "matmul",
+    "tril": "triu",
+}
+_TAKEN_FOR = {"expanded": "sliced", "oddly strided in an axis of size 1": "channels_last"}
+"""A kernel that takes a sliced tensor for a dense one takes an expanded one for that too, and
+torch guesses a memory format from the strides of all axes."""
 _FEW_FAULTS = 5
 _GARBAGE = (Outcome.WRONG, Outcome.CRASH)
 
@@ -113,7 +123,8 @@ def _has_its_operator(trigger: Trigger, sighted: Sighted) -> bool:
     if (trigger.device, trigger.compiled) != (call.device, call.compiled):
         return False
     if not trigger.compiled:
-        return trigger.operator == triggers.name_of(call.name)
+        name = triggers.name_of(call.name)
+        return trigger.operator in (name, _RUNS_THE_KERNEL_OF.get(name))
     shared = set(trigger.operators) & set(sighted.operators)
     return trigger.operator in shared and 2 * len(shared) >= len(trigger.operators)
 
@@ -132,17 +143,16 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     if not triggers.has_all(call, needs):
         return False
     edge = set(trigger.edge) & set(trigger.traits)
-    if edge and edge.isdisjoint(_with_gaps(triggers.unusual(call))):
+    if edge and edge.isdisjoint(_with_lookalikes(triggers.unusual(call))):
         return False
     needed = triggers.oddities(smallest) if smallest else set()
     if smallest and smallest.order:
         needed.add(triggers.GRADIENT)
-    return all(_with_gaps({each}) & set(trigger.traits) for each in needed)
+    return all(_with_lookalikes({each}) & set(trigger.traits) for each in needed)
 
 
-def _with_gaps(traits: set[str]) -> set[str]:
-    """A kernel that takes a sliced tensor for a dense one takes an expanded one for that too."""
-    return traits | {each.replace("expanded", "sliced") for each in traits}
+def _with_lookalikes(traits: set[str]) -> set[str]:
+    return traits | {each.replace(*pair) for each in traits for pair in _TAKEN_FOR.items()}
 
 
 def _is_a_round_edge(trait: str) -> bool:

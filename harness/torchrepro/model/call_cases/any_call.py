@@ -17,7 +17,7 @@ from torchrepro.model.call_cases.draft import Draft, Shape, dense_in_reference, 
 from torchrepro.model.call_cases.strides import tupled
 
 _TAKEN = ("make", "step", "run", "torch", "nn", "F", "y", "dy", "ends", "upstream", "draws")
-_HELPERS = ("tensors", "strided", "saved")
+_HELPERS = ("tensors", "strided", "saved", "wide")
 _MARGIN = 256
 
 
@@ -28,6 +28,7 @@ def draft(
     has_values: bool = False,
     names_sizes: bool = False,
     watched: tuple[str, ...] = (),
+    checks_slopes: bool = False,
 ) -> Draft:
     """Whatever is written beside the `watched` tensors becomes a result too."""
     if call.order and call.returns_one and not call.gradients:
@@ -58,7 +59,11 @@ def draft(
     for name in watched:
         memory = f"{variables[name]}._base"
         found.other_results.append(f'"round_{variables[name]}": {memory}.isnan() | ({memory} == 0)')
-    _make_the_call(found, variables, sizes)
+    made = _expression(found, variables, sizes)
+    _keep_results(found, made)
+    if checks_slopes:
+        floats = [variables[name] for name, each in call.tensors.items() if each.is_float]
+        found.step += _against_finite_differences(made, ", ".join(floats))
     return found
 
 
@@ -146,7 +151,7 @@ def _items(draw: Draw, layout: Layout, shape: Shape, count: str) -> str:
     return f"{code}[torch.arange({count}) % {given}].view({shape})"
 
 
-def _make_the_call(found: Draft, variables: Mapping[str, str], sizes: Mapping[int, str]) -> None:
+def _expression(found: Draft, variables: Mapping[str, str], sizes: Mapping[int, str]) -> str:
     call = found.call
     words = []
     for at, (name, value) in enumerate(call.arguments.items()):
@@ -169,7 +174,11 @@ def _make_the_call(found: Draft, variables: Mapping[str, str], sizes: Mapping[in
         function = "run"
     elif function.startswith("torch.Tensor.") and call.positional and words[0].isidentifier():
         function = f"{words.pop(0)}.{call.name}"
-    made = f"{function}({', '.join(words)})"
+    return f"{function}({', '.join(words)})"
+
+
+def _keep_results(found: Draft, made: str) -> None:
+    call = found.call
     if call.returns_one:
         found.step.append(f"y = {made}")
         return
@@ -179,6 +188,15 @@ def _make_the_call(found: Draft, variables: Mapping[str, str], sizes: Mapping[in
     else:
         found.step += [f"y = {made}", f"y = tensors([y[at] for at in {call.specified}])"]
     found.other_results.insert(0, '**{f"y{at}": each for at, each in enumerate(y)}')
+
+
+def _against_finite_differences(made: str, floats: str) -> list[str]:
+    """A reference would run the same wrong backward formula."""
+    return [
+        f"wide = [e.to(torch.promote_types(e.dtype, torch.float64)).clone() for e in [{floats}]]",
+        f"assert make.is_reference or torch.autograd.gradcheck(lambda {floats}: {made}, wide, "
+        'nondet_tol=1e-9, fast_mode=True, raise_exception=False), "the gradient is not the slope"',
+    ]
 
 
 def _function(call: Call) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from torchrepro.judgements import Investigation, Judgement
+from torchrepro.judgements import SLOPE, Investigation, Judgement
 from torchrepro.model import signatures
 from torchrepro.model.call_cases import any_call, source
 from torchrepro.protocol import FaultKind, Outcome
@@ -34,7 +34,13 @@ def render(
 ) -> str:
     call, judgement = found.call, found.judgement
     watched = tuple(each.output for each in judgement.faults if each.kind is FaultKind.OUTSIDE)
-    draft = any_call.draft(call, seed=found.seed, has_values=bool(tensors_file), watched=watched)
+    draft = any_call.draft(
+        call,
+        seed=found.seed,
+        has_values=bool(tensors_file),
+        watched=watched,
+        checks_slopes=any(each.output.startswith(SLOPE) for each in judgement.faults),
+    )
     if call.returns_one and any(each.kind is FaultKind.SHAPE for each in judgement.faults):
         draft.step.append('assert y is not None, "it returned None"')
     options = ["fresh=True"] if judgement.outcome is Outcome.CRASH else []

@@ -18,6 +18,8 @@ Judge = Callable[[Call], Judgement]
 
 _DATA = "its data"
 _ASSERTION = re.compile(r'INTERNAL ASSERT FAILED at "?[^"]*/([^/"]+)"?:(\d+)')
+_WRONG_SHAPE = "returned an invalid gradient"
+"""A wrong result, which autograd notices only at some sizes."""
 _FORMS = re.compile(r"[123]d|_with_indices|_past_2g|_ex$|_$|^(linalg|special)\.")
 # Operators that share their kernels, by the name of one of them.
 _KIN = {
@@ -62,6 +64,8 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
         # Stray memory shows as wrong values in one call, and as a crash in another.
         way = f", refused as {_oddity(call)}" if judgement.error else ""
         return family(call) + LAYOUT_CAUSE + _role_that_matters(call, passes) + way
+    if _WRONG_SHAPE in (judgement.error or ""):
+        return f"{family(call)}: {Outcome.WRONG.value}"
     if judgement.error:
         words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", judgement.error.partition("\n")[0])
         return f"{family(call)}: {words[:80]}"

@@ -100,7 +100,8 @@ def _are_at_an_edge(call: Call, seed: int, faults: Sequence[Fault]) -> bool:
 
 def _least_error(call: Call) -> float:
     """A sum of one repeated value rounds the same way each time, so its error keeps growing."""
-    repeats = [n for e in call.tensors.values() for n, s in zip(e.shape, e.strides) if not s]
+    found = call_changes.layouts(call).values()
+    repeats = [n for each in found for n, stride in zip(each.shape, each.strides) if not stride]
     dtype = call_changes.working_dtype(call)
     growth = max(repeats, default=0) * ROUNDOFF[dtype if dtype in _LEAST_ERRORS else "float32"]
     return max(_LEAST_ERRORS.get(dtype, _LEAST_ERROR), min(growth, _MOST_FROM_REPEATS))
@@ -124,9 +125,9 @@ def of_error(call: Call, seed: int, error: str) -> Judgement:
 
 def values_of(call: Call, seed: int) -> Named | None:
     """For its dense twin, if an expanded tensor gives the call other values than it would draw."""
-    if not any(each.is_expanded for each in call.tensors.values()):
+    if not any(each.is_expanded for each in call_changes.layouts(call).values()):
         return None
-    return rebuilding.rebuild(call, seed=seed).tensors
+    return rebuilding.rebuild(call, seed=seed).values()
 
 
 def are_equal(one: Named, other: Named) -> bool:

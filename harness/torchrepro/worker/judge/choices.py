@@ -283,6 +283,11 @@ def _accepted_indices(
     # Of exactly equal values, some operators promise the first.
     is_promised = call.name in _FIRST_OF_EQUALS or call.arguments.get("stable")
     accepted = (gap < reach if is_promised else gap <= reach) | (theirs == own)
+    if call.name == "mode":  # Any of the commonest values is right.
+        assert axis is not None
+        kept = (each if each.dim() == x.dim() else each.unsqueeze(axis) for each in values)
+        counts = [(x == each).sum(axis).view(own.shape) for each in kept]
+        accepted |= counts[0] == counts[1]
     if call.name in _ORDERS:
         assert axis is not None
         is_distinct = (theirs.sort(axis).values.diff(dim=axis) != 0).all(axis, keepdim=True)

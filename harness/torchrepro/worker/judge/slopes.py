@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchrepro.judgements import SLOPE
 from torchrepro.protocol import FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases import outputs
@@ -29,10 +30,11 @@ _NOISE = 1e-7
 """Of a slope, relative to the results: float64's rounding over the step, with room to spare."""
 _MOST_BEND = 0.01
 _DRAWN = 8191
-# By design these differ from the slope: they assume a symmetric matrix, normalised probabilities
-# or a fixed phase, skip or rescale rows, or pass a gradient straight through.
+# By design these differ from the slope: they assume a symmetric matrix, normalised probabilities,
+# a fixed phase or distinct indices, skip or rescale rows, or pass a gradient straight through.
 _NOT_THE_SLOPE = re.compile(
     r"cholesky|eig|svd|pinv|pca|lobpcg|embedding|ctc_loss|fake_quantize|gumbel|detach|^data$"
+    r"|unpool"
 )
 
 
@@ -102,7 +104,7 @@ class _Probe:
         comparison = Comparison(claimed, measured, nothing, scale)
         verdict = judge(comparison)
         assert verdict.fault is FaultKind.OFF
-        return Finding(f"slope_{name}", comparison, verdict, 0.0)
+        return Finding(SLOPE + name, comparison, verdict, 0.0)
 
     def _slope(self, direction: Named, step: float) -> _Slope:
         before = self._before

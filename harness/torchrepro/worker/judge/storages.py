@@ -73,6 +73,16 @@ def touched(surroundings: Mapping[str, Surroundings]) -> list[str]:
     return _that_hold({name: each.has_changed() for name, each in surroundings.items()})
 
 
+def _differing_bytes(now: torch.Tensor, before: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """CUDA adds 16-bit floats in pairs, with 0 for the neighbour. That rewrites a NaN or a -0."""
+    differs = now != before
+    if dtype in (torch.float16, torch.bfloat16) and not len(now) % 2:
+        now, before = now.view(dtype), before.view(dtype)
+        is_same = (now == before) | (now.isnan() & before.isnan())
+        differs.view(-1, 2).logical_and_(~is_same[:, None])
+    return differs
+
+
 def _are_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
     return (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
 
@@ -121,7 +131,7 @@ class Surroundings:
     def has_changed(self) -> torch.Tensor:
         if self._start == self._stop or of(self._views[0]).nbytes() != self._size:
             return torch.tensor(False)
-        differs = self._now() != self._before
+        differs = _differing_bytes(self._now(), self._before, self._views[0].dtype)
         for view in self._views:
             size = view.element_size()
             strides = [stride * size for stride in view.stride()]

@@ -69,6 +69,15 @@ class Rebuilt:
         changed = {name: self.tensors[name] for name in storages.unequal(self.tensors, before)}
         return {name: each.detach() for name, each in {**changed, **results}.items()}
 
+    def values(self) -> dict[str, torch.Tensor]:
+        """As `rebuild` takes them."""
+        found, draw = dict(self.tensors), self.application.draw_upstream
+        assert draw
+        for place, each in self.call.gradients.items():
+            result = torch.empty(each.shape, dtype=getattr(torch, each.dtype), device=each.device)
+            found[f"upstream{place}"] = draw(int(place), result)
+        return found
+
     def margins_touched(self) -> list[str]:
         """The tensors beside whose elements something was written."""
         layouts = self.call.tensors
