@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from support import STACK
+from torchrepro import call_changes
 from torchrepro.calls import Call, Layout, Values
 from torchrepro.features.fuzz import grouping
 from torchrepro.features.fuzz.plans import Finding
@@ -85,3 +87,35 @@ def test_the_gradient_of_a_result_that_overflows_float16_is_no_finding():
     )
     assert judging.judge_call(call).outcome.failed
     assert not trials.judge(call, 0).outcome.failed
+
+
+def test_a_gradient_of_the_wrong_shape_has_the_cause_of_one_with_wrong_values():
+    call = call_of("torch.example", input=Layout((4,), (1,)))
+    refused = Judgement(Outcome.ERROR, error="RuntimeError: F returned an invalid gradient at 2")
+    found = {causes.of(call, e, lambda _: refused) for e in (refused, Judgement(Outcome.WRONG))}
+    assert len(found) == 1
+
+
+def test_the_dense_twin_of_an_expanded_upstream_gradient_gets_its_values():
+    call = call_of("torch.sin", input=Layout((5,), (1,), requires_grad=True))
+    call = replace(call, order=1, gradients={"0": Layout((5,), (0,))})
+    own, twin = trials.run(call, 0), call_changes.all_dense(call)
+    assert not trials.are_equal(own.results, trials.run(twin, 0).results)
+    assert trials.are_equal(own.results, trials.run(twin, 0, trials.values_of(call, 0)).results)
+
+
+@pytest.mark.parametrize(
+    ("operator", "layout", "known"),
+    [
+        ("avg_pool1d", Layout((1, 1, 3), (1, 1, 1)), "avg_pool_channels_last_padding"),
+        ("avg_pool2d", Layout((1, 1, 1, 3), (1, 1, 1, 1)), "avg_pool_channels_last_padding"),
+        ("avg_pool2d", Layout((1, 1, 1, 3), (6, 6, 6, 2)), None),
+        ("avg_pool3d", Layout((1, 1, 1, 3), (1, 1, 1, 1)), None),
+    ],
+)
+def test_a_known_fault_is_told_through_another_operator_and_a_layout_that_looks_alike(
+    operator, layout, known
+):
+    call = replace(call_of(f"torch.nn.functional.{operator}", input=layout), device="cuda", order=1)
+    stack = replace(STACK, torch="2.11.0", cudnn="9.19.0")
+    assert grouping.advisory(call, Judgement(Outcome.WRONG), stack, call) == known

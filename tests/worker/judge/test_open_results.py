@@ -5,6 +5,7 @@ import torch
 
 from torchrepro.protocol import Outcome
 from torchrepro.worker.cases.outputs import Output
+from torchrepro.worker.judge import storages
 from torchrepro.worker.judge.call_examination import OPTIONS
 from torchrepro.worker.judge.reference import Reference, RightValues
 from torchrepro.worker.judge.rounding import Arithmetic
@@ -54,3 +55,38 @@ def test_where_ties_scatter_every_element_one_may_stray_a_little_further(allowan
     assert found.verdict.fault
     found = standards.by_free_choices(found, Output(got, torch.float32), free)
     assert (bool(found.verdict.fault), bool(found.unchecked)) == (is_fault, not is_fault)
+
+
+@pytest.mark.parametrize(("index", "outcome"), [(1, "pass"), (4, "pass"), (2, "wrong")])
+def test_mode_may_name_any_of_the_commonest_values(index, outcome):
+    x = torch.tensor([[1, 1, 2, 3, 3]])
+    pending = judging.before(torch.ops.aten.mode.default, (x, 1), {})
+    assert pending.judge((x[:, index], torch.tensor([index]))).outcome.value == outcome
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_touched"),
+    [(-torch.nan, torch.nan, False), (-0.0, 0.0, False), (torch.nan, 0.0, True), (1.0, 2.0, True)],
+)
+def test_a_16_bit_neighbour_may_be_rewritten_with_its_own_value(before, after, is_touched):
+    memory = torch.full((4,), before, dtype=torch.float16)
+    around = storages.Surroundings([memory[::2]])
+    memory[0], memory[1] = 5.0, after
+    assert bool(storages.touched({"out": around})) == is_touched
+
+
+@pytest.mark.parametrize(
+    ("function", "faulty"),
+    [
+        (lambda x, y: (2 * x + 0 * y, None), ["output1"]),
+        (lambda x, y: (2 * x.detach() + 0 * y, x.detach()), ["grad_x"]),
+        (lambda x, y: (2 * x, x.detach()), []),
+    ],
+)
+def test_a_missing_result_is_wrong_and_a_missing_gradient_is_zero(function, faulty):
+    def reference(x, y):
+        return 2 * x + 0 * y, x.detach()
+
+    given = [torch.randn(3, requires_grad=True) for _ in range(2)]
+    found = judging.judge_whole(function, given, {}, reference=reference)
+    assert found.checked and [each.output for each in found.faults] == faulty

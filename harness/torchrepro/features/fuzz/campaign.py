@@ -31,7 +31,7 @@ _ROUND_S = 180.0
 _HUGE_GIB = 20.0
 _MOST_TRIES = 3
 """How many suspects of one cause are looked into."""
-_EFFORT_OF_A_DEATH = {"cpu": 30.0, "cuda": 500.0}
+_EFFORT_OF_A_DEATH = {"cpu": 30.0, "cuda": 300.0}
 _EFFORT_OF_A_HANG = 5000.0
 _MOST_FAILED_STARTS = 5
 

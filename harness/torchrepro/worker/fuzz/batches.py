@@ -1,0 +1,132 @@
+"""Checks that need no reference: a batch against its halves, and with no rows or very many."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import replace
+
+import torch
+
+from torchrepro import call_changes
+from torchrepro.calls import Call
+from torchrepro.judgements import Judgement
+from torchrepro.protocol import Outcome
+from torchrepro.worker.fuzz import pieces, trials
+from torchrepro.worker.fuzz.drawing import GRIDS
+from torchrepro.worker.fuzz.ledger import Ledger, elements
+from torchrepro.worker.fuzz.trials import Run
+
+_EFFORT_OF_A_HUGE_CALL = 5000
+_PROBE_SIZES = (37, 38, 39)
+"""Three in a row, since a window or a stride can make halves agree at some sizes by chance."""
+_MOST_PROBED = 200_000
+_SHARE_WITH_NO_ROWS = 0.25
+"""Such calls differ little, and an operator that crashes on one does so each time."""
+_MOST_IN_A_ROW = 24
+"""For a batch that is stretched past a grid."""
+
+
+def check(ledger: Ledger, call: Call, whole: Run) -> None:
+    """Float64 can share a fault of one size, which the batch's halves then do not have."""
+    batch = _guess_batch(call, whole, ledger.rng("batch"))
+    if batch is None or not _agrees_in_pieces(ledger, call, batch, whole):
+        return
+    if call_changes.can_resize(call, batch.axes):
+        if ledger.rng("no rows").random() < _SHARE_WITH_NO_ROWS:
+            _with_no_rows(ledger, call, batch, whole)
+        _past_a_grid(ledger, call, batch, whole)
+    is_one_row = call_changes.size_of(call, batch.axes) == 1
+    if ledger.task.huge and not is_one_row and _is_separable(ledger, call, batch):
+        _past_2g(ledger, call, batch, whole)
+
+
+def _agrees_in_pieces(ledger: Ledger, call: Call, batch: pieces.Batch, whole: Run) -> bool:
+    is_one_row = call_changes.size_of(call, batch.axes) == 1
+    source = (pieces.with_a_twin if is_one_row else pieces.in_halves)(call, batch)
+    parts = ledger.run(pieces.as_a_program(call, source))
+    if parts.error:
+        return False
+    if trials.are_close(whole.results, parts.results):
+        ledger.count(call, Judgement(Outcome.PASS))
+        return True
+    if _shapes(whole) == _shapes(parts) and _is_separable(ledger, call, batch):
+        held = replace(call, reference=source)
+        ledger.count(held, ledger.judge(held, whole))
+    return False
+
+
+def _with_no_rows(ledger: Ledger, call: Call, batch: pieces.Batch, whole: Run) -> None:
+    """Only a gradient that sums over the rows has values then, which must be zeros."""
+    empty = call_changes.resized(call, batch.axes, 0)
+    own = ledger.run(empty)
+    if own.error:
+        ledger.count(empty, trials.of_error(empty, ledger.seed, own.error))
+    elif own.outputs.keys() != whole.outputs.keys() or any(
+        each.numel() and each.any() for each in own.results.values()
+    ):
+        ledger.count(empty, ledger.judge(empty, own))
+
+
+def _past_a_grid(ledger: Ledger, call: Call, batch: pieces.Batch, whole: Run) -> None:
+    """Each half of such a batch fits in a CUDA grid, and the whole does not."""
+    rows = call_changes.size_of(call, batch.axes)
+    if call.device != "cuda" or elements(call, whole) > _MOST_IN_A_ROW * rows:
+        return
+    long = call_changes.resized(call, batch.axes, GRIDS[-1])
+    own = ledger.run(long)
+    if own.error:
+        ledger.count(long, trials.of_error(long, ledger.seed, own.error))
+    else:
+        _agrees_in_pieces(ledger, long, batch, own)
+
+
+def _is_separable(ledger: Ledger, call: Call, batch: pieces.Batch) -> bool:
+    source = pieces.in_halves(call, batch)
+    call = replace(call, order=0, gradients={}, flags=replace(call.flags, autocast=None))
+    if "float" in call_changes.main_dtype(call):
+        call = call_changes.retyped(call, "float64")
+    for size in _PROBE_SIZES:
+        probe = call_changes.resized(call, batch.axes, size)
+        if elements(probe, Run()) > _MOST_PROBED:
+            return False
+        whole, parts = ledger.run(probe), ledger.run(pieces.as_a_program(probe, source))
+        if whole.error or parts.error or not trials.are_close(whole.results, parts.results):
+            return False
+    return True
+
+
+def _past_2g(ledger: Ledger, call: Call, batch: pieces.Batch, small: Run) -> None:
+    """In 16 bits, or in 32 with no gradient, so that it fits in 20 GiB."""
+    width = max(each.element_size() for each in small.outputs.values())
+    if width > 4 or "64" in call_changes.main_dtype(call) or "128" in call_changes.main_dtype(call):
+        return
+    sizes = [call.tensors[name].count for name in batch.axes]
+    sizes += [each.numel() for each in small.outputs.values()]
+    if not min(sizes) or sum(sizes) > 2.5 * max(sizes):
+        return
+    huge = pieces.past_2g(call, batch, max(sizes))
+    huge = huge if "16" in call_changes.main_dtype(call) else replace(huge, order=0)
+    ledger.announce(huge)
+    ledger.spend(_EFFORT_OF_A_HUGE_CALL)
+    ledger.count(huge, trials.judge(huge, ledger.seed))
+
+
+def _shapes(ran: Run) -> list[torch.Size]:
+    return [each.shape for each in ran.results.values()]
+
+
+def _guess_batch(call: Call, ran: Run, rng: random.Random) -> pieces.Batch | None:
+    outputs = list(ran.outputs.values())
+    shape = next(iter(call.tensors.values())).shape if call.tensors else ()
+    if not shape or not outputs or ran.results.keys() & call.tensors.keys():
+        return None
+    if "unique" in call.name:  # Its rows look independent until two of them are equal.
+        return None
+    axis = rng.choice([0, rng.randrange(-len(shape), 0)])
+    axes = call_changes.at(replace(call, gradients={}), axis, shape[axis])
+    fits = all(
+        each.dim() and each.dim() >= -axis and each.size(axis) == shape[axis] for each in outputs
+    )
+    if not shape[axis] or not fits or not pieces.can_split(call, axes):
+        return None
+    return pieces.Batch(axes, axis, "output" not in ran.outputs)

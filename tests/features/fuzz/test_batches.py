@@ -1,0 +1,81 @@
+"""A sound batch is tried with no rows and with very many, and such faults become cases."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from torchrepro.calls import Call, Layout
+from torchrepro.codec import decode
+from torchrepro.judgements import SLOPE, Investigation, Judgement
+from torchrepro.model.modes import MODES
+from torchrepro.protocol import Fault, FaultKind, Outcome, RoundTask
+from torchrepro.services import call_files
+from torchrepro.services.execution.runner import Job
+from torchrepro.worker.fuzz import batches
+from torchrepro.worker.fuzz.ledger import Ledger
+from torchrepro.worker.ops import functions
+
+DOUBLE = """\
+def double(x):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: 2 * x)
+        backward = staticmethod(lambda _, dy: {slope} * dy)
+
+    return {result}
+"""
+
+
+def failing_shapes(monkeypatch, function, device):
+    """Of the calls that start from a batch of four rows."""
+    monkeypatch.setattr(torch, "example", function, raising=False)
+    functions.resolve.cache_clear()
+    layout = Layout((4, 3), (3, 1), device=device)
+    call = Call("torch.example", device, {"x": layout}, {"x": {"tensor": "x"}}, positional=1)
+    suspects = []
+    for seed in range(16):
+        ledger = Ledger(RoundTask("", "example", str(seed), ()), lambda _: None)
+        ledger.begins_a_step()
+        batches.check(ledger, call, ledger.run(call))
+        suspects += ledger.done.suspects
+    return {decode(Call, each.call).tensors["x"].shape for each in suspects}
+
+
+@pytest.mark.parametrize(
+    ("words", "shapes"), [("INTERNAL ASSERT FAILED", {(0, 3)}), ("expected a row", set())]
+)
+def test_an_assertion_on_no_rows_is_a_fault_and_a_refusal_is_none(monkeypatch, words, shapes):
+    def example(x):
+        torch._check(len(x) > 0, lambda: words)
+        return 2 * x
+
+    assert failing_shapes(monkeypatch, example, "cpu") == shapes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("reach", "shapes"), [(65_535, {(65_537, 3)}), (10**6, set())])
+def test_rows_that_a_grid_does_not_reach_are_a_fault(monkeypatch, reach, shapes):
+    def example(x):
+        return torch.cat([2 * x[:reach], x[reach:]])
+
+    assert failing_shapes(monkeypatch, example, "cuda") == shapes
+
+
+@pytest.mark.parametrize(
+    ("fault", "slope", "result", "outcome"),
+    [
+        (Fault(f"{SLOPE}x", FaultKind.OFF, 0), 3, "Double.apply(x)", "wrong"),
+        (Fault(f"{SLOPE}x", FaultKind.OFF, 0), 2, "Double.apply(x)", "pass"),
+        (Fault("output", FaultKind.SHAPE), 2, "None", "wrong"),
+    ],
+)
+def test_a_case_shows_a_wrong_backward_formula_and_a_missing_result(
+    runner, tmp_path, fault, slope, result, outcome
+):
+    x = Layout((3,), (1,), requires_grad=True)
+    call = Call("double", "cpu", {"x": x}, {"x": {"tensor": "x"}}, order=1)
+    call = replace(call, source=DOUBLE.format(slope=slope, result=result), returns_one=True)
+    found = Investigation(call, Judgement(Outcome.WRONG, faults=(fault,)), reproduces=True)
+    path = call_files.write(tmp_path, found, "An example.")
+    (case,) = runner.cases(path)
+    assert runner.run(Job(case, case.variants[0], MODES["cpu-onednn"])).outcome.value == outcome
