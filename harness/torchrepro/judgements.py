@@ -42,6 +42,8 @@ class Judgement:
     largest_error: float = 0.0
     """Of any faulty element, beside the largest right value or 1; 1e308 if that is no number."""
     error: Optional[str] = None
+    overall_error: float = 0.0
+    """Of the faulty output that is furthest off as a whole, beside its right values' size."""
 
     @property
     def checked(self) -> bool:

@@ -41,6 +41,12 @@ def failing_shapes(monkeypatch, function, device):
     return {decode(Call, each.call).tensors["x"].shape for each in suspects}
 
 
+def outcome_of_its_case(runner, folder, call, fault):
+    found = Investigation(call, Judgement(Outcome.WRONG, faults=(fault,)), reproduces=True)
+    (case,) = runner.cases(call_files.write(folder, found, "An example."))
+    return runner.run(Job(case, case.variants[0], MODES["cpu-onednn"])).outcome.value
+
+
 @pytest.mark.parametrize(
     ("words", "shapes"), [("INTERNAL ASSERT FAILED", {(0, 3)}), ("expected a row", set())]
 )
@@ -75,7 +81,14 @@ def test_a_case_shows_a_wrong_backward_formula_and_a_missing_result(
     x = Layout((3,), (1,), requires_grad=True)
     call = Call("double", "cpu", {"x": x}, {"x": {"tensor": "x"}}, order=1)
     call = replace(call, source=DOUBLE.format(slope=slope, result=result), returns_one=True)
-    found = Investigation(call, Judgement(Outcome.WRONG, faults=(fault,)), reproduces=True)
-    path = call_files.write(tmp_path, found, "An example.")
-    (case,) = runner.cases(path)
-    assert runner.run(Job(case, case.variants[0], MODES["cpu-onednn"])).outcome.value == outcome
+    assert outcome_of_its_case(runner, tmp_path, call, fault) == outcome
+
+
+@pytest.mark.parametrize(("stride", "outcome"), [(1, "wrong"), (2, "pass")])
+def test_a_case_shows_a_write_beside_a_tensor_that_its_reference_makes_too(
+    runner, tmp_path, stride, outcome
+):
+    source = f"def fill(out):\n    return out.as_strided((3,), ({stride},)).fill_(0).sum()\n"
+    call = Call("fill", "cpu", {"out": Layout((3,), (2,))}, {"out": {"tensor": "out"}})
+    call = replace(call, source=source, returns_one=True)
+    assert outcome_of_its_case(runner, tmp_path, call, Fault("out", FaultKind.OUTSIDE)) == outcome

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from support import STACK
 from torchrepro import call_changes
@@ -119,3 +120,19 @@ def test_a_known_fault_is_told_through_another_operator_and_a_layout_that_looks_
     call = replace(call_of(f"torch.nn.functional.{operator}", input=layout), device="cuda", order=1)
     stack = replace(STACK, torch="2.11.0", cudnn="9.19.0")
     assert grouping.advisory(call, Judgement(Outcome.WRONG), stack, call) == known
+
+
+@pytest.mark.parametrize(("error", "is_fault"), [(0.05, False), (0.5, True)])
+def test_one_float16_element_of_many_must_be_far_off(error, is_fault):
+    source = f"def f(x):\n    return x + {error} * (torch.arange(len(x)) == 0).to(x)\n"
+    call = call_of("f", x=Layout((4097,), (1,), dtype="float16", values=Values(0.5, 1.0)))
+    call = replace(call, source=source, reference="def g(x):\n    return x + 0\n")
+    assert judging.judge_call(call).outcome.failed
+    assert trials.judge(call, 0).outcome.failed == is_fault
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_half_precision_complex_results_can_be_compared():
+    x = torch.ones(3, dtype=torch.complex32)
+    assert trials.are_equal({"y": x}, {"y": x.clone()})
+    assert not trials.are_close({"y": x}, {"y": torch.zeros_like(x)})

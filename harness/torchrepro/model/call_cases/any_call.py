@@ -30,10 +30,10 @@ def draft(
     watched: tuple[str, ...] = (),
     checks_slopes: bool = False,
 ) -> Draft:
-    """Whatever is written beside the `watched` tensors becomes a result too."""
+    """It fails if anything is written beside the `watched` tensors."""
     if call.order and call.returns_one and not call.gradients:
         call = replace(call, gradients={"0": Layout((), ())})
-    watched = tuple(name for name in watched if name in call.tensors)
+    watched = tuple(n for n, each in call.tensors.items() if n in watched and each.storage is None)
     for name in watched:
         layout = call.tensors[name]
         call = call.with_tensor(name, replace(layout, offset=layout.offset + _MARGIN))
@@ -50,17 +50,16 @@ def draft(
         axes = [sizes.get(size, "") for size in layout.shape]
         values = _values(draws.of(call, name), layout, "draws" if seed else "make")
         found.tensor(name, axes, values, variables[name], is_written=name in call.written)
-    found.has_dense_reference = not (call.compiled or watched or call.source)
+    found.has_dense_reference = not (call.compiled or call.source)
     for name, layout in call.tensors.items() if found.has_dense_reference else ():
         if layout.oddities and layout.storage is None:
             is_fresh = name in call.written and not layout.is_expanded
             (found.fresh if is_fresh else found.set_up).extend(dense_in_reference(variables[name]))
     found.also_checked = [variables[name] for name in call.written]
-    for name in watched:
-        memory = f"{variables[name]}._base"
-        found.other_results.append(f'"round_{variables[name]}": {memory}.isnan() | ({memory} == 0)')
     made = _expression(found, variables, sizes)
     _keep_results(found, made)
+    for name in watched:
+        found.step = _watching(variables[name], found.step)
     if checks_slopes:
         floats = [variables[name] for name, each in call.tensors.items() if each.is_float]
         found.step += _against_finite_differences(made, ", ".join(floats))
@@ -188,6 +187,20 @@ def _keep_results(found: Draft, made: str) -> None:
     else:
         found.step += [f"y = {made}", f"y = tensors([y[at] for at in {call.specified}])"]
     found.other_results.insert(0, '**{f"y{at}": each for at, each in enumerate(y)}')
+
+
+def _watching(x: str, step: list[str]) -> list[str]:
+    """It asserts, since a reference could write beside the tensor too."""
+    memory, beside = f"{x}._base", f"beside_{x}"
+    return [
+        "if not make.is_reference:",
+        f"    {beside} = torch.ones_like({memory}, dtype=torch.bool)",
+        f"    {beside}.as_strided({x}.shape, {x}.stride(), {x}.storage_offset()).fill_(False)",
+        f"    round_{x} = {memory}[{beside}]",
+        *step,
+        f"assert make.is_reference or torch.allclose({memory}[{beside}], round_{x}, 0, 0, "
+        f'equal_nan=True), "it wrote outside {x}"',
+    ]
 
 
 def _against_finite_differences(made: str, floats: str) -> list[str]:

@@ -29,6 +29,7 @@ _LEAST_ERRORS = {"bfloat16": 6e-2, "float16": 8e-3}
 _LEAST_ERROR = 2e-4
 """Inputs are near 1, and among so many calls some results cancel to almost nothing by chance."""
 _MOST_FROM_REPEATS = 0.25
+_MOST_IF_RARE = 0.1
 _CLOSE = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float64: 1e-9}
 REFUSED = Judgement(Outcome.SKIP)
 
@@ -74,7 +75,7 @@ def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
     """The judge's verdict, or `REFUSED` for an error that is no fault."""
     with _limited(call, _JUDGING_S):
         found = judging.judge_call(call, seed=seed, values=values)
-    if found.outcome is Outcome.WRONG and found.largest_error < _least_error(call):
+    if found.outcome is Outcome.WRONG and _is_slight(call, found):
         return Judgement(Outcome.PASS, "its error is tiny beside its inputs")
     if found.faults and _are_at_an_edge(call, seed, found.faults):
         return Judgement(Outcome.PASS, "its values are at the edge of what can be computed")
@@ -96,6 +97,14 @@ def _are_at_an_edge(call: Call, seed: int, faults: Sequence[Fault]) -> bool:
         return True
     # A NaN may be stray memory's, unless the result overflowed.
     return any(each.isinf().any() for each in run(call, seed).outputs.values())
+
+
+def _is_slight(call: Call, found: Judgement) -> bool:
+    """In 16 bits, a few of many elements are ill-conditioned, and lose most of their digits."""
+    least = _least_error(call)
+    is_narrow = call_changes.working_dtype(call) in _LEAST_ERRORS
+    is_rare = is_narrow and found.overall_error < least and found.largest_error < _MOST_IF_RARE
+    return is_rare or found.largest_error < least
 
 
 def _least_error(call: Call) -> float:

@@ -34,7 +34,7 @@ _DRAWN = 8191
 # a fixed phase or distinct indices, skip or rescale rows, or pass a gradient straight through.
 _NOT_THE_SLOPE = re.compile(
     r"cholesky|eig|svd|pinv|pca|lobpcg|embedding|ctc_loss|fake_quantize|gumbel|detach|^data$"
-    r"|unpool"
+    r"|unpool|sqrth"
 )
 
 

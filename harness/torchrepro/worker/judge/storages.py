@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from torchrepro.worker.cases import outputs
+
 _KEPT_ALIGNMENT = 256
 _MARGIN_BYTES = 1024
 _MOST_WATCHED_BYTES = 1 << 28
@@ -53,16 +55,16 @@ def is_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     """NaN equals NaN."""
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
-    one, other = (e.float() if e.element_size() == 1 else e for e in (one, other.to(one.device)))
+    one, other = map(outputs.as_real, (one, other.to(one.device)))
     return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def unequal(ones: Mapping[str, torch.Tensor], others: Mapping[str, torch.Tensor]) -> list[str]:
     """The names of `ones` whose values differ from those of `others`."""
     differs = {
-        name: (one != others[name]).any()
+        name: (outputs.as_real(one) != outputs.as_real(others[name])).any()
         for name, one in ones.items()
-        if one.is_cuda and one.element_size() > 1 and _are_alike(one, others[name])
+        if one.is_cuda and _are_alike(one, others[name])
     }
     equal = differs.keys() - _that_hold(differs)
     return [n for n, one in ones.items() if n not in equal and not is_equal(one, others[n])]

@@ -395,8 +395,9 @@ def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tens
         if _is_from_equal_terms(order, tensors_in(inputs)):
             return Judgement(Outcome.PASS, "it sums equal terms, whose roundings do not cancel")
         largest = max(_largest_error(each) for each in found if each.verdict.fault)
-        detail = result.message or ""
-        return Judgement(Outcome.WRONG, None, result.faults, detail, largest_error=largest)
+        overall = max(each.verdict.overall for each in found if each.verdict.fault)
+        judgement = Judgement(Outcome.WRONG, None, result.faults, result.message or "")
+        return replace(judgement, largest_error=largest, overall_error=min(overall, _HUGE))
     why = next((each.unchecked for each in found if each.unchecked), None)
     if not any(each.comparison.got.numel() for each in found):
         why = "it has no elements, so nothing was compared"

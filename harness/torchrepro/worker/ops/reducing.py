@@ -143,7 +143,7 @@ class _Search:
         for each in fields(Flags):
             usual = replace(self.call.flags, **{each.name: each.default})  # type: ignore[arg-type]
             self._keep(replace(self.call, flags=usual))
-        if "float" in call_changes.main_dtype(self.call):
+        if _may_be_float32(self.call):
             self._keep(call_changes.retyped(self.call, "float32"))
         if self._keep(call_changes.all_dense(self.call)):
             return
@@ -164,6 +164,11 @@ class _Search:
                 start = {"size": call_changes.size_of(self.call, axes)}
                 least = smallest.smallest(start, lambda sizes: self._fails(resized(sizes)))  # noqa: B023
                 self._keep(resized(least))
+
+
+def _may_be_float32(call: Call) -> bool:
+    """An overload may not check its dtypes, and would read floats as its indices."""
+    return "float" in call_changes.main_dtype(call) or not call.is_overload
 
 
 def _resized(call: Call, axes: Axes, sizes: smallest.Arguments) -> Call:
