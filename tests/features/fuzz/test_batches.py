@@ -12,7 +12,7 @@ from torchrepro.model.modes import MODES
 from torchrepro.protocol import Fault, FaultKind, Outcome, RoundTask
 from torchrepro.services import call_files
 from torchrepro.services.execution.runner import Job
-from torchrepro.worker.fuzz import batches
+from torchrepro.worker.fuzz import batches, pieces, trials
 from torchrepro.worker.fuzz.ledger import Ledger
 from torchrepro.worker.ops import functions
 
@@ -26,12 +26,15 @@ def double(x):
 """
 
 
-def failing_shapes(monkeypatch, function, device):
-    """Of the calls that start from a batch of four rows."""
+def example_call(monkeypatch, function, layout):
     monkeypatch.setattr(torch, "example", function, raising=False)
     functions.resolve.cache_clear()
-    layout = Layout((4, 3), (3, 1), device=device)
-    call = Call("torch.example", device, {"x": layout}, {"x": {"tensor": "x"}}, positional=1)
+    return Call("torch.example", layout.device, {"x": layout}, {"x": {"tensor": "x"}}, positional=1)
+
+
+def failing_shapes(monkeypatch, function, device):
+    """Of the calls that start from a batch of four rows."""
+    call = example_call(monkeypatch, function, Layout((4, 3), (3, 1), device=device))
     suspects = []
     for seed in range(16):
         ledger = Ledger(RoundTask("", "example", str(seed), ()), lambda _: None)
@@ -92,3 +95,17 @@ def test_a_case_shows_a_write_beside_a_tensor_that_its_reference_makes_too(
     call = Call("fill", "cpu", {"out": Layout((3,), (2,))}, {"out": {"tensor": "out"}})
     call = replace(call, source=source, returns_one=True)
     assert outcome_of_its_case(runner, tmp_path, call, Fault("out", FaultKind.OUTSIDE)) == outcome
+
+
+def test_a_fault_that_needs_an_earlier_call_is_shown_after_its_dense_twin(monkeypatch):
+    plans = {}
+
+    def example(x):
+        return x.as_strided(x.shape, plans.setdefault(x.shape, x.stride())) * 2
+
+    call = replace(example_call(monkeypatch, example, Layout((4, 3), (1, 4))), returns_one=True)
+    right = torch.arange(12.0).view(4, 3)
+    for tried, is_right in ((call, True), (pieces.after_dense(call), False)):
+        plans.clear()
+        found = trials.run(tried, 0, {"x": right}).results["output"]
+        assert torch.equal(found, 2 * right) == is_right

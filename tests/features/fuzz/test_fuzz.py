@@ -1,10 +1,12 @@
 """`torchrepro fuzz`, on real faults of torch's and on spoilt kernels."""
 
+import contextlib
 import json
 import math
 import random
 import runpy
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,8 +15,13 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 from support import ROOT, step_case, wait_for
-from torchrepro.calls import Layout
+from torchrepro.calls import Call, Layout
+from torchrepro.codec import encode
+from torchrepro.features.fuzz import confirming
+from torchrepro.features.fuzz.children import Children
+from torchrepro.judgements import Judgement
 from torchrepro.model.modes import MODES
+from torchrepro.protocol import Outcome, Suspect
 from torchrepro.services.execution.runner import Job
 from torchrepro.worker.fuzz import layouts, refusals
 
@@ -132,3 +139,24 @@ def test_on_a_gpu_a_sound_operator_has_no_finding(project):
     result = project.cli("fuzz", "--mode=cuda", "-n=1", "--op=cumsum", "--calls=200", "--json")
     found = json.loads(result.out)
     assert (result.status, found["findings"], found["gpus"]) == (0, [], 1) and found["checked"]
+
+
+@pytest.mark.gpu
+def test_a_stale_plan_of_cudnn_is_confirmed_after_the_dense_call(runner):
+    if Version(runner.stack.torch).release[:2] != (2, 11):
+        pytest.skip("the fault was seen in torch 2.11")
+    cuda = {"device": "cuda", "requires_grad": True}
+    tensors = {
+        "input": Layout((2, 1), (1, 2), **cuda),
+        "weight": Layout((2, 1, 1), (1, 1, 2), **cuda),
+    }
+    arguments = {name: {"tensor": name} for name in tensors}
+    arguments.update(stride=[3], output_padding=[1], dilation=[3], groups=2)
+    call = Call("torch.nn.functional.conv_transpose1d", "cuda", tensors, arguments, positional=2)
+    upstream = {"0": Layout((2, 2), (1, 2), device="cuda")}
+    call = replace(call, order=1, gradients=upstream, returns_one=True)
+    suspect = Suspect(encode(call), 0, encode(Judgement(Outcome.WRONG)), "")
+    with contextlib.closing(Children(runner)) as children:
+        shrunk = confirming.shrink(children, suspect, 2)
+    assert shrunk.investigation.call.name == "conv_transpose1d_after_dense"
+    assert confirming.confirm(runner, shrunk) is Outcome.WRONG

@@ -90,3 +90,11 @@ def test_a_missing_result_is_wrong_and_a_missing_gradient_is_zero(function, faul
     given = [torch.randn(3, requires_grad=True) for _ in range(2)]
     found = judging.judge_whole(function, given, {}, reference=reference)
     assert found.checked and [each.output for each in found.faults] == faulty
+
+
+@pytest.mark.parametrize(("levels", "outcome"), [(1, "pass"), (2, "wrong")])
+def test_resized_pixels_may_be_one_level_off(levels, outcome):
+    resize = torch.ops.aten.upsample_bilinear2d.default
+    arguments = (torch.full((1, 3, 4, 4), 9, dtype=torch.uint8), [2, 2], False)
+    pending = judging.before(resize, arguments, {})
+    assert pending.judge(resize(*arguments) + levels).outcome.value == outcome

@@ -92,6 +92,8 @@ def _is_separable(ledger: Ledger, call: Call, batch: pieces.Batch) -> bool:
         whole, parts = ledger.run(probe), ledger.run(pieces.as_a_program(probe, source))
         if whole.error or parts.error or not trials.are_close(whole.results, parts.results):
             return False
+        if all(map(_is_uniform, whole.outputs.values())):  # Then halves agree by chance.
+            return False
     return True
 
 
@@ -109,6 +111,10 @@ def _past_2g(ledger: Ledger, call: Call, batch: pieces.Batch, small: Run) -> Non
     ledger.announce(huge)
     ledger.spend(_EFFORT_OF_A_HUGE_CALL)
     ledger.count(huge, trials.judge(huge, ledger.seed))
+
+
+def _is_uniform(x: torch.Tensor) -> bool:
+    return bool((x == x.flatten()[:1]).all())
 
 
 def _shapes(ran: Run) -> list[torch.Size]:

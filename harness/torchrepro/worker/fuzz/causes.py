@@ -9,7 +9,7 @@ from typing import Callable
 from torchrepro import call_changes
 from torchrepro.calls import Call, Layout, tensor_names
 from torchrepro.judgements import Judgement
-from torchrepro.protocol import LAYOUT_CAUSE, Outcome
+from torchrepro.protocol import LAYOUT_CAUSE, FaultKind, Outcome
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.generators import chains
@@ -20,7 +20,7 @@ _DATA = "its data"
 _ASSERTION = re.compile(r'INTERNAL ASSERT FAILED at "?[^"]*/([^/"]+)"?:(\d+)')
 _WRONG_SHAPE = "returned an invalid gradient"
 """A wrong result, which autograd notices only at some sizes."""
-_FORMS = re.compile(r"[123]d|_with_indices|_past_2g|_ex$|_$|^(linalg|special)\.")
+_FORMS = re.compile(r"[123]d|_with_indices|_past_2g|_after_dense|_ex$|_$|^(linalg|special)\.")
 # Operators that share their kernels, by the name of one of them.
 _KIN = {
     "softmax": r"(log_)?softm(ax|in)",
@@ -28,6 +28,7 @@ _KIN = {
     "norm": r"(vector_|matrix_)?norm|normalize|dist|pairwise_distance",
     "var": r"(std|var)(_mean)?",
     "batch_norm": r"(batch|instance)_norm",
+    "layer_norm": r"(layer|rms)_norm",
     "nll_loss": r"nll_loss|cross_entropy",
     "matmul": r"(add|badd)?b?m[mv]|matmul|linear|__rmatmul__|einsum|tensordot|inner",
     "fft": r"fft\.i?[rh]?fft[2n]?|i?stft",
@@ -68,6 +69,8 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     if judgement.error:
         words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", judgement.error.partition("\n")[0])
         return f"{family(call)}: {words[:80]}"
+    if any(each.kind is FaultKind.INF for each in judgement.faults):
+        return f"{family(call)}: overflow"  # A narrow dtype only gets there sooner.
     is_narrow = can_vary and ("float16" in call_changes.main_dtype(call) or call.flags.autocast)
     wide = replace(call_changes.retyped(call, "float32"), flags=replace(call.flags, autocast=None))
     return f"{family(call)}: {'16 bits' if is_narrow and passes(wide) else judgement.outcome.value}"

@@ -17,7 +17,7 @@ from torchrepro.codec import decode, encode
 from torchrepro.judgements import Investigation, Judgement
 from torchrepro.protocol import Investigated, InvestigateTask, Outcome, VariantInfo
 from torchrepro.worker.cases import exceptions
-from torchrepro.worker.fuzz import causes, trials
+from torchrepro.worker.fuzz import causes, pieces, trials
 from torchrepro.worker.fuzz.generators import chains
 from torchrepro.worker.ops import reducing
 
@@ -27,6 +27,9 @@ def investigate(task: InvestigateTask, send: Callable[[Investigated], None]) -> 
     forked = _ForkedJudge()
     judge = functools.partial(forked, seed=seed)
     judgement = judge(call)
+    if not judgement.outcome.failed and (second := pieces.after_dense(call)):
+        forked.end()  # It has a plan for this call's own layout by now.
+        call, judgement = second, judge(second)
     if not judgement.outcome.failed:
         return
     send(Investigated(encode(Investigation(call, judgement, seed)), task.suspect.cause))
@@ -69,6 +72,12 @@ class _ForkedJudge:
         if found or has_run or process.exitcode == -signal.SIGKILL:
             return found or Judgement(Outcome.INCONCLUSIVE)
         return Judgement(Outcome.TIMEOUT if process.exitcode == -signal.SIGPROF else Outcome.CRASH)
+
+    def end(self) -> None:
+        if self._fork:
+            self._fork[0].kill()
+            self._fork[0].join()
+        self._fork = None
 
     def _start(self) -> tuple[BaseProcess, Connection]:
         near, far = multiprocessing.Pipe()

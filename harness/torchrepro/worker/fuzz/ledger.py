@@ -12,6 +12,7 @@ from torchrepro.judgements import Judgement
 from torchrepro.protocol import Round, RoundTask, Suspect
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import causes, trials
+from torchrepro.worker.fuzz.drawing import GRIDS
 from torchrepro.worker.fuzz.trials import Run
 
 _OBSERVED_EVERY = 4
@@ -45,7 +46,9 @@ class Ledger:
     def run(self, call: Call) -> Run:
         call = replace(call, compiled=False)
         self.announce(call)
-        observes = self.done.step % _OBSERVED_EVERY == 0
+        # Some kernels call an operator for each row, and the profiler would keep every one.
+        is_long = any(size >= GRIDS[0] for each in call.tensors.values() for size in each.shape)
+        observes = self.done.step % _OBSERVED_EVERY == 0 and not is_long
         found = trials.run(call, self.seed, observes=observes)
         self.spend(_effort(call, found))
         if new := sorted(found.kernels - self._known):

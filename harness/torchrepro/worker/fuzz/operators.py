@@ -24,6 +24,8 @@ def listing(task: OperatorsTask) -> Operators:
     compiled = dict(weights)
     if chains.NAME in compiled:  # A compiler's faults lie between operators more than in them.
         compiled[chains.NAME] = 2 * sum(weights.values())
+        if not task.wanted:  # In eager mode they would only repeat their operators' findings.
+            del weights[chains.NAME]
     unknown = tuple(wanted for wanted, names in fitting.items() if not names)
     return Operators(weights, compiled, tuple(sorted(known)), unknown)
 

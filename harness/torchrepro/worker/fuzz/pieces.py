@@ -1,4 +1,4 @@
-"""A call against pieces of itself: a batch against its halves, and a huge one against its end.
+"""Programs round one call: a batch in halves, the end of a huge one, a call after its dense twin.
 
 Each is the text of a function that takes the call's own arguments, so that a case can hold it.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import keyword
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from torchrepro.call_changes import Axes
@@ -26,10 +27,8 @@ class Batch:
 
 
 def can_split(call: Call, axes: Axes) -> bool:
-    is_plain = all(call.arguments.get(name) == {"tensor": name} for name in axes)
-    has_names = all(each.isidentifier() and not keyword.iskeyword(each) for each in call.arguments)
     joins_rows = _JOINS_ROWS.search(call.name) or call.arguments.get("scale_grad_by_freq")
-    return bool(axes) and is_plain and has_names and not call.source and not joins_rows
+    return bool(axes) and _can_name(call, axes) and not joins_rows
 
 
 def in_halves(call: Call, batch: Batch) -> str:
@@ -73,9 +72,34 @@ def past_2g(call: Call, batch: Batch, most_elements: int) -> Call:
     )
 
 
+def after_dense(call: Call) -> Call | None:
+    """A library may keep a plan from an earlier call with the same sizes and other strides."""
+    if not (call.returns_one and _can_name(call, call.tensors)):
+        return None
+    names = ", ".join(call.tensors)
+    lines = [
+        f"def call({names}):",
+        f"    return {_expression(call)}",
+        "def dense(x):",
+        "    return x.new_empty(x.shape).copy_(x.detach()).requires_grad_(x.requires_grad)",
+        f"first = call(*map(dense, [{names}]))",
+        "if first.requires_grad:",
+        "    first.backward(first.new_ones(first.shape))",
+        f"return call({names})",
+    ]
+    return as_a_program(call, _function(f"{call.name}_after_dense", call, *lines))
+
+
 def as_a_program(call: Call, source: str) -> Call:
     name = source.partition("(")[0].removeprefix("def ")
     return replace(call, operator=name, source=source, positional=0)
+
+
+def _can_name(call: Call, tensors: Iterable[str]) -> bool:
+    """Whether a function can take its arguments, with each of those tensors as one of them."""
+    is_plain = all(call.arguments.get(name) == {"tensor": name} for name in tensors)
+    has_names = all(each.isidentifier() and not keyword.iskeyword(each) for each in call.arguments)
+    return is_plain and has_names and not call.source
 
 
 def _last_rows(call: Call, batch: Batch, rows: str) -> list[str]:

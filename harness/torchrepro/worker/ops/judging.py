@@ -22,6 +22,7 @@ from torchrepro.worker.judge import (
     findings,
     formulas,
     magnitudes,
+    open_results,
     operator_kinds,
     operator_results,
     parts,
@@ -33,8 +34,8 @@ from torchrepro.worker.judge import (
 )
 from torchrepro.worker.judge.applications import Application
 from torchrepro.worker.judge.findings import Finding
+from torchrepro.worker.judge.open_results import IN_ANY_ORDER, ORDER_IS_OPEN
 from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
-from torchrepro.worker.judge.precision import ROUNDOFF
 from torchrepro.worker.judge.whole_calls import Whole
 from torchrepro.worker.ops import descriptions, functions, rebuilding
 from torchrepro.worker.ops.arguments import NotRecordable
@@ -43,7 +44,6 @@ Named = Mapping[str, torch.Tensor]
 
 RANDOM = "random"
 NAN_IN_FLOAT64 = "NaN in float64 too"
-_ORDER_IS_OPEN = "the order of its results is left open"
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
 _NO_VALUES = re.compile(
     r"(^|_)empty(_|$)|^_local_scalar_dense$|^_?assert|^_use_|_choice$"
@@ -51,11 +51,6 @@ _NO_VALUES = re.compile(
     r"|^_efficientzerotensor$|^_pin_memory$"
 )
 _READS_LAYOUTS = re.compile(r"as_strided|_reshape_alias|^resize|^set_|^view_dtype")
-_IN_ANY_ORDER = ("linalg_eig", "linalg_eigvals", "_linalg_eigvals")
-# Libraries measure a complex pivot in two ways, and either gives a right factorisation.
-_PIVOTS = re.compile(r"(^|_)(lu|lu_factor|lu_with_info|ldl_factor)(_ex)?$")
-_ORDER_OF_A_ROUNDING = -6
-_MOST_ORDER_FROM_EQUAL_TERMS = -4
 _HUGE = 1e308
 # Given float64, cuDNN's attention returns garbage, and the others raise.
 _NO_REFERENCE = re.compile(
@@ -88,8 +83,8 @@ def why_unchecked(
         return RANDOM
     if _NO_REFERENCE.search(call.name):
         return "it has no float64 form"
-    if call.name in _IN_ANY_ORDER or _has_open_pivots(call.name, call.tensors):
-        return _ORDER_IS_OPEN
+    if call.name in IN_ANY_ORDER or open_results.has_open_pivots(call.name, call.tensors):
+        return ORDER_IS_OPEN
     if _READS_LAYOUTS.search(call.name):
         return "its results depend on its input's layout"
     return _why_not_plain(call.tensors)
@@ -176,7 +171,7 @@ class Pending:
         found = single_calls.judge(
             before, got, result, device, is_patient=self._is_patient, part=self._part
         )
-        judgement = _judgement(found, _read(before), results)
+        judgement = _judgement(live.name, found, _read(before), results)
         if judgement.outcome is Outcome.WRONG and _writes_over_an_input(live):
             return Judgement(
                 Outcome.PASS, "its output overlaps an input, which torch leaves undefined"
@@ -314,8 +309,8 @@ def _run_and_judge(
     path = functions.path_of(given.function)
     operator = path and Call(path, "", {}, {}).name
     tensors = list(given.tensors.values())
-    if _has_open_pivots(operator or "", tensors):
-        return Judgement(Outcome.PASS, _ORDER_IS_OPEN)
+    if open_results.has_open_pivots(operator or "", tensors):
+        return Judgement(Outcome.PASS, ORDER_IS_OPEN)
     shares = len({storages.identity(each) for each in tensors}) < len(tensors)
     writes = given.is_in_place or "out" in given.kwargs or not operator
     whole = Whole(
@@ -330,26 +325,10 @@ def _run_and_judge(
         is_patient=is_patient,
     )
     found = _of_whole(whole)
-    if found.faults and all(_is_shared_evenly(e.output, got, given.tensors) for e in found.faults):
+    evenly = [open_results.is_shared_evenly(e.output, got, given.tensors) for e in found.faults]
+    if evenly and all(evenly):
         return Judgement(Outcome.PASS, "a gradient's shares along an expanded axis are left open")
     return found
-
-
-def _has_open_pivots(name: str, tensors: Sequence[torch.Tensor]) -> bool:
-    return bool(_PIVOTS.search(name)) and any(each.is_complex() for each in tensors)
-
-
-def _is_shared_evenly(output: str, got: Named, inputs: Named) -> bool:
-    """Whether it is the gradient of an expanded input, and one value along such an axis."""
-    x = {f"grad_{name}": each for name, each in inputs.items()}.get(output)
-    if x is None or output not in got:
-        return False
-    expanded = (axis for axis in range(x.dim()) if x.size(axis) > 1 and not x.stride(axis))
-    return any(_is_constant(got[output], axis) for axis in expanded)
-
-
-def _is_constant(x: torch.Tensor, axis: int) -> bool:
-    return bool((x == x.narrow(axis, 0, 1)).all())
 
 
 def _of_whole(whole: Whole) -> Judgement:
@@ -358,7 +337,9 @@ def _of_whole(whole: Whole) -> Judgement:
     if has_drawn:
         return Judgement(Outcome.PASS, RANDOM)
     read = [each for name, each in whole.right.tensors.items() if name != "out"]
-    return _judgement(found, [*read, *whole.right.args], list(whole.got.values()))
+    return _judgement(
+        whole.operator or "", found, [*read, *whole.right.args], [*whole.got.values()]
+    )
 
 
 def _application(
@@ -385,17 +366,16 @@ def _reason(error: Exception) -> str:
     return f"its reference could not be computed ({words})"
 
 
-def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tensor]) -> Judgement:
-    if any(each.verdict.fault for each in found):
+def _judgement(
+    name: str, found: list[Finding], inputs: list[Any], results: list[torch.Tensor]
+) -> Judgement:
+    if faulty := [each for each in found if each.verdict.fault]:
         result = findings.result(found, None, checked=True)
         order = worst_order(result.faults)
-        # Where terms cancel exactly, no lane shows the rounding that a sound kernel leaves.
-        if order <= _ORDER_OF_A_ROUNDING:
-            return Judgement(Outcome.PASS, "it is off by a few roundings of float32, no more")
-        if _is_from_equal_terms(order, tensors_in(inputs)):
-            return Judgement(Outcome.PASS, "it sums equal terms, whose roundings do not cancel")
-        largest = max(_largest_error(each) for each in found if each.verdict.fault)
-        overall = max(each.verdict.overall for each in found if each.verdict.fault)
+        if why := open_results.why_rounding(name, faulty, order, tensors_in(inputs)):
+            return Judgement(Outcome.PASS, why)
+        largest = max(map(_largest_error, faulty))
+        overall = max(each.verdict.overall for each in faulty)
         judgement = Judgement(Outcome.WRONG, None, result.faults, result.message or "")
         return replace(judgement, largest_error=largest, overall_error=min(overall, _HUGE))
     why = next((each.unchecked for each in found if each.unchecked), None)
@@ -405,16 +385,6 @@ def _judgement(found: list[Finding], inputs: list[Any], results: list[torch.Tens
         why = NAN_IN_FLOAT64
     overflows = not all(map(_is_finite, results)) and all(map(_is_finite, inputs))
     return Judgement(Outcome.PASS, why, overflows=overflows)
-
-
-def _is_from_equal_terms(order: int, inputs: list[torch.Tensor]) -> bool:
-    """Such a sum's error grows with its length, where the allowance grows with the root of it."""
-    return order <= _MOST_ORDER_FROM_EQUAL_TERMS and any(
-        size * ROUNDOFF["float32"] >= 10.0**order and _is_constant(x, axis)
-        for x in inputs
-        if x.dtype is torch.float32
-        for axis, size in enumerate(x.shape)
-    )
 
 
 def _largest_error(found: Finding) -> float:

@@ -16,7 +16,8 @@ def with_statistics(name: str, draw: Draw) -> Call:
     is_batch = name == "batch_norm"
     batch, channels = draw.size(), draw.size(1)
     space = draw.sizes(draw.one(0 if is_batch else 1, 1, 2, 2, 3), 1)
-    draw.require(math.prod(space) * (batch if is_batch else 1) != 1)
+    count = math.prod(space) * (batch if is_batch else 1)
+    draw.require(count != 1 and _has_a_spread(draw, count))
     dtype, learns = _parameters_dtype(draw), draw.chance(0.65)
     keeps = not learns or draw.chance()
     return draw.call(
@@ -34,10 +35,11 @@ def with_statistics(name: str, draw: Draw) -> Call:
 @generates("group_norm", weight=6)
 def group_norm(name: str, draw: Draw) -> Call:
     batch, groups = draw.size(), draw.one(1, 2, 3, 4, 8)
-    channels = groups * draw.size(1)
+    channels, space = groups * draw.size(1), draw.sizes(draw.one(0, 1, 2, 2, 3), 1)
+    draw.require(_has_a_spread(draw, channels // groups * math.prod(space)))
     return draw.call(
         F + name,
-        input=draw.tensor(batch, channels, *draw.sizes(draw.one(0, 1, 2, 2, 3), 1)),
+        input=draw.tensor(batch, channels, *space),
         num_groups=groups,
         **_affine(draw, [channels], _parameters_dtype(draw)),
     )
@@ -61,6 +63,11 @@ def weight_norm(name: str, draw: Draw) -> Call:
     gains = [size if axis == dim else 1 for axis, size in enumerate(shape)]
     v = draw.tensor(*shape, within=(0.25, 2))
     return draw.call(f"torch.{name}", v=v, g=draw.tensor(*gains), dim=dim)
+
+
+def _has_a_spread(draw: Draw, count: int) -> bool:
+    """Two or three values can lie so close that a mean in 16 bits loses their differences."""
+    return "16" not in draw.dtype or count not in (2, 3)
 
 
 def _parameters_dtype(draw: Draw) -> str:
