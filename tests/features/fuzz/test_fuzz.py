@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import random
+import re
 import runpy
 import signal
 from dataclasses import replace
@@ -72,7 +73,9 @@ def test_a_known_fault_is_found_once_matched_and_replayed(project, runner, has_t
     status, found = fuzz(project, "--op=batch_norm", "--calls=400")
     (finding,) = [e for e in found["findings"] if e["advisory"] == "batch_norm_strided_weight"]
     assert status == any(not each["advisory"] for each in found["findings"])
-    assert finding["outcome"] == "wrong" and " is " in finding["trigger"]
+    assert finding["outcome"] == "wrong" and re.search(
+        "weight is (sliced|expanded)", finding["trigger"]
+    )
     path = project.path / finding["case"]
     (case,) = runner.cases(path)
     assert finding["trigger"] in " ".join(path.read_text().split())

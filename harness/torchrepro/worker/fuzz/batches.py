@@ -69,8 +69,10 @@ def _with_no_rows(ledger: Ledger, call: Call, batch: pieces.Batch, whole: Run) -
 
 def _past_a_grid(ledger: Ledger, call: Call, batch: pieces.Batch, whole: Run) -> None:
     """Each half of such a batch fits in a CUDA grid, and the whole does not."""
-    rows = call_changes.size_of(call, batch.axes)
-    if call.device != "cuda" or elements(call, whole) > _MOST_IN_A_ROW * rows:
+    if call.device != "cuda" or not _has_short_rows(call, batch, whole):
+        return
+    probe = call_changes.resized(call, batch.axes, _PROBE_SIZES[-1] * 2)
+    if not _has_short_rows(probe, batch, ledger.run(probe)):  # A result can grow as a square.
         return
     long = call_changes.resized(call, batch.axes, GRIDS[-1])
     own = ledger.run(long)
@@ -111,6 +113,10 @@ def _past_2g(ledger: Ledger, call: Call, batch: pieces.Batch, small: Run) -> Non
     ledger.announce(huge)
     ledger.spend(_EFFORT_OF_A_HUGE_CALL)
     ledger.count(huge, trials.judge(huge, ledger.seed))
+
+
+def _has_short_rows(call: Call, batch: pieces.Batch, ran: Run) -> bool:
+    return elements(call, ran) <= _MOST_IN_A_ROW * call_changes.size_of(call, batch.axes)
 
 
 def _is_uniform(x: torch.Tensor) -> bool:
