@@ -10,7 +10,7 @@ from typing import Any
 from torchrepro import call_changes
 from torchrepro.calls import Call
 
-NARROW, GRADIENT = "16 bits", "gradient"
+NARROW, GRADIENT, EMPTY = "16 bits", "gradient", "empty"
 _LEAST_COUNTED_POWER = 12
 _GRID = 65_535
 _EXTREME = 1e3
@@ -104,7 +104,7 @@ def unusual(call: Call) -> set[str]:
         GRADIENT: call.order,
         "autocast": call.flags.autocast,
         "deterministic": call.flags.deterministic or call.flags.deterministic_algorithms,
-        "empty": any(not each.count for each in call.tensors.values()),
+        EMPTY: any(not each.count for each in call.tensors.values()),
     }
     return found | {name for name, is_set in flags.items() if is_set}
 

@@ -18,6 +18,7 @@ from torchrepro.worker.fuzz import causes, resizing, trials
 from torchrepro.worker.fuzz.drawing import Draw
 from torchrepro.worker.ops import judging
 
+GPU_STACK = replace(STACK, torch="2.11.0", cudnn="9.19.0")
 LAYOUT, PLAIN = f"cpu batch_norm{LAYOUT_CAUSE}its data", "cpu batch_norm: wrong"
 
 
@@ -118,8 +119,7 @@ def test_a_known_fault_is_told_through_another_operator_and_a_layout_that_looks_
     operator, layout, known
 ):
     call = replace(call_of(f"torch.nn.functional.{operator}", input=layout), device="cuda", order=1)
-    stack = replace(STACK, torch="2.11.0", cudnn="9.19.0")
-    assert grouping.advisory(call, Judgement(Outcome.WRONG), stack, call) == known
+    assert grouping.advisory(call, Judgement(Outcome.WRONG), GPU_STACK, call) == known
 
 
 @pytest.mark.parametrize(("error", "is_fault"), [(0.05, False), (0.5, True)])
@@ -136,3 +136,23 @@ def test_half_precision_complex_results_can_be_compared():
     x = torch.ones(3, dtype=torch.complex32)
     assert trials.are_equal({"y": x}, {"y": x.clone()})
     assert not trials.are_close({"y": x}, {"y": torch.zeros_like(x)})
+
+
+@pytest.mark.parametrize(
+    ("outcome", "shape", "mask", "order", "known"),
+    [
+        (Outcome.WRONG, (0, 1, 2, 8), "bool", 0, "sdpa_empty_batch"),
+        (Outcome.WRONG, (1, 1, 2, 8), "float32", 0, "sdpa_float32_mask"),
+        (Outcome.CRASH, (0, 1, 1, 256), "bool", 1, None),
+        (Outcome.WRONG, (2, 1, 2, 8), None, 1, None),
+    ],
+)
+def test_among_many_known_faults_of_one_operator_a_match_needs_what_sets_one_apart(
+    outcome, shape, mask, order, known
+):
+    tensors = dict.fromkeys(("query", "key", "value"), Layout(shape, (), 0, "bfloat16").dense())
+    if mask:
+        tensors["attn_mask"] = Layout((1, 1), (1, 1), 0, mask)
+    call = call_of("torch.nn.functional.scaled_dot_product_attention", **tensors)
+    call = replace(call, device="cuda", order=order)
+    assert grouping.advisory(call, Judgement(outcome), GPU_STACK, call) == known

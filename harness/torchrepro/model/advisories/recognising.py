@@ -134,7 +134,8 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     call, smallest = sighted.call, sighted.smallest
     if trigger.compiled:
         return True
-    if is_crowded and not (trigger.edge or trigger.has_extreme_values):
+    is_set_apart = trigger.has_extreme_values or _shows_its_edge(trigger, smallest or call)
+    if is_crowded and not is_set_apart:
         return False
     if trigger.has_extreme_values and not sighted.has_extreme_values:
         return False
@@ -146,9 +147,18 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     if edge and edge.isdisjoint(_with_lookalikes(triggers.unusual(call))):
         return False
     needed = triggers.oddities(smallest) if smallest else set()
-    if smallest and smallest.order:
-        needed.add(triggers.GRADIENT)
+    if smallest:
+        needed |= triggers.unusual(smallest) & {triggers.GRADIENT, triggers.EMPTY}
     return all(_with_lookalikes({each}) & set(trigger.traits) for each in needed)
+
+
+def _shows_its_edge(trigger: Trigger, call: Call) -> bool:
+    """Whether it has any of what sets the case apart from a healthy call."""
+    if not trigger.edge:
+        return False
+    layouts = _with_lookalikes(triggers.oddities(call)) - {triggers.NARROW}
+    has_its_layout = not layouts.isdisjoint(trigger.traits)
+    return has_its_layout or any(triggers.has_all(call, [each]) for each in trigger.edge)
 
 
 def _with_lookalikes(traits: set[str]) -> set[str]:

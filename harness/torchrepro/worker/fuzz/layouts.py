@@ -25,7 +25,7 @@ def varied(call: Call, rng: random.Random, written: Collection[str]) -> Call:
     found = {
         name: each
         for name, each in call_changes.layouts(call).items()
-        if each.shape or rng.random() < 0.3
+        if each.count and (each.shape or rng.random() < 0.3)
     }
     if not found:
         return call
