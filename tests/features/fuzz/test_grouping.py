@@ -156,3 +156,11 @@ def test_among_many_known_faults_of_one_operator_a_match_needs_what_sets_one_apa
     call = call_of("torch.nn.functional.scaled_dot_product_attention", **tensors)
     call = replace(call, device="cuda", order=order)
     assert grouping.advisory(call, Judgement(outcome), GPU_STACK, call) == known
+
+
+@pytest.mark.parametrize(("kernel", "known"), [(1, "conv_transpose2d_stale_plan"), (3, None)])
+def test_a_fault_of_1x1_kernels_does_not_stand_for_other_kernels(kernel, known):
+    image, weight = (Layout(each, ()).dense() for each in ((2, 4, 5, 5), (4, 1, kernel, kernel)))
+    call = call_of("torch.nn.functional.conv_transpose2d", input=image, weight=weight)
+    call = replace(call, device="cuda", order=1)
+    assert grouping.advisory(call, Judgement(Outcome.WRONG), GPU_STACK, call) == known

@@ -140,7 +140,7 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     if trigger.has_extreme_values and not sighted.has_extreme_values:
         return False
     # Exact sizes are left out, as a fault seldom has only the one that its report met.
-    needs = [*filter(_is_a_round_edge, trigger.edge), *filter(_TELLING.match, trigger.traits)]
+    needs = [*filter(_must_be_met, trigger.edge), *filter(_TELLING.match, trigger.traits)]
     if not triggers.has_all(call, needs):
         return False
     edge = set(trigger.edge) & set(trigger.traits)
@@ -165,9 +165,10 @@ def _with_lookalikes(traits: set[str]) -> set[str]:
     return traits | {each.replace(*pair) for each in traits for pair in _TAKEN_FOR.items()}
 
 
-def _is_a_round_edge(trait: str) -> bool:
+def _must_be_met(trait: str) -> bool:
     power = triggers.power_of(trait)
-    return "65,535" in trait or (power or 0) >= _LEAST_POWER_THAT_MUST_BE_MET
+    chooses_a_kernel = "65,535" in trait or trait.startswith("weight has 1 at")
+    return chooses_a_kernel or (power or 0) >= _LEAST_POWER_THAT_MUST_BE_MET
 
 
 def _likeness(trigger: Trigger, sighted: Sighted) -> float:
