@@ -646,6 +646,8 @@ class RoundTask(FuzzTask):
     """The steps before it were taken by a child that has died."""
 
 
+EFFORT_OF_COMPILING = 2000
+"""Of a fuzzed call, where a small eager one has 1."""
 LAYOUT_CAUSE = ": the layout of "
 """In the cause of a suspect that is right with dense tensors."""
 

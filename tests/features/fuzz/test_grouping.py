@@ -12,10 +12,13 @@ from torchrepro import call_changes
 from torchrepro.calls import Call, Layout, Values
 from torchrepro.features.fuzz import grouping
 from torchrepro.features.fuzz.plans import Finding
+from torchrepro.features.fuzz.schedule import Schedule
 from torchrepro.judgements import Judgement
-from torchrepro.protocol import LAYOUT_CAUSE, Outcome
-from torchrepro.worker.fuzz import causes, resizing, trials
+from torchrepro.model.modes import MODES
+from torchrepro.protocol import EFFORT_OF_COMPILING, LAYOUT_CAUSE, Outcome
+from torchrepro.worker.fuzz import causes, layouts, resizing, trials
 from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.generators import chains
 from torchrepro.worker.ops import judging
 
 GPU_STACK = replace(STACK, torch="2.11.0", cudnn="9.19.0")
@@ -164,3 +167,27 @@ def test_a_fault_of_1x1_kernels_does_not_stand_for_other_kernels(kernel, known):
     call = call_of("torch.nn.functional.conv_transpose2d", input=image, weight=weight)
     call = replace(call, device="cuda", order=1)
     assert grouping.advisory(call, Judgement(Outcome.WRONG), GPU_STACK, call) == known
+
+
+def test_a_heavy_operator_gets_its_share_from_the_start_though_each_round_compiles():
+    weights = {"chain": 200.0, **{str(number): 1.0 for number in range(100)}}
+    rounds, taken = Schedule(0, {(MODES["cpu-compile"],): weights}), []
+    for _ in range(60):
+        taken.append(rounds.take())
+        rounds.give_back(taken[-1], EFFORT_OF_COMPILING, [])
+    assert 30 < sum(each.operator == "chain" for each in taken) < 50
+
+
+def test_chains_that_fail_through_one_view_or_for_a_layout_share_a_cause():
+    def judge(call):
+        is_wrong = "unfold" in call.source or "sin" in call.source or layouts.unusual(call)
+        return Judgement(Outcome.WRONG if is_wrong else Outcome.PASS)
+
+    found = set()
+    for seed in range(60):
+        call = chains.chain("", Draw(random.Random(seed), "cpu", 10**9))
+        call = layouts.varied(call, random.Random(seed), ["x", "y"]) if seed % 2 else call
+        if judge(call).outcome.failed:
+            found.add(causes.of(call, judge(call), judge))
+    shared = {"cpu chain: an update through unfold", f"cpu chain{LAYOUT_CAUSE}its data"}
+    assert shared < found and all("sin" in each for each in found - shared)

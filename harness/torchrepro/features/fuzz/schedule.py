@@ -12,7 +12,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torchrepro.protocol import Mode
+from torchrepro.protocol import EFFORT_OF_COMPILING, Mode
 
 _LEAST_STREAMS = 64
 """A few operators get several streams each, so that every worker has one."""
@@ -69,12 +69,13 @@ class Schedule:
 
 def _streams(seed: int, group: Group, weights: Mapping[str, float]) -> list[Stream]:
     copies = math.ceil(_LEAST_STREAMS / max(len(weights), 1))
+    least_effort = EFFORT_OF_COMPILING if group[0].compiled else 1
     streams = []
     for operator, weight in weights.items():
         for copy in range(copies):
             name = f"{seed} {group[0].device} {operator} {copy}"
             # Heavy operators tend to come first, which matters in a run too short to reach all.
-            start = random.Random(name).expovariate(weight)
+            start = random.Random(name).expovariate(weight) * least_effort
             streams.append(Stream(start, name, operator, weight, group))
     heapq.heapify(streams)
     return streams

@@ -48,7 +48,7 @@ def family(call: Call) -> str:
         name = "adaptive_avg_pool" if mode == "area" else name
     if call.operator == chains.NAME:
         name += " of " + " ".join(chains.operators(call))
-    return f"{call.device}{' compiled' if call.compiled else ''} {name}"
+    return f"{_place(call)} {name}"
 
 
 def of(call: Call, judgement: Judgement, judge: Judge) -> str:
@@ -59,7 +59,10 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
 
     if found := _ASSERTION.search(judgement.error or ""):
         return f"{call.device} assertion at {found[1]}:{found[2]}"
-    can_vary = not (call.compiled or judgement.outcome is Outcome.TIMEOUT or exceptions.gpu_fault())
+    can_vary = not (judgement.outcome is Outcome.TIMEOUT or exceptions.gpu_fault())
+    if can_vary and call.operator == chains.NAME and (cause := _of_any_update(call, judge)):
+        return cause
+    can_vary = can_vary and not call.compiled  # Each trial would compile.
     if can_vary and passes(call_changes.all_dense(call)):
         # Stray memory shows as wrong values in one call, and as a crash in another.
         way = f", refused as {_oddity(call)}" if judgement.error else ""
@@ -74,6 +77,21 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     is_narrow = can_vary and ("float16" in call_changes.main_dtype(call) or call.flags.autocast)
     wide = replace(call_changes.retyped(call, "float32"), flags=replace(call.flags, autocast=None))
     return f"{family(call)}: {'16 bits' if is_narrow and passes(wide) else judgement.outcome.value}"
+
+
+def _place(call: Call) -> str:
+    return f"{call.device} compiled" if call.compiled else call.device
+
+
+def _of_any_update(chain: Call, judge: Judge) -> str | None:
+    """If the input's layout or one view is enough, the chain's other operators do not matter."""
+    name, dense = f"{_place(chain)} {chains.NAME}", call_changes.all_dense(chain)
+    if dense != chain and judge(dense).outcome is Outcome.PASS:
+        return name + LAYOUT_CAUSE + _DATA
+    for view, simpler in chains.with_one_view(dense):
+        if judge(simpler).outcome.failed:
+            return f"{name}: an update through {view}"
+    return None
 
 
 def _oddity(call: Call) -> str:

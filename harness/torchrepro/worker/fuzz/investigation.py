@@ -42,7 +42,8 @@ def investigate(task: InvestigateTask, send: Callable[[Investigated], None]) -> 
 
 
 def _shortest_chain(call: Call, outcome: Outcome, judge: causes.Judge, deadline: float) -> Call:
-    for shorter in chains.shorter(call):
+    plain = [each for _, each in chains.with_one_view(call) if each != call]
+    for shorter in [*plain, *chains.shorter(call)]:
         if time.monotonic() < deadline and judge(shorter).outcome is outcome:
             return _shortest_chain(shorter, outcome, judge, deadline)
     return call

@@ -12,7 +12,7 @@ import torch
 from torchrepro import call_changes
 from torchrepro.calls import Call, Layout, tensor_names
 from torchrepro.judgements import Judgement
-from torchrepro.protocol import Outcome, Round, RoundTask
+from torchrepro.protocol import EFFORT_OF_COMPILING, Outcome, Round, RoundTask
 from torchrepro.worker.fuzz import batches, layouts, starts, trials
 from torchrepro.worker.fuzz.drawing import Unsuitable
 from torchrepro.worker.fuzz.ledger import Ledger, Poisoned, elements
@@ -21,7 +21,6 @@ from torchrepro.worker.ops import descriptions
 
 _VARIATIONS, _FEW_VARIATIONS, _MOST_VARIATIONS = 6, 3, 14
 _LARGE = 50_000
-_EFFORT_OF_COMPILING = 2000
 
 
 def play(task: RoundTask, send: Callable[[Round], None]) -> None:
@@ -110,7 +109,7 @@ def _compile(ledger: Ledger, call: Call, plain: Run) -> None:
         call = other
     if ledger.begins_a_step():
         ledger.announce(call)
-        ledger.spend(_EFFORT_OF_COMPILING)
+        ledger.spend(EFFORT_OF_COMPILING)
         found = trials.judge(call, ledger.seed)
         eager = replace(call, compiled=False)
         is_eager_s = found.outcome.failed and trials.judge(eager, ledger.seed).outcome.failed

@@ -324,19 +324,21 @@ def _run_and_judge(
         or bool(_READS_LAYOUTS.search(operator or "")),
         is_patient=is_patient,
     )
-    found = _of_whole(whole)
+    found = _of_whole(whole, operator)
     evenly = [open_results.is_shared_evenly(e.output, got, given.tensors) for e in found.faults]
     if evenly and all(evenly):
         return Judgement(Outcome.PASS, "a gradient's shares along an expanded axis are left open")
     return found
 
 
-def _of_whole(whole: Whole) -> Judgement:
+def _of_whole(whole: Whole, name: str | None = None) -> Judgement:
+    """`name` is its operator's, even if it is compiled."""
     with isolation.same_generators(whole.right.device) as has_drawn:
         found = whole_calls.judge(whole)
     if has_drawn:
         return Judgement(Outcome.PASS, RANDOM)
-    read = [each for name, each in whole.right.tensors.items() if name != "out"]
+    read = [each for key, each in whole.right.tensors.items() if key != "out"]
+    name = name or whole.operator or ""
     return _judgement(
         whole.operator or "", found, [*read, *whole.right.args], [*whole.got.values()]
     )

@@ -15,6 +15,7 @@ from torchrepro.worker.fuzz.generators.table import generates
 
 NAME = "chain"
 _START = "v, kept = x, []"
+_END = "return (x + 0, y + 0, v * 2, *kept)"
 _CALLED = re.compile(r"\.(\w+)\(")
 _VIEWS = (
     "v = v.transpose({a}, {b})",
@@ -85,7 +86,7 @@ def chain(_: str, draw: Draw) -> Call:
         statements.append(draw.one(*kind).format(a=a, b=b, operand=operand))
     learns = draw.chance(0.4)  # A tensor that needs a gradient cannot be updated in place.
     start = ["x, y = x * 1, y * 1"] if learns else []
-    lines = [*start, _START, *statements, "return (x + 0, y + 0, v * 2, *kept)"]
+    lines = [*start, _START, *statements, _END]
     draw.dtype = draw.one("float32", "float32", "float64", "bfloat16")
     return draw.program(
         f"def {NAME}(x, y):\n" + "".join(f"    {line}\n" for line in lines),
@@ -99,6 +100,16 @@ def shorter(call: Call) -> Iterator[Call]:
     lines = (call.source or "").splitlines(keepends=True)
     for index in reversed(range(lines.index(f"    {_START}\n") + 1, len(lines) - 1)):
         yield replace(call, source="".join(lines[:index] + lines[index + 1 :]))
+
+
+def with_one_view(call: Call) -> Iterator[tuple[str, Call]]:
+    """For each of its views, the view's name and a chain that only adds 1 through it."""
+    head, _, rest = (call.source or "").partition(_START)
+    views = [re.sub(r"\\{[ab]\\}", r"\\d", re.escape(each)) for each in _VIEWS if "v = v" in each]
+    for line in dict.fromkeys(each.strip() for each in rest.splitlines()):
+        if any(re.fullmatch(each, line) for each in views):
+            source = head + "\n    ".join([_START, line, "v.add_(1)", _END]) + "\n"
+            yield (_CALLED.findall(line) or ["a slice"])[0], replace(call, source=source)
 
 
 def operators(call: Call) -> list[str]:
