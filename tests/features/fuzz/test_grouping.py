@@ -191,3 +191,8 @@ def test_chains_that_fail_through_one_view_or_for_a_layout_share_a_cause():
             found.add(causes.of(call, judge(call), judge))
     shared = {"cpu chain: an update through unfold", f"cpu chain{LAYOUT_CAUSE}its data"}
     assert shared < found and all("sin" in each for each in found - shared)
+
+
+def test_a_compiled_call_that_eager_mode_refuses_is_no_finding():
+    call = call_of("torch.Tensor.neg_", input=Layout((4,), (0,)))
+    assert trials.judge(replace(call, compiled=True), 0) is trials.REFUSED

@@ -60,7 +60,8 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     if found := _ASSERTION.search(judgement.error or ""):
         return f"{call.device} assertion at {found[1]}:{found[2]}"
     can_vary = not (judgement.outcome is Outcome.TIMEOUT or exceptions.gpu_fault())
-    if can_vary and call.operator == chains.NAME and (cause := _of_any_update(call, judge)):
+    is_silent_chain = call.operator == chains.NAME and judgement.outcome is Outcome.WRONG
+    if can_vary and is_silent_chain and (cause := _of_any_update(call, judge)):
         return cause
     can_vary = can_vary and not call.compiled  # Each trial would compile.
     if can_vary and passes(call_changes.all_dense(call)):
@@ -70,8 +71,10 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     if _WRONG_SHAPE in (judgement.error or ""):
         return f"{family(call)}: {Outcome.WRONG.value}"
     if judgement.error:
-        words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", judgement.error.partition("\n")[0])
-        return f"{family(call)}: {words[:80]}"
+        said = judgement.error.replace(" raised:\n", ": ").partition("\n")[0]
+        words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", said)
+        who = f"{_place(call)} {chains.NAME}" if call.operator == chains.NAME else family(call)
+        return f"{who}: {words[:80]}"
     if any(each.kind is FaultKind.INF for each in judgement.faults):
         return f"{family(call)}: overflow"  # A narrow dtype only gets there sooner.
     is_narrow = can_vary and ("float16" in call_changes.main_dtype(call) or call.flags.autocast)
@@ -89,7 +92,7 @@ def _of_any_update(chain: Call, judge: Judge) -> str | None:
     if dense != chain and judge(dense).outcome is Outcome.PASS:
         return name + LAYOUT_CAUSE + _DATA
     for view, simpler in chains.with_one_view(dense):
-        if judge(simpler).outcome.failed:
+        if judge(simpler).outcome is Outcome.WRONG:
             return f"{name}: an update through {view}"
     return None
 

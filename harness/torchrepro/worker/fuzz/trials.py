@@ -73,6 +73,8 @@ def run(call: Call, seed: int, values: Named | None = None, *, observes: bool = 
 
 def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
     """The judge's verdict, or `REFUSED` for an error that is no fault."""
+    if call.compiled and run(replace(call, compiled=False), seed, values).error:
+        return REFUSED  # Eager mode refuses it too.
     with _limited(call, _JUDGING_S):
         found = judging.judge_call(call, seed=seed, values=values)
     if found.outcome is Outcome.WRONG and _is_slight(call, found):

@@ -339,9 +339,7 @@ def _of_whole(whole: Whole, name: str | None = None) -> Judgement:
         return Judgement(Outcome.PASS, RANDOM)
     read = [each for key, each in whole.right.tensors.items() if key != "out"]
     name = name or whole.operator or ""
-    return _judgement(
-        whole.operator or "", found, [*read, *whole.right.args], [*whole.got.values()]
-    )
+    return _judgement(name, found, [*read, *whole.right.args], [*whole.got.values()])
 
 
 def _application(
