@@ -257,7 +257,8 @@ def test_a_gpu_cells_page_shows_its_kernels_as_text(visit, tmp_path):
 def test_a_stacks_compare_link_goes_from_old_to_new(visit):
     page = visit(f"stacks/{NEW}.html")
     page.get_by_role("link", name="Compare: from old to it").click()
-    assert [page.input_value(f"select[name={side}]") for side in "ab"] == [OLD, NEW]
+    expect(page.locator("select[name=a]")).to_have_value(OLD)
+    expect(page.locator("select[name=b]")).to_have_value(NEW)
 
 
 def test_a_compare_address_with_an_unknown_stack_says_so(visit):
