@@ -70,7 +70,8 @@ def as_output(tensor: torch.Tensor, device: torch.device) -> Output:
 
 
 def _zeros(right: RightValues) -> torch.Tensor:
-    shape = right.values.shape[:-1] if right.dtype.is_complex else right.values.shape
+    is_complex = right.dtype is not None and right.dtype.is_complex
+    shape = right.values.shape[:-1] if is_complex else right.values.shape
     return right.values.new_zeros(shape, dtype=right.dtype)
 
 
