@@ -14,7 +14,7 @@ from torchrepro.services import call_files
 from torchrepro.services.execution.runner import Job
 from torchrepro.worker.fuzz import batches, pieces, trials
 from torchrepro.worker.fuzz.ledger import Ledger
-from torchrepro.worker.ops import functions
+from torchrepro.worker.ops import functions, reducing
 
 DOUBLE = """\
 def double(x):
@@ -109,3 +109,19 @@ def test_a_fault_that_needs_an_earlier_call_is_shown_after_its_dense_twin(monkey
         plans.clear()
         found = trials.run(tried, 0, {"x": right}).results["output"]
         assert torch.equal(found, 2 * right) == is_right
+
+
+def test_indices_and_their_table_are_never_halved_together():
+    tensors = {"input": Layout((3, 2), (2, 1), dtype="int64"), "weight": Layout((2, 2), (2, 1))}
+    call = Call("torch.embedding_bag", "cpu", tensors, {each: {"tensor": each} for each in tensors})
+    assert pieces.can_split(call, {"input": (0,)})
+    assert not pieces.can_split(call, {"input": (1,), "weight": (1,)})
+
+
+def test_wrong_values_do_not_shrink_to_a_wrong_shape():
+    def judge(call, _):
+        kind = FaultKind.OFF if call.tensors["x"].count > 1 else FaultKind.SHAPE
+        return Judgement(Outcome.WRONG, faults=(Fault("output", kind),))
+
+    call = Call("torch.sin", "cpu", {"x": Layout((9,), (1,))}, {"x": {"tensor": "x"}})
+    assert reducing.investigate(call, judge=judge).call.tensors["x"].shape == (2,)

@@ -82,6 +82,14 @@ def test_a_known_fault_is_found_once_matched_and_replayed(project, runner, has_t
     assert runner.run(Job(case, case.variants[0], MODES[finding["mode"]])).outcome.value == "wrong"
 
 
+@pytest.mark.long
+def test_a_suspect_that_only_resembles_a_known_fault_does_not_hide_it(project, has_the_fault):
+    """With this seed the first strided weight needs channels_last, which the case does not have."""
+    words = ["--op=batch_norm", "--op=interpolate", "--mode=cpu", "--seed=2027", "--calls=6000"]
+    _, found = fuzz(project, *words)
+    assert "batch_norm_strided_weight" in {each["advisory"] for each in found["findings"]}
+
+
 def test_an_unknown_operator_gets_the_nearest_name(project):
     result = project.cli("fuzz", *ON_THE_CPU, "--op=batch_nrom")
     assert result.status == 2 and "batch_norm" in result.err and "Traceback" not in result.err

@@ -13,9 +13,9 @@ from torchrepro.calls import Call, Layout, Values
 from torchrepro.features.fuzz import grouping
 from torchrepro.features.fuzz.plans import Finding
 from torchrepro.features.fuzz.schedule import Schedule
-from torchrepro.judgements import Judgement
+from torchrepro.judgements import SLOPE, Judgement
 from torchrepro.model.modes import MODES
-from torchrepro.protocol import EFFORT_OF_COMPILING, LAYOUT_CAUSE, Outcome
+from torchrepro.protocol import EFFORT_OF_COMPILING, LAYOUT_CAUSE, Fault, FaultKind, Outcome
 from torchrepro.worker.fuzz import causes, layouts, resizing, trials
 from torchrepro.worker.fuzz.drawing import Draw
 from torchrepro.worker.fuzz.generators import chains
@@ -196,3 +196,32 @@ def test_chains_that_fail_through_one_view_or_for_a_layout_share_a_cause():
 def test_a_compiled_call_that_eager_mode_refuses_is_no_finding():
     call = call_of("torch.Tensor.neg_", input=Layout((4,), (0,)))
     assert trials.judge(replace(call, compiled=True), 0) is trials.REFUSED
+
+
+def test_a_vector_that_only_the_channels_last_kernel_misreads_is_the_cause():
+    image, weight = Layout((2, 3, 2, 2), (12, 1, 6, 3)), Layout((3,), (2,))
+
+    def judge(call):
+        is_wrong = all(each.oddities for each in call.tensors.values())
+        return Judgement(Outcome.WRONG if is_wrong else Outcome.PASS)
+
+    call = call_of("torch.example", input=image, weight=weight)
+    assert causes.of(call, judge(call), judge) == cause("weight")
+
+
+def test_the_rounding_of_a_long_bag_of_two_rows_is_no_finding():
+    indices = Layout((1, 65_535), (65_535, 1), dtype="int64", values=Values(0, 1))
+    call = call_of(
+        "torch.nn.functional.embedding_bag", input=indices, weight=Layout((2, 2), (2, 1))
+    )
+    assert any(judging.judge_call(call, seed=seed).largest_error > 2e-4 for seed in range(4))
+    assert not any(trials.judge(call, seed).outcome.failed for seed in range(4))
+
+
+@pytest.mark.parametrize(("output", "known"), [(SLOPE, "antialias_to_width_one"), ("grad_", None)])
+def test_a_forward_fault_is_told_by_a_gradient_that_disagrees_with_it(output, known):
+    call = call_of("torch.nn.functional.interpolate", input=Layout((1, 1, 3, 1), ()).dense())
+    arguments = {**call.arguments, "size": [2, 1], "mode": "bilinear", "antialias": True}
+    call = replace(call, arguments=arguments, order=1)
+    found = Judgement(Outcome.WRONG, faults=(Fault(f"{output}input", FaultKind.OFF),))
+    assert grouping.advisory(call, found, replace(STACK, torch="2.14.1"), call) == known

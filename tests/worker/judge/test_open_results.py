@@ -98,3 +98,19 @@ def test_resized_pixels_may_be_one_level_off(levels, outcome):
     arguments = (torch.full((1, 3, 4, 4), 9, dtype=torch.uint8), [2, 2], False)
     pending = judging.before(resize, arguments, {})
     assert pending.judge(resize(*arguments) + levels).outcome.value == outcome
+
+
+@pytest.mark.parametrize(
+    ("dtype", "counts", "outcome"),
+    [
+        (torch.bfloat16, [0, 0, 1, 0], "pass"),
+        (torch.bfloat16, [0, 0, 0, 1], "wrong"),
+        (torch.bfloat16, [0, 1, 1, 0], "wrong"),
+        (torch.float32, [0, 0, 1, 0], "wrong"),
+    ],
+)
+def test_a_16_bit_histogram_may_put_a_value_into_the_next_bin(dtype, counts, outcome):
+    x = torch.tensor([1.9921875], dtype=dtype)
+    pending = judging.before(torch.ops.aten.histc.default, (x, 4, 0, 4), {})
+    found = pending.judge(torch.tensor(counts, dtype=dtype))
+    assert (found.outcome.value, found.checked) == (outcome, outcome == "wrong")

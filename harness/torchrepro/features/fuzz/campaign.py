@@ -179,6 +179,10 @@ class _Campaign:
             small = shrunk.investigation
             known = grouping.advisory(call, small.judgement, stack, small.call)
             with self._lock:  # The smallest form can turn out to be a fault that is known already.
+                if lead[1] and known != lead[1]:  # A later suspect may be what this one resembled.
+                    self._claimed.discard(lead)
+                    lead = (cause, known)
+                    self._claimed.add(lead)
                 if self._absorb(cause, (shrunk.cause, known)):
                     return
             if self._stopped.is_set():
@@ -186,7 +190,7 @@ class _Campaign:
             outcome = confirming.confirm(runner, shrunk)
         except confirming.Unconfirmed as why:
             with self._lock:
-                self._claimed.remove(lead)
+                self._claimed.discard(lead)
                 self._tally.doubts[cause] = (
                     "the run was interrupted" if self._stopped.is_set() else str(why)
                 )

@@ -108,7 +108,9 @@ def _oddity(call: Call) -> str:
 def _role_that_matters(call: Call, passes: Callable[[Call], bool]) -> str:
     """A kernel tends to treat alike all of its results, all of its vectors, or all of the rest."""
     odd: dict[str, dict[str, Layout]] = {}
-    for name, layout in call_changes.layouts(call).items():
+    # Where two layouts are needed, channels_last only picks the kernel that misreads the other.
+    named = call_changes.layouts(call).items()
+    for name, layout in sorted(named, key=lambda each: each[1].oddities == ("channels_last",)):
         if layout.oddities:
             odd.setdefault(_role(call, name, layout), {})[name] = layout.dense()
     for role, dense in odd.items():

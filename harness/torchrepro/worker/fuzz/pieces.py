@@ -28,7 +28,8 @@ class Batch:
 
 def can_split(call: Call, axes: Axes) -> bool:
     joins_rows = _JOINS_ROWS.search(call.name) or call.arguments.get("scale_grad_by_freq")
-    return bool(axes) and _can_name(call, axes) and not joins_rows
+    splits_a_table = "embedding" in call.name and {"input", "weight"} <= axes.keys()
+    return bool(axes) and _can_name(call, axes) and not (joins_rows or splits_a_table)
 
 
 def in_halves(call: Call, batch: Batch) -> str:

@@ -46,6 +46,8 @@ def why_rounding(
         return "it sums equal terms, whose roundings do not cancel"
     if _BLENDS_PIXELS.search(name) and all(map(_is_one_level_off, faulty)):
         return "its pixels are one level off, as each layout's kernel rounds in its own way"
+    if name == "histc" and all(map(_is_one_bin_off, faulty)):
+        return "it finds a value's bin in 16 bits, so one near an edge may fall into the next"
     return None
 
 
@@ -63,6 +65,15 @@ def _is_one_level_off(found: Finding) -> bool:
     got, right = found.comparison.got, found.comparison.right
     is_pixels = found.verdict.fault is FaultKind.DIFFERS and got.dtype is torch.uint8
     return is_pixels and bool((got.short() - right.to(got.device).short()).abs().max() <= 1)
+
+
+def _is_one_bin_off(found: Finding) -> bool:
+    got, right = found.comparison.got, found.comparison.right
+    if found.verdict.fault is not FaultKind.OFF or got.element_size() > 2:
+        return False
+    counted, owed = (each.to(right.device).double().cumsum(0) for each in (got, right))
+    is_near = (counted[1:] >= owed[:-1]) & (counted[:-1] <= owed[1:])
+    return bool(counted[-1] == owed[-1] and is_near.all())
 
 
 def _is_constant(x: torch.Tensor, axis: int) -> bool:

@@ -14,7 +14,7 @@ from torchrepro import call_changes, smallest
 from torchrepro.call_changes import Axes
 from torchrepro.calls import Call, Flags, Layout, tensor_names
 from torchrepro.judgements import Investigation, Judgement, worst_order
-from torchrepro.protocol import Outcome
+from torchrepro.protocol import FaultKind, Outcome
 from torchrepro.worker.ops import judging, ways_round
 
 Judge = Callable[[Call, int], Judgement]
@@ -110,6 +110,8 @@ class _Search:
             return False
         if found.outcome is not Outcome.WRONG:
             return _phrase(found) == _phrase(self.judgement)
+        if _has_wrong_shape(found) != _has_wrong_shape(self.judgement):
+            return False
         # A search for the least size would otherwise end where the fault is barely visible.
         return worst_order(found.faults) >= min(worst_order(self.judgement.faults) - 1, -2)
 
@@ -164,6 +166,10 @@ class _Search:
                 start = {"size": call_changes.size_of(self.call, axes)}
                 least = smallest.smallest(start, lambda sizes: self._fails(resized(sizes)))  # noqa: B023
                 self._keep(resized(least))
+
+
+def _has_wrong_shape(found: Judgement) -> bool:
+    return any(each.kind is FaultKind.SHAPE for each in found.faults)
 
 
 def _may_be_float32(call: Call) -> bool:
