@@ -114,3 +114,21 @@ def test_a_16_bit_histogram_may_put_a_value_into_the_next_bin(dtype, counts, out
     pending = judging.before(torch.ops.aten.histc.default, (x, 4, 0, 4), {})
     found = pending.judge(torch.tensor(counts, dtype=dtype))
     assert (found.outcome.value, found.checked) == (outcome, outcome == "wrong")
+
+
+@pytest.mark.parametrize("function", [torch.linalg.eigh, torch.linalg.svd, torch.linalg.qr])
+def test_a_factorisation_into_out_may_have_any_phases(function):
+    for seed in range(20):
+        x = torch.randn(5, 5, dtype=torch.complex64, generator=torch.manual_seed(seed))
+        out = tuple(map(torch.zeros_like, function(x)))
+        found = judging.judge_whole(function, (x,), {"out": out})
+        assert (found.outcome, found.checked) == (Outcome.PASS, True), seed
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(-1, "pass"), (2, "wrong")])
+def test_eigenvectors_in_out_may_change_their_sign_and_not_their_length(factor, outcome):
+    x, out = torch.randn(4, 4), {"eigenvalues": torch.zeros(4), "eigenvectors": torch.zeros(4, 4)}
+    eigh = torch.ops.aten._linalg_eigh.eigenvalues
+    pending = judging.before(eigh, (x,), out)
+    values, vectors = eigh(x, **out)
+    assert pending.judge((values, vectors.mul_(factor))).outcome.value == outcome

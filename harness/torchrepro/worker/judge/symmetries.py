@@ -12,15 +12,20 @@ _EQUAL = 1e-12
 
 
 def applies(call: Invocation) -> bool:
-    return (
-        call.name in ("_linalg_svd", "_linalg_eigh", "linalg_qr", "linalg_eig") and not call.written
-    )
+    return call.name in ("_linalg_svd", "_linalg_eigh", "linalg_qr", "linalg_eig")
 
 
 def aligned(
     call: Invocation, own: Sequence[torch.Tensor], target: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:
-    """Of the results that are as right as `own`, the nearest to `target`."""
+    """Of the results that are as right as `own`, the nearest to `target`. `out=` gets them too."""
+    nearest = _nearest(call, own, target)
+    return tuple(map(torch.Tensor.copy_, own, nearest)) if call.written else nearest
+
+
+def _nearest(
+    call: Invocation, own: Sequence[torch.Tensor], target: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, ...]:
     target = [
         theirs.to(mine.dtype).masked_fill(~theirs.isfinite(), 0)
         for mine, theirs in zip(own, target)
