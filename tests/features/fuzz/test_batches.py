@@ -118,9 +118,10 @@ def test_indices_and_their_table_are_never_halved_together():
     assert not pieces.can_split(call, {"input": (1,), "weight": (1,)})
 
 
-def test_wrong_values_do_not_shrink_to_a_wrong_shape():
+@pytest.mark.parametrize("other", [FaultKind.SHAPE, FaultKind.NAN])
+def test_wrong_values_do_not_shrink_to_another_fault(other):
     def judge(call, _):
-        kind = FaultKind.OFF if call.tensors["x"].count > 1 else FaultKind.SHAPE
+        kind = FaultKind.OFF if call.tensors["x"].count > 1 else other
         return Judgement(Outcome.WRONG, faults=(Fault("output", kind),))
 
     call = Call("torch.sin", "cpu", {"x": Layout((9,), (1,))}, {"x": {"tensor": "x"}})

@@ -110,7 +110,7 @@ class _Search:
             return False
         if found.outcome is not Outcome.WRONG:
             return _phrase(found) == _phrase(self.judgement)
-        if _has_wrong_shape(found) != _has_wrong_shape(self.judgement):
+        if _gross_kinds(found) - _gross_kinds(self.judgement):
             return False
         # A search for the least size would otherwise end where the fault is barely visible.
         return worst_order(found.faults) >= min(worst_order(self.judgement.faults) - 1, -2)
@@ -168,8 +168,9 @@ class _Search:
                 self._keep(resized(least))
 
 
-def _has_wrong_shape(found: Judgement) -> bool:
-    return any(each.kind is FaultKind.SHAPE for each in found.faults)
+def _gross_kinds(found: Judgement) -> set[FaultKind]:
+    """A smaller call can be invalid and not be refused, as where an index is then out of range."""
+    return {each.kind for each in found.faults} & {FaultKind.SHAPE, FaultKind.NAN}
 
 
 def _may_be_float32(call: Call) -> bool:
