@@ -225,3 +225,15 @@ def test_a_forward_fault_is_told_by_a_gradient_that_disagrees_with_it(output, kn
     call = replace(call, arguments=arguments, order=1)
     found = Judgement(Outcome.WRONG, faults=(Fault(f"{output}input", FaultKind.OFF),))
     assert grouping.advisory(call, found, replace(STACK, torch="2.14.1"), call) == known
+
+
+@pytest.mark.parametrize(
+    ("sliced", "known"), [("weight", "batch_norm_strided_weight"), ("input", None)]
+)
+def test_a_fault_of_a_sliced_vector_does_not_stand_for_sliced_data(sliced, known):
+    tensors = {"input": Layout((4, 3), (3, 1)), "weight": Layout((3,), (1,))}
+    wide = tuple(2 * each for each in tensors[sliced].strides)
+    tensors[sliced] = replace(tensors[sliced], strides=wide)
+    call = replace(call_of("torch.nn.functional.batch_norm", **tensors), order=1)
+    stack = replace(STACK, torch="2.14.1")
+    assert grouping.advisory(call, Judgement(Outcome.WRONG), stack, call) == known

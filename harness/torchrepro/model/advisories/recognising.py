@@ -146,12 +146,21 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     edge = set(trigger.edge) & set(trigger.traits)
     if edge and edge.isdisjoint(_with_lookalikes(triggers.unusual(call))):
         return False
+    if _lacks_its_odd_vector(trigger, smallest or call):
+        return False
     needed = triggers.oddities(smallest) if smallest else set()
     if smallest:
         needed |= triggers.unusual(smallest) & {triggers.GRADIENT, triggers.EMPTY}
     if any(each.output.startswith(SLOPE) for each in sighted.judgement.faults):
         needed.discard(triggers.GRADIENT)  # The two passes disagree, and either may be wrong.
     return all(_with_lookalikes({each}) & set(trigger.traits) for each in needed)
+
+
+def _lacks_its_odd_vector(trigger: Trigger, call: Call) -> bool:
+    """A kernel reads a vector of parameters in another way than its data."""
+    names = {each.partition(" is ")[0] for each in trigger.edge}
+    named = [layout for name, layout in call.tensors.items() if name in names]
+    return bool(named) and all(len(each.shape) == 1 and not each.oddities for each in named)
 
 
 def _shows_its_edge(trigger: Trigger, call: Call) -> bool:
