@@ -20,7 +20,7 @@ from torchrepro.calls import Call, Layout
 from torchrepro.codec import encode
 from torchrepro.features.fuzz import confirming
 from torchrepro.features.fuzz.children import Children
-from torchrepro.judgements import Judgement
+from torchrepro.judgements import Investigation, Judgement
 from torchrepro.model.modes import MODES
 from torchrepro.protocol import Outcome, Suspect
 from torchrepro.services.execution.runner import Job
@@ -88,6 +88,25 @@ def test_a_suspect_that_only_resembles_a_known_fault_does_not_hide_it(project, h
     words = ["--op=batch_norm", "--op=interpolate", "--mode=cpu", "--seed=2027", "--calls=6000"]
     _, found = fuzz(project, *words)
     assert "batch_norm_strided_weight" in {each["advisory"] for each in found["findings"]}
+
+
+def hang_with(threads):
+    loop = f"while torch.get_num_threads() >= {threads}:\n        pass"
+    source = f"def f(x):\n    {loop}\n    return x\n"
+    call = Call("f", "cpu", {"x": Layout((3,), (1,))}, {"x": {"tensor": "x"}}, source=source)
+    call = replace(call, reference="def g(x):\n    return x\n")
+    found = Investigation(call, Judgement(Outcome.TIMEOUT), reproduces=True)
+    return confirming.Shrunk(found, "", MODES["cpu-onednn"])
+
+
+def test_a_call_that_is_slow_only_while_its_threads_wait_is_no_hang(runner):
+    with pytest.raises(confirming.Unconfirmed, match="gave `pass`"):
+        confirming.confirm(runner, hang_with(threads=2))
+
+
+@pytest.mark.long
+def test_a_call_that_hangs_with_one_thread_is_confirmed(runner):
+    assert confirming.confirm(runner, hang_with(threads=1)) is Outcome.TIMEOUT
 
 
 def test_an_unknown_operator_gets_the_nearest_name(project):

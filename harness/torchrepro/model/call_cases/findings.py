@@ -44,6 +44,9 @@ def render(
     if call.returns_one and any(each.kind is FaultKind.SHAPE for each in judgement.faults):
         draft.step.append('assert y is not None, "it returned None"')
     options = ["fresh=True"] if judgement.outcome is Outcome.CRASH else []
+    if judgement.outcome is Outcome.TIMEOUT and call.device == "cpu":
+        # On busy cores, a kernel whose threads meet once for each row only seems to hang.
+        options.append("threads=1")
     if judgement.error:
         options.append(f"symptom={signatures.shown(signatures.of_message(judgement.error))!r}")
     if found.workarounds:

@@ -23,7 +23,7 @@ from torchrepro.worker.ops import judging, rebuilding
 Named = Mapping[str, torch.Tensor]
 
 HANG_S = 20.0
-"""Of processor time, which a busy machine does not stretch. CUDA spins while it waits."""
+"""Of processor time, which a busy machine stretches least. CUDA spins while it waits."""
 _JUDGING_S = 6.0
 _LEAST_ERRORS = {"bfloat16": 6e-2, "float16": 8e-3}
 _LEAST_ERROR = 2e-4
