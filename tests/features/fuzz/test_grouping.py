@@ -237,3 +237,14 @@ def test_a_fault_of_a_sliced_vector_does_not_stand_for_sliced_data(sliced, known
     call = replace(call_of("torch.nn.functional.batch_norm", **tensors), order=1)
     stack = replace(STACK, torch="2.14.1")
     assert grouping.advisory(call, Judgement(Outcome.WRONG), stack, call) == known
+
+
+def test_a_wrong_bag_whose_indices_have_another_name_is_a_finding():
+    whole = {"dtype": "int64", "values": Values(0, 0)}
+    indices, offsets = Layout((4,), (1,), **whole), Layout((1,), (1,), **whole)
+    call = call_of(
+        "torch.embedding_bag", weight=Layout((2, 2), (2, 1)), indices=indices, offsets=offsets
+    )
+    doubled = "torch.embedding_bag(2 * weight, indices, offsets)"
+    call = replace(call, reference=f"def f(weight, indices, offsets):\n    return {doubled}\n")
+    assert trials.judge(call, 0).outcome is Outcome.WRONG

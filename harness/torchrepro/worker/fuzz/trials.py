@@ -114,7 +114,7 @@ def _least_error(call: Call) -> float:
     found = call_changes.layouts(call).values()
     repeats = [n for each in found for n, stride in zip(each.shape, each.strides) if not stride]
     dtype = call_changes.working_dtype(call)
-    if call.name == "embedding_bag" and dtype == "float32":
+    if call.operator == "torch.nn.functional.embedding_bag" and dtype == "float32":
         repeats.append(_uses_of_a_row(call))
     growth = max(repeats, default=0) * ROUNDOFF[dtype if dtype in _LEAST_ERRORS else "float32"]
     return max(_LEAST_ERRORS.get(dtype, _LEAST_ERROR), min(growth, _MOST_FROM_REPEATS))
