@@ -52,6 +52,10 @@ class Judgement:
         )
 
     @property
+    def has_wrong_slope(self) -> bool:
+        return any(each.output.startswith(SLOPE) for each in self.faults)
+
+    @property
     def words(self) -> str:
         """What the operator does, as the rest of a sentence that starts with its name."""
         if self.outcome in _ENDS:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from torchrepro.calls import Call
-from torchrepro.judgements import SLOPE, Judgement
+from torchrepro.judgements import Judgement
 from torchrepro.model import signatures, triggers
 from torchrepro.model.advisories import ranges, report
 from torchrepro.model.advisories.ranges import Range, Status
@@ -151,7 +151,7 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     needed = triggers.oddities(smallest) if smallest else set()
     if smallest:
         needed |= triggers.unusual(smallest) & {triggers.GRADIENT, triggers.EMPTY}
-    if any(each.output.startswith(SLOPE) for each in sighted.judgement.faults):
+    if sighted.judgement.has_wrong_slope:
         needed.discard(triggers.GRADIENT)  # The two passes disagree, and either may be wrong.
     return all(_with_lookalikes({each}) & set(trigger.traits) for each in needed)
 

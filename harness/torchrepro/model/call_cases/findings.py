@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from torchrepro.judgements import SLOPE, Investigation, Judgement
+from torchrepro.judgements import Investigation, Judgement
 from torchrepro.model import signatures
 from torchrepro.model.call_cases import any_call, source
 from torchrepro.protocol import FaultKind, Outcome
@@ -39,7 +39,7 @@ def render(
         seed=found.seed,
         has_values=bool(tensors_file),
         watched=watched,
-        checks_slopes=any(each.output.startswith(SLOPE) for each in judgement.faults),
+        checks_slopes=judgement.has_wrong_slope,
     )
     if call.returns_one and any(each.kind is FaultKind.SHAPE for each in judgement.faults):
         draft.step.append('assert y is not None, "it returned None"')
