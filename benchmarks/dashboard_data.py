@@ -11,10 +11,10 @@ import random
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
-from torchrepro.codec import encode
-from torchrepro.model import modes
-from torchrepro.model.records import FORMAT, Cell, Header
-from torchrepro.protocol import Outcome, OutputError, Stack, Timing
+from torchrepro.model.cells import modes
+from torchrepro.model.cells.records import FORMAT, Cell, Header
+from torchrepro.shared.codec import encode
+from torchrepro.shared.protocol import Outcome, OutputError, Stack, Timing
 
 FAMILIES = ["conv2d_grouped", "batchnorm_view", "lstm_sequence", "attention_mask", "pool3d"]
 ERROR = "RuntimeError: cuDNN error: CUDNN_STATUS_NOT_SUPPORTED"

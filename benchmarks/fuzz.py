@@ -18,10 +18,10 @@ from typing import Any
 
 from fuzz_spoilt import KERNELS
 
-from torchrepro.model.modes import MODES
-from torchrepro.protocol import Outcome
+from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared.protocol import Outcome
 
 SECONDS = {"speed": 60, "bundled": 600, "spoilt": 120}
 

@@ -14,10 +14,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchrepro.features.check import following
-from torchrepro.model import commands
-from torchrepro.model.watched_runs import Ending
+from torchrepro.model.programs import commands
+from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.traces import Parting
+from torchrepro.shared.logs.lockstep_log import Parting
 
 PROGRAM = Path(__file__).with_name("gate_program.py")
 OTHER_KERNELS = {

@@ -28,16 +28,17 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "harness"))
 os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONPATH", "")])
 
-from torchrepro.codec import encode  # noqa: E402
-from torchrepro.model import run_options, summary  # noqa: E402
-from torchrepro.model.cases import on_request  # noqa: E402
-from torchrepro.model.comparison import Kind, compare  # noqa: E402
-from torchrepro.model.modes import MODES  # noqa: E402
-from torchrepro.model.records import Run  # noqa: E402
-from torchrepro.protocol import Outcome  # noqa: E402
+from torchrepro.model.cells.cases import on_request  # noqa: E402
+from torchrepro.model.cells.modes import MODES  # noqa: E402
+from torchrepro.model.cells.records import Run  # noqa: E402
+from torchrepro.model.running import run_options  # noqa: E402
+from torchrepro.model.summaries import summary  # noqa: E402
+from torchrepro.model.summaries.comparison import Kind, compare  # noqa: E402
 from torchrepro.services import catalog  # noqa: E402
 from torchrepro.services.execution.runner import Runner  # noqa: E402
 from torchrepro.services.history import store  # noqa: E402
+from torchrepro.shared.codec import encode  # noqa: E402
+from torchrepro.shared.protocol import Outcome  # noqa: E402
 
 EMPTY = """
 from torchrepro import case

@@ -29,16 +29,17 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "harness"))
 import judge_steps
 import torch
 
-from torchrepro.model.modes import MODES
+from torchrepro.model.cells.modes import MODES
 from torchrepro.worker.backend import flags, kernels
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.spec import Options
 from torchrepro.worker.cases.subject import Subject
-from torchrepro.worker.judge import checking, magnitudes, precision, verdict
-from torchrepro.worker.judge.dispatch import DispatchMode
+from torchrepro.worker.judge import checking
+from torchrepro.worker.judge.calls.dispatch import DispatchMode
+from torchrepro.worker.judge.calls.operator_kinds import Kind, tensors_in
+from torchrepro.worker.judge.compare import magnitudes, precision, verdict
 from torchrepro.worker.judge.later_calls import LaterCalls
-from torchrepro.worker.judge.operator_kinds import Kind, tensors_in
-from torchrepro.worker.judge.reference_make import ReferenceMake
+from torchrepro.worker.judge.references.reference_make import ReferenceMake
 
 FAULTS = ("scaled", "row zeroed", "one element", "transposed", "stale")
 TARGET = 5

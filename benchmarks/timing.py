@@ -23,15 +23,16 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "harness"))
 os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONPATH", "")])
 
-from torchrepro.model import modes, run_options
-from torchrepro.model.comparison import Kind, compare
-from torchrepro.model.records import Cell, Run
-from torchrepro.model.time_changes import Clock
-from torchrepro.protocol import Timing
+from torchrepro.model.cells import modes
+from torchrepro.model.cells.records import Cell, Run
+from torchrepro.model.changes.time_changes import Clock
+from torchrepro.model.running import run_options
+from torchrepro.model.summaries.comparison import Kind, compare
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.services.history import store
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared.protocol import Timing
 
 CASE = """
 import os, torch

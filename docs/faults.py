@@ -12,11 +12,11 @@ from pathlib import Path
 from torchrepro.model import markdown
 from torchrepro.model.advisories import deriving, file_format, ranges, report
 from torchrepro.model.advisories.records import Advisories, Advisory, Versions, release
-from torchrepro.model.records import Run
-from torchrepro.protocol import CaseInfo
+from torchrepro.model.cells.records import Run
 from torchrepro.services import advisory_files, catalog, files
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.history import store
+from torchrepro.shared.protocol import CaseInfo
 
 PAGE = Path(__file__).resolve().with_name("faults.md")
 ROOT = PAGE.parent.parent

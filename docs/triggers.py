@@ -18,12 +18,12 @@ from pathlib import Path
 import torch
 import torch._dynamo  # Once, and not in each fork.
 
-from torchrepro import call_changes
-from torchrepro.codec import encode
-from torchrepro.model import triggers
 from torchrepro.model.advisories.records import ModeFamily
-from torchrepro.model.triggers import Trigger
+from torchrepro.model.known import triggers
+from torchrepro.model.known.triggers import Trigger
 from torchrepro.services import advisory_files, files, known_calls
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.codec import encode
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.ops import descriptions

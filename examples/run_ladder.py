@@ -12,10 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from torchrepro.codec import encode
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.services import environments
+from torchrepro.shared.codec import encode
 
 
 def main() -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support import Project
-from torchrepro.model.modes import MODES
+from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job, Runner, Settings
 
 

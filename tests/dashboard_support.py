@@ -7,10 +7,10 @@ from datetime import datetime, timedelta, timezone
 
 from support import STACK, cell
 from torchrepro.features.dashboard import site
-from torchrepro.model.nights import Report, Status
-from torchrepro.model.records import Expected, Header
-from torchrepro.protocol import Timing
+from torchrepro.model.cells.records import Expected, Header
+from torchrepro.model.changes.nights import Report, Status
 from torchrepro.services.history import nights, store
+from torchrepro.shared.protocol import Timing
 
 CPU = dataclasses.replace(STACK, gpu=None, cudnn=None)
 MODES = ("cpu-native", "cpu-onednn")

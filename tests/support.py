@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from torchrepro.model.records import Cell, Header, Run
-from torchrepro.protocol import Outcome, Stack
+from torchrepro.model.cells.records import Cell, Header, Run
 from torchrepro.services.history import store
+from torchrepro.shared.protocol import Outcome, Stack
 
 ROOT = Path(__file__).parent.parent
 PLUGIN = "torchrepro.plugin"

@@ -4,8 +4,9 @@ import dataclasses
 
 import pytest
 
-from torchrepro import calls, protocol
-from torchrepro.model.modes import MODES
+from torchrepro.model.cells.modes import MODES
+from torchrepro.shared import protocol
+from torchrepro.shared.calls import description
 
 
 def test_a_message_arrives_as_it_was_sent():
@@ -22,7 +23,7 @@ def test_anything_else_is_refused(line):
 
 
 def test_python_3_9_can_evaluate_every_field_that_a_worker_decodes():
-    kinds = [each for module in (protocol, calls) for each in vars(module).values()]
+    kinds = [each for module in (protocol, description) for each in vars(module).values()]
     fields = [
         f for each in filter(dataclasses.is_dataclass, kinds) for f in dataclasses.fields(each)
     ]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from torchrepro import Make
-from torchrepro.model.modes import MODES
+from torchrepro.model.cells.modes import MODES
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases import loading
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 # Not typing's own flag: this module loads with every pytest run, so it imports nothing.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from torchrepro.notebook import capture as capture
-    from torchrepro.notebook_check import check as check
+    from torchrepro.blocks.capturing import capture as capture
+    from torchrepro.blocks.checking import check as check
     from torchrepro.worker.cases.make import Make
     from torchrepro.worker.cases.spec import Control, Step, Tolerance, Variant, case
 
@@ -22,8 +22,8 @@ _HOMES = {
     "Step": "torchrepro.worker.cases.spec",
     "Tolerance": "torchrepro.worker.cases.spec",
     "Variant": "torchrepro.worker.cases.spec",
-    "capture": "torchrepro.notebook",
-    "check": "torchrepro.notebook_check",
+    "capture": "torchrepro.blocks.capturing",
+    "check": "torchrepro.blocks.checking",
     "case": "torchrepro.worker.cases.spec",
 }
 

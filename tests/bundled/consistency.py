@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 from bundled_tables import ALL, CUT_SHORT, MEASURED, PASSED, SMALL
 from support import ROOT
 from torchrepro.model.advisories import weighing
-from torchrepro.model.expectations import unweighed
-from torchrepro.model.modes import MODES
+from torchrepro.model.cells.modes import MODES
+from torchrepro.model.known.expectations import unweighed
 from torchrepro.model.versions import in_range
-from torchrepro.protocol import JUDGE_VERSION, Outcome
 from torchrepro.services import advisory_files
+from torchrepro.shared.protocol import JUDGE_VERSION, Outcome
 
 FAULT_WORDS = re.compile(r"illegal memory access|misaligned address")
 FOUND = ROOT / "docs/found.md"

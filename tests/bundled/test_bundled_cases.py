@@ -9,11 +9,11 @@ from consistency import PROBED, inconsistencies, missing_metadata
 from bundled_tables import SMALL
 from support import cell, run
 from torchrepro.model.advisories import deriving
-from torchrepro.model.cases import on_request
-from torchrepro.model.modes import MODES
-from torchrepro.protocol import JUDGE_VERSION, CaseInfo, Outcome, Stack, VariantInfo
+from torchrepro.model.cells.cases import on_request
+from torchrepro.model.cells.modes import MODES
 from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.protocol import JUDGE_VERSION, CaseInfo, Outcome, Stack, VariantInfo
 
 FILES = catalog.bundled()
 

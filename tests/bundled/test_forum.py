@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from support import ROOT
-from torchrepro.model import modes
 from torchrepro.model.advisories import weighing
-from torchrepro.protocol import Outcome
+from torchrepro.model.cells import modes
 from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Job, Settings
+from torchrepro.shared.protocol import Outcome
 
 FORUM = ROOT / "cases/forum"
 MNIST = FORUM / "case_mnist_hessian_vector.py"

@@ -9,7 +9,7 @@ from consistency import why_red
 
 from torchrepro.model.advisories import deriving, weighing
 from torchrepro.model.advisories.records import release
-from torchrepro.model.expectations import unweighed
+from torchrepro.model.known.expectations import unweighed
 
 
 def stack_of(run):

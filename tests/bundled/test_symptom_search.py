@@ -3,10 +3,10 @@ import re
 import pytest
 
 from support import ROOT
-from torchrepro.model import symptoms
-from torchrepro.model.symptoms import Description
-from torchrepro.protocol import Outcome
+from torchrepro.model.advisories import symptoms
+from torchrepro.model.advisories.symptoms import Description
 from torchrepro.services import advisory_files, files
+from torchrepro.shared.protocol import Outcome
 
 TABLE = files.read_toml(ROOT / "tests/symptom_examples.toml")
 

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 from torchrepro.features.export import trial, writing
 from torchrepro.features.shrink import stages
-from torchrepro.model import modes
+from torchrepro.model.cells import modes
 from torchrepro.services.execution import first_failure
 
 CASES = ROOT / "tests" / "worker" / "compiled_cases.py"

@@ -10,12 +10,12 @@ import pytest
 from dashboard_support import Results
 from support import cell, run
 from torchrepro.features.nightly import baseline
-from torchrepro.model.comparison import Kind, compare
+from torchrepro.model.cells.records import Expected
+from torchrepro.model.changes.nights import Report, Status, exit_status
 from torchrepro.model.errors import Exit
-from torchrepro.model.nights import Report, Status, exit_status
-from torchrepro.model.records import Expected
-from torchrepro.protocol import Fault, FaultKind, Timing
+from torchrepro.model.summaries.comparison import Kind, compare
 from torchrepro.services.history import store
+from torchrepro.shared.protocol import Fault, FaultKind, Timing
 
 
 def wrong(signature, **rest):

@@ -6,12 +6,12 @@ import json
 import pytest
 
 from support import SAMPLES, cell, run
-from torchrepro.model import closing
 from torchrepro.model.advisories import deriving, file_format, questions, report, weighing
+from torchrepro.model.cells.records import Expected
 from torchrepro.model.errors import UserError
-from torchrepro.model.expectations import Expectation, unweighed
-from torchrepro.model.records import Expected
-from torchrepro.protocol import JUDGE_VERSION, CaseInfo, Stack, VariantInfo
+from torchrepro.model.known.expectations import Expectation, unweighed
+from torchrepro.model.summaries import closing
+from torchrepro.shared.protocol import JUDGE_VERSION, CaseInfo, Stack, VariantInfo
 
 CASE = CaseInfo(
     "conv", "/cases/conv/case_conv.py", "now", (VariantInfo(),), workaround="Use float32."

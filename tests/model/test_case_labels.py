@@ -1,4 +1,4 @@
-from torchrepro.model.cases import labels
+from torchrepro.model.cells.cases import labels
 
 
 def test_labels_take_only_as_much_path_as_they_need():

@@ -1,8 +1,8 @@
 import pytest
 
 from support import ROOT, STACK, cell
-from torchrepro.model import closing, summary
-from torchrepro.model.records import Absence, Expected
+from torchrepro.model.cells.records import Absence, Expected
+from torchrepro.model.summaries import closing, summary
 from torchrepro.services.history import store
 
 FOOTER = ["left out: a", "left out: b", "results: c", "the full table: d", "error: e"]

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from torchrepro.model import commands
 from torchrepro.model.errors import UserError
+from torchrepro.model.programs import commands
 from torchrepro.services.commands import read
 
 

@@ -6,11 +6,11 @@ import statistics
 import pytest
 
 from support import STACK, cell, run, step_case
-from torchrepro.model import comparison_report
-from torchrepro.model.comparison import Kind, compare
+from torchrepro.model.cells.records import Expected
 from torchrepro.model.errors import Exit
-from torchrepro.model.records import Expected
-from torchrepro.protocol import Timing
+from torchrepro.model.summaries import comparison_report
+from torchrepro.model.summaries.comparison import Kind, compare
+from torchrepro.shared.protocol import Timing
 
 ERROR = {"outcome": "error", "signature": "A"}
 

@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 
 from support import SAMPLES, STACK, cell, run
-from torchrepro.model import acceptance
+from torchrepro.model.cells.records import Expected
 from torchrepro.model.errors import UserError
-from torchrepro.model.expectations import parse, weigh
-from torchrepro.model.records import Expected
+from torchrepro.model.known import acceptance
+from torchrepro.model.known.expectations import parse, weigh
 from torchrepro.services import catalog
 
 FAILURE = cell(mode="cuda-cudnn-default", outcome="error", signature="Error: NOT_SUPPORTED")

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from support import STACK, cell, run
-from torchrepro.model import acceptance, matching, signatures
-from torchrepro.model.expectations import Expectation, weigh
-from torchrepro.model.failures import Failure, stored_faults
-from torchrepro.protocol import Outcome
+from torchrepro.model.cells import signatures
+from torchrepro.model.cells.failures import Failure, stored_faults
+from torchrepro.model.known import acceptance, matching
+from torchrepro.model.known.expectations import Expectation, weigh
+from torchrepro.shared.protocol import Outcome
 
 SIX = "; ".join(f"{name} off by 1e-2" for name in "abcdef")
 NAN, INF = float("nan"), float("inf")

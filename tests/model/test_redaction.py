@@ -1,6 +1,6 @@
 import pytest
 
-from torchrepro.model.redaction import Redactor
+from torchrepro.model.cells.redaction import Redactor
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from torchrepro.model.scheduling import sort_key
-from torchrepro.protocol import CaseInfo, ControlInfo, VariantInfo
+from torchrepro.model.running.scheduling import sort_key
+from torchrepro.shared.protocol import CaseInfo, ControlInfo, VariantInfo
 
 PLAIN = VariantInfo()
 CASES = [CaseInfo(f"case{number}", "", "", (PLAIN,)) for number in range(40)]

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from torchrepro.model import versions
+from torchrepro.model.changes.search import Answer, narrow
 from torchrepro.model.errors import UserError
-from torchrepro.model.search import Answer, narrow
 
 OLD, NEW, UNKNOWN = Answer
 

@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 
 from support import cell, run
-from torchrepro.model import comparison, sharing
-from torchrepro.model.modes import MODES
-from torchrepro.model.records import Expected
-from torchrepro.protocol import CaseInfo, ControlInfo, Outcome, Timing, VariantInfo
+from torchrepro.model.cells.modes import MODES
+from torchrepro.model.cells.records import Expected
+from torchrepro.model.running import sharing
+from torchrepro.model.summaries import comparison
+from torchrepro.shared.protocol import CaseInfo, ControlInfo, Outcome, Timing, VariantInfo
 
 PLAIN = VariantInfo("plain")
 CASE = CaseInfo("conv_planes", "case_conv_planes.py", "hash", (PLAIN,), trigger="The first row.")

@@ -1,6 +1,6 @@
 import pytest
 
-from torchrepro.model import signatures
+from torchrepro.model.cells import signatures
 
 
 @pytest.mark.parametrize(

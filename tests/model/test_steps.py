@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from torchrepro.model import steps
+from torchrepro.model.changes import steps
 
 
 def history(seed, levels, noise, spikes=0.0):

@@ -1,5 +1,5 @@
 from support import cell
-from torchrepro.model import summary
+from torchrepro.model.summaries import summary
 
 
 def test_the_table_marks_what_a_pass_does_not_show():

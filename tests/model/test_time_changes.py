@@ -9,11 +9,12 @@ import pytest
 from support import cell, run
 from torchrepro.features.bisect import questions
 from torchrepro.features.bisect.results import VersionResult
-from torchrepro.model import comparison_report, intervals, paired_times, time_changes
-from torchrepro.model.comparison import Kind, compare
-from torchrepro.model.controls import against_control
+from torchrepro.model.changes import intervals, paired_times, time_changes
 from torchrepro.model.errors import Exit
-from torchrepro.protocol import ControlInfo, Outcome, Timing
+from torchrepro.model.running.controls import against_control
+from torchrepro.model.summaries import comparison_report
+from torchrepro.model.summaries.comparison import Kind, compare
+from torchrepro.shared.protocol import ControlInfo, Outcome, Timing
 
 
 def timing(wall, disturbed=False, **kernels):

@@ -5,8 +5,8 @@ import shutil
 
 from dashboard_support import Results, both, failing, timed
 from support import SAMPLES
-from torchrepro.model.records import Absence, by_id
-from torchrepro.model.transitions import Behaviour
+from torchrepro.model.cells.records import Absence, by_id
+from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.services.history import archive, store, summaries
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support import Project, is_gone, wait_for
-from torchrepro.model import command_results, commands
+from torchrepro.model.programs import command_results, commands
 from torchrepro.services import command_runs
 from torchrepro.services import commands as command_files
 from torchrepro.services.interpreter import Interpreter

@@ -9,23 +9,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from support import SAMPLES, STACK, cell, run
-from torchrepro.model import (
-    acceptance,
-    comparison_report,
-    environments,
-    expectations,
-    signatures,
-    summary,
-    versions,
-)
-from torchrepro.model.comparison import compare
+from torchrepro.model import environments, versions
+from torchrepro.model.cells import signatures
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.cells.redaction import Redactor
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Cell
-from torchrepro.model.redaction import Redactor
-from torchrepro.protocol import Timing
+from torchrepro.model.known import acceptance, expectations
+from torchrepro.model.summaries import comparison_report, summary
+from torchrepro.model.summaries.comparison import compare
 from torchrepro.services import advisory_files, catalog, files
 from torchrepro.services.environments import lookup
 from torchrepro.services.history import store
+from torchrepro.shared.protocol import Timing
 
 WORDS = st.sampled_from(["2.5", ">=9", "latest", "cpu", "wrong", "pass", "conda", "1!2.0rc1+x", ""])
 VALUES = st.recursive(

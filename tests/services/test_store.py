@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, SAMPLES, STACK, cell
-from torchrepro.codec import encode
-from torchrepro.model import summary
+from torchrepro.model.cells.records import exit_status
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import exit_status
+from torchrepro.model.summaries import summary
 from torchrepro.services.history import store
+from torchrepro.shared.codec import encode
 
 SAMPLE = SAMPLES / "run-1.jsonl"
 

@@ -4,8 +4,8 @@ import pytest
 
 import support
 from support import step_case
-from torchrepro.model.controls import against_control
-from torchrepro.protocol import ControlInfo, Outcome, Timing
+from torchrepro.model.running.controls import against_control
+from torchrepro.shared.protocol import ControlInfo, Outcome, Timing
 
 PRECISE_MODES = ["cpu-onednn", pytest.param("cuda-cudnn-default", marks=pytest.mark.gpu)]
 NETWORK = """

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from torchrepro.model.modes import MODES
-from torchrepro.protocol import COMPILING_S, Outcome, VariantInfo
+from torchrepro.model.cells.modes import MODES
 from torchrepro.services import cache
 from torchrepro.services.execution import compiling
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared.protocol import COMPILING_S, Outcome, VariantInfo
 
 CASES = Path(__file__).with_name("compiled_cases.py")
 NAMES = [

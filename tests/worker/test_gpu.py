@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, step_case
-from torchrepro.protocol import Outcome
+from torchrepro.shared.protocol import Outcome
 
 pytestmark = pytest.mark.gpu
 

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Only the chosen verb is imported, which keeps `--help` quick.
     from torchrepro.model import text
     from torchrepro.model.errors import Exit, UserError
-    from torchrepro.suggestions import unknown
+    from torchrepro.shared.suggestions import unknown
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Users' text may hold characters that the locale cannot encode.

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.model import text
-from torchrepro.model.cell_ids import Selector
+from torchrepro.model.cells.cell_ids import Selector
 from torchrepro.model.errors import Exit
-from torchrepro.protocol import Outcome
 from torchrepro.services import catalog
 from torchrepro.services.history import store
+from torchrepro.shared.protocol import Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.bisect import Request, bisect, report, versions_between
-from torchrepro.model import commands, modes
-from torchrepro.model.cell_ids import Selector
-from torchrepro.model.commands import Command
+from torchrepro.model.cells import modes
+from torchrepro.model.cells.cell_ids import Selector
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import Exit, UserError
+from torchrepro.model.programs import commands
+from torchrepro.model.programs.commands import Command
 from torchrepro.services import case_files, catalog, environments
 from torchrepro.services import commands as command_files
 from torchrepro.services.interpreter import Interpreter

@@ -12,11 +12,11 @@ import signal
 import sys
 from pathlib import Path
 
-from torchrepro.calls import CaptureSettings
 from torchrepro.cli import options
 from torchrepro.features.capture import launch, log_reader, session
-from torchrepro.model import commands, watched_runs
 from torchrepro.model.errors import Exit, UserError
+from torchrepro.model.programs import commands, watched_runs
+from torchrepro.shared.calls.description import CaptureSettings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

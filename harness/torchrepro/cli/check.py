@@ -7,8 +7,8 @@ import json
 
 from torchrepro.cli import options
 from torchrepro.features.check import answers, checking, report
-from torchrepro.model.commands import FORMS, split
 from torchrepro.model.errors import UserError
+from torchrepro.model.programs.commands import FORMS, split
 from torchrepro.services import call_files, commands, stack_names
 from torchrepro.services.stack_names import StackName
 

@@ -10,10 +10,10 @@ from torchrepro.cli import options
 from torchrepro.features.compare import racing, stacks
 from torchrepro.features.compare.selection import Selection
 from torchrepro.features.dashboard import stack_runs
-from torchrepro.model import comparison_report
-from torchrepro.model.comparison import Comparison, compare
+from torchrepro.model.cells.records import Run
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Run
+from torchrepro.model.summaries import comparison_report
+from torchrepro.model.summaries.comparison import Comparison, compare
 from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Settings
 from torchrepro.services.history import archive, store

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.cli.list import load_cases
-from torchrepro.codec import encode
-from torchrepro.model import symptoms, text
+from torchrepro.model import text
+from torchrepro.model.advisories import symptoms
 from torchrepro.model.errors import Exit
 from torchrepro.model.versions import in_range
 from torchrepro.services import advisory_files
 from torchrepro.services.execution.machine import Machine
 from torchrepro.services.execution.runner import Runner
+from torchrepro.shared.codec import encode
 
 _MOST_EXPLAINED = 10
 

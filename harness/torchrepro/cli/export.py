@@ -11,7 +11,8 @@ from typing import Any
 from torchrepro.cli import options
 from torchrepro.features.export import writing
 from torchrepro.features.shrink import script_size, search
-from torchrepro.model import modes, signatures, text
+from torchrepro.model import text
+from torchrepro.model.cells import modes, signatures
 from torchrepro.model.errors import Exit
 from torchrepro.services.execution import first_failure
 from torchrepro.services.execution.runner import Runner, Settings

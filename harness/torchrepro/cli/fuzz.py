@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.fuzz import campaign, plans, report
-from torchrepro.model import modes
+from torchrepro.model.cells import modes
 from torchrepro.model.errors import UserError
 from torchrepro.services import call_files
 from torchrepro.services.execution.runner import Runner

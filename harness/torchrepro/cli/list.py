@@ -8,14 +8,15 @@ import sys
 import textwrap
 
 from torchrepro.cli import options
-from torchrepro.codec import encode
-from torchrepro.model import modes, text
-from torchrepro.model.cases import on_request, public_file
+from torchrepro.model import text
+from torchrepro.model.cells import modes
+from torchrepro.model.cells.cases import on_request, public_file
 from torchrepro.model.errors import Exit, UserError
-from torchrepro.protocol import CaseInfo
 from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import CaseFileError, Runner
-from torchrepro.suggestions import unknown
+from torchrepro.shared.codec import encode
+from torchrepro.shared.protocol import CaseInfo
+from torchrepro.shared.suggestions import unknown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,8 @@ from torchrepro.cli import dashboard, options
 from torchrepro.features.dashboard import output
 from torchrepro.features.fuzz.plans import new_seed
 from torchrepro.features.nightly import job, local, plans, slurm, summary
-from torchrepro.model import modes, nights
+from torchrepro.model.cells import modes
+from torchrepro.model.changes import nights
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.services import catalog
 from torchrepro.services.history import store

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from torchrepro.model import text
-from torchrepro.model.run_options import RUN_OPTIONS, words
+from torchrepro.model.running.run_options import RUN_OPTIONS, words
 from torchrepro.services import stack_names
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.services.stack_names import StackName

@@ -7,16 +7,17 @@ import os
 from pathlib import Path
 
 from torchrepro.cli import options
-from torchrepro.model import modes, run_options
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model.cells import modes
+from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.errors import Exit, UserError
-from torchrepro.model.run_options import RUN_OPTIONS
+from torchrepro.model.running import run_options
+from torchrepro.model.running.run_options import RUN_OPTIONS
 from torchrepro.services import catalog, locks
 from torchrepro.services.catalog import Target
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.services.history import store
 from torchrepro.services.history.attempts import Attempt
-from torchrepro.suggestions import unknown
+from torchrepro.shared.suggestions import unknown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

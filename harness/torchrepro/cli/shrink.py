@@ -10,12 +10,13 @@ from pathlib import Path
 from torchrepro.cli import options
 from torchrepro.features.capture import casefile
 from torchrepro.features.shrink import report, script_size, search, stages, workarounds
-from torchrepro.model import modes, shrinking
+from torchrepro.model.cells import modes
 from torchrepro.model.errors import Exit, StackError
-from torchrepro.protocol import Outcome
+from torchrepro.model.running import shrinking
 from torchrepro.services import files
 from torchrepro.services.execution import first_failure
 from torchrepro.services.execution.runner import Runner, Settings
+from torchrepro.shared.protocol import Outcome
 
 _STAND_INS = ". If the fault depends on values, capture again with --save-tensors"
 

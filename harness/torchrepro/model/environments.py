@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from torchrepro.codec import DecodeError, decode
 from torchrepro.model import versions
 from torchrepro.model.errors import UserError
+from torchrepro.shared.codec import DecodeError, decode
 
 FORMAT = 1
 _SHORTHAND = re.compile(r"(torch|conda|cudnn)-(\d[\w.+]*|latest)")

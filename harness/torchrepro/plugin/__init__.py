@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from torchrepro.model.run_options import RUN_OPTIONS, RunOption
+from torchrepro.model.running.run_options import RUN_OPTIONS, RunOption
 
 PAYLOAD = "torchrepro"
 """The attribute that carries a cell on its report, and the key of an xdist worker's plan."""

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Outcome
+from torchrepro.model.cells.records import Cell
+from torchrepro.shared.protocol import Outcome
 
 _ADDED = pytest.StashKey[set[str]]()
 _ASKS_FOR_TABLE = ("compare", "only", "histogram", "verbose")

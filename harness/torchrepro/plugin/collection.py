@@ -10,17 +10,20 @@ from typing import Any
 
 import pytest
 
-from torchrepro.model import cases, modes, scheduling, signatures, summary, text
-from torchrepro.model.cell_ids import CellId, Selector
+from torchrepro.model import text
+from torchrepro.model.cells import cases, modes, signatures
+from torchrepro.model.cells.cell_ids import CellId, Selector
+from torchrepro.model.cells.records import Cell, Expected
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Cell, Expected
+from torchrepro.model.running import scheduling
+from torchrepro.model.summaries import summary
 from torchrepro.plugin import PASSED_OVER, PAYLOAD
 from torchrepro.plugin.reporting import CellReport
 from torchrepro.plugin.suite import Suite, SuiteItem
-from torchrepro.protocol import Outcome
 from torchrepro.services import case_files
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import CaseFileError, Job
+from torchrepro.shared.protocol import Outcome
 
 _FILES_IN_FOLDER = pytest.StashKey[list[Path]]()
 

@@ -12,16 +12,17 @@ from typing import Any, TypeVar
 
 import pytest
 
-from torchrepro.codec import decode, encode
-from torchrepro.model import closing, summary, text
-from torchrepro.model.cases import ON_REQUEST
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model import text
+from torchrepro.model.cells.cases import ON_REQUEST
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell, Expected, exit_status
 from torchrepro.model.errors import Exit, UserError
-from torchrepro.model.records import Cell, Expected, exit_status
+from torchrepro.model.summaries import closing, summary
 from torchrepro.plugin import PAYLOAD, benchmarks, resuming
-from torchrepro.protocol import Outcome, Stack
 from torchrepro.services.history import resumed, store
 from torchrepro.services.history.attempts import Attempt
+from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.protocol import Outcome, Stack
 
 _NAME = "torchrepro-reporter"
 M = TypeVar("M", bound="_Message")

@@ -12,15 +12,16 @@ from pathlib import Path, PurePath
 
 import pytest
 
-from torchrepro.model import expectations, resuming
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.records import Cell, Header, by_id
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell, Header, by_id
+from torchrepro.model.known import expectations
+from torchrepro.model.running import resuming
 from torchrepro.plugin import benchmarks
-from torchrepro.protocol import CaseInfo, Stack
 from torchrepro.services import catalog
 from torchrepro.services.case_files import candidates
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.services.history import resumed, store
+from torchrepro.shared.protocol import CaseInfo, Stack
 
 
 def new_header(config: pytest.Config, stack: Stack) -> Header:

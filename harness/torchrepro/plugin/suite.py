@@ -13,22 +13,23 @@ from pathlib import Path
 
 import pytest
 
-from torchrepro.model import cases, modes, run_options, sharing
 from torchrepro.model.advisories import weighing
 from torchrepro.model.advisories.records import Advisory
-from torchrepro.model.cell_ids import CellId, Selector
+from torchrepro.model.cells import cases, modes
+from torchrepro.model.cells.cell_ids import CellId, Selector
+from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.model.expectations import Expectation
-from torchrepro.model.records import Cell
+from torchrepro.model.known.expectations import Expectation
+from torchrepro.model.running import run_options, sharing
 from torchrepro.plugin import PASSED_OVER, PAYLOAD, benchmarks
 from torchrepro.plugin.reporting import Plan, RunReporter, results_folder, shown_path
 from torchrepro.plugin.resuming import EarlierCells
-from torchrepro.protocol import Mode, VariantInfo
 from torchrepro.services import advisory_files, catalog, environments, locks
 from torchrepro.services.case_files import is_helper
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.history import store
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared.protocol import Mode, VariantInfo
 
 _NAME = "torchrepro-suite"
 _MARKERS = {

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torchrepro.model.advisories import file_format
 from torchrepro.model.advisories.records import Advisories, Advisory
-from torchrepro.protocol import CaseInfo
 from torchrepro.services import catalog, files
+from torchrepro.shared.protocol import CaseInfo
 
 FILE = "advisories.json"
 _MOST_BYTES = 32 << 20

@@ -7,13 +7,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from torchrepro.judgements import Investigation
 from torchrepro.model.call_cases import findings
+from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Mode
 from torchrepro.services import files
 from torchrepro.services.execution.runner import Job, Runner, Settings
+from torchrepro.shared.calls.judgements import Investigation
+from torchrepro.shared.protocol import Mode
 
 
 def check_folder(folder: Path) -> None:

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torchrepro
-from torchrepro.model import acceptance, expectations
-from torchrepro.model.cell_ids import CellId, Selector
+from torchrepro.model.cells.cell_ids import CellId, Selector
+from torchrepro.model.cells.records import Run
 from torchrepro.model.errors import UserError
-from torchrepro.model.expectations import Expectation
-from torchrepro.model.records import Run
-from torchrepro.protocol import Mode
+from torchrepro.model.known import acceptance, expectations
+from torchrepro.model.known.expectations import Expectation
 from torchrepro.services import files, locks
 from torchrepro.services.case_files import candidates, is_case_file
-from torchrepro.suggestions import unknown
+from torchrepro.shared.protocol import Mode
+from torchrepro.shared.suggestions import unknown
 
 EXPECTATIONS = "expectations.toml"
 

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from torchrepro import protocol
-from torchrepro.model.command_results import CommandRun
-from torchrepro.model.commands import Command
 from torchrepro.model.errors import StackError
-from torchrepro.protocol import Ended, GpuUsed, Probed
+from torchrepro.model.programs.command_results import CommandRun
+from torchrepro.model.programs.commands import Command
 from torchrepro.services import watching
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared import protocol
+from torchrepro.shared.protocol import Ended, GpuUsed, Probed
 
 _RUN_MAIN = "__import__('torchrepro.worker.process.endings', fromlist=['_']).run_main()"
 _PYTEST_SETTINGS = ("PYTEST_ADDOPTS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")

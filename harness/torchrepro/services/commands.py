@@ -7,9 +7,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchrepro.model import commands
-from torchrepro.model.commands import Command
 from torchrepro.model.errors import UserError
+from torchrepro.model.programs import commands
+from torchrepro.model.programs.commands import Command
 from torchrepro.services import case_files
 
 

@@ -6,13 +6,13 @@ import functools
 import json
 from collections.abc import Collection, Sequence
 
-from torchrepro import codec
-from torchrepro.calls import Call
 from torchrepro.model.advisories import recognising
 from torchrepro.model.advisories.recognising import Known, Sighted
-from torchrepro.model.triggers import Trigger, Triggers
-from torchrepro.protocol import Stack
+from torchrepro.model.known.triggers import Trigger, Triggers
 from torchrepro.services import advisory_files, catalog
+from torchrepro.shared import codec
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.protocol import Stack
 
 FILE = "triggers.json"
 

@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchrepro import codec, watch_log
-from torchrepro.model import watched_runs
-from torchrepro.model.commands import Command
 from torchrepro.model.errors import StackError
-from torchrepro.model.watched_runs import Ending, Process
+from torchrepro.model.programs import watched_runs
+from torchrepro.model.programs.commands import Command
+from torchrepro.model.programs.watched_runs import Ending, Process
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.watch_log import Activity, Settings
+from torchrepro.shared import codec
+from torchrepro.shared.logs import watch_log
+from torchrepro.shared.logs.watch_log import Activity, Settings
 
 STARTUP = Path(__file__).parent.parent / "worker" / "startup"
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)

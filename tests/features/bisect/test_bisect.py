@@ -14,8 +14,8 @@ from torchrepro.features.bisect import report, results
 from torchrepro.features.bisect.case_trials import CaseTrials
 from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
 from torchrepro.features.bisect.trials import Request
-from torchrepro.model.search import Answer
-from torchrepro.protocol import Timing
+from torchrepro.model.changes.search import Answer
+from torchrepro.shared.protocol import Timing
 
 PLACE = "place = int(os.environ['PLACE'])"
 LOG = "open('log', 'a').write(f'{place}\\n')"

@@ -18,13 +18,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import torchrepro
-from torchrepro.calls import Call, Flags, GpuMemory, Layout, Site
 from torchrepro.features.capture import casefile, explanation
 from torchrepro.model.call_cases import strides
+from torchrepro.model.cells.modes import MODES
 from torchrepro.model.errors import UserError
-from torchrepro.model.modes import MODES
-from torchrepro.model.recordings import Ending, FailedCall, Recording
+from torchrepro.model.programs.recordings import Ending, FailedCall, Recording
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.calls.description import Call, Flags, GpuMemory, Layout, Site
 
 HEAD = "import os, sys, time, torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
 # A label far outside the classes makes the CPU kernel read unmapped memory.

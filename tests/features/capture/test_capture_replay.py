@@ -12,7 +12,7 @@ import torch
 import capture_zoo
 import torchrepro
 from support import ROOT, SAMPLES
-from torchrepro.model.modes import select
+from torchrepro.model.cells.modes import select
 from torchrepro.services.execution.runner import Job
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.spec import SPEC_ATTRIBUTE

@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from torchrepro.features.check import answers, report
-from torchrepro.judgements import Judgement
-from torchrepro.model.checks import Checked, Coverage, Finding
-from torchrepro.model.gates import Gate
-from torchrepro.model.watched_runs import Ending
-from torchrepro.protocol import Outcome, Stack
-from torchrepro.watch_log import Failure, Place
+from torchrepro.model.programs.checks import Checked, Coverage, Finding
+from torchrepro.model.programs.gates import Gate
+from torchrepro.model.programs.watched_runs import Ending
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.logs.watch_log import Failure, Place
+from torchrepro.shared.protocol import Outcome, Stack
 
 HEAD = "import os, warnings, torch\nfrom torch.nn import functional as F\n"
 IS_NEW = "is_new = os.environ['STACK'] == 'new'\n"

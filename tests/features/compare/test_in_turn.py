@@ -9,7 +9,7 @@ import pytest
 
 from support import is_gone, step_case, wait_for
 from torchrepro.cli import main
-from torchrepro.model.modes import MODES
+from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.services.interpreter import Interpreter

@@ -10,8 +10,8 @@ import pytest
 from dashboard_support import Results, both, failing, timed
 from support import cell
 from torchrepro.features.dashboard import names
-from torchrepro.model.nights import Finding, Status
-from torchrepro.protocol import OutputError, Timing
+from torchrepro.model.changes.nights import Finding, Status
+from torchrepro.shared.protocol import OutputError, Timing
 
 sync_api = (import_module if os.environ.get("CI") else pytest.importorskip)("playwright.sync_api")
 expect = sync_api.expect

@@ -8,7 +8,7 @@ import pytest
 from dashboard_support import CPU, Results, both, failing
 from support import STACK, cell
 from torchrepro.features.dashboard.pages import Options
-from torchrepro.model.nights import Finding
+from torchrepro.model.changes.nights import Finding
 
 
 @pytest.fixture

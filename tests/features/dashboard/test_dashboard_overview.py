@@ -6,9 +6,9 @@ from dashboard_support import Results, both, failing, timed
 from support import STACK, cell
 from torchrepro.features.dashboard import overview
 from torchrepro.features.dashboard.states import State, Verdict
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.nights import Finding, Status
-from torchrepro.model.records import Expected
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Expected
+from torchrepro.model.changes.nights import Finding, Status
 from torchrepro.services.history import archive
 
 KEY = CellId("conv", "reported", "cpu-native")

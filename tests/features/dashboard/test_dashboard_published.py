@@ -7,12 +7,13 @@ import json
 import pytest
 
 from support import ROOT
-from torchrepro.codec import decode
 from torchrepro.features.dashboard import site, stack_runs
-from torchrepro.model import comparison_report, symptoms
-from torchrepro.model.comparison import compare
+from torchrepro.model.advisories import symptoms
+from torchrepro.model.summaries import comparison_report
+from torchrepro.model.summaries.comparison import compare
 from torchrepro.services import advisory_files, files
 from torchrepro.services.history import archive
+from torchrepro.shared.codec import decode
 
 PUBLISHED = ROOT / "results/published"
 INDEX = """({

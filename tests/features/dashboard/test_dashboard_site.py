@@ -16,8 +16,8 @@ from support import SAMPLES, Project, cell, run
 from torchrepro.cli import main
 from torchrepro.features.dashboard import names, output, site
 from torchrepro.features.dashboard.states import State, state_of
+from torchrepro.model.changes.nights import Status
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import Status
 from torchrepro.services import advisory_files
 from torchrepro.services.history import archive, store, summaries
 

@@ -13,12 +13,12 @@ import pytest
 from support import cell, step_case
 from torchrepro.features.export import trial, writing
 from torchrepro.features.export.preamble import Preamble
-from torchrepro.model import modes
-from torchrepro.model.cases import on_request
-from torchrepro.protocol import CaseInfo, VariantInfo
+from torchrepro.model.cells import modes
+from torchrepro.model.cells.cases import on_request
 from torchrepro.services import catalog
 from torchrepro.services.execution import first_failure
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.protocol import CaseInfo, VariantInfo
 
 ONE_MODE = ("--mode", "cpu-native")
 # Wrong only with the mode's flag, and only while the file `broken` exists.

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from torchrepro.calls import Call, Layout
-from torchrepro.codec import decode
-from torchrepro.judgements import SLOPE, Investigation, Judgement
-from torchrepro.model.modes import MODES
-from torchrepro.protocol import Fault, FaultKind, Outcome, RoundTask
+from torchrepro.model.cells.modes import MODES
 from torchrepro.services import call_files
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.calls.description import Call, Layout
+from torchrepro.shared.calls.judgements import SLOPE, Investigation, Judgement
+from torchrepro.shared.codec import decode
+from torchrepro.shared.protocol import Fault, FaultKind, Outcome, RoundTask
 from torchrepro.worker.fuzz import batches, pieces, trials
 from torchrepro.worker.fuzz.ledger import Ledger
 from torchrepro.worker.ops import functions, reducing

@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 from support import ROOT, step_case, wait_for
-from torchrepro.calls import Call, Layout
-from torchrepro.codec import encode
 from torchrepro.features.fuzz import confirming
 from torchrepro.features.fuzz.children import Children
-from torchrepro.judgements import Investigation, Judgement
-from torchrepro.model.modes import MODES
-from torchrepro.protocol import Outcome, Suspect
+from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.calls.description import Call, Layout
+from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.codec import encode
+from torchrepro.shared.protocol import Outcome, Suspect
 from torchrepro.worker.fuzz import layouts, refusals
 
 ON_THE_CPU = ("--mode=cpu-onednn", "-n=1", "--seed=1")

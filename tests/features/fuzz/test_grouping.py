@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from support import STACK
-from torchrepro import call_changes
-from torchrepro.calls import Call, Layout, Values
 from torchrepro.features.fuzz import grouping
 from torchrepro.features.fuzz.plans import Finding
 from torchrepro.features.fuzz.schedule import Schedule
-from torchrepro.judgements import SLOPE, Judgement
-from torchrepro.model.modes import MODES
-from torchrepro.protocol import EFFORT_OF_COMPILING, LAYOUT_CAUSE, Fault, FaultKind, Outcome
+from torchrepro.model.cells.modes import MODES
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.description import Call, Layout, Values
+from torchrepro.shared.calls.judgements import SLOPE, Judgement
+from torchrepro.shared.protocol import EFFORT_OF_COMPILING, LAYOUT_CAUSE, Fault, FaultKind, Outcome
 from torchrepro.worker.fuzz import causes, layouts, resizing, trials
 from torchrepro.worker.fuzz.drawing import Draw
 from torchrepro.worker.fuzz.generators import chains

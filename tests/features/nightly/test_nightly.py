@@ -15,8 +15,8 @@ from dashboard_support import Results, both, failing
 from support import ROOT, STACK, is_gone, step_case, wait_for
 from torchrepro.cli import main
 from torchrepro.features.nightly import baseline, job, plans, slurm, triage
+from torchrepro.model.changes.nights import Finding, Report, Status, exit_status
 from torchrepro.model.environments import Environment
-from torchrepro.model.nights import Finding, Report, Status, exit_status
 from torchrepro.services.history import nights, store
 from wheel_support import PACKAGES, wheel
 

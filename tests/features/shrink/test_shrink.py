@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from support import cell
-from torchrepro import smallest
-from torchrepro.calls import Workaround
-from torchrepro.model import shrinking
+from torchrepro.model.running import shrinking
+from torchrepro.shared import smallest
+from torchrepro.shared.calls.description import Workaround
 from torchrepro.worker.ops import interception, workarounds
 
 ONE_MODE = ("--mode", "cpu-onednn")

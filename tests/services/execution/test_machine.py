@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from support import cell
-from torchrepro.model import closing
-from torchrepro.model.modes import MODES
-from torchrepro.protocol import VariantInfo
+from torchrepro.model.cells.modes import MODES
+from torchrepro.model.summaries import closing
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.machine import Machine
+from torchrepro.shared.protocol import VariantInfo
 from torchrepro.worker.backend import probe
 
 

@@ -5,11 +5,11 @@ import os
 import pytest
 
 from support import is_gone, step_case, wait_for
-from torchrepro.model import sharing
-from torchrepro.model.modes import MODES
-from torchrepro.protocol import Outcome
+from torchrepro.model.cells.modes import MODES
+from torchrepro.model.running import sharing
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.runner import Job, Runner, Settings
+from torchrepro.shared.protocol import Outcome
 
 PID = "make.note(os.getpid())"
 HANG, SLEEP = "time.sleep(600)", "time.sleep(0.03)"

@@ -10,9 +10,9 @@ from itertools import combinations
 import pytest
 
 from support import step_case
-from torchrepro.protocol import Device
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.turns import Turn
+from torchrepro.shared.protocol import Device
 
 FIRST, SECOND = Device("first", 10, 10), Device("second", 10, 10)
 

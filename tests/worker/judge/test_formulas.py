@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from torchrepro.worker.judge import formulas
-from torchrepro.worker.judge.dispatch import DispatchMode
-from torchrepro.worker.judge.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.dispatch import DispatchMode
+from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.oracles import formulas
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from support import step_case
-from torchrepro.model.modes import MODES
-from torchrepro.protocol import Outcome
+from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.protocol import Outcome
 
 HERE = Path(__file__).parent
 BOTH = ["cpu-onednn", pytest.param("cuda-cudnn-default", marks=pytest.mark.gpu)]
@@ -143,7 +143,7 @@ def test_a_matrix_product_is_onednns_when_onednn_says_so(run_case, runner, size,
 
 def test_the_mode_without_tf32_overrules_an_inherited_setting(run_case):
     body = """
-    from torchrepro.model.modes import MODES
+    from torchrepro.model.cells.modes import MODES
     from torchrepro.worker.backend import flags
     torch.backends.fp32_precision = "tf32"
     flags.apply(MODES["cuda-cudnn-no-tf32"])

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from torchrepro.protocol import Outcome
+from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.cases.outputs import Output
-from torchrepro.worker.judge import storages
 from torchrepro.worker.judge.call_examination import OPTIONS
-from torchrepro.worker.judge.reference import Reference, RightValues
-from torchrepro.worker.judge.rounding import Arithmetic
-from torchrepro.worker.judge.shadows import Lineage
+from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.shadows import Lineage
+from torchrepro.worker.judge.references.reference import Reference, RightValues
 from torchrepro.worker.judge.standards import Standards
 from torchrepro.worker.ops import judging
+from torchrepro.worker.tensors import storages
 
 
 @pytest.mark.parametrize(("index", "outcome"), [(1, "pass"), (2, "pass"), (0, "wrong")])

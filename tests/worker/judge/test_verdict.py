@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from torchrepro.worker.judge import allowance, findings, magnitudes, verdict
-from torchrepro.worker.judge.precision import LIMITS, of_dtype
+from torchrepro.worker.judge.compare import allowance, findings, magnitudes, verdict
+from torchrepro.worker.judge.compare.precision import LIMITS, of_dtype
+from torchrepro.worker.judge.compare.verdict import Comparison
 from torchrepro.worker.judge.standards import LARGE_LIMITS
-from torchrepro.worker.judge.verdict import Comparison
 
 INF, NAN = float("inf"), float("nan")
 

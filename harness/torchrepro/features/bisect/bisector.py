@@ -19,12 +19,12 @@ from torchrepro.features.bisect.questions import (
 )
 from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
 from torchrepro.features.bisect.trials import Request, Trials
-from torchrepro.model import search
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.commands import Command
-from torchrepro.model.search import Answer
-from torchrepro.protocol import Outcome
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.changes import search
+from torchrepro.model.changes.search import Answer
+from torchrepro.model.programs.commands import Command
 from torchrepro.services.environments import Progress
+from torchrepro.shared.protocol import Outcome
 
 
 def bisect(request: Request, say: Progress = lambda line: None) -> Bisection:

@@ -9,8 +9,8 @@ from torchrepro.features.bisect import results
 from torchrepro.features.bisect.questions import Question
 from torchrepro.features.bisect.results import Flip, VersionResult
 from torchrepro.features.bisect.trials import Trials
+from torchrepro.model.changes.search import Answer
 from torchrepro.model.environments import Environment
-from torchrepro.model.search import Answer
 
 
 def assign(

@@ -8,17 +8,18 @@ from pathlib import Path
 
 from torchrepro.features.bisect.results import VersionResult
 from torchrepro.features.bisect.trials import Request, Trials
-from torchrepro.model import command_results, versions
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model import versions
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.modes import MODES, TORCH_DEFAULTS
+from torchrepro.model.cells.records import Cell
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.model.modes import MODES, TORCH_DEFAULTS
-from torchrepro.model.records import Cell
-from torchrepro.protocol import CaseInfo, Outcome
+from torchrepro.model.programs import command_results
 from torchrepro.services import catalog, environments
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution.runner import Job, Runner, Settings
-from torchrepro.suggestions import unknown
+from torchrepro.shared.protocol import CaseInfo, Outcome
+from torchrepro.shared.suggestions import unknown
 
 _MOST_SERVERS = 3
 

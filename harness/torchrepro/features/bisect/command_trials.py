@@ -15,19 +15,20 @@ from pathlib import Path
 from torchrepro.features.bisect import results
 from torchrepro.features.bisect.results import WHOLE_COMMAND, VersionResult
 from torchrepro.features.bisect.trials import Request, Trials
-from torchrepro.model import command_results, records, signatures
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.commands import Command
+from torchrepro.model.cells import records, signatures
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.modes import TORCH_DEFAULTS
+from torchrepro.model.cells.records import Cell
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.model.modes import TORCH_DEFAULTS
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Ended, Outcome, Stack, Timing
+from torchrepro.model.programs import command_results
+from torchrepro.model.programs.commands import Command
 from torchrepro.services import command_runs, environments
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared.protocol import Ended, Outcome, Stack, Timing
 
 _FLIP_ORDER = ("break", "change", "fix")
 _MOST_TESTS = 5

@@ -9,10 +9,10 @@ from typing import Protocol
 from torchrepro.features.bisect import results
 from torchrepro.features.bisect.results import VersionResult
 from torchrepro.features.bisect.trials import Trials
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell
 from torchrepro.model.environments import Environment
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Outcome
+from torchrepro.shared.protocol import Outcome
 
 END_TRIES = 3
 FLAKY_TRIES = 12

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchrepro.codec import encode
 from torchrepro.features.bisect.results import Bisection, Flip, Side
-from torchrepro.model import markdown, signatures
+from torchrepro.model import markdown
+from torchrepro.model.cells import signatures
 from torchrepro.model.markdown import code
 from torchrepro.model.versions import PART_NAMES
+from torchrepro.shared.codec import encode
 
 _MOST_NAMED = 10
 _VERBS = {

@@ -7,13 +7,15 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchrepro.model import signatures, time_changes, transitions, versions
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.records import Cell
-from torchrepro.model.search import Answer
-from torchrepro.model.time_changes import Clock
-from torchrepro.model.transitions import Transition
-from torchrepro.protocol import Outcome, Stack
+from torchrepro.model import versions
+from torchrepro.model.cells import signatures
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.changes import time_changes, transitions
+from torchrepro.model.changes.search import Answer
+from torchrepro.model.changes.time_changes import Clock
+from torchrepro.model.changes.transitions import Transition
+from torchrepro.shared.protocol import Outcome, Stack
 
 WHOLE_COMMAND = "command"
 """The variant that stands for a command as a whole, beside those of its tests."""

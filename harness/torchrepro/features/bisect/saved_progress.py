@@ -7,10 +7,10 @@ import dataclasses
 import json
 import time
 
-from torchrepro.codec import decode, encode
 from torchrepro.features.bisect.results import VersionResult
-from torchrepro.protocol import JUDGE_VERSION
 from torchrepro.services import cache, files
+from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.protocol import JUDGE_VERSION
 
 _FORMAT = 1
 _KEPT_S = 7 * 86400

@@ -7,19 +7,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.codec import encode
 from torchrepro.features.bisect import results
 from torchrepro.features.bisect.results import VersionResult
 from torchrepro.features.bisect.saved_progress import SavedProgress
-from torchrepro.model import transitions, versions
-from torchrepro.model.cell_ids import CellId, Selector
-from torchrepro.model.commands import Command
+from torchrepro.model import versions
+from torchrepro.model.cells.cell_ids import CellId, Selector
+from torchrepro.model.cells.modes import select
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.changes import transitions
 from torchrepro.model.environments import Environment
-from torchrepro.model.modes import select
-from torchrepro.model.records import Cell
-from torchrepro.protocol import JUDGE_VERSION, Mode
+from torchrepro.model.programs.commands import Command
 from torchrepro.services import environments
 from torchrepro.services.environments import Progress
+from torchrepro.shared.codec import encode
+from torchrepro.shared.protocol import JUDGE_VERSION, Mode
 
 _LONG_CELL_S = 20
 _ROUNDS = 3

@@ -6,11 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from torchrepro.calls import Call
 from torchrepro.features.capture import replays
-from torchrepro.model import signatures, text
+from torchrepro.model import text
 from torchrepro.model.call_cases import source
-from torchrepro.model.recordings import Ending, FailedCall, Recording
+from torchrepro.model.cells import signatures
+from torchrepro.model.programs.recordings import Ending, FailedCall, Recording
+from torchrepro.shared.calls.description import Call
 
 FORMAT = 1
 MARK = '"""Captured by torchrepro'

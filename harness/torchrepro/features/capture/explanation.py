@@ -6,10 +6,10 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from torchrepro.calls import Call, GpuMemory, Layout
 from torchrepro.features.capture import casefile, replays
 from torchrepro.model import text
-from torchrepro.model.recordings import Ending, FailedCall, Recording
+from torchrepro.model.programs.recordings import Ending, FailedCall, Recording
+from torchrepro.shared.calls.description import Call, GpuMemory, Layout
 
 _PASSES = ("forward", "backward", "second backward")
 _ENDINGS = {

@@ -8,12 +8,12 @@ import subprocess
 import time
 from pathlib import Path
 
-from torchrepro.calls import LOG_FILE, CaptureSettings
-from torchrepro.codec import encode
-from torchrepro.model.commands import Command
+from torchrepro.model.programs.commands import Command
 from torchrepro.services import watching
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.watch_log import Settings
+from torchrepro.shared.calls.description import LOG_FILE, CaptureSettings
+from torchrepro.shared.codec import encode
+from torchrepro.shared.logs.watch_log import Settings
 
 _GRACE_S = 3.0
 

@@ -10,13 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torchrepro import calls
-from torchrepro.calls import Call, CallFailed, NewBackward, NewCall, Position
-from torchrepro.codec import decode
-from torchrepro.model.recordings import Ending, FailedCall, Recording
+from torchrepro.model.programs.recordings import Ending, FailedCall, Recording
+from torchrepro.shared.calls import description
+from torchrepro.shared.calls.description import Call, CallFailed, NewBackward, NewCall, Position
+from torchrepro.shared.codec import decode
 
 T = TypeVar("T")
-_ENTRIES = {kind.__name__: kind for kind in calls.LOG_ENTRIES}
+_ENTRIES = {kind.__name__: kind for kind in description.LOG_ENTRIES}
 _REQUESTS_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP")
 
 
@@ -25,21 +25,21 @@ class _Log:
         self._folder = folder
         self._entries: dict[type, list[Any]] = defaultdict(list)
         slots = b"\0"
-        with contextlib.suppress(FileNotFoundError), (folder / calls.LOG_FILE).open() as file:
-            slots = (folder / calls.SLOTS_FILE).read_bytes()
+        with contextlib.suppress(FileNotFoundError), (folder / description.LOG_FILE).open() as file:
+            slots = (folder / description.SLOTS_FILE).read_bytes()
             for line in file:
                 with contextlib.suppress(json.JSONDecodeError):  # The process died in mid-line.
                     fields = json.loads(line)
                     kind = _ENTRIES[fields["type"]]
                     self._entries[kind].append(decode(kind, fields))
         self.is_cut_short = bool(slots[-1])
-        used = [] if self.is_cut_short else sorted(calls.SLOT.iter_unpack(slots[:-1]))
+        used = [] if self.is_cut_short else sorted(description.SLOT.iter_unpack(slots[:-1]))
         self.unfinished = Position(*used[-1][1:]) if used and used[-1][0] > 0 else None
         self.returned_last = Position(*used[0][1:]) if used and used[0][0] < 0 else None
         self._calls = {each.number: each.call for each in self.all(NewCall)}
-        self._sites = {each.number: each.site for each in self.all(calls.NewSite)}
+        self._sites = {each.number: each.site for each in self.all(description.NewSite)}
         self._backwards = {each.number: each for each in self.all(NewBackward)}
-        self._outputs = {each.call: each.outputs for each in self.all(calls.CallReturned)}
+        self._outputs = {each.call: each.outputs for each in self.all(description.CallReturned)}
 
     def all(self, kind: type[T]) -> list[T]:
         return self._entries[kind]
@@ -61,9 +61,9 @@ class _Log:
         self, ending: Ending, position: Position, message: str, entry: CallFailed | None = None
     ) -> FailedCall:
         call = self.call_at(position)
-        path = self._folder / calls.tensors_file(position.call, entry)
+        path = self._folder / description.tensors_file(position.call, entry)
         tensors = str(path) if path.exists() else None
-        memory = self.last(calls.GpuMemory) if call.device == "cuda" else None
+        memory = self.last(description.GpuMemory) if call.device == "cuda" else None
         return FailedCall(ending, call, position.order, message, tensors, memory)
 
 
@@ -81,8 +81,8 @@ def read(folder: Path, death: str | None = None, *, was_stopped: bool = False) -
                 call = log.call(entry.number, backward)
                 if not failure or replace(call, site=failure.call.site) != failure.call:
                     found.append(call)
-    started, stopped = log.last(calls.TorchImported), log.last(calls.ProgramStopped)
-    raised = log.last(calls.ProgramRaised)
+    started, stopped = log.last(description.TorchImported), log.last(description.ProgramStopped)
+    raised = log.last(description.ProgramRaised)
     error = raised.error if raised else death
     is_explained = failure is not None and failure.ending not in (Ending.CAUGHT, Ending.NAN)
     return Recording(
@@ -92,7 +92,7 @@ def read(folder: Path, death: str | None = None, *, was_stopped: bool = False) -
         error=None if is_explained or was_stopped else error,
         last=log.call_at(log.returned_last) if log.returned_last else None,
         stopped=stopped.after if stopped else None,
-        unseen=tuple(each.what for each in log.all(calls.NotRecorded)),
+        unseen=tuple(each.what for each in log.all(description.NotRecorded)),
         left_out=sum(each.is_over_limit for each in log.all(NewCall)),
         is_cut_short=log.is_cut_short,
     )
@@ -115,7 +115,7 @@ def _widest(backwards: Sequence[NewBackward]) -> list[NewBackward | None]:
 def _failure(log: _Log, death: str | None, was_stopped: bool) -> FailedCall | None:
     latest_first = log.all(CallFailed)[::-1]
     raised = next((each for each in latest_first if each.error), None)
-    end = log.last(calls.ProgramRaised)
+    end = log.last(description.ProgramRaised)
     if raised and end and end.by_call:
         return log.failure(Ending.RAISED, raised.position, str(raised.error), raised)
     if log.unfinished and death and not end:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from torchrepro.calls import Call
 from torchrepro.features.capture import sequence_replays
 from torchrepro.model.call_cases import any_call
 from torchrepro.model.call_cases.draft import Draft, Shape, literal
 from torchrepro.model.call_cases.strides import tupled
+from torchrepro.shared.calls.description import Call
 
 _SPACE = {0: [], 1: ["length"], 2: ["height", "width"], 3: ["depth", "height", "width"]}
 _PUBLIC = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchrepro.features.capture import casefile, explanation, similar_cases
 from torchrepro.model.errors import UserError
-from torchrepro.model.recordings import Recording
+from torchrepro.model.programs.recordings import Recording
 from torchrepro.services import files, outputs
 from torchrepro.services.execution import machine
 

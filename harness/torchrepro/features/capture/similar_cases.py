@@ -6,12 +6,12 @@ import ast
 import contextlib
 from pathlib import Path
 
-from torchrepro.codec import decode
 from torchrepro.features.capture import replays
-from torchrepro.model import symptoms
-from torchrepro.model.recordings import Ending, FailedCall
-from torchrepro.protocol import CaseInfo
+from torchrepro.model.advisories import symptoms
+from torchrepro.model.programs.recordings import Ending, FailedCall
 from torchrepro.services import advisory_files, catalog
+from torchrepro.shared.codec import decode
+from torchrepro.shared.protocol import CaseInfo
 
 _MOST = 4
 _FIELDS = ("symptom", "family", "seen", "workaround")

@@ -6,16 +6,17 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from torchrepro.check_log import Cause, Level, NonFinite
-from torchrepro.model import modes, text
+from torchrepro.model import text
 from torchrepro.model.call_cases import findings as cases
-from torchrepro.model.checks import Checked, Coverage, Finding
+from torchrepro.model.cells import modes
 from torchrepro.model.errors import Exit
-from torchrepro.model.gates import Gate
-from torchrepro.model.watched_runs import Ending
-from torchrepro.protocol import FaultKind
-from torchrepro.traces import Part, Parting
-from torchrepro.watch_log import Place
+from torchrepro.model.programs.checks import Checked, Coverage, Finding
+from torchrepro.model.programs.gates import Gate
+from torchrepro.model.programs.watched_runs import Ending
+from torchrepro.shared.logs.check_log import Cause, Level, NonFinite
+from torchrepro.shared.logs.lockstep_log import Part, Parting
+from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.protocol import FaultKind
 
 _MOST_NAMED = 4
 _MOST_ERROR_LINES = 6

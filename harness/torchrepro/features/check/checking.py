@@ -9,21 +9,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchrepro import check_log
 from torchrepro.features.check import following
-from torchrepro.model import checks, modes, triggers
 from torchrepro.model.advisories.recognising import Sighted
-from torchrepro.model.checks import Checked, Finding, Reached
-from torchrepro.model.commands import Command
+from torchrepro.model.cells import modes
 from torchrepro.model.errors import UserError
-from torchrepro.model.gates import Gate
-from torchrepro.model.watched_runs import Ending, Process
-from torchrepro.protocol import Stack
+from torchrepro.model.known import triggers
+from torchrepro.model.programs import checks
+from torchrepro.model.programs.checks import Checked, Finding, Reached
+from torchrepro.model.programs.commands import Command
+from torchrepro.model.programs.gates import Gate
+from torchrepro.model.programs.watched_runs import Ending, Process
 from torchrepro.services import call_files, known_calls, watching
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.traces import Warned
-from torchrepro.watch_log import Settings
+from torchrepro.shared.logs import check_log
+from torchrepro.shared.logs.lockstep_log import Warned
+from torchrepro.shared.logs.watch_log import Settings
+from torchrepro.shared.protocol import Stack
 
 ENTRIES = (*check_log.ENTRIES, Warned)
 _MOST_CASES_RUN = 5

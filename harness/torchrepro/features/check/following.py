@@ -8,14 +8,23 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from torchrepro.codec import encode
-from torchrepro.model import followed_runs
-from torchrepro.model.commands import Command
-from torchrepro.model.followed_runs import Followed, Run
+from torchrepro.model.programs import followed_runs
+from torchrepro.model.programs.commands import Command
+from torchrepro.model.programs.followed_runs import Followed, Run
 from torchrepro.services import watching
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.traces import SUSPECTS_FILE, Parting, Plan, Role, Ruling, Suspects, Tally, Work
-from torchrepro.watch_log import Settings
+from torchrepro.shared.codec import encode
+from torchrepro.shared.logs.lockstep_log import (
+    SUSPECTS_FILE,
+    Parting,
+    Plan,
+    Role,
+    Ruling,
+    Suspects,
+    Tally,
+    Work,
+)
+from torchrepro.shared.logs.watch_log import Settings
 
 BUDGET_BYTES = 4 << 30
 _STRENGTHS = (1.0, 1.5)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchrepro.codec import encode
 from torchrepro.features.check import answers
 from torchrepro.features.check.answers import Answer, Item, Rows
 from torchrepro.model import markdown, text
 from torchrepro.model.call_cases import findings as cases
-from torchrepro.model.checks import Checked, Finding
-from torchrepro.model.gates import Gate
-from torchrepro.model.watched_runs import Ending
-from torchrepro.traces import Parting
-from torchrepro.watch_log import Place
+from torchrepro.model.programs.checks import Checked, Finding
+from torchrepro.model.programs.gates import Gate
+from torchrepro.model.programs.watched_runs import Ending
+from torchrepro.shared.codec import encode
+from torchrepro.shared.logs.lockstep_log import Parting
+from torchrepro.shared.logs.watch_log import Place
 
 FORMAT = 1
 CHANGED = "changed"

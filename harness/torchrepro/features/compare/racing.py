@@ -6,12 +6,12 @@ import dataclasses
 import time
 from collections.abc import Sequence
 
-from torchrepro.model import paired_times
-from torchrepro.model.paired_times import LOOKS, PairedTimes, TimedPair
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Outcome, Phase
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.changes import paired_times
+from torchrepro.model.changes.paired_times import LOOKS, PairedTimes, TimedPair
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.pairs import Side
+from torchrepro.shared.protocol import Outcome, Phase
 
 LONGEST_S = 60.0
 """After this long, a cell gets no more pairs than the fewest."""

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.model import cases, modes
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model.cells import cases, modes
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Cell
-from torchrepro.protocol import CaseInfo, Outcome
 from torchrepro.services.catalog import Target
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import CaseFileError, Job, Runner
+from torchrepro.shared.protocol import CaseInfo, Outcome
 
 Key = tuple[Path, CellId]
 

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from torchrepro.features.compare import racing
 from torchrepro.features.compare.selection import Key, Selection
-from torchrepro.model import cases, comparison, modes, text, versions
+from torchrepro.model import text, versions
 from torchrepro.model.advisories import weighing
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.comparison import Comparison
+from torchrepro.model.cells import cases, modes
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell, Run
+from torchrepro.model.changes.paired_times import PairedTimes
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.model.paired_times import PairedTimes
-from torchrepro.model.records import Cell, Run
-from torchrepro.protocol import Outcome
+from torchrepro.model.summaries import comparison
+from torchrepro.model.summaries.comparison import Comparison
 from torchrepro.services import advisory_files, catalog, locks, stack_names
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import pairs
@@ -25,6 +26,7 @@ from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.history import store
 from torchrepro.services.history.attempts import Attempt
 from torchrepro.services.stack_names import StackName
+from torchrepro.shared.protocol import Outcome
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from torchrepro.features.dashboard.overview import Overview, StackStatus, in_ord
 from torchrepro.features.dashboard.results import Result
 from torchrepro.features.dashboard.sources import Library, Source
 from torchrepro.features.dashboard.states import State
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.records import main_versions
-from torchrepro.model.transitions import Behaviour
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import main_versions
+from torchrepro.model.changes.transitions import Behaviour
 
 _MOST_EARLIER_ROWS = 8
 _WORST_FIRST = {state: place for place, state in enumerate(State)}

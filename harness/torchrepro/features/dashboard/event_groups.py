@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torchrepro.features.dashboard import histories
 from torchrepro.features.dashboard.events import Event, EventKind
 from torchrepro.features.dashboard.overview import Overview, StackStatus
-from torchrepro.model.nights import Finding
+from torchrepro.model.changes.nights import Finding
 from torchrepro.services.history.summaries import RunSummary
 
 _ORDER = {kind: place for place, kind in enumerate(EventKind)}

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 from enum import Enum
 
 from torchrepro.features.dashboard.histories import CellHistory, StackHistory
-from torchrepro.model import moves, steps, text, time_changes, transitions
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.steps import Step
-from torchrepro.model.time_changes import Clock, Reading
-from torchrepro.model.transitions import Behaviour, Transition
+from torchrepro.model import text
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.changes import moves, steps, time_changes, transitions
+from torchrepro.model.changes.steps import Step
+from torchrepro.model.changes.time_changes import Clock, Reading
+from torchrepro.model.changes.transitions import Behaviour, Transition
 from torchrepro.services.history import summaries
 from torchrepro.services.history.summaries import RunSummary
 

@@ -8,7 +8,6 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchrepro.codec import encode
 from torchrepro.features.dashboard import names, states, upgrades
 from torchrepro.features.dashboard.case_pages import CasePage
 from torchrepro.features.dashboard.content import Content
@@ -19,7 +18,8 @@ from torchrepro.features.dashboard.overview import StackStatus
 from torchrepro.features.dashboard.results import Result
 from torchrepro.features.dashboard.states import State
 from torchrepro.features.dashboard.upgrades import Upgrade
-from torchrepro.model.transitions import Transition
+from torchrepro.model.changes.transitions import Transition
+from torchrepro.shared.codec import encode
 
 FORMAT = 1
 TABLES = ("stacks", "cells", "changes", "moves", "fuzz")

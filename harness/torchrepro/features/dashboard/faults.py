@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from torchrepro.features.dashboard.case_pages import CasePage
 from torchrepro.features.dashboard.histories import StackHistory
 from torchrepro.features.dashboard.overview import Overview
-from torchrepro.model import signatures
 from torchrepro.model.advisories import deriving, ranges, report
 from torchrepro.model.advisories.ranges import Range, Status
 from torchrepro.model.advisories.records import (
@@ -22,7 +21,8 @@ from torchrepro.model.advisories.records import (
     hardware_of,
     release,
 )
-from torchrepro.model.records import main_versions
+from torchrepro.model.cells import signatures
+from torchrepro.model.cells.records import main_versions
 from torchrepro.services.history import archive
 
 

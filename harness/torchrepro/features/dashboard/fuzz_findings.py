@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.overview import Overview, StackStatus
-from torchrepro.model.nights import FuzzFinding, Fuzzing
+from torchrepro.model.changes.nights import FuzzFinding, Fuzzing
 from torchrepro.services.history.summaries import RunSummary
 
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from torchrepro.features.dashboard.histories import StackHistory
 from torchrepro.features.dashboard.states import RETIRED_AFTER
-from torchrepro.model.nights import Report
+from torchrepro.model.changes.nights import Report
 from torchrepro.services.history.store import parse_time
 
 _ONE_NIGHT = timedelta(hours=12)

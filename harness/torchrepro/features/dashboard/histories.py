@@ -12,10 +12,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.nights import Report
-from torchrepro.model.records import Header, StackId
-from torchrepro.model.transitions import Behaviour
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Header, StackId
+from torchrepro.model.changes.nights import Report
+from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.services.history.archive import Archive
 from torchrepro.services.history.summaries import Basis, RunSummary
 

@@ -14,14 +14,14 @@ from torchrepro.features.dashboard.histories import StackHistory
 from torchrepro.features.dashboard.states import CellStatus, State, Verdict
 from torchrepro.model import text
 from torchrepro.model.advisories.records import ModeFamily
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.modes import MODES
-from torchrepro.model.nights import Report, Status
-from torchrepro.model.records import StackId, main_versions
-from torchrepro.model.steps import Step
-from torchrepro.protocol import Stack
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.modes import MODES
+from torchrepro.model.cells.records import StackId, main_versions
+from torchrepro.model.changes.nights import Report, Status
+from torchrepro.model.changes.steps import Step
 from torchrepro.services.history.archive import Archive, DamagedFile
 from torchrepro.services.history.store import parse_time
+from torchrepro.shared.protocol import Stack
 
 _ABSENT = CellStatus(State.NOT_RUN)
 _Suite = Mapping[ModeFamily, set[tuple[str, str]]]

@@ -34,7 +34,7 @@ from torchrepro.features.dashboard.overview import Overview
 from torchrepro.features.dashboard.states import State, Verdict
 from torchrepro.model import text
 from torchrepro.model.advisories.ranges import Status
-from torchrepro.model.records import main_versions
+from torchrepro.model.cells.records import main_versions
 
 _HERE = Path(__file__).parent
 _SECTIONS = {

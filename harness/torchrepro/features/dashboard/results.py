@@ -11,11 +11,11 @@ from torchrepro.features.dashboard.overview import Overview, StackStatus
 from torchrepro.features.dashboard.sources import Source
 from torchrepro.features.dashboard.states import State
 from torchrepro.model.advisories.records import release
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.modes import MODES
+from torchrepro.model.cells.records import Cell, by_id
+from torchrepro.model.changes.nights import Finding
 from torchrepro.model.errors import UserError
-from torchrepro.model.modes import MODES
-from torchrepro.model.nights import Finding
-from torchrepro.model.records import Cell, by_id
 from torchrepro.services.history import store
 from torchrepro.services.history.archive import DamagedFile
 from torchrepro.services.history.summaries import RunSummary

@@ -12,7 +12,6 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torchrepro.codec import encode
 from torchrepro.features.dashboard import histories, names, upgrades
 from torchrepro.features.dashboard.case_pages import CasePage
 from torchrepro.features.dashboard.content import Content
@@ -20,12 +19,14 @@ from torchrepro.features.dashboard.output import File
 from torchrepro.features.dashboard.overview import StackStatus, in_order
 from torchrepro.features.dashboard.results import Result
 from torchrepro.features.dashboard.states import State
-from torchrepro.model import moves, symptoms, time_changes, transitions
+from torchrepro.model.advisories import symptoms
 from torchrepro.model.advisories.records import ModeFamily
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.records import main_versions
-from torchrepro.model.time_changes import Clock, StepTime
-from torchrepro.model.transitions import Behaviour, Presumed
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import main_versions
+from torchrepro.model.changes import moves, time_changes, transitions
+from torchrepro.model.changes.time_changes import Clock, StepTime
+from torchrepro.model.changes.transitions import Behaviour, Presumed
+from torchrepro.shared.codec import encode
 
 _Side = Behaviour | Presumed | None
 _SHORT_MODES = {"cpu-compile": "cmp", "cuda-compile": "CMP", "cuda-cudnn-deterministic": "DET"}

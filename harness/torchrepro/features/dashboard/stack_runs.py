@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from torchrepro.features.dashboard import histories, names, states
+from torchrepro.model.cells.records import Run, by_id
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Run, by_id
 from torchrepro.services.history import archive, store
 
 

@@ -10,11 +10,12 @@ from datetime import timedelta
 from enum import Enum
 
 from torchrepro.features.dashboard.histories import CellHistory, StackHistory
-from torchrepro.model import text, transitions
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.records import Absence, Expected
-from torchrepro.model.transitions import Behaviour, Transition
-from torchrepro.protocol import Outcome
+from torchrepro.model import text
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Absence, Expected
+from torchrepro.model.changes import transitions
+from torchrepro.model.changes.transitions import Behaviour, Transition
+from torchrepro.shared.protocol import Outcome
 
 _FLAKY_FOR_RUNS = 7
 RETIRED_AFTER = timedelta(days=7)

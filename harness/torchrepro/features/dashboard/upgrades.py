@@ -10,12 +10,12 @@ from torchrepro.features.dashboard import event_groups, events
 from torchrepro.features.dashboard.event_groups import EventGroup
 from torchrepro.features.dashboard.events import Event
 from torchrepro.features.dashboard.overview import StackStatus
-from torchrepro.model import transitions
 from torchrepro.model.advisories.presuming import Presumptions
 from torchrepro.model.advisories.records import Versions, release
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.moves import Move
-from torchrepro.model.transitions import Behaviour, Presumed, Transition
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.changes import transitions
+from torchrepro.model.changes.moves import Move
+from torchrepro.model.changes.transitions import Behaviour, Presumed, Transition
 
 
 @dataclass(frozen=True)

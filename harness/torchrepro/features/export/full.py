@@ -6,12 +6,12 @@ import ast
 import re
 from pathlib import Path
 
-from torchrepro.codec import encode
 from torchrepro.features.export import sources
 from torchrepro.features.export.preamble import Preamble
-from torchrepro.model import controls
+from torchrepro.model.running import controls
 from torchrepro.services.execution import compiling
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.codec import encode
 
 _ENTRY = "torchrepro.worker.process.standalone"
 _IMPORTER = '''\

@@ -12,8 +12,8 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchrepro.calls import CaseInput, Layout
-from torchrepro.codec import decode
+from torchrepro.shared.calls.description import CaseInput, Layout
+from torchrepro.shared.codec import decode
 
 OWN_NAMES = {"device", "wide", "draws", "run", "right", "_y"}
 _INPUTS = ("randn", "rand", "randint", "tensor", "module")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torchrepro.protocol import FlagCode
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.protocol import FlagCode
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from torchrepro.features.export.trial import Trial
 from torchrepro.model import markdown
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Stack
+from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.protocol import Stack
 
 MARK = "<!-- Exported by torchrepro -->"
 _MOST_LINES = 150

@@ -12,10 +12,10 @@ from pathlib import Path
 from torchrepro.features.export import plain_torch, sources, trial
 from torchrepro.features.export.plain_torch import NeedsFullForm
 from torchrepro.features.export.preamble import Preamble
-from torchrepro.model.records import Cell
-from torchrepro.protocol import CaseInfo, Outcome, OutputError
+from torchrepro.model.cells.records import Cell
 from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Job, Runner
+from torchrepro.shared.protocol import CaseInfo, Outcome, OutputError
 
 _ATTENDS = re.compile(r"[aA]ttention|Transformer")
 _SEED = "torch.manual_seed(0)"

@@ -7,11 +7,11 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchrepro.model.modes import TORCH_DEFAULTS
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Outcome
+from torchrepro.model.cells.modes import TORCH_DEFAULTS
+from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S
 from torchrepro.services.execution.runner import Job, Runner
+from torchrepro.shared.protocol import Outcome
 
 
 @dataclass(frozen=True)

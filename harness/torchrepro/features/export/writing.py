@@ -12,12 +12,13 @@ from torchrepro.features.export import full, report, short, trial
 from torchrepro.features.export.plain_torch import NeedsFullForm
 from torchrepro.features.export.preamble import Preamble
 from torchrepro.features.export.trial import Trial
-from torchrepro.model import modes, text
+from torchrepro.model import text
+from torchrepro.model.cells import modes
+from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Outcome
 from torchrepro.services import files, outputs
 from torchrepro.services.execution.runner import Job, Runner
+from torchrepro.shared.protocol import Outcome
 
 MARK = "# Exported by torchrepro"
 

@@ -13,17 +13,17 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from torchrepro import protocol
-from torchrepro.calls import Call
-from torchrepro.codec import decode, encode
 from torchrepro.features.fuzz import catalogue, confirming, grouping, schedule
 from torchrepro.features.fuzz.children import Children
 from torchrepro.features.fuzz.plans import WORKER_GIB, Finding, Plan, Tally
-from torchrepro.judgements import Judgement
 from torchrepro.model.errors import StackError
-from torchrepro.protocol import COMPILING_S, Outcome, Round, Suspect
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.execution.supervision import Transcript
+from torchrepro.shared import protocol
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.protocol import COMPILING_S, Outcome, Round, Suspect
 
 _TICK_S = 0.25
 _ROUND_S = 180.0

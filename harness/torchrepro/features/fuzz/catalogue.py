@@ -9,23 +9,24 @@ from pathlib import Path
 from typing import TypeVar
 
 import torchrepro
-from torchrepro import protocol
-from torchrepro.codec import encode
 from torchrepro.features.fuzz.children import Children
 from torchrepro.features.fuzz.plans import WORKER_GIB, Plan
-from torchrepro.model import modes, text
+from torchrepro.model import text
+from torchrepro.model.cells import modes
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.services import cache, catalog
 from torchrepro.services.execution import cell_records
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.execution.supervision import Limits
-from torchrepro.suggestions import unknown
+from torchrepro.shared import protocol
+from torchrepro.shared.codec import encode
+from torchrepro.shared.suggestions import unknown
 
 T = TypeVar("T")
 _HOST = modes.TORCH_DEFAULTS["cpu"]
 _LIMIT_S = 600.0
 _WRITERS = (
-    "calls.py",
+    "shared/calls/description.py",
     "worker/fuzz/samples.py",
     "worker/fuzz/harvest.py",
     "worker/ops/descriptions.py",

@@ -6,11 +6,11 @@ import contextlib
 import os
 import signal
 
-from torchrepro.protocol import Device, FuzzTask, Mode
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.execution.supervision import Child, Limits, Transcript
+from torchrepro.shared.protocol import Device, FuzzTask, Mode
 
 
 class Children:

@@ -6,17 +6,17 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro import protocol
-from torchrepro.calls import Call
-from torchrepro.codec import decode
 from torchrepro.features.fuzz.children import Children
 from torchrepro.features.fuzz.plans import Finding
-from torchrepro.judgements import Investigation, Judgement
-from torchrepro.model import modes, signatures
 from torchrepro.model.call_cases import findings
-from torchrepro.protocol import Mode, Outcome, Stack, Suspect
+from torchrepro.model.cells import modes, signatures
 from torchrepro.services import call_files
 from torchrepro.services.execution.runner import CaseFileError, Runner
+from torchrepro.shared import protocol
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.codec import decode
+from torchrepro.shared.protocol import Mode, Outcome, Stack, Suspect
 
 _SHRINKING_S = 5.0
 _SLOW_SHRINKING_S = 60.0

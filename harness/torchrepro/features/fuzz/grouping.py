@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchrepro.calls import Call
 from torchrepro.features.fuzz.plans import Finding
-from torchrepro.judgements import Judgement
-from torchrepro.model import triggers
 from torchrepro.model.advisories.recognising import Sighted
-from torchrepro.protocol import LAYOUT_CAUSE, Outcome, Stack
+from torchrepro.model.known import triggers
 from torchrepro.services import known_calls
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.protocol import LAYOUT_CAUSE, Outcome, Stack
 
 Lead = tuple[str, str | None]
 """A cause, and the bundled case that it resembles. One cause can cover several known faults."""

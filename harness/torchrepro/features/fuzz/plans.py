@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchrepro.model import modes
+from torchrepro.model.cells import modes
 from torchrepro.model.errors import Exit, StackError
-from torchrepro.protocol import Mode, Outcome, Round, VariantInfo
 from torchrepro.services.execution.machine import Machine
+from torchrepro.shared.protocol import Mode, Outcome, Round, VariantInfo
 
 DEFAULT_SECONDS = 600.0
 WORKER_GIB = 2.0

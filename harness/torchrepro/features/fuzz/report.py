@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchrepro.codec import encode
 from torchrepro.features.fuzz.plans import Finding, Plan, Tally
 from torchrepro.model import text
-from torchrepro.protocol import Outcome, Stack
+from torchrepro.shared.codec import encode
+from torchrepro.shared.protocol import Outcome, Stack
 
 _MOST_DOUBTS = 5
 

@@ -12,7 +12,7 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torchrepro.protocol import EFFORT_OF_COMPILING, Mode
+from torchrepro.shared.protocol import EFFORT_OF_COMPILING, Mode
 
 _LEAST_STREAMS = 64
 """A few operators get several streams each, so that every worker has one."""

@@ -8,14 +8,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.model import comparison, text, transitions
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model import text
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell, Run, by_id
+from torchrepro.model.changes import transitions
+from torchrepro.model.changes.nights import Finding, Report, Status
+from torchrepro.model.changes.transitions import Behaviour, Transition
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import Finding, Report, Status
-from torchrepro.model.records import Cell, Run, by_id
-from torchrepro.model.transitions import Behaviour, Transition
-from torchrepro.protocol import Outcome, Stack
+from torchrepro.model.summaries import comparison
 from torchrepro.services.history import archive, store
+from torchrepro.shared.protocol import Outcome, Stack
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from torchrepro.features.fuzz import campaign, plans
 from torchrepro.features.nightly.plans import FuzzBudget, Plan
+from torchrepro.model.changes.nights import FuzzFinding, Fuzzing, Report, Status
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import FuzzFinding, Fuzzing, Report, Status
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import Runner

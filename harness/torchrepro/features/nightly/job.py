@@ -13,10 +13,10 @@ import tempfile
 from torchrepro.features.nightly import baseline, fuzzing, triage
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model import versions
+from torchrepro.model.cells.records import Run, by_id
+from torchrepro.model.changes.nights import Report, Status
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import Report, Status
-from torchrepro.model.records import Run, by_id
 from torchrepro.services import environments
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine

@@ -13,8 +13,8 @@ from urllib.parse import quote
 
 from torchrepro.features.nightly import job, plans
 from torchrepro.features.nightly.plans import Plan
+from torchrepro.model.changes.nights import Report, Status
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import Report, Status
 from torchrepro.services import locks
 from torchrepro.services.environments import Progress
 from torchrepro.services.history import nights

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchrepro.model.changes.nights import Report
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import Report
-from torchrepro.protocol import Stack
 from torchrepro.services import environments
 from torchrepro.services.history import store
+from torchrepro.shared.protocol import Stack
 
 
 @dataclass(frozen=True)

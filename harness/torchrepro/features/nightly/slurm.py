@@ -18,8 +18,8 @@ from typing import Any
 
 from torchrepro.features.nightly import job, local, plans
 from torchrepro.features.nightly.plans import Plan
+from torchrepro.model.changes.nights import Report, Status
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import Report, Status
 from torchrepro.services.environments import Progress
 from torchrepro.services.history import nights
 

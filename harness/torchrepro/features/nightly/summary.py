@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchrepro.model import text
-from torchrepro.model.nights import Fuzzing, Report, Status
+from torchrepro.model.changes.nights import Fuzzing, Report, Status
 
 _MOST_FINDINGS = 20
 _STATUS_WORDS = {

@@ -11,17 +11,17 @@ from torchrepro.features.bisect import Bisection, Request, bisect, versions_betw
 from torchrepro.features.nightly.baseline import Baseline
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model import versions
-from torchrepro.model.cell_ids import Selector
+from torchrepro.model.cells.cell_ids import Selector
+from torchrepro.model.cells.modes import MODES
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.changes.nights import Finding
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
-from torchrepro.model.modes import MODES
-from torchrepro.model.nights import Finding
-from torchrepro.model.records import Cell
 from torchrepro.model.versions import PART_NAMES
-from torchrepro.protocol import Outcome, Stack
 from torchrepro.services import catalog
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution.runner import Job, Runner
+from torchrepro.shared.protocol import Outcome, Stack
 
 _MOST_RERUN_CELLS = 60  # When everything breaks at once, it is not by chance.
 

@@ -10,11 +10,13 @@ from typing import Any
 from torchrepro.features.shrink.search import Edge, Shrunk
 from torchrepro.features.shrink.stages import Culprit
 from torchrepro.features.shrink.workarounds import Attempt
-from torchrepro.model import shrinking, signatures, text
-from torchrepro.model.cell_ids import Selector
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Outcome
+from torchrepro.model import text
+from torchrepro.model.cells import signatures
+from torchrepro.model.cells.cell_ids import Selector
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.running import shrinking
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.protocol import Outcome
 
 
 def edge_words(edge: Edge, failure: Cell) -> str:

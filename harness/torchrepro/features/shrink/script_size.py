@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from torchrepro.features.export import trial, writing
 from torchrepro.features.shrink.search import Shrunk, job_at
-from torchrepro.model import shrinking
-from torchrepro.model.records import Cell
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.running import shrinking
 from torchrepro.services.execution.first_failure import Progress
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.smallest import doublings
+from torchrepro.shared.smallest import doublings
 
 _TRIALS = 2  # Addresses differ between processes, so one failure may be luck.
 

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchrepro import smallest
-from torchrepro.model import shrinking
-from torchrepro.model.records import Cell
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.running import shrinking
 from torchrepro.services.execution.first_failure import Progress
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.smallest import Arguments
+from torchrepro.shared import smallest
+from torchrepro.shared.smallest import Arguments
 
 DEFAULT_SECONDS = 600
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torchrepro.features.shrink.workarounds import Attempt
-from torchrepro.model import modes
-from torchrepro.model.records import Cell
-from torchrepro.protocol import CompilerChange, Outcome
+from torchrepro.model.cells import modes
+from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.runner import Job, Runner
+from torchrepro.shared.protocol import CompilerChange, Outcome
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchrepro.calls import Workaround
-from torchrepro.model.modes import MODES
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Mode, Outcome
+from torchrepro.model.cells.modes import MODES
+from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.runner import Job, Runner
+from torchrepro.shared.calls.description import Workaround
+from torchrepro.shared.protocol import Mode, Outcome
 
 _WRAPPER = """\
 from torchrepro.worker.ops.workarounds import wrap_case

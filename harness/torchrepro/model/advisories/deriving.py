@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from torchrepro.model import cases, matching, modes
 from torchrepro.model.advisories.records import (
     Advisories,
     Advisory,
@@ -16,8 +15,10 @@ from torchrepro.model.advisories.records import (
     Versions,
     hardware_of,
 )
-from torchrepro.model.records import Cell, Header, Run
-from torchrepro.protocol import CaseInfo, Outcome
+from torchrepro.model.cells import cases, modes
+from torchrepro.model.cells.records import Cell, Header, Run
+from torchrepro.model.known import matching
+from torchrepro.shared.protocol import CaseInfo, Outcome
 
 
 class _Basis(NamedTuple):

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchrepro.codec import decode, encode
 from torchrepro.model.advisories.deriving import in_order
 from torchrepro.model.advisories.records import Advisories, Advisory, Sighting, Versions, release
+from torchrepro.model.cells.failures import Failure
 from torchrepro.model.errors import UserError
-from torchrepro.model.failures import Failure
+from torchrepro.shared.codec import decode, encode
 
 FORMAT = 1
 _ABOUT = "Derived from results/published by docs/faults.py. Do not edit."

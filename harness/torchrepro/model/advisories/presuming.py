@@ -7,9 +7,9 @@ import functools
 from torchrepro.model.advisories import ranges
 from torchrepro.model.advisories.ranges import Range
 from torchrepro.model.advisories.records import Advisories, Versions, hardware_of
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.transitions import Presumed
-from torchrepro.protocol import Stack
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.changes.transitions import Presumed
+from torchrepro.shared.protocol import Stack
 
 
 class Presumptions:

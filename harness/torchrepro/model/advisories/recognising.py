@@ -6,14 +6,15 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from torchrepro.calls import Call
-from torchrepro.judgements import Judgement
-from torchrepro.model import signatures, triggers
 from torchrepro.model.advisories import ranges, report
 from torchrepro.model.advisories.ranges import Range, Status
 from torchrepro.model.advisories.records import Advisories, Advisory, ModeFamily, Versions
-from torchrepro.model.triggers import Trigger
-from torchrepro.protocol import Outcome, Stack
+from torchrepro.model.cells import signatures
+from torchrepro.model.known import triggers
+from torchrepro.model.known.triggers import Trigger
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.protocol import Outcome, Stack
 
 _LEAST_POWER_THAT_MUST_BE_MET = 24
 """A case's smaller size says little, since its healthy variant may lie far below the edge."""

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from torchrepro.model import modes
-from torchrepro.model.failures import Failure
-from torchrepro.protocol import Outcome, Stack
+from torchrepro.model.cells import modes
+from torchrepro.model.cells.failures import Failure
+from torchrepro.shared.protocol import Outcome, Stack
 
 _UNREADABLE = Version("0")
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from packaging.version import Version
 
-from torchrepro.model import signatures, text
+from torchrepro.model import text
 from torchrepro.model.advisories.questions import Answer, Question
 from torchrepro.model.advisories.ranges import Range, Status
 from torchrepro.model.advisories.records import Advisory, Versions
+from torchrepro.model.cells import signatures
 
 _WIDTH = 120
 _HEADINGS = {

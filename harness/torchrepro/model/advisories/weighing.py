@@ -6,7 +6,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from torchrepro.model import expectations, matching, signatures, transitions
 from torchrepro.model.advisories import ranges
 from torchrepro.model.advisories.records import (
     Advisory,
@@ -15,11 +14,14 @@ from torchrepro.model.advisories.records import (
     Versions,
     hardware_of,
 )
-from torchrepro.model.cell_ids import CellId
-from torchrepro.model.expectations import Expectation
-from torchrepro.model.records import Cell, Citation, Expected
-from torchrepro.model.transitions import Behaviour, Transition
-from torchrepro.protocol import JUDGE_VERSION, Fault, Outcome, Stack
+from torchrepro.model.cells import signatures
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell, Citation, Expected
+from torchrepro.model.changes import transitions
+from torchrepro.model.changes.transitions import Behaviour, Transition
+from torchrepro.model.known import expectations, matching
+from torchrepro.model.known.expectations import Expectation
+from torchrepro.shared.protocol import JUDGE_VERSION, Fault, Outcome, Stack
 
 _MOST_WAYS_NAMED = 4
 _Shows = Callable[[Sighting], bool]

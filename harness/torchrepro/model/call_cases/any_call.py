@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torchrepro import call_changes, draws
-from torchrepro.calls import Call, Layout
-from torchrepro.draws import Draw
 from torchrepro.model.call_cases.draft import Draft, Shape, dense_in_reference, literal
 from torchrepro.model.call_cases.strides import tupled
+from torchrepro.shared.calls import call_changes, input_domains
+from torchrepro.shared.calls.description import Call, Layout
+from torchrepro.shared.calls.input_domains import Draw
 
 _TAKEN = ("make", "step", "run", "torch", "nn", "F", "y", "dy", "ends", "upstream", "draws")
 _HELPERS = ("tensors", "strided", "saved", "wide")
@@ -48,7 +48,7 @@ def draft(
             _define_shared(found, name, variables[name])
             continue
         axes = [sizes.get(size, "") for size in layout.shape]
-        values = _values(draws.of(call, name), layout, "draws" if seed else "make")
+        values = _values(input_domains.of(call, name), layout, "draws" if seed else "make")
         found.tensor(name, axes, values, variables[name], is_written=name in call.written)
     found.has_dense_reference = not (call.compiled or call.source)
     for name, layout in call.tensors.items() if found.has_dense_reference else ():
@@ -97,7 +97,7 @@ def _define_shared(found: Draft, name: str, variable: str) -> None:
     if name == group[0]:
         size = max(tensors[each].offset + tensors[each].span for each in group)
         flat = Layout((size,), (1,), dtype=layout.dtype)
-        values = _values(draws.of(found.call, name), flat, "make", is_explicit=True)
+        values = _values(input_domains.of(found.call, name), flat, "make", is_explicit=True)
         assert values
         code = f"make.tensor({values(Shape([str(size)]))}, torch.{layout.dtype})"
         found.set_up.append(f"{memory}_start = {code}")
@@ -111,25 +111,25 @@ def _define_shared(found: Draft, name: str, variable: str) -> None:
 
 def _values(draw: Draw, layout: Layout, maker: str, *, is_explicit: bool = False) -> Any:
     """As `rebuilding.drawn` makes them. None stands for plain normal values."""
-    is_plain = draw.shape is draws.Shape.NORMAL and draw.high == 1 and maker == "make"
+    is_plain = draw.shape is input_domains.Shape.NORMAL and draw.high == 1 and maker == "make"
     return None if is_plain and not is_explicit else functools.partial(_drawn, draw, layout, maker)
 
 
 def _drawn(draw: Draw, layout: Layout, maker: str, shape: Shape) -> str:
     is_wide = layout.dtype in ("float64", "complex64", "complex128")
     how = f"{shape}, dtype=torch.{layout.dtype}" if is_wide else str(shape)
-    if draw.shape is draws.Shape.NORMAL:
+    if draw.shape is input_domains.Shape.NORMAL:
         return f"{maker}.randn({how})" + ("" if draw.high == 1 else f" * {draw.high!r}")
-    if draw.shape is draws.Shape.UNIFORM:
+    if draw.shape is input_domains.Shape.UNIFORM:
         width = float(f"{draw.high - draw.low:.15g}")
         shift = f" {'-' if draw.low < 0 else '+'} {abs(draw.low)!r}" if draw.low else ""
         return f"{maker}.rand({how}) * {width!r}{shift}"
-    if draw.shape is draws.Shape.WHOLE:
+    if draw.shape is input_domains.Shape.WHOLE:
         return f"{maker}.randint({int(draw.low)}, {int(draw.high) + 1}, {shape})"
-    if draw.shape is draws.Shape.MASK:
+    if draw.shape is input_domains.Shape.MASK:
         return f"{maker}.rand({shape}) < 0.75"
     count = " * ".join(shape.sizes) or "1"
-    if draw.shape is draws.Shape.RISING:
+    if draw.shape is input_domains.Shape.RISING:
         return f"torch.arange({count}).view({shape}) * {int(draw.high) // max(layout.count, 1)}"
     return _items(draw, layout, shape, count)
 

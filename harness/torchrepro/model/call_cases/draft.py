@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchrepro.calls import Call, Layout
 from torchrepro.model.call_cases.strides import laid_out, tupled
+from torchrepro.shared.calls.description import Call, Layout
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from torchrepro.judgements import Investigation, Judgement
-from torchrepro.model import signatures
 from torchrepro.model.call_cases import any_call, source
-from torchrepro.protocol import FaultKind, Outcome
+from torchrepro.model.cells import signatures
+from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.protocol import FaultKind, Outcome
 
 
 def stem(found: Investigation, operator: str | None = None) -> str:

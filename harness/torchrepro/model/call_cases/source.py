@@ -9,10 +9,10 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from torchrepro.calls import Call, Layout
 from torchrepro.model import text
 from torchrepro.model.call_cases import strides
 from torchrepro.model.call_cases.draft import Draft, dense_in_reference
+from torchrepro.shared.calls.description import Call, Layout
 
 _WIDTH = 100
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from torchrepro.calls import Layout
+from torchrepro.shared.calls.description import Layout
 
 HELPER = '''\
 def strided(values, strides, offset=0):

@@ -7,8 +7,8 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from torchrepro.model.cells.redaction import without_credentials
 from torchrepro.model.errors import StackError
-from torchrepro.model.redaction import without_credentials
 
 Progress = Callable[[str], None]
 

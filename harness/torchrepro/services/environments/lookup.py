@@ -11,7 +11,7 @@ from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
 from torchrepro.services import catalog
 from torchrepro.services.files import read_toml
-from torchrepro.suggestions import unknown
+from torchrepro.shared.suggestions import unknown
 
 
 def listed(subfolder: str = "") -> dict[str, Path]:

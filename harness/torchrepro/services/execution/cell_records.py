@@ -7,13 +7,14 @@ import re
 import signal
 from pathlib import Path
 
-from torchrepro import protocol
-from torchrepro.model import signatures, text
-from torchrepro.model.failures import Failure
-from torchrepro.model.records import Cell
-from torchrepro.model.redaction import Redactor
-from torchrepro.protocol import CaseInfo, Outcome, Phase, Result
+from torchrepro.model import text
+from torchrepro.model.cells import signatures
+from torchrepro.model.cells.failures import Failure
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.cells.redaction import Redactor
 from torchrepro.services.execution.supervision import WAITING, Limits, Transcript
+from torchrepro.shared import protocol
+from torchrepro.shared.protocol import CaseInfo, Outcome, Phase, Result
 
 _HARNESS_PHASES = (Phase.START, Phase.QUEUE, Phase.REFERENCE, Phase.VERDICT)
 _HARNESS_FRAMES = re.compile(

@@ -9,12 +9,12 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchrepro.codec import encode
 from torchrepro.model.errors import UserError
-from torchrepro.protocol import COMPILES_ON
 from torchrepro.services import cache
 from torchrepro.services.execution.machine import Machine
 from torchrepro.services.hashing import digest
+from torchrepro.shared.codec import encode
+from torchrepro.shared.protocol import COMPILES_ON
 
 _LEAST_GIB = 0.5
 _MOST_BUILDS = 8

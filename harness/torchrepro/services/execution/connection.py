@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torchrepro
-from torchrepro import protocol
 from torchrepro.model.errors import StackError
-from torchrepro.protocol import COMPILES_ON, COMPILING_S
 from torchrepro.services import locks
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared import protocol
+from torchrepro.shared.protocol import COMPILES_ON, COMPILING_S
 
 BOOT = Path(torchrepro.__file__).resolve().parent / "worker" / "boot.py"
 _START_S = 300

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torchrepro.model import text
-from torchrepro.model.cases import on_request
-from torchrepro.model.cell_ids import CellId, Selector
+from torchrepro.model.cells.cases import on_request
+from torchrepro.model.cells.cell_ids import CellId, Selector
+from torchrepro.model.cells.modes import MODES
+from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
-from torchrepro.model.modes import MODES
-from torchrepro.model.records import Cell
-from torchrepro.protocol import Mode, Outcome
 from torchrepro.services import catalog
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.suggestions import unknown
+from torchrepro.shared.protocol import Mode, Outcome
+from torchrepro.shared.suggestions import unknown
 
 Progress = Callable[[str], None]
 

@@ -8,8 +8,6 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from torchrepro import protocol
-from torchrepro.codec import decode, encode
 from torchrepro.model.errors import StackError
 from torchrepro.services import locks
 from torchrepro.services.execution import cell_records, machine, turns
@@ -18,6 +16,8 @@ from torchrepro.services.execution.machine import Machine
 from torchrepro.services.execution.supervision import Child, Limits, Transcript, Waiter
 from torchrepro.services.hashing import digest
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared import protocol
+from torchrepro.shared.codec import decode, encode
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT_S = 120.0

@@ -12,10 +12,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.model.records import Absence
-from torchrepro.model.redaction import Redactor
+from torchrepro.model.cells.records import Absence
+from torchrepro.model.cells.redaction import Redactor
 from torchrepro.model.versions import in_range
-from torchrepro.protocol import Device, Mode, Outcome, Stack, VariantInfo
+from torchrepro.shared.protocol import Device, Mode, Outcome, Stack, VariantInfo
 
 CONTEXT_GIB = 1.0
 """What a process takes before its first tensor: a CUDA context, or torch itself."""

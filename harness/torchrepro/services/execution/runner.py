@@ -13,12 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchrepro import protocol
-from torchrepro.model import cases, controls, reports, sharing
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model.cells import cases, reports
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.model.records import Cell
-from torchrepro.protocol import COMPILING_S, CaseInfo, Device, Mode, Outcome, Stack, VariantInfo
+from torchrepro.model.running import controls, sharing
 from torchrepro.services import catalog
 from torchrepro.services.case_files import is_case_file
 from torchrepro.services.execution import cell_records, compiling, machine, turns
@@ -29,6 +28,16 @@ from torchrepro.services.execution.shared_children import SharedChildren
 from torchrepro.services.execution.supervision import Limits, Waiter
 from torchrepro.services.hashing import digest
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared import protocol
+from torchrepro.shared.protocol import (
+    COMPILING_S,
+    CaseInfo,
+    Device,
+    Mode,
+    Outcome,
+    Stack,
+    VariantInfo,
+)
 
 # cuDNN and cuBLAS report a shortage of memory in these words.
 _MAYBE_MEMORY = re.compile(

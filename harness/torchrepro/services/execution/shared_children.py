@@ -7,10 +7,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from torchrepro.protocol import CellTask, Device, Mode, Phase
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.fork_server import ForkServer
 from torchrepro.services.execution.supervision import Child, Limits, Transcript, Waiter
+from torchrepro.shared.protocol import CellTask, Device, Mode, Phase
 
 
 @dataclass

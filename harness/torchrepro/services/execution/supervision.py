@@ -15,14 +15,14 @@ from typing import TypeVar
 
 import psutil
 
-from torchrepro import protocol
-from torchrepro.protocol import Outcome, Phase
 from torchrepro.services.execution.connection import (
     Connection,
     MessageReader,
     ServerLost,
     is_readable,
 )
+from torchrepro.shared import protocol
+from torchrepro.shared.protocol import Outcome, Phase
 
 WAITING = "waiting"
 _TICK_S = 0.1

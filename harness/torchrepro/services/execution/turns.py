@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from torchrepro.protocol import Device
 from torchrepro.services import locks
+from torchrepro.shared.protocol import Device
 
 _POLL_S = 0.02
 _GONE = "gone"

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from torchrepro.model.cells.records import Cell, Expected, Header, Run
+from torchrepro.model.changes.nights import Report, Status
+from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import Report, Status
-from torchrepro.model.records import Cell, Expected, Header, Run
-from torchrepro.model.transitions import Behaviour
 from torchrepro.services import advisory_files
 from torchrepro.services.history import nights, store, summaries, summary_cache
 from torchrepro.services.history.summaries import Packed, RunSummary

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from torchrepro.codec import decode, encode
+from torchrepro.model.changes.nights import FORMAT, Report
 from torchrepro.model.errors import UserError
-from torchrepro.model.nights import FORMAT, Report
 from torchrepro.services.files import read_text, replace_text
+from torchrepro.shared.codec import decode, encode
 
 SUFFIX = ".nightly.json"
 _MOST_BYTES = 16 << 20

@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from torchrepro.model import resuming
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell, Header, Run, by_id
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Cell, Header, Run, by_id
+from torchrepro.model.running import resuming
 from torchrepro.services import files, locks
 from torchrepro.services.hashing import digest
 from torchrepro.services.history import store

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchrepro import __version__
-from torchrepro.codec import decode, encode
 from torchrepro.model import text
+from torchrepro.model.cells.records import FORMAT, Cell, Header, Run
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.model.records import FORMAT, Cell, Header, Run
-from torchrepro.protocol import JUDGE_VERSION, Stack
 from torchrepro.services.files import read_text
 from torchrepro.services.history import attempts
-from torchrepro.suggestions import unknown
+from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.protocol import JUDGE_VERSION, Stack
+from torchrepro.shared.suggestions import unknown
 
 _MOST_BYTES = 128 << 20
 T = TypeVar("T")

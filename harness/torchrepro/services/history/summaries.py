@@ -12,13 +12,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchrepro.codec import decode, encode
-from torchrepro.model.cell_ids import CellId
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Absence, Cell, Header, by_id
+from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.model.errors import UserError
-from torchrepro.model.records import Absence, Cell, Header, by_id
-from torchrepro.model.transitions import Behaviour
-from torchrepro.protocol import Outcome, Timing
 from torchrepro.services.history import store
+from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.protocol import Outcome, Timing
 
 Basis = tuple[str | None, int | None]
 """A cell's source hash and thread count. Timings compare only on one basis."""

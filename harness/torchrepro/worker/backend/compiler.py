@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.protocol import CompilerChange, CompilerSteps
+from torchrepro.shared.protocol import CompilerChange, CompilerSteps
 from torchrepro.worker.backend import toolchain
 
 _MODULES = (

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrepro.protocol import KEPT_KERNELS
+from torchrepro.shared.protocol import KEPT_KERNELS
 from torchrepro.worker.backend import kernels
 
 _BUDGET_S = 0.3

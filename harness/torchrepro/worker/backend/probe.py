@@ -12,7 +12,7 @@ import warnings
 
 import torch
 
-from torchrepro.protocol import Device, GpuUsed, Probed, Stack
+from torchrepro.shared.protocol import Device, GpuUsed, Probed, Stack
 from torchrepro.worker.backend import smoke
 
 _GIB = 1 << 30

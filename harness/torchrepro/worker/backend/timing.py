@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from torchrepro.protocol import LONG_STEP_S, ROUND, Phase, Reporter, Timing
+from torchrepro.shared.protocol import LONG_STEP_S, ROUND, Phase, Reporter, Timing
 from torchrepro.worker.backend import device_time, threads
 
 Step = Callable[[], object]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.protocol import CompilerChange, Outcome, Reporter, Result
+from torchrepro.shared.protocol import CompilerChange, Outcome, Reporter, Result
 from torchrepro.worker.backend import compiler, toolchain
 from torchrepro.worker.backend.generated import INDUCTOR, Generated
 from torchrepro.worker.cases import compiler_errors

@@ -9,7 +9,7 @@ import warnings
 
 import torch
 
-from torchrepro.protocol import Outcome, Raised
+from torchrepro.shared.protocol import Outcome, Raised
 from torchrepro.worker.cases import compiler_errors
 from torchrepro.worker.cases.make import Skipped
 

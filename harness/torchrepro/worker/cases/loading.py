@@ -10,7 +10,7 @@ import sys
 import types
 from typing import Any
 
-from torchrepro.protocol import CaseInfo, ControlInfo, Listed, ListTask, VariantInfo
+from torchrepro.shared.protocol import CaseInfo, ControlInfo, Listed, ListTask, VariantInfo
 from torchrepro.worker.cases import script_checks
 from torchrepro.worker.cases.spec import SPEC_ATTRIBUTE, CaseFunction, Options, Spec
 

@@ -14,7 +14,7 @@ import warnings
 
 import torch
 
-from torchrepro.protocol import (
+from torchrepro.shared.protocol import (
     CellTask,
     Kernels,
     Outcome,

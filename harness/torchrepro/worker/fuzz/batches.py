@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from torchrepro import call_changes
-from torchrepro.calls import Call
-from torchrepro.judgements import Judgement
-from torchrepro.protocol import Outcome
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.fuzz import pieces, trials
 from torchrepro.worker.fuzz.drawing import GRIDS
 from torchrepro.worker.fuzz.ledger import Ledger, elements

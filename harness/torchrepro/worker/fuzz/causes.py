@@ -6,10 +6,10 @@ import re
 from dataclasses import replace
 from typing import Callable
 
-from torchrepro import call_changes
-from torchrepro.calls import Call, Layout, tensor_names
-from torchrepro.judgements import Judgement
-from torchrepro.protocol import LAYOUT_CAUSE, FaultKind, Outcome
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.description import Call, Layout, tensor_names
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.protocol import LAYOUT_CAUSE, FaultKind, Outcome
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.generators import chains

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from torchrepro.calls import Call, Layout, Values
+from torchrepro.shared.calls.description import Call, Layout, Values
 
 T = TypeVar("T")
 

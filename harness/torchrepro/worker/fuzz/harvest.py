@@ -19,9 +19,9 @@ from typing import Any, Callable
 
 import torch
 
-from torchrepro import call_changes
-from torchrepro.calls import Call, Values
-from torchrepro.protocol import RecordTask
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.description import Call, Values
+from torchrepro.shared.protocol import RecordTask
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.fuzz import resizing, samples

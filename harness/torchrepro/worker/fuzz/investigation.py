@@ -12,10 +12,10 @@ from typing import Callable
 
 import torch
 
-from torchrepro.calls import Call
-from torchrepro.codec import decode, encode
-from torchrepro.judgements import Investigation, Judgement
-from torchrepro.protocol import Investigated, InvestigateTask, Outcome, VariantInfo
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.protocol import Investigated, InvestigateTask, Outcome, VariantInfo
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import causes, pieces, trials
 from torchrepro.worker.fuzz.generators import chains

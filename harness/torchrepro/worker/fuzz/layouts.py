@@ -6,8 +6,8 @@ import random
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from torchrepro import call_changes
-from torchrepro.calls import Call, Layout
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.description import Call, Layout
 
 ORDERS = ("plain", "permuted", "transposed", "channels last")
 TWISTS = ("sliced", "padded", "offset", "expanded", "unit strides")

@@ -6,10 +6,10 @@ import random
 from dataclasses import replace
 from typing import Callable
 
-from torchrepro.calls import Call
-from torchrepro.codec import encode
-from torchrepro.judgements import Judgement
-from torchrepro.protocol import Round, RoundTask, Suspect
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.codec import encode
+from torchrepro.shared.protocol import Round, RoundTask, Suspect
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import causes, trials
 from torchrepro.worker.fuzz.drawing import GRIDS

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from torchrepro.protocol import Operators, OperatorsTask
+from torchrepro.shared.protocol import Operators, OperatorsTask
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.generators import GENERATORS, chains
 

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from torchrepro.call_changes import Axes
-from torchrepro.calls import Call
+from torchrepro.shared.calls.call_changes import Axes
+from torchrepro.shared.calls.description import Call
 
 # Their rows are independent only for some indices, or at some sizes.
 _JOINS_ROWS = re.compile(r"index|scatter|gather|take|item|cross$")

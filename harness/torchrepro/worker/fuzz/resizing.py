@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from torchrepro import call_changes
-from torchrepro.call_changes import Axes
-from torchrepro.calls import Call
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.call_changes import Axes
+from torchrepro.shared.calls.description import Call
 from torchrepro.worker.fuzz.drawing import Draw
 
 _MATRICES = re.compile(

@@ -9,10 +9,10 @@ from typing import Callable
 
 import torch
 
-from torchrepro import call_changes
-from torchrepro.calls import Call, Layout, tensor_names
-from torchrepro.judgements import Judgement
-from torchrepro.protocol import EFFORT_OF_COMPILING, Outcome, Round, RoundTask
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.description import Call, Layout, tensor_names
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.protocol import EFFORT_OF_COMPILING, Outcome, Round, RoundTask
 from torchrepro.worker.fuzz import batches, layouts, starts, trials
 from torchrepro.worker.fuzz.drawing import Unsuitable
 from torchrepro.worker.fuzz.ledger import Ledger, Poisoned, elements

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Optional
 
-from torchrepro.calls import Call
-from torchrepro.codec import decode, encode
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.codec import decode, encode
 
 _SUFFIX = ".jsonl"
 _PREFIX = re.compile(r"^(torch\.)?(nn\.functional\.|Tensor\.|(ops\.)?aten(\.|::)|F\.)?")

@@ -8,9 +8,9 @@ import random
 from dataclasses import dataclass, replace
 from typing import Callable
 
-from torchrepro import call_changes
-from torchrepro.calls import Call
-from torchrepro.protocol import Mode, RoundTask
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.protocol import Mode, RoundTask
 from torchrepro.worker.fuzz import resizing, samples
 from torchrepro.worker.fuzz.drawing import FLOATS, GRIDS, Draw, Unsuitable
 from torchrepro.worker.fuzz.generators import GENERATORS

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from torchrepro import call_changes
-from torchrepro.calls import Call
-from torchrepro.judgements import Judgement
-from torchrepro.protocol import COMPILING_S, Fault, FaultKind, Outcome
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.protocol import COMPILING_S, Fault, FaultKind, Outcome
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import layouts, refusals
-from torchrepro.worker.judge import storages
-from torchrepro.worker.judge.precision import ROUNDOFF
+from torchrepro.worker.judge.compare.precision import ROUNDOFF
 from torchrepro.worker.ops import judging, rebuilding
+from torchrepro.worker.tensors import storages
 
 Named = Mapping[str, torch.Tensor]
 

@@ -11,7 +11,9 @@ import torch
 
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.cases import outputs
-from torchrepro.worker.judge import placing, precision, storages
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.references import placing
+from torchrepro.worker.tensors import storages
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 Upstream = Callable[[int, torch.Tensor], torch.Tensor]

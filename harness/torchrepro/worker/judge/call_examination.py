@@ -9,24 +9,25 @@ from typing import Any
 
 import torch
 
-from torchrepro.protocol import FaultKind
+from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.cases.spec import Options
-from torchrepro.worker.judge import placing, precision, reference
-from torchrepro.worker.judge.choices import ChoiceReplayer
-from torchrepro.worker.judge.evaluation import MOST_CALLS, Evaluation
+from torchrepro.worker.judge.calls.operator_kinds import MATRIX_PRODUCTS, Invocation
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.compare.findings import Finding
+from torchrepro.worker.judge.compare.verdict import Comparison, Verdict
 from torchrepro.worker.judge.examination import Examination, Rerun
-from torchrepro.worker.judge.findings import Finding
-from torchrepro.worker.judge.lanes import Lanes
-from torchrepro.worker.judge.operator_kinds import MATRIX_PRODUCTS, Invocation
-from torchrepro.worker.judge.reference import Reference, RightValues
-from torchrepro.worker.judge.rounding import Arithmetic
-from torchrepro.worker.judge.shadows import Lineage, Shadows
+from torchrepro.worker.judge.noise.choices import ChoiceReplayer
+from torchrepro.worker.judge.noise.perturbed_runs import Lanes
+from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.shadows import Lineage, Shadows
+from torchrepro.worker.judge.oracles.cross_checks import Witnesses
+from torchrepro.worker.judge.references import placing, reference
+from torchrepro.worker.judge.references.evaluation import MOST_CALLS, Evaluation
+from torchrepro.worker.judge.references.reference import Reference, RightValues
 from torchrepro.worker.judge.standards import Standards
-from torchrepro.worker.judge.verdict import Comparison, Verdict
-from torchrepro.worker.judge.witnesses import Witnesses
 
 Named = Mapping[str, torch.Tensor]
 OPTIONS = Options()

@@ -8,20 +8,22 @@ from dataclasses import replace
 
 import torch
 
-from torchrepro.protocol import Phase, Reporter
+from torchrepro.shared.protocol import Phase, Reporter
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.exceptions import CaseError
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.cases.subject import Subject, host_turn
-from torchrepro.worker.judge import later_calls, precision, reference
-from torchrepro.worker.judge.choices import ChoiceRecorder, ChoiceReplayer, Choices
+from torchrepro.worker.judge import later_calls
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.compare.findings import Finding
 from torchrepro.worker.judge.examination import Examination, Findings, Rerun
-from torchrepro.worker.judge.findings import Finding
 from torchrepro.worker.judge.later_calls import LaterCalls
-from torchrepro.worker.judge.reference import Reference, Request
-from torchrepro.worker.judge.rounding import Arithmetic
+from torchrepro.worker.judge.noise.choices import ChoiceRecorder, ChoiceReplayer, Choices
+from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.references import reference
+from torchrepro.worker.judge.references.reference import Reference, Request
 from torchrepro.worker.judge.standards import Standards
 
 _MOST_WORK_FOR_ONE_THREAD = 30_000_000

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from torchrepro.protocol import FaultKind
+from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.cases.outputs import Output
-from torchrepro.worker.judge import later_calls, magnitudes
-from torchrepro.worker.judge.choices import ChoiceReplayer, Choices
-from torchrepro.worker.judge.findings import Finding
-from torchrepro.worker.judge.reference import Reference
+from torchrepro.worker.judge import later_calls
+from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.judge.compare.findings import Finding
+from torchrepro.worker.judge.noise.choices import ChoiceReplayer, Choices
+from torchrepro.worker.judge.references.reference import Reference
 from torchrepro.worker.judge.standards import Standards
 
 # In the units of `Lanes.work`.

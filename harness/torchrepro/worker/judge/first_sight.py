@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import torch
 
 from torchrepro.worker.cases import outputs
-from torchrepro.worker.judge import precision
 from torchrepro.worker.judge.call_examination import OPTIONS, as_output
-from torchrepro.worker.judge.findings import Finding
-from torchrepro.worker.judge.precision import ROUNDOFF
-from torchrepro.worker.judge.reference import Reference, RightValues
-from torchrepro.worker.judge.rounding import Arithmetic
-from torchrepro.worker.judge.shadows import Lineage
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.compare.findings import Finding
+from torchrepro.worker.judge.compare.precision import ROUNDOFF
+from torchrepro.worker.judge.compare.verdict import Comparison, Verdict
+from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.shadows import Lineage
+from torchrepro.worker.judge.references.reference import Reference, RightValues
 from torchrepro.worker.judge.standards import Standards
-from torchrepro.worker.judge.verdict import Comparison, Verdict
 
 _HALVES = ("float16", "bfloat16", "float8")
 

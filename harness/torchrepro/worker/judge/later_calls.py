@@ -12,7 +12,7 @@ from torchrepro.worker.backend import memory
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.cases.spec import Step
-from torchrepro.worker.judge import magnitudes
+from torchrepro.worker.judge.compare import magnitudes
 
 MOST_CALLS = 4
 """With the first. Some faults of compiled code need a third or a fourth."""

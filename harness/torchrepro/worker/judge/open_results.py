@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from torchrepro.protocol import FaultKind
-from torchrepro.worker.judge.findings import Finding
-from torchrepro.worker.judge.precision import ROUNDOFF
+from torchrepro.shared.protocol import FaultKind
+from torchrepro.worker.judge.compare.findings import Finding
+from torchrepro.worker.judge.compare.precision import ROUNDOFF
 
 Named = Mapping[str, torch.Tensor]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.judge import formulas
-from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
-from torchrepro.worker.judge.operator_results import Results
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.calls.operator_results import Results
+from torchrepro.worker.judge.oracles import formulas
 
 Part = tuple[Invocation, Results]
 Axes = dict[str, int]

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from torchrepro.protocol import Fault, FaultKind, Outcome, Phase, Reporter, Result
+from torchrepro.shared.protocol import Fault, FaultKind, Outcome, Phase, Reporter, Result
 from torchrepro.worker.backend import flags, kernels, memory
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.effects import EffectRecorder, Effects
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.spec import Step
 from torchrepro.worker.cases.subject import Subject
-from torchrepro.worker.judge import findings, later_calls
+from torchrepro.worker.judge import later_calls
 from torchrepro.worker.judge.checking import Check
+from torchrepro.worker.judge.compare import findings
 from torchrepro.worker.judge.later_calls import LaterCalls
 
 

@@ -12,31 +12,24 @@ from typing import Any
 import torch
 
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge import (
-    call_examination,
-    first_sight,
-    formulas,
-    lanes,
-    operator_results,
-    parts,
-    placing,
-    precision,
-    replaced_kernels,
-    rounding,
-    widening,
-)
+from torchrepro.worker.judge import call_examination, first_sight, parts
 from torchrepro.worker.judge.call_examination import Named, Repeatable
-from torchrepro.worker.judge.choices import Choices
+from torchrepro.worker.judge.calls import operator_results
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, tensors_in
+from torchrepro.worker.judge.calls.operator_results import Results
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.compare.findings import Finding
+from torchrepro.worker.judge.compare.verdict import Comparison
 from torchrepro.worker.judge.examination import SMALL_WORK, Rerun
-from torchrepro.worker.judge.findings import Finding
 from torchrepro.worker.judge.first_sight import Expected, Leeway
-from torchrepro.worker.judge.operator_kinds import Invocation, tensors_in
-from torchrepro.worker.judge.operator_results import Results
-from torchrepro.worker.judge.placing import HOST
-from torchrepro.worker.judge.rounding import Arithmetic
-from torchrepro.worker.judge.shadows import MATRIX, Lineage
-from torchrepro.worker.judge.verdict import Comparison
-from torchrepro.worker.judge.witnesses import Witnesses
+from torchrepro.worker.judge.noise import perturbed_runs, rounding
+from torchrepro.worker.judge.noise.choices import Choices
+from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.shadows import MATRIX, Lineage
+from torchrepro.worker.judge.oracles import formulas, replaced_kernels, widening
+from torchrepro.worker.judge.oracles.cross_checks import Witnesses
+from torchrepro.worker.judge.references import placing
+from torchrepro.worker.judge.references.placing import HOST
 
 _MOST_IN_A_PART = {"cpu": 1 << 24, "cuda": 1 << 27}
 _MOST_IN_A_SAMPLE = {"cpu": 1 << 20, "cuda": 1 << 23}
@@ -90,7 +83,7 @@ class _Judge:
                     raise
         if halves := parts.halves(call, got):
             return self._of_parts(halves)
-        is_quick = lanes.work_of(call, results) <= _MOST_WORK_FOR_THE_HOST
+        is_quick = perturbed_runs.work_of(call, results) <= _MOST_WORK_FOR_THE_HOST
         if self._device == HOST or not is_quick or not placing.fits(elements, HOST):
             raise placing.TooLarge
         return self._whole(call.mapped(placing.once_each(torch.Tensor.cpu)), got, HOST)
@@ -138,7 +131,7 @@ class _Judge:
     def _place(self, call: Invocation, results: list[torch.Tensor]) -> torch.device:
         if self._device == HOST or _BOUND_TO_THEIR_DEVICE.search(call.name):
             return self._device
-        work = lanes.work_of(call, results) + 10 * formulas.attention.scores_of(call)
+        work = perturbed_runs.work_of(call, results) + 10 * formulas.attention.scores_of(call)
         return HOST if work <= placing.MOST_WORK_ON_HOST[self._is_patient] else self._device
 
     def _whole(self, call: Invocation, got: Results, place: torch.device) -> list[Finding]:
@@ -209,10 +202,10 @@ class _Judge:
             if tensors_in(got[name]):
                 values = _joined(right[name])
                 is_inexact = precision.is_float(values.dtype)
-                cancelled = lanes.cancelled_size(wide, values) if is_inexact else 0.0
+                cancelled = perturbed_runs.cancelled_size(wide, values) if is_inexact else 0.0
                 lineage = Lineage(formats, cancelled=cancelled)
                 expected[name] = Expected(values, lineage, before.get(name))
-        is_large = bool(formula) or lanes.work_of(wide, results) > SMALL_WORK
+        is_large = bool(formula) or perturbed_runs.work_of(wide, results) > SMALL_WORK
         roundings = rounding.of_long_sums(wide, results, arithmetic) if results else 0.0
         leeway = Leeway(roundings, 3.0 if formula else 0.0, is_large)
         joined = {name: _joined(got[name]) for name in expected}

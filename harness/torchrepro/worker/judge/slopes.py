@@ -12,15 +12,15 @@ from dataclasses import dataclass
 
 import torch
 
-from torchrepro.judgements import SLOPE
-from torchrepro.protocol import FaultKind
+from torchrepro.shared.calls.judgements import SLOPE
+from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases import outputs
-from torchrepro.worker.judge import magnitudes
-from torchrepro.worker.judge.allowance import Allowance
 from torchrepro.worker.judge.applications import Application, floats_in
-from torchrepro.worker.judge.findings import Finding
-from torchrepro.worker.judge.verdict import Comparison, judge
+from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.judge.compare.allowance import Allowance
+from torchrepro.worker.judge.compare.findings import Finding
+from torchrepro.worker.judge.compare.verdict import Comparison, judge
 
 Named = Mapping[str, torch.Tensor]
 

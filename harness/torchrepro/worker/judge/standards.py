@@ -8,16 +8,16 @@ from dataclasses import replace
 
 import torch
 
-from torchrepro.protocol import FaultKind
+from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.cases.spec import Options
-from torchrepro.worker.judge import allowance, magnitudes, precision, verdict
-from torchrepro.worker.judge.allowance import Allowance
-from torchrepro.worker.judge.findings import Finding
-from torchrepro.worker.judge.precision import LIMITS, ROUNDOFF
-from torchrepro.worker.judge.reference import Reference, RightValues
-from torchrepro.worker.judge.rounding import Arithmetic
-from torchrepro.worker.judge.verdict import Comparison, Verdict
+from torchrepro.worker.judge.compare import allowance, magnitudes, precision, verdict
+from torchrepro.worker.judge.compare.allowance import Allowance
+from torchrepro.worker.judge.compare.findings import Finding
+from torchrepro.worker.judge.compare.precision import LIMITS, ROUNDOFF
+from torchrepro.worker.judge.compare.verdict import Comparison, Verdict
+from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.references.reference import Reference, RightValues
 
 # A step within these limits passes without having its allowance measured. A large step's are
 # looser, since measuring it costs many times its reference.

@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 
-from torchrepro.protocol import Fault, FaultKind
+from torchrepro.shared.protocol import Fault, FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.backend.isolation import isolated
-from torchrepro.worker.judge import allowance, findings, magnitudes, precision, rounding, verdict
-from torchrepro.worker.judge.allowance import Allowance
-from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in, with_tensors
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in, with_tensors
+from torchrepro.worker.judge.compare import allowance, findings, magnitudes, precision, verdict
+from torchrepro.worker.judge.compare.allowance import Allowance
+from torchrepro.worker.judge.compare.verdict import Comparison
+from torchrepro.worker.judge.noise import rounding
 from torchrepro.worker.judge.standards import LARGE_LIMITS
-from torchrepro.worker.judge.verdict import Comparison
 
 _ROUNDS = (Kind.BASIC, Kind.FUNCTION, Kind.PRODUCT, Kind.GENERAL)
 _USUAL_TERMS = 1024.0

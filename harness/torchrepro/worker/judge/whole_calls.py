@@ -10,29 +10,23 @@ from typing import Any
 import torch
 
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge import (
-    call_examination,
-    first_sight,
-    formulas,
-    lanes,
-    placing,
-    precision,
-    replaced_kernels,
-    rounding,
-    slopes,
-    storages,
-)
+from torchrepro.worker.judge import call_examination, first_sight, slopes
 from torchrepro.worker.judge.applications import Application
 from torchrepro.worker.judge.call_examination import Named, Repeatable
-from torchrepro.worker.judge.choices import ChoiceRecorder, Choices
-from torchrepro.worker.judge.dispatch import DispatchMode
+from torchrepro.worker.judge.calls.dispatch import DispatchMode
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.compare.findings import Finding
 from torchrepro.worker.judge.examination import SMALL_WORK, Rerun
-from torchrepro.worker.judge.findings import Finding
 from torchrepro.worker.judge.first_sight import Expected, Leeway
-from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
-from torchrepro.worker.judge.placing import HOST
-from torchrepro.worker.judge.shadows import MATRIX, Lineage
-from torchrepro.worker.judge.witnesses import Witnesses
+from torchrepro.worker.judge.noise import perturbed_runs, rounding
+from torchrepro.worker.judge.noise.choices import ChoiceRecorder, Choices
+from torchrepro.worker.judge.noise.shadows import MATRIX, Lineage
+from torchrepro.worker.judge.oracles import formulas, replaced_kernels
+from torchrepro.worker.judge.oracles.cross_checks import Witnesses
+from torchrepro.worker.judge.references import placing
+from torchrepro.worker.judge.references.placing import HOST
+from torchrepro.worker.tensors import storages
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _ROUNDINGS, _NARROW_ROUNDINGS = 32.0, 2.0
@@ -136,7 +130,7 @@ class _Listener(DispatchMode):
         if call.kind is Kind.CONSTANT:
             return returned
         results = tensors_in(returned)
-        self.work += lanes.work_of(call, results) if results else 0
+        self.work += perturbed_runs.work_of(call, results) if results else 0
         self.families.update(filter(None, [rounding.product_family(call)]))
         is_narrow = any(each.dtype != precision.widest(each.dtype) for each in results)
         if is_narrow or call.kind is Kind.RANDOM or self._witnesses.consult(call, returned):

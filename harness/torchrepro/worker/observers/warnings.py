@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from torchrepro.traces import Warned
+from torchrepro.shared.logs.lockstep_log import Warned
 from torchrepro.worker.watch import places
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.patches import Patches

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torchrepro import protocol
-from torchrepro.calls import CaseInput
+from torchrepro.shared import protocol
+from torchrepro.shared.calls.description import CaseInput
 from torchrepro.worker.ops import descriptions
 
 

@@ -9,13 +9,17 @@ from typing import Any
 
 import torch
 
-from torchrepro.calls import ALIGNMENT, Call, Flags, Layout, Site, Values
+from torchrepro.shared.calls.description import ALIGNMENT, Call, Flags, Layout, Site, Values
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases import outputs
-from torchrepro.worker.judge import applications, operator_results, placing, precision, storages
-from torchrepro.worker.judge.operator_kinds import Invocation
+from torchrepro.worker.judge import applications
+from torchrepro.worker.judge.calls import operator_results
+from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.references import placing
 from torchrepro.worker.ops import arguments, functions
 from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
+from torchrepro.worker.tensors import storages
 
 _functorch: Any = getattr(torch._C, "_functorch", None)
 _is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: False)

@@ -1,4 +1,4 @@
-"""Describing a live call as the records of `torchrepro.calls`, which hold no tensor's values."""
+"""Describing a live call as a `Call`, which holds no tensor's values."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from torchrepro.calls import ALIGNMENT, Call, Flags, Layout, Site
+from torchrepro.shared.calls.description import ALIGNMENT, Call, Flags, Layout, Site
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge.operator_kinds import tensors_in
+from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
 from torchrepro.worker.ops.interception import LiveCall
 

@@ -11,34 +11,25 @@ from typing import Any
 
 import torch
 
-from torchrepro.calls import Call, Site, is_in_place
-from torchrepro.judgements import Judgement, worst_order
-from torchrepro.protocol import Fault, FaultKind, Outcome
+from torchrepro.shared.calls.description import Call, Site, is_in_place
+from torchrepro.shared.calls.judgements import Judgement, worst_order
+from torchrepro.shared.protocol import Fault, FaultKind, Outcome
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases import exceptions, outputs
 from torchrepro.worker.cases.make import Make
-from torchrepro.worker.judge import (
-    applications,
-    findings,
-    formulas,
-    magnitudes,
-    open_results,
-    operator_kinds,
-    operator_results,
-    parts,
-    placing,
-    single_calls,
-    storages,
-    verdict,
-    whole_calls,
-)
+from torchrepro.worker.judge import applications, open_results, parts, single_calls, whole_calls
 from torchrepro.worker.judge.applications import Application
-from torchrepro.worker.judge.findings import Finding
+from torchrepro.worker.judge.calls import operator_kinds, operator_results
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.compare import findings, magnitudes, verdict
+from torchrepro.worker.judge.compare.findings import Finding
 from torchrepro.worker.judge.open_results import IN_ANY_ORDER, ORDER_IS_OPEN
-from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.oracles import formulas
+from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.whole_calls import Whole
 from torchrepro.worker.ops import descriptions, functions, rebuilding
 from torchrepro.worker.ops.arguments import NotRecordable
+from torchrepro.worker.tensors import storages
 
 Named = Mapping[str, torch.Tensor]
 

@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
-from torchrepro import draws
-from torchrepro.calls import Call, Layout
-from torchrepro.draws import Draw, Shape
+from torchrepro.shared.calls import input_domains
+from torchrepro.shared.calls.description import Call, Layout
+from torchrepro.shared.calls.input_domains import Draw, Shape
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases.make import Make
-from torchrepro.worker.judge import operator_results, storages
 from torchrepro.worker.judge.applications import Application
-from torchrepro.worker.judge.operator_kinds import Invocation
+from torchrepro.worker.judge.calls import operator_results
+from torchrepro.worker.judge.calls.operator_kinds import Invocation
 from torchrepro.worker.ops import arguments, functions
+from torchrepro.worker.tensors import storages
 
 _MARGIN = 256
 """In elements, so that a margin leaves alignment as it is."""
@@ -97,7 +98,7 @@ def rebuild(
     buffers: dict[Any, torch.Tensor] = {}
     tensors, groups = {}, {}
     for name, layout in call.tensors.items():
-        own = given[name] if name in given else drawn(make, draws.of(call, name), layout)
+        own = given[name] if name in given else drawn(make, input_domains.of(call, name), layout)
         key = name if layout.storage is None else layout.storage
         if key not in buffers:
             groups[key] = [n for n, e in call.tensors.items() if n == name or e.storage == key]

@@ -10,11 +10,12 @@ from dataclasses import fields, replace
 
 import torch
 
-from torchrepro import call_changes, smallest
-from torchrepro.call_changes import Axes
-from torchrepro.calls import Call, Flags, Layout, tensor_names
-from torchrepro.judgements import Investigation, Judgement, worst_order
-from torchrepro.protocol import FaultKind, Outcome
+from torchrepro.shared import smallest
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.call_changes import Axes
+from torchrepro.shared.calls.description import Call, Flags, Layout, tensor_names
+from torchrepro.shared.calls.judgements import Investigation, Judgement, worst_order
+from torchrepro.shared.protocol import FaultKind, Outcome
 from torchrepro.worker.ops import judging, ways_round
 
 Judge = Callable[[Call, int], Judgement]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from torchrepro import call_changes
-from torchrepro.calls import Call
-from torchrepro.judgements import Judgement
-from torchrepro.protocol import Outcome
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.protocol import Outcome
 
 Judge = Callable[[Call], Judgement]
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
-from torchrepro import watch_log
+from torchrepro.shared.logs import watch_log
 from torchrepro.worker.process.watched import WatchedProcess
 from torchrepro.worker.watch.steps import StepsDone
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import torch
 
-from torchrepro.protocol import (
+from torchrepro.shared.protocol import (
     CellTask,
     FirstCall,
     Kernels,
@@ -30,8 +30,9 @@ from torchrepro.worker.cases.exceptions import CaseError
 from torchrepro.worker.cases.make import Make, Skipped
 from torchrepro.worker.cases.spec import Step
 from torchrepro.worker.cases.subject import Subject, host_turn
-from torchrepro.worker.judge import findings, precision, side_effects
+from torchrepro.worker.judge import side_effects
 from torchrepro.worker.judge.checking import Check
+from torchrepro.worker.judge.compare import findings, precision
 from torchrepro.worker.judge.later_calls import MOST_CALLS, LaterCalls
 
 # A step whose first call takes longer is called again only to be timed. A GPU's first call also

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from torchrepro import protocol
-from torchrepro.protocol import CHANNEL_LOST, Phase
+from torchrepro.shared import protocol
+from torchrepro.shared.protocol import CHANNEL_LOST, Phase
 
 
 class Channel:

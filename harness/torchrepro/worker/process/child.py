@@ -13,7 +13,7 @@ import threading
 
 import torch
 
-from torchrepro import protocol
+from torchrepro.shared import protocol
 from torchrepro.worker.backend import flags, memory, probe
 from torchrepro.worker.cases import compiling, exceptions, loading, scripts
 from torchrepro.worker.process import cell

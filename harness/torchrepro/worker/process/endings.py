@@ -16,8 +16,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from torchrepro import protocol
-from torchrepro.protocol import Ended, Frame, Outcome
+from torchrepro.shared import protocol
+from torchrepro.shared.protocol import Ended, Frame, Outcome
 from torchrepro.worker.cases import compiler_errors, script_checks
 from torchrepro.worker.watch import imports
 

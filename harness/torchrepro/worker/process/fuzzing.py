@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from torchrepro import protocol
+from torchrepro.shared import protocol
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import harvest, investigation, operators, rounds
 from torchrepro.worker.process.channel import Channel

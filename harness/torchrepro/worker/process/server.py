@@ -18,7 +18,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from torchrepro import protocol
+from torchrepro.shared import protocol
 from torchrepro.worker.process import descendants
 
 # torch imports these on first use, which would cost seconds in every child.

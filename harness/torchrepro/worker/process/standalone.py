@@ -10,7 +10,7 @@ import sys
 import tempfile
 from typing import Any
 
-from torchrepro.protocol import CellTask, Mode, Outcome, Phase, Result, Timing
+from torchrepro.shared.protocol import CellTask, Mode, Outcome, Phase, Result, Timing
 from torchrepro.worker.process import cell
 
 _MEASURES = {"time": "median_s", "first": "first_s", "memory": "peak_bytes", "kernels": "device_s"}

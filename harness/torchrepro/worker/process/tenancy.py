@@ -19,8 +19,8 @@ from collections.abc import Iterator
 
 import torch
 
-from torchrepro import protocol
-from torchrepro.protocol import HARMLESS, CellTask, Outcome, Phase, Reporter
+from torchrepro.shared import protocol
+from torchrepro.shared.protocol import HARMLESS, CellTask, Outcome, Phase, Reporter
 from torchrepro.worker.backend import flags, memory, state
 from torchrepro.worker.process import descendants
 

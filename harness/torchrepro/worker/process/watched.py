@@ -10,7 +10,8 @@ import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from torchrepro import codec, watch_log
+from torchrepro.shared import codec
+from torchrepro.shared.logs import watch_log
 from torchrepro.worker.watch import imports, places
 from torchrepro.worker.watch.log import Log
 

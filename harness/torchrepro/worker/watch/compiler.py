@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.watch_log import Unseen
+from torchrepro.shared.logs.watch_log import Unseen
 from torchrepro.worker.watch import imports, modes, patches
 from torchrepro.worker.watch.patches import Patches
 

@@ -1,4 +1,4 @@
-"""Writing one process's files, whose format `torchrepro.watch_log` defines. It needs no torch."""
+"""Writing one process's files, whose format `watch_log` defines. It needs no torch."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import os
 import tempfile
 import threading
 
-from torchrepro import watch_log
-from torchrepro.watch_log import SLOT, SLOT_COUNT, Activity
+from torchrepro.shared.logs import watch_log
+from torchrepro.shared.logs.watch_log import SLOT, SLOT_COUNT, Activity
 
 
 class Log:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torchrepro.calls import Call
-from torchrepro.watch_log import Place
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.logs.watch_log import Place
 
 Proceed = Callable[[], Any]
 

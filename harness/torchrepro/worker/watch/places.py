@@ -13,7 +13,7 @@ from enum import Enum
 from types import FrameType, TracebackType
 
 import torchrepro
-from torchrepro.watch_log import Failure, Place
+from torchrepro.shared.logs.watch_log import Failure, Place
 
 _PACKAGE = os.path.dirname(torchrepro.__file__) + os.sep
 _OPERATORS_FILE = os.path.join("torch", "_ops.py")

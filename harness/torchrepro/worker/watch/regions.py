@@ -19,8 +19,8 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer
 
-from torchrepro.watch_log import Settings
-from torchrepro.worker.judge.operator_kinds import tensors_in
+from torchrepro.shared.logs.watch_log import Settings
+from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.watch import modes, patches
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.patches import Patches

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchrepro import watch_log
-from torchrepro.watch_log import Place, Settings
-from torchrepro.worker.judge.operator_kinds import tensors_in
+from torchrepro.shared.logs import watch_log
+from torchrepro.shared.logs.watch_log import Place, Settings
+from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.watch import modes, places
 from torchrepro.worker.watch.compiler import CompilerWatch
 from torchrepro.worker.watch.log import Log

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torchrepro.calls import Call, Layout
+from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.worker.fuzz.drawing import Draw
 from torchrepro.worker.fuzz.generators.table import F, generates
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchrepro.calls import Call
+from torchrepro.shared.calls.description import Call
 from torchrepro.worker.fuzz.drawing import Draw
 from torchrepro.worker.fuzz.generators.table import generates
 

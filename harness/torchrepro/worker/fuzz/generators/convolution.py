@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from torchrepro.calls import Call
+from torchrepro.shared.calls.description import Call
 from torchrepro.worker.fuzz.drawing import Draw
 from torchrepro.worker.fuzz.generators.table import F, generates, rank_of
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchrepro.calls import Call
+from torchrepro.shared.calls.description import Call
 from torchrepro.worker.fuzz.drawing import Draw
 from torchrepro.worker.fuzz.generators.table import generates
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchrepro.calls import Call, Layout
+from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.worker.fuzz.drawing import Draw
 from torchrepro.worker.fuzz.generators.table import generates
 

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Callable, TypeVar
 
-from torchrepro.calls import Call
+from torchrepro.shared.calls.description import Call
 from torchrepro.worker.fuzz.drawing import Draw
 
 F = "torch.nn.functional."

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from torchrepro.calls import Call
-from torchrepro.check_log import COMPILED, Cause, Level, Origin
-from torchrepro.judgements import Judgement
-from torchrepro.protocol import Outcome
-from torchrepro.watch_log import Activity
-from torchrepro.worker.judge.operator_kinds import tensors_in
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.logs.check_log import COMPILED, Cause, Level, Origin
+from torchrepro.shared.logs.watch_log import Activity
+from torchrepro.shared.protocol import Outcome
+from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.observers.checker import forks, graphs, non_finite, sampling
 from torchrepro.worker.observers.checker.ledger import Known, Ledger
 from torchrepro.worker.observers.checker.non_finite import State, Tracker

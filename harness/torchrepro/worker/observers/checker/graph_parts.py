@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchrepro.watch_log import Place
-from torchrepro.worker.judge.operator_kinds import tensors_in
+from torchrepro.shared.logs.watch_log import Place
+from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.watch.observer import short_name
 from torchrepro.worker.watch.places import Places
 

@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 
-from torchrepro import check_log
-from torchrepro.calls import Call, Flags, Layout
-from torchrepro.check_log import COMPILED, Level
-from torchrepro.judgements import Investigation, Judgement
-from torchrepro.protocol import Outcome
-from torchrepro.watch_log import Place, Unseen
+from torchrepro.shared.calls.description import Call, Flags, Layout
+from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.logs import check_log
+from torchrepro.shared.logs.check_log import COMPILED, Level
+from torchrepro.shared.logs.watch_log import Place, Unseen
+from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge import placing, precision
-from torchrepro.worker.judge.operator_kinds import tensors_in
+from torchrepro.worker.judge.calls.operator_kinds import tensors_in
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.references import placing
 from torchrepro.worker.observers.checker import graph_parts
 from torchrepro.worker.observers.checker.graph_parts import Part
 from torchrepro.worker.observers.checker.ledger import Known, Ledger

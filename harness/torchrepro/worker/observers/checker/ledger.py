@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from torchrepro import check_log
-from torchrepro.calls import Call
-from torchrepro.check_log import Level
-from torchrepro.judgements import Investigation, Judgement
-from torchrepro.watch_log import Place
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.logs import check_log
+from torchrepro.shared.logs.check_log import Level
+from torchrepro.shared.logs.watch_log import Place
 from torchrepro.worker.backend import probe
 from torchrepro.worker.ops import descriptions, reducing
 from torchrepro.worker.ops.arguments import NotRecordable

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchrepro.check_log import Cause, NonFinite, Origin
+from torchrepro.shared.logs.check_log import Cause, NonFinite, Origin
 from torchrepro.worker.watch.watch import Watch
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torchrepro.codec import decode
-from torchrepro.traces import Plan
+from torchrepro.shared.codec import decode
+from torchrepro.shared.logs.lockstep_log import Plan
 from torchrepro.worker.observers.following.calls import Following
 from torchrepro.worker.watch.watch import Watch
 

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchrepro.traces import Part, Plan, Spot
+from torchrepro.shared.logs.lockstep_log import Part, Plan, Spot
 from torchrepro.worker.backend.isolation import isolated
-from torchrepro.worker.judge.operator_kinds import Invocation, Kind
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind
 from torchrepro.worker.observers.following import operators, seeds, sites, tensors
 from torchrepro.worker.observers.following.course import Course
 from torchrepro.worker.observers.following.gradients import Edge

@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from torchrepro.traces import Part, Plan, Spot
+from torchrepro.shared.logs.lockstep_log import Part, Plan, Spot
 from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.observers.following import sides, sites, tensors
 from torchrepro.worker.observers.following.gradients import Gradients, Readers

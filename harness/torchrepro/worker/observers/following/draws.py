@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from torchrepro.worker.judge import precision, symmetries
-from torchrepro.worker.judge.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.noise import symmetries
 from torchrepro.worker.observers.following import tensors
 
 _MASKS = ("bernoulli", "native_dropout")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 
-from torchrepro.traces import Spot
+from torchrepro.shared.logs.lockstep_log import Spot
 
 _MARK = "torchrepro"
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from torchrepro.traces import Spot
-from torchrepro.worker.judge import precision
+from torchrepro.shared.logs.lockstep_log import Spot
+from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.observers.following import tensors
 
 

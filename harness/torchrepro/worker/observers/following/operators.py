@@ -11,7 +11,7 @@ import torch
 
 from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.judge import two_runs
-from torchrepro.worker.judge.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
 from torchrepro.worker.observers.following import draws, sites, tensors
 from torchrepro.worker.observers.following.course import Course
 from torchrepro.worker.observers.following.lineage import Lineage

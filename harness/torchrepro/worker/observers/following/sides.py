@@ -14,9 +14,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from torchrepro.codec import decode
-from torchrepro.protocol import Fault
-from torchrepro.traces import (
+from torchrepro.shared.codec import decode
+from torchrepro.shared.logs.lockstep_log import (
     SUSPECTS_FILE,
     Part,
     Parting,
@@ -27,7 +26,9 @@ from torchrepro.traces import (
     Suspects,
     Tally,
 )
-from torchrepro.worker.judge import magnitudes, precision, two_runs
+from torchrepro.shared.protocol import Fault
+from torchrepro.worker.judge import two_runs
+from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.observers.following import sites, store
 from torchrepro.worker.observers.following.lineage import Lineage, Lineages
 from torchrepro.worker.observers.following.store import Contents, Entry, Index, Values

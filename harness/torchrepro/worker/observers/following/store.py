@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from torchrepro.traces import Stored
-from torchrepro.worker.judge import precision
+from torchrepro.shared.logs.lockstep_log import Stored
+from torchrepro.worker.judge.compare import precision
 
 
 def digest(value: object) -> str:

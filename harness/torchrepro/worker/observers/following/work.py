@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from torchrepro.traces import Spot, Work
+from torchrepro.shared.logs.lockstep_log import Spot, Work
 from torchrepro.worker.backend.kernels import Observed
-from torchrepro.worker.judge.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.operator_kinds import Invocation
 from torchrepro.worker.observers.following import store
 
 _MOST_SAMPLES = 25

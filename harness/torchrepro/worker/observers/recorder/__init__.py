@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torchrepro.calls import CaptureSettings
+from torchrepro.shared.calls.description import CaptureSettings
 from torchrepro.worker.observers.recorder.recorder import CallRecorder
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.watch import Watch

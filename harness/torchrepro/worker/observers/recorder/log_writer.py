@@ -1,4 +1,4 @@
-"""Writing a capture's folder, whose format `torchrepro.calls` defines."""
+"""Writing a capture's folder, whose format `torchrepro.shared.calls.description` defines."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import mmap
 import os
 import threading
 
-from torchrepro import protocol
-from torchrepro.calls import LOG_FILE, SLOT, SLOTS_FILE, Position
+from torchrepro.shared import protocol
+from torchrepro.shared.calls.description import LOG_FILE, SLOT, SLOTS_FILE, Position
 
 _SLOTS = 256
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import torch
 
-from torchrepro.calls import Call, Site
+from torchrepro.shared.calls.description import Call, Site
 from torchrepro.worker.ops import descriptions, judging
 from torchrepro.worker.watch.observer import LiveCall
 

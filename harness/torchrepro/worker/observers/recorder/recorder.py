@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 
-from torchrepro import calls
-from torchrepro.calls import Layout, Position, Site
-from torchrepro.worker.judge import placing
-from torchrepro.worker.judge.operator_kinds import tensors_in
+from torchrepro.shared.calls import description
+from torchrepro.shared.calls.description import Layout, Position, Site
+from torchrepro.worker.judge.calls.operator_kinds import tensors_in
+from torchrepro.worker.judge.references import placing
 from torchrepro.worker.observers.recorder import operators
 from torchrepro.worker.observers.recorder.log_writer import LogWriter
 from torchrepro.worker.observers.recorder.saved_inputs import InputSaver
@@ -56,7 +56,7 @@ class _TrackedCall:
 
 
 class CallRecorder(observer.Observer):
-    def __init__(self, watch: Watch, settings: calls.CaptureSettings) -> None:
+    def __init__(self, watch: Watch, settings: description.CaptureSettings) -> None:
         self._watch = watch
         self._log = LogWriter(watch.folder)
         self._settings = settings
@@ -71,7 +71,7 @@ class CallRecorder(observer.Observer):
         self._saver = InputSaver(watch.folder)
         self._undo = contextlib.ExitStack()
         self._undo.enter_context(interception.intercepted(self._handle))
-        self._log.write(calls.TorchImported(str(torch.__version__)))
+        self._log.write(description.TorchImported(str(torch.__version__)))
         self._active = True
 
     def operator(self, call: observer.LiveCall, proceed: observer.Proceed) -> Any:
@@ -87,9 +87,9 @@ class CallRecorder(observer.Observer):
 
     def close(self, interrupted: bool) -> None:
         steps = self._settings.steps
-        is_out_of_time = any(isinstance(each, calls.ProgramStopped) for each in self._said)
+        is_out_of_time = any(isinstance(each, description.ProgramStopped) for each in self._said)
         if self._active and self._watch.regions.was_stopped and not is_out_of_time:
-            self._write(calls.ProgramStopped("1 step" if steps == 1 else f"{steps} steps"))
+            self._write(description.ProgramStopped("1 step" if steps == 1 else f"{steps} steps"))
         self._active = False
         self._undo.close()
 
@@ -109,7 +109,9 @@ class CallRecorder(observer.Observer):
         identities = [_identity(each) for each in causes]
         if positions and in_backward and self._raised not in identities:
             self._fail(positions[-1], in_backward)
-        self._write(calls.ProgramRaised(places.message(error), by_call=self._raised in identities))
+        self._write(
+            description.ProgramRaised(places.message(error), by_call=self._raised in identities)
+        )
 
     def _handle(self, live: LiveCall) -> Any:
         call = self._seen(functools.partial(self._see, live)) if self._active else None
@@ -129,19 +131,21 @@ class CallRecorder(observer.Observer):
             try:
                 self._follow(call, live.arguments, outputs)
             except AttributeError:  # Nodes have had their hooks since torch 1.13.
-                self._once(calls.NotRecorded("the way backward, which this torch cannot show"))
+                self._once(
+                    description.NotRecorded("the way backward, which this torch cannot show")
+                )
         return result
 
     def _seen(self, see: Callable[[], _TrackedCall | None]) -> _TrackedCall | None:
         seconds = self._settings.seconds
         if seconds is not None and time.monotonic() - self._started >= seconds:
-            self._once(calls.ProgramStopped(f"{seconds:g} s"))
+            self._once(description.ProgramStopped(f"{seconds:g} s"))
             self._watch.end_program()
         try:
             return see()
         except Exception as error:  # Whatever is wrong with the call, torch is the one to say it.
             what = str(error) if isinstance(error, NotRecordable) else "odd arguments"
-            self._once(calls.NotRecorded(f"calls on {what}"))
+            self._once(description.NotRecorded(f"calls on {what}"))
             return None
 
     def _run(self, call: _TrackedCall, position: Position, run: observer.Proceed) -> Any:
@@ -163,7 +167,7 @@ class CallRecorder(observer.Observer):
             return None
         is_new = key not in self._numbers
         if is_new and (why := operators.why_left_out(live)):
-            self._once(calls.NotRecorded(f"{live.name}: {why}"))
+            self._once(description.NotRecorded(f"{live.name}: {why}"))
             return None
         if is_new:
             self._add(key, operators.describe(live, self._place()))
@@ -172,11 +176,11 @@ class CallRecorder(observer.Observer):
         device = placing.device_among(tensors.values())
         return _TrackedCall(self._numbers[key], self._site(), device, values, is_new=is_new)
 
-    def _add(self, key: Any, call: calls.Call) -> None:
+    def _add(self, key: Any, call: description.Call) -> None:
         self._numbers[key] = next(self._counter)
         self._distinct[call.is_overload] += 1
         is_over_limit = self._distinct[call.is_overload] > _MOST_CALLS
-        self._write(calls.NewCall(self._numbers[key], call, is_over_limit))
+        self._write(description.NewCall(self._numbers[key], call, is_over_limit))
         self._watch.news()
 
     def _see(self, live: LiveCall) -> _TrackedCall:
@@ -214,7 +218,7 @@ class CallRecorder(observer.Observer):
         place = self._watch.place()
         if place not in self._numbers:
             self._numbers[place] = next(self._counter)
-            self._write(calls.NewSite(self._numbers[place], self._place()))
+            self._write(description.NewSite(self._numbers[place], self._place()))
         return self._numbers[place]
 
     def _outer_position(self) -> Position | None:
@@ -247,11 +251,11 @@ class CallRecorder(observer.Observer):
                 free, total = torch.cuda.mem_get_info(
                     torch.cuda.current_device() if device is None else device.index
                 )
-                self._write(calls.GpuMemory(free, total))
+                self._write(description.GpuMemory(free, total))
 
     def _fail(self, position: Position, error: BaseException | None) -> None:
         """`error` is None for a call that made NaN."""
-        entry = calls.CallFailed(position, None if error is None else places.message(error))
+        entry = description.CallFailed(position, None if error is None else places.message(error))
         self._raised = self._raised if error is None else _identity(error)
         self._saver.set_aside(entry)
         self._note_memory(None)
@@ -265,7 +269,9 @@ class CallRecorder(observer.Observer):
         outputs: Sequence[torch.Tensor],
     ) -> None:
         if call.is_new:
-            self._write(calls.CallReturned(call.number, tuple(map(descriptions.layout, outputs))))
+            self._write(
+                description.CallReturned(call.number, tuple(map(descriptions.layout, outputs)))
+            )
         with contextlib.suppress(RuntimeError), torch.no_grad():
             if not self._has_seen_nan and any(each.isnan().any() for each in outputs):
                 inputs = descriptions.named_tensors(arguments)
@@ -312,7 +318,9 @@ class CallRecorder(observer.Observer):
             if call.is_new:
                 self._numbers[key] = next(self._counter)
                 layouts = {str(index): each[1] for index, each in found}
-                self._write(calls.NewBackward(self._numbers[key], call.number, order, layouts))
+                self._write(
+                    description.NewBackward(self._numbers[key], call.number, order, layouts)
+                )
             call.backward = self._numbers[key]
         self._enter(call, Position(call.number, call.site, call.backward, order))
 

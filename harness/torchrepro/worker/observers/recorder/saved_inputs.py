@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import torch
 
-from torchrepro.calls import CallFailed, tensors_file
+from torchrepro.shared.calls.description import CallFailed, tensors_file
 
 _MOST_KEPT = 16
 _FORMAT = 1

@@ -1,0 +1,1 @@
+"""What changed between results, in outcome and in time."""

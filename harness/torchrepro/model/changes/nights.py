@@ -1,0 +1,125 @@
+"""What a nightly learns beyond its runs: failed builds, reruns and bisected versions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.model.cells.records import Cell
+from torchrepro.model.errors import Exit
+
+FORMAT = 1
+
+
+class Status(Enum):
+    STARTED = "started"
+    """Still running, or killed along with the nightly that would have said so."""
+    DONE = "done"
+    UNBUILT = "unbuilt"
+    STOPPED = "stopped"
+    """Killed, cancelled, out of time, or unable to run the suite."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A failure that the environment's last run did not have."""
+
+    case: str
+    variant: str
+    mode: str
+    signature: str | None = None
+    reruns: int = 0
+    passes: int = 0
+    bisect: str | None = None
+    """What bisecting found, or why it found nothing."""
+
+    @classmethod
+    def of(cls, cell: Cell) -> Finding:
+        return cls(*cell.id, cell.signature)
+
+    @property
+    def id(self) -> CellId:
+        return CellId(self.case, self.variant, self.mode)
+
+    @property
+    def flaky(self) -> bool:
+        return self.passes > 0
+
+    @property
+    def reading(self) -> str:
+        if not self.reruns:
+            return "not rerun"
+        if self.flaky:
+            return f"flaky: passed {self.passes} of {self.reruns} reruns"
+        return f"passed none of {self.reruns} reruns"
+
+
+@dataclass(frozen=True)
+class FuzzFinding:
+    """A fault that the night's fuzzing confirmed."""
+
+    operator: str
+    trigger: str
+    outcome: str
+    symptom: str
+    mode: str
+    cause: str
+    """Equal for findings that are taken to be one fault, also on another night."""
+    case: str
+    """The name of its case file."""
+    source: str
+    """The text of that file, so that a report can be copied by itself."""
+    advisory: str | None = None
+    new: bool = False
+    """No advisory covers it, and no earlier night of this environment and place found it."""
+
+
+@dataclass(frozen=True)
+class Fuzzing:
+    seed: int
+    seconds: float
+    calls: int = 0
+    operators: int = 0
+    findings: tuple[FuzzFinding, ...] = ()
+    problem: str | None = None
+    """Why the fuzzing says nothing, or ended early."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """One job: one environment in one place, on one night."""
+
+    id: str
+    started: str
+    environment: str
+    place: str
+    """The hardware that was asked for. It is known even if nothing builds."""
+    status: Status = Status.STARTED
+    message: str | None = None
+    run: str | None = None
+    findings: tuple[Finding, ...] = ()
+    still_failing: int = 0
+    fixed: int = 0
+    slower: int = 0
+    doubt: str | None = None
+    """Why a finished run does not vouch for the stack."""
+    known: tuple[Finding, ...] = ()
+    """Failures that began or changed, but that an expectation or advisory covers."""
+    rejudged: tuple[Finding, ...] = ()
+    """Cells whose verdict changed along with the judge's version."""
+    remark: str | None = None
+    fuzz: Fuzzing | None = None
+
+
+def exit_status(reports: Iterable[Report]) -> Exit:
+    reports = list(reports)
+    if any(not finding.flaky for report in reports for finding in report.findings):
+        return Exit.FAILED
+    fuzzed = [each.fuzz for each in reports if each.fuzz]
+    if any(finding.new for each in fuzzed for finding in each.findings):
+        return Exit.FAILED
+    if not reports or any(each.status is not Status.DONE or each.doubt for each in reports):
+        return Exit.UNKNOWN
+    return Exit.UNKNOWN if any(each.problem for each in fuzzed) else Exit.OK

@@ -1,0 +1,1 @@
+"""Known failures: expectations, and what a bundled fault needs of a call."""

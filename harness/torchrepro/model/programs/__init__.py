@@ -1,0 +1,1 @@
+"""Users' own programs: their commands, and what watching them has shown."""

@@ -1,0 +1,93 @@
+"""What is found out about a single call. Both sides import this module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Optional
+
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.protocol import Fault, FaultKind, Outcome
+
+SLOPE = "slope_"
+"""Starts a fault's output if a gradient disagrees with finite differences, in float64 too."""
+_WORDS = {
+    FaultKind.NAN: "gives NaN",
+    FaultKind.LACKS_NAN: "loses a NaN",
+    FaultKind.INF: "gives the wrong Inf",
+    FaultKind.SHAPE: "gives the wrong shape",
+    FaultKind.DTYPE: "gives the wrong dtype",
+    FaultKind.ALIASING: "has the wrong aliasing",
+    FaultKind.OUTSIDE: "writes outside its output",
+    FaultKind.DIFFERS: "gives wrong values",
+}
+_ENDS = {
+    Outcome.ERROR: "raises",
+    Outcome.CRASH: "crashes",
+    Outcome.TIMEOUT: "hangs",
+    Outcome.OOM: "runs out of memory",
+}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    outcome: Outcome
+    unchecked: Optional[str] = None
+    """Why a pass proves nothing."""
+    faults: tuple[Fault, ...] = ()
+    detail: str = ""
+    """A line for each faulty output."""
+    overflows: bool = False
+    """Whether finite inputs gave NaN or Inf, as they do in exact arithmetic."""
+    largest_error: float = 0.0
+    """Of any faulty element, beside the largest right value or 1; 1e308 if that is no number."""
+    error: Optional[str] = None
+    overall_error: float = 0.0
+    """Of the faulty output that is furthest off as a whole, beside its right values' size."""
+
+    @property
+    def checked(self) -> bool:
+        return self.outcome is Outcome.WRONG or (
+            self.outcome is Outcome.PASS and not self.unchecked
+        )
+
+    @property
+    def has_wrong_slope(self) -> bool:
+        return any(each.output.startswith(SLOPE) for each in self.faults)
+
+    @property
+    def words(self) -> str:
+        """What the operator does, as the rest of a sentence that starts with its name."""
+        if self.outcome in _ENDS:
+            return _ENDS[self.outcome]
+        if self.outcome is not Outcome.WRONG:
+            return "is right" if self.checked else "could not be checked"
+        if not self.faults:
+            return _WORDS[FaultKind.DIFFERS]
+        worst = min(self.faults, key=lambda e: (list(FaultKind).index(e.kind), -(e.order or 0)))
+        if worst.order is None:
+            return _WORDS[worst.kind]
+        if worst.order >= 1:
+            return "gives garbage"
+        size = f"{10.0 ** (worst.order + 2):g}%" if worst.order >= -3 else f"1e{worst.order}"
+        return f"is off by about {size}"
+
+
+@dataclass(frozen=True)
+class Investigation:
+    call: Call
+    """The smallest that was found to fail as the given one does."""
+    judgement: Judgement
+    seed: int = 0
+    reproduces: bool = False
+    """Whether it fails alone, with made-up values."""
+    needs_values: bool = False
+    """Whether it fails alone only with its real values."""
+    trigger: tuple[str, ...] = ()
+    workarounds: tuple[str, ...] = ()
+    """Those that were tried, and gave right values."""
+
+
+def worst_order(faults: Iterable[Fault]) -> int:
+    """The power of ten of the largest error. A fault with no size counts as an error of 1."""
+    return max((0 if each.order is None else each.order for each in faults), default=0)

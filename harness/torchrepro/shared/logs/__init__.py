@@ -1,0 +1,1 @@
+"""What the processes of a watched program write down."""

@@ -1,0 +1,110 @@
+"""What the checker adds to a watched process's log. Both sides import this module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Optional
+
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.logs.watch_log import Place
+
+COMPILED = "torch.compile"
+"""In place of an operator's name, for a graph."""
+
+
+class Level(Enum):
+    OPERATOR = "operator"
+    WHOLE = "whole"
+    """A public function with its gradient."""
+    GRAPH = "graph"
+
+
+@dataclass(frozen=True)
+class NewCall:
+    """A distinct call, written before it runs."""
+
+    number: int
+    operator: str
+    level: Level
+    place: Place
+    identity: str
+    """Equal in all processes."""
+    call: Optional[Call] = None
+
+
+@dataclass(frozen=True)
+class Judged:
+    number: int
+    unchecked: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Found:
+    """A call that is faulty at one line."""
+
+    number: int
+    place: Place
+    step: int
+    judgement: Judgement
+    call: Optional[Call] = None
+    """With the ranges of its values."""
+    function: Optional[Call] = None
+    """The public function that made it, if it is an operator."""
+
+
+@dataclass(frozen=True)
+class Met:
+    """A distinct call of a public function, or a graph, to be held against the known faults."""
+
+    call: Call
+    place: Place
+    operators: tuple[str, ...] = ()
+    """Those of a graph."""
+
+
+@dataclass(frozen=True)
+class UsedGpu:
+    name: str
+    cudnn: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Investigated:
+    number: int
+    investigation: Investigation
+    values_file: Optional[str] = None
+    operator: Optional[str] = None
+    place: Optional[Place] = None
+    """The last two are for a graph: the part of it that is still wrong when compiled alone."""
+
+
+class Cause(Enum):
+    KERNEL = "kernel"
+    MATHEMATICS = "mathematics"
+    GIVEN = "given"
+    """It came in with the data, a weight or a constant."""
+    UNJUDGED = "unjudged"
+    """The call that made it is known, but not whether it was right to."""
+    UNKNOWN = "unknown"
+    """It was made in a part of a step that ran unseen."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    cause: Cause
+    operator: Optional[str] = None
+    place: Optional[Place] = None
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    what: str
+    """`the loss`, `a gradient` or `the model's output`."""
+    value: str
+    step: int
+    origin: Origin
+
+
+ENTRIES = (NewCall, Judged, Found, Met, UsedGpu, Investigated, NonFinite)

@@ -1,0 +1,91 @@
+"""The dispatch mode that the judge's own are built on, alike on every torch from 1.13."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchrepro.worker.backend import isolation
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, describe
+
+_C: Any = torch._C
+_ONE_BY_ONE = ("sign", "round", "floor", "ceil", "trunc", "frac")
+_LAZY_BITS = ("Conjugate", "Negative", "ZeroTensor")
+
+
+class DispatchMode(TorchDispatchMode):
+    """Gives `handle` each operator that computes something on plain tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_paused = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would import its compiler, which takes seconds, to guard this class.
+
+    def handle(self, call: Invocation) -> Any:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(not issubclass(torch.nn.Parameter, each) for each in types):
+            return NotImplemented  # A subclass, such as a jagged tensor, turns it into plain calls.
+        if describe(func).kind is Kind.VIEW and not _is_composite(func):
+            return func(*args, **(kwargs or {}))
+        if _is_composite(func):  # Only in inference mode does one arrive whole.
+            with self:
+                return func.decompose(*args, **(kwargs or {}))
+        with _lazy_bits_resolved():
+            call = Invocation.bind(func, args, kwargs)
+            if self._is_paused:
+                result = call.run()
+            elif call.operator.is_foreach and call.name in _ONE_BY_ONE:
+                result = self._one_by_one(call)
+            else:
+                result = self.handle(call)
+        isolation.count_writes(func, args)
+        return result
+
+    def _one_by_one(self, call: Invocation) -> Any:
+        """So that its choices line up with those of a device that has no foreach form."""
+        single = getattr(torch.ops.aten, call.name + ("_" if call.written else "")).default
+        results = [self.handle(Invocation.bind(single, [x], None)) for x in call.arguments["self"]]
+        return None if call.written else results
+
+
+def _is_composite(func: Any) -> bool:
+    if not torch.is_inference_mode_enabled() or not hasattr(func, "decompose"):
+        return False
+    name = func._schema.name + (
+        f".{func._schema.overload_name}" if func._schema.overload_name else ""
+    )
+    return name.startswith("aten::") and bool(
+        _C._dispatch_has_kernel(name)
+        and _C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+    )
+
+
+@contextlib.contextmanager
+def _lazy_bits_resolved() -> Iterator[None]:
+    """Inside a mode torch ignores a tensor's conjugate bit, which kernels' own code relies on."""
+    keys = [getattr(_C.DispatchKey, name, name) for name in _LAZY_BITS]
+    excluded = [key for key in keys if _C._dispatch_tls_is_dispatch_key_excluded(key)]
+    for key in excluded:
+        _C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    try:
+        yield
+    finally:
+        for key in excluded:
+            _C._dispatch_tls_set_dispatch_key_excluded(key, True)

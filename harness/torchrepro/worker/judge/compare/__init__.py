@@ -1,0 +1,1 @@
+"""Holding one output against its right values and an allowance. Pure functions."""

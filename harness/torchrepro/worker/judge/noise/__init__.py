@@ -1,0 +1,1 @@
+"""Measuring what rounding may do: perturbed runs, near ties and symmetries."""

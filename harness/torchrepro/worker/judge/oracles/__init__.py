@@ -1,0 +1,1 @@
+"""Ways to an operator's right values: float64 kernels, formulas and cross-checks."""

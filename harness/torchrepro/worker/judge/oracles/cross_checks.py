@@ -1,0 +1,144 @@
+"""Checking the reference's own float64 kernels against other ways to the same value."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, map_tensors, tensors_in
+from torchrepro.worker.judge.compare import magnitudes
+
+_MOST_ELEMENTS = 1 << 16
+_AGREES = 1e-3
+_NEGLIGIBLE = 1e-9
+
+Way = tuple[str, Callable[[Invocation], Any]]
+
+
+@dataclass(frozen=True)
+class Dispute:
+    operator: str
+    against: tuple[str, ...]
+    """The ways that agree with each other, and not with the kernel."""
+    stands_alone: bool
+
+    @property
+    def words(self) -> str:
+        kernel, others = f"the CPU's float64 {self.operator}", " and ".join(self.against)
+        if self.stands_alone:
+            return f"{kernel} stands alone against {others}, whose value the reference takes"
+        return f"{kernel} disagrees with {others}, and nothing else decides between them"
+
+
+class Witnesses:
+    """Asks about the first call of each operator and layout, if it is small."""
+
+    def __init__(self, has_gpu: bool) -> None:
+        self.disputes: list[Dispute] = []
+        self.asked_the_gpu = False
+        self._has_gpu = has_gpu
+        self._answers: dict[Any, tuple[Dispute, Way] | None] = {}
+
+    def consult(self, call: Invocation, result: Any) -> tuple[Dispute, Way] | None:
+        """A dispute about `result`, with the way that gives the other value."""
+        tensors = call.tensors
+        is_simple = call.kind in (Kind.BASIC, Kind.CAST) or not call.floats
+        if is_simple or call.written or tensors[0].is_cuda or not tensors_in(result):
+            return None
+        if max(each.numel() for each in (*tensors, *tensors_in(result))) > _MOST_ELEMENTS:
+            return None
+        key = (call.operator.function, *((each.shape, each.stride()) for each in tensors))
+        if key not in self._answers:
+            self._answers[key] = answer = self._hear(call, tensors_in(result)[0])
+            if answer and answer[0] not in self.disputes:
+                self.disputes.append(answer[0])
+        return self._answers[key]
+
+    def _hear(self, call: Invocation, own: torch.Tensor) -> tuple[Dispute, Way] | None:
+        if not own.is_floating_point():
+            return None
+        noise = _NEGLIGIBLE * magnitudes.typical(call.floats[0])
+        heard = dict(_values(call, _ways(call), own))
+        dissent = [way for way, value in heard.items() if not agree(value, own, noise)]
+        if not dissent:
+            return None
+        more: list[Way] = [("float32", _in_float32)]
+        if self._has_gpu:
+            more.append(("float64 on the GPU", _on_the_gpu))
+        self.asked_the_gpu = True  # A cell with a GPU and one without may now differ.
+        heard.update(_values(call, more, own))
+        against = [way for way, value in heard.items() if agree(value, heard[dissent[0]], noise)]
+        # The kernel's float32 form and its other layouts may share its code, and its fault.
+        support = [
+            way
+            for way, value in heard.items()
+            if way[1] in (decomposed, _on_the_gpu, _mirrored) and agree(value, own, noise)
+        ]
+        if support and len(against) < 2:
+            return None
+        names = tuple(name for name, _ in against)
+        return Dispute(call.name, names, len(against) > 1 and not support), dissent[0]
+
+
+def _ways(call: Invocation) -> Iterator[Way]:
+    if not all(each.is_contiguous() for each in call.tensors):
+        yield "contiguous inputs", lambda each: each.mapped(torch.Tensor.contiguous).run()
+    if "upsample" in call.name and "2d" in call.name and "scales_h" in call.operator.parameters:
+        yield "its axes swapped", _mirrored
+        if call.name.endswith("_aa"):
+            yield "one axis at a time", _axis_by_axis
+    # The formulas of old releases have too many faults of their own.
+    if call.kind is not Kind.MOVE and hasattr(torch, "compiler"):
+        yield "torch's decomposition", decomposed
+
+
+def _values(call: Invocation, ways: Any, own: torch.Tensor) -> Iterator[tuple[Way, torch.Tensor]]:
+    for way in ways:
+        with contextlib.suppress(Exception):  # This way is not open for this operator.
+            value = tensors_in(way[1](call))[0]
+            if value.shape == own.shape:
+                yield way, value
+
+
+def agree(one: torch.Tensor, other: torch.Tensor, noise: float) -> bool:
+    """Where either is not finite, formulas and kernels differ by convention."""
+    gap = magnitudes.rms(one - other)
+    return not gap > _AGREES * max(magnitudes.rms(one), magnitudes.rms(other)) + noise
+
+
+def decomposed(call: Invocation) -> Any:
+    table = importlib.import_module("torch._decomp").decomposition_table
+    return call.run(table[call.operator.function])
+
+
+def _mirrored(call: Invocation) -> Any:
+    """Resampling treats height and width alike, but its kernels do not."""
+    given = call.mapped(lambda x: x.transpose(-1, -2).contiguous()).arguments
+    changes = {**given, "scales_h": given.get("scales_w"), "scales_w": given.get("scales_h")}
+    for name in {"output_size", "input_size"}.intersection(given):
+        changes[name] = [*given[name][:-2], given[name][-1], given[name][-2]]
+    return call.changed(changes).run().transpose(-1, -2)
+
+
+def _axis_by_axis(call: Invocation) -> Any:
+    """Antialiasing has no decomposition, but is separable. Each pass resamples only rows."""
+    given, result = call.arguments, call.arguments["self"]
+    for size, scale in zip(reversed(given["output_size"]), ("scales_w", "scales_h")):
+        changes = {"self": result.contiguous(), "output_size": [result.shape[-2], size]}
+        scales = {"scales_h": None, "scales_w": given.get(scale)}
+        result = call.changed({**changes, **scales}).run().transpose(-1, -2)
+    return result
+
+
+def _in_float32(call: Invocation) -> Any:
+    result = call.mapped(lambda x: x.float() if x.is_floating_point() else x).run()
+    return map_tensors(lambda x: x.double() if x.is_floating_point() else x, result)
+
+
+def _on_the_gpu(call: Invocation) -> Any:
+    return map_tensors(torch.Tensor.cpu, call.mapped(torch.Tensor.cuda).run())

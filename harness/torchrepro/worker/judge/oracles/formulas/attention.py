@@ -1,0 +1,112 @@
+"""Fused attention. Its kernels keep scores in float32, and round each factor of a product."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from torchrepro.worker.judge.calls.operator_kinds import Invocation
+
+_FORWARD = [
+    f"_scaled_dot_product_{name}"
+    for name in (
+        "flash_attention",
+        "flash_attention_for_cpu",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+]
+_MASKS = ("attn_mask", "attn_bias")
+
+
+def scores_of(call: Invocation) -> int:
+    """How many scores a call of attention has; 0 for any other."""
+    if call.name not in FORMULAS:
+        return 0
+    return int(call.arguments["query"].shape[:-1].numel() * call.arguments["key"].shape[-2])
+
+
+def _forward(call: Invocation) -> tuple[Any, ...]:
+    query, key, value = _operands(call)
+    dtype = call.arguments["query"].dtype
+    output = (_rounded(_weights(call, query, key), dtype) @ value).to(dtype)
+    return output, *[None] * (len(call.operator.function._schema.returns) - 1)
+
+
+def _backward(call: Invocation) -> tuple[Any, ...]:
+    given = call.arguments
+    query, key, value = _operands(call)
+    dtype = given["query"].dtype
+    upstream = _wide(next(iter(given.values())))
+    weights = _weights(call, query, key)
+    of_rows = (upstream * _wide(given["out"])).sum(-1, keepdim=True)
+    of_scores = weights * (upstream @ value.mT - of_rows)
+    narrow, scale = _rounded(of_scores, dtype), _scale(call)
+    gradients = [
+        (narrow @ key * scale).to(dtype),
+        _over_groups(narrow.mT @ query * scale, given["key"]).to(dtype),
+        _over_groups(_rounded(weights, dtype).mT @ upstream, given["value"]).to(dtype),
+    ]
+    if "grad_input_mask" not in given:
+        return tuple(gradients)
+    bias = given["attn_bias"]
+    is_wanted = bias is not None and given["grad_input_mask"][3]
+    return *gradients, of_scores.sum_to_size(bias.shape).to(bias.dtype) if is_wanted else None
+
+
+def _operands(call: Invocation) -> list[torch.Tensor]:
+    query, *others = (_wide(call.arguments[name]) for name in ("query", "key", "value"))
+    heads = query.shape[1]
+    grouped = (
+        e if e.shape[1] == heads else e.repeat_interleave(heads // e.shape[1], 1) for e in others
+    )
+    return [query, *grouped]
+
+
+def _weights(call: Invocation, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    scores = query @ key.mT * _scale(call)
+    for name in _MASKS:
+        if (mask := call.arguments.get(name)) is not None:
+            scores = (
+                scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
+            )
+    if call.given("is_causal"):
+        rows, columns = scores.shape[-2:]
+        # CUDA's flash attention alone puts the diagonal through the lower right corner.
+        is_low = call.name.removesuffix("_backward").endswith("flash_attention")
+        is_low = is_low and hasattr(
+            torch.ops.aten, _FORWARD[1]
+        )  # Earlier, one served both devices.
+        later = torch.ones(rows, columns, dtype=torch.bool, device=scores.device)
+        scores = scores.masked_fill(later.triu(1 + (columns - rows if is_low else 0)), -math.inf)
+    has_mask = any(call.arguments.get(name) is not None for name in _MASKS)
+    if has_mask and not hasattr(torch.ops.aten, "_safe_softmax"):
+        return scores.softmax(-1)  # Before torch 2.5, a row whose keys are all masked is NaN.
+    is_masked = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.softmax(-1).masked_fill(is_masked, 0.0)
+
+
+def _scale(call: Invocation) -> float:
+    scale = call.given("scale")
+    return float(call.arguments["query"].shape[-1] ** -0.5 if scale is None else scale)
+
+
+def _over_groups(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    is_grouped = gradient.shape[1] != like.shape[1]
+    return gradient.unflatten(1, (like.shape[1], -1)).sum(2) if is_grouped else gradient
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype).to(tensor.dtype)
+
+
+FORMULAS = {
+    **dict.fromkeys(_FORWARD, _forward),
+    **{f"{name}_backward": _backward for name in _FORWARD},
+}

@@ -1,0 +1,20 @@
+"""A bag's gradient scaled by frequency, where the CPU's kernel long took another row's count."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchrepro.worker.judge.calls.operator_kinds import Invocation
+
+
+def _scaled_by_frequency(call: Invocation) -> Any:
+    unscaled = call.changed({"scale_grad_by_freq": False}).run()
+    counts = torch.bincount(call.arguments["indices"], minlength=len(unscaled))
+    return unscaled / counts.clamp(min=1).unsqueeze(1)
+
+
+FORMULAS = dict.fromkeys(
+    ("_embedding_bag_backward", "_embedding_bag_dense_backward"), _scaled_by_frequency
+)

@@ -1,0 +1,24 @@
+"""cuDNN's batch norm, by torch's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchrepro.worker.judge.calls.operator_kinds import Invocation
+
+
+def _forward(call: Invocation) -> tuple[Any, ...]:
+    return *torch.ops.aten.native_batch_norm(*call.arguments.values()), None
+
+
+def _backward(call: Invocation) -> Any:
+    names = "grad_output input weight running_mean running_var save_mean save_var"
+    tensors = (call.arguments[name] for name in names.split())
+    return torch.ops.aten.native_batch_norm_backward(
+        *tensors, True, call.arguments["epsilon"], [True] * 3
+    )
+
+
+FORMULAS = {"cudnn_batch_norm": _forward, "cudnn_batch_norm_backward": _backward}

@@ -1,0 +1,152 @@
+"""Running one operator in float64 as it would run in its own dtype, and that dtype's results."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, map_tensors, tensors_in
+from torchrepro.worker.judge.compare import precision
+
+_MOST_UNFOLDED = 1 << 25
+_COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex128"}
+
+
+def wide_options(call: Invocation, device: torch.device) -> Invocation:
+    """`call` with its dtypes, devices, constants and defaults made fit for float64 tensors."""
+    changes: dict[str, Any] = {}
+    floats = call.floats
+    for name, value in call.arguments.items():
+        if isinstance(value, torch.dtype):
+            changes[name] = precision.widest(value)
+        elif isinstance(value, torch.device):
+            changes[name] = device
+        elif name in ("half_to_float", "pin_memory", "non_blocking") and value:
+            changes[name] = False
+        elif call.kind is Kind.MOVE and floats and _is_constant(name, value):
+            # A constant that is stored or compared is first rounded to the tensor's dtype.
+            changes[name] = rounded_number(value, floats[0].dtype)
+    if floats:
+        defaults = _defaults(call, floats[0])
+        changes.update({k: v for k, v in defaults.items() if call.arguments.get(k) is None})
+    return call.changed(changes) if changes else call
+
+
+def has_narrow_threshold(call: Invocation) -> bool:
+    """Some kernels round a threshold to the 16 bits of their input, and others do not."""
+    names = ("threshold", "lambd", "min_val", "max_val")
+    return (
+        any(name in call.arguments for name in names)
+        and call.kind is Kind.MOVE
+        and call.tensors[0].element_size() == 2
+    )
+
+
+def rounded_number(value: float, dtype: torch.dtype) -> float:
+    if dtype.is_complex:
+        return value
+    return float(torch.tensor(value, dtype=torch.float64).to(dtype).double())
+
+
+def _is_constant(name: str, value: object) -> bool:
+    if type(value) is int:
+        return name in ("value", "other")
+    return type(value) is float and not name.startswith("scale")
+
+
+def _defaults(call: Invocation, first: torch.Tensor) -> dict[str, Any]:
+    """Arguments that a kernel fills in from its input's dtype when they are left out."""
+    if call.name == "nan_to_num":
+        return {"posinf": torch.finfo(first.dtype).max, "neginf": torch.finfo(first.dtype).min}
+    if call.name in ("rms_norm", "_fused_rms_norm"):
+        return {"eps": torch.finfo(torch.promote_types(first.dtype, torch.float32)).eps}
+    if call.name == "linalg_lstsq":
+        return {"rcond": torch.finfo(first.dtype).eps * max(first.shape[-2:])}
+    if call.name == "linalg_pinv" and call.arguments.get("atol") is None:
+        rtol = torch.finfo(first.dtype).eps * max(first.shape[-2:])
+        return {"rtol": torch.tensor(rtol, dtype=torch.float64)}
+    return {}
+
+
+def run(call: Invocation, spare: torch.device) -> Any:
+    """Run a call on wide tensors. `spare` is the device for an operator that only it has."""
+    if call.name in ("convolution", "convolution_backward"):
+        return _convolve_in_parts(call)
+    if not call.floats:  # Whole numbers give results of the default dtype.
+        with contextlib.ExitStack() as undo:
+            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float64)
+            return call.run()
+    try:
+        return call.run()
+    except NotImplementedError:
+        home = call.tensors[0].device
+        if spare.type == home.type or call.written:
+            raise
+        return map_tensors(lambda each: each.to(home), call.mapped(lambda x: x.to(spare)).run())
+
+
+def _convolve_in_parts(call: Invocation) -> Any:
+    """The CPU's kernel unfolds the whole batch at once, and is far quicker on a part of it."""
+    x, weight = call.arguments["input"], call.arguments["weight"]
+    unfolded = x.numel() * weight.shape[2:].numel()
+    if x.is_cuda or unfolded <= _MOST_UNFOLDED:
+        return call.run()
+    size = max(len(x) * _MOST_UNFOLDED // unfolded, 1)
+    batched = [name for name in ("input", "grad_output") if name in call.arguments]
+    parts = [
+        call.changed({name: call.arguments[name][start : start + size] for name in batched}).run()
+        for start in range(0, len(x), size)
+    ]
+    if call.name == "convolution":
+        return torch.cat(parts)
+    inputs, *summed = zip(*parts)
+    return (
+        None if inputs[0] is None else torch.cat(inputs),
+        *(None if each[0] is None else sum(each) for each in summed),
+    )
+
+
+def result_dtypes(call: Invocation, results: list[torch.Tensor]) -> list[torch.dtype]:
+    """The dtype that each of the wide `results` would have had."""
+    if not any(precision.is_float(each.dtype) for each in results):
+        return [each.dtype for each in results]
+    bases = [_base_dtype(call, place) for place in range(len(results))]
+    return [_like(base, each.dtype) for base, each in zip(bases, results)]
+
+
+def _base_dtype(call: Invocation, place: int) -> torch.dtype:
+    given = call.arguments
+    for name in ("dtype", "out_dtype", "input_dtype"):
+        if isinstance(given.get(name), torch.dtype):
+            return given[name]  # type: ignore[no-any-return]
+    if given.get("half_to_float"):
+        return torch.float32
+    floats = call.floats
+    if call.operator.is_foreach:
+        lists = [tensors_in(each) for each in given.values() if isinstance(each, (list, tuple))]
+        floats = [e[place] for e in lists if e and precision.is_float(e[place].dtype)]
+    if not floats:
+        return torch.get_default_dtype()
+    # Norms and losses take float32 parameters beside a 16-bit input, and answer in its dtype.
+    if place == 0 and ("_norm" in call.name or "_with_logits" in call.name):
+        return floats[0].dtype
+    deciding = [each for each in floats if each.dim()] or floats
+    dtypes = dict.fromkeys(each.dtype for each in deciding)
+    return functools.reduce(torch.promote_types, dtypes)
+
+
+def _like(base: torch.dtype, wide: torch.dtype) -> torch.dtype:
+    """`base`'s format, as real or as complex as `wide` is."""
+    if not precision.is_float(wide) or not precision.is_float(base):
+        return wide
+    if base.is_complex == wide.is_complex:
+        return base
+    name = precision.of_dtype(base)
+    found: torch.dtype = getattr(
+        torch, _COMPLEX.get(name, "complex64") if wide.is_complex else name
+    )
+    return found

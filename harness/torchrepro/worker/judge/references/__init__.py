@@ -1,0 +1,1 @@
+"""Running a subject under the oracles, on the device that suits it."""

@@ -1,0 +1,130 @@
+"""Following a program's operators, so that each is computed in float64 and not as it asks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchrepro.worker.backend import flags, isolation
+from torchrepro.worker.judge.calls.dispatch import DispatchMode
+from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.noise import choices
+from torchrepro.worker.judge.noise.perturbed_runs import Lanes, device_of
+from torchrepro.worker.judge.noise.shadows import UNTOUCHED, CannotShadow, Lineage
+from torchrepro.worker.judge.oracles import formulas
+
+_ABOUT_DTYPES = ("promote_types", "result_type", "can_cast")
+"""Their answers must be for the real dtypes."""
+MOST_CALLS = 30_000
+
+
+class NeedsTheDevice(BaseException):
+    """The program's course depends on its device, so it must run on the cell's own."""
+
+
+class Evaluation(DispatchMode):
+    def __init__(
+        self,
+        lanes: Lanes,
+        *,
+        is_off_device: bool,
+        before_each: Callable[[], None] | None = None,
+        most_calls: int = MOST_CALLS,
+    ) -> None:
+        super().__init__()
+        self.lanes = lanes
+        self.shadows = lanes.shadows
+        self.uses_autocast = self.has_formulas = False
+        self.operators: set[tuple[str, str]] = set()
+        self._is_off_device = is_off_device
+        self._before_each = before_each
+        self._most_calls = most_calls
+        self._calls = 0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(flags.on_autocast(self._meet_autocast))
+            for name in ("tolist", "numpy"):  # These read memory without calling an operator.
+                undo.callback(delattr, torch.Tensor, name)
+                setattr(torch.Tensor, name, self._escaping(getattr(torch.Tensor, name)))
+            with self:
+                yield
+
+    def _escaping(self, read: Any) -> Any:
+        def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if tensor.is_floating_point() and not _is_unusual(tensor):
+                self.lanes.escaped |= self.shadows.lineage(tensor).formats
+            with self.paused():
+                return read(tensor, *args, **kwargs)
+
+        return noted
+
+    def _meet_autocast(self, is_enabled: bool) -> bool:
+        if is_enabled:  # Each device casts other operators.
+            self.uses_autocast = True
+            self._depend_on_device()
+        return is_enabled
+
+    def _depend_on_device(self) -> None:
+        self.lanes.depends_on_device = True
+        if self._is_off_device:
+            raise NeedsTheDevice
+
+    def handle(self, call: Invocation) -> Any:
+        tensors = call.tensors
+        if any(map(_is_unusual, tensors)) or call.arguments.get("layout") not in (
+            None,
+            torch.strided,
+        ):
+            raise CannotShadow("it uses sparse, nested or quantized tensors")
+        if call.name in _ABOUT_DTYPES or device_of(call).type == "meta":
+            return call.run()
+        self._calls += 1
+        if self._calls > self._most_calls:
+            raise CannotShadow(f"it makes over {self._most_calls:,} calls")
+        if self._before_each:
+            self._before_each()
+        if formula := formulas.of(call):
+            self.has_formulas = True
+            with isolation.usual_dispatch(), self:
+                return formula(call)
+        lineage = functools.reduce(operator.or_, map(self.shadows.lineage, tensors), UNTOUCHED)
+        if call.kind is Kind.CONSTANT and not call.written:
+            return self._constant(call)
+        if call.kind is Kind.RANDOM:
+            return self._draw(call, lineage)
+        if call.name == "_local_scalar_dense":
+            self.lanes.escaped |= lineage.formats
+        self.operators |= choices.operator_and_format(call)
+        return self.lanes.compute(call, lineage)
+
+    def _constant(self, call: Invocation) -> Any:
+        result = call.run()
+        if "empty" in call.name and self.shadows.in_step:
+            result.zero_()  # Stale memory would make one run of the reference differ from the next.
+        self.shadows.extend(result, UNTOUCHED)
+        return result
+
+    def _draw(self, call: Invocation, lineage: Lineage) -> Any:
+        """A draw is made in its real dtype, and so gives the very numbers that the cell got."""
+        is_seeded = call.arguments.get("generator") is not None
+        if is_seeded:
+            self._depend_on_device()
+        result = call.run()
+        is_random = self.shadows.in_step and not is_seeded
+        if not call.written and not call.name.endswith("_like"):
+            self.lanes.escaped |= lineage.formats
+        for each in (*tensors_in(result), *call.written):
+            self.shadows.take_own_values(each)
+            self.shadows.extend(each, lineage | Lineage(is_random=is_random))
+        return result
+
+
+def _is_unusual(tensor: torch.Tensor) -> bool:
+    return tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized

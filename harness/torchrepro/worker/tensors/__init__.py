@@ -1,0 +1,1 @@
+"""Tensors as such: finding them in arguments, and the memory behind them."""
