@@ -2,7 +2,7 @@
 
 These tests use nothing but that surface, so they also run against the release itself:
 
-    git worktree add ../released 8f51af4 && cp -r tests/surface ../released/tests/ \\
+    git worktree add ../released dbd066e && cp -r tests/surface tests/samples ../released/tests \\
         && cd ../released && PYTHONPATH=$PWD/harness pytest tests/surface --long
 
 `--long` adds the few tests that start more interpreters, such as a confirmed bisect.

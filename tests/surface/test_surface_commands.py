@@ -17,6 +17,7 @@ from torchrepro.cli import main
 VERBS = [
     *("run", "list", "doctor", "compare", "accept", "bisect", "nightly", "dashboard"),
     *("capture", "shrink", "export", "env", "env list", "env build", "env prune"),
+    *("check", "fuzz", "advisories"),
 ]
 
 

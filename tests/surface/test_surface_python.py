@@ -11,7 +11,7 @@ import torch
 from surface_support import CHECKOUT, missing
 
 import torchrepro
-from torchrepro import Control, Make, Step, Tolerance, Variant, capture, case
+from torchrepro import Control, Make, Step, Tolerance, Variant, capture, case, check
 
 MAKE_METHODS = [
     *("randn", "rand", "randint", "tensor", "module", "grads", "cotangent"),
@@ -50,7 +50,7 @@ def test_entry_points():
 def test_parameters_and_their_defaults():
     functions = {f"make.{name}": getattr(Make(), name) for name in MAKE_METHODS}
     functions |= {"Control": Control, "Tolerance": Tolerance, "Variant": Variant}
-    functions |= {"capture": capture}
+    functions |= {"capture": capture, "check": check}
     found = [line for name, each in functions.items() for line in parameters(name, each)]
     assert missing("parameters", found) == []
 
