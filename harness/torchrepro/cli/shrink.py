@@ -12,11 +12,11 @@ from torchrepro.features.capture import casefile
 from torchrepro.features.shrink import report, script_size, search, stages, workarounds
 from torchrepro.model.cells import modes
 from torchrepro.model.errors import Exit, StackError
-from torchrepro.model.running import shrinking
 from torchrepro.services import files
 from torchrepro.services.execution import first_failure
 from torchrepro.services.execution.runner import Runner, Settings
 from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.same_failure import same_failure
 
 _STAND_INS = ". If the fault depends on values, capture again with --save-tensors"
 
@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
                 tried = list(workarounds.attempts(runner, job))
             if cell.outcome is Outcome.WRONG:
                 timed = runner.run(job, dataclasses.replace(settings, timed=True))
-                if shrinking.same_failure(cell, timed):
+                if same_failure(cell, timed):
                     cell = dataclasses.replace(cell, timing=timed.timing)
     export = report.export_command(exported, arguments.case, options.stack_words(arguments))
     if arguments.json:

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from support import cell
-from torchrepro.model.running import shrinking
-from torchrepro.shared import smallest
+from torchrepro.shared import reduce
 from torchrepro.shared.calls.description import Workaround
+from torchrepro.shared.same_failure import same_failure
 from torchrepro.worker.ops import interception, workarounds
 
 ONE_MODE = ("--mode", "cpu-onednn")
@@ -42,7 +42,7 @@ def test_the_search_finds_any_edge_in_few_runs(edge, above):
         tried.add(tuple(arguments.values()))
         return arguments["n"] >= edge
 
-    assert smallest.smallest({"n": edge + above, "m": 70}, fails) == {"n": edge, "m": 1}
+    assert reduce.smallest({"n": edge + above, "m": 70}, fails) == {"n": edge, "m": 1}
     assert len(tried) <= 2 * edge.bit_length() + 6
 
 
@@ -51,7 +51,7 @@ def test_the_result_fails_and_no_number_in_it_fails_at_one_less(area, multiple):
     def fails(arguments):
         return arguments["h"] * arguments["w"] >= area and arguments["w"] % multiple == 0
 
-    found = smallest.smallest({"h": 100, "w": 840}, fails)
+    found = reduce.smallest({"h": 100, "w": 840}, fails)
     assert fails(found)
     assert not any(fails({**found, k: v - 1}) for k, v in found.items() if v > 1)
 
@@ -61,16 +61,16 @@ def test_only_garbage_in_the_same_output_may_change_its_signature():
         return cell(outcome="wrong", signature=signature)
 
     nan = wrong("y has NaN")
-    assert shrinking.same_failure(nan, wrong("y off by 1e2 or more"))
-    assert shrinking.same_failure(nan, wrong("y off by 1e0"))
-    assert not shrinking.same_failure(nan, wrong("y off by 1e-1"))
-    assert not shrinking.same_failure(nan, wrong("grad_x has NaN"))
-    assert not shrinking.same_failure(cell(), cell())
+    assert same_failure(nan, wrong("y off by 1e2 or more"))
+    assert same_failure(nan, wrong("y off by 1e0"))
+    assert not same_failure(nan, wrong("y off by 1e-1"))
+    assert not same_failure(nan, wrong("grad_x has NaN"))
+    assert not same_failure(cell(), cell())
 
 
 def test_sizes_double_back_to_where_they_started():
     start = {"n": 20, "shape": [1, 6], "rate": 0.5}
-    steps = smallest.doublings({**start, "n": 3, "shape": [1, 1]}, start)
+    steps = reduce.doublings({**start, "n": 3, "shape": [1, 1]}, start)
     assert [(each["n"], each["shape"]) for each in steps] == [(6, [1, 2]), (12, [1, 4])]
 
 

@@ -12,6 +12,7 @@ from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.same_failure import Likeness, same_failure
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,6 @@ def agrees(cell: Cell, script: Cell) -> bool:
     if subjects:
         starts = tuple(f"AssertionError: {each} " for each in subjects)
         return script.outcome is Outcome.WRONG and (script.message or "").startswith(starts)
-    if cell.outcome is not script.outcome or not cell.outcome.failed:
-        return False
     is_bare = cell.message == script.message == "AssertionError"
-    return cell.failure == script.failure or is_bare or cell.outcome is Outcome.TIMEOUT
+    has_no_phrase = is_bare or cell.outcome is Outcome.TIMEOUT
+    return same_failure(cell, script, Likeness.RELATED if has_no_phrase else Likeness.SAME)

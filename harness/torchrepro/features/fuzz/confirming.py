@@ -17,19 +17,13 @@ from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.codec import decode
 from torchrepro.shared.protocol import Mode, Outcome, Stack, Suspect
+from torchrepro.shared.same_failure import Likeness, same_failure
 
 _SHRINKING_S = 5.0
 _SLOW_SHRINKING_S = 60.0
 """Where each trial compiles, or starts CUDA again."""
 _LIMIT_S = 300.0
 _HANG_S = 60.0
-# Stray memory can show as wrong values in one process and as a crash in another.
-_CONFIRMED_BY = {
-    Outcome.WRONG: (Outcome.WRONG, Outcome.CRASH),
-    Outcome.ERROR: (Outcome.ERROR, Outcome.CRASH),
-    Outcome.CRASH: (Outcome.CRASH, Outcome.WRONG),
-    Outcome.TIMEOUT: (Outcome.TIMEOUT,),
-}
 
 
 class Unconfirmed(Exception):
@@ -71,7 +65,7 @@ def confirm(runner: Runner, shrunk: Shrunk) -> Outcome:
             cell = call_files.run_alone(runner, path, shrunk.mode, _HANG_S if hangs else None)
         except CaseFileError as error:
             raise Unconfirmed(str(error)) from None
-    if cell.outcome not in _CONFIRMED_BY[expected]:
+    if not same_failure(shrunk.investigation.judgement, cell, Likeness.RELATED):
         said = signatures.headline(cell.outcome.value, cell.signature or cell.message)
         raise Unconfirmed(f"its case gave `{said}` in a new interpreter")
     return cell.outcome

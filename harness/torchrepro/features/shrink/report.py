@@ -14,16 +14,16 @@ from torchrepro.model import text
 from torchrepro.model.cells import signatures
 from torchrepro.model.cells.cell_ids import Selector
 from torchrepro.model.cells.records import Cell
-from torchrepro.model.running import shrinking
 from torchrepro.services.execution.runner import Job
 from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.same_failure import same_failure
 
 
 def edge_words(edge: Edge, failure: Cell) -> str:
     if edge.fails_from == 1:
         return "fails at 1 too"
     start, less, below = f"fails from {edge.fails_from:,}", f"{edge.fails_from - 1:,}", edge.below
-    if below is None or shrinking.same_failure(failure, below):
+    if below is None or same_failure(failure, below):
         return f"fails at {edge.fails_from:,}; its edge was not found"
     if below.outcome is Outcome.PASS:
         return f"{start}; {less} {'passes' if below.checked else 'runs, with values unchecked'}"
@@ -153,7 +153,7 @@ def for_json(
 
 def _attempt_words(attempt: Attempt, failure: Cell, base: tuple[str, float] | None) -> str:
     cell = attempt.cell
-    if shrinking.same_failure(failure, cell):
+    if same_failure(failure, cell):
         return "fails in the same way"
     if cell.outcome.failed:
         return f"fails another way: {signatures.shown(cell.signature)}"

@@ -9,10 +9,10 @@ from __future__ import annotations
 from torchrepro.features.export import trial, writing
 from torchrepro.features.shrink.search import Shrunk, job_at
 from torchrepro.model.cells.records import Cell
-from torchrepro.model.running import shrinking
 from torchrepro.services.execution.first_failure import Progress
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared.smallest import doublings
+from torchrepro.shared.reduce import doublings
+from torchrepro.shared.same_failure import may_read_stray_memory, same_failure
 
 _TRIALS = 2  # Addresses differ between processes, so one failure may be luck.
 
@@ -23,7 +23,7 @@ def confirmed(
     """The least size whose shortest script fails in new interpreters, or else the shrunk one."""
     smallest = shrunk.job, shrunk.cell
     start = {**job.variant.arguments, **job.arguments}
-    if shrunk.arguments == start or not shrinking.may_read_stray_memory(failure):
+    if shrunk.arguments == start or not may_read_stray_memory(failure):
         return smallest
     if _reproduces(runner, *smallest) or not _reproduces(runner, job, failure):
         return smallest
@@ -31,7 +31,7 @@ def confirmed(
     for arguments in doublings(shrunk.arguments, start):
         larger = job_at(job, arguments)
         cell = runner.run(larger)
-        if shrinking.same_failure(failure, cell) and _reproduces(runner, larger, cell):
+        if same_failure(failure, cell) and _reproduces(runner, larger, cell):
             return larger, cell
     return job, failure
 

@@ -1,20 +1,17 @@
-"""Shrinking one failing cell: the runs behind `model/shrinking.py`, and what they showed."""
+"""Shrinking one failing cell, and the edge of each of its sizes."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
-import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torchrepro.model.cells.records import Cell
-from torchrepro.model.running import shrinking
 from torchrepro.services.execution.first_failure import Progress
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared import smallest
-from torchrepro.shared.smallest import Arguments
+from torchrepro.shared import reduce
+from torchrepro.shared.reduce import Arguments, Reducer
+from torchrepro.shared.same_failure import Likeness, same_failure
 
 DEFAULT_SECONDS = 600
 
@@ -46,32 +43,25 @@ class Shrunk:
 
 def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progress) -> Shrunk:
     start = {**job.variant.arguments, **job.arguments}
-    seen = {_key(start): failure}
-    deadline = time.monotonic() + seconds
-    skipped = []
     forks = _fails_in_forks(runner, job, failure)
 
-    def fails(arguments: Arguments) -> bool:
-        if _key(arguments) not in seen:
-            if time.monotonic() > deadline:
-                skipped.append(arguments)
-                return False
-            smaller = job_at(job, arguments)
-            seen[_key(arguments)] = runner.run(_forked(smaller) if forks else smaller)
-            if len(seen) % 25 == 0:
-                say(f"{len(seen)} runs so far")
-        return shrinking.same_failure(failure, seen[_key(arguments)])
+    def run(arguments: Arguments) -> Cell:
+        if reducer.runs % 25 == 0:
+            say(f"{reducer.runs} runs so far")
+        smaller = job_at(job, arguments)
+        return runner.run(_forked(smaller) if forks else smaller)
 
-    best = smallest.smallest(start, fails)
+    reducer: Reducer[Arguments, Cell] = Reducer(start, failure, run, Likeness.SAME, seconds)
+    reducer.keep(reduce.smallest(start, reducer.fails))
     edges = []
-    for size in smallest.sizes(start):
-        below = size.set(best, size.of(best) - 1)
-        if size.of(best) > 1:
-            fails(below)
-        edges.append(Edge(size.name, size.of(start), size.of(best), seen.get(_key(below))))
-    least = job_at(job, best)
-    repeats = shrinking.same_failure(failure, runner.run(least))
-    return Shrunk(least, seen[_key(best)], tuple(edges), len(seen) + 1, not skipped, repeats)
+    for size in reduce.sizes(start):
+        edge = size.of(reducer.best)
+        below = reducer.result_of(size.set(reducer.best, edge - 1)) if edge > 1 else None
+        edges.append(Edge(size.name, size.of(start), edge, below))
+    least = job_at(job, reducer.best)
+    repeats = same_failure(failure, runner.run(least))
+    runs = reducer.runs + 1
+    return Shrunk(least, reducer.result, tuple(edges), runs, reducer.is_complete, repeats)
 
 
 def job_at(job: Job, arguments: Arguments) -> Job:
@@ -81,14 +71,10 @@ def job_at(job: Job, arguments: Arguments) -> Job:
 
 def _fails_in_forks(runner: Runner, job: Job, failure: Cell) -> bool:
     """A new interpreter costs seconds. The last run is always made as the case asks."""
-    if not job.variant.fresh or job.variant.env or not smallest.sizes(job.variant.arguments):
+    if not job.variant.fresh or job.variant.env or not reduce.sizes(job.variant.arguments):
         return False
-    return all(shrinking.same_failure(failure, runner.run(_forked(job))) for _ in range(3))
+    return all(same_failure(failure, runner.run(_forked(job))) for _ in range(3))
 
 
 def _forked(job: Job) -> Job:
     return dataclasses.replace(job, variant=dataclasses.replace(job.variant, fresh=False))
-
-
-def _key(arguments: Mapping[str, Any]) -> str:
-    return json.dumps(arguments, sort_keys=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import multiprocessing
 import signal
-import time
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Callable
@@ -14,6 +13,7 @@ import torch
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.calls.reduction_passes import CallReducer
 from torchrepro.shared.codec import decode, encode
 from torchrepro.shared.protocol import Investigated, InvestigateTask, Outcome, VariantInfo
 from torchrepro.worker.cases import exceptions
@@ -33,20 +33,22 @@ def investigate(task: InvestigateTask, send: Callable[[Investigated], None]) -> 
     if not judgement.outcome.failed:
         return
     send(Investigated(encode(Investigation(call, judgement, seed)), task.suspect.cause))
-    if call.operator == chains.NAME:
-        call = _shortest_chain(call, judgement.outcome, judge, time.monotonic() + task.seconds)
-    found = reducing.investigate(call, seed=seed, seconds=task.seconds, judge=forked)
+    is_chain = call.operator == chains.NAME
+    found = reducing.investigate(
+        call,
+        seed=seed,
+        seconds=task.seconds * (2 if is_chain else 1),  # A chain has statements as well as sizes.
+        judge=forked,
+        first_passes=[_shorten_chain] if is_chain else [],
+    )
     judge = functools.partial(forked, seed=found.seed)
     if found.judgement.outcome.failed:
         send(Investigated(encode(found), causes.of(found.call, found.judgement, judge)))
 
 
-def _shortest_chain(call: Call, outcome: Outcome, judge: causes.Judge, deadline: float) -> Call:
-    plain = [each for _, each in chains.with_one_view(call) if each != call]
-    for shorter in [*plain, *chains.shorter(call)]:
-        if time.monotonic() < deadline and judge(shorter).outcome is outcome:
-            return _shortest_chain(shorter, outcome, judge, deadline)
-    return call
+def _shorten_chain(reducer: CallReducer) -> None:
+    reducer.keep_first(each for _, each in chains.with_one_view(reducer.best))
+    reducer.keep_while(chains.shorter)
 
 
 class _ForkedJudge:

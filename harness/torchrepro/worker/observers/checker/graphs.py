@@ -22,9 +22,9 @@ from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.references import placing
-from torchrepro.worker.observers.checker import graph_parts
-from torchrepro.worker.observers.checker.graph_parts import Part
+from torchrepro.worker.observers.checker import subgraphs
 from torchrepro.worker.observers.checker.ledger import Known, Ledger
+from torchrepro.worker.observers.checker.subgraphs import Subgraph
 from torchrepro.worker.ops import descriptions, functions, judging, reducing
 from torchrepro.worker.watch.observer import LiveCall
 from torchrepro.worker.watch.watch import Watch
@@ -46,7 +46,7 @@ class GraphChecker:
         known = self._ledger.known.get((call.eager, shapes))
         if known is not None:
             return known
-        self._ledger.note_call(_outline(data), call.place(), graph_parts.names(call.eager))
+        self._ledger.note_call(_outline(data), call.place(), subgraphs.names(call.eager))
         described = f"{call.eager.code} {shapes}"
         return self._ledger.add(
             (call.eager, shapes), COMPILED, Level.GRAPH, call.place(), described
@@ -55,9 +55,9 @@ class GraphChecker:
     def before(self, call: LiveCall, known: Known) -> Callable[[Any], Judgement]:
         """The result takes what the program's own run of the graph returned."""
         eager, args = call.eager, call.args
-        if graph_parts.has_foreign_operator(eager):
+        if subgraphs.has_foreign_operator(eager):
             judgement = Judgement(Outcome.PASS, "its graph has a collective or a custom operator")
-        elif graph_parts.is_self_contained(eager) and not eager.replays:
+        elif subgraphs.is_self_contained(eager) and not eager.replays:
             judgement = judging.judge_whole(call.function, args, {}, reference=eager)
         else:
             return self._from_its_outputs(call, known)
@@ -92,7 +92,7 @@ class GraphChecker:
             eager.found = True
             self._ledger.found(known, place, judgement, None)
         known.is_declined = judgement.unchecked == judging.RANDOM
-        if not graph_parts.is_self_contained(eager):
+        if not subgraphs.is_self_contained(eager):
             return
         if is_new_fault:
             kept = keep()
@@ -100,7 +100,7 @@ class GraphChecker:
         has_room = len(self._without_dropout) < _MOST_WITHOUT_DROPOUT
         if known.is_declined and has_room and eager not in self._without_dropout:
             self._without_dropout.add(eager)
-            if (twin := graph_parts.without_dropout(eager)) is not None:
+            if (twin := subgraphs.without_dropout(eager)) is not None:
                 kept = keep()
                 self._ledger.later(lambda: self._check_twin(twin, kept, place))
 
@@ -117,7 +117,7 @@ class GraphChecker:
     def _investigate(self, known: Known, eager: Any, kept: _Kept, judgement: Judgement) -> None:
         args = kept.args()
         with kept.as_it_was():
-            part = graph_parts.narrowed(eager, args, _fails) or graph_parts.whole(eager, args)
+            part = subgraphs.narrowed(eager, args, judgement, _judge_alone)
             if part is None:
                 return
             function = functions.defined_by(part.source)
@@ -127,10 +127,10 @@ class GraphChecker:
             values = descriptions.tensors_of(function, part.args, {})
             values = {name: each.detach().to("cpu", copy=True) for name, each in values.items()}
         call = replace(call, compiled=True)
-        node = graph_parts.most_telling(part.nodes, eager)
+        node = subgraphs.most_telling(part.nodes, eager)
 
         def write(result: Investigation, saved: str | None) -> None:
-            name, place = graph_parts.name_of(node), graph_parts.place_of(node, self._watch.places)
+            name, place = subgraphs.name_of(node), subgraphs.place_of(node, self._watch.places)
             entry = check_log.Investigated(known.number, result, saved, name, place)
             self._watch.write(entry)
 
@@ -187,10 +187,9 @@ def _compiled(function: Any) -> Any:
     return lambda *args: compiled(*args)
 
 
-def _fails(part: Part) -> bool:
+def _judge_alone(part: Subgraph) -> Judgement:
     function = functions.defined_by(part.source)
-    judgement = judging.judge_whole(_compiled(function), part.args, {}, reference=function)
-    return judgement.outcome is Outcome.WRONG
+    return judging.judge_whole(_compiled(function), part.args, {}, reference=function)
 
 
 def _outline(data: Sequence[torch.Tensor]) -> Call:

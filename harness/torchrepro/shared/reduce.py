@@ -1,13 +1,79 @@
-"""The search for the smallest whole numbers at which something fails. Both sides import it."""
+"""Making a failure smaller: one search, and the passes that any subject can use.
+
+A pass is a function that offers simpler subjects to a `Reducer`. Those of a single call are in
+`shared/calls/reduction_passes.py`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+from torchrepro.shared.same_failure import Likeness, Result, same_failure
+
+S = TypeVar("S")
+R = TypeVar("R", bound=Result)
 Arguments = Mapping[str, Any]
 _MOST_ROUNDS = 4
+"""Coupled sizes can lower each other by one for a long time."""
+
+
+class Reducer(Generic[S, R]):
+    """Holds the simplest subject that fails as the first did. No subject is run twice."""
+
+    def __init__(
+        self, start: S, failure: R, run: Callable[[S], R], least: Likeness, seconds: float
+    ) -> None:
+        self.best, self.result = start, failure
+        self.is_complete = True
+        """Whether every subject that was offered has been run. None starts after `seconds`."""
+        self._failure = failure
+        self._run = run
+        self._least = least
+        self._deadline = time.monotonic() + seconds
+        self._results = {repr(start): failure}
+
+    @property
+    def runs(self) -> int:
+        return len(self._results)
+
+    def result_of(self, subject: S) -> R | None:
+        """None if time ran out first."""
+        key = repr(subject)
+        if key not in self._results and time.monotonic() < self._deadline:
+            self._results[key] = self._run(subject)
+        self.is_complete &= key in self._results
+        return self._results.get(key)
+
+    def fails(self, subject: S) -> bool:
+        result = self.result_of(subject)
+        return result is not None and same_failure(self._failure, result, self._least)
+
+    def keep(self, subject: S) -> bool:
+        """Whether it is another subject that fails, and so is the best one now."""
+        if subject == self.best or not self.fails(subject):
+            return False
+        self.best, self.result = subject, self._results[repr(subject)]
+        return True
+
+    def keep_first(self, subjects: Iterable[S]) -> bool:
+        return any(map(self.keep, subjects))
+
+    def keep_while(self, simpler: Callable[[S], Iterable[S]]) -> None:
+        while self.keep_first(simpler(self.best)):
+            pass
+
+
+def trim_ends(reducer: Reducer[range, Any]) -> None:
+    """Cut ever shorter pieces off either end of a range."""
+    cut = (len(reducer.best) + 1) // 2
+    while cut:
+        if reducer.keep_first(filter(None, (reducer.best[:-cut], reducer.best[cut:]))):
+            cut = min(cut, (len(reducer.best) + 1) // 2)
+        else:
+            cut //= 2
 
 
 @dataclass(frozen=True)
@@ -54,7 +120,7 @@ def smallest(start: Arguments, fails: Callable[[Arguments], bool]) -> dict[str, 
         before = best
         for size in sizes(best):
             if not round_ or fails(size.set(best, size.of(best) - 1)):
-                best = size.set(best, _least(size, best, fails))
+                best = size.set(best, _least_value(size, best, fails))
         if best == before:
             break
     return best
@@ -71,7 +137,7 @@ def doublings(least: Arguments, start: Arguments) -> Iterator[Arguments]:
         yield arguments
 
 
-def _least(size: Size, arguments: Arguments, fails: Callable[[Arguments], bool]) -> int:
+def _least_value(size: Size, arguments: Arguments, fails: Callable[[Arguments], bool]) -> int:
     """Powers of two come first: they are cheap, divide evenly, and are where limits lie."""
 
     def fails_at(value: int) -> bool:

@@ -7,7 +7,6 @@ import copy
 import math
 import re
 import textwrap
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.reduce import Reducer, trim_ends
+from torchrepro.shared.same_failure import Likeness
 from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.watch.observer import short_name
 from torchrepro.worker.watch.places import Places
@@ -34,7 +37,7 @@ _DROPOUTS = {
 
 
 @dataclass(frozen=True)
-class Part:
+class Subgraph:
     nodes: Sequence[fx.Node]
     source: str
     """Of a function that needs only `torch`."""
@@ -65,27 +68,22 @@ def without_dropout(module: fx.GraphModule) -> fx.GraphModule | None:
     return fx.GraphModule(module, graph) if has_dropout else None
 
 
-def whole(module: fx.GraphModule, args: Sequence[Any]) -> Part | None:
-    return _part(module, args, 0, len(_calls(module)))
-
-
 def narrowed(
-    module: fx.GraphModule, args: Sequence[Any], fails: Callable[[Part], bool]
-) -> Part | None:
+    module: fx.GraphModule,
+    args: Sequence[Any],
+    failure: Judgement,
+    judge: Callable[[Subgraph], Judgement],
+) -> Subgraph | None:
     """The shortest stretch found that fails when compiled alone, on the values of an eager run."""
-    deadline = time.monotonic() + _NARROWING_S
-    start, end = 0, len(_calls(module))
-    best, cut = None, (end + 1) // 2
-    while cut and time.monotonic() < deadline:
-        for first, last in ((start, end - cut), (start + cut, end)):
-            part = _part(module, args, first, last) if first < last else None
-            if part and fails(part):
-                best, start, end = part, first, last
-                cut = min(cut, (end - start + 1) // 2)
-                break
-        else:
-            cut //= 2
-    return best
+
+    def run(stretch: range) -> Judgement:
+        found = _subgraph(module, args, stretch)
+        return judge(found) if found else Judgement(Outcome.INCONCLUSIVE)
+
+    # Later operators can magnify an error, so that of the faulty stretch may be far smaller.
+    reducer = Reducer(range(len(_calls(module))), failure, run, Likeness.RELATED, _NARROWING_S)
+    trim_ends(reducer)
+    return _subgraph(module, args, reducer.best)
 
 
 def most_telling(part: Sequence[fx.Node], module: fx.GraphModule) -> fx.Node:
@@ -113,9 +111,9 @@ def _calls(module: fx.GraphModule) -> list[fx.Node]:
     return [node for node in module.graph.nodes if node.op in _CALLS]
 
 
-def _part(module: fx.GraphModule, args: Sequence[Any], start: int, end: int) -> Part | None:
+def _subgraph(module: fx.GraphModule, args: Sequence[Any], stretch: range) -> Subgraph | None:
     calls = _calls(module)
-    before, nodes = calls[:start], calls[start:end]
+    before, nodes = calls[: stretch.start], calls[stretch.start : stretch.stop]
     if not (_closes_its_contexts(before) and _closes_its_contexts(nodes)):
         return None
     own = set(nodes)
@@ -128,7 +126,7 @@ def _part(module: fx.GraphModule, args: Sequence[Any], start: int, end: int) -> 
     for node in graph.nodes:
         node.target = node.name if node.op == "placeholder" else node.target
     values = _values(module, args, before)
-    return Part(nodes, _source(graph), [_leaves(values[node]) for node in given])
+    return Subgraph(nodes, _source(graph), [_leaves(values[node]) for node in given])
 
 
 def _closes_its_contexts(nodes: Sequence[fx.Node]) -> bool:

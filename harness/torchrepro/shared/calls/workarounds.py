@@ -1,29 +1,16 @@
-"""The changes to a faulty call that a user could make, and which of them give right values."""
+"""The changes to a faulty call that a user could make."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
-from torchrepro.shared.calls.judgements import Judgement
-from torchrepro.shared.protocol import Outcome
-
-Judge = Callable[[Call], Judgement]
-
-_MOST = 2
 
 
-def that_work(call: Call, judge: Judge) -> tuple[str, ...]:
-    """The cheapest first."""
-    found: list[str] = []
-    for words, changed in _changes(call):
-        if len(found) < _MOST and changed != call:
-            judgement = judge(changed)
-            if judgement.outcome is Outcome.PASS and judgement.checked:
-                found.append(words)
-    return tuple(found)
+def for_call(call: Call) -> Iterator[tuple[str, Call]]:
+    return ((words, changed) for words, changed in _changes(call) if changed != call)
 
 
 def _changes(call: Call) -> Iterator[tuple[str, Call]]:
