@@ -8,7 +8,7 @@ from torchrepro.services import catalog
 
 @pytest.fixture(scope="session")
 def faults_script():
-    return runpy.run_path(str(ROOT / "docs/faults.py"))
+    return runpy.run_path(str(ROOT / "tools/derive_advisories.py"))
 
 
 @pytest.fixture(scope="session")

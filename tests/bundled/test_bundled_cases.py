@@ -64,7 +64,7 @@ def test_the_advisories_the_faults_page_and_the_readmes_counts_are_current(
     advisories = deriving.derive(published, bundled_cases)
     for path, text in faults_script["rewritten"](advisories, bundled_cases).items():
         is_current = path.read_text() == text  # pytest is slow to show how long texts differ.
-        assert is_current, f"{path.name} is out of date; run: python docs/faults.py"
+        assert is_current, f"{path.name} is out of date; run: python tools/derive_advisories.py"
     assert advisory_files.bundled() == advisories
 
 

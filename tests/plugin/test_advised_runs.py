@@ -14,7 +14,7 @@ from torchrepro.model.advisories.records import release
 from torchrepro.services import advisory_files, catalog
 
 QUICK = ("--no-timing", "--mode=cpu-onednn")
-PUBLISHED = runpy.run_path(str(ROOT / "docs/faults.py"))["published"]
+PUBLISHED = runpy.run_path(str(ROOT / "tools/derive_advisories.py"))["published"]
 # torch 2.0 could not differentiate oneDNN's LSTM twice. This makes today's torch say the same.
 RETURN = """
 

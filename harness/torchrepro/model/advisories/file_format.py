@@ -17,7 +17,8 @@ from torchrepro.model.errors import UserError
 from torchrepro.shared.codec import decode, encode
 
 FORMAT = 1
-_ABOUT = "Derived from results/published by docs/faults.py. Do not edit."
+_WRITER = "tools/derive_advisories.py"
+_ABOUT = f"Derived from results/published by {_WRITER}. Do not edit."
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def loads(content: str, file: str) -> Advisories:
             raise ValueError(f"format {fields['format']} is newer than this torchrepro reads")
         document = decode(_Document, fields)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{file}: {error}. `python docs/faults.py` writes it anew") from None
+        raise UserError(f"{file}: {error}. `python {_WRITER}` writes it anew") from None
     by_case = {
         name: Advisory(
             name, e.file, e.source, e.trigger, e.workaround, in_order(_sightings(e.results))

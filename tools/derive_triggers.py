@@ -1,16 +1,19 @@
 """Rewrite cases/triggers.json: the calls that each bundled fault needs.
 
-Run this file after faults.py. It runs each variant's step on the CPU, or with no values if the
-variant is large, and holds the calls of the failing variants against those of the healthy ones.
+Run this file after derive_advisories.py. It runs each variant's step on the CPU, or with no values
+if the variant is large, and holds the calls of the failing variants against those of the healthy
+ones. With `--check [CASE...]` it writes nothing, and exits 1 if the file is out of date.
 """
 
 from __future__ import annotations
 
+import argparse
 import collections
 import json
 import multiprocessing
 import re
 import signal
+import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +32,7 @@ from torchrepro.worker.cases.make import Make
 from torchrepro.worker.ops import descriptions
 
 CASES = Path(__file__).resolve().parent.parent / "cases"
-ABOUT = "Derived from the cases and their advisories by docs/triggers.py. Do not edit."
+ABOUT = "Derived from the cases and their advisories by tools/derive_triggers.py. Do not edit."
 LIMIT_S = 8
 LEAST_POWER = 20
 """A case that is this large is taken to need its size."""
@@ -222,9 +225,29 @@ def ordered(words):
     return tuple(sorted(words))
 
 
+def derived(advisories):
+    return [each for advisory in advisories for each in of_case(advisory)]
+
+
+def out_of_date(advisories, names):
+    """The cases whose stored triggers differ. Those that are not named are not run."""
+    stored = known_calls.index()
+    asked = [advisories[name] for name in names or advisories]
+    changed = {*derived(asked)} ^ {each for each in stored if each.case in (names or advisories)}
+    failing = {(name, seen.variant) for name, each in advisories.items() for seen in each.failures}
+    gone = {each for each in stored if (each.case, each.variant) not in failing}
+    return sorted({each.case for each in changed | gone})
+
+
 def main():
-    advisories = advisory_files.read(CASES / advisory_files.FILE).by_case.values()
-    found = [each for advisory in advisories for each in of_case(advisory)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", nargs="*", metavar="CASE")
+    names = parser.parse_args().check
+    advisories = advisory_files.read(CASES / advisory_files.FILE).by_case
+    if names is not None:
+        stale = out_of_date(advisories, names)
+        sys.exit(f"{known_calls.FILE} is out of date for {', '.join(stale)}" if stale else 0)
+    found = derived(advisories.values())
     lines = ",\n".join(f"  {json.dumps(encode(each))}" for each in found)
     text = f'{{"about": "{ABOUT}", "triggers": [\n{lines}\n]}}\n'
     files.replace_text(CASES / known_calls.FILE, text)
