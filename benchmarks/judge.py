@@ -30,16 +30,18 @@ import judge_steps
 import torch
 
 from torchrepro.model.cells.modes import MODES
+from torchrepro.shared.operators.formats import FORMATS
+from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend import flags, kernels
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.spec import Options
 from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.judge import checking
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
-from torchrepro.worker.judge.calls.operator_kinds import Kind, tensors_in
 from torchrepro.worker.judge.compare import magnitudes, precision, verdict
 from torchrepro.worker.judge.later_calls import LaterCalls
 from torchrepro.worker.judge.references.reference_make import ReferenceMake
+from torchrepro.worker.tensors.trees import tensors_in
 
 FAULTS = ("scaled", "row zeroed", "one element", "transposed", "stale")
 TARGET = 5
@@ -124,7 +126,7 @@ def size_of(got, healthy, findings):
     sizes = [0.0]
     for each in findings:
         right, own = each.comparison.right, healthy[each.name]
-        rounding = precision.ROUNDOFF[precision.of_dtype(own.dtype)] / 3 * magnitudes.rms(right)
+        rounding = FORMATS[precision.of_dtype(own.dtype)].roundoff / 3 * magnitudes.rms(right)
         error = max(magnitudes.rms(own.values - right), rounding)
         change = got[each.name].values.double() - own.values
         if not each.unchecked and error:
@@ -174,7 +176,7 @@ def measure(job):
         unspoilt = trial.run(())
         count, places = trial.spoiler.count, random.Random(f"{name} {seed}")
         for fault in faults if count else ():
-            place, amount = places.randrange(count), 64 * precision.ROUNDOFF[kind]
+            place, amount = places.randrange(count), 64 * FORMATS[kind].roundoff
             with contextlib.suppress(RuntimeError):  # The spoilt values broke a later operator.
                 got = trial.run((fault, place, amount))
                 if fault == "scaled" and 0 < (size := size_of(got, unspoilt, findings)) < math.inf:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.oracles import formulas
 
 
@@ -15,7 +15,7 @@ def test_cudnns_lstm_takes_its_weights_as_columns_as_autocast_gives_them(project
     sizes = (2, 5, projection, 2)  # cuDNN's number for an LSTM, two widths, and the layers
     options = (False, 0.0, True, False, [], None)
     arguments = (x, columns, len(columns) // 2, None, *state, *sizes, *options)
-    call = Invocation.bind(torch.ops.aten._cudnn_rnn.default, arguments, {})
+    call = OpCall.bind(torch.ops.aten._cudnn_rnn.default, arguments, {})
     torch.testing.assert_close(formulas.of(call)(call)[0], layer(x, state)[0])
 
 

@@ -6,7 +6,7 @@ import torch
 from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.judge.call_examination import OPTIONS
-from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.noise.shadows import Lineage
 from torchrepro.worker.judge.references.reference import Reference, RightValues
 from torchrepro.worker.judge.standards import Standards
@@ -48,7 +48,7 @@ def test_where_ties_scatter_every_element_one_may_stray_a_little_further(allowan
     right, got, *lanes = torch.randn(5, 256, dtype=torch.float64)
     lineage = Lineage(frozenset(["bfloat16"]))
     free = Reference({"y": RightValues(right, torch.float32, lineage, lanes=tuple(lanes))})
-    standards = Standards(OPTIONS, Arithmetic(), free, set(), "bfloat16")
+    standards = Standards(OPTIONS, KernelPrecision(), free, set(), "bfloat16")
     allowed = standards.by_measure("y", Output(got, torch.float32), free).comparison.allowance
     got[0] = right[0] + allowances * allowed.of(right.abs(), ...)[0]
     found = standards.by_measure("y", Output(got, torch.float32), free)
@@ -70,7 +70,7 @@ def test_mode_may_name_any_of_the_commonest_values(index, outcome):
 )
 def test_a_16_bit_neighbour_may_be_rewritten_with_its_own_value(before, after, is_touched):
     memory = torch.full((4,), before, dtype=torch.float16)
-    around = storages.Surroundings([memory[::2]])
+    around = storages.GuardBytes([memory[::2]])
     memory[0], memory[1] = 5.0, after
     assert bool(storages.touched({"out": around})) == is_touched
 

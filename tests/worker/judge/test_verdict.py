@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.worker.judge.compare import allowance, findings, magnitudes, verdict
-from torchrepro.worker.judge.compare.precision import LIMITS, of_dtype
+from torchrepro.worker.judge.compare.precision import of_dtype
 from torchrepro.worker.judge.compare.verdict import Comparison
-from torchrepro.worker.judge.standards import LARGE_LIMITS
 
 INF, NAN = float("inf"), float("nan")
 
@@ -19,9 +19,9 @@ def right():
 
 def result(actual, expected, precision="float32", allowed=None):
     if allowed is None and actual.is_floating_point():
-        allowed = allowance.fixed(expected, None, LIMITS[precision], of_dtype(actual.dtype))
+        allowed = allowance.fixed(expected, None, FORMATS[precision].limit, of_dtype(actual.dtype))
     comparison = Comparison(actual, expected, allowed, verdict.scales({"y": expected})["y"])
-    found = findings.Finding("y", comparison, verdict.judge(comparison), LIMITS[precision])
+    found = findings.Finding("y", comparison, verdict.judge(comparison), FORMATS[precision].limit)
     return findings.result([found], precision, checked=True)
 
 
@@ -58,7 +58,7 @@ def test_rounding_is_no_fault(right, name):
 
 
 def test_the_limit_follows_the_precision(right):
-    largest = allowance.fixed(right, None, LARGE_LIMITS["float32"], "float32")
+    largest = allowance.fixed(right, None, FORMATS["float32"].large_limit, "float32")
     assert fault(right.half().float(), right, allowed=largest) == "off by 1e-4"
 
 

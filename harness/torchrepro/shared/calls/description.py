@@ -13,6 +13,10 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Optional
 
+from torchrepro.shared.operators import formats
+from torchrepro.shared.operators.table import traits_of
+from torchrepro.shared.operators.traits import Traits
+
 ALIGNMENT = 16
 """The bytes that a vector load needs an address to be a multiple of."""
 _IN_PLACE = re.compile(r".*[^_]_$|__(setitem|i(add|sub|mul|truediv|pow|mod))__$")
@@ -64,8 +68,7 @@ class Layout:
 
     @property
     def offset_bytes(self) -> int:
-        bits = re.search(r"\d+", self.dtype)
-        return self.offset * (int(bits[0]) // 8 if bits else 1)
+        return self.offset * formats.itemsize(self.dtype)
 
     @property
     def is_aligned(self) -> bool:
@@ -73,7 +76,7 @@ class Layout:
 
     @property
     def is_float(self) -> bool:
-        return "float" in self.dtype or "complex" in self.dtype
+        return formats.is_float(self.dtype)
 
     def dense_strides(self, *, channels_last: bool = False) -> tuple[int, ...] | None:
         """The strides of a new tensor of this shape. Only 4 or 5 axes can be channels-last."""
@@ -190,6 +193,10 @@ class Call:
     @property
     def name(self) -> str:
         return self.operator.split(".")[1 if self.is_overload else -1]
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.operator)
 
     @property
     def identity(self) -> str:

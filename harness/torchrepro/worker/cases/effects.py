@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchrepro.worker.tensors.plain import is_plain
+from torchrepro.worker.tensors.trees import named_tensors
+
 _MOST_CALLS = 16
 _MOST_COPIED = 1 << 22
 
@@ -79,14 +82,7 @@ def in_place_of(function: Any, call: Callable[..., Any]) -> Any:
 
 def _tensors(name: str, value: object) -> Iterator[tuple[str, torch.Tensor]]:
     """The plain tensors in it: only they have memory of their own to read."""
-    if isinstance(value, (Mapping, list, tuple)):
-        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors(f"{name}_{key}", each)
-    elif isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, nn.Parameter):
-        is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(value)
-        is_unusual = value.is_nested or value.is_quantized or value.is_meta or is_wrapped
-        if value.layout is torch.strided and not is_unusual:
-            yield name, value
+    return (each for each in named_tensors(name, value, "{}_{}".format) if is_plain(each[1]))
 
 
 def _copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from torchrepro.worker.cases.exceptions import CaseError
+from torchrepro.worker.tensors.plain import as_real
 
 _MOST_JUDGED_ON_HOST = 1 << 22
 
@@ -44,14 +45,6 @@ def real(tensor: torch.Tensor, *, copy: bool = True) -> torch.Tensor:
     elif copy:
         tensor = tensor.clone()
     return as_real(tensor)
-
-
-def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    """Where it is, and with no needless copy."""
-    tensor = tensor.resolve_conj().resolve_neg()
-    if tensor.is_floating_point() and tensor.element_size() == 1:
-        return tensor.float()  # Few operators take float8.
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,11 +12,11 @@ import torch
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.protocol import COMPILING_S, Fault, FaultKind, Outcome
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import layouts, refusals
-from torchrepro.worker.judge.compare.precision import ROUNDOFF
 from torchrepro.worker.ops import judging, rebuilding
 from torchrepro.worker.tensors import storages
 
@@ -116,7 +116,9 @@ def _least_error(call: Call) -> float:
     dtype = call_changes.working_dtype(call)
     if call.operator == "torch.nn.functional.embedding_bag" and dtype == "float32":
         repeats.append(_uses_of_a_row(call))
-    growth = max(repeats, default=0) * ROUNDOFF[dtype if dtype in _LEAST_ERRORS else "float32"]
+    growth = (
+        max(repeats, default=0) * FORMATS[dtype if dtype in _LEAST_ERRORS else "float32"].roundoff
+    )
     return max(_LEAST_ERRORS.get(dtype, _LEAST_ERROR), min(growth, _MOST_FROM_REPEATS))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,28 +14,10 @@ from torchrepro.worker.cases import outputs
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.tensors import storages
+from torchrepro.worker.tensors.trees import map_leaves, named_tensors
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 Upstream = Callable[[int, torch.Tensor], torch.Tensor]
-
-
-def named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Those in a sequence are numbered, as `hx0` and `hx1`."""
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, (list, tuple, Mapping)):
-        gap = "_" if name[-1].isdigit() or isinstance(value, Mapping) else ""
-        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from named_tensors(f"{name}{gap}{key}", each)
-
-
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`change` gets everything that is no list, tuple or dict."""
-    if type(value) is dict:
-        return {key: mapped(each, change) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(mapped(each, change) for each in value)
-    return change(value)
 
 
 @dataclass(frozen=True)
@@ -60,9 +42,9 @@ class Application:
     def copy(self, change: Change, other: Callable[[Any], Any] = lambda each: each) -> Application:
         """`change` makes each tensor's copy, and `other` gets every other argument."""
         once = placing.once_each(change)
-        args, kwargs = mapped(
-            (tuple(self.args), dict(self.kwargs)),
+        args, kwargs = map_leaves(
             lambda each: once(each) if isinstance(each, torch.Tensor) else other(each),
+            (tuple(self.args), dict(self.kwargs)),
         )
         return replace(
             self,

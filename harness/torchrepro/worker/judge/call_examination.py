@@ -9,25 +9,26 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.traits import Family
 from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.backend import flags
-from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.cases.spec import Options
-from torchrepro.worker.judge.calls.operator_kinds import MATRIX_PRODUCTS, Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.compare.findings import Finding
 from torchrepro.worker.judge.compare.verdict import Comparison, Verdict
 from torchrepro.worker.judge.examination import Examination, Rerun
 from torchrepro.worker.judge.noise.choices import ChoiceReplayer
-from torchrepro.worker.judge.noise.perturbed_runs import Lanes
-from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.perturbed_runs import PerturbedRuns
+from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.noise.shadows import Lineage, Shadows
-from torchrepro.worker.judge.oracles.cross_checks import Witnesses
+from torchrepro.worker.judge.oracles.cross_checks import CrossChecks
 from torchrepro.worker.judge.references import placing, reference
 from torchrepro.worker.judge.references.evaluation import MOST_CALLS, Evaluation
 from torchrepro.worker.judge.references.reference import Reference, RightValues
 from torchrepro.worker.judge.standards import Standards
+from torchrepro.worker.tensors.plain import as_real
 
 Named = Mapping[str, torch.Tensor]
 OPTIONS = Options()
@@ -39,7 +40,7 @@ class Repeatable:
     set_up: Callable[[], tuple[list[torch.Tensor], Callable[[], Named]]]
     """Gives new copies of the inputs, and a function that runs the call on them."""
     rerun: Callable[[], Rerun]
-    arithmetic: Arithmetic
+    arithmetic: KernelPrecision
     device: torch.device
     """Where the float64 values live."""
     takes_another_way: bool = False
@@ -67,7 +68,7 @@ def examine(
 
 
 def as_output(tensor: torch.Tensor, device: torch.device) -> Output:
-    return Output(outputs.as_real(tensor.detach().to(device)), tensor.dtype)
+    return Output(as_real(tensor.detach().to(device)), tensor.dtype)
 
 
 def _zeros(right: RightValues) -> torch.Tensor:
@@ -116,8 +117,8 @@ class _CallExamination(Examination):
     def _measure(self, lanes: int, strength: float, replayer: ChoiceReplayer | None) -> Reference:
         subject = self._subject
         shadows = Shadows(str(subject.device))
-        witnesses = Witnesses(subject.arithmetic.device == "cuda")
-        computed = Lanes(shadows, subject.arithmetic, witnesses, lanes, strength, replayer)
+        witnesses = CrossChecks(subject.arithmetic.device == "cuda")
+        computed = PerturbedRuns(shadows, subject.arithmetic, witnesses, lanes, strength, replayer)
         evaluation = _BoundedEvaluation(
             computed, self._spare_bytes // (3 * lanes), subject.most_calls
         )
@@ -128,7 +129,7 @@ class _CallExamination(Examination):
         shadows.in_step = True
         with flags.plain_kernels(), evaluation.running():
             named = step()
-        right = reference.collected(evaluation, named, outputs.as_real)
+        right = reference.collected(evaluation, named, as_real)
         found = {
             name: replace(each, dtype=self._dtypes.get(name, each.dtype))
             for name, each in right.outputs.items()
@@ -146,13 +147,13 @@ class _CallExamination(Examination):
 class _BoundedEvaluation(Evaluation):
     """Gives up before it has taken the memory that the program will need."""
 
-    def __init__(self, lanes: Lanes, bytes_per_lane: int, most_calls: int) -> None:
+    def __init__(self, lanes: PerturbedRuns, bytes_per_lane: int, most_calls: int) -> None:
         super().__init__(lanes, is_off_device=False, most_calls=most_calls)
         self._most_bytes = bytes_per_lane
 
-    def handle(self, call: Invocation) -> Any:
+    def handle(self, call: OpCall) -> Any:
         elements = sum(each.numel() for each in call.tensors)
-        if call.name in MATRIX_PRODUCTS:
+        if call.traits.family is Family.MATRIX:
             with contextlib.suppress(IndexError):
                 elements += call.tensors[-2].shape[:-1].numel() * call.tensors[-1].shape[-1]
         if 8 * elements + self.shadows.peak_bytes // self.lanes.count > self._most_bytes:

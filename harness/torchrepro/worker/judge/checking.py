@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.protocol import Phase, Reporter
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import outputs
@@ -21,7 +22,7 @@ from torchrepro.worker.judge.compare.findings import Finding
 from torchrepro.worker.judge.examination import Examination, Findings, Rerun
 from torchrepro.worker.judge.later_calls import LaterCalls
 from torchrepro.worker.judge.noise.choices import ChoiceRecorder, ChoiceReplayer, Choices
-from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.references import reference
 from torchrepro.worker.judge.references.reference import Reference, Request
 from torchrepro.worker.judge.standards import Standards
@@ -138,7 +139,7 @@ class Check(Examination):
         names = _faulty(findings)
         if again and names and not self.right.has_choices:
             pairs = ((self.right.outputs[n].values, again.outputs[n].values) for n in names)
-            if all(later_calls.difference(*pair) > precision.LIMITS["float32"] for pair in pairs):
+            if all(later_calls.difference(*pair) > FORMATS["float32"].limit for pair in pairs):
                 raise CaseError(
                     f"{names[0]} changes from one float64 run to the next, though the step draws "
                     "nothing from torch's generator; take its inputs from make"
@@ -172,11 +173,11 @@ def _has_plain_form(fused: str, ran: set[str]) -> bool:
     return bool(ran & {"mm", "addmm", "bmm", "_ctc_loss", "grid_sampler_2d"})
 
 
-def _arithmetic(subject: Subject, make: Make, observed: kernels.Observed) -> Arithmetic:
+def _arithmetic(subject: Subject, make: Make, observed: kernels.Observed) -> KernelPrecision:
     formats = [observed.format_in_cudnn(operator) for operator in ("conv", "rnn")]
     if subject.options.precision in ("tf32", "float16", "bfloat16"):
         formats = [subject.options.precision] * 2
-    return Arithmetic(
+    return KernelPrecision(
         convolutions=formats[0],
         matrices=formats[1],
         device=subject.device,

@@ -16,7 +16,7 @@ from torchrepro.worker.judge.noise.choices import ChoiceReplayer, Choices
 from torchrepro.worker.judge.references.reference import Reference
 from torchrepro.worker.judge.standards import Standards
 
-# In the units of `Lanes.work`.
+# In the units of `PerturbedRuns.work`.
 SMALL_WORK = 3_000_000
 _MOST_WORK_FOR_MANY_AT_ONCE = 600_000
 _MOST_WORK_IN_MANY_LANES = 200_000_000

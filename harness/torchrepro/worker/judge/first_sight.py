@@ -7,18 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
-from torchrepro.worker.cases import outputs
+from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.worker.judge.call_examination import OPTIONS, as_output
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.compare.findings import Finding
-from torchrepro.worker.judge.compare.precision import ROUNDOFF
 from torchrepro.worker.judge.compare.verdict import Comparison, Verdict
-from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.noise.shadows import Lineage
 from torchrepro.worker.judge.references.reference import Reference, RightValues
 from torchrepro.worker.judge.standards import Standards
-
-_HALVES = ("float16", "bfloat16", "float8")
+from torchrepro.worker.tensors.plain import as_real
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Leeway:
 def look(
     got: Mapping[str, torch.Tensor],
     expected: Mapping[str, Expected],
-    arithmetic: Arithmetic,
+    arithmetic: KernelPrecision,
     leeway: Leeway,
 ) -> list[Finding] | None:
     """The findings, if none of them is a fault."""
@@ -57,22 +55,22 @@ def look(
 
 
 def _look(
-    name: str, got: torch.Tensor, want: Expected, arithmetic: Arithmetic, leeway: Leeway
+    name: str, got: torch.Tensor, want: Expected, arithmetic: KernelPrecision, leeway: Leeway
 ) -> Finding | None:
     values = want.values.detach()
     if got.shape != values.shape or precision.widest(got.dtype) != values.dtype:
         return None
     own = as_output(got, values.device)
-    right = outputs.as_real(values)
+    right = as_real(values)
     if torch.equal(own.values, right.to(own.values.dtype)):
         return Finding(name, Comparison(own.values, right, None), Verdict(), 0.0)
-    before = None if want.before is None else outputs.as_real(want.before)
+    before = None if want.before is None else as_real(want.before)
     described = RightValues(right, got.dtype, want.lineage, before)
     reference = Reference({name: described})
     standards = Standards(OPTIONS, arithmetic, reference, set(), "float32")
     path = standards.path(described)
-    more = leeway.roundings * min(ROUNDOFF[path], ROUNDOFF["float32"])
+    more = leeway.roundings * min(FORMATS[path].roundoff, FORMATS["float32"].roundoff)
     if precision.is_coarser(path, "float32"):
-        more += (leeway.narrow_roundings + (path == "tf32")) * ROUNDOFF[path]
-    is_small = not leeway.is_large or path in _HALVES
+        more += (leeway.narrow_roundings + (path == "tf32")) * FORMATS[path].roundoff
+    is_small = not leeway.is_large or FORMATS[path].bits <= 16
     return standards.first_look(name, own, reference, is_small=is_small, more=more)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.judge.compare.findings import Finding
-from torchrepro.worker.judge.compare.precision import ROUNDOFF
 
 Named = Mapping[str, torch.Tensor]
 
@@ -54,7 +54,7 @@ def why_rounding(
 def _is_from_equal_terms(order: int, inputs: Sequence[torch.Tensor]) -> bool:
     """Such a sum's error grows with its length, where the allowance grows with the root of it."""
     return order <= _MOST_ORDER_FROM_EQUAL_TERMS and any(
-        size * ROUNDOFF["float32"] >= 10.0**order and _is_constant(x, axis)
+        size * FORMATS["float32"].roundoff >= 10.0**order and _is_constant(x, axis)
         for x in inputs
         if x.dtype is torch.float32
         for axis, size in enumerate(x.shape)

@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.shared.operators.traits import Family
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.calls.operator_results import Results
-from torchrepro.worker.judge.oracles import formulas
+from torchrepro.worker.tensors.trees import tensors_in
 
-Part = tuple[Invocation, Results]
+Part = tuple[OpCall, Results]
 Axes = dict[str, int]
 
-# The samples of a batch are independent in these, and every tensor of several axes has them first.
-_BY_SAMPLE = re.compile(r"pool[23]d|upsample|grid_sampler|_pad\dd|^bmm$|^baddbmm$|^_scaled_dot")
-_COPY = ("clone", "_to_copy", "copy", "fill", "zero", "zeros_like", "ones_like", "masked_fill")
 
-
-def length_of_lists(call: Invocation) -> int:
+def length_of_lists(call: OpCall) -> int:
     """For a call that does the same to each tensor of its lists; else 0."""
-    if not call.operator.is_foreach and call.name not in formulas.optimizers.FORMULAS:
+    if not call.operator.is_foreach and call.traits.family is not Family.OPTIMIZER:
         return 0
     return max(len(each) for each in call.arguments.values() if isinstance(each, (list, tuple)))
 
 
-def of_lists(call: Invocation, got: Results, start: int, stop: int) -> Part:
+def of_lists(call: OpCall, got: Results, start: int, stop: int) -> Part:
     cut = {
         name: value[start:stop]
         for name, value in call.arguments.items()
@@ -47,7 +43,7 @@ def groups(sizes: Sequence[int], most: int) -> Iterator[tuple[int, int]]:
     yield start, len(sizes)
 
 
-def halves(call: Invocation, got: Results) -> list[Part] | None:
+def halves(call: OpCall, got: Results) -> list[Part] | None:
     """None if the operator is not known to treat the parts of any axis apart."""
     results = tensors_in(list(got.values()))
     for axis, axes in _axes(call, results[0]):
@@ -59,7 +55,7 @@ def halves(call: Invocation, got: Results) -> list[Part] | None:
 
 
 def _part(
-    call: Invocation, got: Results, axis: int, axes: Axes, size: int, span: tuple[int, int]
+    call: OpCall, got: Results, axis: int, axes: Axes, size: int, span: tuple[int, int]
 ) -> Part:
     def cut(
         value: torch.Tensor | list[torch.Tensor], along: int
@@ -75,37 +71,27 @@ def _part(
     return call.changed(given), {name: cut(value, axis) for name, value in got.items()}
 
 
-def _axes(call: Invocation, result: torch.Tensor) -> Iterator[tuple[int, Axes]]:
+def _axes(call: OpCall, result: torch.Tensor) -> Iterator[tuple[int, Axes]]:
     """Each axis of the results that can be cut, with the arguments' axes that go with it."""
-    given, rank = call.arguments, result.dim()
+    given, rank, split = call.arguments, result.dim(), call.traits.split
     names = [name for name, value in given.items() if tensors_in(value)]
 
     def aligned(axis: int) -> tuple[int, Axes]:
         return axis, dict.fromkeys(names, axis - rank)
 
-    if is_pointwise(call):
+    if call.traits.is_pointwise:
         yield from map(aligned, sorted(range(rank), key=lambda axis: -result.shape[axis]))
-    elif "softmax" in call.name and "dim" in given and rank:
+    elif split == "slices" and rank:
         yield from (aligned(axis) for axis in range(rank) if axis != given["dim"] % rank)
-    elif call.name in ("mm", "addmm"):
+    elif split == "factors":
         left, right = [name for name in names if name != "out"][-2:]
         ways = [(0, right), (1, left)]
         for axis, whole in sorted(ways, key=lambda way: given[way[1]].numel()):
             yield axis, {name: axis - 2 for name in names if name != whole}
-    elif call.name == "convolution" or (
-        call.name == "native_layer_norm" and rank > len(given["normalized_shape"])
-    ):
+    elif split == "input" and rank > len(given.get("normalized_shape", ())):
         yield 0, {"input": 0}
-    elif _BY_SAMPLE.search(call.name):
+    elif split == "samples":
         ranked = [name for name in names if given[name].dim() >= 3]
         yield 0, {name: 0 for name in ranked if given[name].dim() >= rank - 1}
         if "query" in given and given["query"].shape[1] == given["key"].shape[1]:
             yield 1, dict.fromkeys(ranked, 1)
-
-
-def is_pointwise(call: Invocation) -> bool:
-    if call.operator.is_foreach:
-        return call.kind in (Kind.BASIC, Kind.FUNCTION, Kind.CAST, Kind.MOVE) and call.name != "max"
-    tags = getattr(call.operator.function, "tags", ())
-    is_tagged = any(str(tag).endswith("pointwise") for tag in tags)
-    return is_tagged or call.name in _COPY or call.kind in (Kind.BASIC, Kind.FUNCTION)

@@ -15,7 +15,7 @@ from torchrepro.worker.backend import flags
 from torchrepro.worker.judge import call_examination, first_sight, parts
 from torchrepro.worker.judge.call_examination import Named, Repeatable
 from torchrepro.worker.judge.calls import operator_results
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, tensors_in
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.calls.operator_results import Results
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.compare.findings import Finding
@@ -24,12 +24,13 @@ from torchrepro.worker.judge.examination import SMALL_WORK, Rerun
 from torchrepro.worker.judge.first_sight import Expected, Leeway
 from torchrepro.worker.judge.noise import perturbed_runs, rounding
 from torchrepro.worker.judge.noise.choices import Choices
-from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.noise.shadows import MATRIX, Lineage
 from torchrepro.worker.judge.oracles import formulas, replaced_kernels, widening
-from torchrepro.worker.judge.oracles.cross_checks import Witnesses
+from torchrepro.worker.judge.oracles.cross_checks import CrossChecks
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.references.placing import HOST
+from torchrepro.worker.tensors.trees import tensors_in
 
 _MOST_IN_A_PART = {"cpu": 1 << 24, "cuda": 1 << 27}
 _MOST_IN_A_SAMPLE = {"cpu": 1 << 20, "cuda": 1 << 23}
@@ -41,7 +42,7 @@ _BOUND_TO_THEIR_DEVICE = re.compile(
 
 
 def judge(
-    call: Invocation,
+    call: OpCall,
     got: Results,
     returned: Any,
     device: torch.device,
@@ -62,7 +63,7 @@ class _Judge:
         self._returned = returned
         self._is_patient = is_patient
 
-    def judge(self, call: Invocation, got: Results) -> list[Finding]:
+    def judge(self, call: OpCall, got: Results) -> list[Finding]:
         if (count := parts.length_of_lists(call)) > 1:
             if self._part:
                 return self._of_one(call, got, self._part.randrange(count))
@@ -98,7 +99,7 @@ class _Judge:
             found += map(_without_tensors, own)
         return found
 
-    def _of_lists(self, call: Invocation, got: Results, count: int) -> list[Finding]:
+    def _of_lists(self, call: OpCall, got: Results, count: int) -> list[Finding]:
         """Many tensors are looked at as one, since each look has a fixed cost."""
         self._returned = None
         found: list[Finding] = []
@@ -123,18 +124,18 @@ class _Judge:
                 found += map(_without_tensors, own)
         return found
 
-    def _of_one(self, call: Invocation, got: Results, at: int) -> list[Finding]:
+    def _of_one(self, call: OpCall, got: Results, at: int) -> list[Finding]:
         self._returned = None
         found = self.judge(*parts.of_lists(call, got, at, at + 1))
         return [replace(each, name=f"{each.name.removesuffix('0')}{at}") for each in found]
 
-    def _place(self, call: Invocation, results: list[torch.Tensor]) -> torch.device:
+    def _place(self, call: OpCall, results: list[torch.Tensor]) -> torch.device:
         if self._device == HOST or _BOUND_TO_THEIR_DEVICE.search(call.name):
             return self._device
         work = perturbed_runs.work_of(call, results) + 10 * formulas.attention.scores_of(call)
         return HOST if work <= placing.MOST_WORK_ON_HOST[self._is_patient] else self._device
 
-    def _whole(self, call: Invocation, got: Results, place: torch.device) -> list[Finding]:
+    def _whole(self, call: OpCall, got: Results, place: torch.device) -> list[Finding]:
         found = self._at_first_sight(call, got, place)
         if found is None:
             subject = Repeatable(
@@ -146,7 +147,7 @@ class _Judge:
                 knows_dtypes=False,
             )
             named = operator_results.flat(got)
-            if call.name in formulas.recurrent.FORMULAS:
+            if call.traits.formula == "recurrent":
                 subject = subject.of_an_rnn(named, is_patient=self._is_patient)
             found = call_examination.examine(subject, named)
         if any(each.verdict.fault for each in found) and operator_results.has_repeated_indices(
@@ -161,10 +162,10 @@ class _Judge:
             for e in found
         ]
 
-    def _arithmetic(self, call: Invocation) -> Arithmetic:
+    def _arithmetic(self, call: OpCall) -> KernelPrecision:
         return placing.arithmetic(self._device, is_recurrent=call.name.startswith("_cudnn_rnn"))
 
-    def _rerun(self, call: Invocation, got: Results, place: torch.device) -> Rerun:
+    def _rerun(self, call: OpCall, got: Results, place: torch.device) -> Rerun:
         """An operator's choices show in its arguments and results, so it need not run again."""
         choices, results = Choices(), tensors_in(list(got.values()))
         choices.note(call, lambda: results if self._returned is None else self._returned)
@@ -172,7 +173,7 @@ class _Judge:
         return Rerun(choices, {k: call_examination.as_output(v, place) for k, v in named})
 
     def _at_first_sight(
-        self, call: Invocation, got: Results, place: torch.device
+        self, call: OpCall, got: Results, place: torch.device
     ) -> list[Finding] | None:
         formula = formulas.of(call)
         if replaced_kernels.any_is_replaced() if formula else replaced_kernels.is_replaced(call):
@@ -187,7 +188,7 @@ class _Judge:
         convolves = place != HOST and call.name.startswith("convolution")
         with flags.plain_kernels() if convolves else contextlib.nullcontext():
             returned = formula(wide) if formula else widening.run(wide, self._device)
-        if not formula and Witnesses(self._device != HOST).consult(wide, returned):
+        if not formula and CrossChecks(self._device != HOST).consult(wide, returned):
             return None
         right = operator_results.named(wide, returned)
         results = tensors_in(list(right.values()))
@@ -211,7 +212,7 @@ class _Judge:
         joined = {name: _joined(got[name]) for name in expected}
         return first_sight.look(joined, expected, arithmetic, leeway)
 
-    def _formats(self, call: Invocation) -> frozenset[str]:
+    def _formats(self, call: OpCall) -> frozenset[str]:
         """In which it multiplies, if that may be coarser than its results."""
         family = rounding.product_family(call)
         if call.name.startswith("_cudnn_rnn"):
@@ -222,7 +223,7 @@ class _Judge:
         return frozenset([family, flags.matmul_format(self._device.type)] if is_single else [])
 
 
-def _set_up(call: Invocation) -> tuple[list[torch.Tensor], Callable[[], Named]]:
+def _set_up(call: OpCall) -> tuple[list[torch.Tensor], Callable[[], Named]]:
     copy = call.mapped(placing.once_each(lambda each: placing.dense(each, each.device)))
     overwritten = set(call.written_names) - set(operator_results.updated(call))
     read = tensors_in([v for name, v in copy.arguments.items() if name not in overwritten])
@@ -232,7 +233,7 @@ def _set_up(call: Invocation) -> tuple[list[torch.Tensor], Callable[[], Named]]:
     return copy.tensors, lambda: operator_results.flat(operator_results.named(copy, copy.run()))
 
 
-def _elements(call: Invocation, results: list[torch.Tensor]) -> int:
+def _elements(call: OpCall, results: list[torch.Tensor]) -> int:
     own = sum(each.numel() for each in (*call.tensors, *results))
     return own + 2 * formulas.attention.scores_of(call)
 

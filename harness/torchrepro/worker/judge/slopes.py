@@ -15,12 +15,12 @@ import torch
 from torchrepro.shared.calls.judgements import SLOPE
 from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.backend import flags
-from torchrepro.worker.cases import outputs
 from torchrepro.worker.judge.applications import Application, floats_in
 from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.judge.compare.allowance import Allowance
 from torchrepro.worker.judge.compare.findings import Finding
 from torchrepro.worker.judge.compare.verdict import Comparison, judge
+from torchrepro.worker.tensors.plain import as_real
 
 Named = Mapping[str, torch.Tensor]
 
@@ -123,4 +123,4 @@ class _Probe:
 
 def _dot(gradient: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
     """The terms of a real inner product, which is how autograd treats complex numbers."""
-    return (outputs.as_real(gradient.detach()) * outputs.as_real(change)).reshape(-1)
+    return (as_real(gradient.detach()) * as_real(change)).reshape(-1)

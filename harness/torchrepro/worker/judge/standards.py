@@ -8,35 +8,16 @@ from dataclasses import replace
 
 import torch
 
+from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.cases.spec import Options
 from torchrepro.worker.judge.compare import allowance, magnitudes, precision, verdict
 from torchrepro.worker.judge.compare.allowance import Allowance
 from torchrepro.worker.judge.compare.findings import Finding
-from torchrepro.worker.judge.compare.precision import LIMITS, ROUNDOFF
 from torchrepro.worker.judge.compare.verdict import Comparison, Verdict
-from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.references.reference import Reference, RightValues
-
-# A step within these limits passes without having its allowance measured. A large step's are
-# looser, since measuring it costs many times its reference.
-SMALL_LIMITS = {
-    "float8": 3e-2,
-    "bfloat16": 4e-3,
-    "float16": 5e-4,
-    "tf32": 5e-4,
-    "float32": 3e-7,
-    "float64": 2e-15,
-}
-LARGE_LIMITS = {
-    **LIMITS,
-    "bfloat16": 2e-2,
-    "float16": 2.5e-3,
-    "tf32": 2.5e-3,
-    "float32": 1e-4,
-    "float64": 1e-11,
-}
 
 _ANYTHING = Allowance(lambda size, _: torch.full_like(size, 1e300))
 _HALVES = {"float16", "bfloat16"}
@@ -51,7 +32,7 @@ class Standards:
     def __init__(
         self,
         options: Options,
-        arithmetic: Arithmetic,
+        arithmetic: KernelPrecision,
         right: Reference,
         given: set[torch.dtype],
         observed: str,
@@ -72,7 +53,7 @@ class Standards:
     def is_strict(self, name: str) -> bool:
         """Whether the case asks for less error than is usual, which no measurement may excuse."""
         limit = self._declared(name)
-        return limit is not None and limit < LIMITS[self.path(self._right.outputs[name])]
+        return limit is not None and limit < FORMATS[self.path(self._right.outputs[name])].limit
 
     def first_look(
         self, name: str, got: Output, right: Reference, *, is_small: bool, more: float = 0.0
@@ -88,7 +69,8 @@ class Standards:
             return self._held_to(name, got, want, allowance.declared(limit, self._scales[name]))
         if not right.is_shadowed or self._options.precision:
             return self._by_fixed_limit(name, got, want)
-        limit = (SMALL_LIMITS if is_small else LARGE_LIMITS)[self.path(want)] + more
+        row = FORMATS[self.path(want)]
+        limit = (row.small_limit if is_small else row.large_limit) + more
         allowed = self._for_cancelled(want, limit) or allowance.at_first_sight(
             want.values, want.before, limit, self._stored(got)
         )
@@ -98,7 +80,7 @@ class Standards:
         comparison = Comparison(got.values, want.values, _ANYTHING, self._scales[name])
         found = verdict.judge(comparison)
         fault = None if found.fault is FaultKind.OFF else found.fault
-        return Finding(name, comparison, Verdict(fault), LIMITS[self._observed])
+        return Finding(name, comparison, Verdict(fault), FORMATS[self._observed].limit)
 
     def by_measure(self, name: str, got: Output, measured: Reference) -> Finding:
         want = measured.outputs[name]
@@ -131,9 +113,11 @@ class Standards:
         if want.lineage.is_random or found.verdict.fault in (FaultKind.SHAPE, FaultKind.DTYPE):
             return found
         # Lanes know nothing of a kernel that the reference replaces, or of sums made in Python.
-        is_blind = is_formula or bool(measured.escaped) or bool(self._options.precision)
+        is_blind = (
+            is_formula or bool(measured.formats_read_by_python) or bool(self._options.precision)
+        )
         if is_blind or found.unchecked:
-            coarser = measured.escaped | ({self._observed} if is_formula else set())
+            coarser = measured.formats_read_by_python | ({self._observed} if is_formula else set())
             plain = self._by_fixed_limit(name, got, want, coarser if is_blind else None)
             if not plain.verdict.fault and (found.verdict.fault or not plain.unchecked):
                 return plain
@@ -171,7 +155,7 @@ class Standards:
                 e for e in formats if not precision.is_coarser(e, self._coarsest_input(want))
             }
             formats.add(self.path(want))
-        limit = LIMITS[precision.coarsest(formats | {self._stored(got)})]
+        limit = FORMATS[precision.coarsest(formats | {self._stored(got)})].limit
         if allowed := self._for_cancelled(want, limit):
             return self._held_to(name, got, want, allowed)
         if (also is not None or want.dtype is None) and self._is_truly_zero(name, want):
@@ -210,7 +194,7 @@ class Standards:
         )
         found = verdict.judge(comparison)
         why = None if found.fault else self._why_unchecked(comparison, found, want)
-        usual = declared or LIMITS[self._observed]
+        usual = declared or FORMATS[self._observed].limit
         return Finding(name, comparison, found, usual, want.before, unchecked=why)
 
     def _why_unchecked(
@@ -226,7 +210,7 @@ class Standards:
         if magnitudes.has_nan(comparison.got) and not magnitudes.has_nan(right):
             return "rounding alone can turn it into NaN"
         if want.before is not None:
-            change, rounding = magnitudes.rms(right - want.before), ROUNDOFF["float32"]
+            change, rounding = magnitudes.rms(right - want.before), FORMATS["float32"].roundoff
             is_update = change > _NEGLIGIBLE * rounding * magnitudes.rms(right)
             if is_update and verdict.admits(replace(comparison, got=want.before)):
                 return "its update is within rounding, so a skipped one would pass"

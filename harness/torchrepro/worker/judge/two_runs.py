@@ -11,22 +11,24 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.formats import FORMATS
+from torchrepro.shared.operators.traits import Kind
 from torchrepro.shared.protocol import Fault, FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.backend.isolation import isolated
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in, with_tensors
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import allowance, findings, magnitudes, precision, verdict
 from torchrepro.worker.judge.compare.allowance import Allowance
 from torchrepro.worker.judge.compare.verdict import Comparison
 from torchrepro.worker.judge.noise import rounding
-from torchrepro.worker.judge.standards import LARGE_LIMITS
+from torchrepro.worker.tensors.trees import tensors_in, with_tensors
 
 _ROUNDS = (Kind.BASIC, Kind.FUNCTION, Kind.PRODUCT, Kind.GENERAL)
 _USUAL_TERMS = 1024.0
 _INEXACT = 1 + 2.0**-40
 
 
-def format_of(call: Invocation, results: list[torch.Tensor]) -> str:
+def format_of(call: OpCall, results: list[torch.Tensor]) -> str:
     """The coarsest format in which an operator worked."""
     floats = [each for each in (*call.tensors, *results) if precision.is_float(each.dtype)]
     names = {precision.of_dtype(each.dtype) for each in floats}
@@ -48,7 +50,7 @@ def at_first_sight(
     allowed = None
     if stored and got.shape == right.shape:
         start = None if before is None else _real(before).double()
-        limit = LARGE_LIMITS[precision.coarsest([coarsest, stored])]
+        limit = FORMATS[precision.coarsest([coarsest, stored])].large_limit
         allowed = allowance.at_first_sight(right, start, limit, stored)
     return verdict.judge(_comparison(got, right, allowed)).fault
 
@@ -71,12 +73,12 @@ def by_measure(
     # One lane measures roughly, and both runs have rounding errors of their own.
     if found.fault is None or (found.fault is FaultKind.OFF and not found.is_plainly_off):
         return None
-    finding = findings.Finding(name, comparison, found, precision.LIMITS[coarsest])
+    finding = findings.Finding(name, comparison, found, FORMATS[coarsest].limit)
     result = findings.result([finding], None, checked=True)
     return result.faults[0], result.errors[0].detail or ""
 
 
-def with_noise(call: Invocation, strength: float) -> Any:
+def with_noise(call: OpCall, strength: float) -> Any:
     """Run an operator in its own dtypes, as another sound kernel might."""
     is_aten = call.operator.function._schema.name.startswith("aten::")
     is_dense = all(e.layout is torch.strided and not e.is_nested for e in call.tensors)
@@ -86,7 +88,7 @@ def with_noise(call: Invocation, strength: float) -> Any:
     if device == "meta":
         return call.run()
     is_cuda = device == "cuda"
-    arithmetic = rounding.Arithmetic(device=device, transforms_convolutions=is_cuda)
+    arithmetic = rounding.KernelPrecision(device=device, transforms_convolutions=is_cuda)
     noise = rounding.Rounding(arithmetic, strength)
     stored, multiplied = precision.of_dtype(call.floats[0].dtype), format_of(call, [])
     returned = None if call.written else call.run()
@@ -122,12 +124,12 @@ def _lane(again: torch.Tensor, right: torch.Tensor, coarsest: str) -> torch.Tens
     """A lane in a real dtype often rounds back to the very same value, which measures nothing."""
     lane = _real(again).double()
     sizes = magnitudes.finite_size(right) + magnitudes.typical(right)
-    least = sizes * (precision.ROUNDOFF[coarsest] / 4)
+    least = sizes * (FORMATS[coarsest].roundoff / 4)
     signs = torch.arange(right.numel(), device=right.device).view(right.shape) % 2 * 2 - 1
     return torch.where((lane - right).abs() < least, right + least * signs, lane)
 
 
-def _terms(call: Invocation, results: list[torch.Tensor]) -> float:
+def _terms(call: OpCall, results: list[torch.Tensor]) -> float:
     try:
         return call.terms(results)
     except (IndexError, KeyError):

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge import call_examination, first_sight, slopes
 from torchrepro.worker.judge.applications import Application
 from torchrepro.worker.judge.call_examination import Named, Repeatable
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.compare.findings import Finding
 from torchrepro.worker.judge.examination import SMALL_WORK, Rerun
@@ -23,10 +24,11 @@ from torchrepro.worker.judge.noise import perturbed_runs, rounding
 from torchrepro.worker.judge.noise.choices import ChoiceRecorder, Choices
 from torchrepro.worker.judge.noise.shadows import MATRIX, Lineage
 from torchrepro.worker.judge.oracles import formulas, replaced_kernels
-from torchrepro.worker.judge.oracles.cross_checks import Witnesses
+from torchrepro.worker.judge.oracles.cross_checks import CrossChecks
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.references.placing import HOST
 from torchrepro.worker.tensors import storages
+from torchrepro.worker.tensors.trees import tensors_in
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _ROUNDINGS, _NARROW_ROUNDINGS = 32.0, 2.0
@@ -121,9 +123,9 @@ class _Listener(DispatchMode):
         self.is_fit = True
         self.work = 0
         self.families: set[str] = set()
-        self._witnesses = Witnesses(has_gpu)
+        self._witnesses = CrossChecks(has_gpu)
 
-    def handle(self, call: Invocation) -> Any:
+    def handle(self, call: OpCall) -> Any:
         if formula := formulas.of(call):
             return formula(call)
         returned = call.run()
@@ -165,7 +167,7 @@ class _PlainRun:
         return cls(before, copy.tensors, results, listener) if listener.is_fit else None
 
     def first_sight(
-        self, whole: Whole, changed: frozenset[str], arithmetic: rounding.Arithmetic
+        self, whole: Whole, changed: frozenset[str], arithmetic: rounding.KernelPrecision
     ) -> list[Finding] | None:
         if replaced_kernels.any_is_replaced() or self.results.keys() != whole.got.keys():
             return None

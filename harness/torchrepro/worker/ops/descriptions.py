@@ -11,15 +11,15 @@ import torch
 
 from torchrepro.shared.calls.description import ALIGNMENT, Call, Flags, Layout, Site, Values
 from torchrepro.worker.backend import flags, isolation
-from torchrepro.worker.cases import outputs
-from torchrepro.worker.judge import applications
 from torchrepro.worker.judge.calls import operator_results
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.ops import arguments, functions
 from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
 from torchrepro.worker.tensors import storages
+from torchrepro.worker.tensors.plain import as_real
+from torchrepro.worker.tensors.trees import named_tensors
 
 _functorch: Any = getattr(torch._C, "_functorch", None)
 _is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: False)
@@ -94,7 +94,7 @@ def tensors_of(
     found: dict[int, tuple[str, torch.Tensor]] = {}
     taken: set[str] = set()
     for parameter, value in by_parameter(function, args, kwargs).items():
-        for name, tensor in applications.named_tensors(parameter, value):
+        for name, tensor in named_tensors(parameter, value):
             while name in taken:
                 name += "_"
             taken.add(name)
@@ -137,7 +137,7 @@ def describe(
     call = replace(call, source=source)
     if functions.is_overload(function):
         returns = [str(each.type) for each in function._schema.returns]
-        specified = operator_results.specified(Invocation.bind(function, args, kwargs))
+        specified = operator_results.specified(OpCall.bind(function, args, kwargs))
         call = replace(call, returns_one=returns == ["Tensor"], specified=specified)
     return noting_values(call, tensors) if with_values else call
 
@@ -183,7 +183,7 @@ def _sharing(tensors: Mapping[str, torch.Tensor]) -> dict[str, Layout]:
 def _values(name: str, tensor: torch.Tensor) -> Values | None:
     if not tensor.numel():
         return None
-    real = outputs.as_real(tensor)
+    real = as_real(tensor)
     if name.startswith(_KEPT_WHOLE):
         return Values(items=tuple(real.reshape(-1).tolist()))
     if not real.is_floating_point():

@@ -11,9 +11,9 @@ import torch
 
 from torchrepro.shared.calls.description import ALIGNMENT, Call, Flags, Layout, Site
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
 from torchrepro.worker.ops.interception import LiveCall
+from torchrepro.worker.tensors.trees import tensors_in
 
 _LENGTHS = ("input_lengths", "target_lengths")
 _NEVER_NUMBERS = (*_LENGTHS, "input", "weight", "bias", "g", "attn_mask")

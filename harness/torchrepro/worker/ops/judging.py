@@ -13,23 +13,25 @@ import torch
 
 from torchrepro.shared.calls.description import Call, Site, is_in_place
 from torchrepro.shared.calls.judgements import Judgement, worst_order
+from torchrepro.shared.operators.traits import Kind
 from torchrepro.shared.protocol import Fault, FaultKind, Outcome
 from torchrepro.worker.backend import flags, isolation
-from torchrepro.worker.cases import exceptions, outputs
+from torchrepro.worker.cases import exceptions
 from torchrepro.worker.cases.make import Make
-from torchrepro.worker.judge import applications, open_results, parts, single_calls, whole_calls
+from torchrepro.worker.judge import applications, open_results, single_calls, whole_calls
 from torchrepro.worker.judge.applications import Application
-from torchrepro.worker.judge.calls import operator_kinds, operator_results
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.calls import op_call, operator_results
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import findings, magnitudes, verdict
 from torchrepro.worker.judge.compare.findings import Finding
 from torchrepro.worker.judge.open_results import IN_ANY_ORDER, ORDER_IS_OPEN
-from torchrepro.worker.judge.oracles import formulas
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.whole_calls import Whole
 from torchrepro.worker.ops import descriptions, functions, rebuilding
 from torchrepro.worker.ops.arguments import NotRecordable
 from torchrepro.worker.tensors import storages
+from torchrepro.worker.tensors.plain import as_real
+from torchrepro.worker.tensors.trees import named_tensors, tensors_in
 
 Named = Mapping[str, torch.Tensor]
 
@@ -52,7 +54,7 @@ _NO_REFERENCE = re.compile(
 @functools.cache
 def computes(function: Any) -> bool:
     """False for an operator that makes a view or empty memory, or only answers a question."""
-    operator = operator_kinds.describe(function)
+    operator = op_call.describe(function)
     if operator.kind is Kind.VIEW or _NO_VALUES.search(operator.name):
         return False
     return "Tensor" in str(function._schema)
@@ -66,11 +68,11 @@ def why_unchecked(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> str | None:
     """Of an overload, if that can be said before it runs."""
-    call = Invocation.bind(function, args, kwargs)
+    call = OpCall.bind(function, args, kwargs)
     namespace = function._schema.name.partition("::")[0]
     if namespace != "aten":
         return "a collective" if is_collective(function) else "a custom operator"
-    if call.kind is Kind.RANDOM or formulas.draws_dropout(call):
+    if call.kind is Kind.RANDOM or call.draws_dropout:
         return RANDOM
     if _NO_REFERENCE.search(call.name):
         return "it has no float64 form"
@@ -94,11 +96,11 @@ class Pending:
     ) -> None:
         self._part = part
         self._given = (function, args, kwargs)
-        self._live = self._before = Invocation.bind(function, args, kwargs)
+        self._live = self._before = OpCall.bind(function, args, kwargs)
         self._is_patient = is_patient
         self._why = why_unchecked(function, args, kwargs)
         self._copies: dict[int, torch.Tensor] = {}
-        self._around: dict[str, storages.Surroundings] = {}
+        self._around: dict[str, storages.GuardBytes] = {}
         self._layouts: Call | None = None
         if self._why is None and (written := _written(self._live)):
             try:
@@ -143,7 +145,7 @@ class Pending:
             has_room = storages.of(first).nbytes() > first.numel() * first.element_size()
             # Another process may write to shared memory at any time.
             if has_room and first.numel() and (first.is_cuda or not first.is_shared()):
-                self._around[name] = storages.Surroundings(views)
+                self._around[name] = storages.GuardBytes(views)
 
     def _judge(self, result: Any) -> Judgement:
         live, before = self._live, self._before
@@ -393,7 +395,7 @@ def _is_finite(value: Any) -> bool:
         return value - value == 0
     if not isinstance(value, torch.Tensor):
         return not isinstance(value, (list, tuple)) or all(map(_is_finite, value))
-    real = outputs.as_real(value.detach())
+    real = as_real(value.detach())
     if not real.is_floating_point() or magnitudes.is_finite(real):
         return True
     return all(bool(real[window].isfinite().all()) for window in magnitudes.windows(real))
@@ -414,23 +416,23 @@ def _why_not_plain(tensors: Iterable[torch.Tensor]) -> str | None:
     return None
 
 
-def _written(call: Invocation) -> dict[str, torch.Tensor]:
+def _written(call: OpCall) -> dict[str, torch.Tensor]:
     names = call.written_names
     if functions.is_composite(call.operator.function):  # Their schemas hide these.
         names += tuple(name for name in call.arguments if name.startswith("running_"))
-    found = (applications.named_tensors(name, call.arguments.get(name)) for name in names)
+    found = (named_tensors(name, call.arguments.get(name)) for name in names)
     return {name: tensor for named in found for name, tensor in named}
 
 
-def _read(call: Invocation) -> list[Any]:
+def _read(call: OpCall) -> list[Any]:
     overwritten = set(call.written_names) - set(operator_results.updated(call))
     return [value for name, value in call.arguments.items() if name not in overwritten]
 
 
-def _writes_over_an_input(call: Invocation) -> bool:
+def _writes_over_an_input(call: OpCall) -> bool:
     """An elementwise operator may write each element where it read it."""
     read = tensors_in([v for name, v in call.arguments.items() if name not in call.written_names])
-    is_elementwise = parts.is_pointwise(call)
+    is_elementwise = call.traits.is_pointwise
     return any(
         storages.overlap(written, each)
         and not (is_elementwise and storages.is_same_view(written, each))

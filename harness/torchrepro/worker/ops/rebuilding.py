@@ -17,7 +17,7 @@ from torchrepro.worker.backend import flags
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge.applications import Application
 from torchrepro.worker.judge.calls import operator_results
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.ops import arguments, functions
 from torchrepro.worker.tensors import storages
 
@@ -29,7 +29,7 @@ _MARGIN = 256
 class Rebuilt:
     call: Call
     application: Application
-    _surroundings: Mapping[str, storages.Surroundings]
+    _surroundings: Mapping[str, storages.GuardBytes]
 
     @property
     def function(self) -> Any:
@@ -63,7 +63,7 @@ class Rebuilt:
         """Its specified results, the arguments that it changed, and gradients as `grad_NAME`."""
         with self.flags():
             if self.is_one_operator:
-                call = Invocation.bind(self.function, self.args, self.kwargs)
+                call = OpCall.bind(self.function, self.args, self.kwargs)
                 return operator_results.flat(operator_results.named(call, call.run()))
             before = {name: each.detach().clone() for name, each in self.tensors.items()}
             results = self.application.run()
@@ -133,7 +133,7 @@ def rebuild(
         upstream,
     )
     watched = groups.values() if margins else ()
-    around = {names[0]: storages.Surroundings([tensors[n] for n in names]) for names in watched}
+    around = {names[0]: storages.GuardBytes([tensors[n] for n in names]) for names in watched}
     return Rebuilt(call, application, around)
 
 

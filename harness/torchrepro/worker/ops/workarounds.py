@@ -15,10 +15,10 @@ from torchrepro.shared.calls.description import Workaround
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.spec import SPEC_ATTRIBUTE, CaseFunction, Step
-from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.ops import family_descriptions as descriptions
 from torchrepro.worker.ops import interception
 from torchrepro.worker.ops.interception import LiveCall
+from torchrepro.worker.tensors.trees import tensors_in
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 

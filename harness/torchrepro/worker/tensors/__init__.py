@@ -1,1 +1,1 @@
-"""Tensors as such: finding them in arguments, and the memory behind them."""
+"""Tensors as such: finding them in values, telling the plain ones, and the memory behind them."""

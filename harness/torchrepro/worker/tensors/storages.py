@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.cases import outputs
+from torchrepro.worker.tensors.plain import as_real
 
 _KEPT_ALIGNMENT = 256
 _MARGIN_BYTES = 1024
@@ -55,14 +55,14 @@ def is_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     """NaN equals NaN."""
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
-    one, other = map(outputs.as_real, (one, other.to(one.device)))
+    one, other = map(as_real, (one, other.to(one.device)))
     return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def unequal(ones: Mapping[str, torch.Tensor], others: Mapping[str, torch.Tensor]) -> list[str]:
     """The names of `ones` whose values differ from those of `others`."""
     differs = {
-        name: (outputs.as_real(one) != outputs.as_real(others[name])).any()
+        name: (as_real(one) != as_real(others[name])).any()
         for name, one in ones.items()
         if one.is_cuda and _are_alike(one, others[name])
     }
@@ -70,7 +70,7 @@ def unequal(ones: Mapping[str, torch.Tensor], others: Mapping[str, torch.Tensor]
     return [n for n, one in ones.items() if n not in equal and not is_equal(one, others[n])]
 
 
-def touched(surroundings: Mapping[str, Surroundings]) -> list[str]:
+def touched(surroundings: Mapping[str, GuardBytes]) -> list[str]:
     """The names of those in which something was written."""
     return _that_hold({name: each.has_changed() for name, each in surroundings.items()})
 
@@ -118,7 +118,7 @@ def copier(tensors: Iterable[torch.Tensor]) -> Callable[[torch.Tensor], torch.Te
     return copy
 
 
-class Surroundings:
+class GuardBytes:
     """The memory between and beside the elements of views that share one storage."""
 
     def __init__(self, views: list[torch.Tensor]) -> None:

@@ -20,7 +20,7 @@ from torch import nn
 from torch.optim.optimizer import Optimizer
 
 from torchrepro.shared.logs.watch_log import Settings
-from torchrepro.worker.judge.calls.operator_kinds import tensors_in
+from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import modes, patches
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.patches import Patches

@@ -15,7 +15,7 @@ import torch
 
 from torchrepro.shared.logs import watch_log
 from torchrepro.shared.logs.watch_log import Place, Settings
-from torchrepro.worker.judge.calls.operator_kinds import tensors_in
+from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import modes, places
 from torchrepro.worker.watch.compiler import CompilerWatch
 from torchrepro.worker.watch.log import Log

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend import isolation
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, describe
+from torchrepro.worker.judge.calls.op_call import OpCall, describe
 
 _C: Any = torch._C
-_ONE_BY_ONE = ("sign", "round", "floor", "ceil", "trunc", "frac")
 _LAZY_BITS = ("Conjugate", "Negative", "ZeroTensor")
 
 
@@ -28,7 +28,7 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch would import its compiler, which takes seconds, to guard this class.
 
-    def handle(self, call: Invocation) -> Any:
+    def handle(self, call: OpCall) -> Any:
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -48,20 +48,20 @@ class DispatchMode(TorchDispatchMode):
             with self:
                 return func.decompose(*args, **(kwargs or {}))
         with _lazy_bits_resolved():
-            call = Invocation.bind(func, args, kwargs)
+            call = OpCall.bind(func, args, kwargs)
             if self._is_paused:
                 result = call.run()
-            elif call.operator.is_foreach and call.name in _ONE_BY_ONE:
+            elif call.operator.is_foreach and call.traits.jumps_in:
                 result = self._one_by_one(call)
             else:
                 result = self.handle(call)
         isolation.count_writes(func, args)
         return result
 
-    def _one_by_one(self, call: Invocation) -> Any:
+    def _one_by_one(self, call: OpCall) -> Any:
         """So that its choices line up with those of a device that has no foreach form."""
         single = getattr(torch.ops.aten, call.name + ("_" if call.written else "")).default
-        results = [self.handle(Invocation.bind(single, [x], None)) for x in call.arguments["self"]]
+        results = [self.handle(OpCall.bind(single, [x], None)) for x in call.arguments["self"]]
         return None if call.written else results
 
 

@@ -7,35 +7,14 @@ from typing import Any, Union
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, tensors_in
+from torchrepro.shared.operators.traits import Family
+from torchrepro.worker.judge.calls.op_call import OpCall
+from torchrepro.worker.tensors.trees import tensors_in
 
 Results = dict[str, Union[torch.Tensor, list[torch.Tensor]]]
 
-# The results after so many are workspaces, or differ between devices and dtypes.
-_SPECIFIED = {
-    1: """_ctc_loss _cudnn_ctc_loss _embedding_bag _embedding_bag_forward_only log_sigmoid_forward
-        multilabel_margin_loss_forward _linalg_det _linalg_solve_ex linalg_lstsq _fused_rms_norm
-        _thnn_fused_gru_cell _scaled_dot_product_flash_attention
-        _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention
-        _scaled_dot_product_cudnn_attention""",
-    2: "_linalg_slogdet _thnn_fused_lstm_cell",
-    3: "cudnn_batch_norm _batch_norm_with_update mkldnn_rnn_layer _cudnn_rnn",
-}
-_COUNTS = {name: count for count, names in _SPECIFIED.items() for name in names.split()}
-_OVERWRITE = ("copy", "fill", "zero")
-_STORE_BY_INDEX = {
-    "index_put": "values",
-    "_index_put_impl": "values",
-    "_unsafe_index_put": "values",
-    "scatter": "src",
-    "index_copy": "source",
-    "put": "source",
-    "max_unpool2d": "self",
-    "max_unpool3d": "self",
-}
 
-
-def named(call: Invocation, returned: Any) -> Results:
+def named(call: OpCall, returned: Any) -> Results:
     """What a call returned, and the arguments that it wrote to."""
     names = _names(call.operator.function)
     values = returned if len(names) > 1 else [returned]
@@ -65,61 +44,52 @@ def flat(results: Results) -> dict[str, torch.Tensor]:
     return found
 
 
-def specified(call: Invocation) -> tuple[int, ...] | None:
+def specified(call: OpCall) -> tuple[int, ...] | None:
     """The positions of the results that have a defined value, unless all of them do."""
     count = len(_names(call.operator.function))
     places = tuple(place for place in range(count) if _is_specified(call, place))
     return places if len(places) < count else None
 
 
-def updated(call: Invocation) -> tuple[str, ...]:
+def updated(call: OpCall) -> tuple[str, ...]:
     """The arguments whose new values build on their old ones. The others may hold anything."""
-    if call.name in _OVERWRITE:
+    if call.traits.overwrites:
         return ()
     outs = _outs(call.operator.function)
     return tuple(name for name in call.written_names if name not in outs)
 
 
-def is_statistic(call: Invocation, name: str) -> bool:
+def is_statistic(call: OpCall, name: str) -> bool:
     """A norm's mean is often zero but for rounding, and only matters beside its deviation."""
-    is_norm = call.name.endswith(("_norm", "_norm_legit", "_with_update"))
+    is_norm = call.traits.family is Family.NORM and not call.traits.is_backward
     return is_norm and name != _names(call.operator.function)[0]
 
 
-def has_repeated_indices(call: Invocation) -> bool:
+def has_repeated_indices(call: OpCall) -> bool:
     """Whether it stores several values in one place, of which any one may stay."""
-    source = _STORE_BY_INDEX.get(call.name)
+    source = call.traits.stores_by_index
     given = call.arguments
     if source is None or source not in given or given.get("accumulate") or given.get("reduce"):
         return False
     if source == "values":
         stored = torch.ops.aten.index.Tensor(given["self"], given["indices"]).numel()
     else:
-        stored = (given["index"] if call.name == "scatter" else given[source]).numel()
+        stored = (given["index"] if source == "src" else given[source]).numel()
     empty = torch.zeros_like(given["self"], dtype=torch.float32)
     marks = {name: empty.new_empty(0) for name in _outs(call.operator.function)}
     marks.update({"self": empty, source: torch.ones_like(given[source], dtype=torch.float32)})
     return bool(torch.count_nonzero(call.changed(marks).run()) < stored)
 
 
-def _is_specified(call: Invocation, place: int) -> bool:
+def _is_specified(call: OpCall, place: int) -> bool:
     given = call.arguments
     mask = given.get("output_mask") or given.get("grad_input_mask") or ()
     if place < len(mask):
         return bool(mask[place])
-    if not place:
-        return True
-    if "batch_norm" in call.name and not call.name.endswith("backward"):
-        is_training = given.get("training", "no_" not in call.name)
-        if not is_training:
-            return False
-    if call.name.startswith("nll_loss") and not given["reduction"]:
+    flags, count = call.traits.result_flags, call.traits.defined_results
+    if place < len(flags) and (flag := flags[place]) and not call.given(flag):
         return False
-    if call.name == "mkldnn_rnn_layer_backward" and not given["has_biases"]:
-        return place not in (3, 4)
-    if "unique" in call.name:
-        return bool(call.given("return_inverse" if place == 1 else "return_counts"))
-    return place < _COUNTS.get(call.name, place + 1)
+    return count is None or place < count
 
 
 @functools.cache

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.judge.compare.magnitudes import Window
-from torchrepro.worker.judge.compare.precision import LIMITS, ROUNDOFF, underflow
 
 WORST_FACTOR = 5
 """Under a fixed limit, how many times that limit a single element may be off by."""
@@ -48,7 +48,7 @@ def fixed(right: torch.Tensor, before: torch.Tensor | None, limit: float, stored
 
     def of(size: torch.Tensor, window: Window) -> torch.Tensor:
         if before is None:
-            return (size * most).add_(most * floor + underflow(stored))
+            return (size * most).add_(most * floor + FORMATS[stored].underflow)
         change = magnitudes.finite_size(update[window].to(size))
         return change.add_(floor).mul_(most).add_(_of_storing(size, stored, 4))
 
@@ -105,7 +105,7 @@ def measured(
     weights = (right / allowed).nan_to_num_(0.0, 0.0, 0.0)
     gains = [gain(each, weights) for each in errors.div_(allowed).nan_to_num_(0.0, 0.0, 0.0)]
     usual_gain = statistics.fmean(abs(along) / (weight or 1) for along, weight in gains)
-    return Allowance(of, mean, max(_MEAN_ERRORS * doubt * usual_gain, LIMITS[coarsest] / 2))
+    return Allowance(of, mean, max(_MEAN_ERRORS * doubt * usual_gain, FORMATS[coarsest].limit / 2))
 
 
 def stretched(usual: Allowance, right: torch.Tensor, lanes: Sequence[torch.Tensor]) -> Allowance:
@@ -133,7 +133,7 @@ def _error(lane: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def _of_storing(size: torch.Tensor, stored: str, times: float) -> torch.Tensor:
-    return (size * (times * ROUNDOFF[stored])).add_(times * underflow(stored))
+    return (size * (times * FORMATS[stored].roundoff)).add_(times * FORMATS[stored].underflow)
 
 
 def _largest_of_like_size(right: torch.Tensor, errors: torch.Tensor) -> torch.Tensor:

@@ -16,70 +16,50 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.formats import FORMATS
+from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.noise import symmetries
-
-_JUMPS = {
-    ("self", "other"): "eq ne gt ge lt le floor_divide remainder fmod heaviside copysign",
-    ("self",): """round floor ceil trunc frac sign sgn signbit nonzero histc bucketize searchsorted
-        threshold hardshrink threshold_backward hardtanh_backward leaky_relu_backward
-        hardswish_backward hardsigmoid_backward hardshrink_backward softshrink_backward
-        _prelu_kernel_backward prelu_backward rrelu_with_noise_backward
-        fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
-        _fake_quantize_per_tensor_affine_cachemask_tensor_qparams""",
-    ("grid",): "grid_sampler_2d_backward grid_sampler_3d_backward",
-}
-_DECIDING = {name: arguments for arguments, names in _JUMPS.items() for name in names.split()}
-_POOLS = {
-    f"{kind}{rank}d{ending}": rank
-    for kind, ending in (("max_pool", "_with_indices"), ("adaptive_max_pool", ""))
-    for rank in (2, 3)
-}
-_ORDERS = ("sort", "topk")
-_FIRST_OF_EQUALS = ("argmax", "argmin", "max", "min")
-_ALONG_AN_AXIS = (
-    *(*_ORDERS, *_FIRST_OF_EQUALS),
-    *("kthvalue", "median", "nanmedian", "mode", "cummax", "cummin"),
-)
+from torchrepro.worker.tensors.trees import tensors_in
 
 Key = tuple[str, tuple[int, ...]]
-Run = Callable[[Invocation], Any]
+Run = Callable[[OpCall], Any]
 
 
-def deciding_arguments(call: Invocation) -> list[str]:
+def deciding_arguments(call: OpCall) -> list[str]:
     """The arguments in which the operator's result has jumps."""
-    names = _DECIDING.get(call.name, ())
-    if call.name == "div" and call.arguments.get("rounding_mode"):
+    names = call.traits.jumps_in
+    if call.arguments.get("rounding_mode"):
         names = ("self", "other")
     elif call.kind is Kind.CAST and is_quantising(call):
-        names = ("src",) if call.name == "copy" else ("self",)
+        names = ("src",) if call.written else ("self",)
     elif isinstance(other := call.arguments.get("other"), float) and math.isinf(other):
         names = ()  # Nothing finite is near an infinity.
     values = ((name, call.arguments.get(name)) for name in names)
     return [n for n, v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
 
 
-def is_quantising(cast: Invocation) -> bool:
+def is_quantising(cast: OpCall) -> bool:
     """Whether a cast is to whole numbers or to float8, and so is meant to change values."""
     target = cast.arguments.get("dtype") or cast.tensors[0].dtype
-    return not precision.is_float(target) or precision.of_dtype(target) == "float8"
+    return not precision.is_float(target) or FORMATS[precision.of_dtype(target)].bits == 8
 
 
-def picks_indices(call: Invocation) -> bool:
+def picks_indices(call: OpCall) -> bool:
     if call.written or call.operator.is_foreach:
         return False
     has_axis = "dim" in call.operator.parameters
-    return call.name in _POOLS or (call.name in _ALONG_AN_AXIS and has_axis)
+    return bool(call.traits.picks and (has_axis or call.traits.rank))
 
 
-def is_choice(call: Invocation) -> bool:
-    return bool(deciding_arguments(call)) or picks_indices(call) or symmetries.applies(call)
+def is_choice(call: OpCall) -> bool:
+    return bool(deciding_arguments(call) or picks_indices(call) or call.traits.symmetry)
 
 
-def _key(call: Invocation) -> Key:
+def _key(call: OpCall) -> Key:
     return call.name, tuple(call.tensors[0].shape)
 
 
@@ -90,7 +70,7 @@ class Choices:
     seen: dict[Key, list[list[torch.Tensor]]] = field(default_factory=dict)
     operators: set[tuple[str, str]] = field(default_factory=set)
 
-    def note(self, call: Invocation, run: Callable[[], Any]) -> Any:
+    def note(self, call: OpCall, run: Callable[[], Any]) -> Any:
         """`run` gives the call's result."""
         self.operators |= operator_and_format(call)
         if not is_choice(call):
@@ -105,7 +85,7 @@ class Choices:
         return result
 
 
-def operator_and_format(call: Invocation) -> set[tuple[str, str]]:
+def operator_and_format(call: OpCall) -> set[tuple[str, str]]:
     """For an operator that does more than simple arithmetic."""
     if call.kind in (Kind.FUNCTION, Kind.PRODUCT, Kind.GENERAL) and (floats := call.floats):
         return {(call.name, precision.of_dtype(floats[0].dtype))}
@@ -122,7 +102,7 @@ class ChoiceRecorder(DispatchMode):
         with flags.uncompiled(), self:  # Compiled code would not show its operators.
             yield
 
-    def handle(self, call: Invocation) -> Any:
+    def handle(self, call: OpCall) -> Any:
         return self.choices.note(call, call.run)
 
 
@@ -137,7 +117,7 @@ class ChoiceReplayer:
         self._is_trusted = is_trusted
 
     def decide(
-        self, call: Invocation, lanes: list[Invocation], limit: float, run: Run
+        self, call: OpCall, lanes: list[OpCall], limit: float, run: Run
     ) -> tuple[list[Any], float]:
         """Each lane's result, and the share of near ties that may have fallen otherwise.
 
@@ -146,7 +126,7 @@ class ChoiceReplayer:
         queue = self._queues.get(_key(call))
         device = lanes[0].tensors[0].device
         seen = [each.to(device) for each in queue.popleft()] if queue else None
-        if symmetries.applies(call):
+        if call.traits.symmetry:
             results = [run(each) for each in lanes]
             if seen:
                 results[0] = symmetries.aligned(call, results[0], seen)
@@ -173,7 +153,7 @@ class ChoiceReplayer:
 
     def _jump(
         self,
-        lanes: list[Invocation],
+        lanes: list[OpCall],
         names: list[str],
         seen: list[torch.Tensor] | None,
         limit: float,
@@ -204,7 +184,7 @@ class ChoiceReplayer:
         return [*(run(e.changed(read)) for e in lanes[:count]), *map(run, lanes[count:])], ties
 
     def _pick(
-        self, lanes: list[Invocation], seen: list[torch.Tensor] | None, limit: float, run: Run
+        self, lanes: list[OpCall], seen: list[torch.Tensor] | None, limit: float, run: Run
     ) -> tuple[list[Any], float]:
         call, inputs = lanes[0], [each.arguments["self"] for each in lanes]
         result = run(call)
@@ -223,7 +203,7 @@ class ChoiceReplayer:
         return [(_picked(call, each, chosen), chosen) for each in inputs], ties
 
 
-def _share_at_a_jump(call: Invocation, name: str, near: torch.Tensor, run: Run) -> float:
+def _share_at_a_jump(call: OpCall, name: str, near: torch.Tensor, run: Run) -> float:
     """A smooth result lies midway between those on either side of it, and a jump does not."""
     copies = (call.mapped(torch.clone) for _ in range(3))
     shifted = (
@@ -237,9 +217,7 @@ def _share_at_a_jump(call: Invocation, name: str, near: torch.Tensor, run: Run) 
     return jumps.double().mean().item() if jumps.numel() else 0.0
 
 
-def _share_of_near_picks(
-    call: Invocation, own: torch.Tensor, near: torch.Tensor, run: Run
-) -> float:
+def _share_of_near_picks(call: OpCall, own: torch.Tensor, near: torch.Tensor, run: Run) -> float:
     x = call.arguments["self"].double()
     differs = torch.zeros_like(own, dtype=torch.bool)
     signs = torch.Generator().manual_seed(0)
@@ -249,17 +227,17 @@ def _share_of_near_picks(
             other = tensors_in(run(call.changed({"self": moved})))[-1]
             # Of exactly equal values, every kernel but a sort takes the first.
             is_other = _picked(call, x, other) != _picked(call, x, own)
-            differs |= (other != own) if call.name in _ORDERS else is_other
+            differs |= (other != own) if call.traits.picks == "an order" else is_other
     return differs.double().mean().item()
 
 
-def _axis(call: Invocation) -> int | None:
-    axis: int | None = call.arguments.get("dim", None if call.name.startswith("arg") else -1)
+def _axis(call: OpCall) -> int | None:
+    axis: int | None = call.given("dim")
     return axis
 
 
-def _picked(call: Invocation, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    if rank := _POOLS.get(call.name):
+def _picked(call: OpCall, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    if rank := call.traits.rank:
         return x.flatten(-rank).gather(-1, indices.flatten(-rank)).view(indices.shape)
     axis = _axis(call)
     if axis is None:
@@ -270,7 +248,7 @@ def _picked(call: Invocation, x: torch.Tensor, indices: torch.Tensor) -> torch.T
 
 
 def _accepted_indices(
-    call: Invocation, own: torch.Tensor, theirs: torch.Tensor, near: torch.Tensor
+    call: OpCall, own: torch.Tensor, theirs: torch.Tensor, near: torch.Tensor
 ) -> torch.Tensor:
     x, axis = call.arguments["self"], _axis(call)
     try:
@@ -278,18 +256,18 @@ def _accepted_indices(
     except (RuntimeError, IndexError):  # An index is out of range.
         return own
     reach = _picked(call, near, own) + _picked(call, near, theirs)
-    if call.name in _ORDERS and call.arguments.get("sorted") is False:
+    if call.traits.picks == "an order" and call.arguments.get("sorted") is False:
         values = [each.sort(axis).values for each in values]  # type: ignore[arg-type]
     gap = (values[0] - values[1]).abs().masked_fill_(values[0] == values[1], 0)
     # Of exactly equal values, some operators promise the first.
-    is_promised = call.name in _FIRST_OF_EQUALS or call.arguments.get("stable")
+    is_promised = call.traits.picks == "the first" or call.arguments.get("stable")
     accepted = (gap < reach if is_promised else gap <= reach) | (theirs == own)
-    if call.name == "mode":  # Any of the commonest values is right.
+    if call.traits.picks == "the commonest":  # Any of the commonest values is right.
         assert axis is not None
         kept = (each if each.dim() == x.dim() else each.unsqueeze(axis) for each in values)
         counts = [(x == each).sum(axis).view(own.shape) for each in kept]
         accepted |= counts[0] == counts[1]
-    if call.name in _ORDERS:
+    if call.traits.picks == "an order":
         assert axis is not None
         is_distinct = (theirs.sort(axis).values.diff(dim=axis) != 0).all(axis, keepdim=True)
         accepted = accepted.all(axis, keepdim=True) & is_distinct

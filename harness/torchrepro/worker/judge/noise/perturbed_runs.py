@@ -10,27 +10,30 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.formats import FORMATS, HALVES
+from torchrepro.shared.operators.traits import Kind, Noise
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in, with_tensors
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.noise import choices, rounding
 from torchrepro.worker.judge.noise.choices import ChoiceReplayer
-from torchrepro.worker.judge.noise.rounding import Arithmetic, Rounding
+from torchrepro.worker.judge.noise.rounding import KernelPrecision, Rounding
 from torchrepro.worker.judge.noise.shadows import Lineage, Shadows
 from torchrepro.worker.judge.oracles import replaced_kernels, widening
-from torchrepro.worker.judge.oracles.cross_checks import Witnesses
+from torchrepro.worker.judge.oracles.cross_checks import CrossChecks
+from torchrepro.worker.tensors.trees import tensors_in, with_tensors
 
 # Work is counted in elements read or written. In one lane, a core does about 50 million a second.
 _WORK_OF_A_CALL = 4000
 _MULTIPLICATIONS_PER_ELEMENT = 200
 
 
-class Lanes:
+class PerturbedRuns:
     def __init__(
         self,
         shadows: Shadows,
-        arithmetic: Arithmetic,
-        witnesses: Witnesses,
+        arithmetic: KernelPrecision,
+        cross_checks: CrossChecks,
         count: int = 1,
         strength: float = 1.0,
         replayer: ChoiceReplayer | None = None,
@@ -38,15 +41,15 @@ class Lanes:
         self.shadows = shadows
         self.work = 0
         self.has_choices = self.depends_on_device = False
-        self.escaped: set[str] = set()
+        self.formats_read_by_python: set[str] = set()
         """The formats of inexact values whose errors the lanes could not follow further."""
         self._arithmetic = arithmetic
-        self.witnesses = witnesses
+        self.cross_checks = cross_checks
         self.count = count
         self._rounding = Rounding(arithmetic, strength)
         self._replayer = replayer
 
-    def compute(self, call: Invocation, lineage: Lineage) -> Any:
+    def compute(self, call: OpCall, lineage: Lineage) -> Any:
         shadows, written = self.shadows, call.written
         rounds = self._rounds(call)
         held = max(map(shadows.lane_count, call.tensors), default=0)
@@ -87,7 +90,7 @@ class Lanes:
         places = {id(each): place for place, each in enumerate(results[0])}
         return with_tensors(returned[0], (visible[places[id(e)]] for e in tensors_in(returned[0])))
 
-    def _rounds(self, call: Invocation) -> bool:
+    def _rounds(self, call: OpCall) -> bool:
         """Whether the real operator's results can differ from the exact ones."""
         if call.kind is not Kind.CAST:
             return call.kind is not Kind.MOVE
@@ -97,7 +100,7 @@ class Lanes:
             return False
         return target != source and not _holds(target, source)
 
-    def _wide_calls(self, call: Invocation, count: int) -> list[Invocation]:
+    def _wide_calls(self, call: OpCall, count: int) -> list[OpCall]:
         for each in call.written:
             self.shadows.open_for_writing(each, count if precision.is_float(each.dtype) else 1)
         values = {id(each): self.shadows.read(each) for each in call.tensors}
@@ -111,7 +114,7 @@ class Lanes:
         if widening.has_narrow_threshold(call):
             unrounded = call
 
-        def in_lane(lane: int) -> Invocation:
+        def in_lane(lane: int) -> OpCall:
             def wide(tensor: torch.Tensor) -> torch.Tensor:
                 held = values.get(id(tensor), [tensor])
                 return held[min(lane, len(held) - 1)]
@@ -121,12 +124,12 @@ class Lanes:
         return [in_lane(lane) for lane in range(count)]
 
     def _run_lanes(
-        self, call: Invocation, lanes: list[Invocation], lineage: Lineage
+        self, call: OpCall, lanes: list[OpCall], lineage: Lineage
     ) -> tuple[list[Any], Lineage]:
         """What the operator returns in each lane. For whole numbers, in the first alone."""
-        run: Callable[[Invocation], Any] = functools.partial(self._run, call)
+        run: Callable[[OpCall], Any] = functools.partial(self._run, call)
         if is_replaced := replaced_kernels.is_replaced(lanes[0]):
-            if way := replaced_kernels.way_round(lanes[0]):
+            if way := replaced_kernels.alternative_kernel(lanes[0]):
                 run = way
             else:
                 lineage |= Lineage(doubts=frozenset([replaced_kernels.doubt(call)]))
@@ -135,13 +138,13 @@ class Lanes:
             if self._replayer:
                 return self._choose(self._replayer, call, lanes, lineage, run)
         first = run(lanes[0])
-        # The witnesses of a replaced kernel would call that very kernel.
-        if not is_replaced and (disputed := self.witnesses.consult(lanes[0], first)):
-            dispute, (_, way) = disputed
-            if dispute.stands_alone:
+        # The cross-checks of a replaced kernel would call that very kernel.
+        if not is_replaced and (doubted := self.cross_checks.consult(lanes[0], first)):
+            found, (_, way) = doubted
+            if found.is_outvoted:
                 run, first = way, way(lanes[0])
             else:
-                lineage |= Lineage(doubts=frozenset([dispute.words]))
+                lineage |= Lineage(doubts=frozenset([found.words]))
         results = _results(lanes[0], first)
         floats = [each for each in results if precision.is_float(each.dtype)]
         if any(each.dtype != precision.widest(each.dtype) for each in floats):
@@ -156,10 +159,10 @@ class Lanes:
                 returned.append(run(self._rounding.on_inputs(lane, *formats, terms)))
             except RuntimeError:  # The noise took an argument out of the operator's domain.
                 returned.append(with_tensors(first, [e.clone() for e in tensors_in(first)]))
-                self.escaped.add(formats[0])
+                self.formats_read_by_python.add(formats[0])
         return returned, lineage
 
-    def _run(self, call: Invocation, lane: Invocation) -> Any:
+    def _run(self, call: OpCall, lane: OpCall) -> Any:
         result = widening.run(lane, device_of(call))
         if call.kind is Kind.CAST and not self._rounds(call):
             _round_really(call, lane, result)
@@ -168,13 +171,13 @@ class Lanes:
     def _choose(
         self,
         replayer: ChoiceReplayer,
-        call: Invocation,
-        lanes: list[Invocation],
+        call: OpCall,
+        lanes: list[OpCall],
         lineage: Lineage,
         run: choices.Run,
     ) -> tuple[list[Any], Lineage]:
         path = self._arithmetic.resolved(lineage.formats)
-        limit = precision.LIMITS[precision.coarsest(path)] if path else 0.0
+        limit = FORMATS[precision.coarsest(path)].limit if path else 0.0
         if call.kind in (Kind.GENERAL, Kind.BASIC) and call.floats:
             formats = self._formats(call, call.floats[0].dtype, lineage)
             terms = max(call.floats[0].shape, default=1)
@@ -182,7 +185,7 @@ class Lanes:
         returned, ties = replayer.decide(call, lanes, limit, run)
         return returned, lineage | Lineage(ties=ties)
 
-    def _formats(self, call: Invocation, dtype: torch.dtype, lineage: Lineage) -> tuple[str, str]:
+    def _formats(self, call: OpCall, dtype: torch.dtype, lineage: Lineage) -> tuple[str, str]:
         """The format of a result, and that of the factors which went into it."""
         stored = precision.of_dtype(dtype) if precision.is_float(dtype) else "float64"
         if (
@@ -191,8 +194,8 @@ class Lanes:
             and "float64" not in lineage.inputs
         ):
             stored = precision.coarsest(lineage.inputs, "float64")
-        if call.name in rounding.OF_ATTENTION:
-            halves = (lineage.formats | lineage.inputs) & {"float16", "bfloat16"}
+        if Noise.ATTENTION_WEIGHTS in call.traits.noise:
+            halves = (lineage.formats | lineage.inputs) & HALVES
             return stored, precision.coarsest(halves, stored)
         family = rounding.product_family(call)
         if family is None:
@@ -211,8 +214,8 @@ class Lanes:
 
     def _round(
         self,
-        call: Invocation,
-        wide: Invocation,
+        call: OpCall,
+        wide: OpCall,
         values: list[torch.Tensor],
         dtype: torch.dtype,
         lineage: Lineage,
@@ -243,14 +246,14 @@ class Lanes:
         self.shadows.extend(target, own)
 
 
-def work_of(call: Invocation, results: list[torch.Tensor]) -> int:
+def work_of(call: OpCall, results: list[torch.Tensor]) -> int:
     elements = sum(each.numel() for each in (*call.tensors, *results))
     return (
         _WORK_OF_A_CALL + elements + call.multiplications(results) // _MULTIPLICATIONS_PER_ELEMENT
     )
 
 
-def cancelled_size(call: Invocation, result: torch.Tensor) -> float:
+def cancelled_size(call: OpCall, result: torch.Tensor) -> float:
     """As in the gradient of a bias before a batch norm, which is zero but for rounding."""
     if call.kind not in (Kind.PRODUCT, Kind.GENERAL) or not call.floats or result.is_complex():
         return 0.0
@@ -261,7 +264,7 @@ def cancelled_size(call: Invocation, result: torch.Tensor) -> float:
     return usual if magnitudes.rms(result) < magnitudes.TRUE_ZERO * usual else 0.0
 
 
-def device_of(call: Invocation) -> torch.device:
+def device_of(call: OpCall) -> torch.device:
     """Where the real operator would put its results."""
     if device := call.arguments.get("device"):
         return torch.device(device)
@@ -269,15 +272,13 @@ def device_of(call: Invocation) -> torch.device:
     return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
 
 
-def _results(call: Invocation, returned: Any) -> list[torch.Tensor]:
+def _results(call: OpCall, returned: Any) -> list[torch.Tensor]:
     """The tensors that a call wrote to, and then those that it made."""
     written = call.written
     return written + [e for e in tensors_in(returned) if not any(e is w for w in written)]
 
 
-def _lanes_of(
-    values: list[torch.Tensor], call: Invocation, *, is_fresh: bool
-) -> list[torch.Tensor]:
+def _lanes_of(values: list[torch.Tensor], call: OpCall, *, is_fresh: bool) -> list[torch.Tensor]:
     """One result in each lane. New ones get memory of their own, all laid out alike."""
     first = values[0]
     if not precision.is_float(first.dtype):
@@ -298,7 +299,7 @@ def _lanes_of(
     return [owned(each) for each in values]
 
 
-def _round_really(cast: Invocation, wide: Invocation, returned: Any) -> None:
+def _round_really(cast: OpCall, wide: OpCall, returned: Any) -> None:
     """A cast in the set-up, or to float8, is meant: the cell works on the rounded values."""
     targets = cast.written or [None] * len(tensors_in(returned))  # type: ignore[list-item]
     for target, value in zip(targets, wide.written or tensors_in(returned)):

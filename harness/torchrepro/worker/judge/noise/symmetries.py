@@ -6,17 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 
 _EQUAL = 1e-12
 
 
-def applies(call: Invocation) -> bool:
-    return call.name in ("_linalg_svd", "_linalg_eigh", "linalg_qr", "linalg_eig")
-
-
 def aligned(
-    call: Invocation, own: Sequence[torch.Tensor], target: Sequence[torch.Tensor]
+    call: OpCall, own: Sequence[torch.Tensor], target: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:
     """Of the results that are as right as `own`, the nearest to `target`. `out=` gets them too."""
     nearest = _nearest(call, own, target)
@@ -24,7 +20,7 @@ def aligned(
 
 
 def _nearest(
-    call: Invocation, own: Sequence[torch.Tensor], target: Sequence[torch.Tensor]
+    call: OpCall, own: Sequence[torch.Tensor], target: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, ...]:
     target = [
         theirs.to(mine.dtype).masked_fill(~theirs.isfinite(), 0)
@@ -32,14 +28,14 @@ def _nearest(
     ]
     if [each.shape for each in own] != [each.shape for each in target]:
         return tuple(own)
-    if call.name == "linalg_eig":
+    if call.traits.symmetry == "eig":
         return _eigenpairs(own, target)
     if not all(each.numel() and each.isfinite().all() for each in own):
         return tuple(own)
-    if call.name == "_linalg_eigh":
+    if call.traits.symmetry == "eigh":
         values, vectors = own
         return values, vectors @ _rotation(vectors, target[1], _equal_pairs(values))
-    if call.name == "linalg_qr":
+    if call.traits.symmetry == "qr":
         q, r = own
         labels = torch.arange(q.shape[-1], device=q.device).clamp(max=r.shape[-1])
         turn = _rotation(q, target[0], labels[:, None] == labels)

@@ -10,42 +10,44 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, map_tensors, tensors_in
+from torchrepro.shared.operators.traits import Kind
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.tensors.trees import map_tensors, tensors_in
 
 _MOST_ELEMENTS = 1 << 16
 _AGREES = 1e-3
 _NEGLIGIBLE = 1e-9
 
-Way = tuple[str, Callable[[Invocation], Any]]
+Way = tuple[str, Callable[[OpCall], Any]]
 
 
 @dataclass(frozen=True)
-class Dispute:
+class Disagreement:
     operator: str
     against: tuple[str, ...]
     """The ways that agree with each other, and not with the kernel."""
-    stands_alone: bool
+    is_outvoted: bool
 
     @property
     def words(self) -> str:
         kernel, others = f"the CPU's float64 {self.operator}", " and ".join(self.against)
-        if self.stands_alone:
+        if self.is_outvoted:
             return f"{kernel} stands alone against {others}, whose value the reference takes"
         return f"{kernel} disagrees with {others}, and nothing else decides between them"
 
 
-class Witnesses:
+class CrossChecks:
     """Asks about the first call of each operator and layout, if it is small."""
 
     def __init__(self, has_gpu: bool) -> None:
-        self.disputes: list[Dispute] = []
+        self.disagreements: list[Disagreement] = []
         self.asked_the_gpu = False
         self._has_gpu = has_gpu
-        self._answers: dict[Any, tuple[Dispute, Way] | None] = {}
+        self._answers: dict[Any, tuple[Disagreement, Way] | None] = {}
 
-    def consult(self, call: Invocation, result: Any) -> tuple[Dispute, Way] | None:
-        """A dispute about `result`, with the way that gives the other value."""
+    def consult(self, call: OpCall, result: Any) -> tuple[Disagreement, Way] | None:
+        """A disagreement about `result`, with the way that gives the other value."""
         tensors = call.tensors
         is_simple = call.kind in (Kind.BASIC, Kind.CAST) or not call.floats
         if is_simple or call.written or tensors[0].is_cuda or not tensors_in(result):
@@ -54,50 +56,50 @@ class Witnesses:
             return None
         key = (call.operator.function, *((each.shape, each.stride()) for each in tensors))
         if key not in self._answers:
-            self._answers[key] = answer = self._hear(call, tensors_in(result)[0])
-            if answer and answer[0] not in self.disputes:
-                self.disputes.append(answer[0])
+            self._answers[key] = answer = self._compare(call, tensors_in(result)[0])
+            if answer and answer[0] not in self.disagreements:
+                self.disagreements.append(answer[0])
         return self._answers[key]
 
-    def _hear(self, call: Invocation, own: torch.Tensor) -> tuple[Dispute, Way] | None:
+    def _compare(self, call: OpCall, own: torch.Tensor) -> tuple[Disagreement, Way] | None:
         if not own.is_floating_point():
             return None
         noise = _NEGLIGIBLE * magnitudes.typical(call.floats[0])
-        heard = dict(_values(call, _ways(call), own))
-        dissent = [way for way, value in heard.items() if not agree(value, own, noise)]
+        values = dict(_values(call, _ways(call), own))
+        dissent = [way for way, value in values.items() if not agree(value, own, noise)]
         if not dissent:
             return None
         more: list[Way] = [("float32", _in_float32)]
         if self._has_gpu:
             more.append(("float64 on the GPU", _on_the_gpu))
         self.asked_the_gpu = True  # A cell with a GPU and one without may now differ.
-        heard.update(_values(call, more, own))
-        against = [way for way, value in heard.items() if agree(value, heard[dissent[0]], noise)]
+        values.update(_values(call, more, own))
+        against = [way for way, value in values.items() if agree(value, values[dissent[0]], noise)]
         # The kernel's float32 form and its other layouts may share its code, and its fault.
         support = [
             way
-            for way, value in heard.items()
+            for way, value in values.items()
             if way[1] in (decomposed, _on_the_gpu, _mirrored) and agree(value, own, noise)
         ]
         if support and len(against) < 2:
             return None
         names = tuple(name for name, _ in against)
-        return Dispute(call.name, names, len(against) > 1 and not support), dissent[0]
+        return Disagreement(call.name, names, len(against) > 1 and not support), dissent[0]
 
 
-def _ways(call: Invocation) -> Iterator[Way]:
+def _ways(call: OpCall) -> Iterator[Way]:
     if not all(each.is_contiguous() for each in call.tensors):
         yield "contiguous inputs", lambda each: each.mapped(torch.Tensor.contiguous).run()
-    if "upsample" in call.name and "2d" in call.name and "scales_h" in call.operator.parameters:
+    if call.traits.rank == 2 and "scales_h" in call.operator.parameters:
         yield "its axes swapped", _mirrored
-        if call.name.endswith("_aa"):
+        if call.traits.is_separable:
             yield "one axis at a time", _axis_by_axis
     # The formulas of old releases have too many faults of their own.
     if call.kind is not Kind.MOVE and hasattr(torch, "compiler"):
         yield "torch's decomposition", decomposed
 
 
-def _values(call: Invocation, ways: Any, own: torch.Tensor) -> Iterator[tuple[Way, torch.Tensor]]:
+def _values(call: OpCall, ways: Any, own: torch.Tensor) -> Iterator[tuple[Way, torch.Tensor]]:
     for way in ways:
         with contextlib.suppress(Exception):  # This way is not open for this operator.
             value = tensors_in(way[1](call))[0]
@@ -111,12 +113,12 @@ def agree(one: torch.Tensor, other: torch.Tensor, noise: float) -> bool:
     return not gap > _AGREES * max(magnitudes.rms(one), magnitudes.rms(other)) + noise
 
 
-def decomposed(call: Invocation) -> Any:
+def decomposed(call: OpCall) -> Any:
     table = importlib.import_module("torch._decomp").decomposition_table
     return call.run(table[call.operator.function])
 
 
-def _mirrored(call: Invocation) -> Any:
+def _mirrored(call: OpCall) -> Any:
     """Resampling treats height and width alike, but its kernels do not."""
     given = call.mapped(lambda x: x.transpose(-1, -2).contiguous()).arguments
     changes = {**given, "scales_h": given.get("scales_w"), "scales_w": given.get("scales_h")}
@@ -125,7 +127,7 @@ def _mirrored(call: Invocation) -> Any:
     return call.changed(changes).run().transpose(-1, -2)
 
 
-def _axis_by_axis(call: Invocation) -> Any:
+def _axis_by_axis(call: OpCall) -> Any:
     """Antialiasing has no decomposition, but is separable. Each pass resamples only rows."""
     given, result = call.arguments, call.arguments["self"]
     for size, scale in zip(reversed(given["output_size"]), ("scales_w", "scales_h")):
@@ -135,10 +137,10 @@ def _axis_by_axis(call: Invocation) -> Any:
     return result
 
 
-def _in_float32(call: Invocation) -> Any:
+def _in_float32(call: OpCall) -> Any:
     result = call.mapped(lambda x: x.float() if x.is_floating_point() else x).run()
     return map_tensors(lambda x: x.double() if x.is_floating_point() else x, result)
 
 
-def _on_the_gpu(call: Invocation) -> Any:
+def _on_the_gpu(call: OpCall) -> Any:
     return map_tensors(torch.Tensor.cpu, call.mapped(torch.Tensor.cuda).run())

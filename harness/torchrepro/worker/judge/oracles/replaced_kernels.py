@@ -1,4 +1,4 @@
-"""Ways round a kernel that was replaced through `torch.library`, which cannot vouch for itself."""
+"""Alternatives to a kernel replaced through `torch.library`, which cannot vouch for itself."""
 
 from __future__ import annotations
 
@@ -9,16 +9,11 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import (
-    Invocation,
-    describe,
-    map_tensors,
-    tensors_in,
-    with_tensors,
-)
+from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.judge.oracles import cross_checks
+from torchrepro.worker.tensors.trees import map_tensors, tensors_in, with_tensors
 
-Way = Callable[[Invocation], Any]
+Way = Callable[[OpCall], Any]
 
 _C: Any = torch._C
 _KEYS = {"cpu": "CPU", "cuda": "CUDA"}
@@ -33,7 +28,7 @@ _EQUAL = 1e-9
 _harmless: set[str] = set()
 
 
-def is_replaced(call: Invocation) -> bool:
+def is_replaced(call: OpCall) -> bool:
     return _is_replaced(call.operator.function, _device(call))
 
 
@@ -52,13 +47,13 @@ def _reread_registrations() -> bool:
     return bool(replacing)
 
 
-def doubt(call: Invocation) -> str:
+def doubt(call: OpCall) -> str:
     return f"the kernel of {call.name} was replaced, and nothing else computes it"
 
 
-def way_round(call: Invocation) -> Way | None:
+def alternative_kernel(call: OpCall) -> Way | None:
     """For a call on wide tensors. A way that agrees with the kernel may only have called it."""
-    own, agreeing = _tried(Invocation.run, call), None
+    own, agreeing = _tried(OpCall.run, call), None
     for way in _ways(call):
         theirs = _tried(way, call)
         if theirs is None:
@@ -69,7 +64,7 @@ def way_round(call: Invocation) -> Way | None:
     return agreeing
 
 
-def _device(call: Invocation) -> str:
+def _device(call: OpCall) -> str:
     return "cuda" if any(each.is_cuda for each in call.tensors) else "cpu"
 
 
@@ -90,7 +85,7 @@ def _name(function: Any) -> str:
     return str(schema.name + (f".{schema.overload_name}" if schema.overload_name else ""))
 
 
-def _ways(call: Invocation) -> Iterator[Way]:
+def _ways(call: OpCall) -> Iterator[Way]:
     function, device = call.operator.function, _device(call)
     if device == "cuda" and not _is_replaced(function, "cpu"):
         yield _on_the_cpu
@@ -102,7 +97,7 @@ def _ways(call: Invocation) -> Iterator[Way]:
     yield cross_checks.decomposed
 
 
-def _tried(way: Way, call: Invocation) -> list[torch.Tensor] | None:
+def _tried(way: Way, call: OpCall) -> list[torch.Tensor] | None:
     copy = call.mapped(torch.clone) if call.written else call
     with contextlib.suppress(Exception):  # This way is not open for this operator.
         returned = way(copy)
@@ -117,7 +112,7 @@ def _agree(one: list[torch.Tensor], other: list[torch.Tensor]) -> bool:
     )
 
 
-def _on_the_cpu(call: Invocation) -> Any:
+def _on_the_cpu(call: OpCall) -> Any:
     home, there = call.tensors[0].device, call.mapped(torch.Tensor.cpu)
     returned = there.run()
     for target, value in zip(call.written, there.written):
@@ -126,7 +121,7 @@ def _on_the_cpu(call: Invocation) -> Any:
     return map_tensors(lambda each: own[id(each)] if id(each) in own else each.to(home), returned)
 
 
-def _by_the_generic_kernel(call: Invocation) -> Any:
+def _by_the_generic_kernel(call: OpCall) -> Any:
     key = getattr(_C.DispatchKey, _GENERIC[0])
     return call.run(functools.partial(call.operator.function._op_dk, key))
 
@@ -150,7 +145,7 @@ def _siblings(function: Any) -> list[Any]:
     return [each for each in found if each is not function and _inputs(each) == _inputs(function)]
 
 
-def _by_a_sibling(sibling: Any, call: Invocation) -> Any:
+def _by_a_sibling(sibling: Any, call: OpCall) -> Any:
     inputs = [name for name, _ in _inputs(sibling)]
     given = {name: value for name, value in call.arguments.items() if name in inputs}
     operator, like = describe(sibling), None
@@ -160,7 +155,7 @@ def _by_a_sibling(sibling: Any, call: Invocation) -> Any:
         else:  # The replaced kernel still shows what each `out` should look like.
             like = like or iter(tensors_in(call.mapped(torch.clone).run()))
             given[name] = torch.zeros_like(next(like))
-    other = Invocation(operator, given, call.positional)
+    other = OpCall(operator, given, call.positional)
     returned = other.run()
     if returned is None:
         returned = other.written

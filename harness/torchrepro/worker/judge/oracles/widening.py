@@ -8,14 +8,17 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, map_tensors, tensors_in
+from torchrepro.shared.operators.formats import COMPLEX
+from torchrepro.shared.operators.traits import Family, Kind
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.tensors.trees import map_tensors, tensors_in
 
 _MOST_UNFOLDED = 1 << 25
-_COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex128"}
+_COMPLEX = {parts: name for name, parts in COMPLEX.items() if parts != "bfloat16"}
 
 
-def wide_options(call: Invocation, device: torch.device) -> Invocation:
+def wide_options(call: OpCall, device: torch.device) -> OpCall:
     """`call` with its dtypes, devices, constants and defaults made fit for float64 tensors."""
     changes: dict[str, Any] = {}
     floats = call.floats
@@ -29,13 +32,13 @@ def wide_options(call: Invocation, device: torch.device) -> Invocation:
         elif call.kind is Kind.MOVE and floats and _is_constant(name, value):
             # A constant that is stored or compared is first rounded to the tensor's dtype.
             changes[name] = rounded_number(value, floats[0].dtype)
-    if floats:
+    if floats and call.traits.dtype_defaults:
         defaults = _defaults(call, floats[0])
         changes.update({k: v for k, v in defaults.items() if call.arguments.get(k) is None})
     return call.changed(changes) if changes else call
 
 
-def has_narrow_threshold(call: Invocation) -> bool:
+def has_narrow_threshold(call: OpCall) -> bool:
     """Some kernels round a threshold to the 16 bits of their input, and others do not."""
     names = ("threshold", "lambd", "min_val", "max_val")
     return (
@@ -57,23 +60,23 @@ def _is_constant(name: str, value: object) -> bool:
     return type(value) is float and not name.startswith("scale")
 
 
-def _defaults(call: Invocation, first: torch.Tensor) -> dict[str, Any]:
+def _defaults(call: OpCall, first: torch.Tensor) -> dict[str, Any]:
     """Arguments that a kernel fills in from its input's dtype when they are left out."""
-    if call.name == "nan_to_num":
-        return {"posinf": torch.finfo(first.dtype).max, "neginf": torch.finfo(first.dtype).min}
-    if call.name in ("rms_norm", "_fused_rms_norm"):
-        return {"eps": torch.finfo(torch.promote_types(first.dtype, torch.float32)).eps}
-    if call.name == "linalg_lstsq":
-        return {"rcond": torch.finfo(first.dtype).eps * max(first.shape[-2:])}
-    if call.name == "linalg_pinv" and call.arguments.get("atol") is None:
-        rtol = torch.finfo(first.dtype).eps * max(first.shape[-2:])
-        return {"rtol": torch.tensor(rtol, dtype=torch.float64)}
-    return {}
+    names, info = call.traits.dtype_defaults, torch.finfo(first.dtype)
+    least = info.eps * max(first.shape[-2:], default=1)
+    known = {
+        "posinf": info.max,
+        "neginf": info.min,
+        "eps": min(info.eps, torch.finfo(torch.float32).eps),
+        "rcond": least,
+        "rtol": torch.tensor(least, dtype=torch.float64),
+    }
+    return {} if call.arguments.get("atol") is not None else {name: known[name] for name in names}
 
 
-def run(call: Invocation, spare: torch.device) -> Any:
+def run(call: OpCall, spare: torch.device) -> Any:
     """Run a call on wide tensors. `spare` is the device for an operator that only it has."""
-    if call.name in ("convolution", "convolution_backward"):
+    if call.traits.family is Family.CONVOLUTION:
         return _convolve_in_parts(call)
     if not call.floats:  # Whole numbers give results of the default dtype.
         with contextlib.ExitStack() as undo:
@@ -89,7 +92,7 @@ def run(call: Invocation, spare: torch.device) -> Any:
         return map_tensors(lambda each: each.to(home), call.mapped(lambda x: x.to(spare)).run())
 
 
-def _convolve_in_parts(call: Invocation) -> Any:
+def _convolve_in_parts(call: OpCall) -> Any:
     """The CPU's kernel unfolds the whole batch at once, and is far quicker on a part of it."""
     x, weight = call.arguments["input"], call.arguments["weight"]
     unfolded = x.numel() * weight.shape[2:].numel()
@@ -101,7 +104,7 @@ def _convolve_in_parts(call: Invocation) -> Any:
         call.changed({name: call.arguments[name][start : start + size] for name in batched}).run()
         for start in range(0, len(x), size)
     ]
-    if call.name == "convolution":
+    if not call.traits.is_backward:
         return torch.cat(parts)
     inputs, *summed = zip(*parts)
     return (
@@ -110,7 +113,7 @@ def _convolve_in_parts(call: Invocation) -> Any:
     )
 
 
-def result_dtypes(call: Invocation, results: list[torch.Tensor]) -> list[torch.dtype]:
+def result_dtypes(call: OpCall, results: list[torch.Tensor]) -> list[torch.dtype]:
     """The dtype that each of the wide `results` would have had."""
     if not any(precision.is_float(each.dtype) for each in results):
         return [each.dtype for each in results]
@@ -118,7 +121,7 @@ def result_dtypes(call: Invocation, results: list[torch.Tensor]) -> list[torch.d
     return [_like(base, each.dtype) for base, each in zip(bases, results)]
 
 
-def _base_dtype(call: Invocation, place: int) -> torch.dtype:
+def _base_dtype(call: OpCall, place: int) -> torch.dtype:
     given = call.arguments
     for name in ("dtype", "out_dtype", "input_dtype"):
         if isinstance(given.get(name), torch.dtype):
@@ -131,8 +134,7 @@ def _base_dtype(call: Invocation, place: int) -> torch.dtype:
         floats = [e[place] for e in lists if e and precision.is_float(e[place].dtype)]
     if not floats:
         return torch.get_default_dtype()
-    # Norms and losses take float32 parameters beside a 16-bit input, and answer in its dtype.
-    if place == 0 and ("_norm" in call.name or "_with_logits" in call.name):
+    if place == 0 and call.traits.has_input_dtype:
         return floats[0].dtype
     deciding = [each for each in floats if each.dim()] or floats
     dtypes = dict.fromkeys(each.dtype for each in deciding)

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.noise import choices
-from torchrepro.worker.judge.noise.perturbed_runs import Lanes, device_of
+from torchrepro.worker.judge.noise.perturbed_runs import PerturbedRuns, device_of
 from torchrepro.worker.judge.noise.shadows import UNTOUCHED, CannotShadow, Lineage
 from torchrepro.worker.judge.oracles import formulas
+from torchrepro.worker.tensors.plain import is_strided
+from torchrepro.worker.tensors.trees import tensors_in
 
-_ABOUT_DTYPES = ("promote_types", "result_type", "can_cast")
-"""Their answers must be for the real dtypes."""
 MOST_CALLS = 30_000
 
 
@@ -30,7 +31,7 @@ class NeedsTheDevice(BaseException):
 class Evaluation(DispatchMode):
     def __init__(
         self,
-        lanes: Lanes,
+        lanes: PerturbedRuns,
         *,
         is_off_device: bool,
         before_each: Callable[[], None] | None = None,
@@ -58,8 +59,8 @@ class Evaluation(DispatchMode):
 
     def _escaping(self, read: Any) -> Any:
         def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if tensor.is_floating_point() and not _is_unusual(tensor):
-                self.lanes.escaped |= self.shadows.lineage(tensor).formats
+            if tensor.is_floating_point() and is_strided(tensor):
+                self.lanes.formats_read_by_python |= self.shadows.lineage(tensor).formats
             with self.paused():
                 return read(tensor, *args, **kwargs)
 
@@ -76,14 +77,12 @@ class Evaluation(DispatchMode):
         if self._is_off_device:
             raise NeedsTheDevice
 
-    def handle(self, call: Invocation) -> Any:
+    def handle(self, call: OpCall) -> Any:
         tensors = call.tensors
-        if any(map(_is_unusual, tensors)) or call.arguments.get("layout") not in (
-            None,
-            torch.strided,
-        ):
+        layout = call.arguments.get("layout") or torch.strided
+        if layout is not torch.strided or not all(map(is_strided, tensors)):
             raise CannotShadow("it uses sparse, nested or quantized tensors")
-        if call.name in _ABOUT_DTYPES or device_of(call).type == "meta":
+        if call.traits.is_about_dtypes or device_of(call).type == "meta":
             return call.run()
         self._calls += 1
         if self._calls > self._most_calls:
@@ -99,32 +98,28 @@ class Evaluation(DispatchMode):
             return self._constant(call)
         if call.kind is Kind.RANDOM:
             return self._draw(call, lineage)
-        if call.name == "_local_scalar_dense":
-            self.lanes.escaped |= lineage.formats
+        if call.traits.gives_number:
+            self.lanes.formats_read_by_python |= lineage.formats
         self.operators |= choices.operator_and_format(call)
         return self.lanes.compute(call, lineage)
 
-    def _constant(self, call: Invocation) -> Any:
+    def _constant(self, call: OpCall) -> Any:
         result = call.run()
-        if "empty" in call.name and self.shadows.in_step:
+        if call.traits.is_uninitialised and self.shadows.in_step:
             result.zero_()  # Stale memory would make one run of the reference differ from the next.
         self.shadows.extend(result, UNTOUCHED)
         return result
 
-    def _draw(self, call: Invocation, lineage: Lineage) -> Any:
+    def _draw(self, call: OpCall, lineage: Lineage) -> Any:
         """A draw is made in its real dtype, and so gives the very numbers that the cell got."""
         is_seeded = call.arguments.get("generator") is not None
         if is_seeded:
             self._depend_on_device()
         result = call.run()
         is_random = self.shadows.in_step and not is_seeded
-        if not call.written and not call.name.endswith("_like"):
-            self.lanes.escaped |= lineage.formats
+        if not call.written and not call.traits.reads_only_shape:
+            self.lanes.formats_read_by_python |= lineage.formats
         for each in (*tensors_in(result), *call.written):
             self.shadows.take_own_values(each)
             self.shadows.extend(each, lineage | Lineage(is_random=is_random))
         return result
-
-
-def _is_unusual(tensor: torch.Tensor) -> bool:
-    return tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized

@@ -8,7 +8,7 @@ import torch
 
 from torchrepro.worker.backend import flags, memory
 from torchrepro.worker.judge.compare import precision
-from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.rounding import KernelPrecision
 
 HOST = torch.device("cpu")
 BYTES_PER_ELEMENT = 40
@@ -62,17 +62,17 @@ def once_each(
     return changed_once
 
 
-def arithmetic(device: torch.device, *, is_recurrent: bool = False) -> Arithmetic:
+def arithmetic(device: torch.device, *, is_recurrent: bool = False) -> KernelPrecision:
     """What kernels may do under the flags in force."""
     if device.type != "cuda":
         onednn = getattr(torch.backends.mkldnn, "conv", None)
-        return Arithmetic(
+        return KernelPrecision(
             convolutions="bfloat16" if onednn and onednn.fp32_precision == "bf16" else "float32",
             transforms_convolutions=not flags.in_force("cpu")["onednn"],
         )
     has_cudnn = flags.in_force("cuda")["cudnn"]
     is_recurrent = is_recurrent and has_cudnn
-    return Arithmetic(
+    return KernelPrecision(
         convolutions="tf32" if has_cudnn and flags.uses_tf32("conv") else "float32",
         matrices="tf32" if is_recurrent and flags.uses_tf32("rnn") else "float32",
         device="cuda",

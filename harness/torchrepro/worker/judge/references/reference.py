@@ -19,10 +19,10 @@ from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.subject import Subject, host_turn
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.noise.choices import ChoiceReplayer
-from torchrepro.worker.judge.noise.perturbed_runs import Lanes
-from torchrepro.worker.judge.noise.rounding import Arithmetic
+from torchrepro.worker.judge.noise.perturbed_runs import PerturbedRuns
+from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.noise.shadows import Lineage, Shadows
-from torchrepro.worker.judge.oracles.cross_checks import Witnesses
+from torchrepro.worker.judge.oracles.cross_checks import CrossChecks
 from torchrepro.worker.judge.references.evaluation import Evaluation, NeedsTheDevice
 from torchrepro.worker.judge.references.reference_make import ReferenceMake
 
@@ -53,7 +53,7 @@ class Reference:
     uses_autocast: bool = False
     has_choices: bool = False
     operators: frozenset[tuple[str, str]] = frozenset()
-    escaped: frozenset[str] = frozenset()
+    formats_read_by_python: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
     work: int = 0
     peak_bytes: int = 0
@@ -62,7 +62,7 @@ class Reference:
 @dataclass(frozen=True)
 class Request:
     subject: Subject
-    arithmetic: Arithmetic
+    arithmetic: KernelPrecision
     on_device: bool
     """Whether the case's own code runs on the cell's device. Its operators still do not."""
     calls: int = 1
@@ -114,8 +114,8 @@ def with_shadows(reporter: Reporter, request: Request) -> Reference:
 def _evaluate(request: Request) -> Reference:
     subject = request.subject
     device = subject.device if request.on_device else subject.reference_device
-    shadows, witnesses = Shadows(subject.reference_device), Witnesses(subject.device == "cuda")
-    computed = Lanes(
+    shadows, witnesses = Shadows(subject.reference_device), CrossChecks(subject.device == "cuda")
+    computed = PerturbedRuns(
         shadows, request.arithmetic, witnesses, request.lanes, request.strength, request.replayer
     )
     thread_count, review = request.threads, None
@@ -141,7 +141,7 @@ def collected(
 ) -> Reference:
     """The right values of tensors that were computed under `evaluation`, each through `real`."""
     computed, shadows = evaluation.lanes, evaluation.shadows
-    witnesses = computed.witnesses
+    witnesses = computed.cross_checks
     shadows.sweep()
     right = {}
     for name, tensor in named.items():
@@ -155,8 +155,8 @@ def collected(
         uses_autocast=evaluation.uses_autocast,
         has_choices=computed.has_choices,
         operators=frozenset(evaluation.operators),
-        escaped=frozenset(computed.escaped),
-        notes=tuple(each.words for each in witnesses.disputes if each.stands_alone),
+        formats_read_by_python=frozenset(computed.formats_read_by_python),
+        notes=tuple(each.words for each in witnesses.disagreements if each.is_outvoted),
         work=computed.work,
         peak_bytes=shadows.peak_bytes,
     )

@@ -11,6 +11,7 @@ from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.noise.shadows import Lineage
 from torchrepro.worker.judge.references.evaluation import Evaluation
+from torchrepro.worker.tensors.plain import is_strided
 
 
 class ReferenceMake(Make):
@@ -67,5 +68,4 @@ class ReferenceMake(Make):
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    is_lazy = torch.nn.parameter.is_lazy(tensor)
-    return not is_lazy and tensor.layout is torch.strided and not tensor.is_nested
+    return not torch.nn.parameter.is_lazy(tensor) and is_strided(tensor)

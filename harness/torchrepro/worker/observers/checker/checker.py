@@ -19,12 +19,12 @@ from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.logs.check_log import COMPILED, Cause, Level, Origin
 from torchrepro.shared.logs.watch_log import Activity
 from torchrepro.shared.protocol import Outcome
-from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.observers.checker import forks, graphs, non_finite, sampling
 from torchrepro.worker.observers.checker.ledger import Known, Ledger
 from torchrepro.worker.observers.checker.non_finite import State, Tracker
 from torchrepro.worker.ops import descriptions, functions, judging
 from torchrepro.worker.ops.descriptions import NotRecordable
+from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import places
 from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
 from torchrepro.worker.watch.watch import Watch

@@ -19,13 +19,13 @@ from torchrepro.shared.logs.check_log import COMPILED, Level
 from torchrepro.shared.logs.watch_log import Place, Unseen
 from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.observers.checker import subgraphs
 from torchrepro.worker.observers.checker.ledger import Known, Ledger
 from torchrepro.worker.observers.checker.subgraphs import Subgraph
 from torchrepro.worker.ops import descriptions, functions, judging, reducing
+from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch.observer import LiveCall
 from torchrepro.worker.watch.watch import Watch
 

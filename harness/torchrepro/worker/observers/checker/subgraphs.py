@@ -19,7 +19,7 @@ from torchrepro.shared.logs.watch_log import Place
 from torchrepro.shared.protocol import Outcome
 from torchrepro.shared.reduce import Reducer, trim_ends
 from torchrepro.shared.same_failure import Likeness
-from torchrepro.worker.judge.calls.operator_kinds import tensors_in
+from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch.observer import short_name
 from torchrepro.worker.watch.places import Places
 

@@ -17,8 +17,10 @@ import torch
 from torch import nn
 
 from torchrepro.shared.logs.lockstep_log import Part, Plan, Spot
+from torchrepro.shared.operators.table import traits_of
+from torchrepro.shared.operators.traits import Family, Kind
 from torchrepro.worker.backend.isolation import isolated
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.observers.following import operators, seeds, sites, tensors
 from torchrepro.worker.observers.following.course import Course
 from torchrepro.worker.observers.following.gradients import Edge
@@ -35,7 +37,6 @@ Tensors = dict[str, torch.Tensor]
 
 _READERS = ("numpy", "tolist", "__array__", "__reduce_ex__", "__dlpack__")
 """They hand values to the program with no operator."""
-_LOOK_UPS = ("__getitem__", "__setitem__")
 _LARGEST_TABLE = 1 << 16
 """A larger tensor is not compared whole each time that a row of it is read or written."""
 _OPTIONS = (int, float, complex, str, slice, torch.dtype)
@@ -71,7 +72,7 @@ class Following(Observer):
         is_ours = isinstance(threading.current_thread(), kinds)
         if not is_ours or not hasattr(call.function, "_schema"):
             return proceed()
-        invocation = Invocation.bind(call.function, call.args, call.kwargs)
+        invocation = OpCall.bind(call.function, call.args, call.kwargs)
         if invocation.kind is Kind.VIEW:
             return proceed()
         return operators.run(self._course, self._stretch, invocation, proceed)
@@ -82,7 +83,7 @@ class Following(Observer):
         with torch._C.DisableTorchFunction():
             given = tensors.of_arguments(call.args, call.kwargs)
             is_table = any(each.numel() > _LARGEST_TABLE for each in given.values())
-        if is_table and call.name in _LOOK_UPS:
+        if is_table and traits_of(call.name).family is Family.INDEXING:
             return proceed()
         return self._follow(call.name, site, given, _options(call.args, call.kwargs), proceed)
 

@@ -4,51 +4,40 @@ from __future__ import annotations
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.noise import symmetries
 from torchrepro.worker.observers.following import tensors
 
-_MASKS = ("bernoulli", "native_dropout")
-_ORDERS = ("sort", "topk")
 
-
-def identity(call: Invocation, results: list[torch.Tensor]) -> tuple[object, ...]:
+def identity(call: OpCall, results: list[torch.Tensor]) -> tuple[object, ...]:
     """What two draws must share. Releases merge leading axes, such as batch and heads, at will."""
     shapes = tuple((each.numel(), *each.shape[-2:]) for each in results)
     # A mask is replayed whatever its probability, since the scaling that follows shows a change.
-    values = () if call.name in _MASKS else call.arguments.values()
+    values = () if call.traits.draws_mask else call.arguments.values()
     return call.name, shapes, tuple(f"{e:.6g}" for e in values if type(e) in (int, float))
 
 
-def draws_inside(call: Invocation) -> bool:
-    """Whether it is a fused kernel that makes a dropout mask, and shows it to no one."""
-    chance = call.arguments.get("dropout_p") or call.arguments.get("dropout")
-    if "dropout" in call.name and call.name != "native_dropout":  # Whole, in inference mode.
-        chance = call.arguments.get("p")
-    return bool(chance and call.arguments.get("train", True)) and "backward" not in call.name
-
-
-def replay(call: Invocation, own: list[torch.Tensor], theirs: list[torch.Tensor]) -> None:
+def replay(call: OpCall, own: list[torch.Tensor], theirs: list[torch.Tensor]) -> None:
     theirs = [each.view(mine.shape) for mine, each in zip(own, theirs)]
-    if call.name == "native_dropout" and call.arguments.get("train", True) is not False:
+    if call.traits.draws_mask and len(own) == 2 and call.arguments.get("train") is not False:
         kept = 1 - call.arguments["p"]
         theirs[0] = call.arguments["input"] * theirs[1] * (1 / kept if kept else 0.0)
     for mine, each in zip(own, theirs):
         tensors.overwrite(mine, each)
 
 
-def is_free_choice(call: Invocation) -> bool:
+def is_free_choice(call: OpCall) -> bool:
     """The order of equal values and the sign of a singular vector are left open by torch."""
-    is_order = call.name in _ORDERS and not call.arguments.get("stable") and not call.written
-    return is_order or symmetries.applies(call)
+    is_order = call.traits.picks == "an order" and not call.arguments.get("stable")
+    return bool(call.traits.symmetry) or (is_order and not call.written)
 
 
-def choose(call: Invocation, own: list[torch.Tensor], theirs: list[torch.Tensor]) -> None:
+def choose(call: OpCall, own: list[torch.Tensor], theirs: list[torch.Tensor]) -> None:
     """Of the results that are as right as `own`, take the nearest to `theirs`."""
     if [each.shape for each in own] != [each.shape for each in theirs]:
         return
-    if call.name not in _ORDERS:
+    if call.traits.symmetry:
         wide = [each.to(precision.widest(each.dtype)) for each in own]
         chosen = list(symmetries.aligned(call, wide, theirs))
     else:

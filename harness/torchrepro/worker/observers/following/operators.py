@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.judge import two_runs
-from torchrepro.worker.judge.calls.operator_kinds import Invocation, Kind, tensors_in
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.observers.following import draws, sites, tensors
 from torchrepro.worker.observers.following.course import Course
 from torchrepro.worker.observers.following.lineage import Lineage
 from torchrepro.worker.observers.following.sides import UNREPLAYED
 from torchrepro.worker.observers.following.work import Stopwatch
+from torchrepro.worker.tensors.trees import tensors_in
 
 
 @dataclass
@@ -36,9 +38,7 @@ class Stretch:
             self.has_same_inputs = self.begin()
 
 
-def run(
-    course: Course, stretch: Stretch | None, call: Invocation, proceed: Callable[[], Any]
-) -> Any:
+def run(course: Course, stretch: Stretch | None, call: OpCall, proceed: Callable[[], Any]) -> Any:
     if stretch:
         stretch.start()
     if strength := course.noise(stretch.result_key if stretch else None):
@@ -65,11 +65,11 @@ def run(
     return returned
 
 
-def _settle(course: Course, call: Invocation, results: list[torch.Tensor]) -> bool | None:
+def _settle(course: Course, call: OpCall, results: list[torch.Tensor]) -> bool | None:
     """Give results that torch leaves open the lead's values. For a draw, whether that could be."""
-    if draws.draws_inside(call):
+    if call.draws_dropout and not call.traits.is_backward:
         return False
-    if call.kind is Kind.CONSTANT and "empty" in call.name:
+    if call.traits.is_uninitialised:
         with isolated():
             tensors.overwrite(results[0], results[0].new_zeros(()).expand_as(results[0]))
     is_draw = call.kind is Kind.RANDOM

@@ -7,37 +7,24 @@ from typing import Any
 
 import torch
 
-_C: Any = torch._C
+from torchrepro.worker.tensors import plain
+from torchrepro.worker.tensors.trees import named_tensors
+
 _DTYPES = {
     getattr(torch, name, None)
     for name in """float64 float32 float16 bfloat16 complex128 complex64 int64 int32 int16 int8
         uint8 bool""".split()  # noqa: SIM905
 }
-_DEEPEST = 4
 
 
 def is_plain(value: object) -> bool:
     """Whether it is a tensor whose values lie in memory of its own, in a usual dtype."""
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    assert isinstance(value, torch.Tensor)
-    is_dense = value.layout is torch.strided and not value.is_nested
-    is_real = (value.is_cpu or value.is_cuda) and _C._has_storage(value)
-    return is_dense and is_real and value.dtype in _DTYPES and not value._is_zerotensor()
+    return isinstance(value, torch.Tensor) and plain.is_plain(value) and value.dtype in _DTYPES
 
 
-def named(value: Any, name: str, depth: int = 0) -> dict[str, torch.Tensor]:
+def named(value: Any, name: str) -> dict[str, torch.Tensor]:
     """The plain tensors in a value, through its lists and dicts."""
-    if isinstance(value, torch.Tensor):
-        return {name: value} if is_plain(value) else {}
-    if depth == _DEEPEST or not isinstance(value, (tuple, list, Mapping)):
-        return {}
-    items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    found: dict[str, torch.Tensor] = {}
-    for key, each in items:
-        if not isinstance(each, (int, float, str)):
-            found.update(named(each, f"{name}[{key}]", depth + 1))
-    return found
+    return {k: v for k, v in named_tensors(name, value, "{}[{}]".format, 4) if is_plain(v)}
 
 
 def of_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from torchrepro.shared.logs.lockstep_log import Spot, Work
+from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.backend.kernels import Observed
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.observers.following import store
 
 _MOST_SAMPLES = 25
@@ -27,7 +28,7 @@ class Stopwatch:
         self.kernels: set[str] = set()
         self.device = "cpu"
 
-    def run(self, call: Invocation, proceed: Callable[[], Any]) -> Any:
+    def run(self, call: OpCall, proceed: Callable[[], Any]) -> Any:
         card = next((each.device for each in call.tensors if each.is_cuda), None)
         if card:
             self.device = "cuda"
@@ -41,9 +42,9 @@ class Stopwatch:
         return result
 
 
-def _kernel(call: Invocation) -> str:
+def _kernel(call: OpCall) -> str:
     """A convolution chooses its backend below the dispatcher, so torch is asked for it."""
-    if call.name == "convolution":
+    if call.traits.family is Family.CONVOLUTION and not call.traits.is_backward:
         with contextlib.suppress(AttributeError, RuntimeError, TypeError):
             return str(_C._select_conv_backend(*call.arguments.values()).name.lower())
     return call.name

@@ -22,7 +22,6 @@ import torch
 
 from torchrepro.shared.calls import description
 from torchrepro.shared.calls.description import Layout, Position, Site
-from torchrepro.worker.judge.calls.operator_kinds import tensors_in
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.observers.recorder import operators
 from torchrepro.worker.observers.recorder.log_writer import LogWriter
@@ -31,6 +30,7 @@ from torchrepro.worker.ops import family_descriptions as descriptions
 from torchrepro.worker.ops import interception
 from torchrepro.worker.ops.arguments import NotRecordable
 from torchrepro.worker.ops.interception import LiveCall
+from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import modes, observer, places
 from torchrepro.worker.watch.regions import graph_task
 from torchrepro.worker.watch.watch import Watch

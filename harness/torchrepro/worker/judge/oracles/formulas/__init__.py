@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.oracles.formulas import (
     attention,
     embeddings,
@@ -17,32 +17,26 @@ from torchrepro.worker.judge.oracles.formulas import (
     recurrent,
 )
 
-Formula = Callable[[Invocation], Any]
+Formula = Callable[[OpCall], Any]
 
-_FORMULAS: dict[str, Formula] = {
-    **attention.FORMULAS,
-    **embeddings.FORMULAS,
-    **norms.FORMULAS,
-    **optimizers.FORMULAS,
-    **recurrent.FORMULAS,
+_MODULES = {
+    "attention": attention,
+    "embeddings": embeddings,
+    "norms": norms,
+    "optimizers": optimizers,
+    "recurrent": recurrent,
 }
 
 
-def of(call: Invocation) -> Formula | None:
-    formula = _FORMULAS.get(call.name)
-    if formula is None or draws_dropout(call):
+def of(call: OpCall) -> Formula | None:
+    module = call.traits.formula
+    if module is None or call.draws_dropout or call.arguments.get("scale_grad_by_freq") is False:
         return None
-    if call.name in embeddings.FORMULAS and not call.arguments["scale_grad_by_freq"]:
-        return None
-    is_usual_form = bool(call.operator.written) == (call.name in optimizers.FORMULAS)
-    return formula if is_usual_form and "out" not in call.operator.written else None
+    written = call.operator.written
+    is_usual_form = bool(written) == (module == "optimizers") and "out" not in written
+    return _MODULES[module].compute if is_usual_form else None
 
 
-def draws_dropout(call: Invocation) -> bool:
-    given = call.arguments
-    return bool(given.get("dropout_p") or (given.get("dropout") and given.get("train")))
-
-
-def takes_another_way(call: Invocation) -> bool:
+def takes_another_way(call: OpCall) -> bool:
     """Whether the formula cannot show how its operator rounds."""
-    return call.name in optimizers.FORMULAS or call.name in recurrent.FORMULAS
+    return call.traits.formula in ("optimizers", "recurrent")

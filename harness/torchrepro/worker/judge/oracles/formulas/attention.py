@@ -7,35 +7,30 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 
-_FORWARD = [
-    f"_scaled_dot_product_{name}"
-    for name in (
-        "flash_attention",
-        "flash_attention_for_cpu",
-        "efficient_attention",
-        "cudnn_attention",
-    )
-]
 _MASKS = ("attn_mask", "attn_bias")
 
 
-def scores_of(call: Invocation) -> int:
+def compute(call: OpCall) -> tuple[Any, ...]:
+    return _backward(call) if call.traits.is_backward else _forward(call)
+
+
+def scores_of(call: OpCall) -> int:
     """How many scores a call of attention has; 0 for any other."""
-    if call.name not in FORMULAS:
+    if call.traits.formula != "attention":
         return 0
     return int(call.arguments["query"].shape[:-1].numel() * call.arguments["key"].shape[-2])
 
 
-def _forward(call: Invocation) -> tuple[Any, ...]:
+def _forward(call: OpCall) -> tuple[Any, ...]:
     query, key, value = _operands(call)
     dtype = call.arguments["query"].dtype
     output = (_rounded(_weights(call, query, key), dtype) @ value).to(dtype)
     return output, *[None] * (len(call.operator.function._schema.returns) - 1)
 
 
-def _backward(call: Invocation) -> tuple[Any, ...]:
+def _backward(call: OpCall) -> tuple[Any, ...]:
     given = call.arguments
     query, key, value = _operands(call)
     dtype = given["query"].dtype
@@ -56,7 +51,7 @@ def _backward(call: Invocation) -> tuple[Any, ...]:
     return *gradients, of_scores.sum_to_size(bias.shape).to(bias.dtype) if is_wanted else None
 
 
-def _operands(call: Invocation) -> list[torch.Tensor]:
+def _operands(call: OpCall) -> list[torch.Tensor]:
     query, *others = (_wide(call.arguments[name]) for name in ("query", "key", "value"))
     heads = query.shape[1]
     grouped = (
@@ -65,7 +60,7 @@ def _operands(call: Invocation) -> list[torch.Tensor]:
     return [query, *grouped]
 
 
-def _weights(call: Invocation, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+def _weights(call: OpCall, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     scores = query @ key.mT * _scale(call)
     for name in _MASKS:
         if (mask := call.arguments.get(name)) is not None:
@@ -76,9 +71,8 @@ def _weights(call: Invocation, query: torch.Tensor, key: torch.Tensor) -> torch.
         rows, columns = scores.shape[-2:]
         # CUDA's flash attention alone puts the diagonal through the lower right corner.
         is_low = call.name.removesuffix("_backward").endswith("flash_attention")
-        is_low = is_low and hasattr(
-            torch.ops.aten, _FORWARD[1]
-        )  # Earlier, one served both devices.
+        # Before the CPU had an operator of its own, this one served both devices.
+        is_low &= hasattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu")
         later = torch.ones(rows, columns, dtype=torch.bool, device=scores.device)
         scores = scores.masked_fill(later.triu(1 + (columns - rows if is_low else 0)), -math.inf)
     has_mask = any(call.arguments.get(name) is not None for name in _MASKS)
@@ -88,7 +82,7 @@ def _weights(call: Invocation, query: torch.Tensor, key: torch.Tensor) -> torch.
     return scores.softmax(-1).masked_fill(is_masked, 0.0)
 
 
-def _scale(call: Invocation) -> float:
+def _scale(call: OpCall) -> float:
     scale = call.given("scale")
     return float(call.arguments["query"].shape[-1] ** -0.5 if scale is None else scale)
 
@@ -104,9 +98,3 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype).to(tensor.dtype)
-
-
-FORMULAS = {
-    **dict.fromkeys(_FORWARD, _forward),
-    **{f"{name}_backward": _backward for name in _FORWARD},
-}

@@ -6,15 +6,10 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 
 
-def _scaled_by_frequency(call: Invocation) -> Any:
+def compute(call: OpCall) -> Any:
     unscaled = call.changed({"scale_grad_by_freq": False}).run()
     counts = torch.bincount(call.arguments["indices"], minlength=len(unscaled))
     return unscaled / counts.clamp(min=1).unsqueeze(1)
-
-
-FORMULAS = dict.fromkeys(
-    ("_embedding_bag_backward", "_embedding_bag_dense_backward"), _scaled_by_frequency
-)

@@ -6,19 +6,14 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 
 
-def _forward(call: Invocation) -> tuple[Any, ...]:
-    return *torch.ops.aten.native_batch_norm(*call.arguments.values()), None
-
-
-def _backward(call: Invocation) -> Any:
+def compute(call: OpCall) -> Any:
+    if not call.traits.is_backward:
+        return *torch.ops.aten.native_batch_norm(*call.arguments.values()), None
     names = "grad_output input weight running_mean running_var save_mean save_var"
     tensors = (call.arguments[name] for name in names.split())
     return torch.ops.aten.native_batch_norm_backward(
         *tensors, True, call.arguments["epsilon"], [True] * 3
     )
-
-
-FORMULAS = {"cudnn_batch_norm": _forward, "cudnn_batch_norm_backward": _backward}

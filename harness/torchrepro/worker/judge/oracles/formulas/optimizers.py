@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-
 import torch
 
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 
 Tensors = dict[str, torch.Tensor]
-Update = Callable[[Invocation, Tensors], Tensors]
 
 
-def _step(update: Update, call: Invocation) -> None:
-    """`update` gets one parameter's tensors, and returns the new values of those it changes."""
+def compute(call: OpCall) -> None:
     overflowed, scale = call.arguments.get("found_inf"), call.arguments.get("grad_scale")
     if overflowed is not None and overflowed.item():
         return
@@ -25,16 +20,16 @@ def _step(update: Update, call: Invocation) -> None:
         changed = {} if scale is None else {"grads": wide["grads"] / scale}
         gradient = changed.get("grads", wide["grads"])
         wide["grads"] = -gradient if call.arguments["maximize"] else gradient
-        for name, value in {**changed, **update(call, wide)}.items():
+        for name, value in {**changed, **_UPDATES[call.name](call, wide)}.items():
             own[name].copy_(value)
 
 
-def _decayed(call: Invocation, own: Tensors) -> torch.Tensor:
+def _decayed(call: OpCall, own: Tensors) -> torch.Tensor:
     decay = call.arguments["weight_decay"]
     return own["grads"] + decay * own["self"] if decay else own["grads"]
 
 
-def _adam(call: Invocation, own: Tensors) -> Tensors:
+def _adam(call: OpCall, own: Tensors) -> Tensors:
     given = call.arguments
     rate, first, second = (float(given[name]) for name in ("lr", "beta1", "beta2"))
     weight, gradient = own["self"], own["grads"]
@@ -52,7 +47,7 @@ def _adam(call: Invocation, own: Tensors) -> Tensors:
     return {**changed, "self": weight - rate / (1 - first**count) * mean / divisor}
 
 
-def _sgd(call: Invocation, own: Tensors) -> Tensors:
+def _sgd(call: OpCall, own: Tensors) -> Tensors:
     given, gradient, changed = call.arguments, _decayed(call, own), {}
     if "momentum_buffer_list" in own:
         velocity = gradient
@@ -64,7 +59,7 @@ def _sgd(call: Invocation, own: Tensors) -> Tensors:
     return {"self": own["self"] - float(given["lr"]) * gradient, **changed}
 
 
-def _adagrad(call: Invocation, own: Tensors) -> Tensors:
+def _adagrad(call: OpCall, own: Tensors) -> Tensors:
     given, gradient = call.arguments, _decayed(call, own)
     rate = float(given["lr"]) / (1 + (own["state_steps"].item() - 1) * given["lr_decay"])
     total = own["state_sums"] + gradient * gradient
@@ -72,7 +67,10 @@ def _adagrad(call: Invocation, own: Tensors) -> Tensors:
     return {"state_sums": total, "self": weight}
 
 
-FORMULAS = {
-    f"_fused_{name}": functools.partial(_step, update)
-    for name, update in {"adam": _adam, "adamw": _adam, "sgd": _sgd, "adagrad": _adagrad}.items()
+_UPDATES = {
+    "_fused_adam": _adam,
+    "_fused_adamw": _adam,
+    "_fused_sgd": _sgd,
+    "_fused_adagrad": _adagrad,
 }
+"""Each gets one parameter's tensors, and returns the new values of those it changes."""

@@ -9,14 +9,27 @@ from typing import Any
 import torch
 
 from torchrepro.worker.backend import flags, isolation
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 
 _LAYERS = ("rnn_relu", "rnn_tanh", "lstm", "gru")
 """By cuDNN's number for each."""
 _GATES = (1, 1, 4, 3)
 
 
-def _onednn_layer(call: Invocation, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def compute(call: OpCall) -> tuple[Any, ...]:
+    if not call.traits.is_gpu_only:
+        if call.traits.is_backward:
+            return tuple(_gradients(call, _onednn_layer, call.tensors[:7]))
+        return *_onednn_layer(call, call.tensors[:7]), None
+    if not call.traits.is_backward:
+        results = _cudnn_layers(call, _cudnn_inputs(call))
+        return *results, *[None] * (5 - len(results))
+    found = _gradients(call, _cudnn_layers, _cudnn_inputs(call))
+    count = len(call.arguments["weight"])
+    return *[*found[:-count], None][:3], found[-count:]
+
+
+def _onednn_layer(call: OpCall, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """One direction of one LSTM layer, whose input always has time first."""
     x, *weights, hidden, cell = tensors
     has_biases, is_reversed = call.arguments["has_biases"], call.arguments["reverse"]
@@ -29,16 +42,7 @@ def _onednn_layer(call: Invocation, tensors: Sequence[torch.Tensor]) -> list[tor
     return [y.flip(0) if is_reversed else y, last[0].view(hidden.shape), last[1].view(cell.shape)]
 
 
-def _onednn_forward(call: Invocation) -> tuple[Any, ...]:
-    return *_onednn_layer(call, call.tensors[:7]), None
-
-
-def _onednn_backward(call: Invocation) -> tuple[Any, ...]:
-    found = _gradients(call, _onednn_layer, call.tensors[:7])
-    return tuple(found)
-
-
-def _cudnn_layers(call: Invocation, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _cudnn_layers(call: OpCall, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     given = call.arguments
     name = _LAYERS[given["mode"]]
     x, *rest = tensors
@@ -64,26 +68,15 @@ def _as_matrices(
     return [each.reshape(shape) for each, shape in zip(weights, shapes)]
 
 
-def _cudnn_inputs(call: Invocation) -> list[torch.Tensor]:
+def _cudnn_inputs(call: OpCall) -> list[torch.Tensor]:
     given = call.arguments
     state = [given["hx"], given["cx"]] if _LAYERS[given["mode"]] == "lstm" else [given["hx"]]
     return [given["input"], *state, *given["weight"]]
 
 
-def _cudnn_forward(call: Invocation) -> tuple[Any, ...]:
-    results = _cudnn_layers(call, _cudnn_inputs(call))
-    return *results, *[None] * (5 - len(results))
-
-
-def _cudnn_backward(call: Invocation) -> tuple[Any, ...]:
-    found = _gradients(call, _cudnn_layers, _cudnn_inputs(call))
-    count = len(call.arguments["weight"])
-    return *[*found[:-count], None][:3], found[-count:]
-
-
 def _gradients(
-    call: Invocation,
-    layer: Callable[[Invocation, Sequence[torch.Tensor]], list[torch.Tensor]],
+    call: OpCall,
+    layer: Callable[[OpCall, Sequence[torch.Tensor]], list[torch.Tensor]],
     inputs: Sequence[torch.Tensor],
 ) -> list[torch.Tensor | None]:
     upstream = [call.arguments[name] for name in ("grad_output", "grad_hy", "grad_cy")]
@@ -92,11 +85,3 @@ def _gradients(
         pairs = [(y, g) for y, g in zip(layer(call, leaves), upstream) if g is not None]
         results, given = [y for y, _ in pairs], [g.reshape(y.shape).to(y.dtype) for y, g in pairs]
         return list(torch.autograd.grad(results, leaves, given, allow_unused=True))
-
-
-FORMULAS = {
-    "mkldnn_rnn_layer": _onednn_forward,
-    "mkldnn_rnn_layer_backward": _onednn_backward,
-    "_cudnn_rnn": _cudnn_forward,
-    "_cudnn_rnn_backward": _cudnn_backward,
-}

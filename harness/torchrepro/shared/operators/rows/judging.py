@@ -1,0 +1,157 @@
+"""What the judge must know: what a call owes, what is left open, and how its kernels round."""
+
+from torchrepro.shared.operators.rows.kinds import (
+    ATTENTION,
+    BAG_BACKWARD,
+    CELL,
+    EMPTY,
+    GRID_SAMPLE,
+    INNER_ATTENTION,
+    OPTIMIZER,
+    PAD,
+    POOL,
+    RNN,
+    UPSAMPLE,
+)
+from torchrepro.shared.operators.traits import Noise, Traits
+
+_NO_VALUES = """_assert_{async,scalar,tensor_metadata} _functional_assert_{async,scalar}
+    _use_cudnn_{ctc_loss,rnn_flatten_weight} _fused_sdp_choice _linalg_check_errors _pin_memory
+    _cudnn_{rnn_flatten_weight,init_dropout_state} _efficientzerotensor
+    _empty_{,per_channel_}affine_quantized empty_quantized"""
+_ONE_RESULT = """{_,_cudnn_}ctc_loss _embedding_bag{,_forward_only} log_sigmoid_forward
+    multilabel_margin_loss_forward _linalg_{det,solve_ex} linalg_lstsq _fused_rms_norm
+    _thnn_fused_gru_cell _batch_norm_no_update _native_batch_norm_legit_no_training"""
+_KINKS = """round floor ceil trunc frac sign sgn signbit nonzero histc bucketize searchsorted
+    threshold hardshrink {threshold,hard{tanh,swish,sigmoid,shrink},softshrink}_backward
+    {leaky_relu,_prelu_kernel,prelu,rrelu_with_noise}_backward
+    fake_quantize_per_{tensor,channel}_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams"""
+# These assume a symmetric matrix, normalised probabilities, a fixed phase or distinct indices,
+# skip or rescale rows, or pass a gradient straight through.
+_NOT_THE_DERIVATIVE = """cholesky{,_inverse,_solve} linalg_cholesky{,_ex} linalg_eig{,vals}{,h}
+    {,linalg_}svd linalg_{svdvals,pinv,matrix_sqrth} pinverse embedding{,_bag} ctc_loss detach data
+    fake_quantize_per_{tensor,channel}_affine max_unpool{2,3}d
+    torch::{{pca,svd}_lowrank,lobpcg,gumbel_softmax,max_unpool1d}"""
+_SCATTERS = """{reflection,replication}_pad{1,2,3}d_backward unfold_backward col2im
+    upsample_{{linear1,bilinear2,bicubic2,trilinear3}d,nearest{1,2,3}d}_backward
+    _upsample_{nearest_exact{1,2,3}d,{bilinear,bicubic,lanczos}2d_aa}_backward
+    {avg,adaptive_max,fractional_max,_adaptive_avg}_pool{2,3}d_backward adaptive_avg_pool3d_backward
+    max_pool{2,3}d_with_indices_backward {grid_sampler_{2,3}d,cudnn_grid_sampler}_backward
+    embedding_dense_backward scatter{,_add,_reduce} index_{add,put,reduce} _index_put_impl
+    _unsafe_{index_put,masked_index_put_accumulate}"""
+_FACTORISES = """_linalg_{det,eigh,eigvals,slogdet,solve_ex,svd} linalg_{eig,eigvals,lstsq,pinv,qr}
+    linalg_{{cholesky,inv,ldl_factor,lu_factor}_ex,lu,{lu,ldl}_solve,solve_triangular}
+    linalg_{householder_product,matrix_exp,matrix_sqrth,polar}"""
+_MULTIPLIES = """_trilinear _euclidean_dist _addmm_activation linalg_{matrix_exp,pinv}
+    affine_grid_generator{,_backward}"""
+
+ROWS = [
+    # What a call owes
+    (_NO_VALUES, Traits(has_values=False)),
+    (EMPTY, Traits(has_values=False, is_uninitialised=True)),
+    ("_local_scalar_dense item", Traits(has_values=False, gives_number=True)),
+    ("promote_types result_type can_cast", Traits(is_about_dtypes=True)),
+    (f"{_ONE_RESULT} {ATTENTION}", Traits(defined_results=1)),
+    ("_linalg_slogdet _thnn_fused_lstm_cell", Traits(defined_results=2)),
+    (
+        "cudnn_batch_norm _batch_norm_with_update _cudnn_rnn mkldnn_rnn_layer",
+        Traits(defined_results=3),
+    ),
+    (
+        "{native,cudnn}_batch_norm _native_batch_norm_legit{,_functional}",
+        Traits(result_flags=(None, "training", "training")),
+    ),
+    ("nll_loss{,2d}_forward", Traits(result_flags=(None, "reduction"))),
+    ("mkldnn_rnn_layer_backward", Traits(result_flags=(*[None] * 3, "has_biases", "has_biases"))),
+    (
+        "_unique{,2} unique_{dim,consecutive,dim_consecutive}",
+        Traits(result_flags=(None, "return_inverse", "return_counts")),
+    ),
+    ("copy fill zero", Traits(overwrites=True)),
+    ("{native,cudnn}_batch_norm batch_norm_update_stats", Traits(updates_statistics=True)),
+    (
+        "binary_cross_entropy_with_logits batch_norm_{elemt,backward_elemt}",
+        Traits(has_input_dtype=True),
+    ),
+    ("nan_to_num", Traits(dtype_defaults=("posinf", "neginf"))),
+    ("{,_fused_}rms_norm", Traits(dtype_defaults=("eps",))),
+    ("linalg_lstsq", Traits(dtype_defaults=("rcond",))),
+    ("linalg_pinv", Traits(dtype_defaults=("rtol",))),
+    # What torch leaves open
+    (
+        "as_strided{,_copy,_scatter} _reshape_alias{,_copy} resize{,_as} set set_data",
+        Traits(reads_layout=True),
+    ),
+    ("index_put _index_put_impl _unsafe_index_put", Traits(stores_by_index="values")),
+    ("scatter", Traits(stores_by_index="src")),
+    ("index_copy put", Traits(stores_by_index="source")),
+    ("max_unpool{2,3}d", Traits(stores_by_index="self")),
+    ("linalg_eig {,_}linalg_eigvals", Traits(has_open_order=True)),
+    ("linalg_{lu,{lu,ldl}_factor{,_ex}} _lu_with_info torch::lu", Traits(has_pivots=True)),
+    ("linalg_eig", Traits(symmetry="eig")),
+    ("_linalg_eigh", Traits(symmetry="eigh")),
+    ("linalg_qr", Traits(symmetry="qr")),
+    ("_linalg_svd", Traits(symmetry="svd")),
+    (
+        "eq ne gt ge lt le floor_divide remainder fmod heaviside copysign",
+        Traits(jumps_in=("self", "other")),
+    ),
+    (_KINKS, Traits(jumps_in=("self",))),
+    ("grid_sampler_{2,3}d_backward", Traits(jumps_in=("grid",))),
+    ("sort topk", Traits(picks="an order")),
+    ("{,arg}{max,min}", Traits(picks="the first")),
+    (
+        "kthvalue {,nan}median cum{max,min} max_pool{2,3}d_with_indices adaptive_max_pool{2,3}d",
+        Traits(picks="any"),
+    ),
+    ("mode", Traits(picks="the commonest")),
+    (
+        "torch::interpolate upsample_bi{linear,cubic}2d _upsample_bi{linear,cubic}2d_aa",
+        Traits(blends_pixels=True),
+    ),
+    ("histc", Traits(counts_bins=True)),
+    # Its right values
+    (f"{ATTENTION}{{,_backward}}", Traits(formula="attention")),
+    ("_embedding_bag_{,dense_}backward", Traits(formula="embeddings")),
+    ("cudnn_batch_norm{,_backward}", Traits(formula="norms")),
+    (OPTIMIZER, Traits(formula="optimizers")),
+    (RNN, Traits(formula="recurrent")),
+    # Given float64, cuDNN's attention returns garbage, and the others raise.
+    (f"{INNER_ATTENTION} _cudnn_ctc_loss", Traits(has_float64_form=False)),
+    (
+        f"""{BAG_BACKWARD} {{_ctc_loss,log_sigmoid}}_backward {CELL}
+        cudnn_{{grid_sampler,affine_grid_generator}}{{,_backward}}
+        cudnn_convolution{{,_transpose,_relu,_add_relu}}""",
+        Traits(is_bound_to_device=True),
+    ),
+    (_NOT_THE_DERIVATIVE, Traits(skips_gradcheck=True)),
+    ("_upsample_{bilinear,bicubic,lanczos}2d_aa", Traits(is_separable=True)),
+    ("{_,_log_,_safe_}softmax _{,log_}softmax_backward_data", Traits(split="slices")),
+    ("mm addmm", Traits(split="factors")),
+    ("convolution native_layer_norm", Traits(split="input")),
+    (
+        f"""{POOL} {UPSAMPLE} {GRID_SAMPLE} {PAD}{{,_backward}} {ATTENTION}{{,_backward}}
+        max_unpool{{2,3}}d bmm baddbmm""",
+        Traits(split="samples"),
+    ),
+    # Its rounding
+    (_MULTIPLIES, Traits(multiplies=True)),
+    (f"{_SCATTERS} {BAG_BACKWARD}", Traits(noise=(Noise.SCATTERED_SUM,))),
+    ("native_layer_norm_backward _adaptive_avg_pool3d", Traits(noise=(Noise.NARROW_SUM,))),
+    ("native_batch_norm_backward", Traits(noise=(Noise.CHANNEL_SUMS,))),
+    ("_softmax_backward_data", Traits(noise=(Noise.ROW_SUM,))),
+    ("_safe_softmax _softmax_backward_data", Traits(noise=(Noise.ATTENTION_WEIGHTS,))),
+    ("_linalg_{svd,eigh} linalg_pinv", Traits(noise=(Noise.ITERATION,))),
+    (_FACTORISES, Traits(noise=(Noise.FACTORISATION,))),
+    (
+        "_log_softmax logsumexp {,_}logcumsumexp _linalg_slogdet binary_cross_entropy_with_logits",
+        Traits(noise=(Noise.LOGARITHM_OF_A_SUM,)),
+    ),
+    ("_fft_{r2c,c2c,c2r}", Traits(noise=(Noise.SPECTRUM,))),
+    ("_euclidean_dist", Traits(noise=(Noise.DIFFERENCE_OF_SQUARES,))),
+    ("addcmul addcdiv lerp remainder fmod", Traits(noise=(Noise.INNER_PRODUCT,))),
+    ("lerp", Traits(noise=(Noise.EITHER_END,))),
+    ("remainder fmod", Traits(noise=(Noise.QUOTIENT,))),
+    ("tanh sigmoid", Traits(noise=(Noise.GATE,))),
+]
