@@ -49,7 +49,7 @@ Found = Callable[[Any, Sequence[Any], dict[str, Any]], None]
 
 def from_torch(folder: str, wanted: Sequence[str]) -> list[str]:
     """Returns the names of all operators. The process is of no other use afterwards."""
-    operators, modules = _databases()
+    operators, modules = databases()
     operators = [each for each in operators if not _LEFT_OUT.search(samples.name_of(each.name))]
     for info in operators:
         if not wanted or any(samples.fits(each, samples.name_of(info.name)) for each in wanted):
@@ -78,7 +78,7 @@ def from_case(task: RecordTask) -> None:
 _load = functools.cache(loading.load)
 
 
-def _databases() -> tuple[list[Any], list[Any]]:
+def databases() -> tuple[list[Any], list[Any]]:
     if importlib.util.find_spec("expecttest") is None:  # Only its base class is used on import.
         stand_in = sys.modules["expecttest"] = types.ModuleType("expecttest")
         vars(stand_in).update(TestCase=unittest.TestCase, ACCEPT=False)
