@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from torchrepro.model.cells.failures import stored_faults
 from torchrepro.model.cells.records import Cell, Header, Run
 from torchrepro.services.history import store
 from torchrepro.shared.protocol import Outcome, Stack
@@ -29,10 +30,14 @@ from torchrepro import Control, Make, Step, Tolerance, Variant, case
 
 
 def cell(case="conv", variant="reported", mode="cpu-native", outcome="pass", **rest):
+    """Its faults are those that its signature names, unless they are given."""
+    if Outcome(outcome) is Outcome.WRONG:
+        rest.setdefault("faults", stored_faults(rest.get("signature") or ""))
     return Cell(case, variant, mode, Outcome(outcome), **rest)
 
 
 def run(*cells, stack=STACK, id="run", started="2026-01-01T00:00:00Z", finished=True, **header):
+    header.setdefault("judge", 1)
     return Run(Header(id, started, stack, **header), tuple(cells), started if finished else None)
 
 

@@ -20,7 +20,7 @@ def test_a_summary_agrees_with_the_whole_run_in_any_order_of_keys(tmp_path):
         packed, cells = summaries.pack(path), by_id(store.read_run(path).cells)
         summary = summaries.unpack(path, packed)
         assert dict(zip(summary.layout.ids, summary.behaviours, strict=True)) == {
-            name: Behaviour.of(cell)
+            name: Behaviour.of(cell, judge=1)
             for name, cell in cells.items()
             if cell.absence is not Absence.NO_GPU
         }

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, SAMPLES, STACK, cell
-from torchrepro.model.cells.records import exit_status
+from torchrepro.model.cells.records import Absence, exit_status
 from torchrepro.model.errors import UserError
 from torchrepro.model.summaries import summary
 from torchrepro.services.history import store
 from torchrepro.shared.codec import encode
+from torchrepro.shared.protocol import Fault, FaultKind
 
 SAMPLE = SAMPLES / "run-1.jsonl"
 
@@ -26,6 +27,33 @@ def test_the_format_1_sample_opens_whole():
         for error, read_error in zip(stored.pop("errors"), again["errors"], strict=True):
             assert error.items() <= read_error.items()
         assert stored.items() <= again.items()
+
+
+def test_what_the_first_judges_records_lack_is_filled_in(tmp_path):
+    named = {"kind": "cell", "case": "conv", "variant": "reported", "mode": "cuda-native"}
+    records = [
+        {**named, "outcome": "wrong", "signature": "y off by 1e-2; grad_x has NaN"},
+        {**named, "outcome": "wrong", "signature": "AssertionError: y has NaN"},
+        {**named, "outcome": "skip", "message": "no GPU"},
+        {**named, "outcome": "skip", "message": "runs only on cpu"},
+        {**named, "outcome": "skip", "message": "runs only on Tuesdays", "absence": None},
+    ]
+    header = SAMPLE.read_text().partition("\n")[0]
+    (tmp_path / "old.jsonl").write_text("\n".join([header, *map(json.dumps, records)]))
+    run = store.read_run(tmp_path / "old.jsonl")
+    assert run.header.judge == store.read_header(tmp_path / "old.jsonl").judge == 1
+    assert [each.faults for each in run.cells[:2]] == [
+        (Fault("y", FaultKind.OFF, -2), Fault("grad_x", FaultKind.NAN)),
+        (),
+    ]
+    assert [each.absence for each in run.cells[2:]] == [Absence.NO_GPU, Absence.OTHER_DEVICE, None]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_run_opens_as_windows_saves_it(tmp_path, encoding):
+    path, whole = tmp_path / "saved.jsonl", store.read_run(SAMPLE)
+    path.write_text(f"\n{SAMPLE.read_text()}", encoding, newline="\r\n")
+    assert (store.read_run(path), store.read_header(path)) == (whole, whole.header)
 
 
 def test_a_run_cut_anywhere_keeps_its_whole_cells(tmp_path):

@@ -14,7 +14,7 @@ from torchrepro.model import text
 from torchrepro.model.advisories import symptoms
 from torchrepro.model.errors import Exit
 from torchrepro.model.versions import in_range
-from torchrepro.services import advisory_files
+from torchrepro.services import advisory_files, files
 from torchrepro.services.execution.machine import Machine
 from torchrepro.services.execution.runner import Runner
 from torchrepro.shared.codec import encode
@@ -105,7 +105,7 @@ def _remarks(runner: Runner, machine: Machine) -> list[str]:
 def _explain(runner: Runner, arguments: argparse.Namespace) -> int:
     query = arguments.explain
     if query == "-":  # A log may hold any bytes.
-        query = sys.stdin.buffer.read().decode(errors="replace")
+        query = files.decoded(sys.stdin.buffer.read(), errors="replace")
     cases = symptoms.matching(query, load_cases(runner, [])[0], advisory_files.bundled().by_case)
     if arguments.json:
         print(json.dumps(encode(cases), indent=2))

@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise StackError(f"{cell.label} cannot run here: {cell.message}")
         if not cell.outcome.failed:
             stack = runner.stack.brief(job.mode.device)
-            source = files.read_text(Path(job.case.path), 1 << 26, errors="replace")
+            source = files.read_source(Path(job.case.path))
             hint = _STAND_INS if source.startswith(casefile.MARK) else ""
             raise StackError(f"{arguments.case} does not fail on {stack}; nothing to shrink{hint}")
         options.say(f"shrinking {cell.label}")

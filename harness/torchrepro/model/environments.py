@@ -7,9 +7,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
-from torchrepro.model import versions
+from torchrepro.model import migrations, versions
 from torchrepro.model.errors import UserError
 from torchrepro.shared.codec import DecodeError, decode
 
@@ -63,6 +64,11 @@ class Environment:
         return [*map(self.with_torch, ladder.torch), *map(self.with_cudnn, ladder.cudnn)]
 
 
+def name_of(word: str) -> str:
+    """The name that a run records for `--env WORD`, which may be a file."""
+    return PurePath(word).name.removesuffix(".toml")
+
+
 def shorthand(name: str) -> Environment | None:
     """`torch-2.5`, `conda-2.5` and `cudnn-9.16` need no file."""
     found = _SHORTHAND.fullmatch(name)
@@ -78,8 +84,7 @@ def shorthand(name: str) -> Environment | None:
 
 def parse(document: Mapping[str, Any], name: str, file: str) -> Environment:
     try:
-        if type(document.get("format")) is int and document["format"] > FORMAT:
-            raise DecodeError(f"format {document['format']} is newer than this torchrepro reads")
+        migrations.readable({"format": FORMAT, **document}, FORMAT)
         if not document:  # A file that was cut short must not test the current stack.
             raise DecodeError("the file sets nothing; give it at least a description")
         if "name" in document:

@@ -9,8 +9,10 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-_IMPORTS_TORCHREPRO = re.compile(rb"^[ \t]*(from|import)[ \t]+torchrepro\b", re.MULTILINE)
-_SAYS_CASE = re.compile(rb"\bcase\b")
+from torchrepro.services import files
+
+_IMPORTS_TORCHREPRO = re.compile(r"^[ \t]*(from|import)[ \t]+torchrepro\b", re.MULTILINE)
+_SAYS_CASE = re.compile(r"\bcase\b")
 
 
 def has_case_name(path: Path) -> bool:
@@ -35,12 +37,11 @@ def candidates(folder: Path) -> list[Path]:
 def is_case_file(path: Path) -> bool:
     """Whether the file declares cases. Any other Python file is a plain script."""
     try:
-        source = path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r", b"\n")
+        source = files.decoded(path.read_bytes(), errors="replace")
     except OSError:
         return True  # Loading it will give the reason.
     # This is the usual form. It is found even in a file that does not parse, such as one in UTF-16,
     # so that loading it can say what is wrong.
-    source = source.replace(b"\0", b"").lstrip(b"\xff\xfe")
     if _IMPORTS_TORCHREPRO.search(source) and _SAYS_CASE.search(source):
         return True
     tree = parsed(path)
@@ -69,8 +70,10 @@ def _reaches_case(path: Path, tree: ast.Module, folder: Path, seen: set[Path]) -
     """Whether it takes `case` from torchrepro, itself or through the user's own modules."""
     seen.add(path)
     names = list(_imports(tree))
-    if "torchrepro" in names and ("torchrepro.*" in names or _SAYS_CASE.search(path.read_bytes())):
-        return True
+    if "torchrepro" in names:
+        source = files.decoded(path.read_bytes(), errors="replace")
+        if "torchrepro.*" in names or _SAYS_CASE.search(source):
+            return True
     # A case file is loaded with its folder and the working folder on the path.
     roots = {folder, Path.cwd(), path.parent}
     stems = [root.joinpath(*name.split(".")) for name in names for root in roots]

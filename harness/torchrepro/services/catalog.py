@@ -92,10 +92,8 @@ def _resolve(word: str) -> Target:
 
 
 def source_hash(path: Path) -> str:
-    try:
+    with files.explained(path, "cannot be read"):
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror}") from None
 
 
 def read_expectations(path: Path) -> tuple[Expectation, ...]:
@@ -106,16 +104,13 @@ def accept(run: Run, path: Path) -> list[Expectation]:
     """Add the run's new failures to a file, keeping the user's own entries and comments."""
     if not acceptance.accepted(run, read_expectations(path) if path.exists() else ()):
         return []
-    try:
-        with locks.rewriting(path):
-            # Another `accept` may have added to the file since it was read above.
-            entries = acceptance.accepted(run, read_expectations(path))
-            before = files.read_text(path, files.MOST_TOML_BYTES)
-            content = f"{before.rstrip()}\n\n{acceptance.as_toml(entries)}".strip() + "\n"
-            expectations.parse(files.parse_toml(content, path), str(path))
-            files.replace_text(path, content)
-    except OSError as error:
-        raise UserError(f"{path}: cannot be written: {error.strerror}") from None
+    with files.explained(path, "cannot be written"), locks.rewriting(path):
+        # Another `accept` may have added to the file since it was read above.
+        entries = acceptance.accepted(run, read_expectations(path))
+        before = files.read_text(path, files.MOST_TOML_BYTES)
+        content = f"{before.rstrip()}\n\n{acceptance.as_toml(entries)}".strip() + "\n"
+        expectations.parse(files.parse_toml(content, path), str(path))
+        files.replace_text(path, content)
     return entries
 
 

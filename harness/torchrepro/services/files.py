@@ -1,11 +1,15 @@
-"""Reading the files that users write, however their editor saved them."""
+"""Reading and writing files. All bytes that users hand in become text here."""
 
 from __future__ import annotations
 
-import codecs
+import contextlib
+import json
 import secrets
 import shutil
 import sys
+import tempfile
+import tokenize
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +24,54 @@ else:
 MOST_TOML_BYTES = 4 << 20
 
 
-def read_text(path: Path, most_bytes: int, *, errors: str = "strict") -> str:
-    """UTF-8, or UTF-16 with its byte-order mark, with any kind of line ending."""
+@contextlib.contextmanager
+def explained(path: Path, complaint: str) -> Iterator[None]:
+    """The system's refusal becomes one message, which names the path and the cause."""
     try:
-        with path.open("rb") as file:
-            data = file.read(most_bytes + 1)
+        yield
     except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror}") from None
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(f"{path}: {complaint}: {cause}") from None
+
+
+def decoded(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32, with any kind of line ending."""
+    content = data.decode(json.detect_encoding(data), errors)
+    return content.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    with explained(path, "cannot be read"), path.open("rb") as file:
+        data = file.read(most_bytes + 1)
     if len(data) > most_bytes:
         raise UserError(f"{path}: larger than the limit of {text.size(most_bytes)}")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        decoded = data.decode("utf-16" if wide else "utf-8-sig", errors)
+        return decoded(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
-    return decoded.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_source(path: Path) -> str:
+    """A Python file, as Python itself decodes it."""
+    try:
+        with explained(path, "cannot be read"), tokenize.open(path) as file:
+            return file.read()
+    except (SyntaxError, UnicodeError) as error:
+        raise UserError(f"{path}: cannot be read as Python: {error}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(read_text(path, MOST_TOML_BYTES), path)
+
+
+def parse_toml(content: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(content)
+    except ValueError as error:
+        raise UserError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise UserError(f"{path}: not valid TOML: nested too deeply") from None
 
 
 def replace_text(path: Path, content: str) -> None:
@@ -52,14 +88,20 @@ def replace_text(path: Path, content: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    return parse_toml(read_text(path, MOST_TOML_BYTES), path)
+def try_writing(folder: Path) -> None:
+    """Raises `OSError` now, so that long work does not end in a failure to write."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        file.write(b"\n")
 
 
-def parse_toml(content: str, path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(content)
-    except ValueError as error:
-        raise UserError(f"{path}: not valid TOML: {error}") from None
-    except RecursionError:
-        raise UserError(f"{path}: not valid TOML: nested too deeply") from None
+def claim(path: Path, mark: str, what: str) -> None:
+    """An output must be writable, and new, empty, or an earlier `what`, starting with `mark`."""
+    with explained(path, "cannot be written"):
+        if path.exists():
+            if not path.is_file():
+                raise UserError(f"{path}: is not a file; name another")
+            with path.open("rb") as file:
+                if file.read(len(mark)) not in (b"", mark.encode()):
+                    raise UserError(f"{path}: exists and is no earlier {what}; name another file")
+        try_writing(path.parent)

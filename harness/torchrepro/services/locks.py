@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from torchrepro.model.errors import UserError
+from torchrepro.services import files
 
 
 @contextlib.contextmanager
@@ -51,12 +52,10 @@ def is_held(path: Path) -> bool:
 
 def private_folder(path: Path) -> Path:
     """Make a folder in a shared place, and refuse one that someone else made."""
-    try:
+    with files.explained(path, "cannot be made"):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if path.lstat().st_uid != os.getuid():
             raise UserError(f"{path}: belongs to another user")
-    except OSError as error:
-        raise UserError(f"{path}: cannot be made: {error.strerror}") from None
     return path
 
 

@@ -7,7 +7,7 @@ from support import STACK, cell
 from torchrepro.features.dashboard import overview
 from torchrepro.features.dashboard.states import State, Verdict
 from torchrepro.model.cells.cell_ids import CellId
-from torchrepro.model.cells.records import Expected
+from torchrepro.model.cells.records import Absence, Expected
 from torchrepro.model.changes.nights import Finding, Status
 from torchrepro.services.history import archive
 
@@ -77,8 +77,8 @@ def test_a_lone_run_is_measured_by_the_bundled_suite_and_a_nightly_by_its_own(re
 
 
 def test_a_cpu_stack_is_not_blamed_for_cuda_cells(results):
-    skips = both("cuda_only", "skip", message="runs only on cuda")
-    results.run(both(), skips, [cell(mode="cuda-native", outcome="skip", message="no GPU")])
+    skips = both("cuda_only", "skip", absence=Absence.OTHER_DEVICE)
+    results.run(both(), skips, [cell(mode="cuda-native", outcome="skip", absence=Absence.NO_GPU)])
     main = stacks(results)["main"]
     assert (main.verdict, main.counts) == (Verdict.AS_EXPECTED, {State.PASS: 2})
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from torchrepro.features.capture import casefile, explanation, similar_cases
 from torchrepro.model.errors import UserError
 from torchrepro.model.programs.recordings import Recording
-from torchrepro.services import files, outputs
+from torchrepro.services import files
 from torchrepro.services.execution import machine
 
 
@@ -18,7 +18,7 @@ def prepare(out: Path) -> Path:
     """Refuse an output that cannot be written, before the program runs. Give a scratch folder."""
     if out.suffix != ".py":
         raise UserError(f"{out}: the output is a case file, such as case_model.py")
-    outputs.claim(out, casefile.MARK, "capture")
+    files.claim(out, casefile.MARK, "capture")
     return Path(tempfile.mkdtemp(prefix="torchrepro-capture-"))
 
 

@@ -16,6 +16,7 @@ from torchrepro.model.cells import cases, modes
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell, Run
 from torchrepro.model.changes.paired_times import PairedTimes
+from torchrepro.model.environments import name_of
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.summaries import comparison
 from torchrepro.model.summaries.comparison import Comparison
@@ -93,7 +94,7 @@ class _Recording:
 
     def begin(self) -> None:
         name, request = self._name, self._request
-        environment = name.environment and Path(name.environment).name.removesuffix(".toml")
+        environment = name.environment and name_of(name.environment)
         stack, settings = self.runner.stack, request.settings
         header = store.new_header(stack, environment=environment, seed=settings.seed)
         header = dataclasses.replace(header, timed=settings.timed)

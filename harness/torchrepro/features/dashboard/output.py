@@ -9,13 +9,16 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+from torchrepro.model import migrations
 from torchrepro.model.errors import UserError
 from torchrepro.services import locks
+from torchrepro.services.files import explained
 
 MANIFEST = ".torchrepro-site.json"
 _FORMAT = 1
 _LOCK = ".torchrepro-lock"
 _DRAFT = ".torchrepro-draft"
+_REFUSAL = "the site cannot be written there"
 File = tuple[str, str | bytes]
 
 
@@ -23,12 +26,9 @@ File = tuple[str, str | bytes]
 def claimed(out: Path) -> Iterator[None]:
     """One build at a time, from reading to writing, so that the last has the newest results."""
     with contextlib.ExitStack() as held:
-        try:
+        with explained(out, _REFUSAL):
             out.mkdir(parents=True, exist_ok=True)
             held.enter_context(locks.locked(out / _LOCK))
-        except OSError as error:
-            cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-            raise UserError(f"{out}: the site cannot be written there: {cause}") from None
         yield
 
 
@@ -58,7 +58,7 @@ def write(out: Path, files: Iterable[File]) -> None:
                 (out / name).unlink()
         _record(out, set(written))
     except OSError as error:
-        raise UserError(f"{out}: the site cannot be written there: {error.strerror}") from None
+        raise UserError(f"{out}: {_REFUSAL}: {error.strerror}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -79,17 +79,15 @@ def _is_inside(out: Path, name: str) -> bool:
 
 def _owned(out: Path) -> set[str]:
     try:
-        document = json.loads((out / MANIFEST).read_bytes())
-        if document["format"] == _FORMAT:
-            return set(map(str, document["files"]))
+        document = migrations.readable(json.loads((out / MANIFEST).read_bytes()), _FORMAT)
+        return set(map(str, document["files"]))
     except FileNotFoundError:
         return set()
     except (LookupError, TypeError, ValueError):
-        pass
-    raise UserError(
-        f"{out / MANIFEST}: damaged, or from a newer torchrepro, so the site's files cannot be "
-        "told from yours; choose another --out"
-    )
+        raise UserError(
+            f"{out / MANIFEST}: damaged, or from a newer torchrepro, so the site's files cannot be "
+            "told from yours; choose another --out"
+        ) from None
 
 
 def _record(out: Path, names: set[str]) -> None:

@@ -41,12 +41,6 @@ class Result:
         return anchor(self.status, self.cell.id)
 
     @property
-    def quartiles(self) -> tuple[float, float, float] | None:
-        series = self.status.history.cells[self.cell.id]
-        found = series.low[self.at], series.median[self.at], series.high[self.at]
-        return found if found[1] > 0 else None
-
-    @property
     def worst_factor(self) -> int | None:
         """How many times an output's limit its worst element was allowed.
 

@@ -57,9 +57,10 @@ class Library:
 
     def read(self, case: str, path: Path) -> Source | None:
         try:
-            code = files.read_text(path, _MOST_BYTES, errors="replace")
-            digest = catalog.source_hash(path)
-        except UserError:
+            if path.stat().st_size > _MOST_BYTES:
+                return None
+            code, digest = files.read_source(path), catalog.source_hash(path)
+        except (OSError, UserError):
             return None
         name = case.rpartition("/")[2]
         near = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else None

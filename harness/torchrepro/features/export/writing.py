@@ -16,7 +16,7 @@ from torchrepro.model import text
 from torchrepro.model.cells import modes
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
-from torchrepro.services import files, outputs
+from torchrepro.services import files
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.protocol import Outcome
 
@@ -34,8 +34,8 @@ class Exported:
 def claim(out: Path) -> None:
     if out.suffix != ".py":
         raise UserError(f"{out}: the output is a Python script, such as repro.py")
-    outputs.claim(out, MARK, "export")
-    outputs.claim(out.with_suffix(".md"), report.MARK, "export")
+    files.claim(out, MARK, "export")
+    files.claim(out.with_suffix(".md"), report.MARK, "export")
 
 
 def export(runner: Runner, job: Job, cell: Cell, out: Path, *, is_full: bool = False) -> Exported:

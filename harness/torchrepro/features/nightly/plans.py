@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.model.changes.nights import Report
+from torchrepro.model.environments import name_of
 from torchrepro.model.errors import UserError
 from torchrepro.services import environments
 from torchrepro.services.history import store
@@ -50,11 +51,6 @@ class Plan:
             *self.run_options,
             *self.cases,
         ]
-
-
-def name_of(environment: str) -> str:
-    """The environment's name as a run's header has it."""
-    return Path(environment).name.removesuffix(".toml")
 
 
 def listed(named: Sequence[str]) -> list[str]:

@@ -19,6 +19,7 @@ from typing import Any
 from torchrepro.features.nightly import job, local, plans
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model.changes.nights import Report, Status
+from torchrepro.model.environments import name_of
 from torchrepro.model.errors import UserError
 from torchrepro.services.environments import Progress
 from torchrepro.services.history import nights
@@ -81,7 +82,7 @@ def run(plan: Plan, environments: Sequence[str], cluster: Cluster, say: Progress
     why = f"the Slurm job had not finished after {cluster.wait_hours:g} hours, and was cancelled"
     try:
         for name in environments:
-            tell = local.prefixed(say, plans.name_of(name))
+            tell = local.prefixed(say, name_of(name))
             # It is built once, here: nodes may have no network, and all need the same versions.
             built = None
             for gpu in cluster.gpus or [None]:

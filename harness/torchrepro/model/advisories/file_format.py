@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torchrepro.model import migrations
 from torchrepro.model.advisories.deriving import in_order
 from torchrepro.model.advisories.records import Advisories, Advisory, Sighting, Versions, release
 from torchrepro.model.cells.failures import Failure
@@ -65,12 +66,7 @@ def dumps(advisories: Advisories) -> str:
 
 def loads(content: str, file: str) -> Advisories:
     try:
-        fields = json.loads(content)
-        if not isinstance(fields, dict) or type(fields.get("format")) is not int:
-            raise ValueError("not a file of torchrepro's advisories")
-        if fields["format"] > FORMAT:
-            raise ValueError(f"format {fields['format']} is newer than this torchrepro reads")
-        document = decode(_Document, fields)
+        document = decode(_Document, migrations.readable(json.loads(content), FORMAT))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{file}: {error}. `python {_WRITER}` writes it anew") from None
     by_case = {

@@ -21,7 +21,7 @@ class Failure:
     """The key phrase of a failure that is not about outputs' values."""
     faults: tuple[Fault, ...] = ()
     has_unnamed_faults: bool = False
-    """Set for an old record, which named six faulty outputs at most."""
+    """The record is incomplete: it has only the six faults that its signature names."""
 
     @classmethod
     def of(cls, kind: Outcome, signature: str | None, faults: tuple[Fault, ...]) -> Failure:
@@ -37,11 +37,6 @@ class Failure:
         named = SEPARATOR.join(f"{each.output} {each.words}" for each in self.faults[:_MOST_NAMED])
         has_more = self.has_unnamed_faults or len(self.faults) > _MOST_NAMED
         return named + (MORE if has_more else "")
-
-
-def may_be_unnamed(fault: Fault, *, output_is_named: bool) -> bool:
-    """Whether "and more" may stand for this fault: an output that is off, but never a NaN."""
-    return not output_is_named and fault.kind is FaultKind.OFF
 
 
 def stored_faults(signature: str) -> tuple[Fault, ...]:

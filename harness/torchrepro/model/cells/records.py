@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from torchrepro.model.cells import failures
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.failures import Failure
 from torchrepro.model.errors import Exit
-from torchrepro.shared.protocol import Fault, Outcome, OutputError, Stack, Timing
+from torchrepro.shared.protocol import JUDGE_VERSION, Fault, Outcome, OutputError, Stack, Timing
 
 FORMAT = 1
 
@@ -88,16 +87,6 @@ class Cell:
     left_changed: tuple[str, ...] = ()
     """What it changed for good in a process that it could have shared, which therefore ended."""
 
-    def __post_init__(self) -> None:
-        """Records that were stored without `faults` and `absence` get them here, once."""
-        if self.outcome is Outcome.WRONG and self.signature and not self.faults:
-            object.__setattr__(self, "faults", failures.stored_faults(self.signature))
-        elif self.outcome is Outcome.SKIP and self.message and not self.absence:
-            if self.message == Absence.NO_GPU.value:
-                object.__setattr__(self, "absence", Absence.NO_GPU)
-            elif self.message.startswith(Absence.OTHER_DEVICE.value):
-                object.__setattr__(self, "absence", Absence.OTHER_DEVICE)
-
     @property
     def id(self) -> CellId:
         return CellId(self.case, self.variant, self.mode)
@@ -143,10 +132,9 @@ class Header:
     environment: str | None = None
     harness: str | None = None
     seed: int = 0
-    judge: int = 1
-    """The version of the judge. Runs that were stored without it had the first."""
+    judge: int = JUDGE_VERSION
     timed: bool | None = None
-    """Whether its cells were timed. Older runs do not say."""
+    """Whether its cells were timed, if the run says."""
 
     @property
     def stack_id(self) -> StackId:

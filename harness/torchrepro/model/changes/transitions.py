@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 from torchrepro.model.cells import signatures
-from torchrepro.model.cells.failures import Failure, may_be_unnamed
+from torchrepro.model.cells.failures import Failure
 from torchrepro.model.cells.records import Absence, Cell, Expected
 from torchrepro.model.errors import Exit
-from torchrepro.shared.protocol import Fault, FaultKind, Outcome
+from torchrepro.shared.protocol import JUDGE_VERSION, Fault, FaultKind, Outcome
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,11 @@ class Behaviour:
     absence: Absence | None = None
     flaky: bool = False
     """The failure passed one of the nightly's reruns."""
-    judge: int = 1
+    judge: int = JUDGE_VERSION
     matches_report: bool = False
 
     @classmethod
-    def of(cls, cell: Cell, judge: int = 1) -> Behaviour:
+    def of(cls, cell: Cell, judge: int = JUDGE_VERSION) -> Behaviour:
         reason = cell.message if cell.outcome is Outcome.SKIP else None
         return cls(
             cell.outcome,
@@ -120,10 +119,9 @@ def _between_results(old: Behaviour, new: Behaviour) -> Transition:
     return Transition.FIXED if old.failure else Transition.STILL_PASSES
 
 
-def of_cells(old: Cell | None, new: Cell | None, judges: tuple[int, int] = (1, 1)) -> Transition:
-    return between(
-        Behaviour.of(old, judges[0]) if old else None, Behaviour.of(new, judges[1]) if new else None
-    )
+def of_cells(old: Cell, new: Cell) -> Transition:
+    """For two results of one judge."""
+    return between(Behaviour.of(old), Behaviour.of(new))
 
 
 def adds_a_fault(old: Behaviour | Presumed | None, new: Behaviour | None) -> bool:
@@ -155,9 +153,6 @@ def judges_remark(old: int, new: int) -> str:
 
 def size_gap(one: Failure, other: Failure) -> float:
     """How many powers of ten lie between two failures. It is infinite if more than sizes differ."""
-    if one.has_unnamed_faults != other.has_unnamed_faults:
-        cut, whole = (one, other) if one.has_unnamed_faults else (other, one)
-        one, other = cut, _cut_like(whole, cut)
     sizes, other_sizes = _sizes(one.faults), _sizes(other.faults)
     kinds = {(each.kind, each.phrase, each.has_unnamed_faults) for each in (one, other)}
     if len(kinds) > 1 or sizes.keys() != other_sizes.keys():
@@ -167,17 +162,6 @@ def size_gap(one: Failure, other: Failure) -> float:
 
 def _sizes(faults: Sequence[Fault]) -> dict[tuple[str, FaultKind], int]:
     return {(each.output, each.kind): each.order or 0 for each in faults}
-
-
-def _cut_like(whole: Failure, cut: Failure) -> Failure:
-    """Without the faults for which an old record's "and more" may stand."""
-    named = {each.output for each in cut.faults}
-    kept = tuple(
-        each
-        for each in whole.faults
-        if not may_be_unnamed(each, output_is_named=each.output in named)
-    )
-    return dataclasses.replace(whole, faults=kept, has_unnamed_faults=kept != whole.faults)
 
 
 def _first_result(old: Behaviour | Presumed | None, new: Behaviour | None) -> Transition:

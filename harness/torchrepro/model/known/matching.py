@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Iterable
 
 from torchrepro.model.cells import signatures
-from torchrepro.model.cells.failures import MORE, SEPARATOR, Failure, may_be_unnamed
+from torchrepro.model.cells.failures import MORE, SEPARATOR, Failure
 from torchrepro.model.cells.records import Cell
 from torchrepro.shared.protocol import Fault, FaultKind, Outcome
 
@@ -58,7 +57,8 @@ def _covers_fault(expected: str, fault: Fault) -> bool:
         return True
     if any(signatures.mentions(fault.words, each) for each in phrases):
         return True
-    return listed != expected.strip() and may_be_unnamed(fault, output_is_named=bool(named))
+    # "and more" stands for outputs that are off, but never for a NaN.
+    return listed != expected.strip() and not named and fault.kind is FaultKind.OFF
 
 
 def _non_finite_in_assertion(cell: Cell) -> FaultKind | None:
@@ -81,13 +81,11 @@ def has_fault_like(published: Failure | None, fault: Fault, *, anywhere: bool = 
         return True
     if fault.is_garbage and any(f.output == fault.output and _is_huge(f) for f in published.faults):
         return True
-    alike = [
-        each if each.order is None else dataclasses.replace(each, order=each.order + step)
+    return any(
+        (each.output, each.kind) == (fault.output, fault.kind)
+        and abs((each.order or 0) - (fault.order or 0)) <= 1
         for each in published.faults
-        for step in (-1, 0, 1)
-    ]
-    named = SEPARATOR.join(f"{each.output} {each.words}" for each in alike)
-    return _covers_fault(named + (MORE if published.has_unnamed_faults else ""), fault)
+    )
 
 
 def garbage_wanders(published: Iterable[Failure | None]) -> bool:

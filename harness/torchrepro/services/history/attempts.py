@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
+from torchrepro.model.environments import name_of
 from torchrepro.model.errors import UserError
 from torchrepro.services import files
-from torchrepro.services.cache import digest
 from torchrepro.services.execution import machine
+from torchrepro.services.hashing import digest
 
 PATTERN = "unstarted-*.json"
 _FORMAT = 1
@@ -30,7 +31,7 @@ class Attempt:
     @property
     def path(self) -> Path:
         """Each stack has one file, so a retry replaces the attempt before it."""
-        name = self.environment and Path(self.environment).name.removesuffix(".toml")
+        name = self.environment and name_of(self.environment)
         return self.results / PATTERN.replace("*", digest([name, self.python]))
 
     def record_failure(self, why: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from torchrepro.model import migrations
 from torchrepro.model.changes.nights import FORMAT, Report
 from torchrepro.model.errors import UserError
 from torchrepro.services.files import read_text, replace_text
@@ -27,13 +28,6 @@ def write(folder: Path, report: Report) -> None:
 def read(path: Path) -> Report:
     try:
         document = json.loads(read_text(path, _MOST_BYTES))
-        if not isinstance(document, dict) or type(document.get("format")) is not int:
-            raise ValueError("it has no format")
-        if document["format"] > FORMAT:
-            raise UserError(
-                f"{path}: format {document['format']} is newer than this torchrepro reads "
-                f"({FORMAT}); upgrade it"
-            )
-        return decode(Report, document)
+        return decode(Report, migrations.readable(document, FORMAT))
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: not a nightly report: {error}") from None
+        raise UserError(f"{path}: cannot be read as a nightly report: {error}") from None

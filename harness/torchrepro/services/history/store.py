@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -15,16 +14,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchrepro import __version__
-from torchrepro.model import text
+from torchrepro.model import migrations, text
 from torchrepro.model.cells.records import FORMAT, Cell, Header, Run
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.services.files import read_text
+from torchrepro.services import files
 from torchrepro.services.history import attempts
 from torchrepro.shared.codec import decode, encode
-from torchrepro.shared.protocol import JUDGE_VERSION, Stack
+from torchrepro.shared.protocol import Stack
 from torchrepro.shared.suggestions import unknown
 
 _MOST_BYTES = 128 << 20
+_MOST_HEADER_BYTES = 64 << 10  # A real one has under a thousand.
 T = TypeVar("T")
 
 
@@ -52,17 +52,12 @@ def new_header(stack: Stack, *, environment: str | None = None, seed: int = 0) -
     started = now()
     stamp = started[:19].replace("-", "").replace(":", "").replace("T", "-")
     name = f"{stamp}-{secrets.token_hex(3)}"
-    return Header(name, started, stack, environment, __version__, seed, JUDGE_VERSION)
+    return Header(name, started, stack, environment, __version__, seed)
 
 
 def ensure_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(b"\n")
-    except OSError as error:
-        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise UserError(f"{folder}: results cannot be written there: {cause}") from None
+    with files.explained(folder, "results cannot be written there"):
+        files.try_writing(folder)
 
 
 def line_of(record: Header | Cell) -> bytes:
@@ -121,14 +116,18 @@ class RunWriter:
 
 
 def read_run(path: Path) -> Run:
-    return Run(*read_records(path, functools.partial(decode, Cell)))
+    return Run(*read_records(path, cell_of))
+
+
+def cell_of(record: migrations.Record) -> Cell:
+    return decode(Cell, migrations.cell(record))
 
 
 def read_records(
     path: Path, read_cell: Callable[[Any], T]
 ) -> tuple[Header, tuple[T, ...], str | None]:
     """A run that was cut short, even in the middle of a line, keeps its whole cells."""
-    lines = read_text(path, _MOST_BYTES).split("\n")
+    lines = files.read_text(path, _MOST_BYTES).split("\n")
     header, cells, finished = None, [], None
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -185,12 +184,14 @@ def find_run(name: str, folder: Path) -> Run:
 
 
 def read_header(path: Path) -> Header | None:
-    """The header of a file that may be damaged, if its first line still holds one."""
+    """The header of a file that may be damaged or too new, if its first line still holds one."""
     try:
         with path.open("rb") as file:
-            header = decode(Header, json.loads(file.readline(1 << 20)))
+            start = files.decoded(file.read(_MOST_HEADER_BYTES), errors="replace")
+        record = json.loads(start.lstrip().partition("\n")[0])
+        header = decode(Header, migrations.run_header(record))
         parse_time(header.started)
-    except (OSError, ValueError, RecursionError):
+    except (OSError, TypeError, ValueError, RecursionError):
         return None
     return header
 
@@ -205,10 +206,6 @@ def _started(path: Path) -> datetime:
 
 
 def _header(record: Any, kind: object) -> Header:
-    if kind != "run" or type(record.get("format")) is not int:
+    if kind != "run":
         raise ValueError("not the start of a torchrepro run")
-    if record["format"] > FORMAT:
-        raise ValueError(
-            f"format {record['format']} is newer than this torchrepro reads ({FORMAT}); upgrade it"
-        )
-    return decode(Header, record)
+    return decode(Header, migrations.run_header(migrations.readable(record, FORMAT)))

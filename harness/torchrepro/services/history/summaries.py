@@ -102,11 +102,11 @@ def _read_cell(record: Any) -> tuple[_Steady, tuple[float, ...]]:
     reason, faults = get("signature") or get("message"), get("faults")
     key = (*map(get, _STEADY_KEYS), reason, str(faults) if faults else None)
     try:
-        steady = _remembered.get(key) or _remember(key, decode(Cell, record))
+        steady = _remembered.get(key) or _remember(key, store.cell_of(record))
         is_timed = steady.cell.outcome in _TIMED and get("timing")
         return steady, _times(record["timing"]) if is_timed else _UNTIMED
     except (TypeError, LookupError, AttributeError):
-        decode(Cell, record)  # This raises an error that names the damaged field.
+        store.cell_of(record)  # This raises an error that names the damaged field.
         raise
 
 
