@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from support import STACK, cell, step_case, wait_for
-from torchrepro.features.bisect import report, results
+from torchrepro.features.bisect import report, results, trials
 from torchrepro.features.bisect.case_trials import CaseTrials
 from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
 from torchrepro.features.bisect.trials import Request
@@ -84,6 +84,13 @@ def test_a_fault_that_a_fork_hides_is_found(project):
 def test_it_follows_a_change_of_speed(project, slow, kind):
     _, found = bisected(project, f"time.sleep(0.1 if {slow} else 0.02)", 3, "--slower", "2")
     assert names(found) == (kind, "./v1", "./v2")
+
+
+@pytest.mark.long
+def test_a_first_step_that_never_ends_is_a_slowdown_and_wrong_values_are_not_timed(project):
+    body = "if place == 1: y = -y\nif place == 2: time.sleep(600)"
+    _, found = bisected(project, body, 3, "--slower", "2", "--timeout", "3")
+    assert (names(found), found["untested"]) == (("slowdown", "./v0", "./v2"), ["./v1"])
 
 
 @pytest.mark.long
@@ -188,26 +195,23 @@ def test_progress_from_another_judge_is_dropped(tmp_path, monkeypatch):
         "entry", VersionResult("v", STACK, (cell(),))
     )
     assert CaseTrials(request, request.subject, said.append).saved.seen
-    (path,) = tmp_path.glob("bisects/*.json")
-    stored = json.loads(path.read_text())
-    stored["entry"]["judge"] += 1
-    path.write_text(json.dumps(stored))
+    monkeypatch.setattr(trials, "JUDGE_VERSION", trials.JUDGE_VERSION + 1)
     assert not CaseTrials(request, request.subject, said.append).saved.seen
-    assert "the judge's version changed" in said[-1]
 
 
 def test_a_slow_first_step_counts_only_when_it_is_long():
     def timed(first):
-        return [cell(timing=Timing(0.001, first))]
+        return cell(timing=Timing(0.001, first))
 
     assert results.slowdown(timed(0.01), timed(0.1)) == (1, "step")
     assert results.slowdown(timed(0.1), timed(90)) == (900, "first step")
-    assert results.slowdown(timed(0.1), [cell(outcome="timeout", duration_s=120)])[0] == 1200
+    assert results.slowdown(timed(0.1), cell(outcome="timeout", duration_s=120))[0] == 1200
 
 
 def test_a_disturbed_round_is_no_slowdown():
-    calm, crowded = (cell(timing=Timing(s, disturbed=s > 1)) for s in (1, 5))
-    assert results.slowdown([calm], [crowded, calm, crowded]) == (1, "step")
+    calm, crowded = (Timing(s, samples_s=(s,), disturbed=s > 1) for s in (1, 5))
+    taken = [(calm, crowded), (calm, calm), (calm, crowded)]
+    assert results.slowdown(*trials.timed_cells([cell(), cell()], taken)) == (1, "step")
 
 
 def test_the_report_offers_a_scan_and_warns_of_an_unconfirmed_answer():

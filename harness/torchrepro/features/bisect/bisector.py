@@ -83,7 +83,7 @@ class _Bisector:
     def _time_question(self, cell_id: CellId, ratio: float) -> TimeQuestion:
         """The quicker end is the one to measure against."""
         ends = [
-            next((rung for rung in order if not self._trials.problem(rung, cell_id)), order[0])
+            next((rung for rung in order if self._trials.see(rung, cell_id).cell), order[0])
             for order in (self._rungs, self._rungs[::-1])
         ]
         old, new = self._trials.race(ends[0], ends[1], cell_id)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torchrepro.features.bisect.results import VersionResult
 from torchrepro.features.bisect.trials import Request, Trials
+from torchrepro.features.compare import racing
 from torchrepro.model import versions
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.modes import MODES, TORCH_DEFAULTS
@@ -17,6 +18,8 @@ from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.programs import command_results
 from torchrepro.services import catalog, environments
 from torchrepro.services.environments import Progress
+from torchrepro.services.execution import pairs
+from torchrepro.services.execution.pairs import Pair
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.shared.protocol import CaseInfo, Outcome
 from torchrepro.shared.suggestions import unknown
@@ -55,6 +58,8 @@ class CaseTrials(Trials):
         if runner is None:
             try:
                 interpreter = environments.prepare(rung, self._say)
+                if self._request.slower:
+                    interpreter = racing.with_short_spins(interpreter)
                 packages = self._request.packages
                 runner = Runner(environments.with_packages(interpreter, rung, packages, self._say))
                 runner.stack  # noqa: B018
@@ -86,25 +91,27 @@ class CaseTrials(Trials):
             return VersionResult(rung.name, problem=runner)
         cells = seen.cells if seen else ()
         while len(cells) < tries and not self._enough(cells):
-            cells += (self._run(runner, cell_id, fresh=fresh, timed=False),)
+            cells += (self._run(runner, cell_id, fresh=fresh),)
         seen = VersionResult(rung.name, runner.stack, cells)
         self.saved.add(entry, seen)
         return seen
-
-    def problem(self, rung: Environment, cell_id: CellId) -> str | None:
-        runner = self._able_runner(rung, cell_id)
-        return runner if isinstance(runner, str) else None
 
     def cudnn_files(self, rung: Environment) -> Sequence[str]:
         runner = self._runner(rung)
         return runner.machine.cudnn_files if runner else ()
 
-    def _timed(self, rung: Environment, cell_id: CellId, *, fresh: bool) -> VersionResult:
-        runner = self._able_runner(rung, cell_id)
-        if isinstance(runner, str):
-            return VersionResult(rung.name, problem=runner)
-        cell = self._run(runner, cell_id, fresh=fresh, timed=True)
-        return VersionResult(rung.name, runner.stack, (cell,))
+    def _time_pair(
+        self, rungs: Sequence[Environment], cell_id: CellId, rounds: int, *, fresh: bool
+    ) -> Pair:
+        sides = []
+        for rung in rungs:
+            if not (runner := self._runner(rung)):
+                raise StackError(f"{rung.name} no longer runs: {self._problems[rung]}")
+            runner.settings = self._settings(fresh=fresh, timed=True)
+            sides.append(pairs.Side(runner, self._job(cell_id)))
+        if pairs.devices_for(sides) and not sides[0].job.case.is_script:
+            return pairs.time_in_turn(sides, rounds)
+        return Pair(tuple(side.runner.run(side.job) for side in sides), is_interleaved=True)
 
     def _able_runner(self, rung: Environment, cell_id: CellId) -> Runner | str:
         least = self._cases[cell_id.case].variant(cell_id.variant).min_torch
@@ -114,15 +121,21 @@ class CaseTrials(Trials):
             return f"needs torch {least} or newer"  # This needs no build.
         return self._runner(rung) or self._problems[rung]
 
-    def _run(self, runner: Runner, cell_id: CellId, *, fresh: bool, timed: bool) -> Cell:
+    def _job(self, cell_id: CellId) -> Job:
         case = self._cases[cell_id.case]
         variant = case.variant(cell_id.variant)
-        request = self._request
-        if request.slower:
+        if self._request.slower:
             variant = dataclasses.replace(variant, control=None)  # Another version is its control.
-        settings = Settings(timed=timed, fresh=fresh, timeout=request.timeout, seed=request.seed)
-        cell = runner.run(Job(case, variant, MODES[cell_id.mode]), settings)
-        if case.is_script and command_results.is_failed_import(cell.message or ""):
+        return Job(case, variant, MODES[cell_id.mode])
+
+    def _settings(self, *, fresh: bool, timed: bool) -> Settings:
+        request = self._request
+        return Settings(timed=timed, fresh=fresh, timeout=request.timeout, seed=request.seed)
+
+    def _run(self, runner: Runner, cell_id: CellId, *, fresh: bool) -> Cell:
+        job = self._job(cell_id)
+        cell = runner.run(job, self._settings(fresh=fresh, timed=False))
+        if job.case.is_script and command_results.is_failed_import(cell.message or ""):
             return dataclasses.replace(cell, outcome=Outcome.INCONCLUSIVE, signature=None)
         return cell
 

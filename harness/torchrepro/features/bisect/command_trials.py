@@ -26,6 +26,7 @@ from torchrepro.model.programs.commands import Command
 from torchrepro.services import command_runs, environments
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
+from torchrepro.services.execution.pairs import Pair
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.shared.protocol import Ended, Outcome, Stack, Timing
@@ -90,15 +91,17 @@ class CommandTrials(Trials):
             seen = seen.joined(_narrowed(self._new_run(rung), cell_id))
         return seen
 
-    def problem(self, rung: Environment, cell_id: CellId) -> str | None:
-        seen = self.see(rung, cell_id)
-        return None if seen.cell else seen.describe().removeprefix("unknown: ")
-
     def cudnn_files(self, rung: Environment) -> Sequence[str]:
         return self._cudnn_files.get(rung, ())
 
-    def _timed(self, rung: Environment, cell_id: CellId, *, fresh: bool) -> VersionResult:
-        return self.see(rung, cell_id, again=True)
+    def _time_pair(
+        self, rungs: Sequence[Environment], cell_id: CellId, rounds: int, *, fresh: bool
+    ) -> Pair:
+        runs = (self.see(rung, cell_id, again=True) for rung in rungs)
+        cells = (
+            run.cell or Cell(*cell_id, Outcome.INCONCLUSIVE, message=run.problem) for run in runs
+        )
+        return Pair(tuple(cells), is_interleaved=True)
 
     def _survey(self) -> list[VersionResult]:
         """The runs of the oldest and the newest version that answer, or for a scan of all."""
@@ -165,7 +168,8 @@ class CommandTrials(Trials):
         endings = {WHOLE_COMMAND: whole, **command_results.tests(ran.run)}
         cells = [self._cell(variant, each, torch_folder) for variant, each in endings.items()]
         cells = [dataclasses.replace(each, duration_s=ran.seconds) for each in cells]
-        cells[0] = dataclasses.replace(cells[0], timing=Timing(ran.seconds, ran.seconds))
+        timing = Timing(ran.seconds, ran.seconds, samples_s=(ran.seconds,))
+        cells[0] = dataclasses.replace(cells[0], timing=timing)
         if stack is None and any(each.outcome.ran for each in cells):
             stack = self._stack(rung)
         return VersionResult(rung.name, stack, tuple(cells))

@@ -65,15 +65,15 @@ class TimeQuestion:
 
 
 def judged(base: VersionResult, other: VersionResult, limit: float) -> VersionResult:
-    measured = results.slowdown(base.cells, other.cells)
-    if measured is None:
+    old, new = base.cell, other.cell
+    if not (old and new and (measured := results.slowdown(old, new))):
         return VersionResult(other.name, other.stack, problem=f"no timing ({other.describe()})")
     ratio, what = measured
     cell = dataclasses.replace(
-        other.cells[0],
+        new,
         outcome=Outcome.SLOW if ratio >= limit else Outcome.PASS,
         signature=f"over {limit:g}x the time of {base.name}" if ratio >= limit else None,
         message=f"its {what} takes {ratio:,.2f}x the time that it takes on {base.name}"
-        + results.clocks(base.cells, other.cells, limit),
+        + results.clocks(old, new, limit),
     )
     return dataclasses.replace(other, cells=(cell,))

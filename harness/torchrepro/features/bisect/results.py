@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,8 +31,6 @@ class VersionResult:
     stack: Stack | None = None
     cells: tuple[Cell, ...] = ()
     problem: str | None = None
-    judge: int = 1
-    """The version of the judge, which is set when the result is saved."""
 
     @property
     def failure(self) -> Cell | None:
@@ -171,45 +168,40 @@ def side(result: VersionResult) -> Side:
     return Side(result.name, stack.torch, stack.cudnn, *seen, stack, cell.location)
 
 
-def slowdown(base: Sequence[Cell], other: Sequence[Cell]) -> tuple[float, str] | None:
+def slowdown(base: Cell, other: Cell) -> tuple[float, str] | None:
     """How many times slower `other` is, by the worst of its step, kernels and first step.
 
-    Each side is the median of its rounds, without the disturbed ones if it has others. A timeout
-    counts as the time that it was given.
+    A timeout counts as a first step of the time that it was given.
     """
     ratios = []
-    for what, field in (("step", "median_s"), ("first step", "first_s")):
-        times = [_seconds(cells, field) for cells in (base, other)]
-        if times[0] and times[1]:
-            telling = field == "median_s" or times[1] - times[0] > _FIRST_STEP_GAP_S
-            ratios += [(times[1] / times[0], what)] if telling else []
-    old, new = (_seconds(cells, "device_s") for cells in (base, other))
-    if old and new and Clock.KERNELS.resolves(old, new):
-        ratios.append((new / old, "work on the GPU"))
+    old, new = _first_step_s(base), _first_step_s(other)
+    if old and new and new - old > _FIRST_STEP_GAP_S:
+        ratios.append((new / old, "first step"))
+    for clock, (old, new) in _clock_times(base, other).items():
+        if clock.resolves(old, new):
+            ratios.append((new / old, "step" if clock is Clock.WALL else "work on the GPU"))
     return max(ratios, default=None)
 
 
-def clocks(base: Sequence[Cell], other: Sequence[Cell], limit: float) -> str:
+def clocks(base: Cell, other: Cell, limit: float) -> str:
     """The end of a message, with both clocks' ratios and the kernel. It is empty on a CPU."""
-    wall, kernels = (
-        [_seconds(cells, field) or 0 for cells in (base, other)]
-        for field in ("median_s", "device_s")
-    )
-    if not all((*wall, *kernels)):
+    ratios = {clock: new / old for clock, (old, new) in _clock_times(base, other).items()}
+    if Clock.KERNELS not in ratios:
         return ""
-    words = f": wall time {wall[1] / wall[0]:,.2f}x, kernel time {kernels[1] / kernels[0]:,.2f}x"
-    kernel = time_changes.moved_kernel(base[-1].timing, other[-1].timing)
-    return words + (
-        f", most of all {kernel}" if kernel and kernels[1] >= limit * kernels[0] else ""
-    )
+    words = [f"{clock.words} {ratio:,.2f}x" for clock, ratio in ratios.items()]
+    kernel = time_changes.moved_kernel(base.timing, other.timing)
+    if kernel and ratios[Clock.KERNELS] >= limit:
+        words.append(f"most of all {kernel}")
+    return f": {', '.join(words)}"
 
 
-def _seconds(cells: Sequence[Cell], field: str) -> float | None:
-    calm = [cell for cell in cells if not (cell.timing and cell.timing.disturbed)]
-    values = [
-        cell.duration_s if cell.outcome is Outcome.TIMEOUT else getattr(cell.timing, field, None)
-        for cell in calm or cells
-        if cell.outcome is Outcome.PASS or (cell.outcome is Outcome.TIMEOUT and field == "first_s")
-    ]
-    known = [value for value in values if value]
-    return statistics.median(known) if known else None
+def _clock_times(*cells: Cell) -> dict[Clock, tuple[float, ...]]:
+    timings = [cell.timing for cell in cells if cell.outcome is Outcome.PASS and cell.timing]
+    times = {clock: tuple(filter(None, map(clock.median, timings))) for clock in Clock}
+    return {clock: found for clock, found in times.items() if len(found) == len(cells)}
+
+
+def _first_step_s(cell: Cell) -> float | None:
+    if cell.outcome is Outcome.TIMEOUT:
+        return cell.duration_s
+    return cell.timing.first_s if cell.outcome is Outcome.PASS and cell.timing else None

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import time
 
 from torchrepro.features.bisect.results import VersionResult
 from torchrepro.services import cache, files
 from torchrepro.shared.codec import decode, encode
-from torchrepro.shared.protocol import JUDGE_VERSION
 
 _FORMAT = 1
 _KEPT_S = 7 * 86400
@@ -24,12 +22,9 @@ class SavedProgress:
             if time.time() - self._path.stat().st_mtime < _KEPT_S:
                 stored = json.loads(self._path.read_text(encoding="utf-8"))
                 self.seen = {key: decode(VersionResult, each) for key, each in stored.items()}
-        self.other_judge = next(
-            (each.judge for each in self.seen.values() if each.judge != JUDGE_VERSION), None
-        )
 
     def add(self, key: str, result: VersionResult) -> None:
-        self.seen[key] = dataclasses.replace(result, judge=JUDGE_VERSION)
+        self.seen[key] = result
         # A version that would not install is tried again on resuming: the network may be back.
         lasting = {key: each for key, each in self.seen.items() if not each.problem}
         with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,20 +11,22 @@ from pathlib import Path
 from torchrepro.features.bisect import results
 from torchrepro.features.bisect.results import VersionResult
 from torchrepro.features.bisect.saved_progress import SavedProgress
+from torchrepro.features.compare import racing
 from torchrepro.model import versions
 from torchrepro.model.cells.cell_ids import CellId, Selector
 from torchrepro.model.cells.modes import select
 from torchrepro.model.cells.records import Cell
-from torchrepro.model.changes import transitions
+from torchrepro.model.changes.paired_times import LOOKS, TimedPair, calm
 from torchrepro.model.environments import Environment
 from torchrepro.model.programs.commands import Command
 from torchrepro.services import environments
 from torchrepro.services.environments import Progress
+from torchrepro.services.execution.pairs import Pair
 from torchrepro.shared.codec import encode
-from torchrepro.shared.protocol import JUDGE_VERSION, Mode
+from torchrepro.shared.protocol import JUDGE_VERSION, Mode, Outcome
 
 _LONG_CELL_S = 20
-_ROUNDS = 3
+_TIMEABLE = (Outcome.PASS, Outcome.TIMEOUT)
 _DEFAULT_MODES = select()
 
 
@@ -57,6 +60,11 @@ def versions_between(
     return tuple(map(base.with_torch if part == "torch" else base.with_cudnn, found))
 
 
+def timed_cells(judged: Sequence[Cell], taken: Sequence[TimedPair]) -> list[Cell]:
+    """A search needs no interval, so a single calm pair outweighs the disturbed ones."""
+    return racing.with_timings(judged, calm(taken, fewest=1))
+
+
 class Trials(ABC):
     forks: bool
     """Whether a try is a fork. Forks are cheap enough to repeat, but can hide a heap's fault."""
@@ -67,10 +75,8 @@ class Trials(ABC):
         question = {**encode(request), "restart": None, "scan": None}
         question["subject"] = str(request.subject)
         question["selector"] = request.selector and str(request.selector)
-        self.saved = SavedProgress([question, source_hash])
-        if other := self.saved.other_judge:
-            say(f"starting again: {transitions.judges_remark(other, JUDGE_VERSION)}")
-        if request.restart or other:
+        self.saved = SavedProgress([question, source_hash, JUDGE_VERSION])
+        if request.restart:
             self.saved.discard()
         if self.saved.seen:
             say("resuming an unfinished bisect; --restart forgets it")
@@ -95,15 +101,13 @@ class Trials(ABC):
         """`again` ignores the tries that were made before."""
 
     @abstractmethod
-    def problem(self, rung: Environment, cell_id: CellId) -> str | None:
-        """Why the cell cannot be tried on this version at all."""
-
-    @abstractmethod
     def cudnn_files(self, rung: Environment) -> Sequence[str]: ...
 
     @abstractmethod
-    def _timed(self, rung: Environment, cell_id: CellId, *, fresh: bool) -> VersionResult:
-        """One new try, with its timing."""
+    def _time_pair(
+        self, rungs: Sequence[Environment], cell_id: CellId, rounds: int, *, fresh: bool
+    ) -> Pair:
+        """One new try on each of two versions, with its timing."""
 
     def also_changed(self, cell_id: CellId) -> list[str]:
         """What else was seen to differ between the ends, at no further cost."""
@@ -111,33 +115,33 @@ class Trials(ABC):
 
     def race(
         self, base: Environment, rung: Environment, cell_id: CellId, *, fresh: bool = False
-    ) -> tuple[VersionResult, VersionResult]:
-        """Both sides timed in turn, so that a busy spell of the machine falls on both."""
+    ) -> list[VersionResult]:
+        """Both sides timed as `compare` times them, so that a busy spell falls on both."""
         entries = [
             f"{base.name} against {rung.name} {tuple(cell_id)} {side}" for side in ("base", "other")
         ]
         if not fresh and all(entry in self.saved.seen for entry in entries):
-            return self.saved.seen[entries[0]], self.saved.seen[entries[1]]
-        problems = [self.problem(each, cell_id) for each in (base, rung)]
-        if any(problems):
-            return (
-                VersionResult(base.name, problem=problems[0] or "not run"),
-                VersionResult(rung.name, problem=problems[1] or "not run"),
-            )
-        ours, theirs = VersionResult(base.name), VersionResult(rung.name)
-        for _ in range(self._request.repeat or _ROUNDS):
-            ours = ours.joined(self._timed(base, cell_id, fresh=fresh))
-            theirs = theirs.joined(self._timed(rung, cell_id, fresh=fresh))
-            if self._beyond_doubt(ours.cells, theirs.cells):
-                break
-        for entry, result in zip(entries, (ours, theirs), strict=True):
+            return [self.saved.seen[entry] for entry in entries]
+        seen = [self.see(each, cell_id) for each in (base, rung)]
+        judged = [each.cell for each in seen if each.cell and each.cell.outcome in _TIMEABLE]
+        if len(judged) < 2:
+            return seen
+        taken, failed = racing.take_pairs(
+            lambda rounds: self._time_pair((base, rung), cell_id, rounds, fresh=fresh),
+            judged,
+            lambda taken: self._is_timed_enough(judged, taken),
+        )
+        cells = failed or (timed_cells(judged, taken) if taken else judged)
+        timed = [dataclasses.replace(s, cells=(c,)) for s, c in zip(seen, cells, strict=True)]
+        for entry, result in zip(entries, timed, strict=True):
             self.saved.add(entry, result)
-        return ours, theirs
+        return timed
 
-    def _beyond_doubt(self, ours: Sequence[Cell], theirs: Sequence[Cell]) -> bool:
-        ratios = [results.slowdown(ours, theirs), results.slowdown(theirs, ours)]
-        wide = 10 * (self._request.slower or 1)
-        return not any(ratios) or any(each and each[0] > wide for each in ratios)
+    def _is_timed_enough(self, judged: Sequence[Cell], taken: Sequence[TimedPair]) -> bool:
+        one, other = timed_cells(judged, taken)
+        ratios = filter(None, [results.slowdown(one, other), results.slowdown(other, one)])
+        is_beyond_doubt = any(ratio > 10 * (self._request.slower or 1) for ratio, _ in ratios)
+        return is_beyond_doubt or len(taken) >= (self._request.repeat or LOOKS[0])
 
     def _enough(self, cells: Sequence[Cell]) -> bool:
         """A long cell, or one that cannot run, is not repeated unless the user says how often."""

@@ -61,8 +61,7 @@ def compare_in_turn(request: Request, say: Progress) -> Comparison:
 def _started(side: str, name: StackName, request: Request, say: Progress) -> Iterator[Runner]:
     with contextlib.ExitStack() as held:
         try:
-            base = stack_names.interpreter(name, say)
-            interpreter = dataclasses.replace(base, env={**base.env, **pairs.SHORT_SPINS})
+            interpreter = racing.with_short_spins(stack_names.interpreter(name, say))
             runner = held.enter_context(Runner(interpreter, request.settings))
             _check_gpu(runner, request)
         except UserError as error:

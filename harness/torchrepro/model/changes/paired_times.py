@@ -72,7 +72,7 @@ def weigh(pairs: Sequence[TimedPair], cells: int) -> PairedTimes:
         low, high = estimate.interval(_FALSE_ALARM_RISK / (cells * len(times) * len(LOOKS)))
         counts = max(new / old, old / new) >= LEAST_EFFECT[clock] and clock.resolves(old, new)
         moved = counts and not low <= 1 <= high
-        disturbed = clock is Clock.WALL and any(map(_is_disturbed, _calm(pairs)))
+        disturbed = clock is Clock.WALL and any(map(_is_disturbed, calm(pairs)))
         readings.append(Reading(clock, old, new, moved, estimate.interval(_SHOWN_RISK), disturbed))
     return PairedTimes(tuple(readings), len(pairs))
 
@@ -81,13 +81,13 @@ def _times(pairs: Sequence[TimedPair], clock: Clock) -> list[tuple[float, float]
     if clock is Clock.KERNELS:
         found = ((_best_on_the_gpu(a), _best_on_the_gpu(b)) for a, b in pairs)
         return [(old, new) for old, new in found if old and new]
-    return [(_best(a), _best(b)) for a, b in _calm(pairs)]
+    return [(_best(a), _best(b)) for a, b in calm(pairs)]
 
 
-def _calm(pairs: Sequence[TimedPair]) -> Sequence[TimedPair]:
+def calm(pairs: Sequence[TimedPair], fewest: int = LOOKS[0]) -> Sequence[TimedPair]:
     """A long step on shared cores always waits for them, and then every pair has to serve."""
-    calm = [pair for pair in pairs if not _is_disturbed(pair)]
-    return calm if len(calm) >= LOOKS[0] else pairs
+    found = [pair for pair in pairs if not _is_disturbed(pair)]
+    return found if len(found) >= fewest else pairs
 
 
 def _is_disturbed(pair: TimedPair) -> bool:
@@ -106,7 +106,7 @@ def _best_on_the_gpu(timing: Timing) -> float | None:
 
 def merged(pairs: Sequence[TimedPair], side: int) -> Timing:
     """One side's timing for its run's record. It has a sample for each process."""
-    timings = [pair[side] for pair in _calm(pairs)]
+    timings = [pair[side] for pair in calm(pairs)]
     samples = tuple(map(_best, timings))
     on_gpu = sorted((each for each in timings if each.device_s), key=lambda t: t.device_s or 0)
     return dataclasses.replace(
