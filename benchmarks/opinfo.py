@@ -57,9 +57,9 @@ def forward(info, sample):
 
 
 def backward(ends, upstream):
-    pairs = [(end, each) for end, each in zip(ends, upstream) if end.requires_grad]
+    pairs = [(end, each) for end, each in zip(ends, upstream, strict=True) if end.requires_grad]
     if pairs:
-        torch.autograd.backward(*zip(*pairs))
+        torch.autograd.backward(*zip(*pairs, strict=True))
 
 
 def checked(run):

@@ -27,6 +27,7 @@ from torchrepro.model.known.triggers import Trigger
 from torchrepro.services import advisory_files, files, known_calls
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.codec import encode
+from torchrepro.shared.operators.table import plain_name
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.ops import descriptions
@@ -147,7 +148,7 @@ def calls_of(spec, variant):
 
 def subject(advisory, calls, compiled):
     """The operator that the case's name or its trigger names."""
-    names = {triggers.name_of(each.name) for each in calls if each.compiled or not compiled}
+    names = {plain_name(each.name) for each in calls if each.compiled or not compiled}
 
     def place(name):
         words = [name, *OTHER_WORDS.get(name, "").split(), re.sub(r"[123]d$", "", name)]
@@ -163,7 +164,7 @@ def subject(advisory, calls, compiled):
 
 
 def largest(calls, operator):
-    own = [each for each in calls if triggers.name_of(each.name) == operator]
+    own = [each for each in calls if plain_name(each.name) == operator]
     return max(own, key=lambda e: sum(each.count for each in e.tensors.values()), default=None)
 
 
@@ -212,7 +213,7 @@ def of_case(advisory):
                 advisory.case, variant, *family, operator, ordered(triggers.unusual(call))
             )
             if family.compiled:
-                names = {triggers.name_of(each.name) for each in calls[variant] if each.compiled}
+                names = {plain_name(each.name) for each in calls[variant] if each.compiled}
                 if names - {*EVERYWHERE, *COMMON}:
                     yield replace(found, operators=ordered(names - set(EVERYWHERE)))
                 continue

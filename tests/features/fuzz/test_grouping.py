@@ -17,7 +17,7 @@ from torchrepro.shared.calls.description import Call, Layout, Values
 from torchrepro.shared.calls.judgements import SLOPE, Judgement
 from torchrepro.shared.protocol import EFFORT_OF_COMPILING, LAYOUT_CAUSE, Fault, FaultKind, Outcome
 from torchrepro.worker.fuzz import causes, layouts, resizing, trials
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators import chains
 from torchrepro.worker.ops import judging
 
@@ -78,7 +78,7 @@ def test_the_correlation_of_one_repeated_value_is_no_finding():
 
 
 def test_an_empty_batch_of_matrices_is_never_grown_with_values_that_have_no_structure():
-    draw = Draw(random.Random(0), "cpu", 1000)
+    draw = CallSampler(random.Random(0), "cpu", 1000)
     for batch, may_grow in ((0, False), (2, True)):
         call = call_of("torch.linalg.cholesky_ex", input=Layout((batch, 3, 3), ()).dense())
         assert bool(resizing.draw_axes(call, draw)) == may_grow
@@ -185,7 +185,7 @@ def test_chains_that_fail_through_one_view_or_for_a_layout_share_a_cause():
 
     found = set()
     for seed in range(60):
-        call = chains.chain("", Draw(random.Random(seed), "cpu", 10**9))
+        call = chains.chain("", CallSampler(random.Random(seed), "cpu", 10**9))
         call = layouts.varied(call, random.Random(seed), ["x", "y"]) if seed % 2 else call
         if judge(call).outcome.failed:
             found.add(causes.of(call, judge(call), judge))

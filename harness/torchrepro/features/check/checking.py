@@ -25,6 +25,7 @@ from torchrepro.services.interpreter import Interpreter
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.lockstep_log import Warned
 from torchrepro.shared.logs.watch_log import Settings
+from torchrepro.shared.operators.table import plain_name
 from torchrepro.shared.protocol import Stack
 
 ENTRIES = (*check_log.ENTRIES, Warned)
@@ -92,7 +93,7 @@ def finish(
         findings = _with_cases(findings, out, origin)
         with contextlib.suppress(KeyboardInterrupt):
             findings = findings if ending.interrupted else _tried_alone(findings, interpreter)
-    calls = [(each.call, set(map(triggers.name_of, each.operators))) for each in checked.met]
+    calls = [(each.call, set(map(plain_name, each.operators))) for each in checked.met]
     met = known_calls.reached(calls, stack).values()
     reached = tuple(Reached(known, checked.met[at].place) for at, known in met)
     return replace(checked, findings=tuple(findings), reached=reached)

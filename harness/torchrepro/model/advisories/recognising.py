@@ -14,6 +14,7 @@ from torchrepro.model.known import triggers
 from torchrepro.model.known.triggers import Trigger
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.operators.table import plain_name
 from torchrepro.shared.protocol import Outcome, Stack
 
 _LEAST_POWER_THAT_MUST_BE_MET = 24
@@ -23,13 +24,6 @@ _TELLING = re.compile(
     r"|zero_infinity|scale_grad|attn_mask is float"
 )
 """Traits that choose another kernel, whether or not a healthy variant shows that."""
-_RUNS_THE_KERNEL_OF = {
-    "avg_pool1d": "avg_pool2d",
-    "cross_entropy": "nll_loss",
-    "instance_norm": "batch_norm",
-    "linear": "matmul",
-    "tril": "triu",
-}
 _TAKEN_FOR = {"expanded": "sliced", "oddly strided in an axis of size 1": "channels_last"}
 """A kernel that takes a sliced tensor for a dense one takes an expanded one for that too, and
 torch guesses a memory format from the strides of all axes."""
@@ -98,7 +92,7 @@ def reached(
     """On any release. For each case, the position of the first call that meets its trigger."""
     by_name: dict[str, list[int]] = {}
     for at, (call, operators) in enumerate(calls):
-        for name in operators or [triggers.name_of(call.name)]:
+        for name in operators or [plain_name(call.name)]:
             by_name.setdefault(name, []).append(at)
     found: dict[str, tuple[int, Known]] = {}
     for trigger in index:
@@ -124,8 +118,7 @@ def _has_its_operator(trigger: Trigger, sighted: Sighted) -> bool:
     if (trigger.device, trigger.compiled) != (call.device, call.compiled):
         return False
     if not trigger.compiled:
-        name = triggers.name_of(call.name)
-        return trigger.operator in (name, _RUNS_THE_KERNEL_OF.get(name))
+        return trigger.operator in (plain_name(call.name), call.traits.runs_kernel_of)
     shared = set(trigger.operators) & set(sighted.operators)
     return trigger.operator in shared and 2 * len(shared) >= len(trigger.operators)
 

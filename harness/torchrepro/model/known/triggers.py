@@ -9,26 +9,13 @@ from typing import Any
 
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
+from torchrepro.shared.operators.formats import HALVES
+from torchrepro.shared.operators.table import plain_name
 
 NARROW, GRADIENT, EMPTY = "16 bits", "gradient", "empty"
 _LEAST_COUNTED_POWER = 12
 _GRID = 65_535
 _EXTREME = 1e3
-_FORMS = re.compile(r"^_+|^(linalg|special|fft)_|_with_indices|_past_2g|_ex$|_+$")
-_SAME = {
-    "truediv": "div",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    "rsub": "sub",
-    "nanmedian": "median",
-    "fused_adam": "adam",
-    "fused_adamw": "adam",
-    "adamw": "adam",
-    "grid_sampler": "grid_sample",
-    "grid_sampler_2d": "grid_sample",
-    "native_multi_head_attention": "multi_head_attention_forward",
-}
-_IN_PLACE = re.compile(r"^[ir](?=(add|sub|mul|truediv|floordiv|mod|pow)$)")
 _SAY_NOTHING = ("eps", "momentum", "inplace", "cudnn_enabled", "ignore_index", "_stacklevel")
 _SHAPES = ("size", "output_size", "normalized_shape", "shape", "dim", "dims")
 
@@ -57,7 +44,7 @@ class Trigger:
             return False
         if self.compiled:
             return set(self.operators) <= set(operators) and set(self.traits) <= unusual(call)
-        return self.operator == name_of(call.name) and has_all(call, (*self.traits, *self.edge))
+        return self.operator == plain_name(call.name) and has_all(call, (*self.traits, *self.edge))
 
 
 @dataclass(frozen=True)
@@ -66,14 +53,8 @@ class Triggers:
     triggers: tuple[Trigger, ...] = ()
 
 
-def name_of(function: str) -> str:
-    """One name for the forms of a function, such as `flip`, `__iadd__` or `linalg_det`."""
-    name = _IN_PLACE.sub("", _FORMS.sub("", _FORMS.sub("", function))).lower()
-    return _SAME.get(name, name)
-
-
 def names_in(source: str) -> set[str]:
-    words = {name_of(re.sub(r"_\d+$", "", each)) for each in re.findall(r"[A-Za-z_]\w*", source)}
+    words = {plain_name(re.sub(r"_\d+$", "", each)) for each in re.findall(r"[A-Za-z_]\w*", source)}
     return words | ({"setitem"} if re.search(r"\] [-+*]?= ", source) else set())
 
 
@@ -82,7 +63,7 @@ def oddities(call: Call) -> set[str]:
     dtype = call_changes.working_dtype(call)
     found = {each for layout in call.tensors.values() for each in layout.oddities}
     if dtype != "float32":
-        found.add(NARROW if dtype in ("float16", "bfloat16") else dtype)
+        found.add(NARROW if dtype in HALVES else dtype)
     return found
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from torchrepro.shared.calls.description import Call, Layout, Values
+from torchrepro.shared.operators.formats import COMPLEX, FORMATS
 
 Axes = Mapping[str, tuple[int, ...]]
 """For some of a call's tensors, the axes that have one size and change together."""
@@ -15,8 +15,6 @@ Axes = Mapping[str, tuple[int, ...]]
 GRADIENT = "gradient "
 SHAPES = ("normalized_shape", "shape")
 """The arguments that spell out a tensor's shape."""
-# These check few of their arguments, since only torch itself calls them.
-_TRUSTING = re.compile(r"^_(?!foreach|fused)|^(native|cudnn|mkldnn|slow|thnn)_|backward")
 
 
 def layouts(call: Call) -> dict[str, Layout]:
@@ -67,7 +65,7 @@ def can_resize(call: Call, axes: Axes) -> bool:
         has_structure = layout.values is not None and len(layout.values.items) > 2
         if layout.storage is not None or (has_structure and (any(chosen) or not layout.shape[2:])):
             return False
-    if not (call.is_overload and _TRUSTING.search(call.name)):
+    if not (call.is_overload and call.traits.is_private):
         return True
     size = size_of(call, axes)
     is_batch = axes == anywhere(call, size) and all(each == (0,) for each in axes.values())
@@ -118,7 +116,13 @@ def retyped(call: Call, dtype: str) -> Call:
 
 
 def _kind(dtype: str) -> str:
-    return "float" if "float" in dtype else dtype.rstrip("0123456789")
+    return (
+        "float"
+        if dtype in FORMATS
+        else "complex"
+        if dtype in COMPLEX
+        else dtype.rstrip("0123456789")
+    )
 
 
 def _within(values: Values | None, dtype: str) -> Values | None:

@@ -13,6 +13,8 @@ from enum import Enum, auto
 from typing import Any
 
 from torchrepro.shared.calls.description import Call, Layout, tensor_names
+from torchrepro.shared.operators.formats import COMPLEX
+from torchrepro.shared.operators.traits import Family, Traits
 
 
 class Shape(Enum):
@@ -40,11 +42,6 @@ _POSITIVE_NAMES = re.compile(
     r"(running_var|save_var|save_invstd|invstd|rstd|total_weight)$"
     r"|(max_)?exp_avg_sqs|state_sums|.*scale$"
 )
-_POSITIVE_DOMAINS = re.compile(
-    r"(log|log2|log10|log1p|sqrt|rsqrt|pow|reciprocal|lgamma|digamma|xlogy)$"
-)
-_UNIT_DOMAINS = re.compile(r"(asin|acos|atanh|erfinv|logit|binary_cross_entropy(_backward)?)$")
-_DIVISIONS = ("div", "addcdiv", "remainder", "fmod", "floor_divide")
 _HUGE = 1e30
 
 
@@ -52,18 +49,17 @@ def of(call: Call, name: str) -> Draw:
     layout = call.tensors[name]
     if layout.values and layout.values.items:
         return Draw(Shape.ITEMS, items=layout.values.items)
-    operator = call.name.removeprefix("_foreach_").rstrip("_")
     parameter = next((k for k, v in call.arguments.items() if name in tensor_names(v)), name)
     if layout.is_float:
-        return _of_floats(operator, parameter, layout)
-    return _of_whole_numbers(call, operator, parameter, name)
+        return _of_floats(call.traits, parameter, layout)
+    return _of_whole_numbers(call, parameter, name)
 
 
-def _of_floats(operator: str, parameter: str, layout: Layout) -> Draw:
+def _of_floats(traits: Traits, parameter: str, layout: Layout) -> Draw:
     if values := layout.values:
         low, high = max(values.low, -_HUGE), min(values.high, _HUGE)
         if low == high:
-            return Draw(Shape.ITEMS, items=(low, 0.0) if "complex" in layout.dtype else (low,))
+            return Draw(Shape.ITEMS, items=(low, 0.0) if layout.dtype in COMPLEX else (low,))
         if low < 0 < high and 1 / 4 < -low / high < 4:
             # The furthest of n normal values lies about this many deviations out.
             reach = math.sqrt(2 * math.log(max(layout.count, 2)))
@@ -71,22 +67,22 @@ def _of_floats(operator: str, parameter: str, layout: Layout) -> Draw:
         return Draw(Shape.UNIFORM, low, high)
     if parameter in ("state_steps", "found_inf"):
         return Draw(Shape.ITEMS, items=(3.0 if parameter == "state_steps" else 0.0,))
-    is_divisor = operator in _DIVISIONS and parameter in ("other", "tensor2")
-    if is_divisor or _POSITIVE_NAMES.match(parameter) or _POSITIVE_DOMAINS.match(operator):
+    is_divisor = traits.domain == "divisor" and parameter in ("other", "tensor2")
+    if is_divisor or _POSITIVE_NAMES.match(parameter) or traits.domain == "positive":
         return Draw(Shape.UNIFORM, 0.5, 1.5)
-    is_probability = "cross_entropy" in operator and parameter == "target"
-    if is_probability or (_UNIT_DOMAINS.match(operator) and "grad" not in parameter):
+    is_probability = traits.domain == "probabilities" and parameter == "target"
+    if is_probability or (traits.domain == "unit" and "grad" not in parameter):
         return Draw(Shape.UNIFORM, 0.05, 0.95)
     if parameter == "grid":
         return Draw(Shape.UNIFORM, -1.0, 1.0)
-    if re.search("lstm|gru|rnn", operator) and re.match("w|params", parameter) and layout.shape:
+    if traits.family is Family.RECURRENT and re.match("w|params", parameter) and layout.shape:
         return Draw(Shape.NORMAL, high=_short(max(layout.shape[-1], 1) ** -0.5))
     return Draw(Shape.NORMAL)
 
 
-def _of_whole_numbers(call: Call, operator: str, parameter: str, name: str) -> Draw:
+def _of_whole_numbers(call: Call, parameter: str, name: str) -> Draw:
     layout = call.tensors[name]
-    values = layout.values
+    values, is_ctc = layout.values, call.traits.family is Family.CTC
     if layout.dtype == "bool":
         is_constant = values is not None and values.low == values.high
         return (
@@ -96,41 +92,41 @@ def _of_whole_numbers(call: Call, operator: str, parameter: str, name: str) -> D
         )
     if parameter == "offsets":
         return Draw(Shape.RISING, 0, _size(call, ("indices", "input"), 0) or 0)
-    count = _index_range(call, operator, parameter, name)
+    count = _index_range(call, parameter, name)
     if values:
         high = values.high if count is None else min(values.high, count - 1)
         # Below the range lie the indices that count from the end, and a loss's `ignore_index`.
         low = values.low if count is None else min(max(values.low, 0), high)
         return Draw(Shape.WHOLE, low, max(low, high))
     if count is not None:
-        return Draw(Shape.WHOLE, 1 if "ctc" in operator else 0, max(count - 1, 0))
-    if parameter.endswith("lengths") and "ctc" in operator:
+        return Draw(Shape.WHOLE, 1 if is_ctc else 0, max(count - 1, 0))
+    if parameter.endswith("lengths") and is_ctc:
         frames = _size(call, ("log_probs",), 0) or 1
         labels = _size(call, ("targets",), -1) or 1
         return Draw(
             Shape.ITEMS, items=(frames if parameter[0] == "i" else min(labels, frames // 2),)
         )
-    if layout.dtype == "uint8" and operator not in _DIVISIONS:
+    if layout.dtype == "uint8" and call.traits.domain != "divisor":
         return Draw(Shape.WHOLE, 0, 255)
     return Draw(Shape.WHOLE, 1, 9)
 
 
-def _index_range(call: Call, operator: str, parameter: str, name: str) -> int | None:
+def _index_range(call: Call, parameter: str, name: str) -> int | None:
     """How many places there are, if the tensor holds indices."""
-    given, data = call.arguments, ("self", "input")
-    if "embedding" in operator and parameter in ("indices", "input"):
+    given, data, family = call.arguments, ("self", "input"), call.traits.family
+    if family is Family.EMBEDDING and parameter in ("indices", "input"):
         return given.get("num_weights") or _size(call, ("weight",), 0)
     if parameter == "targets":
         return _size(call, ("log_probs",), -1)
     if parameter == "target":
         return _size(call, data, 1) or _size(call, data, 0)
-    if "item" in operator and name != next(iter(call.tensors)):
+    if family is Family.INDEXING and name != next(iter(call.tensors)):
         return min(next(iter(call.tensors.values())).shape, default=1)
     if parameter not in ("index", "indices"):
         return None
-    if rank := re.search(r"pool(\d)d", operator):
-        sizes = given.get("output_size") if "unpool" in operator else _shape(call, data)
-        return math.prod((sizes or ())[-int(rank[1]) :])
+    if family in (Family.POOLING, Family.UNPOOLING):
+        sizes = given.get("output_size") if family is Family.UNPOOLING else _shape(call, data)
+        return math.prod((sizes or ())[-call.traits.rank :])
     if isinstance(given[parameter], list):
         names = [tensor_names(each) for each in given[parameter]]
         return _size(call, data, names.index([name]))

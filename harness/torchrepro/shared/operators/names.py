@@ -21,7 +21,7 @@ def split(operator: str) -> tuple[str, str]:
         namespace, _, name = operator.partition("::")
         return namespace, name.partition(".")[0]
     first, *rest = operator.split(".")
-    if rest and first not in ("torch", *_PACKAGES):
+    if rest and first not in ("torch", "nn", *_PACKAGES):
         return first, rest[0]
     name = public(operator).removesuffix(PAST_2G).removesuffix(AFTER_DENSE)
     return "torch", name.replace(".", "_")

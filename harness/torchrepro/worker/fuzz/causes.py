@@ -9,9 +9,10 @@ from typing import Callable
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.operators.formats import HALVES
+from torchrepro.shared.operators.table import kin_of
 from torchrepro.shared.protocol import LAYOUT_CAUSE, FaultKind, Outcome
 from torchrepro.worker.cases import exceptions
-from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.generators import chains
 
 Judge = Callable[[Call], Judgement]
@@ -20,30 +21,11 @@ _DATA = "its data"
 _ASSERTION = re.compile(r'INTERNAL ASSERT FAILED at "?[^"]*/([^/"]+)"?:(\d+)')
 _WRONG_SHAPE = "returned an invalid gradient"
 """A wrong result, which autograd notices only at some sizes."""
-_FORMS = re.compile(r"[123]d|_with_indices|_past_2g|_after_dense|_ex$|_$|^(linalg|special)\.")
-# Operators that share their kernels, by the name of one of them.
-_KIN = {
-    "softmax": r"(log_)?softm(ax|in)",
-    "conv": r"conv(_transpose)?",
-    "norm": r"(vector_|matrix_)?norm|normalize|dist|pairwise_distance",
-    "var": r"(std|var)(_mean)?",
-    "batch_norm": r"(batch|instance)_norm",
-    "layer_norm": r"(layer|rms)_norm",
-    "nll_loss": r"nll_loss|cross_entropy",
-    "matmul": r"(add|badd)?b?m[mv]|matmul|linear|__rmatmul__|einsum|tensordot|inner",
-    "fft": r"fft\.i?[rh]?fft[2n]?|i?stft",
-    "median": r"(nan)?median",
-    "triu": r"tri[lu]|lu(_unpack)?",
-    "pixel_shuffle": r"pixel_(un)?shuffle",
-    "fused optimizer": r"SGD|AdamW?|Adagrad",
-    "rnn": r"(lstm|gru|rnn_tanh|rnn_relu)(_cell)?",
-}
 
 
 def family(call: Call) -> str:
-    name = _FORMS.sub("", samples.name_of(call.operator))
-    name = next((kin for kin, pattern in _KIN.items() if re.fullmatch(pattern, name)), name)
-    if mode := call.arguments.get("mode") if name == "interpolate" else None:
+    name = kin_of(call.operator)
+    if call.traits.blends_pixels and (mode := call.arguments.get("mode")):
         name += " antialias" if call.arguments.get("antialias") else f" {mode}"
         name = "adaptive_avg_pool" if mode == "area" else name
     if call.operator == chains.NAME:
@@ -77,7 +59,7 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
         return f"{who}: {words[:80]}"
     if any(each.kind is FaultKind.INF for each in judgement.faults):
         return f"{family(call)}: overflow"  # A narrow dtype only gets there sooner.
-    is_narrow = can_vary and ("float16" in call_changes.main_dtype(call) or call.flags.autocast)
+    is_narrow = can_vary and (call_changes.main_dtype(call) in HALVES or call.flags.autocast)
     wide = replace(call_changes.retyped(call, "float32"), flags=replace(call.flags, autocast=None))
     return f"{family(call)}: {'16 bits' if is_narrow and passes(wide) else judgement.outcome.value}"
 

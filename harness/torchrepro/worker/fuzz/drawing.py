@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from torchrepro.shared.calls.description import Call, Layout, Values
+from torchrepro.shared.operators.formats import FORMATS
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ class Unsuitable(Exception):
     """These draws make no valid call, or too large a one. The caller draws again."""
 
 
-class Draw:
+class CallSampler:
     """The random choices for one call."""
 
     def __init__(self, rng: random.Random, device: str, most_elements: int) -> None:
@@ -85,7 +86,7 @@ class Draw:
         grad: bool = True,
     ) -> Layout:
         """`grad` says whether its gradient may be taken. `items` are repeated to fill it."""
-        if not within and self._is_positive and "float" in (dtype or self.dtype):
+        if not within and self._is_positive and (dtype or self.dtype) in FORMATS:
             within = (0.25, 1.0)
         values = Values(float(within[0]), float(within[1])) if within else None
         if items:

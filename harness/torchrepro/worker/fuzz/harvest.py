@@ -9,7 +9,6 @@ import importlib.util
 import itertools
 import math
 import random
-import re
 import sys
 import types
 import unittest
@@ -21,6 +20,8 @@ import torch
 
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Values
+from torchrepro.shared.operators.names import public
+from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.protocol import RecordTask
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.subject import Subject
@@ -34,15 +35,8 @@ _DTYPES = (
 )
 _MOST_READ, _MOST_KEPT, _MOST_OF_A_MODULE = 200, 24, 6
 _MOST_ELEMENTS, _MOST_ITEMS = 20_000, 600
-_LEFT_OUT = re.compile(
-    # Their results depend on the layout, or are not defined.
-    r"as_strided|empty|resize|^view(_as|_copy|_as_complex)?$|^set_|^contiguous|^item$"
-    r"|^linalg\.eig(vals)?$"
-    # Private operators trust their callers to pass valid arguments.
-    r"|^_(?!_)|^native_|_backward|^grid_sampler|^unsafe_"
-    # Python formulas over operators that are fuzzed themselves, and other kinds of tensor.
-    r"|^masked\.|_lowrank|^signal\.|sparse|jiterator|^chalf$"
-)
+_LEFT_OUT = ("masked", "signal", "sparse")
+"""Packages of Python formulas over operators that are fuzzed themselves, or for other tensors."""
 
 Found = Callable[[Any, Sequence[Any], dict[str, Any]], None]
 
@@ -50,13 +44,13 @@ Found = Callable[[Any, Sequence[Any], dict[str, Any]], None]
 def from_torch(folder: str, wanted: Sequence[str]) -> list[str]:
     """Returns the names of all operators. The process is of no other use afterwards."""
     operators, modules = databases()
-    operators = [each for each in operators if not _LEFT_OUT.search(samples.name_of(each.name))]
+    operators = [each for each in operators if each.dtypes and _is_fuzzed(each.name)]
     for info in operators:
-        if not wanted or any(samples.fits(each, samples.name_of(info.name)) for each in wanted):
+        if not wanted or any(samples.fits(each, public(info.name)) for each in wanted):
             samples.add(folder, _with_ranges(_of_operator(info)))
     for info in () if wanted else modules:
         samples.add(folder, _with_ranges(_of_module(info)))
-    return sorted({samples.name_of(each.name) for each in operators})
+    return sorted({public(each.name) for each in operators})
 
 
 def from_case(task: RecordTask) -> None:
@@ -104,7 +98,7 @@ def _of_operator(info: Any) -> list[Sample]:
         for each in inputs:
             run = functools.partial(info.op, each.input, *each.args, **each.kwargs)
             for call in _calls_of(run):
-                is_own = samples.name_of(call.operator) == samples.name_of(info.name)
+                is_own = public(call.operator) == public(info.name)
                 own = Sample(call, takes, bool(info.supports_out), in_place)
                 found.append(own if is_own else Sample(call))
     return found
@@ -153,21 +147,28 @@ def _recording(found: Found) -> Any:
     class Recording(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             name = getattr(func, "__name__", "")
-            if _is_operator(func, name) and not _LEFT_OUT.search(name):
+            if _is_operator(func, name) and _is_fuzzed(name):
                 found(func, args, kwargs or {})
             return func(*args, **(kwargs or {}))
 
     return Recording()
 
 
+def _is_fuzzed(operator: str) -> bool:
+    """Not if its results are undefined, or if it trusts its caller to pass valid arguments."""
+    traits, name = traits_of(f"torch.{public(operator)}"), public(operator)
+    is_open = traits.reads_layout or traits.has_open_order or not traits.has_values
+    is_private = traits.is_private or (name.startswith("_") and not name.startswith("__"))
+    return traits.is_fuzzed and not (is_open or is_private or name.split(".")[0] in _LEFT_OUT)
+
+
 def _is_operator(function: Any, name: str) -> bool:
     """As against a question about a tensor, a view of it, or a call of autograd."""
-    if getattr(torch.nn.functional, name, None) is function or name == "__getitem__":
-        return True
-    if re.fullmatch(
-        r"size|stride|dim|numel|is_.*|.*_grad_?|_?backward|data|detach_?|storage_offset", name
+    if (
+        getattr(torch.nn.functional, name, None) is function
+        or name == torch.Tensor.__getitem__.__name__
     ):
-        return False
+        return True
     packet: Any = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else []
     return any(judging.computes(getattr(packet, each)) for each in overloads[:1])
@@ -183,11 +184,7 @@ def _described(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Ca
     lacks = is_rigid and any(
         e.count and not (e.values and e.values.items) for e in call.tensors.values()
     )
-    return (
-        call
-        if tensors and not lacks and not _LEFT_OUT.search(samples.name_of(call.operator))
-        else None
-    )
+    return call if tensors and not lacks and _is_fuzzed(call.operator) else None
 
 
 def _values(tensor: torch.Tensor, is_rigid: bool) -> Values | None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
 import torch
 
+from torchrepro.shared.operators import names
 from torchrepro.shared.protocol import Operators, OperatorsTask
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.generators import GENERATORS, chains
@@ -31,7 +30,7 @@ def listing(task: OperatorsTask) -> Operators:
 
 
 def _weight_of_samples(name: str) -> float:
-    packet = getattr(torch.ops.aten, re.sub(r"^_foreach_", "", name).replace(".", "_"), None)
+    packet = getattr(torch.ops.aten, names.base(names.split(name)[1]), None)
     forms = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
     tags = {each.name for form in forms for each in getattr(form, "tags", ())}
     return _OF_ELEMENTWISE if "pointwise" in tags else _OF_SAMPLES

@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import json
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Optional
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.operators.names import public
 
 _SUFFIX = ".jsonl"
-_PREFIX = re.compile(r"^(torch\.)?(nn\.functional\.|Tensor\.|(ops\.)?aten(\.|::)|F\.)?")
 
 
 @dataclass(frozen=True)
@@ -27,18 +26,13 @@ class Sample:
     """The operator that overwrites the first argument with the same result."""
 
 
-def name_of(operator: str) -> str:
-    """`conv2d` or `linalg.svd`, however the path to it is written."""
-    return _PREFIX.sub("", operator)
-
-
 def fits(wanted: str, name: str) -> bool:
-    return name_of(wanted).lower() in (name.lower(), name.lower().rpartition(".")[2])
+    return public(wanted).lower() in (name.lower(), name.lower().rpartition(".")[2])
 
 
 def add(folder: str, samples: Iterable[Sample]) -> None:
     for sample in samples:
-        with open(os.path.join(folder, name_of(sample.call.operator) + _SUFFIX), "a") as file:
+        with open(os.path.join(folder, public(sample.call.operator) + _SUFFIX), "a") as file:
             file.write(json.dumps(encode(sample)) + "\n")
 
 

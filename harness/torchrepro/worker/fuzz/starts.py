@@ -10,9 +10,10 @@ from typing import Callable
 
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
+from torchrepro.shared.operators.traits import Family
 from torchrepro.shared.protocol import Mode, RoundTask
 from torchrepro.worker.fuzz import resizing, samples
-from torchrepro.worker.fuzz.drawing import FLOATS, GRIDS, Draw, Unsuitable
+from torchrepro.worker.fuzz.drawing import FLOATS, GRIDS, CallSampler, Unsuitable
 from torchrepro.worker.fuzz.generators import GENERATORS
 
 _BUDGETS = {3_000: 76, 40_000: 19, 9 * GRIDS[-1]: 5}
@@ -21,11 +22,6 @@ _MOST_DRAWS = 200
 _SHARE_OF_SAMPLES = 0.2
 """For an operator that has a generator too."""
 _SURELY_SMALL = 5_000
-_TAKES_OUT = (
-    *("mm", "bmm", "mv", "dot", "addmm", "addmv", "addr", "baddbmm", "addbmm", "matmul", "linear"),
-    *("sum", "mean", "amax", "var", "logsumexp", "vector_norm", "softmax", "log_softmax", "max"),
-    *("cumsum", "cummax", "logcumsumexp", "gather", "index_select", "index_add", "scatter_add"),
-)
 
 Measure = Callable[[Call], int]
 """The number of elements that a call returns. It raises `Unsuitable` if torch refuses the call."""
@@ -46,11 +42,11 @@ def draw_start(task: RoundTask, rng: random.Random, measure: Measure) -> Start |
     budget = rng.choices(list(_BUDGETS), list(_BUDGETS.values()))[0]
     is_sampled = lines and (generator is None or rng.random() < _SHARE_OF_SAMPLES)
     for _ in range(_MOST_DRAWS):
-        draw = Draw(rng, mode.device, budget)
+        draw = CallSampler(rng, mode.device, budget)
         with contextlib.suppress(Unsuitable):
             if generator and not is_sampled:
                 call = generator.draw(draw)
-                start = Start(call, call.name in _TAKES_OUT)
+                start = Start(call, call.traits.takes_out)
             else:
                 sample = samples.parse(rng.choice(lines))
                 start = _near(sample, draw) if task.samples_only else _from(sample, draw, measure)
@@ -73,7 +69,7 @@ def _mode(modes: tuple[Mode, ...], rng: random.Random) -> Mode:
     return rng.choices(modes, weights)[0]
 
 
-def _from(sample: samples.Sample, draw: Draw, measure: Measure) -> Start:
+def _from(sample: samples.Sample, draw: CallSampler, measure: Measure) -> Start:
     call = sample.call
     for _ in range(draw.one(0, 1, 1, 2, 3)):
         if axes := resizing.draw_axes(call, draw):
@@ -91,7 +87,7 @@ def _from(sample: samples.Sample, draw: Draw, measure: Measure) -> Start:
     return Start(on(call, draw.device), sample.takes_out, is_guess)
 
 
-def _grown(call: Call, axes: call_changes.Axes, draw: Draw, measure: Measure) -> Call:
+def _grown(call: Call, axes: call_changes.Axes, draw: CallSampler, measure: Measure) -> Call:
     """An output can grow much faster than the inputs, which two small trials show."""
     size = draw.size()
     grown = call_changes.resized(call, axes, size)
@@ -106,7 +102,7 @@ def _grown(call: Call, axes: call_changes.Axes, draw: Draw, measure: Measure) ->
     return grown
 
 
-def _near(sample: samples.Sample, draw: Draw) -> Start:
+def _near(sample: samples.Sample, draw: CallSampler) -> Start:
     """A model's own call with a small batch, and perhaps one more size or its dtype changed."""
     call = sample.call
     first = next(iter(call.tensors))
@@ -133,7 +129,7 @@ def _near(sample: samples.Sample, draw: Draw) -> Start:
     return Start(on(call, draw.device), is_guess=True)
 
 
-def _with_gradients(call: Call, draw: Draw) -> Call:
+def _with_gradients(call: Call, draw: CallSampler) -> Call:
     """Of every tensor that can have one, of only one of them, or of none."""
     able = [name for name, each in call.tensors.items() if each.requires_grad]
     chosen = draw.one(able, able, able, able, [draw.one(*able)], [], []) if able else []
@@ -141,14 +137,14 @@ def _with_gradients(call: Call, draw: Draw) -> Call:
     return replace(call, tensors=tensors, order=int(bool(chosen)))
 
 
-def _with_flags(call: Call, mode: Mode, draw: Draw) -> Call:
+def _with_flags(call: Call, mode: Mode, draw: CallSampler) -> Call:
     flags = call.flags
     if mode.device == "cpu":
         flags = replace(flags, onednn=mode.onednn)
     else:
         names = ("cudnn", "benchmark", "deterministic", "tf32")
         flags = replace(flags, **{name: getattr(mode, name) for name in names})
-        if not mode.cudnn and "attention" in call.name:  # It ignores `cudnn.enabled`.
+        if not mode.cudnn and call.traits.family is Family.ATTENTION:  # It ignores `cudnn.enabled`.
             flags = replace(flags, attention_off=tuple(sorted({*flags.attention_off, "cudnn"})))
     if call_changes.main_dtype(call) == "float32" and draw.chance(0.12):
         flags = replace(flags, autocast=draw.one("bfloat16", "float16"))

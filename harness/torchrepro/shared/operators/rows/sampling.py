@@ -10,7 +10,7 @@ _READS_ITS_FORWARD = """_{flash,efficient,cudnn}_attention_backward _ctc_loss_ba
 _MATRICES = """linalg_{cond,det,slogdet,eig{,vals}{,h},householder_product,lstsq,lu,pinv,polar,qr}
     linalg_{{inv,solve,lu_factor,ldl_factor}{,_ex},{lu,ldl}_solve,solve_triangular,svd,svdvals}
     linalg_{matrix_{exp,power,rank,sqrth},tensor{inv,solve},vander} lu_{solve,unpack} torch::lu
-    triangular_solve svd {,p}inverse logdet geqrf ormqr matrix_exp"""
+    triangular_solve svd {,p}inverse {,s}logdet geqrf ormqr matrix_exp"""
 # Repeating their values would repeat an index, or undo an order, and so leave the result open.
 _ORDERED = """index_{copy,put} put scatter max_unpool{2,3}d torch::max_unpool1d searchsorted
     bucketize histogram{,dd} gradient embedding_bag ctc_loss multilabel_margin_loss cov istft"""
@@ -21,7 +21,9 @@ _TAKES_OUT = """mm bmm mv dot addmm addmv addr baddbmm addbmm matmul linear sum 
     logsumexp linalg_vector_norm {,log_}softmax cumsum cummax logcumsumexp gather index_{select,add}
     scatter_add"""
 _NOT_FUZZED = """view{,_as,_copy,_as_complex} contiguous grid_sampler{,_2d,_3d} to_sparse chalf
-    unsafe_{split,chunk} torch::{pca,svd}_lowrank"""
+    unsafe_{split,chunk} torch::{pca,svd}_lowrank data detach {requires,retain}_grad is_nonzero
+    is_{complex,conj,neg,signed,floating_point,inference,leaf,coalesced,distributed} retains_grad
+    sparse_{dim,mask,resize,resize_and_clear} resize_as_sparse"""
 
 _ALIASES = {
     "div": "torch::__{,i,r}truediv__",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torchrepro.shared.calls.description import Call, Layout
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import F, generates
 
 _KERNELS = ("cudnn", "flash", "mem_efficient", "math")
@@ -22,7 +22,7 @@ def multihead_attention(x, in_weight, in_bias, out_weight, out_bias, padding, he
 
 
 @generates("scaled_dot_product_attention", weight=25)
-def attention(name: str, draw: Draw) -> Call:
+def attention(name: str, draw: CallSampler) -> Call:
     if draw.device == "cuda" and draw.chance(0.6):  # Two of the kernels take nothing wider.
         draw.dtype = draw.one("float16", "bfloat16")
     batch, heads = draw.size(), draw.one(1, 1, 2, 3, 4)
@@ -55,14 +55,14 @@ def attention(name: str, draw: Draw) -> Call:
     return replace(call, flags=replace(call.flags, attention_off=off))
 
 
-def _mask(draw: Draw, rows: list[int], keys: int) -> Layout:
+def _mask(draw: CallSampler, rows: list[int], keys: int) -> Layout:
     shape = [size if draw.chance(0.6) else 1 for size in rows][draw.one(0, 0, 2) :]
     if draw.chance():
         return draw.tensor(*shape, keys, dtype=draw.dtype if draw.chance(0.85) else "float32")
     return draw.tensor(*shape, keys, dtype="bool", items=_never_all(draw, keys, False))
 
 
-def _never_all(draw: Draw, keys: int, masked: bool) -> list[bool]:
+def _never_all(draw: CallSampler, keys: int, masked: bool) -> list[bool]:
     """Values that leave a key in every row, since a row with none has no right answer."""
     if keys < 3:
         return [not masked, masked][:keys] or [not masked]
@@ -70,7 +70,7 @@ def _never_all(draw: Draw, keys: int, masked: bool) -> list[bool]:
 
 
 @generates("multihead_attention", weight=3)
-def fast_path(_: str, draw: Draw) -> Call:
+def fast_path(_: str, draw: CallSampler) -> Call:
     batch, length, heads = draw.size(1), draw.size(1), draw.one(1, 2, 2, 4)
     width = heads * draw.one(1, 2, 3, 4, 8, 16)
     draw.fits(batch * heads * length * length)

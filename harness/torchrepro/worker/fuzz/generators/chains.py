@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import generates
 
 NAME = "chain"
@@ -73,7 +73,7 @@ _OTHERS = (
 
 
 @generates(NAME, weight=3)
-def chain(_: str, draw: Draw) -> Call:
+def chain(_: str, draw: CallSampler) -> Call:
     rank = draw.one(2, 2, 3)
     statements = []
     for kind in [

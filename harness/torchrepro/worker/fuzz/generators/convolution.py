@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import F, generates, rank_of
 
 
 @generates("conv1d", "conv2d", "conv3d", weight=10)
 @generates("conv_transpose1d", "conv_transpose2d", "conv_transpose3d", weight=6)
-def convolution(name: str, draw: Draw) -> Call:
+def convolution(name: str, draw: CallSampler) -> Call:
     rank, is_transposed = rank_of(name), "transpose" in name
     batch, space = draw.size(), draw.sizes(rank, 1)
     groups, inputs, outputs = 1, draw.size(1), draw.size(1)
@@ -51,7 +51,7 @@ def convolution(name: str, draw: Draw) -> Call:
 
 
 @generates("fold", "unfold", weight=1)
-def patches(name: str, draw: Draw) -> Call:
+def patches(name: str, draw: CallSampler) -> Call:
     batch, channels, space = draw.size(), draw.size(1), draw.sizes(2, 1)
     kernel, stride = draw.each(2, 1, 2, 3), draw.each(2, 1, 2, 3)
     padding, dilation = draw.each(2, 0, 1, 2), draw.each(2, 1, 1, 2)

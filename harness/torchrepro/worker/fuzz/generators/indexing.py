@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import F, generates
 
 
 @generates("gather", "scatter_add", "scatter_reduce")
-def by_element(name: str, draw: Draw) -> Call:
+def by_element(name: str, draw: CallSampler) -> Call:
     shape, dim, other = _shapes(draw)
     arguments = {
         "input": draw.tensor(*shape),
@@ -25,7 +25,7 @@ def by_element(name: str, draw: Draw) -> Call:
 
 
 @generates("index_select", "index_add", "index_reduce")
-def by_row(name: str, draw: Draw) -> Call:
+def by_row(name: str, draw: CallSampler) -> Call:
     shape, dim, other = _shapes(draw)
     draw.fits(math.prod(other))
     index = draw.indices(other[dim], below=shape[dim], dtype=draw.one("int64", "int64", "int32"))
@@ -38,7 +38,7 @@ def by_row(name: str, draw: Draw) -> Call:
 
 
 @generates("embedding", "embedding_bag", weight=3)
-def embedding(name: str, draw: Draw) -> Call:
+def embedding(name: str, draw: CallSampler) -> Call:
     bags, length, rows, width = draw.size(), draw.size(1), draw.size(1), draw.size(1)
     draw.fits(bags * length * width)
     options: dict[str, object] = {"padding_idx": 0} if draw.chance(0.25) else {}
@@ -52,7 +52,7 @@ def embedding(name: str, draw: Draw) -> Call:
     return draw.call(F + name, input=index, weight=draw.tensor(rows, width), **options)
 
 
-def _shapes(draw: Draw) -> tuple[list[int], int, list[int]]:
+def _shapes(draw: CallSampler) -> tuple[list[int], int, list[int]]:
     """A shape, an axis of it, and the shape with another size on that axis."""
     shape = draw.sizes(draw.one(1, 2, 2, 3))
     dim = draw.rng.randrange(len(shape))

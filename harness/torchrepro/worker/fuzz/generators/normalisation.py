@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import F, generates
 
 
 @generates("batch_norm", weight=10)
 @generates("instance_norm", weight=4)
-def with_statistics(name: str, draw: Draw) -> Call:
+def with_statistics(name: str, draw: CallSampler) -> Call:
     is_batch = name == "batch_norm"
     batch, channels = draw.size(), draw.size(1)
     space = draw.sizes(draw.one(0 if is_batch else 1, 1, 2, 2, 3), 1)
@@ -33,7 +33,7 @@ def with_statistics(name: str, draw: Draw) -> Call:
 
 
 @generates("group_norm", weight=6)
-def group_norm(name: str, draw: Draw) -> Call:
+def group_norm(name: str, draw: CallSampler) -> Call:
     batch, groups = draw.size(), draw.one(1, 2, 3, 4, 8)
     channels, space = groups * draw.size(1), draw.sizes(draw.one(0, 1, 2, 2, 3), 1)
     draw.require(_has_a_spread(draw, channels // groups * math.prod(space)))
@@ -46,7 +46,7 @@ def group_norm(name: str, draw: Draw) -> Call:
 
 
 @generates("layer_norm", "rms_norm", weight=5)
-def over_last_axes(name: str, draw: Draw) -> Call:
+def over_last_axes(name: str, draw: CallSampler) -> Call:
     rows, features = draw.sizes(draw.one(0, 1, 1, 2)), draw.sizes(draw.one(1, 1, 2), 1)
     affine = _affine(draw, features, _parameters_dtype(draw))
     if name == "rms_norm":  # Its default follows the dtype, so float64 would compute another thing.
@@ -57,7 +57,7 @@ def over_last_axes(name: str, draw: Draw) -> Call:
 
 
 @generates("_weight_norm")
-def weight_norm(name: str, draw: Draw) -> Call:
+def weight_norm(name: str, draw: CallSampler) -> Call:
     shape = draw.sizes(draw.one(2, 3, 4), 1)
     dim = draw.one(0, 0, 1, len(shape) - 1)
     gains = [size if axis == dim else 1 for axis, size in enumerate(shape)]
@@ -65,15 +65,15 @@ def weight_norm(name: str, draw: Draw) -> Call:
     return draw.call(f"torch.{name}", v=v, g=draw.tensor(*gains), dim=dim)
 
 
-def _has_a_spread(draw: Draw, count: int) -> bool:
+def _has_a_spread(draw: CallSampler, count: int) -> bool:
     """Two or three values can lie so close that a mean in 16 bits loses their differences."""
     return "16" not in draw.dtype or count not in (2, 3)
 
 
-def _parameters_dtype(draw: Draw) -> str:
+def _parameters_dtype(draw: CallSampler) -> str:
     """Mixed precision keeps a norm's parameters in float32."""
     return "float32" if "16" in draw.dtype and draw.chance() else draw.dtype
 
 
-def _affine(draw: Draw, shape: list[int], dtype: str) -> dict[str, Any]:
+def _affine(draw: CallSampler, shape: list[int], dtype: str) -> dict[str, Any]:
     return {name: draw.maybe(draw.tensor(*shape, dtype=dtype), 0.75) for name in ("weight", "bias")}

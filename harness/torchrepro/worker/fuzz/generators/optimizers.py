@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import generates
 
 _OPTIONS: dict[str, dict[str, object]] = {
@@ -33,7 +33,7 @@ def {name}(weights, gradients):
 
 @generates(*_FUSED, weight=2)
 @generates(*sorted(_OPTIONS.keys() - set(_FUSED)), weight=0.5)
-def steps(name: str, draw: Draw) -> Call:
+def steps(name: str, draw: CallSampler) -> Call:
     if draw.dtype == "float16":  # The default epsilon is zero in it.
         draw.dtype = "float32"
     options = {**_OPTIONS[name], "weight_decay": 0.125, "maximize": True}

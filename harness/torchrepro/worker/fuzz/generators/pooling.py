@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import F, generates, rank_of
 
 _NAMES = [f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]
 
 
 @generates(*_NAMES, weight=3)
-def pool(name: str, draw: Draw) -> Call:
+def pool(name: str, draw: CallSampler) -> Call:
     rank = rank_of(name)
     leading, space = _leading(draw), draw.sizes(rank, 1)
     kernel = draw.each(rank, 1, 2, 2, 3, 3, 4, 5)
@@ -41,7 +41,7 @@ def pool(name: str, draw: Draw) -> Call:
 
 
 @generates(*(f"adaptive_{name}" for name in _NAMES), weight=3)
-def adaptive_pool(name: str, draw: Draw) -> Call:
+def adaptive_pool(name: str, draw: CallSampler) -> Call:
     rank = rank_of(name)
     leading, space = _leading(draw), draw.sizes(rank, 1)
     size = [1] * rank if draw.chance(0.15) else draw.sizes(rank, 1)
@@ -50,5 +50,5 @@ def adaptive_pool(name: str, draw: Draw) -> Call:
     return draw.call(F + name, input=draw.tensor(*leading, *space), output_size=size, **options)
 
 
-def _leading(draw: Draw) -> list[int]:
+def _leading(draw: CallSampler) -> list[int]:
     return [draw.size(), draw.size(1)] if draw.chance(0.9) else [draw.size(1)]

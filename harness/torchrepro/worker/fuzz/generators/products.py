@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import F, generates
 
 # Each tensor's axes, by letter. A parameter named `input` of a sum may be broadcast.
@@ -23,7 +23,7 @@ _FORMS = {
 
 
 @generates(*_FORMS, weight=3)
-def product(name: str, draw: Draw) -> Call:
+def product(name: str, draw: CallSampler) -> Call:
     form = _FORMS[name]
     sizes = {letter: draw.size() for letter in sorted(set("".join(form.values())))}
     draw.work(math.prod(sizes.values()))
@@ -40,7 +40,7 @@ def product(name: str, draw: Draw) -> Call:
 
 
 @generates("matmul", "linear", weight=4)
-def broadcast_product(name: str, draw: Draw) -> Call:
+def broadcast_product(name: str, draw: CallSampler) -> Call:
     batch, (rows, inner, columns) = draw.sizes(draw.one(0, 1, 1, 2)), draw.sizes(3)
     draw.work(math.prod(batch) * rows * inner * columns)
     draw.fits(math.prod(batch) * rows * columns)

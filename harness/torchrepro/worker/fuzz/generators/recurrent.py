@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchrepro.shared.calls.description import Call, Layout
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import generates
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -12,7 +12,7 @@ _MOST_STEPS = 17
 
 @generates("lstm", weight=6)
 @generates("gru", "rnn_tanh", "rnn_relu", weight=2)
-def layer(name: str, draw: Draw) -> Call:
+def layer(name: str, draw: CallSampler) -> Call:
     batch, inputs, hidden = draw.size(), draw.size(1), draw.size(1)
     steps, layers, directions = draw.one(1, 1, 2, 3, 5), draw.one(1, 1, 2), draw.one(1, 1, 2)
     if layers * directions == 1 and draw.chance(0.1):
@@ -41,7 +41,7 @@ def layer(name: str, draw: Draw) -> Call:
 
 
 @generates(*(f"{name}_cell" for name in _GATES), weight=1)
-def cell(name: str, draw: Draw) -> Call:
+def cell(name: str, draw: CallSampler) -> Call:
     batch, inputs, hidden = draw.size(), draw.size(1), draw.size(1)
     draw.work(4 * batch * hidden * (inputs + hidden))
     weights = _weights(draw, name.removesuffix("_cell"), inputs, hidden, hidden)
@@ -54,7 +54,7 @@ def cell(name: str, draw: Draw) -> Call:
     )
 
 
-def _weights(draw: Draw, kind: str, inputs: int, shown: int, hidden: int) -> list[Layout]:
+def _weights(draw: CallSampler, kind: str, inputs: int, shown: int, hidden: int) -> list[Layout]:
     rows = _GATES[kind] * hidden
     shapes = ([rows, inputs], [rows, shown], [rows], [rows])
     return [draw.tensor(*shape, within=_spread(max(inputs, hidden))) for shape in shapes]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import F, generates
 
 
 @generates("sum", "mean", "amax", "var", "logsumexp", "linalg.vector_norm", weight=1.5)
-def over_axes(name: str, draw: Draw) -> Call:
+def over_axes(name: str, draw: CallSampler) -> Call:
     shape = draw.sizes(draw.one(1, 2, 3, 4))
     axes = sorted(draw.rng.sample(range(len(shape)), draw.rng.randint(1, len(shape))))
     return draw.call(f"torch.{name}", input=draw.tensor(*shape), dim=axes, keepdim=draw.chance(0.3))
@@ -16,13 +16,13 @@ def over_axes(name: str, draw: Draw) -> Call:
 
 @generates("softmax", "log_softmax", weight=3)
 @generates("cumsum", "cummax", "logcumsumexp", "max", "argmin", weight=1)
-def along_an_axis(name: str, draw: Draw) -> Call:
+def along_an_axis(name: str, draw: CallSampler) -> Call:
     shape = draw.sizes(draw.one(1, 2, 3, 4))
     return draw.call(f"torch.{name}", input=draw.tensor(*shape), dim=draw.rng.randrange(len(shape)))
 
 
 @generates("cross_entropy", "nll_loss", weight=2)
-def classification(name: str, draw: Draw) -> Call:
+def classification(name: str, draw: CallSampler) -> Call:
     batch, classes, space = draw.size(), draw.size(1), draw.sizes(draw.one(0, 0, 1, 2), 1)
     options = {"label_smoothing": 0.125} if name == "cross_entropy" and draw.chance(0.3) else {}
     return draw.call(
@@ -37,7 +37,7 @@ def classification(name: str, draw: Draw) -> Call:
 
 
 @generates("ctc_loss", weight=2)
-def ctc(_: str, draw: Draw) -> Call:
+def ctc(_: str, draw: CallSampler) -> Call:
     """Its gradient is right only through a log-softmax, so the call includes one."""
     batch, frames, classes = draw.size(1), draw.size(1), draw.size(2)
     labels = min(draw.size(), frames // 2)

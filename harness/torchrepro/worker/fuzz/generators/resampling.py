@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators.table import F, generates
 
 _SMOOTH = {1: ("linear",), 2: ("bilinear", "bilinear", "bicubic"), 3: ("trilinear",)}
 
 
 @generates("interpolate", weight=16)
-def interpolate(name: str, draw: Draw) -> Call:
+def interpolate(name: str, draw: CallSampler) -> Call:
     rank = draw.one(1, 2, 2, 2, 3)
     leading, space = [draw.size(), draw.size(1)], draw.sizes(rank, 1)
     mode = draw.one("nearest", "nearest-exact", "area", *_SMOOTH[rank], *_SMOOTH[rank])
@@ -36,7 +36,7 @@ def interpolate(name: str, draw: Draw) -> Call:
 
 
 @generates("grid_sample", weight=8)
-def grid_sample(name: str, draw: Draw) -> Call:
+def grid_sample(name: str, draw: CallSampler) -> Call:
     rank = draw.one(2, 2, 3)
     batch, channels = draw.size(), draw.size(1)
     space, result = draw.sizes(rank, 1), draw.sizes(rank, 1)
@@ -52,7 +52,7 @@ def grid_sample(name: str, draw: Draw) -> Call:
 
 
 @generates("affine_grid", weight=1)
-def affine_grid(name: str, draw: Draw) -> Call:
+def affine_grid(name: str, draw: CallSampler) -> Call:
     rank = draw.one(2, 3)
     batch, space = draw.size(1), draw.sizes(rank, 2)
     draw.fits(batch * math.prod(space))
@@ -61,7 +61,7 @@ def affine_grid(name: str, draw: Draw) -> Call:
 
 
 @generates("pad", weight=5)
-def pad(name: str, draw: Draw) -> Call:
+def pad(name: str, draw: CallSampler) -> Call:
     leading, space = [draw.size(), draw.size(1)], draw.sizes(draw.one(1, 2, 3), 1)
     mode = draw.one("reflect", "reflect", "replicate", "replicate", "circular", "constant")
     amounts = []
@@ -72,7 +72,7 @@ def pad(name: str, draw: Draw) -> Call:
 
 
 @generates("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", weight=1)
-def shuffle(name: str, draw: Draw) -> Call:
+def shuffle(name: str, draw: CallSampler) -> Call:
     factor = draw.one(1, 2, 3)
     parameter, powers = {
         "pixel_shuffle": ("upscale_factor", (0, 2, 0, 0)),

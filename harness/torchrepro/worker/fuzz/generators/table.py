@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Callable, TypeVar
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import Draw
+from torchrepro.worker.fuzz.drawing import CallSampler
 
 F = "torch.nn.functional."
-G = TypeVar("G", bound=Callable[[str, Draw], Call])
+G = TypeVar("G", bound=Callable[[str, CallSampler], Call])
 
 
 @dataclass(frozen=True)
 class Generator:
-    draw: Callable[[Draw], Call]
+    draw: Callable[[CallSampler], Call]
     weight: float
     """Its share of the time, where an operator with only samples has 1."""
 

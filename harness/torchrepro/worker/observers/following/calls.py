@@ -22,10 +22,10 @@ from torchrepro.shared.operators.traits import Family, Kind
 from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.observers.following import operators, seeds, sites, tensors
-from torchrepro.worker.observers.following.course import Course
 from torchrepro.worker.observers.following.gradients import Edge
-from torchrepro.worker.observers.following.operators import Stretch
-from torchrepro.worker.observers.following.sides import Meeting
+from torchrepro.worker.observers.following.operators import CallSpan
+from torchrepro.worker.observers.following.sides import SyncPoint
+from torchrepro.worker.observers.following.trace import ProcessTrace
 from torchrepro.worker.watch import modes, regions
 from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
 from torchrepro.worker.watch.patches import Patches
@@ -45,8 +45,8 @@ _OPTIONS = (int, float, complex, str, slice, torch.dtype)
 class Following(Observer):
     def __init__(self, watch: Watch, plan: Plan) -> None:
         self._watch, self._plan = watch, plan
-        self._course = Course(watch, plan)
-        self._stretch: Stretch | None = None
+        self._trace = ProcessTrace(watch, plan)
+        self._span: CallSpan | None = None
         self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._update_key = ""
         self._seeds = seeds.Seeds(watch.rank)
@@ -55,16 +55,16 @@ class Following(Observer):
         Patches(self._undo).around(nn.Module, call, self._layer)
 
     def wants(self, step: int) -> bool:
-        self._course.gradients.forget_leaves()
+        self._trace.gradients.forget_leaves()
         return True
 
     def forked(self) -> None:
-        self._course, self._stretch = Course(self._watch, self._plan), None
+        self._trace, self._span = ProcessTrace(self._watch, self._plan), None
         self._seeds.forked()
 
     def close(self, interrupted: bool) -> None:
         self._undo.close()
-        self._course.close()
+        self._trace.close()
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
         # Autograd's own threads are dummies to Python. The program's others keep no order.
@@ -75,7 +75,7 @@ class Following(Observer):
         invocation = OpCall.bind(call.function, call.args, call.kwargs)
         if invocation.kind is Kind.VIEW:
             return proceed()
-        return operators.run(self._course, self._stretch, invocation, proceed)
+        return operators.run(self._trace, self._span, invocation, proceed)
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
         if not self._is_open() or (site := sites.current()).is_in_algorithm:
@@ -89,11 +89,11 @@ class Following(Observer):
 
     def loss(self, losses: Sequence[torch.Tensor]) -> None:
         found = tensors.named(losses[0] if len(losses) == 1 else losses, "loss")
-        self._meet_own(self._course.key("loss"), Part.LOSS, "backward", found)
+        self._meet_own(self._trace.key("loss"), Part.LOSS, "backward", found)
 
     def before_update(self, optimizer: Any) -> None:
         name, weights = f"{type(optimizer).__name__}.step", _weights(optimizer)
-        self._update_key = key = self._course.key(name)
+        self._update_key = key = self._trace.key(name)
         found = dict(weights)
         for each, weight in weights.items():
             found.update(tensors.named(weight.grad, f"gradient of {each}"))
@@ -104,20 +104,20 @@ class Following(Observer):
         key = self._update_key
         self._meet_own(f"{key}.weights", Part.WEIGHTS, name, weights, before=key)
         state = {each: optimizer.state.get(weight) for each, weight in weights.items()}
-        spot = self._course.spot(name)
+        spot = self._trace.spot(name)
         found = tensors.named(state, "state")
-        self._course.meet(Meeting(f"{key}.state", Part.RESULT, spot, found, decides=False))
+        self._trace.meet(SyncPoint(f"{key}.state", Part.RESULT, spot, found, decides=False))
 
     def _is_open(self) -> bool:
         is_main = threading.current_thread() is threading.main_thread()
-        return is_main and self._stretch is None and self._watch.regions.backward_frame is None
+        return is_main and self._span is None and self._watch.regions.backward_frame is None
 
     def _meet_own(
         self, key: str, part: Part, operator: str, found: Tensors, before: str | None = None
     ) -> None:
         if threading.current_thread() is threading.main_thread():
-            spot = self._course.spot(operator)
-            self._course.meet(Meeting(key, part, spot, found, True, is_own=True, before=before))
+            spot = self._trace.spot(operator)
+            self._trace.meet(SyncPoint(key, part, spot, found, True, is_own=True, before=before))
 
     def _layer(self, original: Any, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A library's layer may change its inner calls, but not what it gives the user's code."""
@@ -136,7 +136,7 @@ class Following(Observer):
                     given.update(tensors.named(weight, each))
         if is_fused:  # Its functions are not shown, so it is followed as one.
             return self._follow(name, site, given, _options(args, kwargs), proceed)
-        key = self._course.key(site.line, name)
+        key = self._trace.key(site.line, name)
         self._meet_own(key, Part.INPUT, name, given)
         result = proceed()
         with self._watch.unseen():
@@ -147,52 +147,52 @@ class Following(Observer):
     def _follow(
         self, name: str, site: sites.Site, given: Tensors, options: str, proceed: Proceed
     ) -> Any:
-        course, is_own = self._course, site.caller is None
-        if course.side.has_ended():
+        trace, is_own = self._trace, site.caller is None
+        if trace.side.has_ended():
             self._watch.end_program()
         with torch._C.DisableTorchFunction():
             shapes = tuple((each, tuple(tensor.shape)) for each, tensor in given.items())
             edges = Edge.all_of(given) if torch.is_grad_enabled() else {}
         # The user's code is the same on both stacks. A library's call is known by its arguments.
         identity = (site.line, name) if is_own else (site.line, name, site.caller, shapes, options)
-        key = course.key(*identity)
-        spot: Callable[[], Spot] = functools.cache(functools.partial(course.spot, name))
+        key = trace.key(*identity)
+        spot: Callable[[], Spot] = functools.cache(functools.partial(trace.spot, name))
 
         def begin() -> bool:
-            return course.meet(Meeting(key, Part.INPUT, spot(), given, is_own, is_own))
+            return trace.meet(SyncPoint(key, Part.INPUT, spot(), given, is_own, is_own))
 
-        self._stretch = stretch = Stretch(f"{key}.result", begin)
+        self._span = span = CallSpan(f"{key}.result", begin)
         try:
             if name in _READERS:
-                stretch.start()
+                span.start()
             result = proceed()
         finally:
-            self._stretch = None
-        if stretch.has_same_inputs is None:
+            self._span = None
+        if span.has_same_inputs is None:
             return result
         with isolated():
             found = tensors.named(result, "result")
             for each, tensor in given.items():
-                is_written = tensors.memory(tensor) in stretch.written
+                is_written = tensors.memory(tensor) in span.written
                 if is_written and not any(tensor is other for other in found.values()):
                     found[each] = tensor
             learns = any(each.requires_grad for each in found.values())
             for each, edge in edges.items() if learns else ():
-                course.gradients.read(edge, key, spot(), each, is_own=is_own)
-        is_same = stretch.has_same_inputs
-        course.meet(
-            Meeting(
-                stretch.result_key,
+                trace.gradients.read(edge, key, spot(), each, is_own=is_own)
+        is_same = span.has_same_inputs
+        trace.meet(
+            SyncPoint(
+                span.result_key,
                 Part.RESULT,
                 spot(),
                 found,
                 is_same,
                 is_own,
-                stretch.draws,
+                span.draws,
                 options,
             )
         )
-        course.works.add((site.line, name, shapes), spot, stretch.stopwatch)
+        trace.works.add((site.line, name, shapes), spot, span.stopwatch)
         return result
 
 

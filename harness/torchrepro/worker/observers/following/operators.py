@@ -13,16 +13,16 @@ from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.judge import two_runs
 from torchrepro.worker.judge.calls.op_call import OpCall
-from torchrepro.worker.observers.following import draws, sites, tensors
-from torchrepro.worker.observers.following.course import Course
+from torchrepro.worker.observers.following import rng_replay, sites, tensors
 from torchrepro.worker.observers.following.lineage import Lineage
 from torchrepro.worker.observers.following.sides import UNREPLAYED
+from torchrepro.worker.observers.following.trace import ProcessTrace
 from torchrepro.worker.observers.following.work import Stopwatch
 from torchrepro.worker.tensors.trees import tensors_in
 
 
 @dataclass
-class Stretch:
+class CallSpan:
     """The operators that one function call is made of, which each release may choose otherwise."""
 
     result_key: str
@@ -38,34 +38,36 @@ class Stretch:
             self.has_same_inputs = self.begin()
 
 
-def run(course: Course, stretch: Stretch | None, call: OpCall, proceed: Callable[[], Any]) -> Any:
-    if stretch:
-        stretch.start()
-    if strength := course.noise(stretch.result_key if stretch else None):
+def run(
+    trace: ProcessTrace, span: CallSpan | None, call: OpCall, proceed: Callable[[], Any]
+) -> Any:
+    if span:
+        span.start()
+    if strength := trace.noise(span.result_key if span else None):
         proceed = functools.partial(two_runs.with_noise, call, strength)
-    stopwatch = stretch.stopwatch if stretch else Stopwatch()
+    stopwatch = span.stopwatch if span else Stopwatch()
     given = [each for each in call.tensors if tensors.is_plain(each)]
-    lineage = course.lineages.of(given)
+    lineage = trace.lineages.of(given)
     returned = stopwatch.run(call, proceed)
     made = {id(each): each for each in (*tensors_in(returned), *call.written)}
     results = [each for each in made.values() if tensors.is_plain(each)]
-    is_replayed = _settle(course, call, results) if results else None
+    is_replayed = _settle(trace, call, results) if results else None
     if call.kind is Kind.CONSTANT:
         lineage = Lineage()
     own = Lineage(frozenset([call.name]), two_runs.format_of(call, results), is_replayed is False)
-    course.lineages.made(results, lineage.joined(own))
-    if stretch is None:
+    trace.lineages.made(results, lineage.joined(own))
+    if span is None:
         if call.kind in (Kind.PRODUCT, Kind.GENERAL):
             identity = (call.name, *(tuple(each.shape) for each in given))
-            course.works.add(identity, functools.partial(course.spot, call.name), stopwatch)
+            trace.works.add(identity, functools.partial(trace.spot, call.name), stopwatch)
         return returned
-    stretch.written.update(tensors.memory(each) for each in call.written if tensors.is_plain(each))
-    if is_replayed is not None and stretch.draws != UNREPLAYED:
-        stretch.draws = stretch.draws + 1 if is_replayed else UNREPLAYED
+    span.written.update(tensors.memory(each) for each in call.written if tensors.is_plain(each))
+    if is_replayed is not None and span.draws != UNREPLAYED:
+        span.draws = span.draws + 1 if is_replayed else UNREPLAYED
     return returned
 
 
-def _settle(course: Course, call: OpCall, results: list[torch.Tensor]) -> bool | None:
+def _settle(trace: ProcessTrace, call: OpCall, results: list[torch.Tensor]) -> bool | None:
     """Give results that torch leaves open the lead's values. For a draw, whether that could be."""
     if call.draws_dropout and not call.traits.is_backward:
         return False
@@ -73,11 +75,11 @@ def _settle(course: Course, call: OpCall, results: list[torch.Tensor]) -> bool |
         with isolated():
             tensors.overwrite(results[0], results[0].new_zeros(()).expand_as(results[0]))
     is_draw = call.kind is Kind.RANDOM
-    if not is_draw and not draws.is_free_choice(call):
+    if not is_draw and not rng_replay.is_free_choice(call):
         return None
-    key = course.key(sites.current().line, *draws.identity(call, results))
+    key = trace.key(sites.current().line, *rng_replay.identity(call, results))
     with isolated():
-        theirs = course.side.exchange(key, results)
+        theirs = trace.side.exchange(key, results)
         if theirs is not None and theirs is not results:
-            (draws.replay if is_draw else draws.choose)(call, results, theirs)
+            (rng_replay.replay if is_draw else rng_replay.choose)(call, results, theirs)
     return theirs is not None if is_draw else None

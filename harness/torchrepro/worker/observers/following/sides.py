@@ -45,7 +45,7 @@ _END = "end"
 
 
 @dataclass
-class Meeting:
+class SyncPoint:
     key: str
     part: Part
     spot: Spot
@@ -59,11 +59,11 @@ class Meeting:
     options: str = ""
     """For a call's result, its arguments that are no tensors."""
     before: str | None = None
-    """For an update, the key of the meeting that held the same tensors before it."""
+    """For an update, the key of the point that held the same tensors before it."""
 
 
 @dataclass
-class Met:
+class SyncResult:
     agrees: bool
     """Whether the tensors are the lead's, once `theirs` is written into them."""
     theirs: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -80,7 +80,7 @@ class Side:
         self._end = self._index.get(_END)
         self._asked = 0
 
-    def meet(self, meeting: Meeting) -> Met:
+    def meet(self, point: SyncPoint) -> SyncResult:
         raise NotImplementedError
 
     def exchange(self, key: str, own: list[torch.Tensor]) -> list[torch.Tensor] | None:
@@ -105,9 +105,9 @@ class Side:
     def tally(self) -> Tally:
         return Tally(self._calls, self._results, self._watch.step)
 
-    def _count(self, meeting: Meeting) -> None:
-        self._calls += meeting.draws is not None
-        self._results += meeting.is_own and meeting.part is not Part.INPUT
+    def _count(self, point: SyncPoint) -> None:
+        self._calls += point.draws is not None
+        self._results += point.is_own and point.part is not Part.INPUT
 
 
 class Lead(Side):
@@ -118,26 +118,26 @@ class Lead(Side):
         self._is_cut = False
         self._nan_from: int | None = None
 
-    def meet(self, meeting: Meeting) -> Met:
-        own = meeting.tensors.values()
+    def meet(self, point: SyncPoint) -> SyncResult:
+        own = point.tensors.values()
         lineage = self._lineages.of(own)
         entry = Entry(
-            {name: self._values.put(Contents(each)) for name, each in meeting.tensors.items()},
+            {name: self._values.put(Contents(each)) for name, each in point.tensors.items()},
             lineage.precision,
             tuple(sorted(lineage.operators)),
             lineage.is_random,
-            meeting.draws,
-            meeting.options,
+            point.draws,
+            point.options,
         )
-        self._index.put(meeting.key, entry)
+        self._index.put(point.key, entry)
         for each in own:
             self._lineages.agreed(each)
             self._work += each.numel() * each.element_size()
-        self._count(meeting)
-        is_loss = meeting.part is Part.LOSS and self._nan_from is None
+        self._count(point)
+        is_loss = point.part is Part.LOSS and self._nan_from is None
         if is_loss and not all(magnitudes.is_finite(each.abs().double()) for each in own):
             self._nan_from = self._watch.step
-        return Met(True)
+        return SyncResult(True)
 
     def exchange(self, key: str, own: list[torch.Tensor]) -> list[torch.Tensor] | None:
         stored = {str(place): self._values.put(Contents(each)) for place, each in enumerate(own)}
@@ -166,45 +166,45 @@ class Follower(Side):
         self._random: set[str] = set()
         self._seen = 0
 
-    def meet(self, meeting: Meeting) -> Met:
-        self._seen += meeting.draws is not None
-        entry = self._index.entry(meeting.key)
-        met = Met(entry is not None)
+    def meet(self, point: SyncPoint) -> SyncResult:
+        self._seen += point.draws is not None
+        entry = self._index.entry(point.key)
+        met = SyncResult(entry is not None)
         is_compared = False
-        for name, tensor in meeting.tensors.items():
+        for name, tensor in point.tensors.items():
             if entry and name in entry.tensors:
-                met.agrees &= self._compare(meeting, entry, name, met)
+                met.agrees &= self._compare(point, entry, name, met)
                 is_compared = True
             else:
                 met.agrees = False
-                if meeting.part is not Part.INPUT:
-                    self._lineages.drifted(tensor, meeting.spot)
-        if entry and is_compared and meeting.decides:
-            self._count(meeting)
+                if point.part is not Part.INPUT:
+                    self._lineages.drifted(tensor, point.spot)
+        if entry and is_compared and point.decides:
+            self._count(point)
         return met
 
     def tally(self) -> Tally:
         return replace(super().tally(), seen=self._seen, random=tuple(sorted(self._random)))
 
-    def _compare(self, meeting: Meeting, entry: Entry, name: str, met: Met) -> bool:
+    def _compare(self, point: SyncPoint, entry: Entry, name: str, met: SyncResult) -> bool:
         """Whether the tensor has the lead's values, or is to be given them."""
-        tensor, contents = meeting.tensors[name], Contents(meeting.tensors[name])
+        tensor, contents = point.tensors[name], Contents(point.tensors[name])
         if not contents.equals(entry.tensors[name]):
             theirs = self._values.get(entry.tensors[name], tensor.device)
             lineage = self._lineages.of([tensor])
             coarsest = precision.coarsest([entry.precision, lineage.precision])
-            before = self._before(meeting, name)
+            before = self._before(point, name)
             kind = two_runs.at_first_sight(tensor.detach(), theirs, coarsest, before)
-            if kind and _is_random(meeting, entry, lineage):
-                self._random.update([meeting.spot.operator] if meeting.draws is not None else [])
-            elif kind and meeting.decides:
-                is_from_same_inputs = meeting.draws is not None
+            if kind and _is_random(point, entry, lineage):
+                self._random.update([point.spot.operator] if point.draws is not None else [])
+            elif kind and point.decides:
+                is_from_same_inputs = point.draws is not None
                 parting = Parting(
                     self._name,
-                    meeting.key,
+                    point.key,
                     name,
-                    meeting.part,
-                    meeting.spot,
+                    point.part,
+                    point.spot,
                     self._watch.step,
                     time.monotonic(),
                     Fault(name, kind),
@@ -212,29 +212,29 @@ class Follower(Side):
                     coarsest,
                     None if is_from_same_inputs else lineage.origin,
                     tuple(sorted({*entry.operators, *lineage.operators})),
-                    _other_options(entry.options, meeting.options),
+                    _other_options(entry.options, point.options),
                 )
                 self._watch.write(parting)
             elif kind:
-                if meeting.part is not Part.INPUT:
-                    self._lineages.drifted(tensor, meeting.spot)
+                if point.part is not Part.INPUT:
+                    self._lineages.drifted(tensor, point.spot)
                 return False
             if theirs.shape != tensor.shape or theirs.is_complex() != tensor.is_complex():
-                self._lineages.drifted(tensor, meeting.spot)
+                self._lineages.drifted(tensor, point.spot)
                 return False
             met.theirs[name] = theirs
-        self._taken.put(store.digest((meeting.key, name)))
-        if meeting.draws is not None and meeting.decides:
-            self._taken.put(meeting.key)
-        if meeting.part is not Part.GRADIENT or name not in met.theirs:
+        self._taken.put(store.digest((point.key, name)))
+        if point.draws is not None and point.decides:
+            self._taken.put(point.key)
+        if point.part is not Part.GRADIENT or name not in met.theirs:
             self._lineages.agreed(tensor)
         return True
 
-    def _before(self, meeting: Meeting, name: str) -> torch.Tensor | None:
-        entry = self._index.entry(meeting.before) if meeting.before else None
+    def _before(self, point: SyncPoint, name: str) -> torch.Tensor | None:
+        entry = self._index.entry(point.before) if point.before else None
         if entry is None or name not in entry.tensors:
             return None
-        return self._values.get(entry.tensors[name], meeting.tensors[name].device)
+        return self._values.get(entry.tensors[name], point.tensors[name].device)
 
 
 class Control(Side):
@@ -249,15 +249,15 @@ class Control(Side):
         self._periods = {sites.period_of(key) for key in self._keys}
         self._has_all = len(self._suspects) == len(everyone)
 
-    def meet(self, meeting: Meeting) -> Met:
-        met = Met(True)
-        if (entry := self._index.entry(meeting.key)) is None:
+    def meet(self, point: SyncPoint) -> SyncResult:
+        met = SyncResult(True)
+        if (entry := self._index.entry(point.key)) is None:
             return met
-        for name in meeting.tensors.keys() & entry.tensors.keys():
-            tensor, stored = meeting.tensors[name], entry.tensors[name]
-            if suspect := self._suspects.pop((self._name, meeting.key, name), None):
-                self._watch.write(self._ruling(suspect, meeting, entry))
-            is_taken = store.digest((meeting.key, name)) in self._taken
+        for name in point.tensors.keys() & entry.tensors.keys():
+            tensor, stored = point.tensors[name], entry.tensors[name]
+            if suspect := self._suspects.pop((self._name, point.key, name), None):
+                self._watch.write(self._ruling(suspect, point, entry))
+            is_taken = store.digest((point.key, name)) in self._taken
             if is_taken and tensor.shape == stored.shape and not Contents(tensor).equals(stored):
                 met.theirs[name] = self._values.get(stored, tensor.device)
         return met
@@ -269,10 +269,10 @@ class Control(Side):
     def has_ended(self) -> bool:
         return super().has_ended() or (self._has_all and not self._suspects)
 
-    def _ruling(self, suspect: Parting, meeting: Meeting, entry: Entry) -> Ruling:
-        if meeting.options != entry.options:  # The program gives this call other numbers each time.
+    def _ruling(self, suspect: Parting, point: SyncPoint, entry: Entry) -> Ruling:
+        if point.options != entry.options:  # The program gives this call other numbers each time.
             return Ruling(suspect, False)
-        again = meeting.tensors[suspect.name].detach()
+        again = point.tensors[suspect.name].detach()
         old = self._values.get(entry.tensors[suspect.name], again.device)
         new = self._parted.get(suspect.stored, again.device)
         found = two_runs.by_measure(suspect.name, new, old, again, suspect.precision)
@@ -284,11 +284,11 @@ class Control(Side):
 SIDES = {Role.LEAD: Lead, Role.FOLLOW: Follower, Role.CONTROL: Control}
 
 
-def _is_random(meeting: Meeting, entry: Entry, lineage: Lineage) -> bool:
-    if meeting.draws is not None:
-        if meeting.draws == UNREPLAYED or meeting.draws != entry.draws:
+def _is_random(point: SyncPoint, entry: Entry, lineage: Lineage) -> bool:
+    if point.draws is not None:
+        if point.draws == UNREPLAYED or point.draws != entry.draws:
             return True
-        if meeting.decides:
+        if point.decides:
             return False
     return lineage.is_random or entry.is_random
 

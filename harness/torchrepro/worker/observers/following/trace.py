@@ -11,12 +11,12 @@ from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.observers.following import sides, sites, tensors
 from torchrepro.worker.observers.following.gradients import Gradients, Readers
 from torchrepro.worker.observers.following.lineage import Lineages
-from torchrepro.worker.observers.following.sides import Meeting, Side
+from torchrepro.worker.observers.following.sides import Side, SyncPoint
 from torchrepro.worker.observers.following.work import Works
 from torchrepro.worker.watch.watch import Watch
 
 
-class Course:
+class ProcessTrace:
     def __init__(self, watch: Watch, plan: Plan) -> None:
         self._watch, self._plan = watch, plan
         self._keys = sites.Keys()
@@ -42,14 +42,14 @@ class Course:
     def spot(self, operator: str) -> Spot:
         return Spot(operator, self._watch.place())
 
-    def meet(self, meeting: Meeting) -> bool:
+    def meet(self, point: SyncPoint) -> bool:
         """Whether its tensors now hold the lead's values."""
-        if not meeting.tensors:
+        if not point.tensors:
             return True
         with isolated():
-            met = self.side.meet(meeting)
+            met = self.side.meet(point)
             for name, values in met.theirs.items():
-                tensors.overwrite(meeting.tensors[name], values)
+                tensors.overwrite(point.tensors[name], values)
         return met.agrees
 
     def close(self) -> None:
@@ -64,14 +64,14 @@ class Course:
                 return None
             is_own = readers.is_own or readers.is_leaf
             name = f"gradient of {readers.name}"
-            meeting = Meeting(
+            point = SyncPoint(
                 self.key("gradient", *readers.keys),
                 Part.GRADIENT,
                 readers.spot,
                 {name: gradient},
                 decides=is_own or self.lineages.of([gradient]).origin is None,
             )
-            theirs = self.side.meet(meeting).theirs.get(name)
+            theirs = self.side.meet(point).theirs.get(name)
         if theirs is None:
             return None
         # The gradient may be another tensor's too. A clone keeps its graph, if it has one.
