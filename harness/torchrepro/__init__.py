@@ -10,6 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from torchrepro.blocks.capturing import capture as capture
     from torchrepro.blocks.checking import check as check
+    from torchrepro.services.advisory_files import advisories as advisories
     from torchrepro.worker.cases.make import Make
     from torchrepro.worker.cases.spec import Control, Step, Tolerance, Variant, case
 
@@ -22,6 +23,7 @@ _HOMES = {
     "Step": "torchrepro.worker.cases.spec",
     "Tolerance": "torchrepro.worker.cases.spec",
     "Variant": "torchrepro.worker.cases.spec",
+    "advisories": "torchrepro.services.advisory_files",
     "capture": "torchrepro.blocks.capturing",
     "check": "torchrepro.blocks.checking",
     "case": "torchrepro.worker.cases.spec",

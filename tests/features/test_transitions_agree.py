@@ -172,7 +172,7 @@ def test_compare(name):
     answer = ANSWERS[TABLE[name][2]]
     found = compare(run(*cells(OLD, [name])), run(*cells(NEW, [name]), judge=judge(name)))
     assert [each.kind for each in found.changes] == ([answer.compare] if answer.compare else [])
-    assert found.status() is answer.status
+    assert found.move.status is answer.status
 
 
 @ROWS

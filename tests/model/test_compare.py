@@ -59,12 +59,14 @@ def test_each_kind_of_change(old, new, kinds, status):
     runs = [run(cell("steady"), *([] if each is None else [cell(**each)])) for each in (old, new)]
     comparison = compare(*runs)
     assert [change.kind for change in comparison.changes] == kinds
-    assert comparison.status() == status
-    assert (comparison.status(slower_fails=True) == 1) is (status == 1 or Kind.SLOWER in kinds)
+    assert comparison.move.status == status
+    assert (comparison.failing_on_slower().move.status == 1) is (
+        status == 1 or Kind.SLOWER in kinds
+    )
 
 
 def test_runs_with_nothing_in_common_say_nothing():
-    assert compare(run(cell(outcome="skip")), run(cell())).status() is Exit.UNKNOWN
+    assert compare(run(cell(outcome="skip")), run(cell())).move.status is Exit.UNKNOWN
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,7 @@ def test_scatter_in_either_measure_raises_the_threshold(scattered):
 def test_a_move_is_safe_only_on_evidence(old, new, said):
     comparison = compare(old, new)
     shown = comparison_report.for_terminal(comparison)
-    assert comparison.status() is Exit.UNKNOWN
+    assert comparison.move.status is Exit.UNKNOWN
     assert said in shown and "Not known to be safe" in shown and "Nothing broke" not in shown
 
 
@@ -156,8 +158,8 @@ def once(seconds, first_s=None):
 )
 def test_the_gate_on_time_passes_only_what_it_compared(old, new, status):
     comparison = compare(*(run(cell(timing=each), cell("script")) for each in (old, new)))
-    assert (comparison.status(), comparison.status(slower_fails=True)) == (Exit.OK, status)
-    shown = comparison_report.for_terminal(comparison, slower_fails=True)
+    assert (comparison.move.status, comparison.failing_on_slower().move.status) == (Exit.OK, status)
+    shown = comparison_report.for_terminal(comparison.failing_on_slower())
     assert ("Nothing broke" in shown) is (status is Exit.OK)
 
 

@@ -74,7 +74,7 @@ def test_a_record_without_kernel_times_compares_by_wall_time():
     found = compare(run(on_gpu(0.005)), run(OLD))
     assert [(each.ratio, each.kernel) for each in found.of(Kind.SLOWER)] == [(2, None)]
     assert "only one run has kernel times" in found.remarks[0]
-    assert compare(run(on_gpu(0.01)), run(OLD)).status(slower_fails=True) is Exit.OK
+    assert compare(run(on_gpu(0.01)), run(OLD)).failing_on_slower().move.status is Exit.OK
 
 
 def test_a_few_microseconds_of_a_kernel_are_no_change():
@@ -161,7 +161,7 @@ def test_the_gate_passes_only_where_a_slowdown_was_ruled_out(pairs, verdict, sta
     old, new = (cell(timing=paired_times.merged(pairs, side)) for side in (0, 1))
     found = compare(run(old), run(new), {old.id: paired_times.weigh(pairs, 1)})
     (row,) = json.loads(json.dumps(comparison_report.for_json(found)))["ratios"]
-    assert (row["verdict"], found.status(slower_fails=True)) == (verdict, status)
+    assert (row["verdict"], found.failing_on_slower().move.status) == (verdict, status)
     assert math.isclose(row["ratio"], row["new_s"] / row["old_s"])
     for report in (comparison_report.for_terminal, comparison_report.for_markdown):
         assert "{:.2f} to {:.2f}".format(*row["interval"]) in report(found)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import json
 
+from torchrepro.cli import options
 from torchrepro.model.advisories import questions, report
 from torchrepro.model.errors import Exit
 from torchrepro.services import advisory_files, catalog
@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
     asked = questions.question(advisories, arguments.torch, arguments.cudnn)
     answers = questions.answers(advisories, asked)
     if arguments.json:
-        print(json.dumps(report.for_json(answers), indent=2))
+        options.print_json(report.for_json(answers))
     else:
         unseen = len(catalog.bundled().keys() - advisories.by_case.keys())
         print(report.for_terminal(answers, asked, unseen))

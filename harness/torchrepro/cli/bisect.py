@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchrepro.cli import options
-from torchrepro.features.bisect import Request, bisect, report, versions_between
+from torchrepro.features.bisect import report
+from torchrepro.features.bisect.bisector import bisect
+from torchrepro.features.bisect.trials import Request, versions_between
 from torchrepro.model.cells import modes
 from torchrepro.model.cells.cell_ids import Selector
 from torchrepro.model.environments import Environment, Source
@@ -61,7 +62,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="follow a change of this many times in time",
     )
     add(
-        "--repeat", type=int, metavar="N", help="tries on each version (default: 1, or 12 if flaky)"
+        "--repeat",
+        type=options.count,
+        metavar="N",
+        help="tries on each version (default: 1, or 12 if flaky)",
     )
     add("--scan", action="store_true", help="try every version, for a bug that came and went")
     add("--restart", action="store_true", help="forget an unfinished bisect of the same kind")
@@ -78,8 +82,6 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 def main(arguments: argparse.Namespace) -> int:
     if arguments.slower is not None and arguments.slower <= 1:
         raise UserError("--slower takes a ratio above 1, such as 1.5")
-    if arguments.repeat is not None and arguments.repeat < 1:
-        raise UserError("--repeat takes 1 or more")
     subject, selector = _subject(arguments)
     chosen = modes.select(arguments.mode)
     rungs = _rungs(arguments)
@@ -92,7 +94,7 @@ def main(arguments: argparse.Namespace) -> int:
     given["packages"] = tuple(arguments.packages)
     found = bisect(Request(subject, tuple(rungs), selector, chosen, **given), options.say)
     if arguments.json:
-        print(json.dumps(report.for_json(found), indent=2))
+        options.print_json(report.for_json(found))
     else:
         print(report.for_markdown(found, shlex.join(["torchrepro", "bisect", *arguments.words])))
     return Exit.OK if any(flip.confirmed for flip in found.flips) else Exit.UNKNOWN

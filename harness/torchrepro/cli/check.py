@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 
 from torchrepro.cli import options
 from torchrepro.features.check import answers, checking, report
@@ -21,9 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--every-call", action="store_true", help="check every call of every step; slow")
     add("--save-tensors", action="store_true", help="save the values that a fault needs")
     options.add_findings_folder(parser)
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print JSON")
-    form.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
+    options.add_forms(parser)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help=FORMS)
 
 
@@ -61,7 +58,7 @@ def main(arguments: argparse.Namespace) -> int:
         found = checking.on_one_stack(interpreters[0], command, request)
         status, data, answer = found.status, report.for_json(found), answers.of_check(found, words)
     if arguments.json:
-        print(json.dumps(data, indent=2))
+        options.print_json(data)
     else:
         print(report.for_markdown(answer) if arguments.markdown else report.for_terminal(answer))
     return status

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 from pathlib import Path
 
 from torchrepro.cli import options
@@ -49,9 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="exit 1 for a slowdown too, and 125 for timings that cannot be compared",
     )
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print JSON")
-    form.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
+    options.add_forms(parser)
     group = parser.add_argument_group("to run two stacks in turn, name the old and then the new")
     options.add_stacks(group)
     options.add_run_options(group, *_OF_A_RUN)
@@ -66,16 +63,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     comparison = _of_stacks(arguments) if arguments.stacks else _of_runs(arguments)
-    slower_fails = arguments.fail_on_slower
+    if arguments.fail_on_slower:
+        comparison = comparison.failing_on_slower()
     if arguments.json:
-        print(
-            json.dumps(comparison_report.for_json(comparison, slower_fails=slower_fails), indent=2)
-        )
+        options.print_json(comparison_report.for_json(comparison))
     elif arguments.markdown:
-        print(comparison_report.for_markdown(comparison, slower_fails=slower_fails))
+        print(comparison_report.for_markdown(comparison))
     else:
-        print(comparison_report.for_terminal(comparison, slower_fails=slower_fails))
-    return comparison.status(slower_fails=slower_fails)
+        print(comparison_report.for_terminal(comparison))
+    return comparison.move.status
 
 
 def _of_runs(arguments: argparse.Namespace) -> Comparison:

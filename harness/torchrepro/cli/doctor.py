@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 import textwrap
 from pathlib import Path
@@ -43,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     remarks = _remarks(runner, machine)
     if arguments.json:
         report = {"stack": encode(machine.stack), "problems": problems, "remarks": remarks}
-        print(json.dumps(report, indent=2))
+        options.print_json(report)
     else:
         rows = [
             ["stack", machine.stack.lines()[0]],
@@ -108,7 +107,7 @@ def _explain(runner: Runner, arguments: argparse.Namespace) -> int:
         query = files.decoded(sys.stdin.buffer.read(), errors="replace")
     cases = symptoms.matching(query, load_cases(runner, [])[0], advisory_files.bundled().by_case)
     if arguments.json:
-        print(json.dumps(encode(cases), indent=2))
+        options.print_json(encode(cases))
     elif cases:
         order = ", the likeliest first" if len(cases) > 1 else ""
         print(f"{text.counted(len(cases), 'case')} with this symptom{order}:", end="\n\n")

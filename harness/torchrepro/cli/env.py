@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import time
 
 from torchrepro.cli import options
@@ -48,7 +47,7 @@ def _list(arguments: argparse.Namespace) -> Exit:
             {"title": each.title, "ready": each.ready, "bytes": size, "path": str(each.folder)}
             for each, size in builds
         ]
-        print(json.dumps({**described, "builds": listed}, indent=2))
+        options.print_json({**described, "builds": listed})
         return status
     for group, found in described.items():
         rows = [[f"  {name}", words] for name, words in found.items()]

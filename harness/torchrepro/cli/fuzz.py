@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import signal
 import sys
 from pathlib import Path
@@ -75,7 +74,7 @@ def main(arguments: argparse.Namespace) -> int:
         finally:
             progress.clear()
         if arguments.json:
-            print(json.dumps(report.for_json(tally, plan, runner.stack), indent=2))
+            options.print_json(report.for_json(tally, plan, runner.stack))
         else:
             print(report.for_terminal(tally, plan, runner.stack, options.stack_words(arguments)))
     return tally.status

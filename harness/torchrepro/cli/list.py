@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 import textwrap
 
@@ -41,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise UserError(unknown("family", family, families))
     cases = [case for case in found if _wanted(case, arguments)]
     if arguments.json:
-        print(json.dumps([{**encode(case), "file": public_file(case)} for case in cases], indent=2))
+        options.print_json([{**encode(case), "file": public_file(case)} for case in cases])
     else:
         rows = [["case", "family", "variants", "marks", "trigger"], *map(_row, cases)]
         print("\n".join(text.table(rows)), text.counted(len(cases), "case"), sep="\n")

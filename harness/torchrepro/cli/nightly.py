@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("-k", metavar="EXPR", help="only cells whose ids match")
     add("-m", metavar="EXPR", help="only cells with these markers")
-    add("-n", metavar="N", help="how many cells run at once, or auto")
+    options.add_workers(group)
     options.add_run_options(group, "expectations", "timeout", "data", "all")
     options.add_run_options(group, "no-timing", "fresh", "isolate", "share", "require-cuda")
 
@@ -99,8 +99,6 @@ def _check(arguments: argparse.Namespace) -> None:
         catalog.read_expectations(Path(path))
     if arguments.data and not os.path.isdir(arguments.data):
         raise UserError(f"{arguments.data}: no such data folder")
-    if not re.fullmatch(r"auto|logical|\d+", arguments.n or "1"):
-        raise UserError(f"-n: {arguments.n!r} is neither a whole number nor auto")
     if arguments.fuzz_op and not arguments.fuzz:
         raise UserError("--fuzz-op goes with --fuzz")
     if arguments.slurm:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 from pathlib import Path
 
@@ -64,6 +65,17 @@ def add_results(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--results", **keywords)
 
 
+def add_workers(parser: argparse._ActionsContainer) -> None:
+    words = "how many cells run at once, or auto (default: 1)"
+    parser.add_argument("-n", type=_workers, metavar="N", help=words)
+
+
+def add_forms(parser: argparse.ArgumentParser) -> None:
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
+
+
 def stack_words(arguments: argparse.Namespace) -> list[str]:
     """The options that keep a suggested command on the same stack."""
     return [*words("--python", arguments.python), *words("--env", arguments.env)]
@@ -78,6 +90,10 @@ def say(line: str) -> None:
     print(text.printable(line), file=sys.stderr, flush=True)
 
 
+def print_json(answer: object) -> None:
+    print(json.dumps(answer, indent=2))
+
+
 def positive(word: str) -> float:
     try:
         if 0 < float(word) < float("inf"):
@@ -85,6 +101,13 @@ def positive(word: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{word!r} is not a number above 0")
+
+
+def _workers(word: str) -> str:
+    """As pytest-xdist's `-n` takes it."""
+    if word not in ("auto", "logical") and not word.isdecimal():
+        raise argparse.ArgumentTypeError(f"{word!r} is neither a whole number nor auto")
+    return word
 
 
 def count(word: str) -> int:

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     added = ("python", "env", "results")
     options.add_run_options(parser, *(name for name in RUN_OPTIONS if name not in added))
     add = parser.add_argument
-    add("-n", type=_workers, metavar="N", help="how many cells run at once, or auto (default: 1)")
+    options.add_workers(parser)
     add("-k", metavar="EXPR", help="only cells whose ids match, as in pytest")
     add("-m", metavar="EXPR", help="only cells with these markers, as in pytest")
     add("-x", action="store_true", help="stop at the first failure")
@@ -51,12 +51,6 @@ def _run(arguments: argparse.Namespace) -> int:
         for target in targets:
             _check_selector(runner, target)
         return _pytest(_command(arguments, targets, runner.session))
-
-
-def _workers(word: str) -> str:
-    if word not in ("auto", "logical") and not word.isdecimal():
-        raise argparse.ArgumentTypeError(f"{word!r} is neither a whole number nor auto")
-    return word
 
 
 def _check_selector(runner: Runner, target: Target) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 from pathlib import Path
 
 from torchrepro.cli import options
@@ -72,7 +71,7 @@ def main(arguments: argparse.Namespace) -> int:
                     cell = dataclasses.replace(cell, timing=timed.timing)
     export = report.export_command(exported, arguments.case, options.stack_words(arguments))
     if arguments.json:
-        print(json.dumps(report.for_json(cell, shrunk, tried, export, culprit), indent=2))
+        options.print_json(report.for_json(cell, shrunk, tried, export, culprit))
     else:
         print(report.for_terminal(cell, shrunk, tried, export, culprit))
     return Exit.OK

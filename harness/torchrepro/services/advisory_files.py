@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 from pathlib import Path
+from typing import Any
 
-from torchrepro.model.advisories import file_format
+from torchrepro.model.advisories import file_format, questions, report
 from torchrepro.model.advisories.records import Advisories, Advisory
+from torchrepro.model.errors import UserError
 from torchrepro.services import catalog, files
 from torchrepro.shared.protocol import CaseInfo
 
@@ -17,6 +19,21 @@ _MOST_BYTES = 32 << 20
 
 def bundled() -> Advisories:
     return _read_once(catalog.shipped("cases") / FILE)
+
+
+def advisories(torch: str | None = None, cudnn: str | int | None = None) -> list[dict[str, Any]]:
+    """The known faults that these versions have or may have, as `advisories --json` lists them.
+
+    Raises `ValueError` for a version that no release could have.
+    """
+    if isinstance(torch, float) or isinstance(cudnn, float):
+        raise ValueError("put a version in quotes, or 2.10 would read as 2.1")
+    try:
+        words = (None if each is None else str(each) for each in (torch, cudnn))
+        asked = questions.question(bundled(), *words)
+    except UserError as error:
+        raise ValueError(str(error)) from None
+    return report.for_json(questions.answers(bundled(), asked))
 
 
 def is_bundled(path: Path) -> bool:

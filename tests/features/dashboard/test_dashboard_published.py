@@ -128,5 +128,5 @@ def test_the_site_and_compare_agree_on_pairs_of_stacks(page, folder, stride):
             "([a, b]) => compare(stackCalled(a), stackCalled(b)).move", [old, new]
         )
         found = compare(runs[old], runs[new], advisories=advisory_files.bundled())
-        assert shown["status"] == found.status().name.lower(), (old, new)
+        assert shown["status"] == found.move.status.name.lower(), (old, new)
         assert shown["conclusion"] in comparison_report.for_terminal(found), (old, new)

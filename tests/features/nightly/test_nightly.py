@@ -110,7 +110,6 @@ def test_a_terminated_nightly_keeps_its_cells_and_ends_its_children(project):
         (["--gpu", "h100"], "go with --slurm"),
         (["--slurm"], "needs sbatch"),
         (["--slurm", "--sbatch", "time=1.5h"], "is no time limit"),
-        (["-n", "many"], "neither a whole number nor auto"),
         (["--out", "taken"], "torchrepro did not write it"),
     ],
 )

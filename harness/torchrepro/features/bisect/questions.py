@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Protocol
 
 from torchrepro.features.bisect import results
 from torchrepro.features.bisect.results import VersionResult
@@ -18,16 +17,6 @@ END_TRIES = 3
 FLAKY_TRIES = 12
 
 
-class Question(Protocol):
-    def look(self, rung: Environment, *, confirming: bool = False) -> VersionResult:
-        """What the version does. `confirming` looks anew, in fresh interpreters."""
-        ...
-
-    def kind(self, before: Cell, after: Cell) -> str | None:
-        """The kind of flip between two versions, or None if there is none."""
-        ...
-
-
 @dataclass(frozen=True)
 class OutcomeQuestion:
     trials: Trials
@@ -36,6 +25,7 @@ class OutcomeQuestion:
     fresh: bool = False
 
     def look(self, rung: Environment, *, confirming: bool = False) -> VersionResult:
+        """What the version does. `confirming` looks anew, in fresh interpreters."""
         fresh = self.fresh or confirming
         return self.trials.see(rung, self.cell_id, self.tries, fresh=fresh, again=confirming)
 
@@ -62,6 +52,9 @@ class TimeQuestion:
         if before.outcome is after.outcome:
             return None
         return "slowdown" if after.outcome is Outcome.SLOW else "speedup"
+
+
+Question = OutcomeQuestion | TimeQuestion
 
 
 def judged(base: VersionResult, other: VersionResult, limit: float) -> VersionResult:

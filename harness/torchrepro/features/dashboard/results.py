@@ -12,7 +12,6 @@ from torchrepro.features.dashboard.sources import Source
 from torchrepro.features.dashboard.states import State
 from torchrepro.model.advisories.records import release
 from torchrepro.model.cells.cell_ids import CellId
-from torchrepro.model.cells.modes import MODES
 from torchrepro.model.cells.records import Cell, by_id
 from torchrepro.model.changes.nights import Finding
 from torchrepro.model.errors import UserError
@@ -47,11 +46,6 @@ class Result:
         Only the first judge had such a limit. Later ones give each element its own.
         """
         return _FIRST_JUDGES_WORST_FACTOR if self.run.header.judge == 1 else None
-
-    @property
-    def missed_cudnn(self) -> bool:
-        mode, backend = MODES.get(self.cell.mode), self.cell.backend
-        return bool(mode and mode.expects_cudnn and backend and "cudnn" not in backend)
 
     @property
     def finding(self) -> Finding | None:

@@ -88,7 +88,7 @@ def compared(report: Report, baseline: Baseline, run: Run) -> Report:
         rejudged=tuple(map(Finding.of, those(Transition.REJUDGED))),
         still_failing=sum(cell.is_new_failure for cell in those(Transition.STILL_FAILS)),
         fixed=len(those(Transition.FIXED)),
-        slower=len(comparison.compare(last, run).of(comparison.Kind.SLOWER)) if last else 0,
+        slower=comparison.compare(last, run).move.slower if last else 0,
         doubt=_doubt(baseline, run, list(found.values())),
         remark=transitions.judges_remark(old_judge, judge) if old_judge != judge else None,
     )

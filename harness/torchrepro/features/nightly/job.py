@@ -50,15 +50,12 @@ def can_move(environment: Environment) -> bool:
 
 def perform(plan: Plan, name: str, report: Report, say: Progress) -> Report:
     settings = Settings(timed=plan.timed, fresh=plan.fresh, timeout=plan.timeout, data=plan.data)
-    try:
-        environment = environments.find(name)
-        runner = Runner(environments.prepare(environment, say), settings)
-    except (UserError, OSError) as error:
-        return ended(plan, report, Status.UNBUILT, str(error))
-    with runner:
+    with contextlib.ExitStack() as held:
         try:
+            environment = environments.find(name)
+            runner = held.enter_context(Runner(environments.prepare(environment, say), settings))
             say(f"running the suite on {runner.stack.lines()[0]}")
-        except UserError as error:
+        except (UserError, OSError) as error:
             return ended(plan, report, Status.UNBUILT, str(error))
         problem = _run_suite(plan, name, report, runner.session)
         run = _run_of(plan, report)

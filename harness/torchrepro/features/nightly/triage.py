@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torchrepro.features.bisect import Bisection, Request, bisect, versions_between
+from torchrepro.features.bisect.bisector import bisect
+from torchrepro.features.bisect.results import Bisection
+from torchrepro.features.bisect.trials import Request, versions_between
 from torchrepro.features.nightly.baseline import Baseline
 from torchrepro.features.nightly.plans import Plan
 from torchrepro.model import versions

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.failures import Failure
+from torchrepro.model.cells.modes import MODES
 from torchrepro.model.errors import Exit
 from torchrepro.shared.protocol import JUDGE_VERSION, Fault, Outcome, OutputError, Stack, Timing
 
@@ -104,6 +105,12 @@ class Cell:
         if not self.outcome.failed:
             return None
         return Failure.of(self.outcome, self.signature, self.faults)
+
+    @property
+    def missed_cudnn(self) -> bool:
+        """Whether its mode is meant to test cuDNN, and the step never reached that."""
+        mode = MODES.get(self.mode)
+        return bool(mode and mode.expects_cudnn and self.backend and "cudnn" not in self.backend)
 
     @property
     def is_new_failure(self) -> bool:

@@ -40,6 +40,7 @@ class Move:
     """Whether the new side's run finished."""
     slower: int = 0
     untimed: int = 0
+    """Cells that passed on both sides, but whose times could not be compared."""
     slower_fails: bool = False
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from torchrepro.model import text
@@ -18,7 +18,6 @@ from torchrepro.model.changes.moves import Move
 from torchrepro.model.changes.paired_times import PairedTimes
 from torchrepro.model.changes.time_changes import Clock, Reading, StepTime
 from torchrepro.model.changes.transitions import Behaviour, Presumed, Transition
-from torchrepro.model.errors import Exit
 from torchrepro.shared.codec import encode
 from torchrepro.shared.protocol import Outcome
 
@@ -82,15 +81,8 @@ class Comparison:
     old: Header
     new: Header
     changes: tuple[Change, ...]
-    transitions: Counter[Transition]
-    compared: int
-    """Cells that ran on both sides."""
-    still_failing: int
+    move: Move
     remarks: tuple[str, ...]
-    is_complete: bool
-    """Whether the new run finished."""
-    untimed: int
-    """Cells that passed on both sides, but whose times could not be compared."""
     paired: Mapping[CellId, PairedTimes] = field(default_factory=dict)
     """The cells that the two stacks timed in turn."""
 
@@ -103,19 +95,8 @@ class Comparison:
     def of(self, kind: Kind) -> list[Change]:
         return [change for change in self.changes if change.kind is kind]
 
-    def move(self, *, slower_fails: bool = False) -> Move:
-        return Move(
-            self.transitions,
-            self.compared,
-            self.still_failing,
-            self.is_complete,
-            len(self.of(Kind.SLOWER)),
-            self.untimed,
-            slower_fails,
-        )
-
-    def status(self, *, slower_fails: bool = False) -> Exit:
-        return self.move(slower_fails=slower_fails).status
+    def failing_on_slower(self) -> Comparison:
+        return replace(self, move=replace(self.move, slower_fails=True))
 
 
 def compare(
@@ -156,16 +137,15 @@ def compare(
     if old.header.judge != new.header.judge:
         remarks.append(transitions.judges_remark(*judges))
     timings = _Timings(both, old.header, new.header, paired or {})
+    changes = sorted(changes + timings.changes, key=lambda each: list(Kind).index(each.kind))
+    still_failing = sum(a.outcome.failed and b.outcome.failed for a, b in both)
+    slower = sum(each.kind is Kind.SLOWER for each in changes)
     return Comparison(
         old.header,
         new.header,
-        tuple(sorted(changes + timings.changes, key=lambda each: list(Kind).index(each.kind))),
-        found,
-        len(both),
-        sum(a.outcome.failed and b.outcome.failed for a, b in both),
+        tuple(changes),
+        Move(found, len(both), still_failing, bool(new.finished), slower, timings.untimed),
         (*remarks, *timings.remarks),
-        is_complete=bool(new.finished),
-        untimed=timings.untimed,
         paired={cell: each for cell, each in (paired or {}).items() if not isinstance(each, str)},
     )
 

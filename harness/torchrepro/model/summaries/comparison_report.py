@@ -29,8 +29,7 @@ _PAIRED = "Every ratio, from samples taken in turn"
 _PAIRED_COLUMNS = ["Cell", "Time", "Old", "New", "Ratio", "95% interval", "Pairs", "Verdict"]
 
 
-def for_terminal(comparison: Comparison, *, slower_fails: bool = False) -> str:
-    conclusion = comparison.move(slower_fails=slower_fails).conclusion
+def for_terminal(comparison: Comparison) -> str:
     stack = [[f"  {name}", old, "->", new] for name, old, new in _stack_rows(comparison)]
     parts = [
         [f"old  {comparison.old.id}", f"new  {comparison.new.id}"],
@@ -41,14 +40,13 @@ def for_terminal(comparison: Comparison, *, slower_fails: bool = False) -> str:
     for title, rows, rest in _sections(comparison):
         lines = text.table([[f"  {label}", f"{old} -> {new}"] for label, old, new in rows])
         parts.append([title, *lines, *([f"  {rest}"] if rest else [])])
-    parts.append([*(f"Note: {each}." for each in comparison.remarks), conclusion])
+    parts.append([*(f"Note: {each}." for each in comparison.remarks), comparison.move.conclusion])
     return text.printable("\n\n".join("\n".join(part) for part in parts))
 
 
-def for_markdown(comparison: Comparison, *, slower_fails: bool = False) -> str:
-    conclusion = comparison.move(slower_fails=slower_fails).conclusion
+def for_markdown(comparison: Comparison) -> str:
     ids = f"{markdown.code(comparison.old.id)} to {markdown.code(comparison.new.id)}"
-    parts = [f"## torchrepro: {ids}", f"**{conclusion}**"]
+    parts = [f"## torchrepro: {ids}", f"**{comparison.move.conclusion}**"]
     stack = _stack_rows(comparison)
     parts.append(
         markdown.table(["Stack", "Old", "New"], stack) if stack else "The stacks are the same."
@@ -61,8 +59,8 @@ def for_markdown(comparison: Comparison, *, slower_fails: bool = False) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def for_json(comparison: Comparison, *, slower_fails: bool = False) -> dict[str, Any]:
-    move = comparison.move(slower_fails=slower_fails)
+def for_json(comparison: Comparison) -> dict[str, Any]:
+    move = comparison.move
     return {
         "verdict": move.verdict,
         "conclusion": move.conclusion,
@@ -84,9 +82,9 @@ def for_json(comparison: Comparison, *, slower_fails: bool = False) -> dict[str,
             for cell, times in comparison.paired.items()
             for each in times.readings
         ],
-        "compared": comparison.compared,
-        "still_failing": comparison.still_failing,
-        "untimed": comparison.untimed,
+        "compared": move.compared,
+        "still_failing": move.still_failing,
+        "untimed": move.untimed,
         "remarks": list(comparison.remarks),
     }
 

@@ -168,11 +168,8 @@ def _entry(cell: Cell) -> str:
 
 
 def _marks(cell: Cell) -> str:
-    mode = MODES.get(cell.mode)
-    missed = mode and mode.expects_cudnn and cell.backend and "cudnn" not in cell.backend
-    return ("*" if missed else "") + (
-        "?" if cell.outcome is Outcome.PASS and not cell.checked else ""
-    )
+    is_unchecked = cell.outcome is Outcome.PASS and not cell.checked
+    return ("*" if cell.missed_cudnn else "") + ("?" if is_unchecked else "")
 
 
 def _in_brackets(words: Sequence[str]) -> str:
