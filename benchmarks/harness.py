@@ -33,7 +33,7 @@ from torchrepro.model.cells.modes import MODES  # noqa: E402
 from torchrepro.model.cells.records import Run  # noqa: E402
 from torchrepro.model.running import run_options  # noqa: E402
 from torchrepro.model.summaries import summary  # noqa: E402
-from torchrepro.model.summaries.comparison import Kind, compare  # noqa: E402
+from torchrepro.model.summaries.comparison import ChangeKind, compare  # noqa: E402
 from torchrepro.services import catalog  # noqa: E402
 from torchrepro.services.execution.runner import Runner  # noqa: E402
 from torchrepro.services.history import store  # noqa: E402
@@ -323,9 +323,9 @@ def comparisons(arguments: argparse.Namespace) -> None:
         words = ["case_timed.py", *(selection(arguments) or ["--mode=cpu-onednn"])]
         runs = [harness(*words)[1] for _ in range(11)]
         Path("planted").touch()
-        slower = [compare(old, harness(*words)[1]).of(Kind.SLOWER) for old in runs[-5:]]
+        slower = [compare(old, harness(*words)[1]).of(ChangeKind.SLOWER) for old in runs[-5:]]
         found = sum(any(change.variant == "c32" for change in each) for each in slower)
-        alarms = [compare(old, new).of(Kind.SLOWER) for old, new in itertools.pairwise(runs)]
+        alarms = [compare(old, new).of(ChangeKind.SLOWER) for old, new in itertools.pairwise(runs)]
         spread = statistics.median(
             statistics.stdev(math.log(each.timing.median_s) for each in same)
             for same in zip(*(run.cells for run in runs), strict=True)

@@ -27,7 +27,7 @@ from torchrepro.model.cells import modes
 from torchrepro.model.cells.records import Cell, Run
 from torchrepro.model.changes.time_changes import Clock
 from torchrepro.model.running import run_options
-from torchrepro.model.summaries.comparison import Kind, compare
+from torchrepro.model.summaries.comparison import ChangeKind, compare
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.services.history import store
@@ -81,7 +81,7 @@ def slowdown(arguments: argparse.Namespace) -> None:
             began = time.perf_counter()
             answer = json.loads(torchrepro("compare", *words))
             took = time.perf_counter() - began
-        found["as two runs"].update(each.variant for each in compare(*runs).of(Kind.SLOWER))
+        found["as two runs"].update(each.variant for each in compare(*runs).of(ChangeKind.SLOWER))
         found["in turn"].update(each["variant"] for each in answer["slower"])
         ratios = "; ".join(
             "{variant} {clock} {ratio:.3f} ({interval[0]:.3f} to {interval[1]:.3f}), "

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, timezone
 from support import STACK, cell
 from torchrepro.features.dashboard import site
 from torchrepro.model.cells.records import Expected, Header
-from torchrepro.model.changes.nights import Report, Status
+from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.services.history import nights, store
 from torchrepro.shared.protocol import Timing
 
@@ -50,12 +50,12 @@ class Results:
         if finished:
             writer.end()
         if report is not None:
-            facts = {"status": Status.DONE, **report}
-            nights.write(self.folder, Report(name, started, env, "here", run=name, **facts))
+            facts = {"status": JobStatus.DONE, **report}
+            nights.write(self.folder, JobReport(name, started, env, "here", run=name, **facts))
         return writer.path
 
     def job(self, status, env="main", place="here", message=None):
-        nights.write(self.folder, Report(*next(self._days), env, place, status, message))
+        nights.write(self.folder, JobReport(*next(self._days), env, place, status, message))
 
     def build(self, **how):
         return site.build([self.folder], self.out, **how)

@@ -11,9 +11,9 @@ from dashboard_support import Results
 from support import cell, run
 from torchrepro.features.nightly import baseline
 from torchrepro.model.cells.records import Expected
-from torchrepro.model.changes.nights import Report, Status, exit_status
+from torchrepro.model.changes.nights import JobReport, JobStatus, exit_status
 from torchrepro.model.errors import Exit
-from torchrepro.model.summaries.comparison import Kind, compare
+from torchrepro.model.summaries.comparison import ChangeKind, compare
 from torchrepro.services.history import store
 from torchrepro.shared.protocol import Fault, FaultKind, Timing
 
@@ -134,7 +134,7 @@ BY_JUDGE = {1: ONE_JUDGE, 2: ACROSS_JUDGES}
 class Answer(NamedTuple):
     """One answer in the words of each front."""
 
-    compare: Kind | None
+    compare: ChangeKind | None
     status: Exit
     history: tuple[str, ...]
     page: tuple[str, ...]
@@ -143,16 +143,16 @@ class Answer(NamedTuple):
 ANSWERS = {
     "same": Answer(None, Exit.OK, ("",), ("", "still passes", "still fails")),
     "new failure": Answer(
-        Kind.NEW_FAILURE, Exit.FAILED, ("broke", "failed at first run"), ("broke",)
+        ChangeKind.NEW_FAILURE, Exit.FAILED, ("broke", "failed at first run"), ("broke",)
     ),
-    "changed": Answer(Kind.CHANGED, Exit.FAILED, ("fails differently",), ("changed",)),
-    "lost": Answer(Kind.LOST, Exit.FAILED, ("lost coverage",), ("lost",)),
-    "fixed": Answer(Kind.FIXED, Exit.OK, ("fixed",), ("fixed",)),
-    "rejudged": Answer(Kind.REJUDGED, Exit.UNKNOWN, ("judged differently",), ("rejudged",)),
-    "undecided": Answer(Kind.UNDECIDED, Exit.UNKNOWN, ("",), ("undecided",)),
-    "added": Answer(Kind.ADDED, Exit.OK, ("",), ("added",)),
-    "slower": Answer(Kind.SLOWER, Exit.OK, ("slower",), ("slower",)),
-    "faster": Answer(Kind.FASTER, Exit.OK, ("faster",), ("faster",)),
+    "changed": Answer(ChangeKind.CHANGED, Exit.FAILED, ("fails differently",), ("changed",)),
+    "lost": Answer(ChangeKind.LOST, Exit.FAILED, ("lost coverage",), ("lost",)),
+    "fixed": Answer(ChangeKind.FIXED, Exit.OK, ("fixed",), ("fixed",)),
+    "rejudged": Answer(ChangeKind.REJUDGED, Exit.UNKNOWN, ("judged differently",), ("rejudged",)),
+    "undecided": Answer(ChangeKind.UNDECIDED, Exit.UNKNOWN, ("",), ("undecided",)),
+    "added": Answer(ChangeKind.ADDED, Exit.OK, ("",), ("added",)),
+    "slower": Answer(ChangeKind.SLOWER, Exit.OK, ("slower",), ("slower",)),
+    "faster": Answer(ChangeKind.FASTER, Exit.OK, ("faster",), ("faster",)),
 }
 ROWS = pytest.mark.parametrize("name", TABLE)
 OLD, NEW = 0, 1
@@ -181,7 +181,7 @@ def test_nightly(name, tmp_path):
     results = Results(tmp_path)
     results.run(cells(OLD, [name]), report={})
     tonight = store.read_run(results.run(cells(NEW, [name]), judge=judge(name)))
-    blank = Report("id", "", "main", "here", Status.DONE)
+    blank = JobReport("id", "", "main", "here", JobStatus.DONE)
     report = baseline.compared(blank, baseline.read(results.folder, tonight), tonight)
     listed = [each.case for each in report.findings + report.known]
     assert listed == ([name] if answer in ("new failure", "changed") else [])
@@ -263,7 +263,7 @@ def test_the_page_finds_the_same_slowdowns_among_noisy_timings(browser, tmp_path
         groups_on_the_page(browser, tmp_path, old, new),
         compare(run(*old), run(*new)),
     )
-    for kind in (Kind.SLOWER, Kind.FASTER):
+    for kind in (ChangeKind.SLOWER, ChangeKind.FASTER):
         expected = {each.case for each in comparison.of(kind)}
         assert expected and {case for case in found if kind.value in found[case]} == expected
 

@@ -9,7 +9,7 @@ from support import STACK, cell, run, step_case
 from torchrepro.model.cells.records import Expected
 from torchrepro.model.errors import Exit
 from torchrepro.model.summaries import comparison_report
-from torchrepro.model.summaries.comparison import Kind, compare
+from torchrepro.model.summaries.comparison import ChangeKind, compare
 from torchrepro.shared.protocol import Timing
 
 ERROR = {"outcome": "error", "signature": "A"}
@@ -26,31 +26,36 @@ def timing(seconds, noise=0.02, draw=None, count=15, **rest):
     [
         ({}, {}, [], 0),
         (ERROR, ERROR, [], 0),
-        ({}, ERROR, [Kind.NEW_FAILURE], 1),
-        ({}, {**ERROR, "expected": Expected.KNOWN}, [Kind.NEW_FAILURE], 1),
-        (None, ERROR, [Kind.NEW_FAILURE], 1),
-        (None, {}, [Kind.ADDED], 0),
-        (ERROR, {**ERROR, "signature": "B"}, [Kind.CHANGED], 1),
-        (ERROR, {}, [Kind.FIXED], 0),
-        (ERROR, {"outcome": "skip"}, [Kind.LOST], 1),
-        ({}, None, [Kind.LOST], 1),
-        ({}, {"outcome": "inconclusive"}, [Kind.LOST], 1),
-        ({}, {"checked": False}, [Kind.LOST], 1),
+        ({}, ERROR, [ChangeKind.NEW_FAILURE], 1),
+        ({}, {**ERROR, "expected": Expected.KNOWN}, [ChangeKind.NEW_FAILURE], 1),
+        (None, ERROR, [ChangeKind.NEW_FAILURE], 1),
+        (None, {}, [ChangeKind.ADDED], 0),
+        (ERROR, {**ERROR, "signature": "B"}, [ChangeKind.CHANGED], 1),
+        (ERROR, {}, [ChangeKind.FIXED], 0),
+        (ERROR, {"outcome": "skip"}, [ChangeKind.LOST], 1),
+        ({}, None, [ChangeKind.LOST], 1),
+        ({}, {"outcome": "inconclusive"}, [ChangeKind.LOST], 1),
+        ({}, {"checked": False}, [ChangeKind.LOST], 1),
         (
             {"backend": ("flash",)},
             {**ERROR, "backend": ("cudnn",)},
-            [Kind.NEW_FAILURE, Kind.BACKEND],
+            [ChangeKind.NEW_FAILURE, ChangeKind.BACKEND],
             1,
         ),
-        ({"timing": timing(1)}, {"timing": timing(1.25)}, [Kind.SLOWER], 0),
-        ({"timing": timing(1.25)}, {"timing": timing(1)}, [Kind.FASTER], 0),
+        ({"timing": timing(1)}, {"timing": timing(1.25)}, [ChangeKind.SLOWER], 0),
+        ({"timing": timing(1.25)}, {"timing": timing(1)}, [ChangeKind.FASTER], 0),
         ({"timing": timing(1, 0.8)}, {"timing": timing(1.25, 0.8)}, [], 0),
         ({"timing": timing(1, count=1)}, {"timing": timing(2, count=1)}, [], 0),
-        ({"timing": timing(1, first_s=1)}, {"timing": timing(1, first_s=90)}, [Kind.FIRST_STEP], 0),
+        (
+            {"timing": timing(1, first_s=1)},
+            {"timing": timing(1, first_s=90)},
+            [ChangeKind.FIRST_STEP],
+            0,
+        ),
         (
             {"timing": timing(1, peak_bytes=0)},
             {"timing": timing(1, peak_bytes=1 << 30)},
-            [Kind.MEMORY],
+            [ChangeKind.MEMORY],
             0,
         ),
     ],
@@ -61,7 +66,7 @@ def test_each_kind_of_change(old, new, kinds, status):
     assert [change.kind for change in comparison.changes] == kinds
     assert comparison.move.status == status
     assert (comparison.failing_on_slower().move.status == 1) is (
-        status == 1 or Kind.SLOWER in kinds
+        status == 1 or ChangeKind.SLOWER in kinds
     )
 
 
@@ -93,7 +98,9 @@ def test_scatter_between_processes_is_no_slowdown_but_a_planted_one_is(scatter, 
         return run(*(cell(f"c{i}", timing=timing(t, draw=draw)) for i, t in enumerate(times)))
 
     for _ in range(10):
-        assert [each.case for each in compare(suite(1), suite(planted)).of(Kind.SLOWER)] == ["c0"]
+        assert [each.case for each in compare(suite(1), suite(planted)).of(ChangeKind.SLOWER)] == [
+            "c0"
+        ]
 
 
 @pytest.mark.parametrize("scattered", ["best samples", "medians"])
@@ -111,8 +118,10 @@ def test_scatter_in_either_measure_raises_the_threshold(scattered):
             )
         )
 
-    assert not compare(suite(1, 0), suite(1.25, 1)).of(Kind.SLOWER)
-    assert [each.case for each in compare(suite(1, 0), suite(2.5, 1)).of(Kind.SLOWER)] == ["c0"]
+    assert not compare(suite(1, 0), suite(1.25, 1)).of(ChangeKind.SLOWER)
+    assert [each.case for each in compare(suite(1, 0), suite(2.5, 1)).of(ChangeKind.SLOWER)] == [
+        "c0"
+    ]
 
 
 @pytest.mark.parametrize(

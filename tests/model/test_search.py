@@ -7,10 +7,10 @@ import random
 import pytest
 
 from torchrepro.model import versions
-from torchrepro.model.changes.search import Answer, narrow
+from torchrepro.model.changes.search import Likeness, narrow
 from torchrepro.model.errors import UserError
 
-OLD, NEW, UNKNOWN = Answer
+OLD, NEW, UNKNOWN = Likeness
 
 
 def searched(pattern):
@@ -25,7 +25,7 @@ def searched(pattern):
 
 @pytest.mark.parametrize("inner", range(9))
 def test_every_pattern_ends_at_a_true_boundary(inner):
-    for middle in itertools.product(Answer, repeat=inner):
+    for middle in itertools.product(Likeness, repeat=inner):
         searched([OLD, *middle, NEW])
 
 

@@ -76,5 +76,5 @@ def test_first_steps_are_compared_only_between_processes_of_their_own(old, new):
         run(cell(timing=Timing(0.01, first_s, (0.01,) * 5), shared=shared))
         for first_s, shared in ((0.1, old), (60, new))
     ]
-    changes = comparison.compare(*runs).of(comparison.Kind.FIRST_STEP)
+    changes = comparison.compare(*runs).of(comparison.ChangeKind.FIRST_STEP)
     assert bool(changes) is not (old or new)

@@ -13,7 +13,7 @@ from torchrepro.model.changes import intervals, paired_times, time_changes
 from torchrepro.model.errors import Exit
 from torchrepro.model.running.controls import against_control
 from torchrepro.model.summaries import comparison_report
-from torchrepro.model.summaries.comparison import Kind, compare
+from torchrepro.model.summaries.comparison import ChangeKind, compare
 from torchrepro.shared.protocol import ControlInfo, Outcome, Timing
 
 
@@ -34,32 +34,32 @@ OLD = on_gpu(0.01, gemm=0.002, relu=0.001)
     [
         (
             on_gpu(0.01, gemm=0.002, relu=0.002),
-            Kind.SLOWER,
+            ChangeKind.SLOWER,
             "kernel time; wall time showed no change; most of all relu",
         ),
         (
             on_gpu(0.02, gemm=0.002, relu=0.001),
-            Kind.SLOWER,
+            ChangeKind.SLOWER,
             "wall time; kernel time showed no change",
         ),
         (
             on_gpu(0.02, fft=0.009, relu=0.001),
-            Kind.SLOWER,
+            ChangeKind.SLOWER,
             "wall time; kernel time 3 ms to 10 ms; most of all fft",
         ),
         (
             on_gpu(0.005, gemm=0.003, relu=0.001),
-            Kind.SLOWER,
+            ChangeKind.SLOWER,
             "kernel time; wall time 10 ms to 5 ms; most of all gemm",
         ),
         (
             on_gpu(0.01, gemm=0.001, relu=0.001),
-            Kind.FASTER,
+            ChangeKind.FASTER,
             "kernel time; wall time showed no change; most of all gemm",
         ),
         (
             on_gpu(0.05, disturbed=True, gemm=0.004, relu=0.001),
-            Kind.SLOWER,
+            ChangeKind.SLOWER,
             "kernel time; most of all gemm",
         ),
     ],
@@ -72,7 +72,7 @@ def test_a_change_names_its_clock_and_its_kernel(new, kind, remark):
 
 def test_a_record_without_kernel_times_compares_by_wall_time():
     found = compare(run(on_gpu(0.005)), run(OLD))
-    assert [(each.ratio, each.kernel) for each in found.of(Kind.SLOWER)] == [(2, None)]
+    assert [(each.ratio, each.kernel) for each in found.of(ChangeKind.SLOWER)] == [(2, None)]
     assert "only one run has kernel times" in found.remarks[0]
     assert compare(run(on_gpu(0.01)), run(OLD)).failing_on_slower().move.status is Exit.OK
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from torchrepro.cli import options
 from torchrepro.features.bisect import report
 from torchrepro.features.bisect.bisector import bisect
-from torchrepro.features.bisect.trials import Request, versions_between
+from torchrepro.features.bisect.trials import BisectRequest, versions_between
 from torchrepro.model.cells import modes
 from torchrepro.model.cells.cell_ids import Selector
 from torchrepro.model.environments import Environment, Source
@@ -92,7 +92,7 @@ def main(arguments: argparse.Namespace) -> int:
     }
     given["compiled_modes"] = modes.select(arguments.mode, compiled=True)
     given["packages"] = tuple(arguments.packages)
-    found = bisect(Request(subject, tuple(rungs), selector, chosen, **given), options.say)
+    found = bisect(BisectRequest(subject, tuple(rungs), selector, chosen, **given), options.say)
     if arguments.json:
         options.print_json(report.for_json(found))
     else:

@@ -106,7 +106,7 @@ def _of_stacks(arguments: argparse.Namespace) -> Comparison:
         data=arguments.data,
         max_memory_gib=arguments.max_memory,
     ).checked()
-    request = stacks.Request(
+    request = stacks.CompareRequest(
         arguments.stacks,
         Selection(catalog.resolve(arguments.names), arguments.mode, arguments.k, arguments.all),
         arguments.results,

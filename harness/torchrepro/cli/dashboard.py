@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.dashboard import names, site
-from torchrepro.features.dashboard.pages import Options
+from torchrepro.features.dashboard.pages import SiteOptions
 from torchrepro.model import text
 from torchrepro.model.errors import Exit
 
@@ -35,12 +35,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def add_site(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", type=Path, default="site", metavar="DIR", help="the site's folder (default: site)")
-    add("--title", default=Options.title, help="the site's name")
+    add("--title", default=SiteOptions.title, help="the site's name")
     add("--url", type=_url, help="where the site is served, for the feed and the badges")
     add(
         "--stale-after",
         type=options.positive,
-        default=Options.stale_days,
+        default=SiteOptions.stale_days,
         metavar="DAYS",
         help="mark a stack whose last run is older (default: 3)",
     )
@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def publish(arguments: argparse.Namespace, results: Sequence[Path], cases: Sequence[str]) -> None:
-    looks = Options(arguments.title, arguments.url, arguments.stale_after)
+    looks = SiteOptions(arguments.title, arguments.url, arguments.stale_after)
     overview = site.build(results, arguments.out, looks, cases)
     for each in overview.damaged:
         warning = f"torchrepro: warning: {each.path} is left out: {each.cause}"

@@ -58,7 +58,7 @@ def _list(arguments: argparse.Namespace) -> Exit:
     return status
 
 
-def _age(entry: cache.Entry) -> str:
+def _age(entry: cache.Build) -> str:
     days = int((time.time() - entry.last_used) / 86400)
     used = f"used {text.counted(days, 'day')} ago" if days else "used today"
     return used if entry.ready else "unfinished"

@@ -108,13 +108,13 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UserError("--gpu and --sbatch go with --slurm")
 
 
-def _plan(arguments: argparse.Namespace) -> plans.Plan:
+def _plan(arguments: argparse.Namespace) -> plans.NightPlan:
     given = vars(arguments)
     passed = [f"--{name}={each}" for name in ("mode", "expectations") for each in given[name]]
     passed += [f"-{name}={given[name]}" for name in "kmn" if given[name]]
     passed += [f"--{name}" for name in ("all", "isolate", "share") if given[name]]
     data = arguments.data or os.environ.get("TORCHREPRO_DATA")
-    return plans.Plan(
+    return plans.NightPlan(
         arguments.results.absolute(),
         tuple(arguments.cases),
         tuple(passed),

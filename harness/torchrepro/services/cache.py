@@ -33,7 +33,7 @@ def root() -> Path:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Build:
     folder: Path
     title: str
     ready: bool
@@ -88,13 +88,13 @@ def _build(folder: Path, title: str, build: Callable[[Path], None], gib: float) 
         raise
 
 
-def entries() -> Iterator[Entry]:
+def entries() -> Iterator[Build]:
     for folder in sorted((root() / "builds").glob("*")):
         if not folder.is_symlink() and (entry := _entry(folder)):
             yield entry
 
 
-def remove(entry: Entry) -> bool:
+def remove(entry: Build) -> bool:
     """False if a process is building or using it."""
     with _lock_file(entry.folder, "use").open("a") as file:
         try:
@@ -126,10 +126,10 @@ def _record(folder: Path, title: str, *, ready: bool) -> None:
     files.replace_text(folder / _RECORD, json.dumps({"format": 1, "title": title, "ready": ready}))
 
 
-def _entry(folder: Path) -> Entry | None:
+def _entry(folder: Path) -> Build | None:
     try:
         record = json.loads((folder / _RECORD).read_text())
-        return Entry(folder, record["title"], record["ready"], (folder / _RECORD).stat().st_mtime)
+        return Build(folder, record["title"], record["ready"], (folder / _RECORD).stat().st_mtime)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -13,8 +13,8 @@ from support import STACK, cell, step_case, wait_for
 from torchrepro.features.bisect import report, results, trials
 from torchrepro.features.bisect.case_trials import CaseTrials
 from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
-from torchrepro.features.bisect.trials import Request
-from torchrepro.model.changes.search import Answer
+from torchrepro.features.bisect.trials import BisectRequest
+from torchrepro.model.changes.search import Likeness
 from torchrepro.shared.protocol import Timing
 
 PLACE = "place = int(os.environ['PLACE'])"
@@ -145,12 +145,12 @@ def test_bad_usage(project, words, message):
 @pytest.mark.parametrize(
     ("tries", "reply"),
     [
-        ([cell(), cell()], Answer.OLD),
-        ([cell(), cell(outcome="wrong", signature="y off by 1e-1")], Answer.NEW),
-        ([cell(), cell(outcome="wrong", signature="y has NaN")], Answer.UNKNOWN),
-        ([cell(outcome="skip")], Answer.UNKNOWN),
-        ([cell(checked=False)], Answer.UNKNOWN),
-        ([], Answer.UNKNOWN),
+        ([cell(), cell()], Likeness.OLD),
+        ([cell(), cell(outcome="wrong", signature="y off by 1e-1")], Likeness.NEW),
+        ([cell(), cell(outcome="wrong", signature="y has NaN")], Likeness.UNKNOWN),
+        ([cell(outcome="skip")], Likeness.UNKNOWN),
+        ([cell(checked=False)], Likeness.UNKNOWN),
+        ([], Likeness.UNKNOWN),
     ],
 )
 def test_only_the_followed_failure_counts(tries, reply):
@@ -190,7 +190,7 @@ def test_stacks_given_newest_first_get_a_warning(part, first, second, warns):
 def test_progress_from_another_judge_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHREPRO_CACHE", str(tmp_path))
     (tmp_path / "case_mine.py").touch()
-    request, said = Request(tmp_path / "case_mine.py", ()), []
+    request, said = BisectRequest(tmp_path / "case_mine.py", ()), []
     CaseTrials(request, request.subject, said.append).saved.add(
         "entry", VersionResult("v", STACK, (cell(),))
     )

@@ -10,7 +10,7 @@ import pytest
 from dashboard_support import Results, both, failing, timed
 from support import cell
 from torchrepro.features.dashboard import names
-from torchrepro.model.changes.nights import Finding, Status
+from torchrepro.model.changes.nights import ChangedCell, JobStatus
 from torchrepro.shared.protocol import OutputError, Timing
 
 sync_api = (import_module if os.environ.get("CI") else pytest.importorskip)("playwright.sync_api")
@@ -45,8 +45,8 @@ def site(tmp_path_factory):
         results.run(rest, timed(1e-3 if night < 6 else 2e-3, "norm"), env="newest", report={})
     wrong = {"errors": (OutputError("grad_x", 2e-4, 0.53, 7.0, "NaN"),), "backend": ("onednn",)}
     findings = (
-        Finding("race", "reported", "cpu-native", "SIGSEGV", 3, 2),
-        Finding("conv", "reported", "cpu-onednn", "grad_x NaN", 3, 0, "wrong on torch 2.12.0"),
+        ChangedCell("race", "reported", "cpu-native", "SIGSEGV", 3, 2),
+        ChangedCell("conv", "reported", "cpu-onednn", "grad_x NaN", 3, 0, "wrong on torch 2.12.0"),
     )
     results.run(
         [*steady, *both("lstm"), *timed(2e-3, "norm"), both("race")[1], both("conv")[0]],
@@ -69,7 +69,7 @@ def site(tmp_path_factory):
         **lists,
     )
     results.run([odd], env=HOSTILE, torch=f"1{HOSTILE}", cpu=HOSTILE)
-    results.job(Status.UNBUILT, env=HOSTILE, message=HOSTILE)
+    results.job(JobStatus.UNBUILT, env=HOSTILE, message=HOSTILE)
     results.build()
     return results.out
 

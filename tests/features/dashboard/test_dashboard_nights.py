@@ -7,8 +7,8 @@ import pytest
 
 from dashboard_support import CPU, Results, both, failing
 from support import STACK, cell
-from torchrepro.features.dashboard.pages import Options
-from torchrepro.model.changes.nights import Finding
+from torchrepro.features.dashboard.pages import SiteOptions
+from torchrepro.model.changes.nights import ChangedCell
 
 
 @pytest.fixture
@@ -60,7 +60,9 @@ def test_a_cell_that_was_skipped_and_is_now_wrong_is_a_new_failure(results):
 
 def test_the_feed_and_the_page_have_the_same_count_and_the_same_bisect(results):
     results.run(both(), torch="2.9.0", report={})
-    found = Finding("conv", "reported", "cpu-native", "RuntimeError: boom", 3, 0, "first in 2.9.1")
+    found = ChangedCell(
+        "conv", "reported", "cpu-native", "RuntimeError: boom", 3, 0, "first in 2.9.1"
+    )
     results.run(failing(), torch="2.10.0", report={"findings": (found,)})
     results.build()
     for name in ("index.html", "feed.xml"):
@@ -79,7 +81,7 @@ def test_a_badge_follows_the_hardware_that_is_still_in_use(results):
 @pytest.mark.parametrize("url", [None, "https://example.org/torch/"])
 def test_a_badges_snippet_has_a_whole_address_or_asks_for_one(results, url):
     results.run(both())
-    results.build(options=Options(url=url))
+    results.build(options=SiteOptions(url=url))
     (name,) = [each for each in results.files() if each.startswith("stacks/")]
     said = text_of(results, name)
     assert f"({url}badges/main.svg)" in said if url else "--url" in said

@@ -5,10 +5,10 @@ import pytest
 from dashboard_support import Results, both, failing, timed
 from support import STACK, cell
 from torchrepro.features.dashboard import overview
-from torchrepro.features.dashboard.states import State, Verdict
+from torchrepro.features.dashboard.states import StackVerdict, State
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Absence, Expected
-from torchrepro.model.changes.nights import Finding, Status
+from torchrepro.model.changes.nights import ChangedCell, JobStatus
 from torchrepro.services.history import archive
 
 KEY = CellId("conv", "reported", "cpu-native")
@@ -33,15 +33,15 @@ def story(results):
 @pytest.mark.parametrize(
     ("cells", "state", "verdict"),
     [
-        (both(), State.PASS, Verdict.AS_EXPECTED),
-        (failing(), State.NEW, Verdict.FAILING),
-        (failing(known=True), State.KNOWN, Verdict.AS_EXPECTED),
-        (both(outcome="wrong", expected=Expected.CHANGED), State.NEW, Verdict.FAILING),
-        (both(expected=Expected.FIXED), State.FIXED, Verdict.AS_EXPECTED),
-        (both(checked=False), State.UNCHECKED, Verdict.INCOMPLETE),
-        (both(outcome="skip", message="needs torchvision"), State.SKIPPED, Verdict.INCOMPLETE),
-        (both(outcome="inconclusive"), State.INCONCLUSIVE, Verdict.INCOMPLETE),
-        (failing() + both(), State.NEW, Verdict.FAILING),
+        (both(), State.PASS, StackVerdict.AS_EXPECTED),
+        (failing(), State.NEW, StackVerdict.FAILING),
+        (failing(known=True), State.KNOWN, StackVerdict.AS_EXPECTED),
+        (both(outcome="wrong", expected=Expected.CHANGED), State.NEW, StackVerdict.FAILING),
+        (both(expected=Expected.FIXED), State.FIXED, StackVerdict.AS_EXPECTED),
+        (both(checked=False), State.UNCHECKED, StackVerdict.INCOMPLETE),
+        (both(outcome="skip", message="needs torchvision"), State.SKIPPED, StackVerdict.INCOMPLETE),
+        (both(outcome="inconclusive"), State.INCONCLUSIVE, StackVerdict.INCOMPLETE),
+        (failing() + both(), State.NEW, StackVerdict.FAILING),
     ],
 )
 def test_each_result_has_its_state(results, cells, state, verdict):
@@ -59,12 +59,12 @@ def test_a_stack_on_which_little_ran_is_incomplete(results):
     results.run(env="empty")
     found = {name: (each.verdict, *each.doubts) for name, each in stacks(results).items()}
     assert found == {
-        "whole": (Verdict.AS_EXPECTED,),
-        "one-case": (Verdict.INCOMPLETE, "only 1 of 10 cases were tried"),
-        "one-mode": (Verdict.INCOMPLETE, "10 of 20 cells were not run"),
-        "cut": (Verdict.INCOMPLETE, "the last run was cut short"),
-        "gpu-unused": (Verdict.INCOMPLETE, "no cell ran on its device"),
-        "empty": (Verdict.INCOMPLETE, "only 0 of 10 cases were tried"),
+        "whole": (StackVerdict.AS_EXPECTED,),
+        "one-case": (StackVerdict.INCOMPLETE, "only 1 of 10 cases were tried"),
+        "one-mode": (StackVerdict.INCOMPLETE, "10 of 20 cells were not run"),
+        "cut": (StackVerdict.INCOMPLETE, "the last run was cut short"),
+        "gpu-unused": (StackVerdict.INCOMPLETE, "no cell ran on its device"),
+        "empty": (StackVerdict.INCOMPLETE, "only 0 of 10 cases were tried"),
     }
 
 
@@ -80,20 +80,20 @@ def test_a_cpu_stack_is_not_blamed_for_cuda_cells(results):
     skips = both("cuda_only", "skip", absence=Absence.OTHER_DEVICE)
     results.run(both(), skips, [cell(mode="cuda-native", outcome="skip", absence=Absence.NO_GPU)])
     main = stacks(results)["main"]
-    assert (main.verdict, main.counts) == (Verdict.AS_EXPECTED, {State.PASS: 2})
+    assert (main.verdict, main.counts) == (StackVerdict.AS_EXPECTED, {State.PASS: 2})
 
 
 def test_a_later_run_of_one_case_hides_no_failure(results):
     results.run(SUITE, failing())
     results.run(both("case0"))
-    assert stacks(results)["main"].verdict is Verdict.FAILING
+    assert stacks(results)["main"].verdict is StackVerdict.FAILING
 
 
 def test_results_do_not_carry_over_to_new_versions(results):
     results.run(SUITE, both())
     results.run(both("case0"), torch="2.12.0")
     main = stacks(results)["main"]
-    assert (main.of(KEY).state, main.verdict) == (State.NOT_RUN, Verdict.INCOMPLETE)
+    assert (main.of(KEY).state, main.verdict) == (State.NOT_RUN, StackVerdict.INCOMPLETE)
 
 
 def test_leaving_a_failure_out_or_unchecked_does_not_fix_it(results):
@@ -112,7 +112,7 @@ def test_a_case_that_the_nightly_dropped_fades_out_after_a_week(results):
     for _ in range(8):
         results.run(SUITE, report={})
         seen.append(stacks(results)["main"].verdict)
-    assert seen == [Verdict.FAILING] * 7 + [Verdict.AS_EXPECTED]
+    assert seen == [StackVerdict.FAILING] * 7 + [StackVerdict.AS_EXPECTED]
 
 
 def test_changes_are_told_across_runs_that_lack_the_cell(results):
@@ -132,8 +132,8 @@ def test_changes_are_told_across_runs_that_lack_the_cell(results):
 
 def test_a_failure_that_passed_a_rerun_is_flaky_and_never_fixed(results):
     results.run(both(), report={})
-    results.run(failing()[:1], both()[1:], report={"findings": (Finding(*KEY, None, 3, 1),)})
-    assert stacks(results)["main"].verdict is Verdict.FLAKY
+    results.run(failing()[:1], both()[1:], report={"findings": (ChangedCell(*KEY, None, 3, 1),)})
+    assert stacks(results)["main"].verdict is StackVerdict.FLAKY
     results.run(both(), report={})
     assert story(results) == [(1, "flaky")]
     assert stacks(results)["main"].of(KEY).state is State.FLAKY
@@ -171,17 +171,17 @@ def test_slowdowns(results, later, parts, told):
 
 def test_a_failed_build_shows_on_its_stack_until_a_later_one_works(results):
     results.run(both(), report={})
-    results.job(Status.UNBUILT)
-    results.job(Status.UNBUILT, env="never")
-    results.job(Status.STARTED, env="killed")
+    results.job(JobStatus.UNBUILT)
+    results.job(JobStatus.UNBUILT, env="never")
+    results.job(JobStatus.STARTED, env="killed")
     assert {name: each.verdict for name, each in stacks(results).items()} == {
-        "main": Verdict.UNBUILT,
-        "never": Verdict.UNBUILT,
-        "killed": Verdict.INCOMPLETE,
+        "main": StackVerdict.UNBUILT,
+        "never": StackVerdict.UNBUILT,
+        "killed": StackVerdict.INCOMPLETE,
     }
     results.run(both(), report={})
     results.run(both(), env="never", report={})
-    assert [each.verdict for each in stacks(results).values()][1:] == [Verdict.AS_EXPECTED] * 2
+    assert [each.verdict for each in stacks(results).values()][1:] == [StackVerdict.AS_EXPECTED] * 2
 
 
 def test_machines_merge_by_copying_and_a_second_copy_counts_once(results):
@@ -191,6 +191,6 @@ def test_machines_merge_by_copying_and_a_second_copy_counts_once(results):
     (results.folder / "node" / path.name).write_bytes(path.read_bytes()[:-200])
     found = overview.assemble(archive.read([results.folder])).stacks
     assert [(each.hardware, len(each.history.runs), each.verdict) for each in found] == [
-        ("Xeon (AVX2)", 1, Verdict.AS_EXPECTED),
-        ("EPYC (AVX2)", 1, Verdict.FAILING),
+        ("Xeon (AVX2)", 1, StackVerdict.AS_EXPECTED),
+        ("EPYC (AVX2)", 1, StackVerdict.FAILING),
     ]

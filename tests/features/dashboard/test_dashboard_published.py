@@ -109,7 +109,7 @@ def test_no_stack_is_called_safe_and_the_changes_between_releases_download(page,
 
 def test_the_page_searches_as_doctor_does(page):
     examples = files.read_toml(ROOT / "tests/symptom_examples.toml")
-    index = decode(symptoms.Index, page.evaluate(INDEX))
+    index = decode(symptoms.SearchIndex, page.evaluate(INDEX))
     for query in [*(each["query"] for each in examples["example"]), *examples["quiet"]]:
         assert page.evaluate("search", query) == symptoms.search(index, query), query
 

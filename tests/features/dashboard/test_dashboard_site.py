@@ -16,7 +16,7 @@ from support import SAMPLES, Project, cell, run
 from torchrepro.cli import main
 from torchrepro.features.dashboard import names, output, site
 from torchrepro.features.dashboard.states import State, state_of
-from torchrepro.model.changes.nights import Status
+from torchrepro.model.changes.nights import JobStatus
 from torchrepro.model.errors import UserError
 from torchrepro.services import advisory_files
 from torchrepro.services.history import archive, store, summaries
@@ -54,7 +54,7 @@ def test_the_feed_tells_each_change_under_an_id_that_lasts(results):
     assert "torch 2.11.0+cu130 \u2192 2.12.0" in "".join(entry.itertext())
     link = entry.find(f"{ATOM}link").get("href")
     assert (results.out / link.removeprefix("https://example.org/compat/")).is_file()
-    results.job(Status.UNBUILT, message="no such wheel")
+    results.job(JobStatus.UNBUILT, message="no such wheel")
     newest, older = entries().items()
     assert older[0] == name and "no such wheel" in "".join(newest[1].itertext())
 

@@ -15,7 +15,7 @@ from dashboard_support import Results, both, failing
 from support import ROOT, STACK, is_gone, step_case, wait_for
 from torchrepro.cli import main
 from torchrepro.features.nightly import baseline, job, plans, slurm, triage
-from torchrepro.model.changes.nights import Finding, Report, Status, exit_status
+from torchrepro.model.changes.nights import ChangedCell, JobReport, JobStatus, exit_status
 from torchrepro.model.environments import Environment
 from torchrepro.services.history import nights, store
 from wheel_support import PACKAGES, wheel
@@ -85,7 +85,7 @@ def test_two_at_once_take_turns_and_report_a_failure_once(project):
     assert sorted(project.finish(each).status for each in started) == [0, 1]
     first, second = project.runs()
     assert first.finished < second.header.started
-    assert [each.status for each in reports(project)] == [Status.DONE] * 2
+    assert [each.status for each in reports(project)] == [JobStatus.DONE] * 2
 
 
 def test_a_terminated_nightly_keeps_its_cells_and_ends_its_children(project):
@@ -97,7 +97,10 @@ def test_a_terminated_nightly_keeps_its_cells_and_ends_its_children(project):
     assert project.finish(nightly).status == 130
     wait_for(lambda: is_gone(int(marker.name.partition("-")[2])))
     (report,) = reports(project)
-    assert (report.status, [each.case for each in report.findings]) == (Status.STOPPED, ["first"])
+    assert (report.status, [each.case for each in report.findings]) == (
+        JobStatus.STOPPED,
+        ["first"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,12 +127,12 @@ def test_bad_usage_is_refused_before_anything_runs(tmp_path, monkeypatch, capsys
 
 
 def compared(results, run):
-    blank = Report("id", "", "main", "here", Status.DONE)
+    blank = JobReport("id", "", "main", "here", JobStatus.DONE)
     return baseline.compared(blank, baseline.read(results.folder, run), run)
 
 
 BY_HAND = {"report": None}
-FLAKY = {"findings": (Finding("conv", "reported", "cpu-native", None, 3, 1),)}
+FLAKY = {"findings": (ChangedCell("conv", "reported", "cpu-native", None, 3, 1),)}
 
 
 @pytest.mark.parametrize(
@@ -148,7 +151,7 @@ FLAKY = {"findings": (Finding("conv", "reported", "cpu-native", None, 3, 1),)}
         ([(failing(), {"cpu": "other"})], 2),
         ([(both(), {}), (failing(), {"finished": False})], 2),
         ([(both(), {}), (failing(), {"report": FLAKY})], 1),
-        ([(both(), {}), (failing(), {"report": {"status": Status.STARTED}})], 2),
+        ([(both(), {}), (failing(), {"report": {"status": JobStatus.STARTED}})], 2),
     ],
 )
 def test_what_counts_as_new(tmp_path, earlier, new):
@@ -175,7 +178,7 @@ def test_a_night_that_shows_less_than_the_last_is_not_green(tmp_path, before, ce
     run = store.read_run(results.run(cells))
     found = compared(results, run).doubt
     assert found.startswith(doubt)
-    assert exit_status([Report("id", "", "main", "here", Status.DONE, doubt=found)]) == 125
+    assert exit_status([JobReport("id", "", "main", "here", JobStatus.DONE, doubt=found)]) == 125
 
 
 def test_a_run_made_by_hand_neither_adds_to_the_suite_nor_hides_a_loss(tmp_path):
@@ -228,7 +231,7 @@ def test_each_gpu_type_is_a_place_with_its_own_request():
     asked = [(cluster.place(each), cluster.options(each)["gres"]) for each in cluster.gpus]
     assert asked == [("Slurm h100 ci", "gpu:h100:1"), ("Slurm any ci", "gpu:1")]
     assert cluster.options(None)["time"] == "30" and "gres" not in cluster.options(None)
-    assert "--require-cuda" in plans.Plan(ROOT, require_cuda=True).words()
+    assert "--require-cuda" in plans.NightPlan(ROOT, require_cuda=True).words()
 
 
 def test_the_cron_example_runs(project):

@@ -18,16 +18,16 @@ from torchrepro.features.bisect.questions import (
     TimeQuestion,
 )
 from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
-from torchrepro.features.bisect.trials import Request, Trials
+from torchrepro.features.bisect.trials import BisectRequest, Trials
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.changes import search
-from torchrepro.model.changes.search import Answer
+from torchrepro.model.changes.search import Likeness
 from torchrepro.model.programs.commands import Command
 from torchrepro.services.environments import Progress
 from torchrepro.shared.protocol import Outcome
 
 
-def bisect(request: Request, say: Progress = lambda line: None) -> Bisection:
+def bisect(request: BisectRequest, say: Progress = lambda line: None) -> Bisection:
     subject = request.subject
     trials = (
         CommandTrials(request, subject, say)
@@ -41,7 +41,7 @@ def bisect(request: Request, say: Progress = lambda line: None) -> Bisection:
 
 
 class _Bisector:
-    def __init__(self, request: Request, trials: Trials, say: Progress) -> None:
+    def __init__(self, request: BisectRequest, trials: Trials, say: Progress) -> None:
         self._request = request
         self._rungs = request.rungs
         self._trials = trials
@@ -153,7 +153,7 @@ class _Bisector:
         old, new = before.cell, after.cell
         assert old and new
         kind = question.kind(old, new) or "change"
-        expected = {low: Answer.OLD, high: Answer.NEW}
+        expected = {low: Likeness.OLD, high: Likeness.NEW}
         if kind == "break" and self._is_one_more_run_enough(question):
             del expected[low]
         names = " and ".join(self._rungs[place].name for place in expected)

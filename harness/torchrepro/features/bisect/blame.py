@@ -9,7 +9,7 @@ from torchrepro.features.bisect import results
 from torchrepro.features.bisect.questions import Question
 from torchrepro.features.bisect.results import Flip, VersionResult
 from torchrepro.features.bisect.trials import Trials
-from torchrepro.model.changes.search import Answer
+from torchrepro.model.changes.search import Likeness
 from torchrepro.model.environments import Environment
 
 
@@ -38,8 +38,8 @@ def assign(
     assert old and new
     reply = results.answer(seen, old, new)
     blame, reason = {
-        Answer.OLD: ("cudnn", f"{mixed.name} behaves as before"),
-        Answer.NEW: ("torch", f"{mixed.name} shows the change too"),
-        Answer.UNKNOWN: (None, f"{mixed.name} gave no answer ({seen.describe()})"),
+        Likeness.OLD: ("cudnn", f"{mixed.name} behaves as before"),
+        Likeness.NEW: ("torch", f"{mixed.name} shows the change too"),
+        Likeness.UNKNOWN: (None, f"{mixed.name} gave no answer ({seen.describe()})"),
     }[reply]
     return dataclasses.replace(flip, blame=blame, blame_reason=reason)

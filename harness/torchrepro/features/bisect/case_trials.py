@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchrepro.features.bisect.results import VersionResult
-from torchrepro.features.bisect.trials import Request, Trials
+from torchrepro.features.bisect.trials import BisectRequest, Trials
 from torchrepro.features.compare import racing
 from torchrepro.model import versions
 from torchrepro.model.cells.cell_ids import CellId
@@ -30,7 +30,7 @@ _MOST_SERVERS = 3
 class CaseTrials(Trials):
     forks = True
 
-    def __init__(self, request: Request, path: Path, say: Progress) -> None:
+    def __init__(self, request: BisectRequest, path: Path, say: Progress) -> None:
         super().__init__(request, catalog.source_hash(path), say)
         self._path = path
         self._runners: dict[Environment, Runner] = {}

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from torchrepro.features.bisect import results
 from torchrepro.features.bisect.results import WHOLE_COMMAND, VersionResult
-from torchrepro.features.bisect.trials import Request, Trials
+from torchrepro.features.bisect.trials import BisectRequest, Trials
 from torchrepro.model.cells import records, signatures
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.modes import TORCH_DEFAULTS
@@ -38,7 +38,7 @@ _MOST_TESTS = 5
 class CommandTrials(Trials):
     forks = False
 
-    def __init__(self, request: Request, command: Command, say: Progress) -> None:
+    def __init__(self, request: BisectRequest, command: Command, say: Progress) -> None:
         super().__init__(request, _fingerprint(command), say)
         self._command = command
         # What gave no answer is tried again: the missing package may be there now.

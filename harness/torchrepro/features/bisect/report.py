@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchrepro.features.bisect.results import Bisection, Flip, Side
+from torchrepro.features.bisect.results import Bisection, Flip, FlipSide
 from torchrepro.model import markdown
 from torchrepro.model.cells import signatures
 from torchrepro.model.markdown import code
@@ -97,7 +97,7 @@ def _confirmation(flip: Flip) -> str:
     return "Both sides were confirmed in fresh interpreters."
 
 
-def _version(side: Side, other: Side) -> str:
+def _version(side: FlipSide, other: FlipSide) -> str:
     if side.torch != other.torch:
         return f"torch {side.torch}"
     return f"cuDNN {side.cudnn}" if side.cudnn != other.cudnn else side.name

@@ -11,7 +11,7 @@ from torchrepro.model.cells import signatures
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.changes import time_changes, transitions
-from torchrepro.model.changes.search import Answer
+from torchrepro.model.changes.search import Likeness
 from torchrepro.model.changes.time_changes import Clock
 from torchrepro.model.changes.transitions import Transition
 from torchrepro.shared.protocol import Outcome, Stack
@@ -60,7 +60,7 @@ class VersionResult:
 
 
 @dataclass(frozen=True)
-class Side:
+class FlipSide:
     name: str
     torch: str
     cudnn: str | None
@@ -76,8 +76,8 @@ class Side:
 class Flip:
     kind: str
     """One of "break", "fix", "change", "slowdown" and "speedup"."""
-    before: Side
-    after: Side
+    before: FlipSide
+    after: FlipSide
     untested: tuple[str, ...] = ()
     """Versions between the two that gave no answer. With any, the answer is a range."""
     confirmed: bool = False
@@ -131,7 +131,7 @@ def flip_between(before: Cell, after: Cell) -> str | None:
     return _FLIPS.get(transitions.of_cells(before, after))
 
 
-def answer(result: VersionResult, old: Cell, new: Cell) -> Answer:
+def answer(result: VersionResult, old: Cell, new: Cell) -> Likeness:
     """A version belongs to the end whose behaviour is nearer to its own.
 
     A failure that is neither end's is unknown, and so is a pass that could hide one.
@@ -142,8 +142,8 @@ def answer(result: VersionResult, old: Cell, new: Cell) -> Answer:
         min((_distance(cell, end) for cell in seen), default=math.inf) for end in (old, new)
     )
     if to_old == to_new:
-        return Answer.UNKNOWN
-    return Answer.OLD if to_old < to_new else Answer.NEW
+        return Likeness.UNKNOWN
+    return Likeness.OLD if to_old < to_new else Likeness.NEW
 
 
 def order_warning(seen: Sequence[VersionResult]) -> str | None:
@@ -161,11 +161,11 @@ def hides(cell: Cell, end: Cell) -> bool:
     return end.outcome.failed and transitions.of_cells(end, cell) is Transition.UNCHECKED
 
 
-def side(result: VersionResult) -> Side:
+def side(result: VersionResult) -> FlipSide:
     cell, stack = result.cell, result.stack
     assert cell and stack
     seen = (cell.outcome.value, cell.signature, cell.message)
-    return Side(result.name, stack.torch, stack.cudnn, *seen, stack, cell.location)
+    return FlipSide(result.name, stack.torch, stack.cudnn, *seen, stack, cell.location)
 
 
 def slowdown(base: Cell, other: Cell) -> tuple[float, str] | None:

@@ -31,7 +31,7 @@ _DEFAULT_MODES = select()
 
 
 @dataclass(frozen=True)
-class Request:
+class BisectRequest:
     subject: Path | Command
     """A case's file, or a user's command."""
     rungs: tuple[Environment, ...]
@@ -69,7 +69,7 @@ class Trials(ABC):
     forks: bool
     """Whether a try is a fork. Forks are cheap enough to repeat, but can hide a heap's fault."""
 
-    def __init__(self, request: Request, source_hash: str, say: Progress) -> None:
+    def __init__(self, request: BisectRequest, source_hash: str, say: Progress) -> None:
         self._request = request
         self._say = say
         question = {**encode(request), "restart": None, "scan": None}

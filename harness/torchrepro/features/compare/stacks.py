@@ -31,7 +31,7 @@ from torchrepro.shared.protocol import Outcome
 
 
 @dataclass(frozen=True)
-class Request:
+class CompareRequest:
     stacks: Sequence[StackName]
     """The old one, and then the new."""
     selection: Selection
@@ -41,7 +41,7 @@ class Request:
     longest_s: float = racing.LONGEST_S
 
 
-def compare_in_turn(request: Request, say: Progress) -> Comparison:
+def compare_in_turn(request: CompareRequest, say: Progress) -> Comparison:
     store.ensure_writable(request.results)
     locks.ensure_writable()
     with contextlib.ExitStack() as held:
@@ -58,7 +58,9 @@ def compare_in_turn(request: Request, say: Progress) -> Comparison:
 
 
 @contextlib.contextmanager
-def _started(side: str, name: StackName, request: Request, say: Progress) -> Iterator[Runner]:
+def _started(
+    side: str, name: StackName, request: CompareRequest, say: Progress
+) -> Iterator[Runner]:
     with contextlib.ExitStack() as held:
         try:
             interpreter = racing.with_short_spins(stack_names.interpreter(name, say))
@@ -71,7 +73,7 @@ def _started(side: str, name: StackName, request: Request, say: Progress) -> Ite
         yield runner
 
 
-def _check_gpu(runner: Runner, request: Request) -> None:
+def _check_gpu(runner: Runner, request: CompareRequest) -> None:
     machine, names = runner.machine, request.selection.mode_names
     if request.require_cuda and machine.missing_gpu:
         raise StackError(machine.missing_gpu)
@@ -83,7 +85,7 @@ def _check_gpu(runner: Runner, request: Request) -> None:
 class _Recording:
     """One stack's cells, and the run that they go into."""
 
-    def __init__(self, runner: Runner, name: StackName, request: Request) -> None:
+    def __init__(self, runner: Runner, name: StackName, request: CompareRequest) -> None:
         self.runner = runner
         self.listed = request.selection.cells(runner)
         folders = {path.parent for path, _ in self.listed}
@@ -116,7 +118,7 @@ class _Recording:
         return store.read_run(self.writer.path)
 
 
-def _run(request: Request, runners: Sequence[Runner], say: Progress) -> Comparison:
+def _run(request: CompareRequest, runners: Sequence[Runner], say: Progress) -> Comparison:
     both = [_Recording(*each, request) for each in zip(runners, request.stacks, strict=True)]
     keys = list(both[0].listed | both[1].listed)
     if not keys:

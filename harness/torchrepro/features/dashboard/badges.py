@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.overview import Overview, StackStatus
-from torchrepro.features.dashboard.states import Verdict
+from torchrepro.features.dashboard.states import StackVerdict
 
 _COLOURS = {
-    Verdict.AS_EXPECTED: "#1a7f37",
-    Verdict.FAILING: "#c62828",
-    Verdict.FLAKY: "#7c3aad",
-    Verdict.RETIRED: "#59636e",
+    StackVerdict.AS_EXPECTED: "#1a7f37",
+    StackVerdict.FAILING: "#c62828",
+    StackVerdict.FLAKY: "#7c3aad",
+    StackVerdict.RETIRED: "#59636e",
 }
 
 
@@ -33,7 +33,7 @@ def of_site(overview: Overview) -> Iterator[Badge]:
         by_name[status.name].append(status)
         yield _badge(status.slug, status.title, status)
     for name, statuses in by_name.items():
-        worst = min(statuses, key=lambda each: list(Verdict).index(each.verdict))
+        worst = min(statuses, key=lambda each: list(StackVerdict).index(each.verdict))
         yield _badge(names.slug(name), name, worst)
 
 

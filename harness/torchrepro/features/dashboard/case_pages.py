@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.overview import Overview, StackStatus, in_order
-from torchrepro.features.dashboard.results import Result
-from torchrepro.features.dashboard.sources import Library, Source
+from torchrepro.features.dashboard.results import CellResult
+from torchrepro.features.dashboard.sources import CaseSource, Library
 from torchrepro.features.dashboard.states import State
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import main_versions
@@ -35,9 +35,9 @@ class CasePage:
     name: str
     cells: frozenset[CellId]
     """Those that any stack has run, or should have."""
-    results: Mapping[tuple[StackStatus, CellId], Result]
+    results: Mapping[tuple[StackStatus, CellId], CellResult]
     """Worst first."""
-    source: Source | None
+    source: CaseSource | None
 
     @property
     def report(self) -> str | None:
@@ -58,7 +58,7 @@ class CasePage:
         return in_order({cell.mode for cell in self.cells})
 
     @property
-    def failures(self) -> list[list[Result]]:
+    def failures(self) -> list[list[CellResult]]:
         """Grouped by how they fail."""
         groups = defaultdict(list)
         for each in self.results.values():
@@ -106,7 +106,9 @@ class CasePage:
                 )
 
 
-def gather(overview: Overview, results: Sequence[Result], library: Library) -> dict[str, CasePage]:
+def gather(
+    overview: Overview, results: Sequence[CellResult], library: Library
+) -> dict[str, CasePage]:
     """A site with any bundled case has them all, so that a search finds every known fault."""
     cells: dict[str, set[CellId]] = {name: set() for name in overview.untried}
     for status in overview.stacks:
@@ -128,7 +130,7 @@ def gather(overview: Overview, results: Sequence[Result], library: Library) -> d
     }
 
 
-def _source(name: str, results: Sequence[Result], library: Library) -> Source | None:
+def _source(name: str, results: Sequence[CellResult], library: Library) -> CaseSource | None:
     if results:
         return library.find(name, max(results, key=lambda each: each.run.when).cell.file)
     return library.read(name, library.bundled[name]) if name in library.bundled else None

@@ -24,14 +24,14 @@ class Content:
     cases: Mapping[str, CasePage]
     presumed: Presumptions
     groups: Sequence[EventGroup]
-    entries: Sequence[feed.Entry]
+    entries: Sequence[feed.FeedItem]
     upgrades: Sequence[upgrades.Upgrade]
     picture: faults.Picture
     fuzz_nights: Sequence[fuzz_findings.Night]
-    fuzz_causes: Sequence[fuzz_findings.Cause]
+    fuzz_causes: Sequence[fuzz_findings.FuzzCause]
 
     @property
-    def last_night(self) -> list[feed.Entry]:
+    def last_night(self) -> list[feed.FeedItem]:
         """The worst first."""
         updated = self.overview.updated
         found = [each for each in self.entries if updated and updated - each.when < _NIGHT]

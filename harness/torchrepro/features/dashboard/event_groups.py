@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torchrepro.features.dashboard import histories
 from torchrepro.features.dashboard.events import Event, EventKind
 from torchrepro.features.dashboard.overview import Overview, StackStatus
-from torchrepro.model.changes.nights import Finding
+from torchrepro.model.changes.nights import ChangedCell
 from torchrepro.services.history.summaries import RunSummary
 
 _ORDER = {kind: place for place, kind in enumerate(EventKind)}
@@ -53,7 +53,7 @@ class EventGroup:
         return f"{found.reading.capitalize()}.{bisected}"
 
     @property
-    def finding(self) -> Finding | None:
+    def finding(self) -> ChangedCell | None:
         report = self.status.history.reports.get(self.run.header.id)
         cells = {event.cell for event in self.events}
         found = [each for each in report.findings if each.id in cells] if report else []

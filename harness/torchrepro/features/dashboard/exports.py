@@ -12,10 +12,10 @@ from torchrepro.features.dashboard import names, states, upgrades
 from torchrepro.features.dashboard.case_pages import CasePage
 from torchrepro.features.dashboard.content import Content
 from torchrepro.features.dashboard.event_groups import EventGroup
-from torchrepro.features.dashboard.fuzz_findings import Cause
+from torchrepro.features.dashboard.fuzz_findings import FuzzCause
 from torchrepro.features.dashboard.output import File
 from torchrepro.features.dashboard.overview import StackStatus
-from torchrepro.features.dashboard.results import Result
+from torchrepro.features.dashboard.results import CellResult
 from torchrepro.features.dashboard.states import State
 from torchrepro.features.dashboard.upgrades import Upgrade
 from torchrepro.model.changes.transitions import Transition
@@ -64,7 +64,7 @@ def _stack_row(status: StackStatus) -> dict[str, Any]:
     }
 
 
-def _cell_row(case: CasePage, result: Result) -> dict[str, Any]:
+def _cell_row(case: CasePage, result: CellResult) -> dict[str, Any]:
     cell, header, timing = result.cell, result.run.header, result.cell.timing
     return {
         **_who(result.status),
@@ -142,7 +142,7 @@ def _move_row(upgrade: Upgrade) -> dict[str, Any]:
     }
 
 
-def _fuzz_row(cause: Cause) -> dict[str, Any]:
+def _fuzz_row(cause: FuzzCause) -> dict[str, Any]:
     finding = cause.finding
     return {
         "operator": finding.operator,

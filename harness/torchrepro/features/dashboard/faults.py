@@ -72,7 +72,7 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Fault:
+class FaultHistory:
     advisory: Advisory
     rows: Sequence[Row]
 
@@ -98,7 +98,7 @@ class Fault:
 class Picture:
     columns: Sequence[Versions]
     """The releases of torch, and then those of cuDNN."""
-    faults: Mapping[str, Fault]
+    faults: Mapping[str, FaultHistory]
 
     @property
     def sections(self) -> dict[ModeFamily, list[Row]]:
@@ -142,7 +142,7 @@ def draw(overview: Overview, cases: Mapping[str, CasePage], bundled: Advisories)
     )
 
 
-def _fault(case: CasePage, advisory: Advisory, columns: Sequence[Versions]) -> Fault:
+def _fault(case: CasePage, advisory: Advisory, columns: Sequence[Versions]) -> FaultHistory:
     by_family = defaultdict(list)
     for each in ranges.of_advisory(advisory):
         by_family[each.family].append(each)
@@ -150,7 +150,7 @@ def _fault(case: CasePage, advisory: Advisory, columns: Sequence[Versions]) -> F
         Row(case, family, found, [_status(found, column) for column in columns])
         for family, found in sorted(by_family.items())
     ]
-    return Fault(advisory, rows)
+    return FaultHistory(advisory, rows)
 
 
 def _status(found: Sequence[Range], column: Versions) -> Status | None:

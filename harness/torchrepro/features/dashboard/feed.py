@@ -20,7 +20,7 @@ _MOST_LINES = 40
 
 
 @dataclass(frozen=True)
-class Entry:
+class FeedItem:
     id: str
     when: datetime
     status: StackStatus
@@ -60,7 +60,7 @@ def urn(*parts: str) -> str:
     return uuid.uuid5(uuid.NAMESPACE_URL, ascii(("torchrepro", *parts))).urn
 
 
-def entries(overview: Overview, groups: Sequence[EventGroup]) -> list[Entry]:
+def entries(overview: Overview, groups: Sequence[EventGroup]) -> list[FeedItem]:
     """Newest first: each run that changed something, and each night that went wrong."""
     by_run = defaultdict(list)
     for group in groups:
@@ -69,11 +69,11 @@ def entries(overview: Overview, groups: Sequence[EventGroup]) -> list[Entry]:
             is_timing = group.first.kind in (EventKind.SLOWER, EventKind.FASTER)
             by_run[urn(group.run.header.id, "times" if is_timing else "outcomes")].append(group)
     found = [
-        Entry(name, each[0].run.when, each[0].status, event_groups.tally(each), each)
+        FeedItem(name, each[0].run.when, each[0].status, event_groups.tally(each), each)
         for name, each in by_run.items()
     ]
     found += [
-        Entry(
+        FeedItem(
             urn(job.id),
             parse_time(job.started),
             status,
@@ -84,7 +84,7 @@ def entries(overview: Overview, groups: Sequence[EventGroup]) -> list[Entry]:
         for job, status in overview.unfinished_jobs
     ]
     found += [
-        Entry(urn(job.id, "doubt"), parse_time(job.started), status, job.doubt)
+        FeedItem(urn(job.id, "doubt"), parse_time(job.started), status, job.doubt)
         for status in overview.stacks
         for run, job in status.history.reports.items()
         if job.doubt and urn(run, "outcomes") not in by_run
@@ -93,7 +93,7 @@ def entries(overview: Overview, groups: Sequence[EventGroup]) -> list[Entry]:
     return sorted(found, key=lambda each: each.when, reverse=True)
 
 
-def _of_fuzzing(night: fuzz_findings.Night) -> Entry | None:
+def _of_fuzzing(night: fuzz_findings.Night) -> FeedItem | None:
     new = [each for each in night.fuzzing.findings if each.new]
     if not (new or night.fuzzing.problem):
         return None
@@ -101,4 +101,4 @@ def _of_fuzzing(night: fuzz_findings.Night) -> Entry | None:
     notes = [f"{fuzz_findings.headline(each)}: {each.trigger}" for each in new]
     notes += [night.fuzzing.problem] if night.fuzzing.problem else []
     name = urn(night.run.header.id, "fuzz")
-    return Entry(name, night.run.when, night.status, summary, (), notes, is_of_fuzzing=True)
+    return FeedItem(name, night.run.when, night.status, summary, (), notes, is_of_fuzzing=True)

@@ -20,7 +20,7 @@ class Night:
 
 
 @dataclass(frozen=True)
-class Cause:
+class FuzzCause:
     finding: FuzzFinding
     """As it was last found."""
     nights: Sequence[Night]
@@ -52,14 +52,14 @@ def _nights_of(status: StackStatus) -> Iterator[Night]:
             yield Night(status, run, report.fuzz)
 
 
-def causes(every: Sequence[Night]) -> list[Cause]:
+def causes(every: Sequence[Night]) -> list[FuzzCause]:
     """Those that no advisory covers come first, and then the newest."""
     last, seen = {}, defaultdict(list)
     for night in every:
         for each in night.fuzzing.findings:
             last[each.operator, each.cause] = each
             seen[each.operator, each.cause].append(night)
-    found = [Cause(finding, seen[key]) for key, finding in last.items()]
+    found = [FuzzCause(finding, seen[key]) for key, finding in last.items()]
     found.sort(key=lambda each: each.nights[0].run.when, reverse=True)
     return sorted(found, key=lambda each: each.finding.advisory is not None)
 

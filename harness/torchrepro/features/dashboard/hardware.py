@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from torchrepro.features.dashboard.histories import StackHistory
 from torchrepro.features.dashboard.states import RETIRED_AFTER
-from torchrepro.model.changes.nights import Report
+from torchrepro.model.changes.nights import JobReport
 from torchrepro.services.history.store import parse_time
 
 _ONE_NIGHT = timedelta(hours=12)
@@ -38,7 +38,9 @@ def _lost(gpu_row: StackHistory, cpu_row: StackHistory) -> bool:
     return least < after.when - before.when <= RETIRED_AFTER
 
 
-def is_retired(history: StackHistory, job: Report | None, rows: Collection[StackHistory]) -> bool:
+def is_retired(
+    history: StackHistory, job: JobReport | None, rows: Collection[StackHistory]
+) -> bool:
     """Whether its environment has gone on elsewhere for a week. `job` is its unfinished one."""
     if not history.runs:
         return False

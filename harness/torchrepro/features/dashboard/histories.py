@@ -14,7 +14,7 @@ from typing import Any
 
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Header, StackId
-from torchrepro.model.changes.nights import Report
+from torchrepro.model.changes.nights import JobReport
 from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.services.history.archive import Archive
 from torchrepro.services.history.summaries import Basis, RunSummary
@@ -50,7 +50,7 @@ class StackHistory:
     id: StackId
     runs: Sequence[RunSummary] = ()
     cells: Mapping[CellId, CellHistory] = dataclasses.field(default_factory=dict)
-    reports: Mapping[str, Report] = dataclasses.field(default_factory=dict)
+    reports: Mapping[str, JobReport] = dataclasses.field(default_factory=dict)
     """The nightly's reports, by the id of their run."""
     version_spans: Sequence[range] = ()
     """The stretches of runs over which the software stayed the same."""
@@ -111,7 +111,9 @@ def with_row_before(history: StackHistory, rows: Iterable[StackHistory]) -> Stac
     return _history(history.id, [*past, *history.runs], history.reports) if past else history
 
 
-def _history(stack: StackId, runs: list[RunSummary], by_run: Mapping[str, Report]) -> StackHistory:
+def _history(
+    stack: StackId, runs: list[RunSummary], by_run: Mapping[str, JobReport]
+) -> StackHistory:
     reports = {run.header.id: by_run[run.header.id] for run in runs if run.header.id in by_run}
     spans, start = [], 0
     for _, members in itertools.groupby(software(run.header) for run in runs):

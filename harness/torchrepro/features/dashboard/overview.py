@@ -11,13 +11,13 @@ from datetime import datetime
 from torchrepro.features.dashboard import events, hardware, histories, names, states
 from torchrepro.features.dashboard.events import Event, EventKind
 from torchrepro.features.dashboard.histories import StackHistory
-from torchrepro.features.dashboard.states import CellStatus, State, Verdict
+from torchrepro.features.dashboard.states import CellStatus, StackVerdict, State
 from torchrepro.model import text
 from torchrepro.model.advisories.records import ModeFamily
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.cells.records import StackId, main_versions
-from torchrepro.model.changes.nights import Report, Status
+from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.changes.steps import Step
 from torchrepro.services.history.archive import Archive, DamagedFile
 from torchrepro.services.history.store import parse_time
@@ -34,11 +34,11 @@ class StackStatus:
     history: StackHistory
     cells: Mapping[CellId, CellStatus]
     """Every cell of its suite, also those that it has not run. All counts are taken from here."""
-    verdict: Verdict
+    verdict: StackVerdict
     doubts: Sequence[str]
     narrow: bool
     """Whether its nightly picks out only a small part of the bundled suite."""
-    unfinished_job: Report | None
+    unfinished_job: JobReport | None
     """The newest nightly job, if it did not finish."""
     steps: Mapping[CellId, Sequence[Step]]
     events: Sequence[Event]
@@ -69,7 +69,7 @@ class StackStatus:
 
     @property
     def headline(self) -> str:
-        if self.verdict is Verdict.AS_EXPECTED and self.narrow:
+        if self.verdict is StackVerdict.AS_EXPECTED and self.narrow:
             ran = {cell.case for cell, each in self.cells.items() if each.ran}
             return f"{self.verdict.word} on {text.counted(len(ran), 'case')}"
         return self.verdict.word
@@ -120,7 +120,7 @@ class Overview:
     """GPUs first, then the newest versions first."""
     updated: datetime | None
     damaged: Sequence[DamagedFile]
-    unfinished_jobs: Sequence[tuple[Report, StackStatus]]
+    unfinished_jobs: Sequence[tuple[JobReport, StackStatus]]
     """Every nightly job that did not finish, oldest first."""
     untried: Collection[str]
     """Bundled cases with no result."""
@@ -134,7 +134,7 @@ def assemble(archive: Archive, bundled: Collection[str] = ()) -> Overview:
     by_stack = histories.by_stack(archive)
     stack_of = _stacks_of_jobs(archive)
     newest = {(report.environment, report.place): report for report in archive.reports}
-    unfinished_jobs = {stack_of[r.id]: r for r in newest.values() if r.status is not Status.DONE}
+    unfinished_jobs = {stack_of[r.id]: r for r in newest.values() if r.status is not JobStatus.DONE}
     times = [run.when for run in archive.runs] + [parse_time(r.started) for r in archive.reports]
     updated = max(times, default=None)
     # A stack that never ran is shown for as long as the nightly still tries it.
@@ -151,7 +151,7 @@ def assemble(archive: Archive, bundled: Collection[str] = ()) -> Overview:
         )
         for stack, history in by_stack.items()
     }
-    stopped = [r for r in archive.reports if r.status in (Status.UNBUILT, Status.STOPPED)]
+    stopped = [r for r in archive.reports if r.status in (JobStatus.UNBUILT, JobStatus.STOPPED)]
     return Overview(
         sorted(statuses.values(), key=_rank, reverse=True),
         updated,
@@ -187,7 +187,7 @@ def _stack_status(
     cells: Mapping[CellId, CellStatus],
     suite: _Suite,
     untried: set[str],
-    job: Report | None,
+    job: JobReport | None,
     archive: Archive,
     rows: Mapping[StackId, StackHistory],
 ) -> StackStatus:
@@ -216,12 +216,12 @@ def _stack_status(
             doubts.append(report.doubt)
     if job:
         doubts.insert(0, why_unfinished(job))
-    built = not job or job.status is not Status.UNBUILT
+    built = not job or job.status is not JobStatus.UNBUILT
     verdict = states.verdict(
         cells, doubts, built=built, fuzz_found=bool(new_fuzz_findings(history))
     )
     if hardware.is_retired(history, job, rows.values()):
-        verdict, doubts = Verdict.RETIRED, ["its environment now runs only on other hardware"]
+        verdict, doubts = StackVerdict.RETIRED, ["its environment now runs only on other hardware"]
     return StackStatus(history, cells, verdict, doubts, narrow, job, steps, found)
 
 
@@ -233,10 +233,10 @@ def new_fuzz_findings(history: StackHistory) -> int:
     return sum(each.new for each in fuzz.findings) if fuzz else 0
 
 
-def why_unfinished(report: Report) -> str:
+def why_unfinished(report: JobReport) -> str:
     words = {
-        Status.UNBUILT: "the environment did not build",
-        Status.STOPPED: "the nightly job was stopped",
+        JobStatus.UNBUILT: "the environment did not build",
+        JobStatus.STOPPED: "the nightly job was stopped",
     }
     return words.get(report.status, "the nightly job has not finished")
 

@@ -31,7 +31,7 @@ from torchrepro.features.dashboard.content import Content
 from torchrepro.features.dashboard.events import EventKind
 from torchrepro.features.dashboard.output import File
 from torchrepro.features.dashboard.overview import Overview
-from torchrepro.features.dashboard.states import State, Verdict
+from torchrepro.features.dashboard.states import StackVerdict, State
 from torchrepro.model import text
 from torchrepro.model.advisories.ranges import Status
 from torchrepro.model.cells.records import main_versions
@@ -51,14 +51,14 @@ _SECTIONS = {
 
 
 @dataclass(frozen=True)
-class Options:
+class SiteOptions:
     title: str = "PyTorch compatibility"
     url: str | None = None
     """Where the site will be served, for the feed's links and the badges' snippets."""
     stale_days: float = 3.0
 
 
-def render(content: Content, options: Options) -> Iterator[File]:
+def render(content: Content, options: SiteOptions) -> Iterator[File]:
     overview = content.overview
     environment = _environment(overview, content=content, cases=content.cases, options=options)
 
@@ -118,7 +118,7 @@ def _environment(overview: Overview, **shared: object) -> jinja2.Environment:
         # This changes with the results, so that a browser never pairs a new page with old data.
         edition=feed.urn(__version__, str(overview.updated), *_extent(overview))[-8:],
         State=State,
-        Verdict=Verdict,
+        StackVerdict=StackVerdict,
         Status=Status,
         COUNTED=states.COUNTED,
         TABLES=exports.TABLES,

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.overview import Overview, StackStatus
-from torchrepro.features.dashboard.sources import Source
+from torchrepro.features.dashboard.sources import CaseSource
 from torchrepro.features.dashboard.states import State
 from torchrepro.model.advisories.records import release
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell, by_id
-from torchrepro.model.changes.nights import Finding
+from torchrepro.model.changes.nights import ChangedCell
 from torchrepro.model.errors import UserError
 from torchrepro.services.history import store
 from torchrepro.services.history.archive import DamagedFile
@@ -25,7 +25,7 @@ _ONLY_AVX2 = "ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2"
 
 
 @dataclass(frozen=True)
-class Result:
+class CellResult:
     status: StackStatus
     cell: Cell
     state: State
@@ -48,7 +48,7 @@ class Result:
         return _FIRST_JUDGES_WORST_FACTOR if self.run.header.judge == 1 else None
 
     @property
-    def finding(self) -> Finding | None:
+    def finding(self) -> ChangedCell | None:
         """What the nightly learnt when this failure was new."""
         if not self.cell.outcome.failed:
             return None
@@ -69,7 +69,7 @@ class Result:
         is_narrow = self.cell.device == "cpu" and self.run.header.stack.cpu_isa == "AVX2"
         return _ONLY_AVX2 if is_narrow and self.cell.outcome.failed else ""
 
-    def command(self, source: Source | None) -> str:
+    def command(self, source: CaseSource | None) -> str:
         """It is strict, since a known failure would otherwise exit 0."""
         cell, header = self.cell, self.run.header
         target, environment = cell.id.test_name, header.environment
@@ -91,7 +91,7 @@ def anchor(status: StackStatus, cell: CellId) -> str:
     return f"{status.slug}.{names.slug(cell.variant)}.{names.slug(cell.mode)}"
 
 
-def read(overview: Overview) -> tuple[list[Result], list[DamagedFile]]:
+def read(overview: Overview) -> tuple[list[CellResult], list[DamagedFile]]:
     """A summary passes over most fields, so damage in them comes to light only here."""
     results, damaged = [], []
     for status in overview.stacks:
@@ -103,7 +103,7 @@ def read(overview: Overview) -> tuple[list[Result], list[DamagedFile]]:
             path = status.history.runs[at].path
             try:
                 cells = by_id(store.read_run(path).cells)
-                results += [Result(status, cells[cell], state, at) for cell, state in members]
+                results += [CellResult(status, cells[cell], state, at) for cell, state in members]
             except UserError as error:
                 damaged.append(DamagedFile.of(path, error))
             except KeyError:

@@ -17,7 +17,7 @@ from torchrepro.features.dashboard.case_pages import CasePage
 from torchrepro.features.dashboard.content import Content
 from torchrepro.features.dashboard.output import File
 from torchrepro.features.dashboard.overview import StackStatus, in_order
-from torchrepro.features.dashboard.results import Result
+from torchrepro.features.dashboard.results import CellResult
 from torchrepro.features.dashboard.states import State
 from torchrepro.model.advisories import symptoms
 from torchrepro.model.advisories.records import ModeFamily
@@ -120,7 +120,7 @@ class _Grid:
         }
 
     def _look(
-        self, status: StackStatus, cell: CellId, result: Result | None, side: int, revision: int
+        self, status: StackStatus, cell: CellId, result: CellResult | None, side: int, revision: int
     ) -> int:
         state = status.cells[cell].state if cell in status.cells else State.OTHER_DEVICE
         look = _Look(side, state.css)
@@ -186,7 +186,7 @@ def _case(case: CasePage) -> dict[str, object]:
     }
 
 
-def _times(result: Result) -> dict[str, object]:
+def _times(result: CellResult) -> dict[str, object]:
     cell = result.cell
     if not cell.timing:
         return {}
@@ -200,7 +200,7 @@ def _times(result: Result) -> dict[str, object]:
     return found | ({"disturbed": True} if cell.timing.disturbed else {})
 
 
-def search_index(content: Content) -> symptoms.Index:
+def search_index(content: Content) -> symptoms.SearchIndex:
     described = []
     for name, case in content.cases.items():
         source, fault = case.source, content.picture.faults.get(name)

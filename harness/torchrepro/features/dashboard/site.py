@@ -9,7 +9,7 @@ from pathlib import Path
 from torchrepro.features.dashboard import case_pages, content, output, overview, pages
 from torchrepro.features.dashboard import results as newest_results
 from torchrepro.features.dashboard.overview import Overview
-from torchrepro.features.dashboard.pages import Options
+from torchrepro.features.dashboard.pages import SiteOptions
 from torchrepro.features.dashboard.sources import Library
 from torchrepro.model.errors import UserError
 from torchrepro.services import advisory_files
@@ -17,7 +17,10 @@ from torchrepro.services.history import archive
 
 
 def build(
-    results: Sequence[Path], out: Path, options: Options | None = None, cases: Sequence[str] = ()
+    results: Sequence[Path],
+    out: Path,
+    options: SiteOptions | None = None,
+    cases: Sequence[str] = (),
 ) -> Overview:
     """`cases` names the user's own case files, whose source the site may then show."""
     library = Library(cases)
@@ -39,5 +42,5 @@ def build(
             raise UserError(f"{', '.join(map(str, results))}: holds no readable run{causes}")
         by_name = case_pages.gather(whole, newest, library)
         said = content.assemble(whole, by_name, advisory_files.bundled())
-        output.write(out, pages.render(said, options or Options()))
+        output.write(out, pages.render(said, options or SiteOptions()))
     return whole

@@ -24,7 +24,7 @@ _DTYPE_WORDS = {
 
 
 @dataclass(frozen=True)
-class Source:
+class CaseSource:
     code: str
     hash: str
     bundled: bool
@@ -51,11 +51,11 @@ class Library:
         named = [path for each in catalog.resolve(words) for path in each.files()] if words else []
         self._paths = {"/".join(p.parts[-2:]): p for p in [*self.bundled.values(), *named]}
 
-    def find(self, case: str, file: str | None) -> Source | None:
+    def find(self, case: str, file: str | None) -> CaseSource | None:
         path = self._paths.get(file or "")
         return self.read(case, path) if path else None
 
-    def read(self, case: str, path: Path) -> Source | None:
+    def read(self, case: str, path: Path) -> CaseSource | None:
         try:
             if path.stat().st_size > _MOST_BYTES:
                 return None
@@ -64,7 +64,9 @@ class Library:
             return None
         name = case.rpartition("/")[2]
         near = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else None
-        return Source(code, digest, self.bundled.get(name) == path, near, **_described(code, name))
+        return CaseSource(
+            code, digest, self.bundled.get(name) == path, near, **_described(code, name)
+        )
 
 
 def _described(code: str, name: str) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class State(Enum):
 COUNTED = tuple(state for state in State if state is not State.OTHER_DEVICE)
 
 
-class Verdict(Enum):
+class StackVerdict(Enum):
     """How a stack stands against what is known of it, worst first. Only a move can be safe."""
 
     FAILING = ("Failing", State.NEW)
@@ -159,13 +159,13 @@ def gaps(
 
 def verdict(
     cells: Mapping[CellId, CellStatus], doubts: Sequence[str], *, built: bool, fuzz_found: bool
-) -> Verdict:
+) -> StackVerdict:
     if fuzz_found or any(each.state is State.NEW for each in cells.values()):
-        return Verdict.FAILING
+        return StackVerdict.FAILING
     if not built:
-        return Verdict.UNBUILT
+        return StackVerdict.UNBUILT
     if doubts:
-        return Verdict.INCOMPLETE
+        return StackVerdict.INCOMPLETE
     if any(each.behaviour and each.behaviour.flaky for each in cells.values()):
-        return Verdict.FLAKY
-    return Verdict.AS_EXPECTED
+        return StackVerdict.FLAKY
+    return StackVerdict.AS_EXPECTED

@@ -12,7 +12,7 @@ from torchrepro.model import text
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell, Run, by_id
 from torchrepro.model.changes import transitions
-from torchrepro.model.changes.nights import Finding, Report, Status
+from torchrepro.model.changes.nights import ChangedCell, JobReport, JobStatus
 from torchrepro.model.changes.transitions import Behaviour, Transition
 from torchrepro.model.errors import UserError
 from torchrepro.model.summaries import comparison
@@ -49,7 +49,7 @@ def read(results: Path, run: Run) -> Baseline:
         each
         for each in earlier
         if each.finished
-        and jobs.get(each.header.id, Status.DONE) is Status.DONE
+        and jobs.get(each.header.id, JobStatus.DONE) is JobStatus.DONE
         and each.header.stack_id == header.stack_id
     ]
     behaviours, stacks, last_run = {}, {}, None
@@ -67,7 +67,7 @@ def read(results: Path, run: Run) -> Baseline:
     return Baseline(behaviours, stacks, suite, last_run, gpus[-1] if gpus else None)
 
 
-def compared(report: Report, baseline: Baseline, run: Run) -> Report:
+def compared(report: JobReport, baseline: Baseline, run: Run) -> JobReport:
     """The report, with what has changed since the baseline."""
     cells, judge, last = by_id(run.cells), run.header.judge, baseline.last_run
     tonight = {name: Behaviour.of(cell, judge) for name, cell in cells.items()}
@@ -83,9 +83,9 @@ def compared(report: Report, baseline: Baseline, run: Run) -> Report:
     old_judge = last.header.judge if last else judge
     return dataclasses.replace(
         report,
-        findings=tuple(Finding.of(cell) for cell in worse if cell.is_new_failure),
-        known=tuple(Finding.of(cell) for cell in worse if not cell.is_new_failure),
-        rejudged=tuple(map(Finding.of, those(Transition.REJUDGED))),
+        findings=tuple(ChangedCell.of(cell) for cell in worse if cell.is_new_failure),
+        known=tuple(ChangedCell.of(cell) for cell in worse if not cell.is_new_failure),
+        rejudged=tuple(map(ChangedCell.of, those(Transition.REJUDGED))),
         still_failing=sum(cell.is_new_failure for cell in those(Transition.STILL_FAILS)),
         fixed=len(those(Transition.FIXED)),
         slower=comparison.compare(last, run).move.slower if last else 0,

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Collection
 
 from torchrepro.features.fuzz import campaign, plans
-from torchrepro.features.nightly.plans import FuzzBudget, Plan
-from torchrepro.model.changes.nights import FuzzFinding, Fuzzing, Report, Status
+from torchrepro.features.nightly.plans import FuzzBudget, NightPlan
+from torchrepro.model.changes.nights import FuzzFinding, Fuzzing, JobReport, JobStatus
 from torchrepro.model.errors import UserError
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
@@ -16,8 +16,8 @@ from torchrepro.services.history import archive, nights
 
 
 def perform(
-    plan: Plan, budget: FuzzBudget, report: Report, runner: Runner, say: Progress
-) -> Report:
+    plan: NightPlan, budget: FuzzBudget, report: JobReport, runner: Runner, say: Progress
+) -> JobReport:
     """The stored report gets each finding at once, so that a job that is killed keeps them."""
     earlier = _earlier_causes(plan, report)
     clean = machine.redactor([plan.results]).text
@@ -57,13 +57,13 @@ def perform(
     return dataclasses.replace(report, fuzz=dataclasses.replace(so_far, problem=problem))
 
 
-def _earlier_causes(plan: Plan, report: Report) -> set[str]:
+def _earlier_causes(plan: NightPlan, report: JobReport) -> set[str]:
     """As for cells, only a night that finished can make tonight's finding look old."""
     return {
         finding.cause
         for each in archive.read([plan.results]).reports
         if (each.environment, each.place) == (report.environment, report.place)
-        if each.status is Status.DONE and each.fuzz
+        if each.status is JobStatus.DONE and each.fuzz
         for finding in each.fuzz.findings
     }
 

@@ -11,10 +11,10 @@ import sys
 import tempfile
 
 from torchrepro.features.nightly import baseline, fuzzing, triage
-from torchrepro.features.nightly.plans import Plan
+from torchrepro.features.nightly.plans import NightPlan
 from torchrepro.model import versions
 from torchrepro.model.cells.records import Run, by_id
-from torchrepro.model.changes.nights import Report, Status
+from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
 from torchrepro.services import environments
@@ -28,14 +28,14 @@ _MOST_MESSAGE = 2000
 _GRACE_S = 10
 
 
-def refresh(plan: Plan, name: str, report: Report, say: Progress) -> Report:
+def refresh(plan: NightPlan, name: str, report: JobReport, say: Progress) -> JobReport:
     """Build the environment if need be. The report that comes back is UNBUILT if that failed."""
     try:
         environment = environments.find(name)
         if environment.torch or environment.cudnn:
             environments.prepare(environment, say, refresh=can_move(environment))
     except (UserError, OSError) as error:
-        return ended(plan, report, Status.UNBUILT, str(error))
+        return ended(plan, report, JobStatus.UNBUILT, str(error))
     return report
 
 
@@ -48,7 +48,7 @@ def can_move(environment: Environment) -> bool:
     )
 
 
-def perform(plan: Plan, name: str, report: Report, say: Progress) -> Report:
+def perform(plan: NightPlan, name: str, report: JobReport, say: Progress) -> JobReport:
     settings = Settings(timed=plan.timed, fresh=plan.fresh, timeout=plan.timeout, data=plan.data)
     with contextlib.ExitStack() as held:
         try:
@@ -56,7 +56,7 @@ def perform(plan: Plan, name: str, report: Report, say: Progress) -> Report:
             runner = held.enter_context(Runner(environments.prepare(environment, say), settings))
             say(f"running the suite on {runner.stack.lines()[0]}")
         except (UserError, OSError) as error:
-            return ended(plan, report, Status.UNBUILT, str(error))
+            return ended(plan, report, JobStatus.UNBUILT, str(error))
         problem = _run_suite(plan, name, report, runner.session)
         run = _run_of(plan, report)
         if run is None or not run.finished:
@@ -70,17 +70,17 @@ def perform(plan: Plan, name: str, report: Report, say: Progress) -> Report:
         report = _cleaned(plan, dataclasses.replace(report, findings=findings))
         if plan.fuzz:
             report = fuzzing.perform(plan, plan.fuzz, report, runner, say)
-    return ended(plan, report, Status.DONE)
+    return ended(plan, report, JobStatus.DONE)
 
 
-def stopped(plan: Plan, report: Report, why: str) -> Report:
+def stopped(plan: NightPlan, report: JobReport, why: str) -> JobReport:
     """Close the report of a job that did not finish. The cells that it got through still count."""
     with contextlib.suppress(UserError):
         if (stored := nights.read(nights.path_of(plan.results, report))).fuzz:
-            return ended(plan, stored, Status.STOPPED, why)  # All but its fuzzing was complete.
+            return ended(plan, stored, JobStatus.STOPPED, why)  # All but its fuzzing was complete.
     if run := _run_of(plan, report):
         report = baseline.compared(report, baseline.read(plan.results, run), run)
-    return ended(plan, report, Status.STOPPED, why)
+    return ended(plan, report, JobStatus.STOPPED, why)
 
 
 def stop_on_sigterm() -> None:
@@ -88,7 +88,9 @@ def stop_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-def ended(plan: Plan, report: Report, status: Status, message: str | None = None) -> Report:
+def ended(
+    plan: NightPlan, report: JobReport, status: JobStatus, message: str | None = None
+) -> JobReport:
     report = _cleaned(plan, dataclasses.replace(report, status=status, message=message))
     nights.write(plan.results, report)
     if not (plan.results / f"{report.run}.jsonl").exists():
@@ -96,7 +98,7 @@ def ended(plan: Plan, report: Report, status: Status, message: str | None = None
     return report
 
 
-def _cleaned(plan: Plan, report: Report) -> Report:
+def _cleaned(plan: NightPlan, report: JobReport) -> JobReport:
     """Without this machine's names and paths."""
     clean = machine.redactor([plan.results]).text
     findings = tuple(
@@ -107,14 +109,14 @@ def _cleaned(plan: Plan, report: Report) -> Report:
     return dataclasses.replace(report, message=message, findings=findings)
 
 
-def _run_of(plan: Plan, report: Report) -> Run | None:
+def _run_of(plan: NightPlan, report: JobReport) -> Run | None:
     try:
         return store.read_run(plan.results / f"{report.run}.jsonl")
     except UserError:
         return None
 
 
-def _run_suite(plan: Plan, name: str, report: Report, session: str) -> str:
+def _run_suite(plan: NightPlan, name: str, report: JobReport, session: str) -> str:
     """Returns how the suite ended. It gets a new process, since pytest runs only once in each."""
     command = [sys.executable, "-m", "torchrepro", "run", f"--env={name}", *plan.words()]
     variables = {**os.environ, "TORCHREPRO_SESSION": session, "TORCHREPRO_RUN_ID": report.id}

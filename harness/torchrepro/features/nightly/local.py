@@ -12,22 +12,22 @@ from pathlib import Path
 from urllib.parse import quote
 
 from torchrepro.features.nightly import job, plans
-from torchrepro.features.nightly.plans import Plan
-from torchrepro.model.changes.nights import Report, Status
+from torchrepro.features.nightly.plans import NightPlan
+from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.errors import UserError
 from torchrepro.services import locks
 from torchrepro.services.environments import Progress
 from torchrepro.services.history import nights
 
 
-def run(plan: Plan, environments: Sequence[str], say: Progress) -> list[Report]:
+def run(plan: NightPlan, environments: Sequence[str], say: Progress) -> list[JobReport]:
     reports = []
     for name in environments:
         report = plans.new_report(name, _hardware())
         tell = prefixed(say, report.environment)
         nights.write(plan.results, report)
         with guarded(plan, report, tell):
-            if job.refresh(plan, name, report, tell).status is not Status.UNBUILT:
+            if job.refresh(plan, name, report, tell).status is not JobStatus.UNBUILT:
                 job.perform(plan, name, report, tell)
         reports.append(nights.read(nights.path_of(plan.results, report)))
     return reports
@@ -38,7 +38,7 @@ def prefixed(say: Progress, name: str) -> Progress:
 
 
 @contextlib.contextmanager
-def guarded(plan: Plan, report: Report, say: Progress) -> Iterator[None]:
+def guarded(plan: NightPlan, report: JobReport, say: Progress) -> Iterator[None]:
     """Whatever ends a job, its report says so, and only an interrupt ends the other jobs."""
     try:
         yield
@@ -52,7 +52,7 @@ def guarded(plan: Plan, report: Report, say: Progress) -> Iterator[None]:
         job.stopped(plan, report, f"a fault in torchrepro: {error!r}")
 
 
-def private_folder(plan: Plan) -> Path:
+def private_folder(plan: NightPlan) -> Path:
     """The folder for locks and logs, which name this machine and so are never published."""
     folder = plan.results / ".nightly"
     folder.mkdir(exist_ok=True)
@@ -61,7 +61,7 @@ def private_folder(plan: Plan) -> Path:
 
 
 @contextlib.contextmanager
-def one_at_a_time(plan: Plan, say: Progress) -> Iterator[None]:
+def one_at_a_time(plan: NightPlan, say: Progress) -> Iterator[None]:
     """A second nightly on the same machine waits, and then compares with the first."""
     lock = private_folder(plan) / f"{quote(socket.gethostname(), safe='')}.lock"
     if locks.is_held(lock):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.model.changes.nights import Report
+from torchrepro.model.changes.nights import JobReport
 from torchrepro.model.environments import name_of
 from torchrepro.model.errors import UserError
 from torchrepro.services import environments
@@ -25,7 +25,7 @@ class FuzzBudget:
 
 
 @dataclass(frozen=True)
-class Plan:
+class NightPlan:
     """The same for every job. It is pickled to a cluster's nodes."""
 
     results: Path
@@ -69,7 +69,7 @@ def listed(named: Sequence[str]) -> list[str]:
     return found
 
 
-def new_report(environment: str, place: str) -> Report:
+def new_report(environment: str, place: str) -> JobReport:
     """The job's run takes the same id, so that the two find each other even after a kill."""
     header = store.new_header(Stack(torch="unknown"))
-    return Report(header.id, header.started, name_of(environment), place, run=header.id)
+    return JobReport(header.id, header.started, name_of(environment), place, run=header.id)

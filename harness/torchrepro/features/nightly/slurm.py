@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from torchrepro.features.nightly import job, local, plans
-from torchrepro.features.nightly.plans import Plan
-from torchrepro.model.changes.nights import Report, Status
+from torchrepro.features.nightly.plans import NightPlan
+from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.environments import name_of
 from torchrepro.model.errors import UserError
 from torchrepro.services.environments import Progress
@@ -74,11 +74,13 @@ def require() -> Any:
     return submitit
 
 
-def run(plan: Plan, environments: Sequence[str], cluster: Cluster, say: Progress) -> list[Report]:
+def run(
+    plan: NightPlan, environments: Sequence[str], cluster: Cluster, say: Progress
+) -> list[JobReport]:
     logs = local.private_folder(plan) / "slurm"
     _forget_old(logs)
-    reports: list[Report] = []
-    waiting: dict[str, Report] = {}
+    reports: list[JobReport] = []
+    waiting: dict[str, JobReport] = {}
     why = f"the Slurm job had not finished after {cluster.wait_hours:g} hours, and was cancelled"
     try:
         for name in environments:
@@ -90,7 +92,7 @@ def run(plan: Plan, environments: Sequence[str], cluster: Cluster, say: Progress
                 nights.write(plan.results, report)
                 with local.guarded(plan, report, tell):
                     built = built or job.refresh(plan, name, report, tell)
-                    if built.status is Status.UNBUILT:
+                    if built.status is JobStatus.UNBUILT:
                         job.ended(plan, report, built.status, built.message)
                         continue
                     options = cluster.options(gpu, plan.fuzz.seconds if plan.fuzz else 0)
@@ -109,13 +111,15 @@ def run(plan: Plan, environments: Sequence[str], cluster: Cluster, say: Progress
     return [nights.read(nights.path_of(plan.results, report)) for report in reports]
 
 
-def on_node(plan: Plan, name: str, report: Report) -> None:
+def on_node(plan: NightPlan, name: str, report: JobReport) -> None:
     job.stop_on_sigterm()  # submitit ignores it, which would leave a cancelled job running.
     with contextlib.suppress(KeyboardInterrupt), local.guarded(plan, report, print):
         job.perform(plan, name, report, print)
 
 
-def _submit(plan: Plan, name: str, report: Report, logs: Path, options: Mapping[str, Any]) -> str:
+def _submit(
+    plan: NightPlan, name: str, report: JobReport, logs: Path, options: Mapping[str, Any]
+) -> str:
     submitit = require()
     executor = submitit.SlurmExecutor(logs, max_num_timeout=0)
     rest = dict(options)
@@ -133,7 +137,7 @@ def _submit(plan: Plan, name: str, report: Report, logs: Path, options: Mapping[
         raise UserError(f"Slurm refused the job: {error}") from None
 
 
-def _wait(plan: Plan, waiting: dict[str, Report], deadline: float, say: Progress) -> None:
+def _wait(plan: NightPlan, waiting: dict[str, JobReport], deadline: float, say: Progress) -> None:
     """This asks squeue. submitit asks sacct, and so waits for ever where accounting is off."""
     pause = _POLL_S[0]
     while waiting and time.monotonic() < deadline:
@@ -144,19 +148,19 @@ def _wait(plan: Plan, waiting: dict[str, Report], deadline: float, say: Progress
             say("squeue does not answer; trying again")
             continue
         for number in waiting.keys() - set(queue.split()):
-            if _status(plan, waiting[number]) is Status.STARTED:
+            if _status(plan, waiting[number]) is JobStatus.STARTED:
                 time.sleep(_FILE_DELAY_S)
             why = f"Slurm job {number} ended early: cancelled, out of time or memory, or node lost"
             _close(plan, report := waiting.pop(number), why)
             say(f"[{report.environment}] Slurm job {number}: {_status(plan, report).value}")
 
 
-def _status(plan: Plan, report: Report) -> Status:
+def _status(plan: NightPlan, report: JobReport) -> JobStatus:
     return nights.read(nights.path_of(plan.results, report)).status
 
 
-def _close(plan: Plan, report: Report, why: str) -> None:
-    if _status(plan, report) is Status.STARTED:
+def _close(plan: NightPlan, report: JobReport, why: str) -> None:
+    if _status(plan, report) is JobStatus.STARTED:
         job.stopped(plan, report, why)
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchrepro.model import text
-from torchrepro.model.changes.nights import Fuzzing, Report, Status
+from torchrepro.model.changes.nights import Fuzzing, JobReport, JobStatus
 
 _MOST_FINDINGS = 20
 _STATUS_WORDS = {
-    Status.UNBUILT: "did not build",
-    Status.STOPPED: "stopped",
-    Status.STARTED: "running",
+    JobStatus.UNBUILT: "did not build",
+    JobStatus.STOPPED: "stopped",
+    JobStatus.STARTED: "running",
 }
 
 
-def lines(reports: Sequence[Report]) -> list[str]:
+def lines(reports: Sequence[JobReport]) -> list[str]:
     heads = text.table([[each.environment, each.place, _headline(each)] for each in reports])
     return [
         line
@@ -24,7 +24,7 @@ def lines(reports: Sequence[Report]) -> list[str]:
     ]
 
 
-def _headline(report: Report) -> str:
+def _headline(report: JobReport) -> str:
     flaky = sum(each.flaky for each in report.findings)
     real = len(report.findings) - flaky
     counts = {
@@ -35,7 +35,7 @@ def _headline(report: Report) -> str:
         "fixed": report.fixed,
         "slower": report.slower,
     }
-    words = [_STATUS_WORDS[report.status]] if report.status is not Status.DONE else []
+    words = [_STATUS_WORDS[report.status]] if report.status is not JobStatus.DONE else []
     fuzzed = sum(each.new for each in report.fuzz.findings) if report.fuzz else 0
     if real or not (words or fuzzed):
         words.append(text.counted(real, "new failure") if real else "nothing new broke")
@@ -43,9 +43,9 @@ def _headline(report: Report) -> str:
     return ", ".join(words + [f"{number} {what}" for what, number in counts.items() if number])
 
 
-def _details(report: Report) -> Iterator[str]:
+def _details(report: JobReport) -> Iterator[str]:
     yield from (report.message or "").splitlines()
-    if report.doubt and report.status is Status.DONE:
+    if report.doubt and report.status is JobStatus.DONE:
         yield f"but {report.doubt}"
     for each in report.findings[:_MOST_FINDINGS]:
         yield f"{each.id.label}: {each.signature} ({each.reading})"

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from torchrepro.features.bisect.bisector import bisect
 from torchrepro.features.bisect.results import Bisection
-from torchrepro.features.bisect.trials import Request, versions_between
+from torchrepro.features.bisect.trials import BisectRequest, versions_between
 from torchrepro.features.nightly.baseline import Baseline
-from torchrepro.features.nightly.plans import Plan
+from torchrepro.features.nightly.plans import NightPlan
 from torchrepro.model import versions
 from torchrepro.model.cells.cell_ids import Selector
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.cells.records import Cell
-from torchrepro.model.changes.nights import Finding
+from torchrepro.model.changes.nights import ChangedCell
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
 from torchrepro.model.versions import PART_NAMES
@@ -33,9 +33,9 @@ def examine(
     baseline: Baseline,
     environment: Environment,
     runner: Runner,
-    plan: Plan,
+    plan: NightPlan,
     say: Progress,
-) -> tuple[Finding, ...]:
+) -> tuple[ChangedCell, ...]:
     paths = {
         catalog.source_hash(path): path
         for target in catalog.resolve(plan.cases)
@@ -44,7 +44,7 @@ def examine(
     findings = []
     bisected: set[str] = set()
     for number, cell in enumerate(cells):
-        finding, path = Finding.of(cell), paths.get(cell.source_hash or "")
+        finding, path = ChangedCell.of(cell), paths.get(cell.source_hash or "")
         if path and number < _MOST_RERUN_CELLS:
             finding = _rerun(cell, path, runner, plan.reruns)
             say(f"{cell.label}: {cell.outcome.value}, {finding.reading}")
@@ -92,23 +92,27 @@ def wording(found: Bisection, part: str) -> str:
     return ", ".join(ends) + (f" ({said})" if said else "")
 
 
-def _rerun(cell: Cell, path: Path, runner: Runner, times: int) -> Finding:
+def _rerun(cell: Cell, path: Path, runner: Runner, times: int) -> ChangedCell:
     case = next(each for each in runner.cases(path) if each.name == cell.id.function)
     job = Job(case, case.variant(cell.variant), MODES[cell.mode])
     outcomes = [runner.run(job).outcome for _ in range(times)]
     ran = sum(each.ran for each in outcomes)
-    return dataclasses.replace(Finding.of(cell), reruns=ran, passes=outcomes.count(Outcome.PASS))
+    return dataclasses.replace(
+        ChangedCell.of(cell), reruns=ran, passes=outcomes.count(Outcome.PASS)
+    )
 
 
 def _answers(
-    cell: Cell, path: Path, spans: dict[str, str], base: Environment, plan: Plan, say: Progress
+    cell: Cell, path: Path, spans: dict[str, str], base: Environment, plan: NightPlan, say: Progress
 ) -> Iterator[str]:
     selector = Selector(cell.id.function, cell.variant, cell.mode)
     for part, span in spans.items():
         say(f"{cell.label}: bisecting {PART_NAMES[part]} {span}")
         try:
             rungs = versions_between(base, part, span, say)
-            request = Request(path, rungs, selector, (MODES[cell.mode],), timeout=plan.timeout)
+            request = BisectRequest(
+                path, rungs, selector, (MODES[cell.mode],), timeout=plan.timeout
+            )
             answer = bisect(request, say)
         except UserError as error:
             yield f"{PART_NAMES[part]} {span} could not be searched: {' '.join(str(error).split())}"

@@ -36,7 +36,7 @@ class _Line:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _StoredCase:
     file: str
     trigger: str
     results: tuple[_Line, ...]
@@ -49,7 +49,7 @@ class _Document:
     runs: tuple[str, ...]
     torch: tuple[str, ...]
     cudnn: tuple[str, ...]
-    cases: Mapping[str, _Entry]
+    cases: Mapping[str, _StoredCase]
 
 
 def dumps(advisories: Advisories) -> str:

@@ -20,7 +20,7 @@ _LONGEST = 100
 
 
 @dataclass(frozen=True)
-class Question:
+class VersionQuery:
     asked: tuple[Versions, ...] = ()
     """Several where a series such as 2.1 was measured more than once, and none for "any"."""
     remarks: tuple[str, ...] = ()
@@ -31,7 +31,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer:
+class AdvisoryAnswer:
     advisory: Advisory
     ranges: tuple[tuple[Range, Status | None], ...]
 
@@ -41,17 +41,17 @@ class Answer:
         return min(statuses, key=lambda each: each.rank, default=None)
 
 
-def question(advisories: Advisories, torch: str | None, cudnn: str | None) -> Question:
+def question(advisories: Advisories, torch: str | None, cudnn: str | None) -> VersionQuery:
     """Raises `UserError` for a word that is no version, or that no release could have."""
     if torch is None and cudnn is None:
-        return Question()
+        return VersionQuery()
     torches, first = _read("torch", torch, advisories.torch)
     cudnns, second = _read("cuDNN", cudnn and _dotted(cudnn), advisories.cudnn)
     asked = tuple(itertools.starmap(Versions, itertools.product(torches, cudnns)))
-    return Question(asked, tuple(filter(None, [first, second])))
+    return VersionQuery(asked, tuple(filter(None, [first, second])))
 
 
-def answers(advisories: Advisories, asked: Question) -> list[Answer]:
+def answers(advisories: Advisories, asked: VersionQuery) -> list[AdvisoryAnswer]:
     """The worst status first, and silent faults before the others.
 
     A question that names only cuDNN is answered by the faults that need cuDNN.
@@ -61,7 +61,7 @@ def answers(advisories: Advisories, asked: Question) -> list[Answer]:
     for advisory in advisories.by_case.values():
         bearing = [r for r in ranges.of_advisory(advisory) if r.needs_cudnn or not only_cudnn]
         if bearing:
-            found.append(Answer(advisory, tuple((r, asked.status(r)) for r in bearing)))
+            found.append(AdvisoryAnswer(advisory, tuple((r, asked.status(r)) for r in bearing)))
     return sorted(found, key=lambda a: (a.status.rank if a.status else 0, not a.advisory.is_silent))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from packaging.version import Version
 
 from torchrepro.model import text
-from torchrepro.model.advisories.questions import Answer, Question
+from torchrepro.model.advisories.questions import AdvisoryAnswer, VersionQuery
 from torchrepro.model.advisories.ranges import Range, Status
 from torchrepro.model.advisories.records import Advisory, Versions
 from torchrepro.model.cells import signatures
@@ -22,7 +22,7 @@ _HEADINGS = {
 }
 
 
-def for_json(answers: Iterable[Answer]) -> list[dict[str, Any]]:
+def for_json(answers: Iterable[AdvisoryAnswer]) -> list[dict[str, Any]]:
     """With a question, a fault that is absent is left out, and one that is unknown is not."""
     return [
         {
@@ -122,7 +122,7 @@ def fixed_in(found: Range) -> str | None:
     return fixed and str(Versions(None, fixed.cudnn) if fixed.torch == found.last.torch else fixed)
 
 
-def for_terminal(answers: Sequence[Answer], asked: Question, unseen: int) -> str:
+def for_terminal(answers: Sequence[AdvisoryAnswer], asked: VersionQuery, unseen: int) -> str:
     """`unseen` counts the bundled cases that no published run has seen to fail."""
     by_status = {status: [a for a in answers if a.status is status] for status in (None, *Status)}
     parts = ["\n".join([_headline(answers, asked), *asked.remarks])]
@@ -143,7 +143,7 @@ def for_terminal(answers: Sequence[Answer], asked: Question, unseen: int) -> str
     return text.printable("\n\n".join(parts))
 
 
-def _headline(answers: Sequence[Answer], asked: Question) -> str:
+def _headline(answers: Sequence[AdvisoryAnswer], asked: VersionQuery) -> str:
     if not asked.asked:
         silent = sum(each.advisory.is_silent for each in answers)
         return f"{text.counted(len(answers), 'known fault')}, {silent} of them silent"
@@ -156,7 +156,7 @@ def _headline(answers: Sequence[Answer], asked: Question) -> str:
     return f"{stack}: {faults} present, {likely} likely present, {unknown} unknown"
 
 
-def _entries(answers: Iterable[Answer]) -> list[str]:
+def _entries(answers: Iterable[AdvisoryAnswer]) -> list[str]:
     lines = []
     for answer in answers:
         advisory = answer.advisory

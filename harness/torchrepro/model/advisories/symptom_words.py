@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 
-class Role(Enum):
+class WordRole(Enum):
     SYMPTOM = "symptom"
     """It tells of a fault wherever it stands."""
     COMPLAINT = "complaint"
@@ -24,17 +24,17 @@ class Role(Enum):
 @dataclass(frozen=True)
 class Concept:
     term: str
-    role: Role
+    role: WordRole
     pattern: str
 
 
-def _concepts(role: Role, **patterns: str) -> list[Concept]:
+def _concepts(role: WordRole, **patterns: str) -> list[Concept]:
     return [Concept(term, role, rf"\b(?:{pattern})\b") for term, pattern in patterns.items()]
 
 
 CONCEPTS = (
     *_concepts(
-        Role.SYMPTOM,
+        WordRole.SYMPTOM,
         nan=r"(?<!lacks )nans?(?! to num)|not a number|non ?finite|not finite",
         segfault=r"sigsegv|seg ?fault\w*|segmentation (fault|violation)|signal 11|exit ?code 139",
         abort=r"sigabrt|aborted core dumped|python error aborted|signal 6|exit ?code 134"
@@ -43,7 +43,7 @@ CONCEPTS = (
         wrong=r"tensor likes are not (close|equal)|jacobian mismatch|lacks nan",
     ),
     *_concepts(
-        Role.COMPLAINT,
+        WordRole.COMPLAINT,
         inf=r"infs?|infinit(y|ies|e)|overflow\w*",
         wrong=r"wrong(ly)?|incorrect(ly)?|inaccura\w+|imprecise|differ(s|ent|ently|ence)?"
         r"|mismatch\w*|garbage|off by|silent(ly)?|(not|t) match|diverg\w+",
@@ -53,7 +53,7 @@ CONCEPTS = (
         oom=r"(much|more|high) memory|memory (use|usage|leak|spike|blow\w*)",
     ),
     *_concepts(
-        Role.SUBJECT,
+        WordRole.SUBJECT,
         convtranspose=r"conv(olution)? ?transpose\w*|transposed conv\w*|deconv\w*",
         conv=r"convs?|conv ?transpose\w*|\w*convolution\w*|deconv\w*",
         flexattention=r"flex ?attention\w*|flex",
@@ -81,7 +81,7 @@ CONCEPTS = (
         gradient=r"(?<!no )grads?|gradients?|\w*backwards?\d?|backprop\w*|autograd|derivatives?",
     ),
     *_concepts(
-        Role.SYNONYM,
+        WordRole.SYNONYM,
         float16=r"float16|fp16|half",
         bfloat16=r"bfloat16|bf16",
         float32=r"float32|fp32",

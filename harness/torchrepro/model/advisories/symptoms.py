@@ -15,7 +15,7 @@ from itertools import pairwise
 from torchrepro.model import text
 from torchrepro.model.advisories import symptom_words
 from torchrepro.model.advisories.records import Advisory
-from torchrepro.model.advisories.symptom_words import Concept, Role
+from torchrepro.model.advisories.symptom_words import Concept, WordRole
 from torchrepro.model.cells import signatures
 from torchrepro.model.cells.failures import stored_faults
 from torchrepro.shared.protocol import CaseInfo, FaultKind, Outcome
@@ -25,7 +25,7 @@ MOST_CHARACTERS = 20_000
 _SHORTEST_PREFIX = 3
 _NAMED = 3
 """How much more a word counts in a case's name or symptom than in its description."""
-_SYMPTOM_ROLES = (Role.SYMPTOM, Role.COMPLAINT)
+_SYMPTOM_ROLES = (WordRole.SYMPTOM, WordRole.COMPLAINT)
 _HEADLINE = re.compile(rf"^(?:{'|'.join(each.value for each in Outcome)})(?:: |$)")
 _PREFIX = re.compile(r"compiling failed: |[\w.]*(?:Error|Exception): ")
 _FAULT_KINDS = tuple(kind.value for kind in FaultKind)
@@ -45,7 +45,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Entry:
+class IndexedCase:
     name: str
     phrases: tuple[str, ...]
     """A text that holds one of these is this case's error."""
@@ -55,8 +55,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Index:
-    entries: tuple[Entry, ...]
+class SearchIndex:
+    entries: tuple[IndexedCase, ...]
     """Among equal scores, the earlier entry comes first."""
     concepts: tuple[Concept, ...] = symptom_words.CONCEPTS
     filler: tuple[str, ...] = tuple(symptom_words.FILLER)
@@ -64,12 +64,12 @@ class Index:
     exception: str = symptom_words.EXCEPTION
 
 
-def search(index: Index, query: str) -> list[str]:
+def search(index: SearchIndex, query: str) -> list[str]:
     """The names of the cases that `query` is about, the likeliest first."""
     return [index.entries[place].name for place in _places(index, query)]
 
 
-def _places(index: Index, query: str) -> list[int]:
+def _places(index: SearchIndex, query: str) -> list[int]:
     entries = dict(enumerate(index.entries))
     if named := [place for place, entry in entries.items() if entry.name == query.strip()]:
         return named
@@ -82,13 +82,13 @@ def _places(index: Index, query: str) -> list[int]:
     wanted = {term for term in terms if not re.fullmatch(r"\dd", term)}
     is_all_known = all(term in known or term[0].isdigit() for term in wanted)
     is_error = bool(re.search(index.exception, plain))
-    roles = (Role.SYMPTOM,) if is_error else _SYMPTOM_ROLES
+    roles = (WordRole.SYMPTOM,) if is_error else _SYMPTOM_ROLES
     symptoms = {each.term for each in concepts if each.role in roles}
-    subjects = {each.term for each in concepts if each.role is Role.SUBJECT}
+    subjects = {each.term for each in concepts if each.role is WordRole.SUBJECT}
     is_on_topic = (
         is_all_known
         or re.search(index.on_topic, plain)
-        or any(each.role in (Role.SYMPTOM, Role.SUBJECT) for each in concepts)
+        or any(each.role in (WordRole.SYMPTOM, WordRole.SUBJECT) for each in concepts)
     )
     if not wanted or not is_on_topic:
         return []
@@ -115,7 +115,7 @@ def _places(index: Index, query: str) -> list[int]:
     return sorted(found, key=rank)
 
 
-def _with_most(entries: Mapping[int, Entry], places: list[int], terms: set[str]) -> list[int]:
+def _with_most(entries: Mapping[int, IndexedCase], places: list[int], terms: set[str]) -> list[int]:
     """Those that have the most of `terms`, and at least one if there are any."""
     counts = {place: len(terms & entries[place].weights.keys()) for place in places}
     most = max([*counts.values(), 1 if terms else 0])
@@ -132,7 +132,7 @@ def _letters(plain: str) -> str:
     return f" {' '.join(re.findall('[a-z]+', re.sub(r'[0-9]x?', '', plain)))} "
 
 
-def _read(index: Index, plain: str) -> tuple[list[Concept], list[str]]:
+def _read(index: SearchIndex, plain: str) -> tuple[list[Concept], list[str]]:
     """A text's concepts, and its terms: those of the concepts, then its other words."""
     concepts = [each for each in index.concepts if re.search(each.pattern, plain)]
     for each in concepts:
@@ -142,15 +142,15 @@ def _read(index: Index, plain: str) -> tuple[list[Concept], list[str]]:
     return concepts, [*(each.term for each in concepts), *singular]
 
 
-def index(descriptions: Iterable[Description]) -> Index:
+def index(descriptions: Iterable[Description]) -> SearchIndex:
     """Cases that were seen to fail come first. A term that few cases have weighs more."""
     ordered = sorted(descriptions, key=lambda each: not each.failures)
     strengths = [_strengths(each) for each in ordered]
     holders = Counter(term for each in strengths for term in each)
     rarity = {term: (len(ordered) // count).bit_length() for term, count in holders.items()}
-    return Index(
+    return SearchIndex(
         tuple(
-            Entry(
+            IndexedCase(
                 each.name,
                 _phrases(each),
                 _symptoms(each),
@@ -172,7 +172,7 @@ def _terms(words: str) -> list[str]:
     parted = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", words)
     names = [name.split("_") for name in re.findall(r"\w+", parted)]
     joined = [first + second for name in names for first, second in pairwise(name)]
-    return _read(Index(()), _plain(" ".join([words, parted, *joined])))[1]
+    return _read(SearchIndex(()), _plain(" ".join([words, parted, *joined])))[1]
 
 
 def _symptoms(case: Description) -> tuple[str, ...]:
@@ -180,13 +180,15 @@ def _symptoms(case: Description) -> tuple[str, ...]:
     found = set()
     for failure in (*case.symptom, *case.failures):
         message = _HEADLINE.sub("", failure)
-        told = _symptoms_in(message, _SYMPTOM_ROLES if _is_verdict(message) else (Role.SYMPTOM,))
+        told = _symptoms_in(
+            message, _SYMPTOM_ROLES if _is_verdict(message) else (WordRole.SYMPTOM,)
+        )
         found |= told or _symptoms_in(failure.removesuffix(message), _SYMPTOM_ROLES)
     return tuple(sorted(found | ({"crash"} if found & {"segfault", "abort"} else set())))
 
 
-def _symptoms_in(words: str, roles: Sequence[Role]) -> set[str]:
-    return {each.term for each in _read(Index(()), _plain(words))[0] if each.role in roles}
+def _symptoms_in(words: str, roles: Sequence[WordRole]) -> set[str]:
+    return {each.term for each in _read(SearchIndex(()), _plain(words))[0] if each.role in roles}
 
 
 def _is_verdict(message: str) -> bool:

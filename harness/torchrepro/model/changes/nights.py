@@ -13,7 +13,7 @@ from torchrepro.model.errors import Exit
 FORMAT = 1
 
 
-class Status(Enum):
+class JobStatus(Enum):
     STARTED = "started"
     """Still running, or killed along with the nightly that would have said so."""
     DONE = "done"
@@ -23,7 +23,7 @@ class Status(Enum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class ChangedCell:
     """A failure that the environment's last run did not have."""
 
     case: str
@@ -36,7 +36,7 @@ class Finding:
     """What bisecting found, or why it found nothing."""
 
     @classmethod
-    def of(cls, cell: Cell) -> Finding:
+    def of(cls, cell: Cell) -> ChangedCell:
         return cls(*cell.id, cell.signature)
 
     @property
@@ -88,7 +88,7 @@ class Fuzzing:
 
 
 @dataclass(frozen=True)
-class Report:
+class JobReport:
     """One job: one environment in one place, on one night."""
 
     id: str
@@ -96,30 +96,30 @@ class Report:
     environment: str
     place: str
     """The hardware that was asked for. It is known even if nothing builds."""
-    status: Status = Status.STARTED
+    status: JobStatus = JobStatus.STARTED
     message: str | None = None
     run: str | None = None
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[ChangedCell, ...] = ()
     still_failing: int = 0
     fixed: int = 0
     slower: int = 0
     doubt: str | None = None
     """Why a finished run does not vouch for the stack."""
-    known: tuple[Finding, ...] = ()
+    known: tuple[ChangedCell, ...] = ()
     """Failures that began or changed, but that an expectation or advisory covers."""
-    rejudged: tuple[Finding, ...] = ()
+    rejudged: tuple[ChangedCell, ...] = ()
     """Cells whose verdict changed along with the judge's version."""
     remark: str | None = None
     fuzz: Fuzzing | None = None
 
 
-def exit_status(reports: Iterable[Report]) -> Exit:
+def exit_status(reports: Iterable[JobReport]) -> Exit:
     reports = list(reports)
     if any(not finding.flaky for report in reports for finding in report.findings):
         return Exit.FAILED
     fuzzed = [each.fuzz for each in reports if each.fuzz]
     if any(finding.new for each in fuzzed for finding in each.findings):
         return Exit.FAILED
-    if not reports or any(each.status is not Status.DONE or each.doubt for each in reports):
+    if not reports or any(each.status is not JobStatus.DONE or each.doubt for each in reports):
         return Exit.UNKNOWN
     return Exit.UNKNOWN if any(each.problem for each in fuzzed) else Exit.OK

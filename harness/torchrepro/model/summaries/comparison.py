@@ -26,7 +26,7 @@ _FIRST_STEP = (3.0, 0.5)
 _MEMORY = {"cuda": (1.2, 16 << 20), "cpu": (2.0, 128 << 20)}
 
 
-class Kind(Enum):
+class ChangeKind(Enum):
     """In the order in which they are shown."""
 
     NEW_FAILURE = "new_failures"
@@ -44,21 +44,21 @@ class Kind(Enum):
 
 
 _KINDS = {
-    Transition.BROKE: Kind.NEW_FAILURE,
-    Transition.FIRST_FAILURE: Kind.NEW_FAILURE,
-    Transition.CHANGED: Kind.CHANGED,
-    Transition.REJUDGED: Kind.REJUDGED,
-    Transition.UNDECIDED: Kind.UNDECIDED,
-    Transition.FIXED: Kind.FIXED,
-    Transition.LOST: Kind.LOST,
-    Transition.UNCHECKED: Kind.LOST,
-    Transition.ADDED: Kind.ADDED,
+    Transition.BROKE: ChangeKind.NEW_FAILURE,
+    Transition.FIRST_FAILURE: ChangeKind.NEW_FAILURE,
+    Transition.CHANGED: ChangeKind.CHANGED,
+    Transition.REJUDGED: ChangeKind.REJUDGED,
+    Transition.UNDECIDED: ChangeKind.UNDECIDED,
+    Transition.FIXED: ChangeKind.FIXED,
+    Transition.LOST: ChangeKind.LOST,
+    Transition.UNCHECKED: ChangeKind.LOST,
+    Transition.ADDED: ChangeKind.ADDED,
 }
 
 
 @dataclass(frozen=True)
 class Change:
-    kind: Kind
+    kind: ChangeKind
     case: str
     variant: str
     mode: str
@@ -92,7 +92,7 @@ class Comparison:
         old, new = encode(self.old.stack), encode(self.new.stack)
         return {name: (old[name], new[name]) for name in old if old[name] != new[name]}
 
-    def of(self, kind: Kind) -> list[Change]:
+    def of(self, kind: ChangeKind) -> list[Change]:
         return [change for change in self.changes if change.kind is kind]
 
     def failing_on_slower(self) -> Comparison:
@@ -124,7 +124,9 @@ def compare(
             remark = _remark(kind, was if isinstance(was, Presumed) else a, b)
             changes.append(Change(kind, *cell, _state(a), _state(b), remark=remark))
         if a and b and a.backend and b.backend and a.backend != b.backend:
-            changes.append(Change(Kind.BACKEND, *cell, "+".join(a.backend), "+".join(b.backend)))
+            changes.append(
+                Change(ChangeKind.BACKEND, *cell, "+".join(a.backend), "+".join(b.backend))
+            )
         if a and b and a.outcome.ran and b.outcome.ran:
             both.append((a, b))
     remarks = [
@@ -137,9 +139,9 @@ def compare(
     if old.header.judge != new.header.judge:
         remarks.append(transitions.judges_remark(*judges))
     timings = _Timings(both, old.header, new.header, paired or {})
-    changes = sorted(changes + timings.changes, key=lambda each: list(Kind).index(each.kind))
+    changes = sorted(changes + timings.changes, key=lambda each: list(ChangeKind).index(each.kind))
     still_failing = sum(a.outcome.failed and b.outcome.failed for a, b in both)
-    slower = sum(each.kind is Kind.SLOWER for each in changes)
+    slower = sum(each.kind is ChangeKind.SLOWER for each in changes)
     return Comparison(
         old.header,
         new.header,
@@ -159,7 +161,7 @@ def _state(cell: Cell | None) -> str:
     return signatures.headline(cell.outcome.value, why)
 
 
-def _remark(kind: Kind, old: Cell | Presumed | None, new: Cell | None) -> str | None:
+def _remark(kind: ChangeKind, old: Cell | Presumed | None, new: Cell | None) -> str | None:
     if new and new.outcome.failed and not new.is_new_failure:
         if isinstance(old, Presumed):
             return f"known, and by its advisory {old.value} on the old stack"
@@ -167,7 +169,7 @@ def _remark(kind: Kind, old: Cell | Presumed | None, new: Cell | None) -> str | 
             return "known; run it on the old stack to learn whether it is new"
     if isinstance(old, Cell) and new and old.source_hash != new.source_hash:
         return "the case changed too"
-    if kind is Kind.NEW_FAILURE and new and not new.is_new_failure:
+    if kind is ChangeKind.NEW_FAILURE and new and not new.is_new_failure:
         return "a known failure of the new stack"
     return None
 
@@ -248,7 +250,7 @@ def _time_change(old: Cell, new: Cell, readings: Sequence[Reading]) -> Change | 
     moved = (first.clock, *(each.clock for each in readings if each.moved and each is not first))
     kernel = time_changes.moved_kernel(old.timing, new.timing) if Clock.KERNELS in moved else None
     return Change(
-        Kind.SLOWER if first.ratio > 1 else Kind.FASTER,
+        ChangeKind.SLOWER if first.ratio > 1 else ChangeKind.FASTER,
         *new.id,
         text.seconds(first.old),
         text.seconds(first.new),
@@ -265,8 +267,8 @@ def _single_measures(old: Cell, new: Cell) -> Iterator[Change]:
     if a is None or b is None or a.disturbed or b.disturbed:
         return
     for kind, measure, (times, more), show in (
-        (Kind.FIRST_STEP, time_changes.first_step_s, _FIRST_STEP, text.seconds),
-        (Kind.MEMORY, time_changes.peak_bytes, _MEMORY[new.device], text.size),
+        (ChangeKind.FIRST_STEP, time_changes.first_step_s, _FIRST_STEP, text.seconds),
+        (ChangeKind.MEMORY, time_changes.peak_bytes, _MEMORY[new.device], text.size),
     ):
         before, after = measure(old), measure(new)
         if before is not None and after is not None:

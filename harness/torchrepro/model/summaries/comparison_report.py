@@ -7,24 +7,24 @@ from typing import Any
 from torchrepro.model import markdown, text
 from torchrepro.model.changes import paired_times
 from torchrepro.model.changes.time_changes import Reading
-from torchrepro.model.summaries.comparison import Change, Comparison, Kind
+from torchrepro.model.summaries.comparison import Change, ChangeKind, Comparison
 from torchrepro.shared.codec import encode
 
 _TITLES = {
-    Kind.NEW_FAILURE: "New failures",
-    Kind.CHANGED: "Changed signatures",
-    Kind.REJUDGED: "Judged differently, by another version of the judge",
-    Kind.UNDECIDED: "Could not be compared",
-    Kind.FIXED: "Fixed",
-    Kind.LOST: "Lost coverage",
-    Kind.BACKEND: "Changed backend",
-    Kind.SLOWER: "Slower",
-    Kind.FASTER: "Faster",
-    Kind.FIRST_STEP: "First-step time",
-    Kind.MEMORY: "Peak memory",
-    Kind.ADDED: "New coverage",
+    ChangeKind.NEW_FAILURE: "New failures",
+    ChangeKind.CHANGED: "Changed signatures",
+    ChangeKind.REJUDGED: "Judged differently, by another version of the judge",
+    ChangeKind.UNDECIDED: "Could not be compared",
+    ChangeKind.FIXED: "Fixed",
+    ChangeKind.LOST: "Lost coverage",
+    ChangeKind.BACKEND: "Changed backend",
+    ChangeKind.SLOWER: "Slower",
+    ChangeKind.FASTER: "Faster",
+    ChangeKind.FIRST_STEP: "First-step time",
+    ChangeKind.MEMORY: "Peak memory",
+    ChangeKind.ADDED: "New coverage",
 }
-_MOST_ROWS = {Kind.LOST: 30, Kind.UNDECIDED: 30, Kind.ADDED: 10}
+_MOST_ROWS = {ChangeKind.LOST: 30, ChangeKind.UNDECIDED: 30, ChangeKind.ADDED: 10}
 _PAIRED = "Every ratio, from samples taken in turn"
 _PAIRED_COLUMNS = ["Cell", "Time", "Old", "New", "Ratio", "95% interval", "Pairs", "Verdict"]
 
@@ -67,7 +67,7 @@ def for_json(comparison: Comparison) -> dict[str, Any]:
         "old": encode(comparison.old),
         "new": encode(comparison.new),
         "stack": {name: {"old": a, "new": b} for name, (a, b) in comparison.stack.items()},
-        **{kind.value: encode(comparison.of(kind)) for kind in Kind},
+        **{kind.value: encode(comparison.of(kind)) for kind in ChangeKind},
         "ratios": [
             {
                 **cell._asdict(),

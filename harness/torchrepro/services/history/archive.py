@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from torchrepro.model.cells.records import Cell, Expected, Header, Run
-from torchrepro.model.changes.nights import Report, Status
+from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.model.errors import UserError
 from torchrepro.services import advisory_files
@@ -40,7 +40,7 @@ class DamagedFile:
 class Archive:
     runs: Sequence[RunSummary]
     """Oldest first, as are the reports."""
-    reports: Sequence[Report] = ()
+    reports: Sequence[JobReport] = ()
     damaged: Sequence[DamagedFile] = ()
 
 
@@ -57,7 +57,9 @@ def read(folders: Sequence[Path]) -> Archive:
             damaged.append(DamagedFile.of(path, error))
     # A file may have been copied twice, once before its writer had finished.
     runs.sort(key=lambda run: (run.when, run.header.id, run.finished, len(run.behaviours)))
-    reports.sort(key=lambda r: (store.parse_time(r.started), r.id, r.status is not Status.STARTED))
+    reports.sort(
+        key=lambda r: (store.parse_time(r.started), r.id, r.status is not JobStatus.STARTED)
+    )
     reports = list({report.id: report for report in reports}.values())
     runs = list({(run.header.id, run.when): run for run in runs}.values())
     by_run = {report.run: report for report in reports}
@@ -86,7 +88,7 @@ def _known_if_failed(seen: _Seen) -> _Seen:
     return dataclasses.replace(seen, expected=Expected.KNOWN if seen.outcome.failed else None)
 
 
-def _with_flakes(run: RunSummary, report: Report | None) -> RunSummary:
+def _with_flakes(run: RunSummary, report: JobReport | None) -> RunSummary:
     flaky = {finding.id for finding in report.findings if finding.flaky} if report else None
     if not flaky:
         return run

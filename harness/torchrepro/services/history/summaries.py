@@ -36,7 +36,7 @@ _MOST_REMEMBERED = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class CellOrder:
     """A run's cells in sorted order. Most runs share theirs with the night before."""
 
     ids: tuple[CellId, ...]
@@ -49,7 +49,7 @@ class RunSummary:
     header: Header
     when: datetime
     finished: bool
-    layout: Layout
+    layout: CellOrder
     behaviours: list[Behaviour]
     times: tuple[array[float], ...]
     """The cells' lower quartiles, medians, upper quartiles, kernel times, and the medians of
@@ -154,9 +154,9 @@ def _compressed(rows: str) -> bytes:
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(blob: bytes) -> Layout:
+def _layout(blob: bytes) -> CellOrder:
     rows = [_row(*row) for row in json.loads(zlib.decompress(blob))]
-    return Layout(tuple(cell for cell, _ in rows), tuple(basis for _, basis in rows))
+    return CellOrder(tuple(cell for cell, _ in rows), tuple(basis for _, basis in rows))
 
 
 @functools.cache
