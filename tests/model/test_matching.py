@@ -47,6 +47,8 @@ def is_known(seen, entries):
         ("y off by 1e-3", "y off by 1e0", False),
         ("y off by 1e2", "y off by 1e2 or more", True),
         ("y off by", "y off by 1e0", True),
+        ("y\u00a0off\u00a0by\u00a01e-3", "y off by 1e-3", True),
+        ("y\u00a0off\u00a0by\u00a01e-3", "y off by 1e-2", False),
         ("y", "y has NaN", True),
         ("bias off by 1e0", "head.bias off by 1e0", False),
         ("bias off by 1e0", "layer 1 bias off by 1e0", False),
@@ -64,6 +66,20 @@ def is_known(seen, entries):
 )
 def test_what_an_expected_signature_covers(expected, seen, covered):
     assert matching.covers(expected, wrong(seen)) is covered
+
+
+@pytest.mark.parametrize(
+    ("seen", "alike"),
+    [
+        ("a off by 1e-1", True),
+        ("a off by 1e0", False),
+        ("a has NaN", False),
+        ("g off by 1e-2", False),
+    ],
+)
+def test_a_published_failure_stands_only_for_the_faults_that_it_names(seen, alike):
+    published = cell(outcome="wrong", signature=f"{SIX} and more").failure
+    assert matching.has_fault_like(published, *stored_faults(seen)) is alike
 
 
 def test_an_old_record_that_says_and_more_is_matched_by_what_it_names():

@@ -124,3 +124,27 @@ def test_any_failure_can_be_accepted(fuzz, tmp_path):
         written = acceptance.as_toml(acceptance.accepted(run(failure), ()))
         known = expectations.parse(files.parse_toml(written, tmp_path), "f")
         assert not expectations.weigh(failure, STACK, known).is_new_failure
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('case =\u00a0"conv"', "no-break space"), ("case = \u201cconv\u201d", "quotation mark")],
+)
+def test_a_character_pasted_from_a_page_is_named(tmp_path, line, cause):
+    with pytest.raises(UserError, match=f"line 2.*{cause}"):
+        files.parse_toml(f"[[known]]\n{line}\n", tmp_path)
+
+
+def test_hardware_is_named_with_any_kind_of_space():
+    (known,) = expectations.parse({"known": [{"case": "conv", "gpu": "nvidia\u00a0H200"}]}, "f")
+    assert known.applies(cell(), STACK)
+    assert not known.applies(cell(), dataclasses.replace(STACK, gpu="NVIDIA H2000"))
+
+
+def test_source_is_decoded_by_its_own_declaration(tmp_path):
+    path, line = tmp_path / "case_mine.py", "name = 'Zo\u00eb'\n"
+    path.write_text(f"# coding: latin-1\n{line}", "latin-1", newline="\r\n")
+    assert files.read_source(path).endswith(line)
+    path.write_text(line, "latin-1")
+    with pytest.raises(UserError, match=r"case_mine\.py: cannot be read as Python"):
+        files.read_source(path)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import secrets
 import shutil
 import sys
 import tempfile
 import tokenize
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -69,7 +71,9 @@ def parse_toml(content: str, path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(content)
     except ValueError as error:
-        raise UserError(f"{path}: not valid TOML: {error}") from None
+        pasted = re.search("[\u00a0\u201c\u201d]", content)  # They look like a space and quotes.
+        hint = f"; look for a {unicodedata.name(pasted[0]).lower()}" if pasted else ""
+        raise UserError(f"{path}: not valid TOML: {error}{hint}") from None
     except RecursionError:
         raise UserError(f"{path}: not valid TOML: nested too deeply") from None
 

@@ -37,7 +37,7 @@ class EventKind(Enum):
 
     @property
     def words(self) -> str:
-        """As `compare` says it. The value is the data files' older name for the kind."""
+        """As `compare` says it. The value is its name in the data files."""
         return _WORDS.get(self, self.value)
 
 

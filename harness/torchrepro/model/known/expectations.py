@@ -128,5 +128,5 @@ def _is_named(hardware: str | None, wanted: str | None) -> bool:
     """Only whole words match, so that "A10" is not an A100."""
     if wanted is None:
         return True
-    pattern = rf"(?<![a-z0-9]){re.escape(wanted.strip().lower())}(?![a-z0-9])"
-    return re.search(pattern, (hardware or "").lower()) is not None
+    words = r"\s+".join(map(re.escape, wanted.lower().split()))
+    return re.search(rf"(?<![a-z0-9]){words}(?![a-z0-9])", (hardware or "").lower()) is not None

@@ -36,6 +36,11 @@ def full_signature(cell: Cell) -> str | None:
 
 
 def covers(expected: str, cell: Cell) -> bool:
+    """Words that were copied from a page may have no-break spaces for its plain ones."""
+    return any(_covers(each, cell) for each in {expected, " ".join(expected.split())})
+
+
+def _covers(expected: str, cell: Cell) -> bool:
     if cell.faults:
         return all(_covers_fault(expected, each) for each in cell.faults)
     kind = _non_finite_in_assertion(cell)
