@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -79,14 +78,11 @@ def spoilt(arguments: argparse.Namespace, out: Path) -> None:
 
 def spoilt_python(folder: Path, device: str, chosen: tuple[str, ...] = ()) -> Path:
     """An interpreter whose kernels are spoilt as it starts."""
-    (folder / "sitecustomize.py").write_text(
-        f"import fuzz_spoilt\nfuzz_spoilt.spoil({device!r}, {chosen!r})\n"
-    )
-    path = shlex.quote(f"{folder}:{Path(__file__).parent.absolute()}")
-    python = folder / "python"
-    python.write_text(f'#!/bin/sh\nPYTHONPATH={path} exec {shlex.quote(sys.executable)} "$@"\n')
-    python.chmod(0o755)
-    return python
+    sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+    import spoiling
+
+    code = f"import fuzz_spoilt\nfuzz_spoilt.spoil({device!r}, {chosen!r})"
+    return spoiling.python_that_runs(code, folder, Path(__file__).parent.absolute())
 
 
 def _outcome(runner: Runner, finding: dict[str, Any]) -> Outcome:

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,9 @@ class Spoilt:
     when: Callable[[Any], bool]
     argument: int = 0
     """The place of the tensor that `when` looks at."""
+
+    def is_met(self, _: Any, *arguments: Any) -> bool:
+        return self.when(arguments[self.argument])
 
 
 def _channels_last(x: Any) -> bool:
@@ -82,30 +84,12 @@ KERNELS = (
     Spoilt("mish", "mish", "a first axis of 65,535", _size(0, 65535)),
 )
 
-_libraries = []
-
 
 def spoil(device: str, chosen: Collection[str] = ()) -> None:
-    """For the rest of this process. It needs torch 2.9 or newer."""
-    import torch
+    """For the rest of this process."""
+    import spoiling
 
-    key = device.upper()
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for each in KERNELS:
-            if not chosen or each.kernel in chosen:
-                sound = torch.library.get_kernel(f"aten::{each.kernel}", key)
-                library.impl(each.kernel, _spoilt(each, sound), key, with_keyset=True)
-
-
-def _spoilt(spoilt: Spoilt, sound: Any) -> Callable[..., Any]:
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        is_met = spoilt.when([*args, *kwargs.values()][spoilt.argument])
-        result = sound.call_boxed(keys, *args, **kwargs)
-        first = result[0] if isinstance(result, tuple) else result
-        if is_met and first.numel() and first.is_floating_point():
-            first.detach()[(-1,) * first.dim()].mul_(1.5).add_(1)  # Only its last element.
-        return result
-
-    return kernel
+    change = spoiling.last_element(lambda value, _: 1.5 * value + 1)
+    for each in KERNELS:
+        if not chosen or each.kernel in chosen:
+            spoiling.spoil(each.kernel, change, device, when=each.is_met, hidden=False)

@@ -25,10 +25,13 @@ import warnings
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "harness"))
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
 import judge_steps
 import torch
 
+import spoiling
+from judging_support import Silent
 from torchrepro.model.cells.modes import MODES
 from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.operators.traits import Kind
@@ -36,21 +39,21 @@ from torchrepro.worker.backend import flags, kernels
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.spec import Options
 from torchrepro.worker.cases.subject import Subject
-from torchrepro.worker.judge import checking
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
 from torchrepro.worker.judge.compare import magnitudes, precision, verdict
 from torchrepro.worker.judge.later_calls import LaterCalls
 from torchrepro.worker.judge.references.reference_make import ReferenceMake
+from torchrepro.worker.judge.subjects.step import StepSubject
 from torchrepro.worker.tensors.trees import tensors_in
 
-FAULTS = ("scaled", "row zeroed", "one element", "transposed", "stale")
+CHANGES = {
+    "row zeroed": spoiling.row_zeroed,
+    "one element": spoiling.one_element,
+    "transposed": spoiling.transposed,
+    "stale": spoiling.stale,
+}
+FAULTS = ("scaled", *CHANGES)
 TARGET = 5
-
-
-class Silent:
-    def send(self, message): ...
-
-    def enter(self, phase, device=None, *, alone=False): ...
 
 
 class Spoiler(DispatchMode):
@@ -69,23 +72,10 @@ class Spoiler(DispatchMode):
         if found[0].numel() > 1:
             if self.count == self.place:
                 self.name = call.name
-                found[0].copy_(self.spoilt(found[0]))
+                change = CHANGES.get(self.fault) or spoiling.scaled(1 + self.amount)
+                found[0].copy_(change(found[0]))
             self.count += 1
         return result
-
-    def spoilt(self, y):
-        rows = y.double().reshape(-1, y.shape[-1]).clone()
-        if self.fault == "scaled":
-            rows *= 1 + self.amount
-        elif self.fault == "row zeroed":
-            rows[len(rows) // 2] = 0
-        elif self.fault == "one element":
-            rows[len(rows) // 2, -1] += magnitudes.rms(y)
-        elif self.fault == "transposed":
-            rows = rows.T.reshape(rows.shape)
-        else:  # A buffer that still holds the values of other inputs.
-            rows = rows.flatten().roll(rows.shape[1] + 1)
-        return rows.reshape(y.shape)
 
 
 class Trial:
@@ -118,7 +108,7 @@ class Trial:
             return outputs.snapshot(step())
 
     def check(self, got, stem):
-        check = checking.Check(Silent(), self.subject, self.make, self.observed)
+        check = StepSubject(Silent(), self.subject, self.make, self.observed)
         return check, check.run(LaterCalls(got), stem)
 
 
@@ -166,7 +156,7 @@ def measure(job):
         row["seconds"] = time.perf_counter() - start
         row["outputs"] = len(findings)
         row["shadowed"] = check.right.is_shadowed
-        row["unchecked"] = {each.name: each.unchecked for each in findings if each.unchecked}
+        row["unchecked"] = {each.name: each.unchecked.words for each in findings if each.unchecked}
         row["alarms"] = {e.name: str(e.verdict) for e in findings if e.verdict.fault}
         row["used"] = max(each.verdict.used for each in findings)
         if not findings[0].unchecked:

@@ -5,9 +5,10 @@ It prints each loss exactly, and then how long its first step and its other step
 
 import argparse
 import os
+import sys
 import time
+from pathlib import Path
 
-import spoiling
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -58,6 +59,13 @@ def build(name, is_small):
     return transformers.LlamaForCausalLM(config), batch
 
 
+def spoil(kernel, device):
+    sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
+    import spoiling
+
+    spoiling.spoil(kernel, spoiling.scaled(1.03), device)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model", choices=MODELS)
@@ -82,7 +90,7 @@ def main():
     losses, times = [], []
     for step in range(given.steps):
         if kernel and step == int(first or 0):
-            spoiling.spoil(kernel, given.device)
+            spoil(kernel, given.device)
         if len(shape) == 4:
             x = torch.randn(shape, device=given.device)
             labels = torch.randint(1000, shape[:1], device=given.device)

@@ -670,6 +670,8 @@ class Round:
     """Those that torch took. `refused` are the others."""
     refused: int = 0
     checked: int = 0
+    waived: tuple[str, ...] = ()
+    """For each call that a waiver left unchecked, that waiver."""
     effort: float = 0.0
     """An estimate of the time taken, in small calls. A clock would make runs unrepeatable."""
     operators: tuple[str, ...] = ()

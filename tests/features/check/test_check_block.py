@@ -1,43 +1,24 @@
 """`with torchrepro.check()`, on sound kernels and on kernels that are spoilt for one test."""
 
-import contextlib
 import linecache
 import math
 import sys
-import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+import spoiling
 import torchrepro
+from spoiling import spoilt
 from torchrepro.worker.observers.checker import sampling
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.library, "get_kernel"), reason="spoiling a kernel needs torch 2.9"
-)
+pytestmark = pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-@contextlib.contextmanager
-def spoilt(name, change, device="cpu"):
-    """`change` is given the kernel's result, and then its arguments."""
-    sound = torch.library.get_kernel(f"aten::{name}", device.upper())
-
-    def kernel(keys, *args, **kwargs):
-        result = sound.call_boxed(keys, *args, **kwargs)
-        change(result, *args)
-        return result
-
-    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        library.impl(name, kernel, device.upper(), with_keyset=True)
-        yield
-
-
-def too_large(result, *_):
-    result.detach().mul_(1.03)
+too_large = spoiling.scaled(1.03)
 
 
 def here():
@@ -97,8 +78,8 @@ def test_a_wrong_update_in_place_is_named(tmp_path):
 def test_a_fault_that_starts_late_is_found_by_every_call(tmp_path):
     now = []
 
-    def from_step_three(result, *_):
-        result.detach().mul_(1.03 if now[-1] >= 2 else 1)
+    def from_step_three(result):
+        return result * 1.03 if now[-1] >= 2 else result
 
     with spoilt("gelu", from_step_three), torchrepro.check(tmp_path, every_call=True) as report:
         train(steps=4, before_step=now.append)
@@ -113,8 +94,8 @@ def test_a_late_fault_of_a_large_call_is_found_in_a_short_run_with_no_budget(
         monkeypatch.setattr(sampling, name, sampling.Budget(0, 0))
     model, step = nn.Sequential(nn.Linear(1, 512), nn.GELU()).to(device), 0
 
-    def from_step_twenty(result, *_):
-        result.detach().mul_(1.03 if 20 <= step < 40 else 1)
+    def from_step_twenty(result):
+        return result * 1.03 if 20 <= step < 40 else result
 
     with spoilt("gelu", from_step_twenty, device), torchrepro.check(tmp_path) as report:
         while (step := step + 1) < 40:
@@ -146,12 +127,14 @@ def test_a_long_sum_of_equal_terms_is_no_fault(tmp_path):
 
 
 def test_a_write_outside_the_output_is_a_fault(tmp_path):
-    def overruns(result, x):
-        if x._base is not None:
-            x._base[-1] = 7
+    memory = torch.randn(16)
+
+    def overruns(result):
+        memory.data[-1] = 7
+        return result
 
     with spoilt("tanh_", overruns), torchrepro.check(tmp_path) as report:
-        torch.randn(16)[:8].tanh_()
+        memory[:8].tanh_()
     (found,) = report.findings
     assert found["operator"] == "tanh_" and "outside" in found["symptom"]
 
@@ -167,7 +150,7 @@ def test_an_overflow_of_the_mathematics_is_placed_and_blames_no_kernel(tmp_path)
 
 
 def test_a_kernel_that_makes_nan_is_blamed_for_the_loss(tmp_path):
-    with spoilt("gelu", lambda y, *_: y.detach().fill_(math.nan)), torchrepro.check(tmp_path) as r:
+    with spoilt("gelu", lambda y: y * math.nan), torchrepro.check(tmp_path) as r:
         train(steps=1)
     found = r.to_json()["non_finite"]
     assert (found["operator"], found["cause"], r.status) == ("gelu", "kernel", 1)

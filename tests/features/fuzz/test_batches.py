@@ -9,11 +9,11 @@ from torchrepro.model.cells.modes import MODES
 from torchrepro.services import call_files
 from torchrepro.services.execution.runner import Job
 from torchrepro.shared.calls.description import Call, Layout
-from torchrepro.shared.calls.judgements import SLOPE, Investigation, Judgement
+from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES, Investigation, Judgement
 from torchrepro.shared.codec import decode
 from torchrepro.shared.protocol import Fault, FaultKind, Outcome, RoundTask
 from torchrepro.worker.fuzz import batches, pieces, trials
-from torchrepro.worker.fuzz.ledger import Ledger
+from torchrepro.worker.fuzz.round_stats import RoundStats
 from torchrepro.worker.ops import functions, reducing
 
 DOUBLE = """\
@@ -37,10 +37,10 @@ def failing_shapes(monkeypatch, function, device):
     call = example_call(monkeypatch, function, Layout((4, 3), (3, 1), device=device))
     suspects = []
     for seed in range(16):
-        ledger = Ledger(RoundTask("", "example", str(seed), ()), lambda _: None)
-        ledger.begins_a_step()
-        batches.check(ledger, call, ledger.run(call))
-        suspects += ledger.done.suspects
+        stats = RoundStats(RoundTask("", "example", str(seed), ()), lambda _: None)
+        stats.begins_a_step()
+        batches.check(stats, call, stats.run(call))
+        suspects += stats.done.suspects
     return {decode(Call, each.call).tensors["x"].shape for each in suspects}
 
 
@@ -73,8 +73,8 @@ def test_rows_that_a_grid_does_not_reach_are_a_fault(monkeypatch, reach, shapes)
 @pytest.mark.parametrize(
     ("fault", "slope", "result", "outcome"),
     [
-        (Fault(f"{SLOPE}x", FaultKind.OFF, 0), 3, "Double.apply(x)", "wrong"),
-        (Fault(f"{SLOPE}x", FaultKind.OFF, 0), 2, "Double.apply(x)", "pass"),
+        (Fault(f"{FINITE_DIFFERENCES}x", FaultKind.OFF, 0), 3, "Double.apply(x)", "wrong"),
+        (Fault(f"{FINITE_DIFFERENCES}x", FaultKind.OFF, 0), 2, "Double.apply(x)", "pass"),
         (Fault("output", FaultKind.SHAPE), 2, "None", "wrong"),
     ],
 )

@@ -5,7 +5,6 @@ import json
 import math
 import random
 import re
-import runpy
 import signal
 from dataclasses import replace
 
@@ -15,16 +14,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from support import ROOT, step_case, wait_for
+import spoiling
+from support import step_case, wait_for
 from torchrepro.features.fuzz import confirming
 from torchrepro.features.fuzz.children import Children
 from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job
+from torchrepro.shared.calls import stack_errors
 from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.codec import encode
 from torchrepro.shared.protocol import Outcome, Suspect
-from torchrepro.worker.fuzz import layouts, refusals
+from torchrepro.worker.fuzz import layouts
 
 ON_THE_CPU = ("--mode=cpu-onednn", "-n=1", "--seed=1")
 
@@ -66,7 +67,7 @@ def test_a_layout_gives_each_element_its_own_place_unless_it_is_expanded(
     ],
 )
 def test_a_clear_refusal_is_no_fault(error, is_fault):
-    assert refusals.is_internal(error) == is_fault
+    assert stack_errors.is_the_stacks(error) == is_fault
 
 
 def test_a_known_fault_is_found_once_matched_and_replayed(project, runner, has_the_fault):
@@ -123,10 +124,10 @@ def test_the_same_seed_gives_the_same_calls_and_a_sound_operator_no_finding(proj
 
 
 @pytest.mark.long
-def test_a_kernel_that_is_spoilt_for_one_layout_is_a_new_finding(project, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    spoilt_python = runpy.run_path(str(ROOT / "benchmarks/fuzz.py"))["spoilt_python"]
-    python = spoilt_python(project.path, "cpu", ("cumsum",))
+def test_a_kernel_that_is_spoilt_for_one_layout_is_a_new_finding(project):
+    is_transposed = "x.dim() > 1 and not x.is_contiguous() and x.mT.is_contiguous()"
+    code = f"spoiling.spoil('cumsum', spoiling.one_element, when=lambda _, x, *__: {is_transposed})"
+    python = spoiling.python_that_runs(code, project.path)
     status, found = fuzz(project, "--op=cumsum", "--calls=300", f"--python={python}")
     (finding,) = found["findings"]
     assert (status, finding["advisory"]) == (1, None) and "permuted" in finding["trigger"]

@@ -14,12 +14,11 @@ from torchrepro.features.fuzz.schedule import Schedule
 from torchrepro.model.cells.modes import MODES
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, Values
-from torchrepro.shared.calls.judgements import SLOPE, Judgement
+from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES, Judgement
 from torchrepro.shared.protocol import EFFORT_OF_COMPILING, LAYOUT_CAUSE, Fault, FaultKind, Outcome
 from torchrepro.worker.fuzz import causes, layouts, resizing, trials
 from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators import chains
-from torchrepro.worker.ops import judging
 
 GPU_STACK = replace(STACK, torch="2.11.0", cudnn="9.19.0")
 LAYOUT, PLAIN = f"cpu batch_norm{LAYOUT_CAUSE}its data", "cpu batch_norm: wrong"
@@ -72,26 +71,11 @@ def test_which_leads_an_earlier_finding_stands_for(earlier, lead, advisories):
     assert (found and [each.advisory for each in found]) == advisories
 
 
-def test_the_correlation_of_one_repeated_value_is_no_finding():
-    call = call_of("torch.corrcoef", input=Layout((32,), (0,), dtype="complex128"))
-    assert not any(trials.judge(call, seed).outcome.failed for seed in range(20))
-
-
 def test_an_empty_batch_of_matrices_is_never_grown_with_values_that_have_no_structure():
     draw = CallSampler(random.Random(0), "cpu", 1000)
     for batch, may_grow in ((0, False), (2, True)):
         call = call_of("torch.linalg.cholesky_ex", input=Layout((batch, 3, 3), ()).dense())
         assert bool(resizing.draw_axes(call, draw)) == may_grow
-
-
-def test_the_gradient_of_a_result_that_overflows_float16_is_no_finding():
-    half = {"dtype": "float16", "values": Values(7.0, 9.0)}
-    exponent = Layout((), (), requires_grad=True, **half)
-    call = replace(
-        call_of("torch.pow", input=Layout((16,), (1,), **half), exponent=exponent), order=1
-    )
-    assert judging.judge_call(call).outcome.failed
-    assert not trials.judge(call, 0).outcome.failed
 
 
 def test_a_gradient_of_the_wrong_shape_has_the_cause_of_one_with_wrong_values():
@@ -123,15 +107,6 @@ def test_a_known_fault_is_told_through_another_operator_and_a_layout_that_looks_
 ):
     call = replace(call_of(f"torch.nn.functional.{operator}", input=layout), device="cuda", order=1)
     assert grouping.advisory(call, Judgement(Outcome.WRONG), GPU_STACK, call) == known
-
-
-@pytest.mark.parametrize(("error", "is_fault"), [(0.05, False), (0.5, True)])
-def test_one_float16_element_of_many_must_be_far_off(error, is_fault):
-    source = f"def f(x):\n    return x + {error} * (torch.arange(len(x)) == 0).to(x)\n"
-    call = call_of("f", x=Layout((4097,), (1,), dtype="float16", values=Values(0.5, 1.0)))
-    call = replace(call, source=source, reference="def g(x):\n    return x + 0\n")
-    assert judging.judge_call(call).outcome.failed
-    assert trials.judge(call, 0).outcome.failed == is_fault
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -209,16 +184,9 @@ def test_a_vector_that_only_the_channels_last_kernel_misreads_is_the_cause():
     assert causes.of(call, judge(call), judge) == cause("weight")
 
 
-def test_the_rounding_of_a_long_bag_of_two_rows_is_no_finding():
-    indices = Layout((1, 65_535), (65_535, 1), dtype="int64", values=Values(0, 1))
-    call = call_of(
-        "torch.nn.functional.embedding_bag", input=indices, weight=Layout((2, 2), (2, 1))
-    )
-    assert any(judging.judge_call(call, seed=seed).largest_error > 2e-4 for seed in range(4))
-    assert not any(trials.judge(call, seed).outcome.failed for seed in range(4))
-
-
-@pytest.mark.parametrize(("output", "known"), [(SLOPE, "antialias_to_width_one"), ("grad_", None)])
+@pytest.mark.parametrize(
+    ("output", "known"), [(FINITE_DIFFERENCES, "antialias_to_width_one"), ("grad_", None)]
+)
 def test_a_forward_fault_is_told_by_a_gradient_that_disagrees_with_it(output, known):
     call = call_of("torch.nn.functional.interpolate", input=Layout((1, 1, 3, 1), ()).dense())
     arguments = {**call.arguments, "size": [2, 1], "mode": "bilinear", "antialias": True}

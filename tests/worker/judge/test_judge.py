@@ -68,19 +68,16 @@ def test_a_formula_keeps_its_float64_result(run_case):
     assert run_case(source % 0).signature == "y off by 1e0"
 
 
-SPOILT_KERNEL = """
-library = torch.library.Library("aten", "IMPL")
+SPOILT_KERNEL = f"""
+__import__("sys").path.append({str(HERE.parent.parent)!r})
+import spoiling
 
-def spoilt(x, beta=1, threshold=20):
-    return x.exp().log1p() * (2 if x.dtype in %s else 1)
-
-library.impl("softplus", spoilt, "CPU")
-torch.library._impls.discard("aten/softplus/CPU")  # It now looks like torch's own kernel.
+spoiling.spoil("softplus", spoiling.scaled(2), when=lambda y, *_: y.dtype in %s, hidden=True)
 
 @case()
 def soft(make):
     x = make.randn(32)
-    return lambda: {"y": F.softplus(x)}
+    return lambda: {{"y": F.softplus(x)}}
 """
 
 
@@ -98,7 +95,7 @@ def test_a_fault_that_the_float64_kernel_shares_is_no_checked_pass(run_case):
 
 
 def test_a_kernel_that_was_replaced_is_never_its_own_reference(run_case):
-    source = SPOILT_KERNEL.replace("discard", "add") % "[torch.float32, torch.float64]"
+    source = SPOILT_KERNEL.replace("hidden=True", "hidden=False") % "[torch.float32, torch.float64]"
     assert run_case(source).signature == "y off by 1e0"
 
 

@@ -4,12 +4,6 @@ import pytest
 import torch
 
 from torchrepro.shared.protocol import Outcome
-from torchrepro.worker.cases.outputs import Output
-from torchrepro.worker.judge.call_examination import OPTIONS
-from torchrepro.worker.judge.noise.rounding import KernelPrecision
-from torchrepro.worker.judge.noise.shadows import Lineage
-from torchrepro.worker.judge.references.reference import Reference, RightValues
-from torchrepro.worker.judge.standards import Standards
 from torchrepro.worker.ops import judging
 from torchrepro.worker.tensors import storages
 
@@ -19,12 +13,6 @@ def test_nanmedian_may_name_any_of_equal_values(index, outcome):
     x = torch.tensor([[1.0, 2.0, 2.0, 3.0, 2.0]])
     pending = judging.before(torch.ops.aten.nanmedian.dim, (x, 1), {})
     assert pending.judge((torch.tensor([2.0]), torch.tensor([index]))).outcome.value == outcome
-
-
-def test_the_gradient_of_an_expanded_input_may_be_shared_evenly():
-    x = torch.randn(1, dtype=torch.float64).expand(7).requires_grad_()
-    found = judging.judge_whole(torch.stft, (x, 7), {"center": False, "return_complex": True})
-    assert found.outcome is Outcome.PASS and not found.checked
 
 
 @pytest.mark.parametrize(("dtype", "is_checked"), [(torch.float32, True), (torch.complex64, False)])
@@ -42,26 +30,11 @@ def test_the_spectrum_of_a_constant_is_no_fault(length):
     assert pending.judge(torch.fft.rfft(x) + length / 100).outcome is Outcome.WRONG
 
 
-@pytest.mark.parametrize(("allowances", "is_fault"), [(1.5, False), (10, True)])
-def test_where_ties_scatter_every_element_one_may_stray_a_little_further(allowances, is_fault):
-    torch.manual_seed(0)
-    right, got, *lanes = torch.randn(5, 256, dtype=torch.float64)
-    lineage = Lineage(frozenset(["bfloat16"]))
-    free = Reference({"y": RightValues(right, torch.float32, lineage, lanes=tuple(lanes))})
-    standards = Standards(OPTIONS, KernelPrecision(), free, set(), "bfloat16")
-    allowed = standards.by_measure("y", Output(got, torch.float32), free).comparison.allowance
-    got[0] = right[0] + allowances * allowed.of(right.abs(), ...)[0]
-    found = standards.by_measure("y", Output(got, torch.float32), free)
-    assert found.verdict.fault
-    found = standards.by_free_choices(found, Output(got, torch.float32), free)
-    assert (bool(found.verdict.fault), bool(found.unchecked)) == (is_fault, not is_fault)
-
-
 @pytest.mark.parametrize(("index", "outcome"), [(1, "pass"), (4, "pass"), (2, "wrong")])
 def test_mode_may_name_any_of_the_commonest_values(index, outcome):
     x = torch.tensor([[1, 1, 2, 3, 3]])
     pending = judging.before(torch.ops.aten.mode.default, (x, 1), {})
-    assert pending.judge((x[:, index], torch.tensor([index]))).outcome.value == outcome
+    assert pending.judge((x[:, index].clone(), torch.tensor([index]))).outcome.value == outcome
 
 
 @pytest.mark.parametrize(
@@ -90,30 +63,6 @@ def test_a_missing_result_is_wrong_and_a_missing_gradient_is_zero(function, faul
     given = [torch.randn(3, requires_grad=True) for _ in range(2)]
     found = judging.judge_whole(function, given, {}, reference=reference)
     assert found.checked and [each.output for each in found.faults] == faulty
-
-
-@pytest.mark.parametrize(("levels", "outcome"), [(1, "pass"), (2, "wrong")])
-def test_resized_pixels_may_be_one_level_off(levels, outcome):
-    resize = torch.ops.aten.upsample_bilinear2d.default
-    arguments = (torch.full((1, 3, 4, 4), 9, dtype=torch.uint8), [2, 2], False)
-    pending = judging.before(resize, arguments, {})
-    assert pending.judge(resize(*arguments) + levels).outcome.value == outcome
-
-
-@pytest.mark.parametrize(
-    ("dtype", "counts", "outcome"),
-    [
-        (torch.bfloat16, [0, 0, 1, 0], "pass"),
-        (torch.bfloat16, [0, 0, 0, 1], "wrong"),
-        (torch.bfloat16, [0, 1, 1, 0], "wrong"),
-        (torch.float32, [0, 0, 1, 0], "wrong"),
-    ],
-)
-def test_a_16_bit_histogram_may_put_a_value_into_the_next_bin(dtype, counts, outcome):
-    x = torch.tensor([1.9921875], dtype=dtype)
-    pending = judging.before(torch.ops.aten.histc.default, (x, 4, 0, 4), {})
-    found = pending.judge(torch.tensor(counts, dtype=dtype))
-    assert (found.outcome.value, found.checked) == (outcome, outcome == "wrong")
 
 
 @pytest.mark.parametrize("function", [torch.linalg.eigh, torch.linalg.svd, torch.linalg.qr])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torchrepro.shared.operators.formats import FORMATS
-from torchrepro.worker.judge.compare import allowance, findings, magnitudes, verdict
+from torchrepro.worker.judge.compare import allowance, magnitudes, mismatch_report, verdict
 from torchrepro.worker.judge.compare.precision import of_dtype
 from torchrepro.worker.judge.compare.verdict import Comparison
 
@@ -21,8 +21,10 @@ def result(actual, expected, precision="float32", allowed=None):
     if allowed is None and actual.is_floating_point():
         allowed = allowance.fixed(expected, None, FORMATS[precision].limit, of_dtype(actual.dtype))
     comparison = Comparison(actual, expected, allowed, verdict.scales({"y": expected})["y"])
-    found = findings.Finding("y", comparison, verdict.judge(comparison), FORMATS[precision].limit)
-    return findings.result([found], precision, checked=True)
+    found = mismatch_report.OutputVerdict(
+        "y", comparison, verdict.judge(comparison), FORMATS[precision].limit
+    )
+    return mismatch_report.result([found], precision, checked=True)
 
 
 def fault(*given, **how):

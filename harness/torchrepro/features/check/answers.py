@@ -10,7 +10,7 @@ from torchrepro.model import text
 from torchrepro.model.call_cases import findings as cases
 from torchrepro.model.cells import modes
 from torchrepro.model.errors import Exit
-from torchrepro.model.programs.checks import Checked, Coverage, Finding
+from torchrepro.model.programs.checks import Checked, Coverage, Finding, WaivedRuns
 from torchrepro.model.programs.gates import Gate
 from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.logs.check_log import Cause, Level, NonFinite
@@ -223,6 +223,10 @@ def _other_changes(gate: Gate) -> Iterator[tuple[str, str]]:
         yield "slower", f"{slow.spot.operator} at {slow.spot.place.line}: {times}"
     if followed.random:
         yield "not compared", f"{_some(followed.random)}: the stacks draw other random numbers"
+    for reason in dict.fromkeys(each.unchecked for each in followed.unsettled if each.unchecked):
+        spots = (e.parting.blamed for e in followed.unsettled if e.unchecked is reason)
+        names = list(dict.fromkeys(f"{each.operator} at {each.place.line}" for each in spots))
+        yield "waived" if reason.is_waiver else "not compared", f"{_some(names)}: {reason.value}"
     if followed.follower.calls:
         steps = f" in {text.counted(followed.lead.steps, 'step')}" if followed.lead.steps else ""
         more = "; --steps follows more" if followed.lead.is_cut else ""
@@ -241,9 +245,16 @@ def _reached(checked: Checked) -> Iterator[tuple[str, str]]:
 
 
 def _unchecked(coverage: Coverage) -> Iterator[tuple[str, str]]:
+    waived: dict[str, list[WaivedRuns]] = {}
+    for own in coverage.waived:
+        waived.setdefault(own.reason, []).append(own)
+    for reason, alike in waived.items():
+        runs = text.counted(sum(each.runs for each in alike), "run")
+        yield "waived", f"{runs} of {_some([each.operator for each in alike])}: {reason}"
     by_reason: dict[str, list[str]] = {}
     for each in coverage.unchecked:
-        by_reason.setdefault(each.reason, []).append(each.operator)
+        if each.reason not in waived:
+            by_reason.setdefault(each.reason, []).append(each.operator)
     for reason, operators in list(by_reason.items())[: 2 * _MOST_NAMED]:
         yield "unchecked", f"{_some(operators)}: {reason}"
     if len(by_reason) > 2 * _MOST_NAMED:

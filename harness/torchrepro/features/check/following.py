@@ -46,6 +46,7 @@ def follow(old: Interpreter, new: Interpreter, command: Command, steps: int | No
             return Followed(lead, follower)
         suspects = sorted(follower.all(Parting), key=lambda each: each.time)
         undecided: list[Parting] = []
+        rulings: list[Ruling] = []
         for strength in _STRENGTHS:
             if suspects:
                 _name_suspects(shared, suspects)
@@ -54,7 +55,9 @@ def follow(old: Interpreter, new: Interpreter, command: Command, steps: int | No
                     return Followed(lead, Run(follower.processes, control.ending))
                 suspects, unreached = followed_runs.after_control(suspects, control.all(Ruling))
                 undecided += unreached
-        return Followed(lead, follower, tuple(suspects), tuple(undecided))
+                rulings += control.all(Ruling)
+        unsettled = tuple(each for each in rulings if each.unchecked)
+        return Followed(lead, follower, tuple(suspects), tuple(undecided), unsettled)
 
 
 def _run(interpreter: Interpreter, command: Command, plan: Plan, steps: int | None) -> Run:

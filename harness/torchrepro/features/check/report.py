@@ -112,6 +112,14 @@ def gate_for_json(gate: Gate) -> dict[str, Any]:
             }
             for each in (followed.slower() if followed else ())
         ],
+        "not_compared": [
+            {
+                "operator": e.parting.blamed.operator,
+                **_place(e.parting.blamed.place),
+                "reason": encode(e.unchecked),
+            }
+            for e in (followed.unsettled if followed else ())
+        ],
         "followed": followed and {"calls": followed.follower.calls, "steps": followed.lead.steps},
     }
 

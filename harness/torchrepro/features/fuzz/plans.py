@@ -49,6 +49,8 @@ class Tally:
     calls: int = 0
     checked: int = 0
     refused: int = 0
+    waived: Counter[str] = field(default_factory=Counter)
+    """The calls that each waiver left unchecked."""
     rounds: int = 0
     deaths: int = 0
     seconds: float = 0.0
@@ -66,6 +68,7 @@ class Tally:
     def add(self, done: Round) -> None:
         self.calls += done.calls
         self.checked += done.checked
+        self.waived.update(done.waived)
         self.refused += done.refused
         self.operators.update(done.operators)
         self.kernels.update(done.kernels)

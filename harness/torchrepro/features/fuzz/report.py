@@ -56,6 +56,7 @@ def for_json(tally: Tally, plan: Plan, stack: Stack) -> dict[str, Any]:
         "gpus": len(tally.gpus),
         "calls": tally.calls,
         "checked": tally.checked,
+        "waived": dict(tally.waived.most_common()),
         "refused": tally.refused,
         "operators": len(tally.operators),
         "kernels": len(tally.kernels),
@@ -88,6 +89,8 @@ def _remarks(tally: Tally, plan: Plan) -> Iterator[str]:
         yield f"{text.counted(len(tally.doubts), 'suspect')} could not be confirmed:"
         for cause, why in list(tally.doubts.items())[:_MOST_DOUBTS]:
             yield f"  {cause}: {why}"[:200]
+    if tally.waived:
+        yield "waived: " + ", ".join(f"{n:,} {name}" for name, n in tally.waived.most_common())
     ending = "interrupted after" if tally.is_interrupted else "took"
     yield (
         f"--seed {plan.seed} {ending} {tally.seconds:.0f} s; {tally.calls - tally.checked:,} calls "

@@ -145,7 +145,7 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     needed = triggers.oddities(smallest) if smallest else set()
     if smallest:
         needed |= triggers.unusual(smallest) & {triggers.GRADIENT, triggers.EMPTY}
-    if sighted.judgement.has_wrong_slope:
+    if sighted.judgement.fails_finite_differences:
         needed.discard(triggers.GRADIENT)  # The two passes disagree, and either may be wrong.
     return all(_with_lookalikes({each}) & set(trigger.traits) for each in needed)
 

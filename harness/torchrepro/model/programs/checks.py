@@ -11,13 +11,12 @@ from torchrepro.model.errors import Exit
 from torchrepro.model.programs.watched_runs import Ending, Process
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs import check_log, watch_log
 from torchrepro.shared.logs.check_log import COMPILED, Cause, Level, NewCall, NonFinite
 from torchrepro.shared.logs.lockstep_log import Warned
 from torchrepro.shared.logs.watch_log import Activity, Place
 from torchrepro.shared.protocol import Outcome, Stack
-
-_UNFINISHED = "the program ended before its verdict"
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,19 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Unchecked:
+class UncheckedCalls:
     operator: str
     reason: str
     calls: int = 0
     """0 for a part of the program whose calls were not even seen."""
+
+
+@dataclass(frozen=True)
+class WaivedRuns:
+    operator: str
+    waiver: str
+    reason: str
+    runs: int
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,8 @@ class Coverage:
     checked: int = 0
     floating: int = 0
     floating_checked: int = 0
-    unchecked: tuple[Unchecked, ...] = ()
+    unchecked: tuple[UncheckedCalls, ...] = ()
+    waived: tuple[WaivedRuns, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -202,15 +210,18 @@ def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:
 
 def _coverage(processes: Sequence[Process]) -> Coverage:
     calls: dict[str, NewCall] = {}
-    reasons: dict[str, str | None] = {}
+    reasons: dict[str, Unchecked | None] = {}
+    waived: Counter[tuple[str, Reason]] = Counter()
     for process in processes:
         own = {each.number: each for each in process.all(NewCall)}
         calls.update({each.identity: each for each in own.values()})
+        waived.update((own[e.number].operator, e.reason) for e in process.all(check_log.Waived))
         for each in process.all(check_log.Judged):
             identity = own[each.number].identity
             if identity not in reasons or each.unchecked is None:
                 reasons[identity] = each.unchecked
-    left = {key: why for key in calls if (why := reasons.get(key, _UNFINISHED))}
+    unfinished = Unchecked(Reason.UNFINISHED)
+    left = {key: why.words for key in calls if (why := reasons.get(key, unfinished))}
     counts = Counter((calls[key].operator, why) for key, why in left.items())
     unseen = dict.fromkeys(each for process in processes for each in process.all(watch_log.Unseen))
     floating = {key for key, each in calls.items() if _is_floating(each)}
@@ -220,9 +231,10 @@ def _coverage(processes: Sequence[Process]) -> Coverage:
         len(floating),
         len(floating - left.keys()),
         (
-            *(Unchecked(*pair, count) for pair, count in counts.most_common()),
-            *(Unchecked(each.what, each.reason) for each in unseen),
+            *(UncheckedCalls(*pair, count) for pair, count in counts.most_common()),
+            *(UncheckedCalls(each.what, each.reason) for each in unseen),
         ),
+        tuple(WaivedRuns(name, e.key, e.value, n) for (name, e), n in waived.most_common()),
     )
 
 

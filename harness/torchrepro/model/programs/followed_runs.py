@@ -69,6 +69,8 @@ class Followed:
     """Those that every control confirmed, in the order in which they came."""
     undecided: tuple[Parting, ...] = ()
     """Those that a control never reached."""
+    unsettled: tuple[Ruling, ...] = ()
+    """Those that a control could neither confirm nor put down to rounding."""
 
     @property
     def random(self) -> list[str]:

@@ -12,7 +12,7 @@ from torchrepro.model.changes.transitions import Behaviour, Transition
 from torchrepro.model.errors import Exit
 from torchrepro.model.programs.checks import Checked, Finding
 from torchrepro.model.programs.followed_runs import Followed
-from torchrepro.shared.logs.lockstep_log import Parting, Warned
+from torchrepro.shared.logs.lockstep_log import Part, Parting, Warned
 from torchrepro.shared.protocol import Outcome
 
 
@@ -50,11 +50,11 @@ class Gate:
 
     @functools.cached_property
     def changes(self) -> list[Parting]:
-        """The first at each line, where no fault of either stack explains it."""
-        faulty = {each.place.line for run in (self.old, self.new) for each in run.findings}
+        """The first at each line, but for those of a call that is faulty on either stack."""
+        findings = [*self.old.findings, *self.new.findings]
         first: dict[str, Parting] = {}
         for each in self.followed.partings if self.followed else ():
-            if each.blamed.place.line not in faulty:
+            if not any(_explains(finding, each) for finding in findings):
                 first.setdefault(each.blamed.place.line, each)
         return list(first.values())
 
@@ -88,6 +88,13 @@ class Gate:
         is_worse = self.new_faults or self.now_fails or self.changes
         found = Transition.BROKE if is_worse else Transition.STILL_PASSES
         return transitions.safety([found], is_complete=not self.doubt)
+
+
+def _explains(finding: Finding, parting: Parting) -> bool:
+    """A result comes from one call. Gradients and weights come from any call of their line."""
+    is_one_call = parting.part is Part.RESULT and not parting.origin
+    is_same_call = not is_one_call or finding.subject == parting.blamed.operator
+    return is_same_call and finding.place.line == parting.blamed.place.line
 
 
 def _at_the_same_place(finding: Finding, other: Checked) -> Finding | None:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Optional
 
 from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.protocol import Fault, FaultKind, Outcome
 
-SLOPE = "slope_"
+FINITE_DIFFERENCES = "slope_"
 """Starts a fault's output if a gradient disagrees with finite differences, in float64 too."""
 _WORDS = {
     FaultKind.NAN: "gives NaN",
@@ -31,29 +32,33 @@ _ENDS = {
 
 @dataclass(frozen=True)
 class Judgement:
+    """A call is right (`PASS`), faulty, or `INCONCLUSIVE` with the reason why it is unchecked."""
+
     outcome: Outcome
-    unchecked: Optional[str] = None
-    """Why a pass proves nothing."""
+    unchecked: Optional[Unchecked] = None
     faults: tuple[Fault, ...] = ()
     detail: str = ""
     """A line for each faulty output."""
     overflows: bool = False
     """Whether finite inputs gave NaN or Inf, as they do in exact arithmetic."""
-    largest_error: float = 0.0
-    """Of any faulty element, beside the largest right value or 1; 1e308 if that is no number."""
     error: Optional[str] = None
-    overall_error: float = 0.0
-    """Of the faulty output that is furthest off as a whole, beside its right values' size."""
 
     @property
     def checked(self) -> bool:
-        return self.outcome is Outcome.WRONG or (
-            self.outcome is Outcome.PASS and not self.unchecked
-        )
+        return self.outcome in (Outcome.PASS, Outcome.WRONG)
 
     @property
-    def has_wrong_slope(self) -> bool:
-        return any(each.output.startswith(SLOPE) for each in self.faults)
+    def shows_no_fault(self) -> bool:
+        """Whether the call ran, and is right or unchecked."""
+        return self.outcome is Outcome.PASS or self.unchecked is not None
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.unchecked.reason if self.unchecked else None
+
+    @property
+    def fails_finite_differences(self) -> bool:
+        return any(each.output.startswith(FINITE_DIFFERENCES) for each in self.faults)
 
     @property
     def words(self) -> str:
@@ -71,6 +76,10 @@ class Judgement:
             return "gives garbage"
         size = f"{10.0 ** (worst.order + 2):g}%" if worst.order >= -3 else f"1e{worst.order}"
         return f"is off by about {size}"
+
+
+def unchecked(reason: Reason, detail: str = "") -> Judgement:
+    return Judgement(Outcome.INCONCLUSIVE, Unchecked(reason, detail))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Optional
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs.watch_log import Place
 
 COMPILED = "torch.compile"
@@ -37,7 +38,15 @@ class NewCall:
 @dataclass(frozen=True)
 class Judged:
     number: int
-    unchecked: Optional[str] = None
+    unchecked: Optional[Unchecked] = None
+
+
+@dataclass(frozen=True)
+class Waived:
+    """One run of a call, even of one that was right before."""
+
+    number: int
+    reason: Reason
 
 
 @dataclass(frozen=True)
@@ -107,4 +116,4 @@ class NonFinite:
     origin: Origin
 
 
-ENTRIES = (NewCall, Judged, Found, Met, UsedGpu, Investigated, NonFinite)
+ENTRIES = (NewCall, Judged, Waived, Found, Met, UsedGpu, Investigated, NonFinite)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Optional
 
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.watch_log import Place
 from torchrepro.shared.protocol import Fault
 
@@ -100,6 +101,8 @@ class Ruling:
 
     parting: Parting
     is_confirmed: bool
+    unchecked: Optional[Reason] = None
+    """Why it is not confirmed, unless rounding explains it."""
 
 
 @dataclass(frozen=True)

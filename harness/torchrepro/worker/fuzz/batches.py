@@ -10,10 +10,11 @@ import torch
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.operators import formats
 from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.fuzz import pieces, trials
 from torchrepro.worker.fuzz.drawing import GRIDS
-from torchrepro.worker.fuzz.ledger import Ledger, elements
+from torchrepro.worker.fuzz.round_stats import RoundStats, elements
 from torchrepro.worker.fuzz.trials import Run
 
 _EFFORT_OF_A_HUGE_CALL = 5000
@@ -26,72 +27,72 @@ _MOST_IN_A_ROW = 24
 """For a batch that is stretched past a grid."""
 
 
-def check(ledger: Ledger, call: Call, whole: Run) -> None:
+def check(stats: RoundStats, call: Call, whole: Run) -> None:
     """Float64 can share a fault of one size, which the batch's halves then do not have."""
-    batch = _guess_batch(call, whole, ledger.rng("batch"))
-    if batch is None or not _agrees_in_pieces(ledger, call, batch, whole):
+    batch = _guess_batch(call, whole, stats.rng("batch"))
+    if batch is None or not _agrees_in_pieces(stats, call, batch, whole):
         return
     if call_changes.can_resize(call, batch.axes):
-        if ledger.rng("no rows").random() < _SHARE_WITH_NO_ROWS:
-            _with_no_rows(ledger, call, batch, whole)
-        _past_a_grid(ledger, call, batch, whole)
+        if stats.rng("no rows").random() < _SHARE_WITH_NO_ROWS:
+            _with_no_rows(stats, call, batch, whole)
+        _past_a_grid(stats, call, batch, whole)
     is_one_row = call_changes.size_of(call, batch.axes) == 1
-    if ledger.task.huge and not is_one_row and _is_separable(ledger, call, batch):
-        _past_2g(ledger, call, batch, whole)
+    if stats.task.huge and not is_one_row and _is_separable(stats, call, batch):
+        _past_2g(stats, call, batch, whole)
 
 
-def _agrees_in_pieces(ledger: Ledger, call: Call, batch: pieces.Batch, whole: Run) -> bool:
+def _agrees_in_pieces(stats: RoundStats, call: Call, batch: pieces.Batch, whole: Run) -> bool:
     is_one_row = call_changes.size_of(call, batch.axes) == 1
     source = (pieces.with_a_twin if is_one_row else pieces.in_halves)(call, batch)
-    parts = ledger.run(pieces.as_a_program(call, source))
+    parts = stats.run(pieces.as_a_program(call, source))
     if parts.error:
         return False
     if trials.are_close(whole.results, parts.results):
-        ledger.count(call, Judgement(Outcome.PASS))
+        stats.count(call, Judgement(Outcome.PASS))
         return True
-    if _shapes(whole) == _shapes(parts) and _is_separable(ledger, call, batch):
+    if _shapes(whole) == _shapes(parts) and _is_separable(stats, call, batch):
         held = replace(call, reference=source)
-        ledger.count(held, ledger.judge(held, whole))
+        stats.count(held, stats.judge(held, whole))
     return False
 
 
-def _with_no_rows(ledger: Ledger, call: Call, batch: pieces.Batch, whole: Run) -> None:
+def _with_no_rows(stats: RoundStats, call: Call, batch: pieces.Batch, whole: Run) -> None:
     """Only a gradient that sums over the rows has values then, which must be zeros."""
     empty = call_changes.resized(call, batch.axes, 0)
-    own = ledger.run(empty)
+    own = stats.run(empty)
     if own.error:
-        ledger.count(empty, trials.of_error(empty, ledger.seed, own.error))
+        stats.count(empty, trials.of_error(empty, stats.seed, own.error))
     elif own.outputs.keys() != whole.outputs.keys() or any(
         each.numel() and each.any() for each in own.results.values()
     ):
-        ledger.count(empty, ledger.judge(empty, own))
+        stats.count(empty, stats.judge(empty, own))
 
 
-def _past_a_grid(ledger: Ledger, call: Call, batch: pieces.Batch, whole: Run) -> None:
+def _past_a_grid(stats: RoundStats, call: Call, batch: pieces.Batch, whole: Run) -> None:
     """Each half of such a batch fits in a CUDA grid, and the whole does not."""
     if call.device != "cuda" or not _has_short_rows(call, batch, whole):
         return
     probe = call_changes.resized(call, batch.axes, _PROBE_SIZES[-1] * 2)
-    if not _has_short_rows(probe, batch, ledger.run(probe)):  # A result can grow as a square.
+    if not _has_short_rows(probe, batch, stats.run(probe)):  # A result can grow as a square.
         return
     long = call_changes.resized(call, batch.axes, GRIDS[-1])
-    own = ledger.run(long)
+    own = stats.run(long)
     if own.error:
-        ledger.count(long, trials.of_error(long, ledger.seed, own.error))
+        stats.count(long, trials.of_error(long, stats.seed, own.error))
     else:
-        _agrees_in_pieces(ledger, long, batch, own)
+        _agrees_in_pieces(stats, long, batch, own)
 
 
-def _is_separable(ledger: Ledger, call: Call, batch: pieces.Batch) -> bool:
+def _is_separable(stats: RoundStats, call: Call, batch: pieces.Batch) -> bool:
     source = pieces.in_halves(call, batch)
     call = replace(call, order=0, gradients={}, flags=replace(call.flags, autocast=None))
-    if "float" in call_changes.main_dtype(call):
+    if call_changes.main_dtype(call) in formats.FORMATS:
         call = call_changes.retyped(call, "float64")
     for size in _PROBE_SIZES:
         probe = call_changes.resized(call, batch.axes, size)
         if elements(probe, Run()) > _MOST_PROBED:
             return False
-        whole, parts = ledger.run(probe), ledger.run(pieces.as_a_program(probe, source))
+        whole, parts = stats.run(probe), stats.run(pieces.as_a_program(probe, source))
         if whole.error or parts.error or not trials.are_close(whole.results, parts.results):
             return False
         if all(map(_is_uniform, whole.outputs.values())):  # Then halves agree by chance.
@@ -99,20 +100,21 @@ def _is_separable(ledger: Ledger, call: Call, batch: pieces.Batch) -> bool:
     return True
 
 
-def _past_2g(ledger: Ledger, call: Call, batch: pieces.Batch, small: Run) -> None:
+def _past_2g(stats: RoundStats, call: Call, batch: pieces.Batch, small: Run) -> None:
     """In 16 bits, or in 32 with no gradient, so that it fits in 20 GiB."""
     width = max(each.element_size() for each in small.outputs.values())
-    if width > 4 or "64" in call_changes.main_dtype(call) or "128" in call_changes.main_dtype(call):
+    dtype = call_changes.main_dtype(call)
+    if max(width, formats.itemsize(dtype)) > 4:
         return
     sizes = [call.tensors[name].count for name in batch.axes]
     sizes += [each.numel() for each in small.outputs.values()]
     if not min(sizes) or sum(sizes) > 2.5 * max(sizes):
         return
     huge = pieces.past_2g(call, batch, max(sizes))
-    huge = huge if "16" in call_changes.main_dtype(call) else replace(huge, order=0)
-    ledger.announce(huge)
-    ledger.spend(_EFFORT_OF_A_HUGE_CALL)
-    ledger.count(huge, trials.judge(huge, ledger.seed))
+    huge = huge if dtype in formats.HALVES else replace(huge, order=0)
+    stats.announce(huge)
+    stats.spend(_EFFORT_OF_A_HUGE_CALL)
+    stats.count(huge, trials.judge(huge, stats.seed))
 
 
 def _has_short_rows(call: Call, batch: pieces.Batch, ran: Run) -> bool:
@@ -131,8 +133,6 @@ def _guess_batch(call: Call, ran: Run, rng: random.Random) -> pieces.Batch | Non
     outputs = list(ran.outputs.values())
     shape = next(iter(call.tensors.values())).shape if call.tensors else ()
     if not shape or not outputs or ran.results.keys() & call.tensors.keys():
-        return None
-    if "unique" in call.name:  # Its rows look independent until two of them are equal.
         return None
     axis = rng.choice([0, rng.randrange(-len(shape), 0)])
     axes = call_changes.at(replace(call, gradients={}), axis, shape[axis])

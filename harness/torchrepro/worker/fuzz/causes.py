@@ -37,7 +37,7 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     """`judge` is asked about simpler forms of the call."""
 
     def passes(simpler: Call) -> bool:
-        return simpler != call and judge(simpler).outcome is Outcome.PASS
+        return simpler != call and judge(simpler).shows_no_fault
 
     if found := _ASSERTION.search(judgement.error or ""):
         return f"{call.device} assertion at {found[1]}:{found[2]}"
@@ -71,7 +71,7 @@ def _place(call: Call) -> str:
 def _of_any_update(chain: Call, judge: Judge) -> str | None:
     """If the input's layout or one view is enough, the chain's other operators do not matter."""
     name, dense = f"{_place(chain)} {chains.NAME}", call_changes.all_dense(chain)
-    if dense != chain and judge(dense).outcome is Outcome.PASS:
+    if dense != chain and judge(dense).shows_no_fault:
         return name + LAYOUT_CAUSE + _DATA
     for view, simpler in chains.with_one_view(dense):
         if judge(simpler).outcome is Outcome.WRONG:

@@ -27,7 +27,8 @@ from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.fuzz import resizing, samples
 from torchrepro.worker.fuzz.samples import Sample
-from torchrepro.worker.ops import descriptions, judging
+from torchrepro.worker.judge import refusals
+from torchrepro.worker.ops import descriptions
 
 _DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
@@ -171,7 +172,7 @@ def _is_operator(function: Any, name: str) -> bool:
         return True
     packet: Any = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else []
-    return any(judging.computes(getattr(packet, each)) for each in overloads[:1])
+    return any(refusals.computes(getattr(packet, each)) for each in overloads[:1])
 
 
 def _described(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:

@@ -6,15 +6,13 @@ Each is the text of a function that takes the call's own arguments, so that a ca
 from __future__ import annotations
 
 import keyword
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from torchrepro.shared.calls.call_changes import Axes
 from torchrepro.shared.calls.description import Call
-
-# Their rows are independent only for some indices, or at some sizes.
-_JOINS_ROWS = re.compile(r"index|scatter|gather|take|item|cross$")
+from torchrepro.shared.operators.names import AFTER_DENSE, PAST_2G
+from torchrepro.shared.operators.traits import Family
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,8 @@ class Batch:
 
 
 def can_split(call: Call, axes: Axes) -> bool:
-    joins_rows = _JOINS_ROWS.search(call.name) or call.arguments.get("scale_grad_by_freq")
-    splits_a_table = "embedding" in call.name and {"input", "weight"} <= axes.keys()
+    joins_rows = call.traits.joins_rows or call.arguments.get("scale_grad_by_freq")
+    splits_a_table = call.traits.family is Family.EMBEDDING and {"input", "weight"} <= axes.keys()
     return bool(axes) and _can_name(call, axes) and not (joins_rows or splits_a_table)
 
 
@@ -66,7 +64,7 @@ def past_2g(call: Call, batch: Batch, most_elements: int) -> Call:
             "times" if each == axis else "1" for each in range(len(call.tensors[name].shape))
         ]
         lines.append(f"{name} = {name}.repeat({', '.join(repeats)})")
-    name = f"{call.name}_past_2g"
+    name = f"{call.name}{PAST_2G}"
     return replace(
         as_a_program(call, _function(name, call, *lines, *_last_rows(call, batch, "rows"))),
         reference=_function("one_batch", call, f"return {_expression(call)}"),
@@ -88,7 +86,7 @@ def after_dense(call: Call) -> Call | None:
         "    first.backward(first.new_ones(first.shape))",
         f"return call({names})",
     ]
-    return as_a_program(call, _function(f"{call.name}_after_dense", call, *lines))
+    return as_a_program(call, _function(f"{call.name}{AFTER_DENSE}", call, *lines))
 
 
 def as_a_program(call: Call, source: str) -> Call:

@@ -12,10 +12,10 @@ import torch
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
-from torchrepro.shared.protocol import EFFORT_OF_COMPILING, Outcome, Round, RoundTask
+from torchrepro.shared.protocol import EFFORT_OF_COMPILING, Round, RoundTask
 from torchrepro.worker.fuzz import batches, layouts, starts, trials
 from torchrepro.worker.fuzz.drawing import Unsuitable
-from torchrepro.worker.fuzz.ledger import Ledger, Poisoned, elements
+from torchrepro.worker.fuzz.round_stats import Poisoned, RoundStats, elements
 from torchrepro.worker.fuzz.trials import Run
 from torchrepro.worker.ops import descriptions
 
@@ -24,108 +24,100 @@ _LARGE = 50_000
 
 
 def play(task: RoundTask, send: Callable[[Round], None]) -> None:
-    ledger = Ledger(task, send)
+    stats = RoundStats(task, send)
     with contextlib.suppress(Poisoned):
-        _play(ledger)
-    send(replace(ledger.done, running=None))
+        _play(stats)
+    send(replace(stats.done, running=None))
 
 
-def _play(ledger: Ledger) -> None:
-    start = starts.draw_start(ledger.task, ledger.rng("start"), functools.partial(_measure, ledger))
-    if start is None or (start.is_guess and not _is_valid_on_the_host(ledger, start.call)):
+def _play(stats: RoundStats) -> None:
+    start = starts.draw_start(stats.task, stats.rng("start"), functools.partial(_measure, stats))
+    if start is None or (start.is_guess and not _is_valid_on_the_host(stats, start.call)):
         return
-    call, is_first = start.call, not ledger.task.first_step
-    plain = ledger.run(call)
+    call, is_first = start.call, not stats.task.first_step
+    plain = stats.run(call)
     if plain.error:
-        ledger.count(call, trials.of_error(call, ledger.seed, plain.error))
+        stats.count(call, trials.of_error(call, stats.seed, plain.error))
         return
     returns_one = "output" in plain.outputs or not plain.results
     call = replace(call, gradients=_gradients(call, plain), returns_one=returns_one)
     if call.compiled:
-        _compile(ledger, call, plain)
+        _compile(stats, call, plain)
         return
-    verdict = ledger.judge(call, plain)
+    verdict = stats.judge(call, plain)
     if is_first:
-        ledger.count(call, verdict)
-    if verdict.outcome is not Outcome.PASS:
+        stats.count(call, verdict)
+    if not verdict.shows_no_fault:
         return
-    if ledger.begins_a_step() and verdict.checked:
-        batches.check(ledger, call, plain)
-    if ledger.begins_a_step() and layouts.unusual(call):
-        ledger.count(
-            call_changes.all_dense(call), ledger.judge(call_changes.all_dense(call), plain)
-        )
+    if stats.begins_a_step() and verdict.checked:
+        batches.check(stats, call, plain)
+    if stats.begins_a_step() and layouts.unusual(call):
+        stats.count(call_changes.all_dense(call), stats.judge(call_changes.all_dense(call), plain))
     wanted = _FEW_VARIATIONS if elements(call, plain) > _LARGE else _VARIATIONS
     tried = {call.identity}
     for number in range(_MOST_VARIATIONS):
-        rng = ledger.rng(number)
+        rng = stats.rng(number)
         takes_out = start.takes_out and rng.random() < 0.3
         other = _with_out(call, plain) if takes_out else call
         # The judge cannot replay the order of equal values where results go to `out`.
         whole = other.tensors if takes_out else ()
         other = layouts.varied(other, rng, {*plain.results, *whole})
-        known = len(ledger.done.kernels)
-        if ledger.begins_a_step() and other.identity not in tried:
-            _against_dense(ledger, other, plain, verdict)
+        known = len(stats.done.kernels)
+        if stats.begins_a_step() and other.identity not in tried:
+            _against_dense(stats, other, plain, verdict)
         tried.add(other.identity)
-        wanted += 2 if len(ledger.done.kernels) > known else 0
+        wanted += 2 if len(stats.done.kernels) > known else 0
         if number + 1 >= wanted:
             break
 
 
-def _against_dense(ledger: Ledger, call: Call, dense: Run, verdict: Judgement) -> None:
+def _against_dense(stats: RoundStats, call: Call, dense: Run, verdict: Judgement) -> None:
     """Results that equal those of the dense call share its verdict, which saves judging."""
-    own = ledger.run(call)
+    own = stats.run(call)
     if own.error:
-        ledger.count(call, trials.of_error(call, ledger.seed, own.error))
+        stats.count(call, trials.of_error(call, stats.seed, own.error))
         return
-    values = trials.values_of(call, ledger.seed)
-    expected = trials.run(call_changes.all_dense(call), ledger.seed, values) if values else dense
+    values = trials.values_of(call, stats.seed)
+    expected = trials.run(call_changes.all_dense(call), stats.seed, values) if values else dense
     if own.kept_its_margins and trials.are_equal(
         _without_outs(call, own), _without_outs(call, expected)
     ):
         found = verdict
     else:
-        found = ledger.judge(call, own)
-        twin = call_changes.all_dense(call)
-        sums = (trials.summed_where_expanded(call, e.results) for e in (own, expected))
-        if (
-            values
-            and found.outcome.failed
-            and (trials.are_close(*sums) or trials.judge(twin, ledger.seed, values).outcome.failed)
-        ):
-            found = Judgement(Outcome.PASS, "its repeated values make it ill-posed")
-    ledger.count(call, found)
+        found = stats.judge(call, own)
+    stats.count(call, found)
     if call.device == "cuda":  # The next call gets this memory, and must not find the answer.
         for each in own.results.values():
             if each.is_floating_point() and each.is_contiguous() and not each._is_zerotensor():
                 each.fill_(torch.nan)
 
 
-def _compile(ledger: Ledger, call: Call, plain: Run) -> None:
+def _compile(stats: RoundStats, call: Call, plain: Run) -> None:
     """Compiling is slow, so the round has only one call, in any layout that eager takes."""
-    other = layouts.varied(call, ledger.rng(0), set(plain.results))
-    if ledger.rng("layout").random() < 0.6 and not ledger.run(other).error:
+    other = layouts.varied(call, stats.rng(0), set(plain.results))
+    if stats.rng("layout").random() < 0.6 and not stats.run(other).error:
         call = other
-    if ledger.begins_a_step():
-        ledger.announce(call)
-        ledger.spend(EFFORT_OF_COMPILING)
-        found = trials.judge(call, ledger.seed)
+    if stats.begins_a_step():
         eager = replace(call, compiled=False)
-        is_eager_s = found.outcome.failed and trials.judge(eager, ledger.seed).outcome.failed
-        ledger.count(call, Judgement(Outcome.PASS, "eager fails too") if is_eager_s else found)
+        found = stats.judge(eager, plain)
+        if found.outcome.failed:  # A chain's updates may overlap, which torch leaves undefined.
+            stats.count(eager, trials.REFUSED if call.source else found)
+            return
+        stats.announce(call)
+        stats.spend(EFFORT_OF_COMPILING)
+        stats.count(call, trials.judge(call, stats.seed))
 
 
-def _is_valid_on_the_host(ledger: Ledger, call: Call) -> bool:
+def _is_valid_on_the_host(stats: RoundStats, call: Call) -> bool:
     """On a GPU an index out of range trips an assertion, which costs a process."""
     if call.device == "cpu" or all(each.is_float for each in call.tensors.values()):
         return True
-    error = ledger.run(replace(starts.on(call, "cpu"), order=0)).error
+    error = stats.run(replace(starts.on(call, "cpu"), order=0)).error
     return error is None or "not implemented for" in error
 
 
-def _measure(ledger: Ledger, call: Call) -> int:
-    found = ledger.run(replace(starts.on(call, "cpu"), order=0))
+def _measure(stats: RoundStats, call: Call) -> int:
+    found = stats.run(replace(starts.on(call, "cpu"), order=0))
     if found.error:
         raise Unsuitable
     return sum(each.numel() for each in found.results.values())

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from torchrepro.shared.calls import call_changes
+from torchrepro.shared.calls import call_changes, stack_errors
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
-from torchrepro.shared.operators.formats import FORMATS
-from torchrepro.shared.protocol import COMPILING_S, Fault, FaultKind, Outcome
+from torchrepro.shared.operators import names
+from torchrepro.shared.protocol import COMPILING_S, Outcome
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import exceptions
-from torchrepro.worker.fuzz import layouts, refusals
+from torchrepro.worker.fuzz import layouts
+from torchrepro.worker.judge.subject import Drawn
+from torchrepro.worker.judge.subjects.meeting import quick_verdict
 from torchrepro.worker.ops import judging, rebuilding
 from torchrepro.worker.tensors import storages
 
@@ -25,12 +28,6 @@ Named = Mapping[str, torch.Tensor]
 HANG_S = 20.0
 """Of processor time, which a busy machine stretches least. CUDA spins while it waits."""
 _JUDGING_S = 6.0
-_LEAST_ERRORS = {"bfloat16": 6e-2, "float16": 8e-3}
-_LEAST_ERROR = 2e-4
-"""Inputs are near 1, and among so many calls some results cancel to almost nothing by chance."""
-_MOST_FROM_REPEATS = 0.25
-_MOST_IF_RARE = 0.1
-_CLOSE = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float64: 1e-9}
 REFUSED = Judgement(Outcome.SKIP)
 
 
@@ -75,65 +72,26 @@ def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
     """The judge's verdict, or `REFUSED` for an error that is no fault."""
     if call.compiled and run(replace(call, compiled=False), seed, values).error:
         return REFUSED  # Eager mode refuses it too.
+
+    @functools.cache
+    def wrong_when_dense() -> list[str]:
+        same = values or values_of(call, seed)
+        twin = judging.judge_call(call_changes.all_dense(call), seed=seed, values=same)
+        return [each.output for each in twin.faults]
+
     with _limited(call, _JUDGING_S):
-        found = judging.judge_call(call, seed=seed, values=values)
-    if found.outcome is Outcome.WRONG and _is_slight(call, found):
-        return Judgement(Outcome.PASS, "its error is tiny beside its inputs")
-    if found.faults and _are_at_an_edge(call, seed, found.faults):
-        return Judgement(Outcome.PASS, "its values are at the edge of what can be computed")
+        found = judging.judge_call(call, seed=seed, values=values, drawn=Drawn(wrong_when_dense))
     if found.error is None:
         return found
     return of_error(call, seed, _with_gpu_fault(found.error))
 
 
-def _are_at_an_edge(call: Call, seed: int, faults: Sequence[Fault]) -> bool:
-    """Repeated values make 0/0, and a backward formula keeps its terms in float16's short range."""
-    is_expanded = any(each.is_expanded for each in call.tensors.values())
-    is_half = call_changes.working_dtype(call) == "float16"
-    for each in faults:
-        is_half_gradient = is_half and each.output.startswith("grad")
-        overflows = is_half_gradient and each.kind in (FaultKind.INF, FaultKind.NAN)
-        if not (overflows or (is_expanded and each.kind is FaultKind.LACKS_NAN)):
-            return False
-    if all(each.kind is not FaultKind.NAN for each in faults):
-        return True
-    # A NaN may be stray memory's, unless the result overflowed.
-    return any(each.isinf().any() for each in run(call, seed).outputs.values())
-
-
-def _is_slight(call: Call, found: Judgement) -> bool:
-    """In 16 bits, a few of many elements are ill-conditioned, and lose most of their digits."""
-    least = _least_error(call)
-    is_narrow = call_changes.working_dtype(call) in _LEAST_ERRORS
-    is_rare = is_narrow and found.overall_error < least and found.largest_error < _MOST_IF_RARE
-    return is_rare or found.largest_error < least
-
-
-def _least_error(call: Call) -> float:
-    """A sum of one repeated value rounds the same way each time, so its error keeps growing."""
-    found = call_changes.layouts(call).values()
-    repeats = [n for each in found for n, stride in zip(each.shape, each.strides) if not stride]
-    dtype = call_changes.working_dtype(call)
-    if call.operator == "torch.nn.functional.embedding_bag" and dtype == "float32":
-        repeats.append(_uses_of_a_row(call))
-    growth = (
-        max(repeats, default=0) * FORMATS[dtype if dtype in _LEAST_ERRORS else "float32"].roundoff
-    )
-    return max(_LEAST_ERRORS.get(dtype, _LEAST_ERROR), min(growth, _MOST_FROM_REPEATS))
-
-
-def _uses_of_a_row(bag: Call) -> int:
-    """A bag that is longer than its table takes each row many times."""
-    rows = bag.tensors["weight"].shape[:1]
-    return bag.tensors["input"].count // max([1, *rows])
-
-
 def of_error(call: Call, seed: int, error: str) -> Judgement:
     """Any error is a fault if the same call runs on dense tensors, unless it says just that."""
     failure = Judgement(Outcome.ERROR, error=error[:4000])
-    if refusals.is_shortage(error):
+    if stack_errors.is_shortage(error):
         return REFUSED
-    if refusals.is_internal(error):
+    if stack_errors.is_the_stacks(error):
         return failure
     if call.compiled or exceptions.gpu_fault() or not layouts.unusual(call):
         return REFUSED
@@ -141,7 +99,7 @@ def of_error(call: Call, seed: int, error: str) -> Judgement:
         return REFUSED
     # A caller can mend an input that is refused, but not what autograd hands to a backward pass.
     is_backward = call.order and not run(replace(call, order=0), seed).error
-    return REFUSED if refusals.refuses_a_layout(error) and not is_backward else failure
+    return REFUSED if stack_errors.refuses_a_layout(error) and not is_backward else failure
 
 
 def values_of(call: Call, seed: int) -> Named | None:
@@ -155,29 +113,11 @@ def are_equal(one: Named, other: Named) -> bool:
     return one.keys() == other.keys() and not storages.unequal(one, other)
 
 
-def summed_where_expanded(call: Call, results: Named) -> Named:
-    """How a gradient is shared among the elements of an expanded axis is left open."""
-    found = dict(results)
-    for name, layout in call.tensors.items():
-        axes = [axis for axis, stride in enumerate(layout.strides) if not stride]
-        if layout.is_expanded and f"grad_{name}" in found:
-            found[f"grad_{name}"] = found[f"grad_{name}"].sum(axes)
-    return found
-
-
 def are_close(one: Named, other: Named) -> bool:
-    """Loosely. It only decides whether the judge is asked."""
+    """Whether rounding plainly explains how two forms of one call differ."""
 
     def agree(a: torch.Tensor, b: torch.Tensor) -> bool:
-        if a.shape != b.shape or a.dtype != b.dtype:
-            return False
-        if a.is_complex():
-            a, b = (torch.view_as_real(each.resolve_conj()) for each in (a, b))
-        if not a.is_floating_point():
-            return False
-        limit, a, b = _CLOSE.get(a.dtype, 1e-4), a.double(), b.double()
-        floor = limit * float(b.abs().nan_to_num(0, 0).mean())
-        return torch.allclose(a, b, limit, floor, equal_nan=True)
+        return a.dtype == b.dtype and not quick_verdict(a, b, "float64").verdict.fault
 
     return one.keys() == other.keys() and all(
         agree(one[name], other[name]) for name in storages.unequal(one, other)
@@ -198,7 +138,7 @@ def _with_gpu_fault(error: str) -> str:
 @contextlib.contextmanager
 def _limited(call: Call, seconds: float) -> Iterator[None]:
     """No handler could interrupt a kernel, so the signal ends the process."""
-    is_slow = call.compiled or call.operator.endswith("_past_2g")
+    is_slow = call.compiled or call.operator.endswith(names.PAST_2G)
     signal.setitimer(signal.ITIMER_PROF, COMPILING_S if is_slow else seconds)
     try:
         yield

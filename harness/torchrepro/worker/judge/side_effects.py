@@ -17,9 +17,9 @@ from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.spec import Step
 from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.judge import later_calls
-from torchrepro.worker.judge.checking import Check
-from torchrepro.worker.judge.compare import findings
+from torchrepro.worker.judge.compare import mismatch_report
 from torchrepro.worker.judge.later_calls import LaterCalls
+from torchrepro.worker.judge.subjects.step import StepSubject
 
 
 def fault(
@@ -45,10 +45,10 @@ def fault(
     if not suspects:
         return None
     # Rounding may explain the difference, and eager may be the wrong side.
-    check = Check(reporter, _returning(subject, suspects), make, observed)
+    check = StepSubject(reporter, _returning(subject, suspects), make, observed)
     got = LaterCalls(outputs.snapshot(_inputs_afterwards(compiled, suspects)))
     judged = check.run(got, f"{stem}-inputs-{os.getpid()}")
-    result = findings.result(judged, check.precision, checked=True)
+    result = mismatch_report.result(judged, check.precision, checked=True)
     if result.outcome is Outcome.WRONG and _is_within_a_tolerance(result, subject):
         raise ValueError("an input is off by less than a tolerance that may be meant for it")
     if not result.checked:

@@ -4,83 +4,34 @@ from __future__ import annotations
 
 import functools
 import random
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torchrepro.shared.calls.description import Call, Site, is_in_place
-from torchrepro.shared.calls.judgements import Judgement, worst_order
-from torchrepro.shared.operators.traits import Kind
+from torchrepro.shared.calls.description import Call, is_in_place
+from torchrepro.shared.calls.judgements import Judgement, unchecked
+from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.protocol import Fault, FaultKind, Outcome
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.cases.make import Make
-from torchrepro.worker.judge import applications, open_results, single_calls, whole_calls
-from torchrepro.worker.judge.applications import Application
-from torchrepro.worker.judge.calls import op_call, operator_results
+from torchrepro.worker.judge import function_call, pipeline, refusals
+from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
-from torchrepro.worker.judge.compare import findings, magnitudes, verdict
-from torchrepro.worker.judge.compare.findings import Finding
-from torchrepro.worker.judge.open_results import IN_ANY_ORDER, ORDER_IS_OPEN
+from torchrepro.worker.judge.compare import magnitudes, mismatch_report
+from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
+from torchrepro.worker.judge.function_call import FunctionCall
 from torchrepro.worker.judge.references import placing
-from torchrepro.worker.judge.whole_calls import Whole
+from torchrepro.worker.judge.subject import Budget, Drawn, Named
+from torchrepro.worker.judge.subjects import operator
+from torchrepro.worker.judge.subjects.function import FunctionRun, FunctionSubject
 from torchrepro.worker.ops import descriptions, functions, rebuilding
-from torchrepro.worker.ops.arguments import NotRecordable
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import as_real
 from torchrepro.worker.tensors.trees import named_tensors, tensors_in
-
-Named = Mapping[str, torch.Tensor]
-
-RANDOM = "random"
-NAN_IN_FLOAT64 = "NaN in float64 too"
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
-_NO_VALUES = re.compile(
-    r"(^|_)empty(_|$)|^_local_scalar_dense$|^_?assert|^_use_|_choice$"
-    r"|_check_errors$|^_cudnn_(rnn_flatten_weight|init_dropout_state)$"
-    r"|^_efficientzerotensor$|^_pin_memory$"
-)
-_READS_LAYOUTS = re.compile(r"as_strided|_reshape_alias|^resize|^set_|^view_dtype")
-_HUGE = 1e308
-# Given float64, cuDNN's attention returns garbage, and the others raise.
-_NO_REFERENCE = re.compile(
-    r"^_(flash|efficient|cudnn)_attention|attention_overrideable|^_cudnn_ctc"
-)
-
-
-@functools.cache
-def computes(function: Any) -> bool:
-    """False for an operator that makes a view or empty memory, or only answers a question."""
-    operator = op_call.describe(function)
-    if operator.kind is Kind.VIEW or _NO_VALUES.search(operator.name):
-        return False
-    return "Tensor" in str(function._schema)
-
-
-def is_collective(function: Any) -> bool:
-    return function._schema.name.partition("::")[0] in _COLLECTIVES
-
-
-def why_unchecked(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
-) -> str | None:
-    """Of an overload, if that can be said before it runs."""
-    call = OpCall.bind(function, args, kwargs)
-    namespace = function._schema.name.partition("::")[0]
-    if namespace != "aten":
-        return "a collective" if is_collective(function) else "a custom operator"
-    if call.kind is Kind.RANDOM or call.draws_dropout:
-        return RANDOM
-    if _NO_REFERENCE.search(call.name):
-        return "it has no float64 form"
-    if call.name in IN_ANY_ORDER or open_results.has_open_pivots(call.name, call.tensors):
-        return ORDER_IS_OPEN
-    if _READS_LAYOUTS.search(call.name):
-        return "its results depend on its input's layout"
-    return _why_not_plain(call.tensors)
 
 
 class Pending:
@@ -91,36 +42,34 @@ class Pending:
         function: Any,
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None,
-        is_patient: bool,
-        part: random.Random | None = None,
+        budget: Budget,
     ) -> None:
-        self._part = part
         self._given = (function, args, kwargs)
         self._live = self._before = OpCall.bind(function, args, kwargs)
-        self._is_patient = is_patient
-        self._why = why_unchecked(function, args, kwargs)
+        self._budget = budget
+        self._refusal = refusals.of_call(self._live)
         self._copies: dict[int, torch.Tensor] = {}
         self._around: dict[str, storages.GuardBytes] = {}
         self._layouts: Call | None = None
-        if self._why is None and (written := _written(self._live)):
+        if self._refusal is None and (written := _written(self._live)):
             try:
                 with isolation.isolated():
+                    self._refusal = refusals.of_writes(self._live)
                     self._keep(written)
             except Exception as error:
-                self._why = _reason(error)
+                self._refusal = _failure(error)
 
     def judge(self, result: Any) -> Judgement:
-        if why := self._why or _why_not_plain(tensors_in(result)):
-            return Judgement(Outcome.PASS, why)
-        return _safely(lambda: self._judge(result))
+        refusal = self._refusal or refusals.of_tensors(tensors_in(result))
+        return refusal or _safely(lambda: self._judge(result))
 
     def values(self) -> dict[str, torch.Tensor]:
         found = descriptions.tensors_of(*self._given)
         return {name: self._copies.get(id(each), each) for name, each in found.items()}
 
-    def describe(self, site: Site | None = None) -> Call:
+    def describe(self) -> Call:
         call = self._layouts or descriptions.describe(*self._given)
-        return descriptions.noting_values(replace(call, site=site), self.values())
+        return descriptions.noting_values(call, self.values())
 
     def _keep(self, written: Named) -> None:
         live = self._live
@@ -155,21 +104,12 @@ class Pending:
             values, after = self.values(), descriptions.tensors_of(*self._given)
             items = list(before.arguments.items())
             args = tuple(value for _, value in items[: before.positional])
-            right = Application(live.operator.function, args, dict(items[len(args) :]), values)
-            named = applications.results_in(result)
-            return _of_whole(Whole(right, named, after, right.copy_as_laid_out, live.name))
-        got = operator_results.named(live, result)
-        results = tensors_in(list(got.values()))
-        device = placing.device_among([*live.tensors, *results])
-        found = single_calls.judge(
-            before, got, result, device, is_patient=self._is_patient, part=self._part
-        )
-        judgement = _judgement(live.name, found, _read(before), results)
-        if judgement.outcome is Outcome.WRONG and _writes_over_an_input(live):
-            return Judgement(
-                Outcome.PASS, "its output overlaps an input, which torch leaves undefined"
-            )
-        return judgement
+            right = FunctionCall(live.operator.function, args, dict(items[len(args) :]), values)
+            run = FunctionRun(right, function_call.results_in(result), after, right, live.name)
+            return _of_function(run, self._budget)
+        found = operator.judge(live, before, result, self._budget)
+        results = tensors_in(operator_results.named(live, result))
+        return _judgement(found, operator.values_read(before), results)
 
 
 def before(
@@ -179,7 +119,7 @@ def before(
     part: random.Random | None = None,
 ) -> Pending:
     """With `part`, only a part that it picks of a large call is judged."""
-    return Pending(function, args, kwargs, is_patient=False, part=part)
+    return Pending(function, args, kwargs, Budget(sampler=part))
 
 
 def judge_whole(
@@ -194,9 +134,9 @@ def judge_whole(
     wants_grad = torch.is_grad_enabled()
 
     def judge() -> Judgement:
-        given = _application(function, args, kwargs)
-        if why := _why_not_plain(given.tensors.values()):
-            return Judgement(Outcome.PASS, why)
+        given = _function_call(function, args, kwargs)
+        if refusal := refusals.of_tensors(given.tensors.values()):
+            return refusal
         if not placing.fits(sum(each.numel() for each in given.tensors.values()), given.device):
             raise placing.TooLarge
         make = Make()
@@ -209,7 +149,7 @@ def judge_whole(
             draw_upstream=lambda _, result: make.cotangent(result),
             upstream={at: each for at, each in enumerate(upstream or ()) if each is not None},
         )
-        return _run_and_judge(given, given.copy_as_laid_out(), reference, is_patient=False)
+        return _run_and_judge(given, given.copy_as_laid_out(), reference, Budget())
 
     autocasts = {device: flags.autocast(device) for device in ("cpu", "cuda")}
     return _safely(judge)
@@ -221,25 +161,29 @@ def judge_outputs(
     """Of what a compiled form of `reference` returned. The arguments are as they were before."""
 
     def judge() -> Judgement:
-        right = _application(reference, args, kwargs)
+        right = _function_call(reference, args, kwargs)
         right = replace(right, autocast=autocasts[right.device.type])
-        if why := _why_not_plain(right.tensors.values()):
-            return Judgement(Outcome.PASS, why)
-        return _of_whole(Whole(right, applications.results_in(got), {}, keeps_layouts=True))
+        run = FunctionRun(right, function_call.results_in(got), {}, keeps_layouts=True)
+        return refusals.of_tensors(right.tensors.values()) or _of_function(run, Budget())
 
     autocasts = {device: flags.autocast(device) for device in ("cpu", "cuda")}
     return _safely(judge)
 
 
 def judge_call(
-    call: Call, *, seed: int = 0, values: Named | None = None, margins: bool = True
+    call: Call,
+    *,
+    seed: int = 0,
+    values: Named | None = None,
+    margins: bool = True,
+    drawn: Drawn | None = None,
 ) -> Judgement:
     """Rebuilds, runs and judges a call. It is an `ERROR` if the call raises."""
     with isolation.isolated():
         rebuilt = rebuilding.rebuild(call, seed=seed, values=values, margins=margins)
         with rebuilt.flags():
             try:
-                judgement = _judge_rebuilt(rebuilt)
+                judgement = _judge_rebuilt(rebuilt, Budget(is_ample=True, drawn=drawn))
             except _Raised as raised:
                 error = raised.__cause__
                 assert error
@@ -263,10 +207,10 @@ def _raising(run: Callable[[], Any], device: torch.device) -> Any:
     return result
 
 
-def _judge_rebuilt(rebuilt: rebuilding.Rebuilt) -> Judgement:
+def _judge_rebuilt(rebuilt: rebuilding.Rebuilt, budget: Budget) -> Judgement:
     call, application = rebuilt.call, rebuilt.application
     if rebuilt.is_one_operator:
-        pending = Pending(rebuilt.function, rebuilt.args, rebuilt.kwargs, is_patient=True)
+        pending = Pending(rebuilt.function, rebuilt.args, rebuilt.kwargs, budget)
         with isolation.same_generators(application.device):
             run = functools.partial(rebuilt.function, *rebuilt.args, **rebuilt.kwargs)
             return pending.judge(_raising(run, torch.device(call.device)))
@@ -277,71 +221,59 @@ def _judge_rebuilt(rebuilt: rebuilding.Rebuilt) -> Judgement:
         reference = reference or application.function
         application = replace(application, function=torch.compile(application.function))
     try:
-        return _run_and_judge(
-            given, application, reference, is_patient=True, is_compiled=call.compiled
-        )
+        return _run_and_judge(given, application, reference, budget, is_compiled=call.compiled)
     except Exception as error:
-        return Judgement(Outcome.PASS, _reason(error))
+        return _failure(error)
 
 
 def _run_and_judge(
-    given: Application,
-    judged: Application,
+    given: FunctionCall,
+    judged: FunctionCall,
     reference: Callable[..., Any] | None,
+    budget: Budget,
     *,
-    is_patient: bool,
     is_compiled: bool | None = None,
 ) -> Judgement:
     """`given` keeps the arguments as they are, and `judged` is run."""
     is_compiled = reference is not None if is_compiled is None else is_compiled
     with isolation.same_generators(given.device) as has_drawn:
-        got = _raising(judged.run, given.device) if is_patient else judged.run()
+        got = _raising(judged.run, given.device) if budget.is_ample else judged.run()
     if has_drawn:
-        return Judgement(Outcome.PASS, RANDOM)
+        return unchecked(Reason.RANDOM)
     given = replace(given, upstream=dict(judged.upstream))
     path = functions.path_of(given.function)
-    operator = path and Call(path, "", {}, {}).name
-    tensors = list(given.tensors.values())
-    if open_results.has_open_pivots(operator or "", tensors):
-        return Judgement(Outcome.PASS, ORDER_IS_OPEN)
+    tensors, traits = list(given.tensors.values()), traits_of(path or "")
+    if refusals.has_open_pivots(traits, tensors):
+        return unchecked(Reason.OPEN_ORDER)
     shares = len({storages.identity(each) for each in tensors}) < len(tensors)
-    writes = given.is_in_place or "out" in given.kwargs or not operator
-    whole = Whole(
+    writes = given.is_in_place or "out" in given.kwargs or not path
+    run = FunctionRun(
         replace(given, function=reference or given.function),
         got,
         judged.tensors,
-        None if is_compiled else given.copy_as_laid_out,
-        None if reference else operator,
-        keeps_layouts=is_compiled
-        or (shares and writes)
-        or bool(_READS_LAYOUTS.search(operator or "")),
-        is_patient=is_patient,
+        None if is_compiled else given,
+        None if reference else path,
+        keeps_layouts=is_compiled or (shares and writes) or traits.reads_layout,
     )
-    found = _of_whole(whole, operator)
-    evenly = [open_results.is_shared_evenly(e.output, got, given.tensors) for e in found.faults]
-    if evenly and all(evenly):
-        return Judgement(Outcome.PASS, "a gradient's shares along an expanded axis are left open")
-    return found
+    return _of_function(run, budget)
 
 
-def _of_whole(whole: Whole, name: str | None = None) -> Judgement:
-    """`name` is its operator's, even if it is compiled."""
-    with isolation.same_generators(whole.right.device) as has_drawn:
-        found = whole_calls.judge(whole)
+def _of_function(run: FunctionRun, budget: Budget) -> Judgement:
+    with isolation.same_generators(run.right.device) as has_drawn:
+        found = pipeline.judge(FunctionSubject(run, budget))
     if has_drawn:
-        return Judgement(Outcome.PASS, RANDOM)
-    read = [each for key, each in whole.right.tensors.items() if key != "out"]
-    name = name or whole.operator or ""
-    return _judgement(name, found, [*read, *whole.right.args], [*whole.got.values()])
+        return unchecked(Reason.RANDOM)
+    read = [each for key, each in run.right.tensors.items() if key != "out"]
+    return _judgement(found, [*read, *run.right.args], [*run.got.values()])
 
 
-def _application(
+def _function_call(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
-) -> Application:
+) -> FunctionCall:
     given = descriptions.by_parameter(function, args, kwargs)
     in_place = is_in_place(getattr(function, "__name__", "").partition(".")[0], given)
     tensors = descriptions.tensors_of(function, args, kwargs)
-    return Application(function, tuple(args), kwargs or {}, tensors, is_in_place=in_place)
+    return FunctionCall(function, tuple(args), kwargs or {}, tensors, is_in_place=in_place)
 
 
 def _safely(judge: Callable[[], Judgement]) -> Judgement:
@@ -349,45 +281,29 @@ def _safely(judge: Callable[[], Judgement]) -> Judgement:
         with isolation.isolated():
             return judge()
     except Exception as error:
-        return Judgement(Outcome.PASS, _reason(error))
+        return _failure(error)
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, placing.TooLarge) or "out of memory" in str(error):
-        return str(placing.TooLarge())
+def _failure(error: Exception) -> Judgement:
+    """Of the judge, which says nothing of the call."""
+    if placing.is_lack_of_memory(error):
+        return unchecked(Reason.TOO_LARGE)
     words = f"{type(error).__name__}: {error}".partition("\n")[0][:160]
-    return f"its reference could not be computed ({words})"
+    return unchecked(Reason.JUDGE_FAILED, words)
 
 
 def _judgement(
-    name: str, found: list[Finding], inputs: list[Any], results: list[torch.Tensor]
+    found: list[OutputVerdict], inputs: list[Any], results: list[torch.Tensor]
 ) -> Judgement:
-    if faulty := [each for each in found if each.verdict.fault]:
-        result = findings.result(found, None, checked=True)
-        order = worst_order(result.faults)
-        if why := open_results.why_rounding(name, faulty, order, tensors_in(inputs)):
-            return Judgement(Outcome.PASS, why)
-        largest = max(map(_largest_error, faulty))
-        overall = max(each.verdict.overall for each in faulty)
-        judgement = Judgement(Outcome.WRONG, None, result.faults, result.message or "")
-        return replace(judgement, largest_error=largest, overall_error=min(overall, _HUGE))
-    why = next((each.unchecked for each in found if each.unchecked), None)
+    if pipeline.has_fault(found):
+        result = mismatch_report.result(found, None, checked=True)
+        return Judgement(Outcome.WRONG, None, result.faults, result.message or "")
     if not any(each.comparison.got.numel() for each in found):
-        why = "it has no elements, so nothing was compared"
-    elif why and why.startswith("NaN in float64"):
-        why = NAN_IN_FLOAT64
+        return unchecked(Reason.EMPTY)
+    reasons = (each.unchecked for each in found if each.unchecked)
+    why = max(reasons, key=lambda each: each.reason.is_waiver, default=None)
     overflows = not all(map(_is_finite, results)) and all(map(_is_finite, inputs))
-    return Judgement(Outcome.PASS, why, overflows=overflows)
-
-
-def _largest_error(found: Finding) -> float:
-    if found.verdict.fault is not FaultKind.OFF:
-        return _HUGE
-    parts = [
-        (e.error.abs().max().item(), e.size.max().item()) for e in verdict.parts(found.comparison)
-    ]
-    errors, sizes = zip(*parts)
-    return float(min(max(errors) / max(*sizes, 1.0), _HUGE))
+    return Judgement(Outcome.INCONCLUSIVE if why else Outcome.PASS, why, overflows=overflows)
 
 
 def _is_finite(value: Any) -> bool:
@@ -404,16 +320,7 @@ def _is_finite(value: Any) -> bool:
 def _outside(names: list[str]) -> Judgement:
     faults = tuple(Fault(name, FaultKind.OUTSIDE) for name in names)
     detail = "\n".join(f"{each.output} {each.words}" for each in faults)
-    return Judgement(Outcome.WRONG, faults=faults, detail=detail, largest_error=_HUGE)
-
-
-def _why_not_plain(tensors: Iterable[torch.Tensor]) -> str | None:
-    try:
-        for each in tensors:
-            descriptions.check_plain(each)
-    except NotRecordable as error:
-        return f"it works on {error}"
-    return None
+    return Judgement(Outcome.WRONG, faults=faults, detail=detail)
 
 
 def _written(call: OpCall) -> dict[str, torch.Tensor]:
@@ -422,20 +329,3 @@ def _written(call: OpCall) -> dict[str, torch.Tensor]:
         names += tuple(name for name in call.arguments if name.startswith("running_"))
     found = (named_tensors(name, call.arguments.get(name)) for name in names)
     return {name: tensor for named in found for name, tensor in named}
-
-
-def _read(call: OpCall) -> list[Any]:
-    overwritten = set(call.written_names) - set(operator_results.updated(call))
-    return [value for name, value in call.arguments.items() if name not in overwritten]
-
-
-def _writes_over_an_input(call: OpCall) -> bool:
-    """An elementwise operator may write each element where it read it."""
-    read = tensors_in([v for name, v in call.arguments.items() if name not in call.written_names])
-    is_elementwise = call.traits.is_pointwise
-    return any(
-        storages.overlap(written, each)
-        and not (is_elementwise and storages.is_same_view(written, each))
-        for written in call.written
-        for each in read
-    )

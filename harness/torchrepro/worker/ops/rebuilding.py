@@ -15,9 +15,9 @@ from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.shared.calls.input_domains import Draw, Shape
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases.make import Make
-from torchrepro.worker.judge.applications import Application
 from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
+from torchrepro.worker.judge.function_call import FunctionCall
 from torchrepro.worker.ops import arguments, functions
 from torchrepro.worker.tensors import storages
 
@@ -28,7 +28,7 @@ _MARGIN = 256
 @dataclass(frozen=True)
 class Rebuilt:
     call: Call
-    application: Application
+    application: FunctionCall
     _surroundings: Mapping[str, storages.GuardBytes]
 
     @property
@@ -122,7 +122,7 @@ def rebuild(
         functions.defined_by(call.source) if call.source else functions.resolve(call.operator)
     )
     wanted = tuple(name for name, each in call.tensors.items() if each.requires_grad)
-    application = Application(
+    application = FunctionCall(
         function,
         tuple(value for _, value in decoded[: call.positional]),
         dict(decoded[call.positional :]),

@@ -31,9 +31,9 @@ from torchrepro.worker.cases.make import Make, Skipped
 from torchrepro.worker.cases.spec import Step
 from torchrepro.worker.cases.subject import Subject, host_turn
 from torchrepro.worker.judge import side_effects
-from torchrepro.worker.judge.checking import Check
-from torchrepro.worker.judge.compare import findings, precision
+from torchrepro.worker.judge.compare import mismatch_report, precision
 from torchrepro.worker.judge.later_calls import MOST_CALLS, LaterCalls
+from torchrepro.worker.judge.subjects.step import StepSubject
 
 # A step whose first call takes longer is called again only to be timed. A GPU's first call also
 # loads libraries and autotunes.
@@ -89,7 +89,7 @@ class _Cell:
         self._stage = Phase.REFERENCE
         found = check.run(calls, self._task.reference_path)
         self.notes += check.notes
-        result = findings.result(found, check.precision, checked=self._checked)
+        result = mismatch_report.result(found, check.precision, checked=self._checked)
         error = calls.error
         if error and result.outcome is Outcome.PASS and check.can_repeat(calls.count):
             self._stage = Phase.TIMING
@@ -114,7 +114,7 @@ class _Cell:
     def _conclude(self, result: Result) -> None:
         self._reporter.send(self._compilation.settle(result) if self._compilation else result)
 
-    def _exercise_compiled(self, subject: Subject) -> tuple[LaterCalls, Check]:
+    def _exercise_compiled(self, subject: Subject) -> tuple[LaterCalls, StepSubject]:
         self._compilation = compilation = Compilation(self._reporter, self._task.change)
         try:
             with compilation.generated.watching():
@@ -179,7 +179,7 @@ class _Cell:
             merged[name] = tuple(value) if isinstance(merged.get(name), tuple) else value
         return Subject(spec.function, merged, options, task.mode, task.seed, task.data)
 
-    def _exercise(self, subject: Subject) -> tuple[LaterCalls, Check]:
+    def _exercise(self, subject: Subject) -> tuple[LaterCalls, StepSubject]:
         """Set up, call and time the step. Its tensors are freed on return."""
         reporter, device, alone = self._reporter, self._device, self._is_first_call_alone
         reporter.enter(Phase.SET_UP, device)
@@ -224,7 +224,7 @@ class _Cell:
         if device == "cuda" and torch.cuda.max_memory_allocated() <= on_gpu_before:
             self._checked = False
             self.notes.append("nothing was put on the GPU; build inputs with make")
-        check = Check(reporter, subject, make, observed)
+        check = StepSubject(reporter, subject, make, observed)
         self._repeat(subject, step, calls, first_s, host)
         return calls, check
 

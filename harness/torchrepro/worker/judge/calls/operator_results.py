@@ -7,7 +7,6 @@ from typing import Any, Union
 
 import torch
 
-from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.tensors.trees import tensors_in
 
@@ -59,26 +58,21 @@ def updated(call: OpCall) -> tuple[str, ...]:
     return tuple(name for name in call.written_names if name not in outs)
 
 
-def is_statistic(call: OpCall, name: str) -> bool:
-    """A norm's mean is often zero but for rounding, and only matters beside its deviation."""
-    is_norm = call.traits.family is Family.NORM and not call.traits.is_backward
-    return is_norm and name != _names(call.operator.function)[0]
-
-
-def has_repeated_indices(call: OpCall) -> bool:
-    """Whether it stores several values in one place, of which any one may stay."""
-    source = call.traits.stores_by_index
-    given = call.arguments
+def stored_and_lost(call: OpCall) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The values that it stores by index, and those that another one replaces in this run."""
+    source, given = call.traits.stores_by_index, call.arguments
     if source is None or source not in given or given.get("accumulate") or given.get("reduce"):
-        return False
-    if source == "values":
-        stored = torch.ops.aten.index.Tensor(given["self"], given["indices"]).numel()
-    else:
-        stored = (given["index"] if source == "src" else given[source]).numel()
-    empty = torch.zeros_like(given["self"], dtype=torch.float32)
-    marks = {name: empty.new_empty(0) for name in _outs(call.operator.function)}
-    marks.update({"self": empty, source: torch.ones_like(given[source], dtype=torch.float32)})
-    return bool(torch.count_nonzero(call.changed(marks).run()) < stored)
+        return None
+    values, target = given[source], torch.zeros_like(given["self"], dtype=torch.float64)
+    numbers = torch.arange(1, values.numel() + 1, dtype=torch.float64, device=values.device)
+    numbers = numbers.view(values.shape)
+    marks = {name: target.new_empty(0) for name in _outs(call.operator.function)}
+    marks.update({"self": target, source: numbers})
+    is_lost = ~torch.isin(numbers, call.changed(marks).run().to(numbers))
+    if source == "src":  # Only the part of it that the index covers is stored.
+        covered = tuple(map(slice, given["index"].shape))[: values.dim()]
+        values, is_lost = values[covered], is_lost[covered]
+    return values, values[is_lost]
 
 
 def _is_specified(call: OpCall, place: int) -> bool:

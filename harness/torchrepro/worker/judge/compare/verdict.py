@@ -50,7 +50,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Part:
+class ComparedWindow:
     """A window of a comparison in float64. Where either side is not finite, `error` is 0."""
 
     window: Window
@@ -90,7 +90,7 @@ def judge(comparison: Comparison) -> Verdict:
     misplaced: set[FaultKind] = set()
     squares = allowed = shares = along = weight = worst = most = 0.0
     finite = lost = 0
-    for part in parts(comparison):
+    for part in windows(comparison):
         misplaced.update(kind for kind, where in part.misplaced.items() if where.any())
         finite += part.finite
         share = part.error / part.allowed
@@ -121,11 +121,11 @@ def judge(comparison: Comparison) -> Verdict:
 
 def admits(comparison: Comparison) -> bool:
     """Like `judge`, but quick for an output that is far off."""
-    is_far = (bool((part.error.abs() > part.allowed).any()) for part in parts(comparison))
+    is_far = (bool((part.error.abs() > part.allowed).any()) for part in windows(comparison))
     return not any(is_far) and judge(comparison).fault is None
 
 
-def parts(comparison: Comparison) -> Iterator[Part]:
+def windows(comparison: Comparison) -> Iterator[ComparedWindow]:
     assert comparison.allowance
     for window in magnitudes.windows(comparison.got):
         narrow = comparison.got[window]
@@ -138,7 +138,7 @@ def parts(comparison: Comparison) -> Iterator[Part]:
             count = int(finite.sum())
             misplaced = _misplaced(got, want, allowed, narrow.dtype)
             error = error.masked_fill_(~finite, 0).clamp_(-_HUGE, _HUGE)
-        yield Part(window, got, want, size, error, allowed, misplaced, count)
+        yield ComparedWindow(window, got, want, size, error, allowed, misplaced, count)
 
 
 def _misplaced(

@@ -226,6 +226,9 @@ class PerturbedRuns:
         if not self._rounds(call):
             return lineage
         stored, multiplied = self._formats(call, dtype, lineage)
+        if self._arithmetic.overflows:
+            narrow = values[0].to(dtype).to(values[0])
+            values[0].copy_(torch.where(narrow.isinf(), narrow, values[0]))
         if len(values) > 1:
             replaced = before[0] if before and "out" not in call.written_names else None
             terms = wide.terms(results)

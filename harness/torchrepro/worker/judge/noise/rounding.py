@@ -48,6 +48,8 @@ class KernelPrecision:
     approximates_gates: bool = False
     has_formulas: bool = False
     """Whether the case tells its reference from the cell. A formula may be written in float64."""
+    overflows: bool = False
+    """Whether a right value beyond its real dtype's range becomes infinite."""
 
     def resolved(self, formats: frozenset[str]) -> set[str]:
         meanings = {CONVOLUTION: self.convolutions, MATRIX: self.matrices}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes
@@ -64,6 +65,9 @@ class CrossChecks:
     def _compare(self, call: OpCall, own: torch.Tensor) -> tuple[Disagreement, Way] | None:
         if not own.is_floating_point():
             return None
+        if _has_lost_digits(call, own):
+            way: Way = ("complex128", _in_complex)
+            return Disagreement(call.name, ("its complex form",), True), way
         noise = _NEGLIGIBLE * magnitudes.typical(call.floats[0])
         values = dict(_values(call, _ways(call), own))
         dissent = [way for way, value in values.items() if not agree(value, own, noise)]
@@ -85,6 +89,23 @@ class CrossChecks:
             return None
         names = tuple(name for name, _ in against)
         return Disagreement(call.name, names, len(against) > 1 and not support), dissent[0]
+
+
+def _has_lost_digits(call: OpCall, own: torch.Tensor) -> bool:
+    """Whether a float64 result is just its complex form's, rounded to float32."""
+    if call.kind is Kind.MOVE or own.dtype != torch.float64:
+        return False
+    if not torch.equal(own, own.float().double()) or torch.equal(own, own.half().double()):
+        return False
+    for _, value in _values(call, [("", _in_complex)], own):
+        error = magnitudes.rms(value - own) / (magnitudes.rms(value) or 1.0)
+        return FORMATS["float64"].limit < error < FORMATS["float32"].small_limit
+    return False
+
+
+def _in_complex(call: OpCall) -> Any:
+    result = call.mapped(lambda x: x.cdouble() if x.is_floating_point() else x).run()
+    return map_tensors(lambda x: x.real.contiguous() if x.is_complex() else x, result)
 
 
 def _ways(call: OpCall) -> Iterator[Way]:

@@ -118,7 +118,7 @@ def result_dtypes(call: OpCall, results: list[torch.Tensor]) -> list[torch.dtype
     if not any(precision.is_float(each.dtype) for each in results):
         return [each.dtype for each in results]
     bases = [_base_dtype(call, place) for place in range(len(results))]
-    return [_like(base, each.dtype) for base, each in zip(bases, results)]
+    return [like(base, each.dtype) for base, each in zip(bases, results)]
 
 
 def _base_dtype(call: OpCall, place: int) -> torch.dtype:
@@ -141,7 +141,7 @@ def _base_dtype(call: OpCall, place: int) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes)
 
 
-def _like(base: torch.dtype, wide: torch.dtype) -> torch.dtype:
+def like(base: torch.dtype, wide: torch.dtype) -> torch.dtype:
     """`base`'s format, as real or as complex as `wide` is."""
     if not precision.is_float(wide) or not precision.is_float(base):
         return wide

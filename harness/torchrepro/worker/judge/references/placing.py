@@ -23,6 +23,10 @@ class TooLarge(Exception):
         return "too large to check in the memory that is free"
 
 
+def is_lack_of_memory(error: Exception) -> bool:
+    return isinstance(error, TooLarge) or "out of memory" in str(error)
+
+
 def spare_bytes(device: torch.device) -> int:
     return max(memory.free_bytes(device) // 2, ALWAYS_FREE_BYTES)
 

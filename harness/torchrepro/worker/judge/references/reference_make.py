@@ -27,6 +27,10 @@ class ReferenceMake(Make):
         self._widens = False
         self._evaluation = evaluation
 
+    def take_the_cells_way(self) -> None:
+        """From now on the case runs the cell's own operators, and not its formulas."""
+        self._is_reference = False
+
     def randint(self, *bounds_and_shape: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         with self._evaluation.paused():
             return super().randint(*bounds_and_shape, dtype=dtype)

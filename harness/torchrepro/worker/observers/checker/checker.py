@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
-import re
 import threading
 import time
 from collections.abc import Hashable, Iterator, Sequence
@@ -14,14 +13,18 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.calls import stack_errors
 from torchrepro.shared.calls.description import Call
-from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.calls.judgements import Judgement, unchecked
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import COMPILED, Cause, Level, Origin
 from torchrepro.shared.logs.watch_log import Activity
 from torchrepro.shared.protocol import Outcome
+from torchrepro.worker.judge import refusals
+from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.observers.checker import forks, graphs, non_finite, sampling
-from torchrepro.worker.observers.checker.ledger import Known, Ledger
 from torchrepro.worker.observers.checker.non_finite import State, Tracker
+from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
 from torchrepro.worker.ops import descriptions, functions, judging
 from torchrepro.worker.ops.descriptions import NotRecordable
 from torchrepro.worker.tensors.trees import tensors_in
@@ -31,12 +34,6 @@ from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
 
-_STACK_ERROR = re.compile(
-    r"INTERNAL ASSERT FAILED|cuDNN (Frontend )?error|CU(DNN|BLAS|FFT|SOLVER|SPARSE)_|CUDA error"
-    r"|unable to find an engine|Unable to find a valid cuDNN|could not (create|execute|construct)"
-    r"|canUse32BitIndexMath|32-bit index"
-)
-_PROGRAM_ERROR = re.compile(r"out of memory|ALLOC_FAILED|device-side assert|invalid device")
 _MOST_OUTPUTS = 4
 _QUESTIONS = frozenset(["item", "dim", "size", "numel", "is_complex", "is_floating_point"])
 
@@ -52,8 +49,8 @@ class _Inside(threading.local):
 class Checker(Observer):
     def __init__(self, watch: Watch, *, save_tensors: bool) -> None:
         self._watch = watch
-        self._ledger = Ledger(watch, save_tensors=save_tensors)
-        self._graphs = graphs.GraphChecker(watch, self._ledger)
+        self._registry = CallRegistry(watch, save_tensors=save_tensors)
+        self._graphs = graphs.GraphChecker(watch, self._registry)
         self._tracker = Tracker(watch)
         self._sampler = sampling.Sampler()
         self._random = random.Random(0)
@@ -76,7 +73,7 @@ class Checker(Observer):
         return self._is_thorough or is_sampled
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
-        if not judging.computes(call.function):
+        if not refusals.computes(call.function):
             return proceed()
         self._inside.computed += 1
         known = self._know(call, Level.OPERATOR)
@@ -104,19 +101,19 @@ class Checker(Observer):
         inside = self._inside
         computed, doubtful = inside.computed, inside.doubtful
         with self._watch.unseen():
-            call.note = self._ledger.described(call)
+            call.note = self._registry.described(call)
         outer, inside.function = inside.function, call
         try:
             result = proceed()
         except Exception:
-            self._ledger.met(call)
+            self._registry.met(call)
             raise
         finally:
             inside.function = outer
         if inside.computed == computed:
             return result
         with self._watch.unseen():
-            self._ledger.met(call, result)
+            self._registry.met(call, result)
             is_sound = inside.doubtful == doubtful
             if is_sound and _is_composite(call, result, inside.computed - computed):
                 self._check_whole(call)
@@ -150,7 +147,7 @@ class Checker(Observer):
 
     def forked(self) -> None:
         self._lock = threading.RLock()
-        self._ledger.forked()
+        self._registry.forked()
         self._tracker.forked()
 
     def close(self, interrupted: bool) -> None:
@@ -158,28 +155,29 @@ class Checker(Observer):
             self._tracker.collect(waits=True)
         if not interrupted:
             with graphs.compiling_in_this_thread():
-                self._ledger.finish()
+                self._registry.finish()
 
-    def _know(self, call: LiveCall, level: Level) -> Known | None:
+    def _know(self, call: LiveCall, level: Level) -> SeenCall | None:
         given = (call.function, call.args, call.kwargs)
         try:
             key: Hashable = descriptions.key(*given)
-            known = self._ledger.known.get(key)
+            known = self._registry.known.get(key)
             if known is None:
                 described = descriptions.describe(*given)
-                known = self._ledger.add(key, described.name, level, call.place(), described)
-                if level is Level.OPERATOR and (reason := judging.why_unchecked(*given)):
+                known = self._registry.add(key, described.name, level, call.place(), described)
+                if level is Level.OPERATOR and (refusal := refusals.of_call(OpCall.bind(*given))):
                     known.is_declined = True
-                    self._ledger.unchecked(known, reason)
+                    self._registry.judged(known, refusal)
         except NotRecordable as error:
-            is_collective = level is Level.OPERATOR and judging.is_collective(call.function)
-            reason = "a collective" if is_collective else f"it works on {error}"
-            self._ledger.decline(call.name, level, reason, call.place)
+            refusal = unchecked(Reason.NOT_PLAIN, str(error))
+            if level is Level.OPERATOR and describe(call.function).traits.is_collective:
+                refusal = unchecked(Reason.COLLECTIVE)
+            self._registry.decline(call.name, level, refusal, call.place)
             return None
         return known
 
     @contextlib.contextmanager
-    def _turn(self, known: Known, call: LiveCall) -> Iterator[bool]:
+    def _turn(self, known: SeenCall, call: LiveCall) -> Iterator[bool]:
         """Says whether this run of a call is to be judged, and charges the sampler for it."""
         if known.is_declined:
             yield False
@@ -188,7 +186,7 @@ class Checker(Observer):
         is_due = self._sampler.takes(operator, is_single=functions.is_overload(operator))
         is_due |= self._watch.settings.every_call
         is_due |= known.is_suspect or not known.is_judged
-        is_due |= known.is_faulty and self._ledger.is_new_line(known, call.place())
+        is_due |= known.is_faulty and self._registry.is_new_line(known, call.place())
         spent_s = self._watch.overhead_s
         if self._watch.regions.is_inside or call.eager:
             yield is_due
@@ -204,7 +202,7 @@ class Checker(Observer):
         yield True
         self._sampler.charge_loose(operator, self._watch.overhead_s - spent_s)
 
-    def _part_of(self, known: Known) -> random.Random | None:
+    def _part_of(self, known: SeenCall) -> random.Random | None:
         """What picks a part of a call, if it was right as a whole and is only being sampled."""
         is_sample = known.is_checked and not (known.is_suspect or known.is_faulty)
         return self._random if is_sample and not self._is_thorough else None
@@ -213,9 +211,9 @@ class Checker(Observer):
         return time.monotonic() - self._began - self._watch.overhead_s
 
     @contextlib.contextmanager
-    def _checking(self, known: Known) -> Iterator[None]:
+    def _checking(self, known: SeenCall) -> Iterator[None]:
         began = time.monotonic()
-        self._ledger.introduce(known)
+        self._registry.introduce(known)
         self._watch.log.doing(Activity.CHECKING, known.number)
         try:
             with self._lock:
@@ -224,12 +222,14 @@ class Checker(Observer):
             self._watch.log.doing(Activity.NONE)
             self._watch.overhead_s += time.monotonic() - began
 
-    def _run(self, call: LiveCall, known: Known, proceed: Proceed, *, waits: bool = False) -> Any:
+    def _run(
+        self, call: LiveCall, known: SeenCall, proceed: Proceed, *, waits: bool = False
+    ) -> Any:
         # CUDA reports a fault late, and an earlier kernel's must not be blamed on this call.
         waits = waits and known.call is not None and known.call.device == "cuda"
         if waits:
             torch.cuda.synchronize()
-        self._ledger.introduce(known)
+        self._registry.introduce(known)
         self._watch.log.doing(Activity.RUNNING, known.number)
         try:
             result = proceed()
@@ -242,17 +242,17 @@ class Checker(Observer):
         finally:
             self._watch.log.doing(Activity.NONE)
 
-    def _raised(self, call: LiveCall, known: Known, message: str) -> None:
-        if not _STACK_ERROR.search(message) or _PROGRAM_ERROR.search(message):
-            self._ledger.unchecked(known, "it raised")
+    def _raised(self, call: LiveCall, known: SeenCall, message: str) -> None:
+        if not stack_errors.is_the_stacks(message):
+            self._registry.judged(known, unchecked(Reason.RAISED))
             return
         judgement, place = Judgement(Outcome.ERROR, error=message), call.place()
-        self._ledger.judged(known, judgement)
-        if self._ledger.is_new_line(known, place):
+        self._registry.judged(known, judgement)
+        if self._registry.is_new_line(known, place):
             function = self._function_of(known.call)
-            self._ledger.found(known, place, judgement, known.call, function)
+            self._registry.found(known, place, judgement, known.call, function)
             if known.call is not None:
-                self._ledger.investigate_later(known, judgement, known.call, dict, function)
+                self._registry.investigate_later(known, judgement, known.call, dict, function)
 
     def _function_of(self, operator: Call | None) -> Call | None:
         """The public function that an operator is a part of, in its forward or backward pass."""
@@ -273,17 +273,17 @@ class Checker(Observer):
             return found
         return replace(found, gradients={"0": replace(first, values=None, storage=None)})
 
-    def _judge(self, call: LiveCall, known: Known, pending: Any, result: Any) -> Judgement:
+    def _judge(self, call: LiveCall, known: SeenCall, pending: Any, result: Any) -> Judgement:
         with self._checking(known):
             judgement: Judgement = pending.judge(result)
-            self._ledger.judged(known, judgement)
+            self._registry.judged(known, judgement)
             if judgement.outcome.failed:
                 self._inside.doubtful += 1
-                if self._ledger.is_new_line(known, place := call.place()):
-                    described = pending.describe(None)
+                if self._registry.is_new_line(known, place := call.place()):
+                    described = pending.describe()
                     function = self._function_of(described)
-                    self._ledger.found(known, place, judgement, described, function)
-                    self._ledger.investigate_later(
+                    self._registry.found(known, place, judgement, described, function)
+                    self._registry.investigate_later(
                         known, judgement, described, pending.values, function
                     )
         return judgement
@@ -298,14 +298,14 @@ class Checker(Observer):
                 return
             with self._checking(known):
                 judgement = judging.judge_whole(*given)
-                self._ledger.judged(known, judgement)
-                if judgement.outcome.failed and self._ledger.is_new_line(known, call.place()):
+                self._registry.judged(known, judgement)
+                if judgement.outcome.failed and self._registry.is_new_line(known, call.place()):
                     described = descriptions.noting_values(
                         call.note, descriptions.tensors_of(*given)
                     )
-                    self._ledger.found(known, call.place(), judgement, described)
+                    self._registry.found(known, call.place(), judgement, described)
                     values = functools.partial(descriptions.tensors_of, *given)
-                    self._ledger.investigate_later(known, judgement, described, values)
+                    self._registry.investigate_later(known, judgement, described, values)
 
     def _tracked(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Reading a GPU's tensor waits for it, so those are read only in some steps."""
@@ -316,7 +316,7 @@ class Checker(Observer):
     def _follow(
         self,
         call: LiveCall,
-        known: Known,
+        known: SeenCall,
         before: list[tuple[torch.Tensor, State]],
         result: Any,
         judgement: Judgement | None,
@@ -349,7 +349,7 @@ class Checker(Observer):
             is_right = judgement is not None and (
                 judgement.checked
                 or judgement.overflows
-                or judgement.unchecked == judging.NAN_IN_FLOAT64
+                or judgement.reason is Reason.NAN_IN_REFERENCE
             )
             origin = here(Cause.MATHEMATICS if is_right else Cause.UNJUDGED)
         for tensor, state in zip(outputs, states):
@@ -358,17 +358,8 @@ class Checker(Observer):
 
 
 def _written(call: LiveCall) -> list[torch.Tensor]:
-    return [
-        tensor
-        for at, name in _written_parameters(call.function)
-        for tensor in tensors_in(call.args[at] if at < len(call.args) else call.kwargs.get(name))
-    ]
-
-
-@functools.cache
-def _written_parameters(operator: Any) -> list[tuple[int, str]]:
-    parameters = enumerate(operator._schema.arguments)
-    return [(at, e.name) for at, e in parameters if e.alias_info and e.alias_info.is_write]
+    writes = describe(call.function).written
+    return OpCall.bind(call.function, call.args, call.kwargs).written if writes else []
 
 
 def _is_composite(call: LiveCall, result: Any, operators: int) -> bool:

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 
 from torchrepro.shared.calls.description import Call, Flags, Layout
-from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.calls.judgements import Investigation, Judgement, unchecked
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.check_log import COMPILED, Level
 from torchrepro.shared.logs.watch_log import Place, Unseen
-from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.observers.checker import subgraphs
-from torchrepro.worker.observers.checker.ledger import Known, Ledger
+from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
 from torchrepro.worker.observers.checker.subgraphs import Subgraph
 from torchrepro.worker.ops import descriptions, functions, judging, reducing
 from torchrepro.worker.tensors.trees import tensors_in
@@ -35,28 +35,28 @@ _MOST_WITHOUT_DROPOUT = 4
 
 
 class GraphChecker:
-    def __init__(self, watch: Watch, ledger: Ledger) -> None:
+    def __init__(self, watch: Watch, registry: CallRegistry) -> None:
         self._watch = watch
-        self._ledger = ledger
+        self._registry = registry
         self._without_dropout: set[Any] = set()
 
-    def know(self, call: LiveCall) -> Known:
+    def know(self, call: LiveCall) -> SeenCall:
         data = [each for each in tensors_in(call.args) if not isinstance(each, torch.nn.Parameter)]
         shapes = tuple(each.shape for each in data)
-        known = self._ledger.known.get((call.eager, shapes))
+        known = self._registry.known.get((call.eager, shapes))
         if known is not None:
             return known
-        self._ledger.note_call(_outline(data), call.place(), subgraphs.names(call.eager))
+        self._registry.note_call(_outline(data), call.place(), subgraphs.names(call.eager))
         described = f"{call.eager.code} {shapes}"
-        return self._ledger.add(
+        return self._registry.add(
             (call.eager, shapes), COMPILED, Level.GRAPH, call.place(), described
         )
 
-    def before(self, call: LiveCall, known: Known) -> Callable[[Any], Judgement]:
+    def before(self, call: LiveCall, known: SeenCall) -> Callable[[Any], Judgement]:
         """The result takes what the program's own run of the graph returned."""
         eager, args = call.eager, call.args
         if subgraphs.has_foreign_operator(eager):
-            judgement = Judgement(Outcome.PASS, "its graph has a collective or a custom operator")
+            judgement = unchecked(Reason.FOREIGN_GRAPH)
         elif subgraphs.is_self_contained(eager) and not eager.replays:
             judgement = judging.judge_whole(call.function, args, {}, reference=eager)
         else:
@@ -64,7 +64,7 @@ class GraphChecker:
         self._note(call, known, judgement, lambda: _Kept(args))
         return lambda _: judgement
 
-    def _from_its_outputs(self, call: LiveCall, known: Known) -> Callable[[Any], Judgement]:
+    def _from_its_outputs(self, call: LiveCall, known: SeenCall) -> Callable[[Any], Judgement]:
         kept = _Kept(call.args)
         try:
             eager = copy.deepcopy(call.eager)
@@ -74,7 +74,7 @@ class GraphChecker:
         def judge(result: Any) -> Judgement:
             if any(each.requires_grad for each in tensors_in(result)):
                 self._watch.write_once(_NO_GRADIENT)
-            judgement = Judgement(Outcome.PASS, "its graph cannot be copied")
+            judgement = unchecked(Reason.UNCOPIED_GRAPH)
             if eager is not None:
                 judgement = judging.judge_outputs(eager, kept.args(), {}, result)
             self._note(call, known, judgement, lambda: kept)
@@ -83,38 +83,38 @@ class GraphChecker:
         return judge
 
     def _note(
-        self, call: LiveCall, known: Known, judgement: Judgement, keep: Callable[[], _Kept]
+        self, call: LiveCall, known: SeenCall, judgement: Judgement, keep: Callable[[], _Kept]
     ) -> None:
         was_faulty, eager, place = known.is_faulty, call.eager, call.place()
-        self._ledger.judged(known, judgement)
+        self._registry.judged(known, judgement)
         is_new_fault = judgement.outcome.failed and not was_faulty and not hasattr(eager, "found")
         if is_new_fault:
             eager.found = True
-            self._ledger.found(known, place, judgement, None)
-        known.is_declined = judgement.unchecked == judging.RANDOM
+            self._registry.found(known, place, judgement, None)
+        known.is_declined = judgement.reason is Reason.RANDOM
         if not subgraphs.is_self_contained(eager):
             return
         if is_new_fault:
             kept = keep()
-            self._ledger.later(lambda: self._investigate(known, eager, kept, judgement))
+            self._registry.later(lambda: self._investigate(known, eager, kept, judgement))
         has_room = len(self._without_dropout) < _MOST_WITHOUT_DROPOUT
         if known.is_declined and has_room and eager not in self._without_dropout:
             self._without_dropout.add(eager)
             if (twin := subgraphs.without_dropout(eager)) is not None:
                 kept = keep()
-                self._ledger.later(lambda: self._check_twin(twin, kept, place))
+                self._registry.later(lambda: self._check_twin(twin, kept, place))
 
     def _check_twin(self, twin: Any, kept: _Kept, place: Place) -> None:
         """Compiled dropout draws other numbers than eager dropout, so they cannot be compared."""
-        known = self._ledger.add(twin, COMPILED, Level.GRAPH, place, twin.code)
+        known = self._registry.add(twin, COMPILED, Level.GRAPH, place, twin.code)
         with kept.as_it_was():
             judgement = judging.judge_whole(_compiled(twin), kept.args(), {}, reference=twin)
-        self._ledger.judged(known, judgement)
+        self._registry.judged(known, judgement)
         if judgement.outcome.failed:
-            self._ledger.found(known, place, judgement, None)
+            self._registry.found(known, place, judgement, None)
             self._investigate(known, twin, kept, judgement)
 
-    def _investigate(self, known: Known, eager: Any, kept: _Kept, judgement: Judgement) -> None:
+    def _investigate(self, known: SeenCall, eager: Any, kept: _Kept, judgement: Judgement) -> None:
         args = kept.args()
         with kept.as_it_was():
             part = subgraphs.narrowed(eager, args, judgement, _judge_alone)
@@ -136,7 +136,7 @@ class GraphChecker:
 
         write(Investigation(call, judgement), None)  # What follows may crash.
         result = reducing.investigate(call, values=values, seconds=0)
-        write(result, self._ledger.saved(known, result, values))
+        write(result, self._registry.saved(known, result, values))
 
 
 class _Kept:

@@ -11,8 +11,8 @@ import torch
 
 from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend.isolation import isolated
-from torchrepro.worker.judge import two_runs
 from torchrepro.worker.judge.calls.op_call import OpCall
+from torchrepro.worker.judge.noise import narrow_runs
 from torchrepro.worker.observers.following import rng_replay, sites, tensors
 from torchrepro.worker.observers.following.lineage import Lineage
 from torchrepro.worker.observers.following.sides import UNREPLAYED
@@ -44,7 +44,7 @@ def run(
     if span:
         span.start()
     if strength := trace.noise(span.result_key if span else None):
-        proceed = functools.partial(two_runs.with_noise, call, strength)
+        proceed = functools.partial(narrow_runs.with_noise, call, strength)
     stopwatch = span.stopwatch if span else Stopwatch()
     given = [each for each in call.tensors if tensors.is_plain(each)]
     lineage = trace.lineages.of(given)
@@ -54,7 +54,9 @@ def run(
     is_replayed = _settle(trace, call, results) if results else None
     if call.kind is Kind.CONSTANT:
         lineage = Lineage()
-    own = Lineage(frozenset([call.name]), two_runs.format_of(call, results), is_replayed is False)
+    own = Lineage(
+        frozenset([call.name]), narrow_runs.format_of(call, results), is_replayed is False
+    )
     trace.lineages.made(results, lineage.joined(own))
     if span is None:
         if call.kind in (Kind.PRODUCT, Kind.GENERAL):

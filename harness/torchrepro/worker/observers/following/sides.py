@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.codec import decode
 from torchrepro.shared.logs.lockstep_log import (
     SUSPECTS_FILE,
@@ -27,8 +28,8 @@ from torchrepro.shared.logs.lockstep_log import (
     Tally,
 )
 from torchrepro.shared.protocol import Fault
-from torchrepro.worker.judge import two_runs
-from torchrepro.worker.judge.compare import magnitudes, precision
+from torchrepro.worker.judge.compare import magnitudes, mismatch_report, precision
+from torchrepro.worker.judge.subjects.meeting import measured_verdict, quick_verdict
 from torchrepro.worker.observers.following import sites, store
 from torchrepro.worker.observers.following.lineage import Lineage, Lineages
 from torchrepro.worker.observers.following.store import Contents, Entry, Index, Values
@@ -194,7 +195,7 @@ class Follower(Side):
             lineage = self._lineages.of([tensor])
             coarsest = precision.coarsest([entry.precision, lineage.precision])
             before = self._before(point, name)
-            kind = two_runs.at_first_sight(tensor.detach(), theirs, coarsest, before)
+            kind = quick_verdict(tensor.detach(), theirs, coarsest, before).verdict.fault
             if kind and _is_random(point, entry, lineage):
                 self._random.update([point.spot.operator] if point.draws is not None else [])
             elif kind and point.decides:
@@ -271,14 +272,18 @@ class Control(Side):
 
     def _ruling(self, suspect: Parting, point: SyncPoint, entry: Entry) -> Ruling:
         if point.options != entry.options:  # The program gives this call other numbers each time.
-            return Ruling(suspect, False)
+            return Ruling(suspect, False, Reason.UNREPEATABLE)
         again = point.tensors[suspect.name].detach()
         old = self._values.get(entry.tensors[suspect.name], again.device)
         new = self._parted.get(suspect.stored, again.device)
-        found = two_runs.by_measure(suspect.name, new, old, again, suspect.precision)
+        found = measured_verdict(suspect.name, new, old, again, suspect.precision)
         if found is None:
-            return Ruling(suspect, False)
-        return Ruling(replace(suspect, fault=found[0], detail=found[1]), True)
+            return Ruling(suspect, False, Reason.UNREPEATABLE)
+        if not found.verdict.fault:
+            return Ruling(suspect, False, found.unchecked.reason if found.unchecked else None)
+        result = mismatch_report.result([found], None, checked=True)
+        detail = result.errors[0].detail or ""
+        return Ruling(replace(suspect, fault=result.faults[0], detail=detail), True)
 
 
 SIDES = {Role.LEAD: Lead, Role.FOLLOW: Follower, Role.CONTROL: Control}

@@ -7,13 +7,15 @@ from collections.abc import Hashable
 import torch
 
 from torchrepro.shared.calls.description import Call, Site
-from torchrepro.worker.ops import descriptions, judging
+from torchrepro.worker.judge import refusals
+from torchrepro.worker.judge.calls.op_call import OpCall
+from torchrepro.worker.ops import descriptions
 from torchrepro.worker.watch.observer import LiveCall
 
 
 def key(live: LiveCall) -> Hashable | None:
     """None for an operator that computes nothing, such as a view."""
-    if not judging.computes(live.function):
+    if not refusals.computes(live.function):
         return None
     return descriptions.key(live.function, live.args, live.kwargs)
 
@@ -21,7 +23,8 @@ def key(live: LiveCall) -> Hashable | None:
 def why_left_out(live: LiveCall) -> str | None:
     if "cholesky" in live.name:
         return "it needs a positive definite matrix"
-    return judging.why_unchecked(live.function, live.args, live.kwargs)
+    refusal = refusals.of_call(OpCall.bind(live.function, live.args, live.kwargs))
+    return refusal.unchecked.words if refusal and refusal.unchecked else None
 
 
 def describe(live: LiveCall, site: Site) -> Call:

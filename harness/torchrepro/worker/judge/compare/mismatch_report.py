@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from torchrepro.shared.calls.reasons import Unchecked
 from torchrepro.shared.protocol import (
     GARBAGE,
     Element,
@@ -26,7 +27,9 @@ _MOST_RECORDED = 8
 
 
 @dataclass(frozen=True)
-class Finding:
+class OutputVerdict:
+    """Wrong if its verdict has a fault; else unchecked if that has a reason; else right."""
+
     name: str
     comparison: Comparison
     verdict: Verdict
@@ -35,8 +38,7 @@ class Finding:
     before: torch.Tensor | None = None
     detail: str | None = None
     """For a fault that concerns no single element."""
-    unchecked: str | None = None
-    """Why a pass says nothing of its values."""
+    unchecked: Unchecked | None = None
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,33 @@ class _Described:
     is_slight: bool
 
 
-def result(findings: Sequence[Finding], precision: str | None, *, checked: bool) -> Result:
+def broken(name: str, kind: FaultKind, detail: str) -> OutputVerdict:
+    """For an output that fails what it owes, whatever its values."""
+    nothing = torch.empty(0, device="cpu")
+    return OutputVerdict(
+        name, Comparison(nothing, nothing, None), Verdict(kind), 0.0, detail=detail
+    )
+
+
+def error_size(found: OutputVerdict) -> float:
+    """The relative error that the signature states, of an output that is off."""
+    return _size(found, _Tally(found).relative_error)[0]
+
+
+def wrong_elements(found: OutputVerdict) -> torch.Tensor:
+    """The error of each element that is beyond its allowance, and 0 for the others."""
+    errors = torch.zeros_like(found.comparison.got, dtype=torch.float64)
+    for window, got, want, badness in _wrong_elements(found):
+        errors[window] = (got.double() - want.double()).abs_().masked_fill_(badness == 0, 0)
+    return errors
+
+
+def result(verdicts: Sequence[OutputVerdict], precision: str | None, *, checked: bool) -> Result:
     """The outcome, with the faulty outputs' figures, or else those of the nearest to a limit."""
-    faulty = [_describe(each) for each in findings if each.verdict.fault]
+    faulty = [_describe(each) for each in verdicts if each.verdict.fault]
     if not faulty:
-        nearest = sorted(findings, key=lambda each: -each.verdict.used)[:_MOST_RECORDED]
-        checked = checked and not any(each.unchecked for each in findings)
+        nearest = sorted(verdicts, key=lambda each: -each.verdict.used)[:_MOST_RECORDED]
+        checked = checked and not any(each.unchecked for each in verdicts)
         errors = tuple(map(_figures, nearest))
         return Result(Outcome.PASS, checked, errors=errors, precision=precision)
     # Beside a plain fault, errors at the edge of what can be seen would only unsettle a signature.
@@ -67,23 +90,21 @@ def result(findings: Sequence[Finding], precision: str | None, *, checked: bool)
     return Result(Outcome.WRONG, True, "\n".join(lines), None, faults, errors, precision)
 
 
-def _figures(found: Finding) -> OutputError:
+def _figures(found: OutputVerdict) -> OutputError:
     return OutputError(found.name, found.verdict.limit, found.verdict.overall, found.verdict.worst)
 
 
-def _describe(found: Finding) -> _Described:
+def _describe(found: OutputVerdict) -> _Described:
     kind, comparison = found.verdict.fault, found.comparison
     assert kind
     record, fault = _figures(found), Fault(found.name, kind)
-    if kind in (FaultKind.SHAPE, FaultKind.DTYPE):
+    if found.detail or kind is FaultKind.SHAPE:
         shapes = f"shape {tuple(comparison.got.shape)}, expected {tuple(comparison.right.shape)}"
         record = replace(
             record, fault=fault.words, detail=found.detail or shapes, rtol=0.0, atol=0.0
         )
         return _Described(fault, record, False)
     tally = _Tally(found)
-    for window, got, want, badness in _wrong_elements(found):
-        tally.add(window, got, want, badness)
     assert tally.first and tally.worst
     detail = f"{tally.count:,} of {comparison.got.numel():,} elements; first {tally.first.words}"
     detail += f"; worst {tally.worst.words}" if tally.worst != tally.first else ""
@@ -100,7 +121,7 @@ def _describe(found: Finding) -> _Described:
     return _Described(fault, record, is_slight)
 
 
-def _size(found: Finding, at_own_scale: float) -> tuple[float, bool]:
+def _size(found: OutputVerdict, at_own_scale: float) -> tuple[float, bool]:
     """The error that the signature states, and whether it is a slight one."""
     if found.verdict.overall > found.usual_limit:
         return found.verdict.overall, False
@@ -110,7 +131,7 @@ def _size(found: Finding, at_own_scale: float) -> tuple[float, bool]:
 
 
 def _wrong_elements(
-    found: Finding,
+    found: OutputVerdict,
 ) -> Iterator[tuple[Window, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Each window's two sides, and how wrong each element is: 0 for one that is right."""
     comparison, kind = found.comparison, found.verdict.fault
@@ -121,26 +142,30 @@ def _wrong_elements(
             yield window, got, want, ((got.double() - want.double()).abs() + 1) * (got != want)
         return
     if kind is not FaultKind.OFF:
-        for part in verdict.parts(comparison):
+        for part in verdict.windows(comparison):
             if kind and kind in part.misplaced:
                 yield part.window, part.got, part.want, part.misplaced[kind].double()
         return
     # An output can be off as a whole though no element is beyond its own allowance.
-    most = max((part.error.abs() / part.allowed).max().item() for part in verdict.parts(comparison))
-    for part in verdict.parts(comparison):
+    most = max(
+        (part.error.abs() / part.allowed).max().item() for part in verdict.windows(comparison)
+    )
+    for part in verdict.windows(comparison):
         is_wrong = part.error.abs() / part.allowed > (1 if most > 1 else most / 4)
         yield part.window, part.got, part.want, part.error.abs() * is_wrong
 
 
 class _Tally:
-    def __init__(self, found: Finding) -> None:
+    def __init__(self, found: OutputVerdict) -> None:
         self.count = 0
         self.first: Element | None = None
         self.worst: Element | None = None
         self._found = found
         self._most = self._errors = self._sizes = 0.0
+        for each in _wrong_elements(found):
+            self._add(*each)
 
-    def add(
+    def _add(
         self, window: Window, got: torch.Tensor, want: torch.Tensor, badness: torch.Tensor
     ) -> None:
         flat = badness.reshape(-1)
@@ -187,13 +212,13 @@ def _number(value: float, digits: int) -> str:
     return f"{value:.0f}" if value.is_integer() and abs(value) < 2**53 else f"{value:.{digits}g}"
 
 
-def _plain_limits(found: Finding) -> tuple[float, float]:
+def _plain_limits(found: OutputVerdict) -> tuple[float, float]:
     """A relative and an absolute limit that together cover every element's allowance."""
     if found.comparison.allowance is None:
         return 0.0, 0.0
     rtol = min(found.usual_limit, found.verdict.overall / 4 or math.inf)
     rest = (
         (part.allowed - rtol * part.want.abs()).nan_to_num_(0.0, 0.0, 0.0).max().item()
-        for part in verdict.parts(found.comparison)
+        for part in verdict.windows(found.comparison)
     )
     return rtol, max([0.0, *rest])

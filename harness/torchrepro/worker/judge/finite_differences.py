@@ -6,36 +6,35 @@ A wrong backward formula is made of right operators, so a reference that runs it
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
-from torchrepro.shared.calls.judgements import SLOPE
+from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES
 from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge.applications import Application, floats_in
-from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.compare.allowance import Allowance
-from torchrepro.worker.judge.compare.findings import Finding
+from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.judge.compare.verdict import Comparison, judge
+from torchrepro.worker.judge.function_call import FunctionCall, floats_in
 from torchrepro.worker.tensors.plain import as_real
 
 Named = Mapping[str, torch.Tensor]
 
 _STEP = 1e-6
+"""Relative. In float64, it keeps both the bend and the rounding far below the limit."""
 _LIMIT = 1e-3
 _NOISE = 1e-7
 """Of a slope, relative to the results: float64's rounding over the step, with room to spare."""
 _MOST_BEND = 0.01
 _DRAWN = 8191
-# By design these differ from the slope: they assume a symmetric matrix, normalised probabilities,
-# a fixed phase or distinct indices, skip or rescale rows, or pass a gradient straight through.
-_NOT_THE_SLOPE = re.compile(
-    r"cholesky|eig|svd|pinv|pca|lobpcg|embedding|ctc_loss|fake_quantize|gumbel|detach|^data$"
-    r"|unpool|sqrth"
-)
+"""A prime, so that a tiled direction does not repeat along any axis."""
+_HUGE = 2.0**52 * _STEP * _LIMIT
+"""Beside a larger value, the step of an element near 1 is lost in float64's rounding."""
+_TAME = 1e3
+"""Large enough to mask a score, since its exponential is beyond float64's range."""
 
 
 @dataclass(frozen=True)
@@ -45,20 +44,32 @@ class _Slope:
     noise: float
 
 
-def wrong_gradients(operator: str, before: Application, results: Named) -> list[Finding]:
+def wrong_gradients(before: FunctionCall, results: Named) -> list[OutputVerdict]:
     """`before` holds float64 arguments, for which the function gave `results`."""
     names = [name for name in before.differentiated if f"grad_{name}" in results]
-    if not names or _NOT_THE_SLOPE.search(operator):
-        return []
     with flags.plain_kernels():
         probe = _Probe(before, results)
-        if probe.gap(probe.direction(names, 0)) is None:
+        if not names or probe.gap(probe.direction(names, 0)) is None:
             return []
+        if any(_is_huge(each).any() for each in before.tensors.values()):
+            # Differences say nothing here, so the same formula is tried on milder values.
+            tame = before.copy(_tamed)
+            return wrong_gradients(tame, tame.copy(torch.clone).run())
         return [found for name in names if (found := probe.wrong_gradient(name))]
 
 
+def _tamed(x: torch.Tensor) -> torch.Tensor:
+    return torch.where(_is_huge(x), x.sgn() * _TAME, x) if precision.is_float(x.dtype) else x
+
+
+def _is_huge(x: torch.Tensor) -> torch.Tensor:
+    if not precision.is_float(x.dtype):
+        return torch.zeros_like(x, dtype=torch.bool)
+    return magnitudes.finite_size(x) > _HUGE
+
+
 class _Probe:
-    def __init__(self, before: Application, results: Named) -> None:
+    def __init__(self, before: FunctionCall, results: Named) -> None:
         self._before = before
         self._results = results
         forward = {k: v.detach() for k, v in results.items() if not k.startswith("grad_")}
@@ -70,7 +81,9 @@ class _Probe:
         for place, name in enumerate(names):
             x = self._before.tensors[name]
             generator = torch.Generator().manual_seed(seed * 1000 + place)
-            drawn = torch.randn(min(x.numel(), _DRAWN), dtype=x.dtype, generator=generator)
+            drawn = torch.randn(
+                min(x.numel(), _DRAWN), dtype=x.dtype, device="cpu", generator=generator
+            )
             drawn = drawn.to(x.device).repeat(-(-x.numel() // _DRAWN))[: x.numel()]
             size = magnitudes.finite_size(x)
             found[name] = drawn.view(x.shape) * size.masked_fill(
@@ -88,7 +101,7 @@ class _Probe:
         is_off = abs(claimed - measured) > _LIMIT * size + slope.noise
         return (claimed, measured, slope) if is_off and math.isfinite(size) else None
 
-    def wrong_gradient(self, name: str) -> Finding | None:
+    def wrong_gradient(self, name: str) -> OutputVerdict | None:
         """At a kink or a tie, any of many gradients is right. There the slopes do not add up."""
         first, second = (self.direction([name], seed) for seed in (1, 2))
         one, other = self.gap(first), self.gap(second)
@@ -98,13 +111,15 @@ class _Probe:
         bend = (one[2].terms + other[2].terms - back.terms).norm().item()
         if not bend <= _MOST_BEND * min(abs(each[0] - each[1]) for each in (one, other)):
             return None
-        claimed, measured = (torch.tensor(e, dtype=torch.float64) for e in zip(one[:2], other[:2]))
+        claimed, measured = (
+            torch.tensor(e, dtype=torch.float64, device="cpu") for e in zip(one[:2], other[:2])
+        )
         scale = max(magnitudes.rms(measured), magnitudes.rms(claimed))
         nothing = Allowance(lambda size, _: torch.full_like(size, scale * 1e-12))
         comparison = Comparison(claimed, measured, nothing, scale)
         verdict = judge(comparison)
         assert verdict.fault is FaultKind.OFF
-        return Finding(SLOPE + name, comparison, verdict, 0.0)
+        return OutputVerdict(FINITE_DIFFERENCES + name, comparison, verdict, 0.0)
 
     def _slope(self, direction: Named, step: float) -> _Slope:
         before = self._before

@@ -19,9 +19,12 @@ from torchrepro.worker.tensors.trees import map_leaves, named_tensors
 Change = Callable[[torch.Tensor], torch.Tensor]
 Upstream = Callable[[int, torch.Tensor], torch.Tensor]
 
+RESULT = "output"
+"""Starts the name of each tensor that a function returns."""
+
 
 @dataclass(frozen=True)
-class Application:
+class FunctionCall:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -39,7 +42,7 @@ class Application:
     def device(self) -> torch.device:
         return placing.device_among(self.tensors.values())
 
-    def copy(self, change: Change, other: Callable[[Any], Any] = lambda each: each) -> Application:
+    def copy(self, change: Change, other: Callable[[Any], Any] = lambda each: each) -> FunctionCall:
         """`change` makes each tensor's copy, and `other` gets every other argument."""
         once = placing.once_each(change)
         args, kwargs = map_leaves(
@@ -54,7 +57,7 @@ class Application:
             upstream={place: change(each) for place, each in self.upstream.items()},
         )
 
-    def copy_as_laid_out(self) -> Application:
+    def copy_as_laid_out(self) -> FunctionCall:
         return self.copy(storages.copier([*self.tensors.values(), *self.upstream.values()]))
 
     def run(self) -> dict[str, torch.Tensor]:
@@ -98,7 +101,7 @@ class Application:
 
 
 def results_in(returned: Any) -> dict[str, torch.Tensor]:
-    return {name: outputs.dense(each) for name, each in named_tensors("output", returned)}
+    return {name: outputs.dense(each) for name, each in named_tensors(RESULT, returned)}
 
 
 def floats_in(results: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:

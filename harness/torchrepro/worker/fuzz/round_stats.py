@@ -9,6 +9,7 @@ from typing import Callable
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.codec import encode
+from torchrepro.shared.operators import names
 from torchrepro.shared.protocol import Round, RoundTask, Suspect
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import causes, trials
@@ -25,7 +26,7 @@ class Poisoned(Exception):
     """The GPU has faulted, so no later call of this process would work."""
 
 
-class Ledger:
+class RoundStats:
     def __init__(self, task: RoundTask, send: Callable[[Round], None]) -> None:
         self.task = task
         self.done = Round()
@@ -67,14 +68,16 @@ class Ledger:
 
     def count(self, call: Call, found: Judgement) -> None:
         done = self.done
-        if not found.outcome.ran:
+        if not (found.outcome.ran or found.unchecked):
             self.done = replace(done, refused=done.refused + 1)
             return
-        operator = call.operator.removesuffix("_past_2g") if call.source else call.operator
+        operator = call.operator.removesuffix(names.PAST_2G) if call.source else call.operator
+        waived = [found.reason.key] if found.reason and found.reason.is_waiver else []
         self.done = done = replace(
             done,
             calls=done.calls + 1,
             checked=done.checked + (found.checked or found.outcome.failed),
+            waived=(*done.waived, *waived),
             operators=tuple(dict.fromkeys([*done.operators, operator])),
         )
         if found.outcome.failed:

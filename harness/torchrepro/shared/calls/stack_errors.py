@@ -1,15 +1,18 @@
-"""Whether an exception is a clear refusal of an input, or a fault."""
+"""Whether an error of torch's is a fault of the stack, or a clear refusal of an input."""
 
 from __future__ import annotations
 
 import re
 
 _SHORTAGE = re.compile(r"out of memory|can't allocate|not enough memory|bad_alloc|ALLOC\w*_FAILED")
-_NOT_A_FAULT = re.compile(r"device-side assert|not (yet )?(implemented|supported) for")
+_NOT_A_FAULT = re.compile(
+    r"device-side assert|invalid device|not (yet )?(implemented|supported) for"
+)
 _INTERNAL = re.compile(
     r"INTERNAL ASSERT FAILED|CUDA (driver )?error|(cuDNN|cuFFT|cusolver|cuDNN Frontend) error"
-    r"|CU(DNN|BLAS|SOLVER)_STATUS_|unable to find an engine|valid cuDNN algorithm"
-    r"|MKL FFT error|could not (create|execute|construct) a|returned an invalid gradient"
+    r"|canUse32BitIndexMath|32-bit index"
+    r"|CU(DNN|BLAS|FFT|SOLVER|SPARSE)_|unable to find an engine|valid cuDNN algorithm"
+    r"|MKL FFT error|could not (create|execute|construct)|returned an invalid gradient"
     r"|has illegal value|SystemError|_M_range_check"
     r"|\b(Inductor|Lowering|CppCompile)(Error|Exception)"
     r"|BackendCompilerFailed|InternalTorchDynamoError"
@@ -24,7 +27,7 @@ def is_shortage(error: str) -> bool:
     return bool(_SHORTAGE.search(error))
 
 
-def is_internal(error: str) -> bool:
+def is_the_stacks(error: str) -> bool:
     """An assertion or a library's own failure, which no input should lead to."""
     return bool(_INTERNAL.search(error)) and not (_NOT_A_FAULT.search(error) or is_shortage(error))
 

@@ -35,7 +35,7 @@ Values = Mapping[str, torch.Tensor]
 
 
 @dataclass
-class Known:
+class SeenCall:
     number: int
     operator: str
     call: Call | None
@@ -48,9 +48,9 @@ class Known:
     """It made NaN or Inf in a run that was not judged, so its next run is."""
 
 
-class Ledger:
+class CallRegistry:
     def __init__(self, watch: Watch, *, save_tensors: bool) -> None:
-        self.known: dict[Hashable, Known] = {}
+        self.known: dict[Hashable, SeenCall] = {}
         self._watch = watch
         self._save_tensors = save_tensors
         self._numbers = itertools.count()
@@ -66,12 +66,12 @@ class Ledger:
 
     def add(
         self, key: Hashable, name: str, level: Level, place: Place, described: Call | str
-    ) -> Known:
+    ) -> SeenCall:
         """`described` is any text that tells it from the others, if it is no `Call`."""
         call = None if isinstance(described, str) else described
         text = call.identity if call else f"{name} {described}"
         identity = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
-        known = self.known[key] = Known(next(self._numbers), name, call)
+        known = self.known[key] = SeenCall(next(self._numbers), name, call)
         entry = check_log.NewCall(known.number, name, level, place, identity, call)
         self._entries[known.number] = entry
         self._watch.write(entry)
@@ -104,32 +104,29 @@ class Ledger:
         if call.device == "cuda":
             self._watch.write_once(_gpu())
 
-    def decline(self, name: str, level: Level, reason: str, place: Callable[[], Place]) -> None:
+    def decline(
+        self, name: str, level: Level, refusal: Judgement, place: Callable[[], Place]
+    ) -> None:
         """For a call that cannot even be described."""
-        if (name, reason) not in self.known:
-            self.unchecked(self.add((name, reason), name, level, place(), reason), reason)
+        if (key := (name, refusal.unchecked)) not in self.known:
+            self.judged(self.add(key, name, level, place(), str(refusal.unchecked)), refusal)
 
-    def unchecked(self, known: Known, reason: str) -> None:
-        if not known.is_judged:
-            known.is_judged = True
-            self._watch.write(check_log.Judged(known.number, reason))
-
-    def judged(self, known: Known, judgement: Judgement) -> None:
+    def judged(self, known: SeenCall, judgement: Judgement) -> None:
         known.is_suspect = False
         known.is_faulty |= judgement.outcome.failed
-        if not (judgement.checked or judgement.outcome.failed):
-            self.unchecked(known, judgement.unchecked or judgement.error or "it has no reference")
-        elif not known.is_checked:
-            known.is_checked = known.is_judged = True
-            self._watch.write(check_log.Judged(known.number))
+        if judgement.reason and judgement.reason.is_waiver:
+            self._watch.write(check_log.Waived(known.number, judgement.reason))
+        if not (known.is_judged if judgement.unchecked else known.is_checked):
+            known.is_judged, known.is_checked = True, not judgement.unchecked
+            self._watch.write(check_log.Judged(known.number, judgement.unchecked))
 
-    def is_new_line(self, known: Known, place: Place) -> bool:
+    def is_new_line(self, known: SeenCall, place: Place) -> bool:
         lines = self._lines.get(known.operator, ())
         return place.line not in lines and len(lines) < _MOST_LINES
 
     def found(
         self,
-        known: Known,
+        known: SeenCall,
         place: Place,
         judgement: Judgement,
         call: Call | None,
@@ -141,7 +138,7 @@ class Ledger:
             check_log.Found(known.number, place, self._watch.step, judgement, call, function)
         )
 
-    def introduce(self, known: Known) -> None:
+    def introduce(self, known: SeenCall) -> None:
         """A forked child's log lacks the calls that it knows from its parent."""
         if known.number in self._inherited:
             self._inherited.remove(known.number)
@@ -153,7 +150,7 @@ class Ledger:
 
     def investigate_later(
         self,
-        known: Known,
+        known: SeenCall,
         judgement: Judgement,
         call: Call,
         values: Callable[[], Values],
@@ -187,7 +184,7 @@ class Ledger:
         """Of a call that was described before it had returned."""
         return replace(function, returns_one=function.operator not in self._return_many)
 
-    def saved(self, known: Known, result: Investigation, values: Values | None) -> str | None:
+    def saved(self, known: SeenCall, result: Investigation, values: Values | None) -> str | None:
         if not (self._save_tensors and values and not result.reproduces):
             return None
         path = f"{self._watch.log.stem}-{known.number}.pt"

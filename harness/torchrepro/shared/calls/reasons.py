@@ -1,0 +1,72 @@
+"""Why a call or an output was not checked. Both sides import this module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Reason(Enum):
+    """Each value is the answer's wording, with room for a detail."""
+
+    # The call was not judged.
+    RANDOM = "random"
+    COLLECTIVE = "a collective"
+    CUSTOM_OPERATOR = "a custom operator"
+    FOREIGN_GRAPH = "its graph has a collective or a custom operator"
+    UNCOPIED_GRAPH = "its graph cannot be copied"
+    NOT_PLAIN = "it works on {}"
+    NO_FLOAT64_FORM = "it has no float64 form"
+    OPEN_ORDER = "the order of its results is left open"
+    READS_LAYOUT = "its results depend on its input's layout"
+    OVERLAP = "its output overlaps an input, which torch leaves undefined"
+    RAISED = "it raised"
+    UNFINISHED = "the program ended before its verdict"
+    TOO_LARGE = "too large to check in the memory that is free"
+    JUDGE_FAILED = "its reference could not be computed ({})"
+    UNREPEATABLE = "the old stack gives other values from run to run"
+    LATER_CALL = "a later call {}"
+
+    # Its values agree with the reference, but that proves nothing.
+    EMPTY = "it has no elements, so nothing was compared"
+    DOUBTED_REFERENCE = "{}"
+    NAN_IN_REFERENCE = "NaN in float64 too"
+    ROUNDS_TO_NAN = "rounding alone can turn it into NaN"
+    SKIPPED_UPDATE_PASSES = "its update is within rounding, so a skipped one would pass"
+    ZEROS_PASS = "so sensitive to rounding that zeros would pass"
+
+    # Its values are beyond their allowance, and a waiver of `judge/waivers.py` covers that.
+    NEAR_TIES = "near ties may have fallen otherwise, and could not be replayed"
+    UNMODELLED_ROUNDING = "it rounds in a way that its allowance does not show"
+    FEW_ROUNDINGS = "it is off by a few roundings, no more"
+    EQUAL_TERMS = "it sums equal terms, whose roundings do not cancel"
+    NEXT_LEVEL = (
+        "a value fell into the next pixel level or bin, as its kernel rounds in its own way"
+    )
+    REPEATED_INDICES = "it stores several values in one place, of which any may stay"
+    SHARED_GRADIENT = "a gradient's shares along an expanded axis are left open"
+    FORCED_OVERFLOW = "a value on the way to it overflows the dtype that was asked for"
+    SLIGHT_ERROR = "its error is slight beside its values"
+    ILL_POSED = "its repeated values make it ill-posed"
+
+    @property
+    def key(self) -> str:
+        """Its name in JSON."""
+        return self.name.lower()
+
+    @property
+    def is_waiver(self) -> bool:
+        return self in _WAIVERS
+
+
+_WAIVERS = frozenset(list(Reason)[list(Reason).index(Reason.NEAR_TIES) :])
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    reason: Reason
+    detail: str = ""
+
+    @property
+    def words(self) -> str:
+        return self.reason.value.format(self.detail)

@@ -1,0 +1,77 @@
+"""The calls that cannot be judged, as can be said before they run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from torchrepro.shared.calls.judgements import Judgement, unchecked
+from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.operators.traits import Kind, Traits
+from torchrepro.worker.judge.calls.op_call import OpCall, describe
+from torchrepro.worker.tensors import storages
+from torchrepro.worker.tensors.plain import why_not_plain
+from torchrepro.worker.tensors.trees import tensors_in
+
+
+@functools.cache
+def computes(overload: Any) -> bool:
+    """False for an operator that makes a view or empty memory, or only answers a question."""
+    traits = describe(overload).traits
+    return traits.kind is not Kind.VIEW and traits.has_values and "Tensor" in str(overload._schema)
+
+
+def of_call(call: OpCall) -> Judgement | None:
+    """It holds for every call with these layouts."""
+    traits = call.traits
+    if not call.operator.is_aten:
+        return unchecked(Reason.COLLECTIVE if traits.is_collective else Reason.CUSTOM_OPERATOR)
+    if call.kind is Kind.RANDOM or call.draws_dropout:
+        return unchecked(Reason.RANDOM)
+    if not traits.has_float64_form:
+        return unchecked(Reason.NO_FLOAT64_FORM)
+    if traits.has_open_order or has_open_pivots(traits, call.tensors):
+        return unchecked(Reason.OPEN_ORDER)
+    if traits.reads_layout:
+        return unchecked(Reason.READS_LAYOUT)
+    return of_tensors(call.tensors)
+
+
+def of_tensors(tensors: Iterable[torch.Tensor]) -> Judgement | None:
+    why = next(filter(None, map(why_not_plain, tensors)), None)
+    return unchecked(Reason.NOT_PLAIN, why) if why else None
+
+
+def of_writes(call: OpCall) -> Judgement | None:
+    """An elementwise operator may write each element where it read it, and no other may."""
+    written: dict[int, list[torch.Tensor]] = {}
+    for each in call.written:
+        written.setdefault(storages.identity(each), []).append(each)
+    given = [value for name, value in call.arguments.items() if name not in call.written_names]
+    for read in tensors_in(given) if written else ():
+        for each in written.get(storages.identity(read), ()):
+            is_in_place = call.traits.is_pointwise and storages.is_same_view(each, read)
+            if not is_in_place and storages.overlap(each, read) and _share_elements(each, read):
+                return unchecked(Reason.OVERLAP)
+    return None
+
+
+def has_open_pivots(traits: Traits, tensors: Sequence[torch.Tensor]) -> bool:
+    return traits.has_pivots and any(each.is_complex() for each in tensors)
+
+
+def _share_elements(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Of views whose spans overlap. Two columns of one matrix share none."""
+    if one.element_size() != other.element_size():
+        return True
+    start = min(each.storage_offset() for each in (one, other))
+    stop = max(storages.span(each).stop for each in (one, other)) // one.element_size()
+    marks = torch.zeros(stop - start, dtype=torch.bool, device=one.device)
+    own, theirs = (
+        marks.as_strided(e.shape, e.stride(), e.storage_offset() - start) for e in (one, other)
+    )
+    own.fill_(True)
+    return bool(theirs.any())
