@@ -10,9 +10,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrepro.features.capture import crash_watcher, launch, log_reader, session
+from torchrepro.features.capture import crash_watcher, launch, reading, session
 from torchrepro.services import watching
-from torchrepro.shared.calls.description import CaptureSettings
+from torchrepro.shared.logs.capture_log import CaptureSettings
 from torchrepro.worker.process import block
 
 
@@ -38,7 +38,8 @@ def capture(
         folder = session.prepare(path)
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         cleanup.callback(_watch(folder, path).communicate, b"alive")
-        settings = launch.watch_settings(CaptureSettings(steps, seconds, save_tensors, sync))
+        asked = CaptureSettings(steps, seconds, save_tensors, sync)
+        settings = launch.watch_settings(asked)
         try:
             with block.watched(
                 str(folder), settings, watching.prepare(folder, settings, os.environ)
@@ -46,7 +47,7 @@ def capture(
                 yield
         finally:
             shown = Path(out) if Path(out).absolute() == path else path
-            said = session.finish(log_reader.read(folder), shown, "a notebook", sync=sync)
+            said = session.finish(reading.read(folder, asked), shown, "a notebook", sync=sync)
             print(said, file=sys.stderr)
 
 

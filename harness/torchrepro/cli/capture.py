@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import os
 import resource
 import shutil
@@ -13,10 +12,10 @@ import sys
 from pathlib import Path
 
 from torchrepro.cli import options
-from torchrepro.features.capture import launch, log_reader, session
+from torchrepro.features.capture import launch, reading, session
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.programs import commands, watched_runs
-from torchrepro.shared.calls.description import CaptureSettings
+from torchrepro.shared.logs.capture_log import CaptureSettings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -58,12 +57,9 @@ def main(arguments: argparse.Namespace) -> int:
         status, forced = launch.run(
             interpreter, commands.parse(["python", *command]), folder, settings
         )
-        recording = log_reader.read(
-            folder, watched_runs.death(status) if status else None, was_stopped=forced
-        )
-        if forced:
-            status = 0
-            recording = dataclasses.replace(recording, stopped=f"{settings.seconds:g} s")
+        death = watched_runs.death(status) if status else None
+        recording = reading.read(folder, settings, death, was_forced=forced)
+        status = 0 if forced else status
         program = f"-m {command[1]}" if command[0] == "-m" else Path(command[0]).name
         stack = options.stack_words(arguments)
         said = session.finish(recording, out, program, sync=settings.sync, stack=stack)

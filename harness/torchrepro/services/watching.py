@@ -83,10 +83,12 @@ def _process(log: Path, kinds: Mapping[str, type]) -> Process | None:
     if not entries:
         return None
     slots = log.with_suffix(watch_log.SLOTS).read_bytes()
-    busy = [(Activity(a), number) for a, number in watch_log.SLOT.iter_unpack(slots[:-1]) if a]
+    threads = [each[1:] for each in sorted(watch_log.SLOT.iter_unpack(slots[:-1]))]
+    busy = tuple((Activity(activity), number) for activity, number in threads if activity)
+    finished = [number for activity, number in threads if not activity] or [0]
     fatal = log.with_suffix(watch_log.FATAL)
     account = fatal.read_text(errors="replace") if fatal.exists() else ""
-    return Process(entries[0], tuple(entries[1:]), tuple(busy), account, bool(slots[-1]))
+    return Process(entries[0], tuple(entries[1:]), busy, account, bool(slots[-1]), finished[-1])
 
 
 def _wait(

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import torchrepro
 from torchrepro.features.capture import casefile, explanation
@@ -24,7 +25,10 @@ from torchrepro.model.cells.modes import MODES
 from torchrepro.model.errors import UserError
 from torchrepro.model.programs.recordings import Ending, FailedCall, Recording
 from torchrepro.services.execution.runner import Job
-from torchrepro.shared.calls.description import Call, Flags, GpuMemory, Layout, Site
+from torchrepro.shared.calls.description import Call, Layout
+from torchrepro.shared.logs.capture_log import GpuMemory
+from torchrepro.shared.logs.watch_log import Place
+from torchrepro.worker.cases.make import Make
 
 HEAD = "import os, sys, time, torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
 # A label far outside the classes makes the CPU kernel read unmapped memory.
@@ -227,6 +231,39 @@ def test_an_error_outside_the_operators_blames_none_of_them(out, capsys):
     assert "# failed" not in out.read_text()
 
 
+def test_a_function_that_fails_in_a_quiet_step_is_named(out, capsys):
+    class Growing(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(x[..., : 1 if step == 5 else 8])
+
+    model = Growing(1, 1, 3)
+    with pytest.raises(RuntimeError, match="Kernel size"), torchrepro.capture(out):
+        for step in range(6):  # noqa: B007
+            model(torch.ones(1, 1, 8)).sum().backward()
+    assert "conv1d raised in its forward pass" in capsys.readouterr().err
+
+
+def test_functions_are_recorded_whole_inside_a_checkpoint_and_a_slow_attention_layer(out):
+    x, attention = torch.randn(5, 2, 8, requires_grad=True), nn.MultiheadAttention(8, 2).eval()
+    with torchrepro.capture(out):
+        checkpoint(nn.Conv1d(2, 2, 1), x, use_reentrant=True).sum().backward()
+        attention(x, x, x, need_weights=False)
+    assert names(out) == ["conv1d_1", "conv1d_2", "attention_1"]
+    assert '"""conv1d, forward and backward' in out.read_text()
+    assert not [each for each in names(out, of_operators=True) if "conv" in each]
+
+
+def test_named_sizes_can_be_set_though_tensors_were_shared_or_stood_for_numbers(out):
+    packed = torch.randn(2, 3, 4, 12)
+    with torchrepro.capture(out):
+        F.scaled_dot_product_attention(*packed.chunk(3, -1))
+        F.scaled_dot_product_attention(packed, packed, packed)
+        F.max_pool2d(packed, torch.tensor(2))
+    cases = runpy.run_path(str(out))
+    shapes = [cases[name](Make(), batch=5)()["y"].shape for name in names(out)]
+    assert shapes == [(5, 3, 4, 4), (5, 3, 4, 12), (5, 3, 2, 6)]
+
+
 def test_a_caught_error_is_reported_and_its_tensors_are_freed(out, capsys):
     with torchrepro.capture(out):
         F.max_pool1d(torch.ones(1, 1, 4), 2)
@@ -263,14 +300,14 @@ def test_calls_that_differ_only_in_data_or_position_are_one(out):
 
 @pytest.mark.parametrize("limit", [{"steps": 3}, {"seconds": 1e-9}])
 def test_a_limit_leaves_the_block_and_restores_torch(out, limit):
-    before = F.conv1d, nn.Module.__call__, torch.autograd.backward
+    before = F.has_torch_function, nn.Module.__call__, torch.autograd.backward
     model, done = nn.Conv1d(1, 1, 1).eval(), 0
     with torchrepro.capture(out, **limit), torch.no_grad():
         for _ in range(100):
             model(torch.ones(1, 1, 4))
             done += 1
     assert done == limit.get("steps", 0)
-    after = F.conv1d, nn.Module.__call__, torch.autograd.backward
+    after = F.has_torch_function, nn.Module.__call__, torch.autograd.backward
     assert list(map(id, after)) == list(map(id, before))
 
 
@@ -289,7 +326,8 @@ def test_scripting_tracing_pickling_and_subclasses_work_as_before(out, capsys):
         forms = [torch.fx.symbolic_trace(model)]
         if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
             forms += [torch.jit.script(model), torch.jit.trace(model, x)]
-            torch.jit.save(torch.jit.script(nn.LSTM(2, 2)), io.BytesIO())
+            for layer in (nn.LSTM(2, 2), nn.TransformerEncoderLayer(4, 2, 4)):
+                torch.jit.save(torch.jit.script(layer), io.BytesIO())
         for form in forms:
             torch.testing.assert_close(form(x), right)
         torch.testing.assert_close(torch.vmap(model)(x[:, None])[:, 0], right)
@@ -308,6 +346,10 @@ attend = lambda x: F.scaled_dot_product_attention(x, x, model(x).repeat(1, 1, 2,
 y = torch.compile(attend, backend="aot_eager", fullgraph=True)(x)
 y.sum().backward()
 torch.testing.assert_close(y, attend(x))
+layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0, batch_first=True)
+for mode in (layer.train, layer.eval):
+    compiled = torch.compile(mode(), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x[0]), layer(x[0]))
 """
     for options in ([], ["--steps", 5]):
         assert capture(project, body, *options).status == 0
@@ -356,7 +398,7 @@ def test_any_view_gets_its_own_strides_and_offset_back(data):
 def test_the_explanation_names_limits_layouts_and_a_full_gpu():
     def facts(batch, offset=0, memory=None):
         x = Layout((batch, 1, 4, 4), (16, 16, 4, 1), offset, device="cuda")
-        call = Call("grid_sampler", "cuda", {"input": x}, {}, Flags(), Site("model.py:1"))
+        call = Call("torch.nn.functional.grid_sample", "cuda", {"input": x}, {})
         return " | ".join(explanation.facts(call, memory))
 
     assert facts(65_535, 4, GpuMemory(40 << 30, 80 << 30)) == ""
@@ -370,10 +412,13 @@ def test_the_explanation_names_limits_layouts_and_a_full_gpu():
 
 def test_a_failure_on_a_nearly_full_gpu_gets_a_variant_with_that_little_memory(runner, out):
     tensors = {"input": Layout((2, 3, 8), (24, 8, 1), device="cuda")}
-    call = Call("avg_pool1d", "cuda", tensors, {"kernel_size": 2}, Flags(), Site("model.py:1"))
+    arguments = {"input": {"tensor": "input"}, "kernel_size": 2}
+    call = Call("torch.nn.functional.avg_pool1d", "cuda", tensors, arguments, positional=1)
     memory = GpuMemory(1 << 28, 80 << 30)
-    failure = FailedCall(Ending.RAISED, call, 0, "RuntimeError: no engine", None, memory)
-    out.write_text(casefile.render(Recording("2", (call,), failure), "model.py"))
+    failure = FailedCall(
+        call, Place("model.py", 1), Ending.RAISED, "Error: no engine", None, memory
+    )
+    out.write_text(casefile.render(Recording("2", (failure,)), "model.py"))
     (case,) = runner.cases(out)
     assert [each.arguments["spare_gib"] for each in case.variants] == [0, 0.25]
     cell = runner.run(Job(case, case.variant("low_memory"), MODES["cpu-native"]))

@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 from support import cell
 from torchrepro.shared import reduce
-from torchrepro.shared.calls.description import Workaround
+from torchrepro.shared.calls.workarounds import Workaround
 from torchrepro.shared.same_failure import same_failure
-from torchrepro.worker.ops import interception, workarounds
+from torchrepro.worker.observers.changed_calls import CallChanger
 
 ONE_MODE = ("--mode", "cpu-onednn")
 PLANTED = """
@@ -134,7 +134,8 @@ def test_math_attention_is_a_way_round_a_missing_derivative(project):
 
 
 @pytest.mark.parametrize(
-    "workaround", [each for each in Workaround if each is not Workaround.SIXTEEN_PARTS]
+    "workaround",
+    ["CONTIGUOUS", "CHANNELS_LAST", "FLOAT32", "FLOAT64", "MATH_ATTENTION", "TWO_PARTS"],
 )
 def test_a_workaround_changes_no_value(workaround, tmp_path):
     def work():
@@ -149,7 +150,7 @@ def test_a_workaround_changes_no_value(workaround, tmp_path):
         return [y, h, narrow, *statistics, *torch.autograd.grad(y.square().sum(), x)]
 
     right, marker = work(), tmp_path / "taken"
-    with interception.intercepted(workarounds.CallChanger(workaround, marker)):
+    with CallChanger(Workaround[workaround], marker).changing():
         torch.testing.assert_close(work(), right, rtol=1e-3, atol=1e-4)
     assert marker.exists()
 

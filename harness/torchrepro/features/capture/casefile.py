@@ -6,21 +6,20 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from torchrepro.features.capture import replays
 from torchrepro.model import text
-from torchrepro.model.call_cases import source
+from torchrepro.model.call_cases import recorded, source
 from torchrepro.model.cells import signatures
-from torchrepro.model.programs.recordings import Ending, FailedCall, Recording
+from torchrepro.model.programs.recordings import Ending, FailedCall, PlacedCall, Recording
 from torchrepro.shared.calls.description import Call
 
 FORMAT = 1
 MARK = '"""Captured by torchrepro'
 
 
-def names(calls: Sequence[Call]) -> list[str]:
+def names(calls: Sequence[PlacedCall]) -> list[str]:
     counts: Counter[str] = Counter()
     found = []
-    for name in map(replays.public_name, calls):
+    for name in (recorded.name(each.call) for each in calls):
         counts[name] += 1
         found.append(f"{name}_{counts[name]}")
     return found
@@ -37,12 +36,9 @@ def render(
     tensors_file: str | None = None,
     redact: Callable[[str], str] = str,
 ) -> str:
-    failures = [recording.failure, *[None] * len(recording.calls)]
     cases = [
-        _case(name, call, failure, redact, has_values=bool(failure and tensors_file))
-        for name, call, failure in zip(
-            names(recording.calls), recording.calls, failures, strict=False
-        )
+        _case(name, each, redact, has_values=bool(tensors_file) and each is recording.failure)
+        for name, each in zip(names(recording.calls), recording.calls, strict=True)
     ]
     origin = f"from {source.quoted(program)}, on torch {recording.torch}"
     docstring = [
@@ -53,24 +49,16 @@ def render(
     return source.module(docstring, cases, tensors_file)
 
 
-def _case(
-    name: str,
-    call: Call,
-    failure: FailedCall | None,
-    redact: Callable[[str], str],
-    *,
-    has_values: bool,
-) -> str:
-    draft = replays.draft(call, has_values=has_values)
+def _case(name: str, placed: PlacedCall, redact: Callable[[str], str], *, has_values: bool) -> str:
+    call, failure = placed.call, placed if isinstance(placed, FailedCall) else None
+    draft = recorded.draft(call, has_values=has_values)
     if _spare_gib(failure):
         draft.parameters.append("spare_gib=0.0")
         draft.set_up += ["if spare_gib:", "    make.cap_memory(int(spare_gib * 2**30))"]
-    site = call.site
-    assert site
-    rows = [*site.rows(), ["mode", call.mode]]
+    rows = [*placed.rows, ["mode", call.mode]]
     passes = ("forward", "forward and backward", "forward, backward and second backward")
     how = "one operator" if call.is_overload else passes[call.order]
-    title = f"{replays.public_name(call)}, {how}, at {site.line.split('   ')[0]}."
+    title = f"{recorded.name(call)}, {how}, at {placed.line.split('   ')[0]}."
     if failure:
         rows.insert(0, ["failed", headline(failure.message)])
     comments = [redact(line) for line in text.table(rows)]
@@ -78,7 +66,7 @@ def _case(
 
 
 def _options(call: Call, failure: FailedCall | None, redact: Callable[[str], str]) -> list[str]:
-    options = [f'family="{replays.family(call)}"']
+    options = [f'family="{recorded.family(call)}"']
     if failure and failure.ending in (Ending.RAISED, Ending.CAUGHT):
         options.append(f"symptom={signatures.of_message(redact(headline(failure.message)))!r}")
     if spare := _spare_gib(failure):  # Run alone, the call would have the whole card.

@@ -6,14 +6,15 @@ import shutil
 import sys
 from pathlib import Path
 
-from torchrepro.features.capture import log_reader, session
+from torchrepro.features.capture import reading, session
+from torchrepro.shared.logs.capture_log import CaptureSettings
 
 
 def main(folder: str, out: str) -> None:
     if sys.stdin.buffer.read(1):
         return
     try:
-        recording = log_reader.read(Path(folder), "the process died")
+        recording = reading.read(Path(folder), CaptureSettings(), "the process died")
         print(session.finish(recording, Path(out), "a notebook", sync=True), file=sys.stderr)
     finally:
         shutil.rmtree(folder, ignore_errors=True)

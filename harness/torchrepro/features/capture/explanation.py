@@ -6,10 +6,14 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from torchrepro.features.capture import casefile, replays
+from torchrepro.features.capture import casefile
 from torchrepro.model import text
+from torchrepro.model.call_cases import recorded
 from torchrepro.model.programs.recordings import Ending, FailedCall, Recording
-from torchrepro.shared.calls.description import Call, GpuMemory, Layout
+from torchrepro.shared.calls.description import Call, Layout
+from torchrepro.shared.logs.capture_log import GpuMemory
+from torchrepro.shared.operators import formats
+from torchrepro.shared.operators.traits import Family
 
 _PASSES = ("forward", "backward", "second backward")
 _ENDINGS = {
@@ -50,10 +54,9 @@ def _of_layout(name: str, layout: Layout) -> list[str]:
     if not layout.count:
         found.append(f"{name} is empty")
     elif not layout.is_contiguous():
-        repeats = any(n > 1 and not s for n, s in zip(layout.shape, layout.strides, strict=True))
         is_channels_last = layout.is_contiguous(channels_last=True)
         how = "channels_last" if is_channels_last else "a permuted or sliced view"
-        found.append(f"{name} is not contiguous: it is {'expanded' if repeats else how}")
+        found.append(f"{name} is not contiguous: it is {'expanded' if layout.is_expanded else how}")
     if layout.is_float and not layout.is_aligned:
         found.append(
             f"{name} starts {layout.offset_bytes:,} bytes into its storage, which is not a "
@@ -66,9 +69,10 @@ def _of_layout(name: str, layout: Layout) -> list[str]:
 
 def _limits(call: Call) -> list[str]:
     first = next(iter(call.tensors.values()), Layout((), ()))
-    shape, given, name = (*first.shape, 0, 0), call.arguments, call.operator
+    shape, given = (*first.shape, 0, 0), call.arguments
+    family = call.traits.family if call.form else None
     found = []
-    if name == "grid_sampler" and call.device == "cpu" and "16" in first.dtype:
+    if family is Family.RESAMPLING and call.device == "cpu" and first.dtype in formats.HALVES:
         plane = first.count // max(shape[0] * shape[1], 1)
         if plane >= 1 << 15:
             found.append(
@@ -78,9 +82,9 @@ def _limits(call: Call) -> list[str]:
     if call.device != "cuda":
         return found
     sizes = {}
-    if name in ("grid_sampler", "scaled_dot_product_attention"):
+    if family in (Family.RESAMPLING, Family.ATTENTION):
         sizes["the batch"] = shape[0]
-    if "params0" in call.tensors:
+    if call.form and call.form.layer == "recurrent":
         packed = call.tensors.get("batch_sizes")
         sizes["the sequence length"] = (
             packed.count if packed else shape[bool(given.get("batch_first"))]
@@ -115,8 +119,7 @@ def report(
         lines.append(f"torchrepro: the script ended outside any recorded call: {cause}")
         if last := recording.last:
             lines.append(
-                f"  the last call before it was {replays.public_name(last)}, "
-                f"at {last.site and last.site.line}"
+                f"  the last call before it was {recorded.name(last.call)}, at {last.line}"
             )
     said = (failure.message if failure else "") + (recording.error or "")
     if _REPORTED_LATE.search(said) and not sync:
@@ -152,13 +155,13 @@ def report(
 
 def _failure(failure: FailedCall, similar: Sequence[str]) -> list[str]:
     call, gpu_memory = failure.call, failure.gpu_memory
-    title = _ENDINGS[failure.ending].format(replays.public_name(call), _PASSES[failure.order])
-    assert call.site
-    rows = [["failure", casefile.headline(failure.message)], *call.site.rows()]
+    order = call.order or failure.place.backward
+    title = _ENDINGS[failure.ending].format(recorded.name(call), _PASSES[order])
+    rows = [["failure", casefile.headline(failure.message)], *failure.rows]
     shown = [each for each in call.tensors.items() if not each[0].startswith("params")]
     rows += [[name, _tensor(each)] for name, each in shown[:_MOST_TENSORS]]
     rows += [["gradient", _tensor(each)] for each in call.gradients.values()]
-    rows += [["call", each.partition(" = ")[2]] for each in replays.draft(call).step]
+    rows += [["call", each.partition(" = ")[2]] for each in recorded.draft(call).step]
     autocast = f", autocast to {call.flags.autocast}" if call.flags.autocast else ""
     rows.append(["mode", call.mode + autocast])
     if gpu_memory:

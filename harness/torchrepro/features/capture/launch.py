@@ -8,11 +8,12 @@ import subprocess
 import time
 from pathlib import Path
 
+from torchrepro.features.capture import reading
 from torchrepro.model.programs.commands import Command
 from torchrepro.services import watching
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared.calls.description import LOG_FILE, CaptureSettings
 from torchrepro.shared.codec import encode
+from torchrepro.shared.logs.capture_log import OBSERVER, CaptureSettings
 from torchrepro.shared.logs.watch_log import Settings
 
 _GRACE_S = 3.0
@@ -20,7 +21,8 @@ _GRACE_S = 3.0
 
 def watch_settings(settings: CaptureSettings) -> Settings:
     every_call = settings.sync or settings.save_tensors
-    return Settings({"recorder": encode(settings)}, settings.steps, every_call, os.getcwd())
+    observers = {OBSERVER: encode(settings)}
+    return Settings(observers, settings.steps, every_call, os.getcwd(), every_function=True)
 
 
 def run(
@@ -42,7 +44,7 @@ def run(
 
 def _stop_in_time(process: subprocess.Popen[bytes], folder: Path, seconds: float) -> bool:
     """The recorder stops it at its next call. Force is for one that hangs, or makes no more."""
-    while process.poll() is None and not (folder / LOG_FILE).exists():
+    while process.poll() is None and not reading.recorded_process(folder):
         time.sleep(0.05)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(seconds + _GRACE_S)

@@ -6,8 +6,8 @@ import ast
 import contextlib
 from pathlib import Path
 
-from torchrepro.features.capture import replays
 from torchrepro.model.advisories import symptoms
+from torchrepro.model.call_cases import recorded
 from torchrepro.model.programs.recordings import Ending, FailedCall
 from torchrepro.services import advisory_files, catalog
 from torchrepro.shared.codec import decode
@@ -23,7 +23,7 @@ def lines(failure: FailedCall | None) -> list[str]:
         return []
     words = "y has NaN" if failure.ending is Ending.NAN else failure.message
     found = symptoms.matching(words, (_read(*each) for each in catalog.bundled().items()))
-    name, family = replays.public_name(failure.call), replays.family(failure.call)
+    name, family = recorded.name(failure.call), recorded.family(failure.call)
     if failure.ending in (Ending.NAN, Ending.DIED):  # These mean little across families.
         found = [case for case in found if case.family == family]
         found = [case for case in found if name in case.name] or found

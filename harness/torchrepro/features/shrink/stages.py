@@ -1,4 +1,4 @@
-"""Which part of the compiler a compile cell's failure comes from, and the ways round that part.
+"""Which part of the compiler a compile cell's failure comes from, and its workarounds.
 
 torch's own bisector reruns a function in one process, which a crash would end. So its switches are
 used from here, with a new cell for each try.
@@ -15,6 +15,7 @@ from torchrepro.features.shrink.workarounds import Attempt
 from torchrepro.model.cells import modes
 from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.runner import Job, Runner
+from torchrepro.shared.calls.workarounds import Workaround
 from torchrepro.shared.protocol import CompilerChange, Outcome
 
 
@@ -94,13 +95,13 @@ def _within(runner: Runner, job: Job, failure: Cell, stage: _Stage, evidence: st
 def attempts(runner: Runner, job: Job, found: Culprit) -> Iterator[Attempt]:
     """Timed, and the narrowest first. Each is named by what a user would write."""
     timed = replace(runner.settings, timed=True)
-    for name, changed in _ways(job, found):
+    for name, changed in _workarounds(job, found):
         cell = runner.run(changed, timed)
         if cell.outcome.ran:  # Otherwise this torch has no such setting.
             yield Attempt(name, cell)
 
 
-def _ways(job: Job, found: Culprit) -> Iterator[tuple[str, Job]]:
+def _workarounds(job: Job, found: Culprit) -> Iterator[tuple[str, Job]]:
     statements = []
     if found.subsystem == "lowerings":
         operator = re.sub(r"_\d+$", "", str(found.step))
@@ -119,7 +120,7 @@ def _ways(job: Job, found: Culprit) -> Iterator[tuple[str, Job]]:
         for option, value in (("dynamic", False), ("backend", "aot_eager"), ("backend", "eager")):
             change = CompilerChange({option: value})
             yield f"torch.compile({option}={value!r})", replace(job, change=change)
-    yield "no torch.compile", _eager(job)
+    yield Workaround.UNCOMPILED.title, _eager(job)
 
 
 def _with_backend(runner: Runner, job: Job, stage: _Stage) -> Cell:

@@ -10,11 +10,13 @@ from pathlib import Path
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared.calls.description import Workaround
+from torchrepro.shared.calls import workarounds
+from torchrepro.shared.calls.description import Call, Flags
+from torchrepro.shared.calls.workarounds import Workaround
 from torchrepro.shared.protocol import Mode, Outcome
 
 _WRAPPER = """\
-from torchrepro.worker.ops.workarounds import wrap_case
+from torchrepro.worker.observers.changed_calls import wrap_case
 
 {case.name} = wrap_case({case.path!r}, {case.name!r}, __name__, {workaround!r}, {marker!r})
 """
@@ -30,34 +32,38 @@ class Attempt:
         return self.cell.outcome is Outcome.PASS
 
 
-def _other_modes(mode: Mode) -> dict[str, str]:
-    if mode.device == "cpu":
-        return {"oneDNN off": "cpu-native"} if mode.onednn else {"oneDNN on": "cpu-onednn"}
-    if not mode.cudnn:
-        return {"cuDNN on": "cuda-cudnn-default"}
-    if mode.benchmark:
-        return {"cuDNN off": "cuda-native", "benchmark off": "cuda-cudnn-default"}
-    return {"cuDNN off": "cuda-native", "benchmark on": "cuda-cudnn-benchmark"}
-
-
 def attempts(runner: Runner, job: Job) -> Iterator[Attempt]:
     """Each workaround that changes something for this case, timed."""
     timed = replace(runner.settings, timed=True)
-    for name, mode in _other_modes(job.mode).items():
-        yield Attempt(name, runner.run(replace(job, mode=MODES[mode]), timed))
-    if job.case.is_script:
-        return
     with tempfile.TemporaryDirectory(prefix="torchrepro-workarounds-") as folder:
         wrapper, marker = Path(folder, "wrapped_case.py"), Path(folder, "applied")
 
         def attempt(workaround: Workaround) -> Attempt | None:
+            if workaround in workarounds.FLAGS:
+                mode = _mode_with(workaround, job.mode)
+                return mode and Attempt(
+                    workaround.title, runner.run(replace(job, mode=mode), timed)
+                )
+            if job.case.is_script or (workaround is Workaround.CPU and job.mode.device == "cpu"):
+                return None
             marker.unlink(missing_ok=True)
-            source = _WRAPPER.format(case=job.case, workaround=workaround.value, marker=str(marker))
+            source = _WRAPPER.format(case=job.case, workaround=workaround.name, marker=str(marker))
             wrapper.write_text(source, "utf-8")
             cell = runner.run(replace(job, case=replace(job.case, path=str(wrapper))), timed)
-            return Attempt(workaround.value, cell) if marker.exists() else None
+            return Attempt(workaround.title, cell) if marker.exists() else None
 
-        splits = (Workaround.TWO_PARTS, Workaround.SIXTEEN_PARTS)
-        yield from filter(None, (attempt(each) for each in Workaround if each not in splits))
-        if halves := attempt(Workaround.TWO_PARTS):
-            yield halves if halves.works else attempt(Workaround.SIXTEEN_PARTS) or halves
+        for each in Workaround:
+            if each in (Workaround.UNCOMPILED, Workaround.SIXTEEN_PARTS):
+                continue
+            found = attempt(each)
+            if found and each is Workaround.TWO_PARTS and not found.works:
+                found = attempt(Workaround.SIXTEEN_PARTS) or found
+            if found:
+                yield found
+
+
+def _mode_with(workaround: Workaround, mode: Mode) -> Mode | None:
+    flags = Flags(onednn=mode.onednn, cudnn=mode.cudnn, benchmark=mode.benchmark)
+    call = Call("any", mode.device, {}, {}, flags)
+    changed = workarounds.applied(workaround, call)
+    return MODES[changed.mode] if changed != call else None

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 import keyword
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
-from torchrepro.model.call_cases.draft import Draft, Shape, dense_in_reference, literal
-from torchrepro.model.call_cases.strides import tupled
-from torchrepro.shared.calls import call_changes, input_domains
+from torchrepro.model.call_cases.draft import Draft, Values, dense_in_reference
+from torchrepro.shared.calls import expressions, input_domains
 from torchrepro.shared.calls.description import Call, Layout
-from torchrepro.shared.calls.input_domains import Draw
+from torchrepro.shared.operators.named_axes import Axes
 
 _TAKEN = ("make", "step", "run", "torch", "nn", "F", "y", "dy", "ends", "upstream", "draws")
 _HELPERS = ("tensors", "strided", "saved", "wide")
@@ -26,11 +23,12 @@ def draft(
     *,
     seed: int = 0,
     has_values: bool = False,
-    names_sizes: bool = False,
+    axes: Axes | None = None,
     watched: tuple[str, ...] = (),
-    checks_slopes: bool = False,
+    checks_gradient: bool = False,
 ) -> Draft:
-    """It fails if anything is written beside the `watched` tensors."""
+    """The sizes that `axes` names become arguments. A write beside `watched` tensors fails it."""
+    is_recorded_whole, axes = bool(axes and call.form), axes or Axes()
     if call.order and call.returns_one and not call.gradients:
         call = replace(call, gradients={"0": Layout((), ())})
     watched = tuple(n for n, each in call.tensors.items() if n in watched and each.storage is None)
@@ -38,29 +36,36 @@ def draft(
         layout = call.tensors[name]
         call = call.with_tensor(name, replace(layout, offset=layout.offset + _MARGIN))
     found = Draft(call, has_values=has_values)
-    found.has_saved_gradients = False
+    found.has_saved_gradients = has_values and is_recorded_whole
     if seed:
         found.set_up.append(f"draws = Make(seed={seed})")
-    sizes = _size_names(call) if names_sizes else {}
+    found.sizes.update(axes.factors)
     variables = _variables(call)
     for name, layout in call.tensors.items():
         if layout.storage is not None and not has_values:
             _define_shared(found, name, variables[name])
             continue
-        axes = [sizes.get(size, "") for size in layout.shape]
-        values = _values(input_domains.of(call, name), layout, "draws" if seed else "make")
-        found.tensor(name, axes, values, variables[name], is_written=name in call.written)
-    found.has_dense_reference = not (call.compiled or call.source)
+        values = _values(call, name, "draws" if seed else "make")
+        if name in axes.stand_ins:
+            values = functools.partial(expressions.stand_in, axes.stand_ins[name])
+        names = axes.of.get(name, ())
+        found.tensor(name, names, values, variables[name], is_written=name in call.written)
+    found.has_dense_reference = not (call.compiled or call.source or is_recorded_whole)
     for name, layout in call.tensors.items() if found.has_dense_reference else ():
         if layout.oddities and layout.storage is None:
             is_fresh = name in call.written and not layout.is_expanded
             (found.fresh if is_fresh else found.set_up).extend(dense_in_reference(variables[name]))
     found.also_checked = [variables[name] for name in call.written]
-    made = _expression(found, variables, sizes)
-    _keep_results(found, made)
+    made = _expression(found, variables, axes)
+    if is_recorded_whole:
+        results = [*axes.results, *["_"] * (len(call.outputs) - len(axes.results))]
+        found.outputs = [each for each in results if each != "_"]
+        found.step.append(f"{', '.join(results)} = {made}")
+    else:
+        _keep_results(found, made)
     for name in watched:
         found.step = _watching(variables[name], found.step)
-    if checks_slopes:
+    if checks_gradient:
         floats = [variables[name] for name, each in call.tensors.items() if each.is_float]
         found.step += _against_finite_differences(made, ", ".join(floats))
     return found
@@ -83,12 +88,6 @@ def _variables(call: Call) -> dict[str, str]:
     return found
 
 
-def _size_names(call: Call) -> dict[int, str]:
-    sizes = dict.fromkeys(n for each in call.tensors.values() for n in each.shape if n > 1)
-    free = [n for n in sizes if call_changes.can_resize(call, call_changes.anywhere(call, n))]
-    return {size: f"size{number}" for number, size in enumerate(free)}
-
-
 def _define_shared(found: Draft, name: str, variable: str) -> None:
     tensors = found.call.tensors
     layout = tensors[name]
@@ -97,9 +96,8 @@ def _define_shared(found: Draft, name: str, variable: str) -> None:
     if name == group[0]:
         size = max(tensors[each].offset + tensors[each].span for each in group)
         flat = Layout((size,), (1,), dtype=layout.dtype)
-        values = _values(input_domains.of(found.call, name), flat, "make", is_explicit=True)
-        assert values
-        code = f"make.tensor({values(Shape([str(size)]))}, torch.{layout.dtype})"
+        values = expressions.drawn(input_domains.of(found.call, name), flat, "make", [str(size)])
+        code = f"make.tensor({values}, torch.{layout.dtype})"
         found.set_up.append(f"{memory}_start = {code}")
         found.fresh.append(f"{memory} = {memory}_start.clone()")
     view = f"{memory}.as_strided({layout.shape}, {layout.strides}, {layout.offset})"
@@ -109,58 +107,29 @@ def _define_shared(found: Draft, name: str, variable: str) -> None:
     found.fresh.append(f"{variable} = {view}")
 
 
-def _values(draw: Draw, layout: Layout, maker: str, *, is_explicit: bool = False) -> Any:
-    """As `rebuilding.drawn` makes them. None stands for plain normal values."""
-    is_plain = draw.shape is input_domains.Shape.NORMAL and draw.high == 1 and maker == "make"
-    return None if is_plain and not is_explicit else functools.partial(_drawn, draw, layout, maker)
+def _values(call: Call, name: str, maker: str) -> Values | None:
+    """None stands for plain normal values."""
+    draw = input_domains.of(call, name)
+    if draw.shape is input_domains.Shape.NORMAL and draw.high == 1 and maker == "make":
+        return None
+    return functools.partial(expressions.drawn, draw, call.tensors[name], maker)
 
 
-def _drawn(draw: Draw, layout: Layout, maker: str, shape: Shape) -> str:
-    is_wide = layout.dtype in ("float64", "complex64", "complex128")
-    how = f"{shape}, dtype=torch.{layout.dtype}" if is_wide else str(shape)
-    if draw.shape is input_domains.Shape.NORMAL:
-        return f"{maker}.randn({how})" + ("" if draw.high == 1 else f" * {draw.high!r}")
-    if draw.shape is input_domains.Shape.UNIFORM:
-        width = float(f"{draw.high - draw.low:.15g}")
-        shift = f" {'-' if draw.low < 0 else '+'} {abs(draw.low)!r}" if draw.low else ""
-        return f"{maker}.rand({how}) * {width!r}{shift}"
-    if draw.shape is input_domains.Shape.WHOLE:
-        return f"{maker}.randint({int(draw.low)}, {int(draw.high) + 1}, {shape})"
-    if draw.shape is input_domains.Shape.MASK:
-        return f"{maker}.rand({shape}) < 0.75"
-    count = " * ".join(shape.sizes) or "1"
-    if draw.shape is input_domains.Shape.RISING:
-        return f"torch.arange({count}).view({shape}) * {int(draw.high) // max(layout.count, 1)}"
-    return _items(draw, layout, shape, count)
-
-
-def _items(draw: Draw, layout: Layout, shape: Shape, count: str) -> str:
-    is_complex = "complex" in layout.dtype
-    items = [float(each) if isinstance(each, str) else each for each in draw.items]
-    items = items[: max(layout.count, 1) * (2 if is_complex else 1)]
-    dtype = ", dtype=torch.float64" if layout.is_float else ""
-    if len(items) == 1:
-        return f"torch.full({shape}, {literal(items[0])}{dtype})"
-    code = f"torch.tensor([{', '.join(map(literal, items))}]{dtype})"
-    if is_complex:
-        code = f"torch.view_as_complex({code}.view(-1, 2))"
-    given = len(items) // (2 if is_complex else 1)
-    if count.replace(" * ", "").isdecimal() and given == math.prod(map(int, shape.sizes)):
-        return f"{code}.view({shape})"
-    return f"{code}[torch.arange({count}) % {given}].view({shape})"
-
-
-def _expression(found: Draft, variables: Mapping[str, str], sizes: Mapping[int, str]) -> str:
+def _expression(found: Draft, variables: Mapping[str, str], axes: Axes) -> str:
     call = found.call
     words = []
     for at, (name, value) in enumerate(call.arguments.items()):
         is_default = value is None and not call.source and not name.startswith("running_")
+        if name in axes.defaults:
+            items = value if isinstance(value, list) else [value]
+            is_default = all(each == axes.defaults[name] for each in items)
         if is_default and at >= call.positional and not call.reference:
             continue
-        if name in call_changes.SHAPES and isinstance(value, list) and sizes:
-            code = tupled([found.size(sizes.get(each, ""), each) for each in value])
-        else:
-            code = _argument(value, variables, call.device)
+        code = expressions.argument(value, variables, call.device)
+        if isinstance(value, int) and name in axes.spelt_in:
+            code = found.size(axes.spelt_in[name][0], value)
+        elif name in axes.spelt_in:
+            code = expressions.tupled(list(map(found.size, axes.spelt_in[name], value)))
         if at >= call.positional:
             code = f'**{{"{name}": {code}}}' if keyword.iskeyword(name) else f"{name}={code}"
         words.append(code)
@@ -222,25 +191,3 @@ def _function(call: Call) -> str:
 
 def _defined(source: str) -> str:
     return str(re.findall(r"^def (\w+)", source, re.MULTILINE)[-1])
-
-
-def _argument(value: Any, variables: Mapping[str, str], device: str) -> str:
-    def items(held: Any) -> list[str]:
-        return [_argument(each, variables, device) for each in held]
-
-    if isinstance(value, (list, tuple)):
-        return f"[{', '.join(items(value))}]"
-    if not isinstance(value, Mapping):
-        return "make.device" if value == device else literal(value)
-    ((kind, held),) = value.items()
-    if kind == "tensor":
-        return variables[held]
-    if kind in ("tuple", "slice"):
-        return tupled(items(held)) if kind == "tuple" else f"slice({', '.join(items(held))})"
-    if kind == "device":
-        return "make.device" if held == device else literal(held)
-    if kind in ("float", "complex"):
-        return f'{kind}("{held}")'
-    if kind == "dtype" and re.search("float|complex", held):
-        return f"make.dtype(torch.{held})"
-    return "..." if kind == "ellipsis" else f"torch.{held}"

@@ -5,33 +5,14 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from torchrepro.model.call_cases.strides import laid_out, tupled
+from torchrepro.model.call_cases.strides import laid_out
 from torchrepro.shared.calls.description import Call, Layout
+from torchrepro.shared.calls.expressions import literal, tupled
 
-
-@dataclass(frozen=True)
-class Shape:
-    sizes: Sequence[str]
-
-    def __str__(self) -> str:
-        return tupled(self.sizes)
-
-
-Values = Callable[[Shape], str]
-"""From a shape to the code of a CPU tensor that holds valid values."""
-
-
-def literal(value: Any) -> str:
-    if isinstance(value, list):
-        return tupled([literal(each) for each in value])
-    if isinstance(value, float) and not math.isfinite(value):
-        return f'float("{value}")'
-    if isinstance(value, str) and value.isalnum():
-        return f'"{value}"'
-    return repr(value)
+Values = Callable[[Sequence[str]], str]
+"""From a tensor's sizes to the code of valid values."""
 
 
 def dense_in_reference(variable: str) -> list[str]:
@@ -79,10 +60,7 @@ class Draft:
         is_written: bool = False,
     ) -> str:
         """Define the argument `name`, whose last axes are called `axes`, and give its variable."""
-        layout = self.call.tensors.get(name)
-        if layout is None:
-            return "None"
-        variable = variable or {"input": "x"}.get(name, name)
+        layout, variable = self.call.tensors[name], variable or name
         names = [*[""] * len(layout.shape), *axes][len(axes) :]
         sizes = [self.size(each, size) for each, size in zip(names, layout.shape, strict=True)]
         if is_written and not layout.is_expanded:
@@ -113,16 +91,10 @@ class Draft:
 
         return laid_out(layout, sizes, values, are_saved=True)
 
-    def keywords(self, *names: str, **defaults: Any) -> list[str]:
-        """`name=value` for each of the call's arguments that is not at its default."""
-        given = self.call.arguments
-        found = []
-        for name in (*names, *defaults):
-            value = given.get(name)
-            each = value if isinstance(value, list) else [value]
-            if value is not None and (name in names or any(v != defaults[name] for v in each)):
-                found.append(f"{name}={literal(value)}")
-        return found
+    def keywords(self, **defaults: Any) -> list[str]:
+        """`name=value` for each of these arguments that is not at its default."""
+        given = {name: self.call.arguments.get(name, each) for name, each in defaults.items()}
+        return [f"{name}={literal(each)}" for name, each in given.items() if each != defaults[name]]
 
     def calls(self, function: str, *arguments: str, results: str = "y") -> None:
         self.step.append(f"{results} = {function}({', '.join(arguments)})")
@@ -161,5 +133,5 @@ def _stand_in(layout: Layout, shape: Sequence[str], values: Values | None) -> st
     wanted = _requires_grad(layout)
     if values is None and layout.is_float:
         return f"make.randn({', '.join(shape) or '()'}{_dtype(layout, ', dtype=')}{wanted})"
-    drawn = values(Shape(shape)) if values else f"torch.randint(100, {tupled(shape)})"
+    drawn = values(shape) if values else f"torch.randint(100, {tupled(shape)})"
     return f"make.tensor({drawn}, torch.{layout.dtype}{wanted})"

@@ -39,7 +39,7 @@ def render(
         seed=found.seed,
         has_values=bool(tensors_file),
         watched=watched,
-        checks_slopes=judgement.fails_finite_differences,
+        checks_gradient=judgement.fails_finite_differences,
     )
     if call.returns_one and any(each.kind is FaultKind.SHAPE for each in judgement.faults):
         draft.step.append('assert y is not None, "it returned None"')

@@ -13,13 +13,16 @@ from torchrepro.model import text
 from torchrepro.model.call_cases import strides
 from torchrepro.model.call_cases.draft import Draft, dense_in_reference
 from torchrepro.shared.calls.description import Call, Layout
+from torchrepro.shared.calls.expressions import tupled
+from torchrepro.shared.operators import names
 
 _WIDTH = 100
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _INDENTED: dict[str, Any] = {"initial_indent": "    ", "subsequent_indent": "    "}
 # The cell's tensors and gradients, their copies for the verdict, and all again in float64.
 _BYTES_PER_ELEMENT = 48
-_BOUND_TO_THE_GPU = re.compile(r"cudnn|_thnn|^_scaled_")
+_PAST_2G_GIB = 20
+"""Such a program makes its huge tensors itself, so its call does not show their size."""
 _TENSORS = '''\
 def tensors(result):
     """The tensors of a result, whether it is one or many."""
@@ -91,10 +94,11 @@ def _needs(call: Call) -> list[str]:
     if call.tensors.keys() >= {"query", "key"}:  # The reference holds every score.
         query, key = call.tensors["query"], call.tensors["key"]
         elements += math.prod(query.shape[:-1]) * math.prod(key.shape[-2:-1])
-    gib = 20 if call.name.endswith("_past_2g") else math.ceil(elements * _BYTES_PER_ELEMENT / 2**30)
+    gib = math.ceil(elements * _BYTES_PER_ELEMENT / 2**30)
+    gib = _PAST_2G_GIB if call.name.endswith(names.PAST_2G) else gib
     if gib > 1:
         options.append(f"memory={gib}")
-    is_bound = call.is_overload and _BOUND_TO_THE_GPU.search(call.name)
+    is_bound = call.is_overload and call.traits.is_gpu_only
     if call.device == "cuda" and (gib > 4 or is_bound):
         options.append('reference="same-device"')
     allowed = {"cudnn", "flash", "mem_efficient", "math"} - set(call.flags.attention_off)
@@ -188,7 +192,7 @@ def _gradient(draft: Draft, index: int, layout: Layout, y: str) -> str:
 def _cotangent(y: str, shape: Sequence[str]) -> str:
     if list(shape) == [f"{y}.size({axis})" for axis in range(len(shape))]:
         return f"make.cotangent({y})"
-    return f"make.cotangent({y}.new_empty({strides.tupled(shape)}))"
+    return f"make.cotangent({y}.new_empty({tupled(shape)}))"
 
 
 def _one_or_list(items: Sequence[str]) -> str:

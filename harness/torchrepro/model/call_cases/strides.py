@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from torchrepro.shared.calls.description import Layout
+from torchrepro.shared.calls.expressions import tupled
 
 HELPER = '''\
 def strided(values, strides, offset=0):
@@ -17,10 +18,6 @@ def strided(values, strides, offset=0):
 '''
 # A slice of a whole data set would need all that lies before it. Its alignment is kept.
 _LONGEST_OFFSET = 1 << 24
-
-
-def tupled(items: Sequence[object]) -> str:
-    return f"({', '.join(map(str, items))}{',' if len(items) == 1 else ''})"
 
 
 def laid_out(

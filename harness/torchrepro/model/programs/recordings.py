@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from torchrepro.shared.calls.description import Call, GpuMemory
+from torchrepro.shared.calls.description import Call
+from torchrepro.shared.logs.capture_log import GpuMemory
+from torchrepro.shared.logs.watch_log import Place
 
 
 class Ending(Enum):
@@ -17,10 +19,30 @@ class Ending(Enum):
 
 
 @dataclass(frozen=True)
-class FailedCall:
-    ending: Ending
+class PlacedCall:
     call: Call
-    order: int
+    place: Place
+
+    @property
+    def line(self) -> str:
+        """The line that made the call, which may be a library's."""
+        return self.place.inside or self._own_line
+
+    @property
+    def rows(self) -> list[list[str]]:
+        via = self._own_line if self.place.inside else None
+        layer = self.place.module if "." in (self.place.module or "") else None
+        named = {"at": self.line, "from": via, "layer": layer}
+        return [[name, value] for name, value in named.items() if value]
+
+    @property
+    def _own_line(self) -> str:
+        return f"{self.place.line.rpartition('/')[2]}   {self.place.code}".rstrip()
+
+
+@dataclass(frozen=True)
+class FailedCall(PlacedCall):
+    ending: Ending
     message: str
     tensors: str | None = None
     """The file that holds its inputs, if they were asked for."""
@@ -32,14 +54,17 @@ class FailedCall:
 class Recording:
     torch: str | None = None
     """None if the program never imported it."""
-    calls: tuple[Call, ...] = ()
-    """The failure's call is the first."""
-    failure: FailedCall | None = None
+    calls: tuple[PlacedCall, ...] = ()
+    """A failed call is the first."""
     error: str | None = None
     """What ended the program, if no recorded call did."""
-    last: Call | None = None
+    last: PlacedCall | None = None
     """The call that returned last."""
     stopped: str | None = None
     unseen: tuple[str, ...] = ()
     left_out: int = 0
     is_cut_short: bool = False
+
+    @property
+    def failure(self) -> FailedCall | None:
+        return next((each for each in self.calls[:1] if isinstance(each, FailedCall)), None)

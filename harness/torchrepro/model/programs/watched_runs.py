@@ -19,10 +19,12 @@ class Process:
     began: Began
     entries: tuple[object, ...]
     in_flight: tuple[tuple[Activity, int], ...] = ()
-    """What its threads were doing as it ended, with the number of each call."""
+    """What its threads were doing as it ended, with the number of each call, the latest last."""
     fatal: str = ""
     """Python's own account of a fatal signal."""
     is_cut_short: bool = False
+    finished_last: int = 0
+    """The number of the last call to return, if its observer noted that."""
 
     @property
     def pid(self) -> int:

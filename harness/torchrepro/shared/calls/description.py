@@ -1,21 +1,16 @@
-"""The one description of an operator call, and the log in which a capture writes calls down.
-
-Both sides import this module, as they do `protocol`, so it needs only Python 3.9's own library.
-"""
+"""The one description of a call: its operator, layouts, arguments and flags."""
 
 from __future__ import annotations
 
 import math
 import re
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from typing import Any, Optional
 
-from torchrepro.shared.operators import formats
+from torchrepro.shared.operators import formats, named_axes, names
 from torchrepro.shared.operators.table import traits_of
-from torchrepro.shared.operators.traits import Traits
+from torchrepro.shared.operators.traits import Family, Traits
 
 ALIGNMENT = 16
 """The bytes that a vector load needs an address to be a multiple of."""
@@ -59,8 +54,14 @@ class Layout:
         """Whether it is laid out as a new tensor is."""
         return not self.offset and self.strides == self.dense_strides()
 
-    def dense(self) -> Layout:
-        return replace(self, strides=self.dense_strides() or (), offset=0, storage=None)
+    def dense(self, *, channels_last: bool = False) -> Layout:
+        strides = self.dense_strides(channels_last=channels_last) or self.dense_strides()
+        return replace(self, strides=strides or (), offset=0, storage=None)
+
+    @property
+    def for_a_kernel(self) -> tuple[Any, ...]:
+        """All that a kernel can tell of it. Of an offset, only the alignment counts."""
+        return self.shape, self.strides, self.offset_bytes % ALIGNMENT, self.dtype
 
     @property
     def count(self) -> int:
@@ -147,19 +148,6 @@ class Flags:
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where a call was made. `via` is the user's own line, if `line` is a library's."""
-
-    line: str
-    via: Optional[str] = None
-    layer: Optional[str] = None
-
-    def rows(self) -> list[list[str]]:
-        named = {"at": self.line, "from": self.via, "layer": self.layer}
-        return [[name, value] for name, value in named.items() if value]
-
-
-@dataclass(frozen=True)
 class Call:
     operator: str
     """An overload such as `aten.add_.Tensor`, a path such as `torch.cumsum`, or `source`'s name."""
@@ -168,7 +156,6 @@ class Call:
     arguments: Mapping[str, Any]
     """Plain values, in order. Any other is a table of one entry, as `{"tensor": "weight"}`."""
     flags: Flags = Flags()
-    site: Optional[Site] = None
     outputs: tuple[Layout, ...] = ()
     gradients: Mapping[str, Layout] = field(default_factory=dict)
     """What backward was given for each output, by its position."""
@@ -199,10 +186,31 @@ class Call:
         return traits_of(self.operator)
 
     @property
+    def takes_lists(self) -> bool:
+        """Whether it does the same to each item of some lists of tensors."""
+        return self.name.startswith(names.FOREACH) or self.traits.family is Family.OPTIMIZER
+
+    @property
+    def form(self) -> named_axes.Form | None:
+        """If it is one of the public functions whose axes have names."""
+        return None if self.is_overload or self.source else named_axes.FORMS.get(self.name)
+
+    @property
+    def axes(self) -> named_axes.Axes | None:
+        given = {k: self._with_layouts(v) for k, v in self.arguments.items()}
+        return named_axes.axes_of(self.name, given) if self.form else None
+
+    def _with_layouts(self, value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._with_layouts(each) for each in value]
+        is_tensor = isinstance(value, Mapping) and "tensor" in value
+        return self.tensors[value["tensor"]] if is_tensor else value
+
+    @property
     def identity(self) -> str:
         """Equal for calls that a kernel cannot tell apart, but by their values."""
         layouts = [
-            (name, e.shape, e.strides, e.offset_bytes % ALIGNMENT, e.dtype, e.requires_grad)
+            (name, *e.for_a_kernel, e.requires_grad)
             for name, e in (*self.tensors.items(), *self.gradients.items())
         ]
         shared = [each.storage for each in self.tensors.values()]
@@ -264,127 +272,9 @@ def tensor_names(value: Any) -> list[str]:
     return []
 
 
-class Workaround(Enum):
-    """A change to a call that should leave its result as it is."""
-
-    CONTIGUOUS = "contiguous inputs"
-    CHANNELS_LAST = "channels_last inputs"
-    FLOAT32 = "float32"
-    MATH_ATTENTION = "math attention"
-    TWO_PARTS = "the batch in 2 parts"
-    SIXTEEN_PARTS = "the batch in 16 parts"
-
-
 @dataclass(frozen=True)
 class CaseInput:
     """What `make` gave at one place in a case's source. A module is known by its first weight."""
 
     place: str
     layout: Layout
-
-
-# A capture's folder, which is written so that it outlives the process at any instant
-
-LOG_FILE = "log"
-"""One of `LOG_ENTRIES` on each line, as `protocol.dumps` writes it."""
-SLOTS_FILE = "slots"
-"""A `SLOT` for each thread, and then one byte that is set if the log lacks its end."""
-SLOT = struct.Struct("5q")
-"""A count that rises with each write and is negated on leaving a call, then a `Position`."""
-
-
-def tensors_file(call: int, failure: CallFailed | None = None) -> str:
-    """Holds the inputs of a call's latest run, or of the run that failed."""
-    if failure is None:
-        return f"latest-{call}.pt"
-    return f"raised-{call}.pt" if failure.error else f"nan-{call}.pt"
-
-
-@dataclass(frozen=True)
-class CaptureSettings:
-    steps: Optional[int] = None
-    seconds: Optional[float] = None
-    save_tensors: bool = False
-    sync: bool = False
-
-
-@dataclass(frozen=True)
-class Position:
-    """The pass of a call that a thread is in, by the numbers of the log's entries."""
-
-    call: int
-    site: int
-    backward: int = -1
-    order: int = 0
-
-
-@dataclass(frozen=True)
-class TorchImported:
-    version: str
-
-
-@dataclass(frozen=True)
-class NewCall:
-    number: int
-    call: Call
-    is_over_limit: bool
-    """Such a call goes into the case file only if it fails."""
-
-
-@dataclass(frozen=True)
-class NewSite:
-    number: int
-    site: Site
-
-
-@dataclass(frozen=True)
-class NewBackward:
-    number: int
-    call: int
-    order: int
-    gradients: Mapping[str, Layout]
-
-
-@dataclass(frozen=True)
-class CallReturned:
-    call: int
-    outputs: tuple[Layout, ...]
-
-
-@dataclass(frozen=True)
-class CallFailed:
-    position: Position
-    error: Optional[str]
-    """None for a call that made NaN from finite inputs."""
-
-
-@dataclass(frozen=True)
-class GpuMemory:
-    free: int
-    total: int
-
-    @property
-    def is_nearly_full(self) -> bool:
-        return self.free < max(self.total // 20, 1 << 29)
-
-
-@dataclass(frozen=True)
-class NotRecorded:
-    what: str
-
-
-@dataclass(frozen=True)
-class ProgramStopped:
-    after: str
-
-
-@dataclass(frozen=True)
-class ProgramRaised:
-    error: str
-    by_call: bool
-
-
-LOG_ENTRIES = (
-    *(TorchImported, NewCall, NewSite, NewBackward, CallReturned, CallFailed),
-    *(GpuMemory, NotRecorded, ProgramStopped, ProgramRaised),
-)

@@ -10,6 +10,7 @@ from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.call_changes import Axes
 from torchrepro.shared.calls.description import Call, Flags, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.operators import formats
 
 CallReducer = reduce.Reducer[Call, Judgement]
 Pass = Callable[[CallReducer], None]
@@ -49,7 +50,7 @@ def reset_flags(reducer: CallReducer) -> None:
 def use_float32(reducer: CallReducer) -> None:
     call = reducer.best
     # An overload may not check its dtypes, and would read floats as its indices.
-    if "float" in call_changes.main_dtype(call) or not call.is_overload:
+    if call_changes.main_dtype(call) in formats.FORMATS or not call.is_overload:
         reducer.keep(call_changes.retyped(call, "float32"))
 
 
@@ -136,8 +137,7 @@ def _simpler(layout: Layout) -> list[Layout]:
 
 def _halves(call: Call) -> Iterator[Call]:
     first = next(iter(call.arguments.values()), None)
-    is_batched = call.name.startswith(("_foreach", "_fused"))
-    count = len(first) if is_batched and isinstance(first, list) else 0
+    count = len(first) if call.takes_lists and isinstance(first, list) else 0
     for kept in (slice(count // 2), slice(count // 2, None)) if count > 1 else ():
         arguments = {
             name: value[kept] if isinstance(value, list) and len(value) == count else value

@@ -1,25 +1,23 @@
 """What each process of a watched program writes to the scratch folder, for the runner to read.
 
 Both sides import this, so it needs only the standard library of Python 3.9. A process has three
-files: its log, with one entry a line; its slots; and Python's traceback of a fatal signal.
+files: its log, with one entry a line; its slots, which outlive a crash; and Python's traceback of
+a fatal signal.
 """
 
 from __future__ import annotations
 
-import json
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Optional
 
-from torchrepro.shared.codec import encode
-
 FOLDER_VARIABLE = "TORCHREPRO_WATCH"
 SETTINGS_FILE = "settings.json"
 LOG, SLOTS, FATAL = ".log", ".slots", ".fatal"
-SLOT = struct.Struct("<ii")
-"""For each thread, its `Activity` and the number of the call. It outlives a crash."""
+SLOT = struct.Struct("<qii")
+"""For each thread: a count of all writes, its `Activity`, and the number of its call."""
 SLOT_COUNT = 128
 
 
@@ -27,10 +25,6 @@ class Activity(IntEnum):
     NONE = 0
     RUNNING = 1
     CHECKING = 2
-
-
-def dumps(entry: object) -> bytes:
-    return json.dumps({"type": type(entry).__name__, **encode(entry)}).encode() + b"\n"
 
 
 @dataclass(frozen=True)
@@ -41,6 +35,8 @@ class Settings:
     every_call: bool = False
     root: str = ""
     """The folder that the user's files are named from."""
+    every_function: bool = False
+    """Public functions are shown in every step, and inside attention layers and backward passes."""
 
 
 @dataclass(frozen=True)

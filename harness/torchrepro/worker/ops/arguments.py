@@ -1,11 +1,11 @@
-"""A call's arguments to and from the plain values of `Call.arguments`."""
+"""A call's arguments as the plain values of `Call.arguments`."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,24 +43,3 @@ def encode(value: Any, name_of: Callable[[torch.Tensor], str], *, keeps_tuples: 
     if isinstance(value, torch.Generator):
         return None  # Its call draws at random, and so is never judged.
     raise NotRecordable(f"an argument of type {type(value).__name__}")
-
-
-def decode(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    if isinstance(value, (list, tuple)):
-        return [decode(each, tensors) for each in value]
-    if not isinstance(value, Mapping):
-        return value
-    ((kind, held),) = value.items()
-    if kind == "tensor":
-        return tensors[held]
-    if kind in ("tuple", "slice"):
-        items = decode(held, tensors)
-        return tuple(items) if kind == "tuple" else slice(*items)
-    if kind in _NAMED.values():
-        return getattr(torch, held)
-    readers: dict[str, Callable[[Any], Any]] = {
-        "float": float,
-        "complex": complex,
-        "device": torch.device,
-    }
-    return Ellipsis if kind == "ellipsis" else readers[kind](held)

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.calls.description import ALIGNMENT, Call, Flags, Layout, Site, Values
+from torchrepro.shared.calls.description import ALIGNMENT, Call, Flags, Layout, Values
+from torchrepro.shared.operators.table import traits_of
+from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
@@ -18,14 +20,10 @@ from torchrepro.worker.judge.references import placing
 from torchrepro.worker.ops import arguments, functions
 from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
 from torchrepro.worker.tensors import storages
-from torchrepro.worker.tensors.plain import as_real
+from torchrepro.worker.tensors.plain import as_real, why_not_plain
 from torchrepro.worker.tensors.trees import named_tensors
 
-_functorch: Any = getattr(torch._C, "_functorch", None)
-_is_transformed = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: False)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SIMPLE = frozenset([int, bool, str, type(None)])
-_INDEXING = ("__getitem__", "__setitem__")
 # These give a call its structure, and say nothing of its data.
 _KEPT_WHOLE = (
     "batch_sizes",
@@ -67,16 +65,8 @@ def _key(value: Any, devices: set[str], is_whole: bool) -> Hashable:
 
 def check_plain(tensor: torch.Tensor) -> None:
     """Raises `NotRecordable` for a tensor that is more than strides over memory."""
-    if type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(
-        torch._C.DispatchKey.Python
-    ):
-        raise NotRecordable("traced or wrapped tensors")
-    if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_quantized:
-        raise NotRecordable("nested, sparse or quantized tensors")
-    if _is_transformed(tensor):
-        raise NotRecordable("tensors under torch.func")
-    if not tensor.is_cuda and tensor.device.type != "cpu":
-        raise NotRecordable(f"{tensor.device.type} tensors")
+    if what := why_not_plain(tensor):
+        raise NotRecordable(what)
 
 
 def by_parameter(
@@ -106,7 +96,6 @@ def describe(
     function: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
-    site: Site | None = None,
     *,
     with_values: bool = False,
     source: str | None = None,
@@ -119,10 +108,9 @@ def describe(
     for each in tensors.values():
         check_plain(each)
     names = {id(each): name for name, each in tensors.items()}
+    is_indexing = traits_of(path).family is Family.INDEXING
     given = {
-        parameter: arguments.encode(
-            value, lambda e: names[id(e)], keeps_tuples=path.endswith(_INDEXING)
-        )
+        parameter: arguments.encode(value, lambda e: names[id(e)], keeps_tuples=is_indexing)
         for parameter, value in by_parameter(function, args, kwargs).items()
     }
     asks_for_gpu = {"device": "cuda"} in given.values()
@@ -133,7 +121,7 @@ def describe(
     if not wants_grad:
         layouts = {name: replace(each, requires_grad=False) for name, each in layouts.items()}
     order = int(any(each.requires_grad for each in layouts.values()))
-    call = Call(path, device, layouts, given, in_force, site, order=order, positional=len(args))
+    call = Call(path, device, layouts, given, in_force, order=order, positional=len(args))
     call = replace(call, source=source)
     if functions.is_overload(function):
         returns = [str(each.type) for each in function._schema.returns]
@@ -143,7 +131,8 @@ def describe(
 
 
 def flags_of(function: Any, device: str) -> Flags:
-    found = flags.of_a_call(device, attends="attention" in getattr(function, "__name__", ""))
+    attends = traits_of(functions.short_name(function)).family is Family.ATTENTION
+    found = flags.of_a_call(device, attends=attends)
     if functions.is_overload(function):
         return found
     return replace(found, grad=torch.is_grad_enabled(), autocast=flags.autocast(device))

@@ -22,6 +22,11 @@ def is_overload(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverload)
 
 
+def short_name(function: Any) -> str:
+    packet = getattr(function, "overloadpacket", function)
+    return str(getattr(packet, "__name__", type(packet).__name__))
+
+
 @functools.cache
 def is_composite(overload: Any) -> bool:
     """Whether it has no kernel of its own, and only calls other operators."""

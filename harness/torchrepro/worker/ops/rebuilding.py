@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.calls import input_domains
+from torchrepro.shared.calls import expressions, input_domains
 from torchrepro.shared.calls.description import Call, Layout
-from torchrepro.shared.calls.input_domains import Draw, Shape
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.function_call import FunctionCall
-from torchrepro.worker.ops import arguments, functions
+from torchrepro.worker.ops import functions
 from torchrepro.worker.tensors import storages
 
 _MARGIN = 256
@@ -98,7 +97,7 @@ def rebuild(
     buffers: dict[Any, torch.Tensor] = {}
     tensors, groups = {}, {}
     for name, layout in call.tensors.items():
-        own = given[name] if name in given else drawn(make, input_domains.of(call, name), layout)
+        own = given[name] if name in given else _drawn(make, call, name)
         key = name if layout.storage is None else layout.storage
         if key not in buffers:
             groups[key] = [n for n, e in call.tensors.items() if n == name or e.storage == key]
@@ -117,7 +116,7 @@ def rebuild(
             own, replace(layout, dtype=dtype, device=result.device.type), margins=margins
         )
 
-    decoded = [(name, arguments.decode(each, tensors)) for name, each in call.arguments.items()]
+    decoded = _arguments(call, tensors)
     function = (
         functions.defined_by(call.source) if call.source else functions.resolve(call.operator)
     )
@@ -141,26 +140,20 @@ def laid_out(values: torch.Tensor, layout: Layout, *, margins: bool = False) -> 
     return _view(_buffer(layout.offset + layout.span, layout, margins), values, layout, margins)
 
 
-def drawn(make: Make, draw: Draw, layout: Layout) -> torch.Tensor:
-    """Dense values on the host. `model.call_cases` writes each of these as an expression."""
-    shape, dtype = layout.shape, getattr(torch, layout.dtype)
-    wide = dtype if layout.dtype in ("float64", "complex64", "complex128") else torch.float32
-    if draw.shape is Shape.NORMAL:
-        values = make.randn(shape, dtype=wide) * draw.high
-    elif draw.shape is Shape.UNIFORM:
-        values = make.rand(shape, dtype=wide) * (draw.high - draw.low) + draw.low
-    elif draw.shape is Shape.WHOLE:
-        values = make.randint(int(draw.low), int(draw.high) + 1, shape)
-    elif draw.shape is Shape.MASK:
-        values = make.rand(shape) < 0.75
-    elif draw.shape is Shape.RISING:
-        values = torch.arange(layout.count).view(shape) * (int(draw.high) // max(layout.count, 1))
-    else:
-        items = [float(each) if isinstance(each, str) else each for each in draw.items]
-        values = torch.tensor(items, dtype=torch.float64 if layout.is_float else torch.int64)
-        values = torch.view_as_complex(values.view(-1, 2)) if dtype.is_complex else values
-        values = values.repeat(math.ceil(layout.count / len(values)))[: layout.count].view(shape)
-    return values.to(dtype)
+def _drawn(make: Make, call: Call, name: str) -> torch.Tensor:
+    """Dense values on the host."""
+    layout = call.tensors[name]
+    sizes = [str(each) for each in layout.shape]
+    code = expressions.drawn(input_domains.of(call, name), layout, "make", sizes)
+    values: torch.Tensor = eval(code, {"torch": torch, "make": make})
+    return values.to(getattr(torch, layout.dtype))
+
+
+def _arguments(call: Call, tensors: Mapping[str, torch.Tensor]) -> list[tuple[str, Any]]:
+    variables = {name: f"tensors[{name!r}]" for name in tensors}
+    code = expressions.argument(list(call.arguments.values()), variables, call.device)
+    values = eval(code, {"torch": torch, "make": Make(device=call.device), "tensors": tensors})
+    return list(zip(call.arguments, values))
 
 
 def _buffer(size: int, layout: Layout, margins: bool) -> torch.Tensor:

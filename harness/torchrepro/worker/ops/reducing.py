@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -20,8 +19,6 @@ from torchrepro.worker.ops import judging
 Judge = Callable[[Call, int], Judgement]
 """It gets the seed of the made-up values."""
 
-# These read what their forward pass kept, for which made-up values would be invalid.
-_NEEDS_ITS_FORWARD = re.compile(r"(attention|rnn|lstm|gru|ctc|bag|max_pool|cudnn).*backward")
 _MOST_WORKAROUNDS = 2
 """More would not fit the line of an answer."""
 _UNUSABLE = Judgement(Outcome.INCONCLUSIVE)
@@ -39,12 +36,12 @@ def investigate(
     """`values` are its real ones. No new trial starts after `seconds`."""
     made_up = judge or _judge
     real = functools.partial(_judge, seed=0, values=values)
-    seeds = () if _NEEDS_ITS_FORWARD.search(call.name) else dict.fromkeys((0, seed, 1))
+    seeds = () if call.traits.needs == "its forward pass" else dict.fromkeys((0, seed, 1))
     found = _UNUSABLE
     for each in seeds:
         if (found := made_up(call, each)).outcome.failed:
             own = functools.partial(_with_seed, made_up, each)
-            advice = _advice(call, real if values and real(call).outcome.failed else own)
+            advice = _advice(call, found, real if values and real(call).outcome.failed else own)
             reducer = _reduced(call, found, own, seconds, [*first_passes, *reduction_passes.ALL])
             least, judgement = reducer.best, reducer.result
             trigger = list(reduction_passes.conditions(least))
@@ -57,7 +54,8 @@ def investigate(
         return Investigation(call, found)
     reducer = _reduced(call, found, real, seconds, reduction_passes.KEEPING_SIZES)
     needs = (*reduction_passes.conditions(reducer.best), "the program's own values")
-    return Investigation(reducer.best, reducer.result, 0, False, True, needs, _advice(call, real))
+    advice = _advice(call, found, real)
+    return Investigation(reducer.best, reducer.result, 0, False, True, needs, advice)
 
 
 def _reduced(
@@ -82,14 +80,18 @@ def _signs_of_misuse(found: Judgement) -> set[FaultKind]:
     return {each.kind for each in found.faults} & {FaultKind.SHAPE, FaultKind.NAN}
 
 
-def _advice(call: Call, judge: Callable[[Call], Judgement]) -> tuple[str, ...]:
+def _advice(call: Call, failure: Judgement, judge: Callable[[Call], Judgement]) -> tuple[str, ...]:
     """The cheapest workarounds that give right values."""
     found: list[str] = []
-    for words, changed in workarounds.for_call(call):
-        if len(found) < _MOST_WORKAROUNDS:
-            judgement = judge(changed)
-            if judgement.outcome is Outcome.PASS and judgement.checked:
-                found.append(words)
+    for each in workarounds.Workaround:
+        changed = workarounds.applied(each, call)
+        # A part gets other values, which may be right by luck.
+        may_be_luck = each in workarounds.PARTS and failure.outcome is Outcome.WRONG
+        is_needless = each is workarounds.Workaround.SIXTEEN_PARTS and found
+        if changed == call or may_be_luck or is_needless:
+            continue
+        if len(found) < _MOST_WORKAROUNDS and judge(changed).outcome is Outcome.PASS:
+            found.append(each.advice(call))
     return tuple(found)
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import faulthandler
+import itertools
 import mmap
 import os
 import tempfile
 import threading
 
+from torchrepro.shared import protocol
 from torchrepro.shared.logs import watch_log
 from torchrepro.shared.logs.watch_log import SLOT, SLOT_COUNT, Activity
 
@@ -35,6 +37,7 @@ class Log:
             file.flush()
             self._memory = mmap.mmap(file.fileno(), 0)
         self._offsets: dict[int, int] = {}
+        self._writes = itertools.count(1)
         self._lock = threading.RLock()
         self.write(watch_log.Began(os.getpid(), self.is_main, self.rank))
         if self._owns_faulthandler:
@@ -53,11 +56,11 @@ class Log:
         # The file is opened each time, since a script may close descriptors that it does not know.
         try:
             with self._lock, open(self.stem + watch_log.LOG, "ab") as file:
-                file.write(watch_log.dumps(entry))
+                file.write(protocol.dumps(entry))
         except OSError:  # A full disk cuts the log short, and not the user's program.
             self._memory[-1] = 1
 
-    def doing(self, activity: Activity, number: int = 0) -> None:
-        offsets = self._offsets
-        offset = offsets.setdefault(threading.get_ident(), len(offsets) % SLOT_COUNT * SLOT.size)
-        SLOT.pack_into(self._memory, offset, activity, number)
+    def doing(self, activity: Activity, number: int = 0, thread: int | None = None) -> None:
+        offsets, thread = self._offsets, thread or threading.get_ident()
+        offset = offsets.setdefault(thread, len(offsets) % SLOT_COUNT * SLOT.size)
+        SLOT.pack_into(self._memory, offset, next(self._writes), activity, number)

@@ -116,9 +116,9 @@ def put_on(ours: Sequence[Any]) -> None:
         stack.add([each for each in ours if isinstance(each, stack.ours)])
 
 
-def take_off(*, operators: bool = True) -> Callable[[], None]:
+def take_off(*, operators: bool = True, functions: bool = True) -> Callable[[], None]:
     """The result puts back what was there."""
-    stacks = (_OPERATORS, _FUNCTIONS) if operators else (_FUNCTIONS,)
+    stacks = [*[_OPERATORS] * operators, *[_FUNCTIONS] * functions]
     removed = [(stack, stack.remove_ours()) for stack in stacks]
 
     def put_back() -> None:

@@ -10,6 +10,7 @@ import torch
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.logs.watch_log import Place
+from torchrepro.worker.ops.functions import short_name
 
 Proceed = Callable[[], Any]
 
@@ -51,7 +52,7 @@ class Observer:
         return proceed()
 
     def wants(self, step: int) -> bool:
-        """Whether all of this step is to be shown, even the parts that have brought no news."""
+        """Whether all of this step is to be shown, even the parts that have brought no new call."""
         return False
 
     def loss(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -71,8 +72,3 @@ class Observer:
         """The exception that ends the program, before `close`."""
 
     def close(self, interrupted: bool) -> None: ...
-
-
-def short_name(function: Any) -> str:
-    packet = getattr(function, "overloadpacket", function)
-    return str(getattr(packet, "__name__", type(packet).__name__))

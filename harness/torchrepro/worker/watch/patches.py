@@ -13,7 +13,7 @@ import torch
 
 __tracebackhide__ = True
 
-_is_compiling: Callable[[], bool] = getattr(
+is_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_dynamo_compiling", bool
 )
 
@@ -45,7 +45,7 @@ class Patches:
 
 def _detour(original: Any, around: Callable[..., Any]) -> Any:
     def detour(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or compiled.depth:
+        if is_compiling() or compiled.depth:
             return original(*args, **kwargs)
         return around(original, *args, **kwargs)
 

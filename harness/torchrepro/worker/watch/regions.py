@@ -1,12 +1,13 @@
 """A model's forward, a `backward()` and an optimizer's step: the parts of a step that repeat.
 
-Under the modes a step is several times slower. So once a region has run without news, it runs
+Under the modes a step is several times slower. So once a region has run without a new call, it runs
 with them off, except in the steps that an observer wants. All other code is always seen.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 import threading
@@ -30,7 +31,7 @@ __tracebackhide__ = True
 
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 # These visit every parameter in Python, which would cost a short step more than its kernels.
-_CHORES = (
+_PARAMETER_LOOPS = (
     (Optimizer, "zero_grad"),
     (nn.Module, "zero_grad"),
     (nn.utils, "clip_grad_norm_"),
@@ -74,7 +75,7 @@ class Regions:
         self.step = 0
         self.watched_steps = 0
         self.unseen_runs = 0
-        self.news = 0
+        self.new_call_count = 0
         self.was_stopped = False
         self.backward_frame: FrameType | None = None
         self.models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
@@ -95,14 +96,18 @@ class Regions:
         patch.around(nn.Module, call, self._forward)
         patch.around(torch.autograd, "backward", self._backward)
         patch.around(Optimizer, "__init__", self._made_optimizer)
-        for owner, name in _CHORES:
-            patch.around(owner, name, self._chore)
+        for owner, name in _PARAMETER_LOOPS:
+            patch.around(owner, name, self._parameter_loop)
         kinds = [Optimizer]
         for kind in kinds:
             kinds += kind.__subclasses__()
             if getattr(vars(kind).get("step"), "hooked", False):  # It has instances already.
                 self._watch_updates(kind)
         self._ask_observers()
+
+    @property
+    def is_unseen(self) -> bool:
+        return self._thread.is_unseen
 
     @property
     def is_inside(self) -> bool:
@@ -129,7 +134,8 @@ class Regions:
         is_outermost = not thread.modules and graph_task() == -1 and not modes.is_tracing()
         # Under a function mode these layers would leave their fused path.
         is_fused = isinstance(module, _FAST_PATHS) and not module.training
-        put_back = modes.take_off(operators=False) if is_fused else None
+        hides = is_fused and not self._settings.every_function
+        put_back = modes.take_off(operators=False) if hides else None
         thread.modules.append(module)
         try:
             if is_outermost:
@@ -156,7 +162,7 @@ class Regions:
             self._next_step()
         self._stop_if_done()
         self._forwards.add(signature)
-        result = self._region(signature, run)
+        result = self._region(signature, run, has_layers=True)
         with modes.none_at_all():
             learns = self._steps.trains and any(x.requires_grad for x in tensors_in(result))
             if not learns:
@@ -180,7 +186,8 @@ class Regions:
                     observer.loss(losses)
             self._forwards.clear()
             self._inferred.clear()
-            result = self._region(signature, lambda: original(tensors, *args, **kwargs))
+            run = functools.partial(original, tensors, *args, **kwargs)
+            result = self._region(signature, run, has_layers=True)
         finally:
             self.backward_frame = None
         self._counted(self._steps.went_backward)
@@ -218,21 +225,23 @@ class Regions:
         self._counted(lambda: self._steps.updated(optimizer))
         return result
 
-    def _chore(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _parameter_loop(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._thread.is_unseen or modes.is_tracing():
             return original(*args, **kwargs)
         caller = sys._getframe(2)
         signature = (caller.f_code, caller.f_lineno, len(self.models), self.step > 0)
         return self._region(signature, lambda: original(*args, **kwargs))
 
-    def _region(self, signature: Hashable, run: Callable[[], Any]) -> Any:
-        news = self.news
-        if self._is_wanted or signature not in self._quiet or news != self._begun[0]:
+    def _region(
+        self, signature: Hashable, run: Callable[[], Any], *, has_layers: bool = False
+    ) -> Any:
+        before = self.new_call_count
+        if self._is_wanted or signature not in self._quiet or before != self._begun[0]:
             result = run()
-            (self._quiet.add if news == self.news else self._quiet.discard)(signature)
+            (self._quiet.add if before == self.new_call_count else self._quiet.discard)(signature)
             return result
         self.unseen_runs += 1
-        put_back = modes.take_off()
+        put_back = modes.take_off(functions=not (has_layers and self._settings.every_function))
         self._thread.is_unseen = True
         try:
             return run()
@@ -254,7 +263,7 @@ class Regions:
     def _next_step(self) -> None:
         self._count_step()
         self._forwards.clear()
-        self._begun = (self.news, self.unseen_runs)
+        self._begun = (self.new_call_count, self.unseen_runs)
         self._ask_observers()
 
     def _ask_observers(self) -> None:

@@ -8,26 +8,24 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from torchrepro.shared.logs import watch_log
 from torchrepro.shared.logs.watch_log import Place, Settings
-from torchrepro.worker.tensors.trees import tensors_in
-from torchrepro.worker.watch import modes, places
+from torchrepro.worker.ops.functions import short_name
+from torchrepro.worker.watch import inner_functions, modes, nodes, places
 from torchrepro.worker.watch.compiler import CompilerWatch
 from torchrepro.worker.watch.log import Log
-from torchrepro.worker.watch.observer import LiveCall, Observer, short_name
+from torchrepro.worker.watch.observer import LiveCall, Observer
 from torchrepro.worker.watch.patches import Patches
 from torchrepro.worker.watch.regions import Regions
 
 __tracebackhide__ = True
 
-_TAG, _NOTE = "torchrepro_place", "torchrepro_note"
 _NOWHERE = Place("unknown", 0)
-_MOST_NODES = 256
 _TRACERS = (
     ("torch.jit", "trace_module"),
     ("torch.jit._trace", "trace_module"),
@@ -36,7 +34,6 @@ _TRACERS = (
     ("torch._C", "_create_function_from_trace_with_dict"),
     ("torch._C", "_create_graph_by_tracing"),
 )
-_current_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 
 
 class _Thread(threading.local):
@@ -80,9 +77,9 @@ class Watch:
     def models(self) -> list[torch.nn.Module]:
         return [module for module, model in self.regions.models.items() if model.parameters]
 
-    def news(self) -> None:
+    def note_new_call(self) -> None:
         """An observer has met a new call, so the region that made it is shown next time too."""
-        self.regions.news += 1
+        self.regions.new_call_count += 1
 
     def end_program(self) -> NoReturn:
         """As `Settings.steps` does."""
@@ -114,6 +111,9 @@ class Watch:
         patch = Patches(self._undo)
         patch.around(threading.Thread, "_bootstrap_inner", self._run_thread)
         patch.around(torch.cuda.CUDAGraph, "capture_begin", self._capture_cuda_graph)
+        if self.settings.every_function and self._functions:
+            inner_functions.show(patch)
+            patch.around(torch.autograd, "backward", self._showing_functions)
         for owner, name in _TRACERS:
             if hasattr(sys.modules.get(owner), name):
                 patch.around(sys.modules[owner], name, _trace)
@@ -144,18 +144,18 @@ class Watch:
     def place(self) -> Place:
         """Of the call that this thread is making. A backward call has its forward's line."""
         frame, outer = sys._getframe(1), self.regions.backward_frame
-        module, within, node = self.regions.module_name(), self._thread.within, _current_node()
+        module, within, node = self.regions.module_name(), self._thread.within, nodes.current()
         if node is None and outer is None:
             return self.places.of(places.stack(frame), module, within) or _NOWHERE
         # A hook, a custom backward or a recomputation has lines of its own.
         own = self.places.of(places.stack(frame, outer), module, within) if outer else None
-        tagged = None if node is None else node.metadata.get(_TAG)
+        tagged = None if node is None else node.metadata.get(nodes.PLACE)
         found = own or tagged or self.places.of(places.stack(outer or frame)) or _NOWHERE
         return _backward(found)
 
     def note(self) -> Any:
-        node = _current_node()
-        return None if node is None else node.metadata.get(_NOTE)
+        node = nodes.current()
+        return None if node is None else node.metadata.get(nodes.NOTE)
 
     def _run_thread(self, original: Any, thread: threading.Thread) -> None:
         modes.put_on(self._modes)
@@ -163,6 +163,14 @@ class Watch:
             original(thread)
         finally:
             modes.take_off()
+
+    def _showing_functions(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`Tensor.backward` has left the mode, but a checkpoint calls functions again inside."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(modes.take_off(operators=False))
+            modes.put_on(self._modes[-1:])
+            undo.callback(modes.take_off, operators=False)
+            return original(*args, **kwargs)
 
     def _capture_cuda_graph(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.write_once(watch_log.Unseen("CUDA graph", "its replays run unseen"))
@@ -181,22 +189,22 @@ class Watch:
         name, thread = short_name(function), self._thread
         if name in ("backward", "grad"):
             return function(*args, **kwargs)
-        learns = torch.is_grad_enabled()
-        earlier = _nodes((args, kwargs)) if learns else []
+        learns = torch.is_grad_enabled() and not self.regions.is_unseen
+        earlier = nodes.of((args, kwargs)) if learns else []
         outer, thread.within = thread.within, name
         try:
             call = LiveCall(function, args, kwargs, self.place)
             result = self._shown(self._functions, call)
-            for node in _made(result, earlier) if learns else ():
-                node.metadata.update({_TAG: self.place(), _NOTE: call.note})
+            for node in nodes.made(result, earlier) if learns else ():
+                node.metadata.update({nodes.PLACE: self.place(), nodes.NOTE: call.note})
             return result
         finally:
             thread.within = outer
 
     def _graph(self, compiled: Any, eager: Any, args: Sequence[Any]) -> Any:
-        earlier = _nodes(args)
+        earlier = nodes.of(args)
         result = self._shown(self._graphs, LiveCall(compiled, args, {}, self.place, eager))
-        for node in _made(result, earlier):
+        for node in nodes.made(result, earlier):
             if node.name().startswith("CompiledFunction"):
                 node.register_prehook(_leave_modes)
         return result
@@ -219,23 +227,3 @@ def _leave_modes(gradients: Any) -> None:
 @functools.cache
 def _backward(place: Place) -> Place:
     return dataclasses.replace(place, backward=True)
-
-
-def _nodes(value: Any) -> list[Any]:
-    with torch._C.DisableTorchFunction():
-        try:
-            return [each.grad_fn for each in tensors_in(value)]
-        except RuntimeError:  # A view of a changed base may refuse to give its node.
-            return []
-
-
-def _made(result: Any, earlier: Sequence[Any]) -> Iterator[Any]:
-    """The autograd nodes that a call made: one for a kernel, more for a composite."""
-    seen = {None, *earlier}
-    nodes = _nodes(result)
-    for node in nodes:
-        if node not in seen and not hasattr(node, "variable") and _TAG not in node.metadata:
-            seen.add(node)
-            yield node
-            if len(seen) < _MOST_NODES + len(earlier):
-                nodes += [parent for parent, _ in node.next_functions]

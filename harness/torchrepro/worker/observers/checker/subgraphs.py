@@ -16,24 +16,17 @@ from torch import fx
 
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.protocol import Outcome
 from torchrepro.shared.reduce import Reducer, trim_ends
 from torchrepro.shared.same_failure import Likeness
+from torchrepro.worker.ops.functions import short_name
 from torchrepro.worker.tensors.trees import tensors_in
-from torchrepro.worker.watch.observer import short_name
 from torchrepro.worker.watch.places import Places
 
 _CALLS = ("call_function", "call_method")
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _NARROWING_S = 150.0
-_DROPOUTS = {
-    "dropout": (1, "p"),
-    "dropout1d": (1, "p"),
-    "dropout2d": (1, "p"),
-    "dropout3d": (1, "p"),
-    "scaled_dot_product_attention": (4, "dropout_p"),
-    "multi_head_attention_forward": (10, "dropout_p"),
-}
 
 
 @dataclass(frozen=True)
@@ -61,7 +54,7 @@ def without_dropout(module: fx.GraphModule) -> fx.GraphModule | None:
     graph.output(graph.graph_copy(module.graph, {}))
     has_dropout = False
     for node in graph.nodes:
-        at, name = _DROPOUTS.get(name_of(node), (None, ""))
+        at, name = traits_of(name_of(node)).dropout or (None, "")
         if at is not None and node.op == "call_function":
             has_dropout = True
             node.update_arg(at, 0.0) if at < len(node.args) else node.update_kwarg(name, 0.0)

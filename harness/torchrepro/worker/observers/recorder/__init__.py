@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torchrepro.shared.calls.description import CaptureSettings
-from torchrepro.worker.observers.recorder.recorder import CallRecorder
+from torchrepro.shared.logs.capture_log import CaptureSettings
+from torchrepro.worker.observers.recorder.recorder import Recorder
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.watch import Watch
 
 
 def observer(watch: Watch, options: Mapping[str, Any]) -> Observer:
-    return CallRecorder(watch, CaptureSettings(**options)) if watch.is_main else Observer()
+    return Recorder(watch, CaptureSettings(**options)) if watch.is_main else Observer()

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import torch
 
-from torchrepro.shared.calls.description import CallFailed, tensors_file
+from torchrepro.shared.logs.capture_log import PassFailed, tensors_file
 
 _MOST_KEPT = 16
 _FORMAT = 1
@@ -37,15 +37,14 @@ class InputSaver:
         if len(self._kept) > _MOST_KEPT:
             self._forget_oldest()
 
-    def set_aside(self, failure: CallFailed) -> None:
+    def set_aside(self, call: int, failure: PassFailed) -> None:
         """Later calls of the same shape must not overwrite the tensors that failed."""
         with contextlib.suppress(OSError):
-            call = failure.position.call
             os.replace(self._path(call), self._path(call, failure))
 
     def _forget_oldest(self) -> None:
         with contextlib.suppress(OSError):
             os.remove(self._kept.popleft())
 
-    def _path(self, call: int, failure: CallFailed | None = None) -> str:
+    def _path(self, call: int, failure: PassFailed | None = None) -> str:
         return os.path.join(self._folder, tensors_file(call, failure))
