@@ -95,7 +95,9 @@ class _Log:
         if nan := next((each for each in failed if not each.error), None):
             message = "its output has NaN, though its inputs are finite"
             return self._failed(Ending.NAN, nan.number, message, nan)
-        return raised and self._failed(Ending.CAUGHT, raised.number, str(raised.error), raised)
+        if raised:
+            return self._failed(Ending.CAUGHT, raised.number, str(raised.error), raised)
+        return None
 
     def _failed(
         self, ending: Ending, number: int, message: str, entry: PassFailed | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 from torchrepro.features.export import sources
 from torchrepro.features.export.preamble import Preamble
 from torchrepro.model.running import controls
+from torchrepro.services import files
 from torchrepro.services.execution import compiling
 from torchrepro.services.execution.runner import Job
 from torchrepro.shared.codec import encode
@@ -36,7 +37,7 @@ sys.meta_path.insert(0, _Importer())
 
 def script(job: Job, preamble: Preamble, seed: int) -> str:
     path = Path(job.case.path)
-    source = sources.read(path)
+    source = files.read_source(path)
     if job.case.is_script:
         return _plain_script(source, preamble)
     case = _without_other_cases(source, job.case.name)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from torchrepro.shared.calls.description import CaseInput, Layout
 from torchrepro.shared.codec import decode
+from torchrepro.shared.operators.formats import COMPLEX
 
 OWN_NAMES = {"device", "wide", "draws", "run", "right", "_y"}
 _INPUTS = ("randn", "rand", "randint", "tensor", "module")
@@ -146,7 +147,7 @@ class Rewriter(ast.NodeTransformer):
         """A call that was never reached, or that gave tensors of several kinds, has no one form."""
         layouts = [each.layout for each in self._inputs if each.place == _place(node)]
         kinds = {(each.dtype, each.requires_grad) for each in layouts}
-        if len(kinds) != 1 or "complex" in layouts[0].dtype:
+        if len(kinds) != 1 or layouts[0].dtype in COMPLEX:
             raise NeedsFullForm
         return layouts[0]
 

@@ -13,7 +13,7 @@ from torchrepro.features.export import plain_torch, sources, trial
 from torchrepro.features.export.plain_torch import NeedsFullForm
 from torchrepro.features.export.preamble import Preamble
 from torchrepro.model.cells.records import Cell
-from torchrepro.services import advisory_files, catalog
+from torchrepro.services import advisory_files, catalog, files
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.protocol import CaseInfo, Outcome, OutputError
 
@@ -24,7 +24,7 @@ _SEED = "torch.manual_seed(0)"
 def script(runner: Runner, job: Job, cell: Cell, preamble: Preamble) -> str:
     """Raises `NeedsFullForm` if the case does not fit."""
     path, device = Path(job.case.path), job.mode.device
-    module = ast.parse(sources.read(path))
+    module = ast.parse(files.read_source(path))
     functions = {each.name: each for each in module.body if isinstance(each, ast.FunctionDef)}
     function = functions.get(job.case.name)
     if function is None or len(function.decorator_list) != 1 or job.variant.control:

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import ast
 import itertools
-import tokenize
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from torchrepro.services import files
 from torchrepro.services.execution.connection import BOOT
 
 _HARNESS = BOOT.parents[2]
-
-
-def read(path: Path) -> str:
-    with tokenize.open(path) as file:
-        return file.read()
 
 
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:
@@ -62,7 +57,7 @@ def imported_modules(source: str, case_path: Path) -> dict[str, str]:
     for text in waiting:
         for name in _needed_at_run_time(ast.parse(text)):
             if name not in found and (path := _own_module(name) or neighbour(name, case_path)):
-                found[name] = read(path)
+                found[name] = files.read_source(path)
                 waiting.append(found[name])
     return dict(sorted(found.items()))
 

@@ -39,12 +39,10 @@ def attempts(runner: Runner, job: Job) -> Iterator[Attempt]:
         wrapper, marker = Path(folder, "wrapped_case.py"), Path(folder, "applied")
 
         def attempt(workaround: Workaround) -> Attempt | None:
-            if workaround in workarounds.FLAGS:
-                mode = _mode_with(workaround, job.mode)
-                return mode and Attempt(
-                    workaround.title, runner.run(replace(job, mode=mode), timed)
-                )
-            if job.case.is_script or (workaround is Workaround.CPU and job.mode.device == "cpu"):
+            if mode := _mode_with(workaround, job.mode):
+                return Attempt(workaround.title, runner.run(replace(job, mode=mode), timed))
+            is_on_cpu = workaround is Workaround.CPU and job.mode.device == "cpu"
+            if job.case.is_script or workaround in workarounds.FLAGS or is_on_cpu:
                 return None
             marker.unlink(missing_ok=True)
             source = _WRAPPER.format(case=job.case, workaround=workaround.name, marker=str(marker))
@@ -66,4 +64,4 @@ def _mode_with(workaround: Workaround, mode: Mode) -> Mode | None:
     flags = Flags(onednn=mode.onednn, cudnn=mode.cudnn, benchmark=mode.benchmark)
     call = Call("any", mode.device, {}, {}, flags)
     changed = workarounds.applied(workaround, call)
-    return MODES[changed.mode] if changed != call else None
+    return MODES[changed.mode] if workaround in workarounds.FLAGS and changed != call else None

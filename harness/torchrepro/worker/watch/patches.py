@@ -8,6 +8,7 @@ import threading
 import types
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -36,11 +37,8 @@ class Patches:
 
     def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, original)
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, functools.wraps(original)(make(original)))
+        stand_in = functools.wraps(original)(make(original))
+        self._undo.enter_context(mock.patch.object(owner, name, stand_in))
 
 
 def _detour(original: Any, around: Callable[..., Any]) -> Any:
