@@ -4,7 +4,7 @@
 
 Nobody here wrote these calls, so a finding is a false alarm or a fault of torch: confirm each in
 plain torch. A sample is checked if every call in it is. Each operator's samples are dealt into
-rounds, so that a run which meets its time limit has covered all operators alike.
+rounds, so that a run which meets its time limit has still covered every operator.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import gc
 import json
 import multiprocessing
 import os
+import random
 import sys
 import threading
 import time
@@ -35,7 +36,8 @@ from torchrepro.worker.process import block
 from torchrepro.worker.tensors.trees import tensors_in
 
 DTYPES = ("float32", "bfloat16")
-ROUNDS = 4
+ROUNDS = (slice(6), slice(6, 30), slice(30, 150), slice(150, None))
+"""Of each operator's samples, shuffled."""
 SAMPLE_S = 60
 CHECKED, UNCHECKED, FAULTY = "checked", "unchecked", "faulty"
 NOTHING, RAISES, DIED = "nothing to judge", "raises alone", "ended its process"
@@ -110,7 +112,8 @@ def serve(pipe, device):
         if dtype in info.supported_dtypes(device):
             with contextlib.suppress(Exception):  # Some need a package that the stack lacks.
                 samples.extend(info.sample_inputs(device, dtype, requires_grad=learns))
-        for number in range(turn, len(samples), ROUNDS):
+        numbers = random.Random(0).sample(range(len(samples)), len(samples))
+        for number in sorted(numbers[ROUNDS[turn]]):
             if number > after:
                 pipe.send(number)
                 torch.manual_seed(number)
@@ -168,7 +171,7 @@ def measure_all(arguments, done):
     with concurrent.futures.ThreadPoolExecutor(arguments.n) as pool:
         workers = list(pool.map(Worker, [arguments.device] * arguments.n))
         names = [e for e in workers[0].names if any(word in e for word in arguments.k or [""])]
-        every = [(name, e, turn) for turn in range(ROUNDS) for name in names for e in DTYPES]
+        every = [(name, e, turn) for turn in range(len(ROUNDS)) for name in names for e in DTYPES]
         tasks = iter([each for each in every if each not in done])
 
         def work(worker):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
+Formula = Literal["attention", "distances", "embeddings", "norms", "optimizers", "recurrent"]
+
 
 class Kind(Enum):
     """What error an operator may make."""
@@ -76,6 +78,15 @@ class Noise(Enum):
     """It may start from its second argument too."""
     QUOTIENT = auto()
     """Its inner product is that of a whole quotient, in at least float32."""
+    CONVOLUTION = auto()
+    """It may go through a transform, or add up overlapping windows in its result's type."""
+    ERF_TAIL = auto()
+    """It adds an error function to 1, which leaves a rounding of 1 in its lower tail."""
+    FIRST_ARGUMENT = auto()
+    """Each result is a difference of two terms of the size of its first argument."""
+    NARROW_ENDS = auto()
+    """It rounds the ends of its range to its result's type."""
+    QUICK_EXP = auto()
     GATE = auto()
     """cuDNN's recurrent layers use a quick form of it."""
 
@@ -136,7 +147,7 @@ class Traits:
     counts_bins: bool = False
 
     # Its right values and its rounding
-    formula: Literal["attention", "embeddings", "norms", "optimizers", "recurrent"] | None = None
+    formula: Formula | None = None
     """The module of `judge/oracles/formulas` that computes it from plain operators."""
     has_float64_form: bool = True
     is_bound_to_device: bool = False
@@ -149,6 +160,8 @@ class Traits:
     """How a call can be cut into independent parts, if it is not pointwise."""
     multiplies: bool = False
     """It calls a matrix product inside, in whatever format the program allows for those."""
+    is_linear: bool = False
+    """Its results are sums of products of its arguments' elements."""
     noise: tuple[Noise, ...] = ()
 
     # Made-up inputs

@@ -195,6 +195,11 @@ def matmul_format(device: str) -> str:
     return "bfloat16" if onednn and onednn.fp32_precision == "bf16" else "float32"
 
 
+def allows_float16_sums() -> bool:
+    """Whether cuBLAS may accumulate in float16. The flag came with torch 2.7."""
+    return bool(getattr(torch._C, "_get_cublas_allow_fp16_accumulation", bool)())
+
+
 def uses_tf32(operator: str) -> bool:
     """Whether TF32 is allowed for it, and the GPU has that."""
     if not allows_tf32(operator) or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":

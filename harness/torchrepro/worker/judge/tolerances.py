@@ -179,6 +179,9 @@ class TolerancePolicy:
         zeros = comparison.got.new_zeros(()).expand_as(comparison.got)
         if found.overall > _AS_FAR_AS_ZEROS or verdict.admits(replace(comparison, got=zeros)):
             is_zero = magnitudes.rms(right) <= _NEGLIGIBLE * found.limit * comparison.scale
+            # Where a sum's terms cancel, it is enough to be right at the scale of those terms.
+            of_terms = FORMATS[self.path(want)].limit * want.lineage.cancelled
+            is_zero |= found.limit * comparison.scale <= of_terms
             return None if is_zero else Unchecked(Reason.ZEROS_PASS)
         return None
 

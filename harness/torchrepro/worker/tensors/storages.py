@@ -125,16 +125,18 @@ class GuardBytes:
         self._views = [each.detach() for each in views]
         self._size = of(views[0]).nbytes()
         spans = [span(each) for each in views]
-        self._start = max(min(each.start for each in spans) - _MARGIN_BYTES, 0)
-        stop = min(max(each.stop for each in spans) + _MARGIN_BYTES, self._size)
-        self._stop = stop if stop - self._start <= _MOST_WATCHED_BYTES else self._start
+        first, last = min(each.start for each in spans), max(each.stop for each in spans)
+        self._start, stop = max(first - _MARGIN_BYTES, 0), min(last + _MARGIN_BYTES, self._size)
+        self._parts = [slice(self._start, stop)]
+        if last - first > _MOST_WATCHED_BYTES:  # A copy of the gaps would take too much memory.
+            self._parts = [slice(self._start, first), slice(last, stop)]
         self._before = self._now()
 
     def has_changed(self) -> torch.Tensor:
-        if self._start == self._stop or of(self._views[0]).nbytes() != self._size:
-            return torch.tensor(False)
+        if of(self._views[0]).nbytes() != self._size:
+            return torch.tensor(False, device="cpu")
         differs = _differing_bytes(self._now(), self._before, self._views[0].dtype)
-        for view in self._views:
+        for view in self._views if len(self._parts) == 1 else ():
             size = view.element_size()
             strides = [stride * size for stride in view.stride()]
             if view.numel():
@@ -144,4 +146,5 @@ class GuardBytes:
         return differs.any()
 
     def _now(self) -> torch.Tensor:
-        return as_bytes(self._views[0])[self._start : self._stop].clone()
+        whole = as_bytes(self._views[0])
+        return torch.cat([whole[each] for each in self._parts])

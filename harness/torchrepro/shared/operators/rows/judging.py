@@ -43,8 +43,14 @@ _SCATTERS = """{reflection,replication}_pad{1,2,3}d_backward unfold_backward col
 _FACTORISES = """_linalg_{det,eigh,eigvals,slogdet,solve_ex,svd} linalg_{eig,eigvals,lstsq,pinv,qr}
     linalg_{{cholesky,inv,ldl_factor,lu_factor}_ex,lu,{lu,ldl}_solve,solve_triangular}
     linalg_{householder_product,matrix_exp,matrix_sqrth,polar}"""
-_MULTIPLIES = """_trilinear _euclidean_dist _addmm_activation linalg_{matrix_exp,pinv}
-    affine_grid_generator{,_backward}"""
+_MULTIPLIES = """_trilinear _euclidean_dist _cdist_forward _addmm_activation conv_tbc ormqr geqrf
+    {,cudnn_}affine_grid_generator{,_backward} cholesky{,_inverse,_solve} triangular_solve
+    _{transformer_encoder_layer_fwd,native_multi_head_attention,compute_linear_combination}
+    _grouped_mm"""
+_LINEAR = """mm bmm addmm baddbmm addbmm mv addmv dot vdot sum nansum mean cumsum trace
+    convolution{,_backward} index_{add,put} _index_put_impl scatter_add embedding_dense_backward
+    _embedding_bag{,_forward_only,_backward,_dense_backward} nll_loss{,2d}_forward
+    {,_adaptive_}avg_pool{2,3}d native_{batch,layer,group}_norm_backward"""
 
 ROWS = [
     # What a call owes
@@ -113,6 +119,7 @@ ROWS = [
     ("histc", Traits(counts_bins=True)),
     # Its right values
     (f"{ATTENTION}{{,_backward}}", Traits(formula="attention")),
+    ("_{c,p}dist_backward", Traits(formula="distances")),
     ("_embedding_bag_{,dense_}backward", Traits(formula="embeddings")),
     ("cudnn_batch_norm{,_backward}", Traits(formula="norms")),
     (OPTIMIZER, Traits(formula="optimizers")),
@@ -136,7 +143,19 @@ ROWS = [
         Traits(split="samples"),
     ),
     # Its rounding
-    (_MULTIPLIES, Traits(multiplies=True)),
+    (f"{_MULTIPLIES} {_FACTORISES}", Traits(multiplies=True)),
+    (_LINEAR, Traits(is_linear=True)),
+    ("convolution{,_backward} conv{,_transpose}{1,2,3}d", Traits(noise=(Noise.CONVOLUTION,))),
+    ("gelu{,_backward}", Traits(noise=(Noise.ERF_TAIL,))),
+    (
+        "_log_softmax_backward_data binary_cross_entropy_with_logits",
+        Traits(noise=(Noise.FIRST_ARGUMENT,)),
+    ),
+    ("linspace logspace arange", Traits(noise=(Noise.NARROW_ENDS,))),
+    (
+        "{_,_log_,_safe_,_masked_}softmax _{,log_}softmax_backward_data",
+        Traits(noise=(Noise.QUICK_EXP,)),
+    ),
     (f"{_SCATTERS} {BAG_BACKWARD}", Traits(noise=(Noise.SCATTERED_SUM,))),
     ("native_layer_norm_backward _adaptive_avg_pool3d", Traits(noise=(Noise.NARROW_SUM,))),
     ("native_batch_norm_backward", Traits(noise=(Noise.CHANNEL_SUMS,))),

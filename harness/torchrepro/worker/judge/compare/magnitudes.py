@@ -70,15 +70,24 @@ def typical(tensor: torch.Tensor) -> float:
     A mask's fill is one value however often it occurs, so "the rest" is found among the
     distinct magnitudes. A median would be the fill itself in an output that is mostly padding.
     """
-    count = tensor.numel()
-    if count > _SAMPLE:
-        spread = torch.arange(_SAMPLE, device=tensor.device) * 2_654_435_761 % count
-        tensor = tensor.take(spread)
-    sizes = finite_size(tensor.reshape(-1) if tensor.is_complex() else tensor.reshape(-1).double())
-    sizes = sizes[sizes > 0]
+    sizes = _sample_of_sizes(tensor)
     if not len(sizes):
         return 0.0
     distinct = sizes.log2().mul_(16).round_().unique()
     low = 2.0 ** max(min(distinct[(len(distinct) - 1) // 4].item() / 16, 1000), -1000)
     ordinary = sizes[sizes <= _BULK * low] / low
     return low * math.sqrt(ordinary.square().mean().item()) if len(ordinary) else low
+
+
+def repeats(tensor: torch.Tensor) -> bool:
+    """Whether most of its nonzero elements have a twin."""
+    sizes = _sample_of_sizes(tensor)
+    return 2 * len(sizes.unique()) <= len(sizes) > 0
+
+
+def _sample_of_sizes(tensor: torch.Tensor) -> torch.Tensor:
+    """Of its finite, nonzero elements. Knuth's multiplier spreads the sample over all axes."""
+    if (count := tensor.numel()) > _SAMPLE:
+        tensor = tensor.take(torch.arange(_SAMPLE, device=tensor.device) * 2_654_435_761 % count)
+    sizes = finite_size(tensor.reshape(-1) if tensor.is_complex() else tensor.reshape(-1).double())
+    return sizes[sizes > 0]

@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.operators.traits import Kind
+from torchrepro.shared.operators.traits import Family, Kind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.noise import rounding
+from torchrepro.worker.tensors.plain import is_strided
 from torchrepro.worker.tensors.trees import tensors_in, with_tensors
 
 _ROUNDS = (Kind.BASIC, Kind.FUNCTION, Kind.PRODUCT, Kind.GENERAL)
+_IN_CUDNN = {Family.CONVOLUTION: "conv", Family.RECURRENT: "rnn"}
 _USUAL_TERMS = 1024.0
 _INEXACT = 1 + 2.0**-40
 
@@ -25,20 +27,18 @@ def format_of(call: OpCall, results: list[torch.Tensor]) -> str:
     floats = [each for each in (*call.tensors, *results) if precision.is_float(each.dtype)]
     names = {precision.of_dtype(each.dtype) for each in floats}
     if "float32" in names and call.kind in (Kind.PRODUCT, Kind.GENERAL):
-        device = floats[0].device.type
-        if rounding.product_family(call) or "attention" in call.name:
+        device, family = floats[0].device.type, call.traits.family
+        if rounding.product_family(call) or family in (Family.ATTENTION, Family.RECURRENT):
             names.add(flags.matmul_format(device))
-        family = "rnn" if "rnn" in call.name else "conv" if "conv" in call.name else None
-        if family and device == "cuda" and flags.uses_tf32(family):
+        if family in _IN_CUDNN and device == "cuda" and flags.uses_tf32(_IN_CUDNN[family]):
             names.add("tf32")
     return precision.coarsest(names, "float64")
 
 
 def with_noise(call: OpCall, strength: float) -> Any:
     """Run an operator in its own dtypes, as another sound kernel might."""
-    is_aten = call.operator.function._schema.name.startswith("aten::")
-    is_dense = all(e.layout is torch.strided and not e.is_nested for e in call.tensors)
-    if call.kind not in _ROUNDS or not (is_aten and is_dense and call.floats):
+    is_usual = call.operator.is_aten and all(map(is_strided, call.tensors))
+    if call.kind not in _ROUNDS or not (is_usual and call.floats):
         return call.run()
     device = call.floats[0].device.type
     if device == "meta":

@@ -6,17 +6,20 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from torchrepro.shared.operators.formats import FORMATS, HALVES
-from torchrepro.shared.operators.traits import Kind, Noise
+from torchrepro.shared.operators.traits import Family, Kind, Noise
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, precision
+from torchrepro.worker.judge.compare.magnitudes import TRUE_ZERO
 from torchrepro.worker.judge.noise import choices, rounding
 from torchrepro.worker.judge.noise.choices import ChoiceReplayer
+from torchrepro.worker.judge.noise.kernel_noise import Work
 from torchrepro.worker.judge.noise.rounding import KernelPrecision, Rounding
 from torchrepro.worker.judge.noise.shadows import Lineage, Shadows
 from torchrepro.worker.judge.oracles import replaced_kernels, widening
@@ -26,6 +29,10 @@ from torchrepro.worker.tensors.trees import tensors_in, with_tensors
 # Work is counted in elements read or written. In one lane, a core does about 50 million a second.
 _WORK_OF_A_CALL = 4000
 _MULTIPLICATIONS_PER_ELEMENT = 200
+_FEWEST_TERMS = 4
+"""An operator that reduces less may be a function whose result is small in its own right."""
+_NEARLY_CANCELLED = 1 / 16
+"""Of a sum's usual size. A few roundings of bfloat16 reach so far."""
 
 
 class PerturbedRuns:
@@ -160,6 +167,11 @@ class PerturbedRuns:
             except RuntimeError:  # The noise took an argument out of the operator's domain.
                 returned.append(with_tensors(first, [e.clone() for e in tensors_in(first)]))
                 self.formats_read_by_python.add(formats[0])
+        self._rounding.on_running_sums(
+            Work(lanes[0], self._arithmetic, *formats, terms),
+            lambda probe: _results(probe, run(probe)),
+            [_results(lane, each) for lane, each in zip(lanes, returned)],
+        )
         return returned, lineage
 
     def _run(self, call: OpCall, lane: OpCall) -> Any:
@@ -229,11 +241,14 @@ class PerturbedRuns:
         if self._arithmetic.overflows:
             narrow = values[0].to(dtype).to(values[0])
             values[0].copy_(torch.where(narrow.isinf(), narrow, values[0]))
+        self.depends_on_device |= stored == "float16" and flags.allows_float16_sums()
         if len(values) > 1:
             replaced = before[0] if before and "out" not in call.written_names else None
             terms = wide.terms(results)
             self._rounding.on_result(wide, values, replaced, stored, multiplied, terms)
-        if cancelled := cancelled_size(wide, values[0]):
+        if lineage.cancelled and magnitudes.rms(values[0]) >= TRUE_ZERO * lineage.cancelled:
+            lineage = replace(lineage, cancelled=0.0)  # Those terms say nothing of this result.
+        if cancelled := cancelled_size(wide, values[0], is_measured=len(values) > 1):
             lineage |= Lineage(cancelled=cancelled)
         names = {stored}
         if stored == "float32" and (family := rounding.product_family(call)):
@@ -256,15 +271,27 @@ def work_of(call: OpCall, results: list[torch.Tensor]) -> int:
     )
 
 
-def cancelled_size(call: OpCall, result: torch.Tensor) -> float:
-    """As in the gradient of a bias before a batch norm, which is zero but for rounding."""
-    if call.kind not in (Kind.PRODUCT, Kind.GENERAL) or not call.floats or result.is_complex():
+def cancelled_size(call: OpCall, result: torch.Tensor, *, is_measured: bool = False) -> float:
+    """The size that a sum's terms would give it, if they cancel, as in a converged layer.
+
+    Only a measurement has a use for one that does not cancel exactly.
+    """
+    floats, traits = call.floats, call.traits
+    if call.kind not in (Kind.PRODUCT, Kind.GENERAL) or not floats or not result.numel():
         return 0.0
-    terms = call.floats[0]
-    if terms.is_complex() or not 0 < 4 * result.numel() <= terms.numel():
+    if result.is_complex() or floats[0].is_complex():
         return 0.0
-    usual = magnitudes.typical(terms) * math.sqrt(terms.numel() / result.numel())
-    return usual if magnitudes.rms(result) < magnitudes.TRUE_ZERO * usual else 0.0
+    count = floats[0].numel() / result.numel()
+    # These subtract a row's or a channel's mean from each element of their gradient.
+    is_centred = traits.is_backward and traits.family in (Family.NORM, Family.SOFTMAX)
+    if is_measured and traits.family is Family.MATRIX:
+        usual = math.prod(map(magnitudes.typical, floats[-2:])) * math.sqrt(call.terms([result]))
+    elif count >= _FEWEST_TERMS or (is_measured and is_centred):
+        usual = magnitudes.typical(floats[0]) * math.sqrt(count)
+    else:
+        return 0.0
+    share = _NEARLY_CANCELLED if is_measured else TRUE_ZERO
+    return usual if magnitudes.rms(result) < share * usual else 0.0
 
 
 def device_of(call: OpCall) -> torch.device:

@@ -7,53 +7,36 @@ lanes drift apart as sound runs of the step could.
 from __future__ import annotations
 
 import functools
-import math
 import random
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchrepro.shared.operators.formats import FORMATS
+from torchrepro.shared.operators.formats import FORMATS, HALVES
 from torchrepro.shared.operators.traits import Family, Kind, Noise
+from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, precision
+from torchrepro.worker.judge.noise import kernel_noise
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision as KernelPrecision
+from torchrepro.worker.judge.noise.kernel_noise import Result, Size, Work
 from torchrepro.worker.judge.noise.shadows import CONVOLUTION, MATRIX
 from torchrepro.worker.judge.oracles import widening
-from torchrepro.worker.tensors.trees import map_tensors
+from torchrepro.worker.tensors.trees import map_tensors, tensors_in
 
-# Sizes of noise, in roundings of the type in which a kernel computes: at least float32.
 _FUNCTION = 5.0
-_SUM = 3.0
-_SUM_FOR_EACH_ROOT_OF_TERMS = 0.5
-_SOFTMAX = 8.0  # Fused attention on a CPU uses an exp that is good to 20 units in the last place.
-_TRANSFORMED_CONVOLUTION = 64.0  # Winograd's and FFT algorithms.
-_MOST_NARROW_TERMS = 1024
-_MOST_QUOTIENT = 1024
-# CUDA's batch norm rounds its partial sums to the input's type each time that threads swap them.
-_SWAPPED_SUMS = 32
-_APPROXIMATE_GATE = 128.0  # cuDNN's recurrent layers use a quick tanh and sigmoid.
-_ITERATED = 384.0  # cuSOLVER's Jacobi methods stop at a tolerance.
-
-
-@dataclass(frozen=True)
-class KernelPrecision:
-    """What the cell's own kernels are known to do beyond their dtypes."""
-
-    convolutions: str = "float32"
-    matrices: str = "float32"
-    """The formats in which float32 convolutions and matrix products multiply."""
-    device: str = "cpu"
-    transforms_convolutions: bool = False
-    approximates_gates: bool = False
-    has_formulas: bool = False
-    """Whether the case tells its reference from the cell. A formula may be written in float64."""
-    overflows: bool = False
-    """Whether a right value beyond its real dtype's range becomes infinite."""
-
-    def resolved(self, formats: frozenset[str]) -> set[str]:
-        meanings = {CONVOLUTION: self.convolutions, MATRIX: self.matrices}
-        return {meanings.get(name, name) for name in formats}
+"""In roundings of the type in which it computes. CUDA documents 4 units in the last place."""
+# A kernel's partial results, in roundings of its result's type, and TF32's truncated factors.
+_PARTIAL, _SCATTERED, _TRUNCATED = 0.6, 2.5, 1.5
+_FEWEST_EQUAL_TERMS, _MOST_EQUAL_TERMS = 32, 1 << 14
+"""A shorter sum is covered by its usual noise, and a sound kernel splits a longer one."""
+_FOR_EACH_EQUAL_TERM = 0.2
+"""A running sum of one value is off by about this many roundings for each term."""
+_TERMS_FOR_A_HALF_SUM = 16
+"""A tensor core adds this many products at once, before it rounds its running sum."""
+_BLURS_ZEROS = {Noise.DIFFERENCE_OF_SQUARES, Noise.CHANNEL_SUMS, Noise.SPECTRUM}
+"""A sound kernel can reach a zero of these results through terms that cancel."""
 
 
 def product_family(call: OpCall) -> str | None:
@@ -63,10 +46,10 @@ def product_family(call: OpCall) -> str | None:
 
 
 class Rounding:
-    def __init__(self, arithmetic: KernelPrecision, strength: float) -> None:
+    def __init__(self, kernels: KernelPrecision, strength: float) -> None:
         """`strength` multiplies all noise."""
         self.strength = strength
-        self._arithmetic = arithmetic
+        self._kernels = kernels
         self._keys = random.Random(strength)
 
     def on_inputs(self, call: OpCall, stored: str, multiplied: str, terms: float) -> OpCall:
@@ -74,40 +57,31 @@ class Rounding:
 
         `stored` is the format of its results, and `multiplied` that of its factors.
         """
+        work, traits = Work(call, self._kernels, stored, multiplied, terms), call.traits
+        roundoff = FORMATS[stored].roundoff
         if call.arguments.get("rounding_mode") == "trunc":
             # It rounds before it truncates, which can only carry a quotient up to a whole number.
-            smaller = 1 - self.strength * FORMATS[stored].roundoff
+            smaller = 1 - self.strength * roundoff
             divisor = map_tensors(lambda x: x * smaller, call.arguments["other"])
             return call.changed({"other": divisor})
-        if call.kind in (Kind.BASIC, Kind.FUNCTION):
-            return self._on_constants(call, stored)
+        if call.kind in (Kind.BASIC, Kind.FUNCTION) or Noise.NARROW_ENDS in traits.noise:
+            call = self._on_constants(work)
         if call.kind not in (Kind.PRODUCT, Kind.GENERAL):
             return call
-        fine = _roundings(call, terms) * _computed(stored)
-        if self._arithmetic.device == "cuda" and Noise.ITERATION in call.traits.noise:
-            fine += _ITERATED / 3 * _computed(stored)
-        # Norms and softmax widen their inputs at once. Other kernels may round partial results.
-        widens = call.traits.family in (Family.NORM, Family.SOFTMAX) and not call.traits.is_backward
-        coarse = (
-            0.0
-            if widens
-            else FORMATS[stored].roundoff
-            * (2.5 if Noise.SCATTERED_SUM in call.traits.noise else 0.6)
-        )
-        is_product = product_family(call) is not None
-        if is_product and multiplied != stored:
-            coarse = FORMATS[multiplied].roundoff * 1.5
+        fine = work.of_sums()
+        if work.is_cuda and Noise.ITERATION in traits.noise:
+            fine += kernel_noise.ITERATED / 3 * work.computed
+        coarse = roundoff * (_SCATTERED if Noise.SCATTERED_SUM in traits.noise else _PARTIAL)
+        if traits.family in (Family.NORM, Family.SOFTMAX) and not traits.is_backward:
+            coarse = 0.0  # These widen their inputs at once.
+        if product_family(call) and multiplied != stored:
+            coarse = FORMATS[multiplied].roundoff * _TRUNCATED
         left_alone = {*call.written_names, *_spare_factors(call)}
-        changes = {}
+        in_norm, changes = Noise.FACTORISATION in traits.noise, {}
         for name, value in call.arguments.items():
             if name not in left_alone and isinstance(value, (torch.Tensor, list, tuple)):
                 size = fine if name == "grid" else max(fine, coarse)
-                # A factorisation is exact for a matrix that is near in norm, not in each element.
-                shift = functools.partial(
-                    self._shifted,
-                    size=size,
-                    in_norm=Noise.FACTORISATION in call.traits.noise,
-                )
+                shift = functools.partial(self._shifted, size=size, in_norm=in_norm)
                 changes[name] = map_tensors(shift, value)
         return call.changed(changes)
 
@@ -121,28 +95,32 @@ class Rounding:
         terms: float,
     ) -> None:
         """Add noise to all lanes of one result but the first. `before` is what it replaced."""
-        right = lanes[0]
+        right, work = lanes[0], Work(call, self._kernels, stored, multiplied, terms)
+        if not right.numel():
+            return
         size = magnitudes.finite_size(right)
         noise = size * FORMATS[stored].roundoff
-        noise += (size > 0) * torch.tensor(FORMATS[stored].underflow, dtype=torch.float64)
+        noise += (size > 0).double() * FORMATS[stored].underflow
+        result = Result(right, before, size)
         if call.kind in (Kind.CAST, Kind.BASIC):
-            if stored in ("float32", "float16", "bfloat16") and not right.is_complex():
+            if stored in ("float32", *HALVES) and not right.is_complex():
                 noise *= right != right.to(getattr(torch, stored)).double()
-            if _has_inner_product(call):
-                is_widened = Noise.QUOTIENT in call.traits.noise
-                roundoff = _computed(stored) if is_widened else FORMATS[stored].roundoff
-                noise += _inner_product(call, right, before) * (2 * roundoff)
+            if call.arguments.get("alpha", 1) != 1:
+                noise += kernel_noise.inner_product(work, result)
         elif call.kind is Kind.FUNCTION:
-            noise += size * (_FUNCTION * _computed(stored))
-            if self._arithmetic.approximates_gates and Noise.GATE in call.traits.noise:
-                noise += _APPROXIMATE_GATE * _computed(stored)
+            noise += size * (_FUNCTION * work.computed)
         else:
             # An update in place is good to the size of the update, beside its own rounding.
             if before is not None and before.shape == right.shape:
-                size = magnitudes.finite_size(right - before)
-                noise *= size > 0
-            noise += self._of_sums(call, size, stored, multiplied, terms, before is None)
-        if self._blurs_zeros(call):
+                result = Result(right, before, magnitudes.finite_size(right - before))
+                noise *= result.size > 0
+            noise += _of_sums(work, result)
+        for each in filter(kernel_noise.SIZES.__contains__, call.traits.noise):
+            noise += kernel_noise.SIZES[each](work, result)
+        is_transformed = (
+            self._kernels.transforms_convolutions and product_family(call) == CONVOLUTION
+        )
+        if is_transformed or not _BLURS_ZEROS.isdisjoint(call.traits.noise):
             right = right + noise  # A zero would get none.
         for lane in lanes[1:]:
             if right.is_complex():
@@ -150,75 +128,64 @@ class Rounding:
                 self._add_noise(as_real(lane), as_real(right), noise.unsqueeze(-1))
             else:
                 self._add_noise(lane, right, noise)
+            if sums_in_float16(work):  # Late terms are rounded alike in all elements.
+                drift = min(terms, _MOST_EQUAL_TERMS) / _TERMS_FOR_A_HALF_SUM / 128
+                drift *= self.strength * FORMATS[stored].roundoff * self._keys.uniform(-1, 1)
+                lane.add_(result.size * right.sign(), alpha=drift)
 
-    def _blurs_zeros(self, call: OpCall) -> bool:
-        """Whether a sound kernel can reach a zero of the result through terms that cancel."""
-        if call.traits.family is Family.CONVOLUTION:
-            return self._arithmetic.transforms_convolutions
-        return not {Noise.DIFFERENCE_OF_SQUARES, Noise.CHANNEL_SUMS, Noise.SPECTRUM}.isdisjoint(
-            call.traits.noise
-        )
+    def on_running_sums(
+        self, work: Work, run: Callable[[OpCall], list[torch.Tensor]], lanes: list[Any]
+    ) -> None:
+        """Add what depends on each sum's own terms: how many there are, and how many are equal.
 
-    def _of_sums(
-        self,
-        call: OpCall,
-        size: torch.Tensor,
-        stored: str,
-        multiplied: str,
-        terms: float,
-        is_new: bool,
-    ) -> torch.Tensor:
-        fine = _roundings(call, terms) * _computed(stored)
-        noise = size * fine
-        if Noise.ATTENTION_WEIGHTS in call.traits.noise:
-            noise += size * FORMATS[multiplied].roundoff
-        if Noise.ROW_SUM in call.traits.noise:
-            given = call.arguments
-            noise += given["output"].abs() * (magnitudes.typical(given["grad_output"]) * fine)
-        if call.traits.family is Family.CONVOLUTION:
-            if self._arithmetic.transforms_convolutions and size.dim() > 2:
-                plane = size.mean(tuple(range(2, size.dim())), keepdim=True)
-                noise += plane * (_TRANSFORMED_CONVOLUTION * _computed(stored))
-                if multiplied != "float32":
-                    noise += plane * (FORMATS[multiplied].roundoff / 2)
-            if self._arithmetic.device == "cpu" and _overlaps_are_summed(call, size):
-                summed = math.prod(call.arguments["weight"].shape[2:])
-                noise += (size + magnitudes.typical(size)) * _of_narrow_sum(stored, summed)
-        elif Noise.DIFFERENCE_OF_SQUARES in call.traits.noise:
-            squares = magnitudes.typical(call.tensors[0]) ** 2 * call.tensors[0].shape[-1]
-            error = 4 * squares * max(fine, FORMATS[multiplied].roundoff)
-            noise += (size.square() + error).sqrt() - size
-        elif call.kind is Kind.GENERAL and is_new:
-            floor = magnitudes.typical(size)
-            if self._arithmetic.device == "cuda" and Noise.ITERATION in call.traits.noise:
-                fine += _ITERATED * _computed(stored)
-                noise += size * fine
-            if Noise.LOGARITHM_OF_A_SUM in call.traits.noise:
-                floor = max(floor, 1.0)
-            if Noise.SPECTRUM in call.traits.noise and size.numel():
-                noise += size.amax(call.arguments["dim"], keepdim=True) * (2 * _computed(stored))
-            noise += floor * max(fine, FORMATS[stored].roundoff / 4)
-            if Noise.CHANNEL_SUMS in call.traits.noise and size.dim() > 1:
-                roundings = _roundings(call, size.numel() / max(size.shape[1], 1))
-                noise += _mean_of_a_gradient(call) * (roundings * _computed(stored))
-            if self._arithmetic.device == "cpu" and Noise.NARROW_SUM in call.traits.noise:
-                summed = call.tensors[0].numel() / max(size.numel(), 1)
-                noise += (size + floor) * _of_narrow_sum(multiplied, summed)
-            elif self._arithmetic.device == "cuda" and Noise.CHANNEL_SUMS in call.traits.noise:
-                is_sum = size.dim() == 1
-                noise += (size + floor) * (is_sum * _of_narrow_sum(multiplied, _SWAPPED_SUMS))
-        return noise
+        Equal terms round alike, so the error of their sum grows with its length, not its root.
+        `run` gives a call's results, and `lanes` has those of `work` in each lane. A run on ones
+        counts the terms. A run with signs that only equal terms share gives the whole sum of
+        their sizes if all are equal, and less as more of them differ.
+        """
+        call, is_scattered = work.call, Noise.SCATTERED_SUM in work.call.traits.noise
+        if not call.traits.is_linear or (work.terms < _FEWEST_EQUAL_TERMS and not is_scattered):
+            return
+        read = tensors_in([v for k, v in call.arguments.items() if k not in call.written_names])
+        floats = [each for each in read if each.is_floating_point()]
+        if not floats or any(each.is_complex() for each in call.tensors):
+            return
+        if not is_scattered and not any(map(magnitudes.repeats, floats)):
+            return
 
-    def _on_constants(self, call: OpCall, stored: str) -> OpCall:
-        dtype = getattr(torch, stored, None)
+        def probed(change: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
+            def probe(x: torch.Tensor) -> torch.Tensor:
+                is_read = any(x is each for each in floats)
+                return change(x) if is_read else torch.zeros_like(x) if x.is_floating_point() else x
+
+            return run(call.mapped(probe))
+
+        def signed(x: torch.Tensor) -> torch.Tensor:
+            return magnitudes.finite_size(x).copysign_(self._hashed(x.resolve_neg()))
+
+        totals, counts = probed(magnitudes.finite_size), probed(lambda x: (x != 0).double())
+        walks, largest = [probed(signed) for _ in range(3)], max(e.numel() for e in floats)
+        is_sum = is_scattered or product_family(call) or call.traits.family is Family.SCAN
+        for place, right in enumerate(lanes[0]):
+            if right.is_floating_point() and (is_sum or right.numel() < largest):
+                count = counts[place].abs() if is_scattered else torch.full_like(right, work.terms)
+                count = count.clamp_(max=_MOST_EQUAL_TERMS)
+                walk = torch.stack([each[place] for each in walks]).abs_().mean(0)
+                alike = (walk / totals[place].abs()).nan_to_num_(0.0, 0.0).clamp_(max=1)
+                noise = alike * count * magnitudes.finite_size(right) * _FOR_EACH_EQUAL_TERM
+                if is_scattered:
+                    noise += walk * count.sqrt() * (1 - alike) / 2
+                for lane in lanes[1:]:
+                    self._add_noise(lane[place], right, noise, work.computed)
+
+    def _on_constants(self, work: Work) -> OpCall:
+        call, dtype = work.call, getattr(torch, work.stored, None)
+        # A factor keeps the kernel's precision, but a term may be rounded like the tensor.
+        narrow = ["exponent", "start", "end", *["other"] * ("alpha" in call.operator.parameters)]
         changes: dict[str, Any] = {}
         for name, value in call.arguments.items():
             if type(value) is float and dtype and widening.rounded_number(value, dtype) != value:
-                # A factor keeps the kernel's precision, but a term may be rounded like the tensor.
-                is_term = name == "other" and "alpha" in call.operator.parameters
-                roundoff = (
-                    FORMATS[stored].roundoff if is_term or name == "exponent" else _computed(stored)
-                )
+                roundoff = FORMATS[work.stored].roundoff if name in narrow else work.computed
                 changes[name] = value * (1 + self.strength * roundoff * self._keys.uniform(-1, 1))
         return call.changed(changes)
 
@@ -242,39 +209,39 @@ class Rounding:
         self, lane: torch.Tensor, values: torch.Tensor, noise: torch.Tensor, size: float = 1.0
     ) -> torch.Tensor:
         """Add up to `noise * size`, by a hash of `values`, since equal values round alike."""
-        mixed = values.view(torch.int64) * (self._keys.getrandbits(63) | 1)
-        return lane.addcmul_(mixed.double().mul_(self.strength * size * 2.0**-63), noise)
+        return lane.addcmul_(self._hashed(values).mul_(self.strength * size * 2.0**-63), noise)
+
+    def _hashed(self, values: torch.Tensor) -> torch.Tensor:
+        """Anywhere in the range of int64, and other numbers each time."""
+        return (values.view(torch.int64) * (self._keys.getrandbits(63) | 1)).double()
 
 
-def of_long_sums(call: OpCall, results: list[torch.Tensor], arithmetic: KernelPrecision) -> float:
+def sums_in_float16(work: Work) -> bool:
+    """Whether the program has allowed cuBLAS to keep this call's running sums in 16 bits."""
+    is_cublas = work.is_cuda and product_family(work.call) == MATRIX
+    return is_cublas and work.stored == "float16" and flags.allows_float16_sums()
+
+
+def of_long_sums(call: OpCall, results: list[torch.Tensor], kernels: KernelPrecision) -> float:
     """How many roundings a sound operator may add to its results while it sums."""
     if call.kind not in (Kind.PRODUCT, Kind.GENERAL):
         return 0.0
-    roundings = _roundings(call, call.terms(results))
-    if call.traits.family is Family.CONVOLUTION and arithmetic.transforms_convolutions:
-        roundings += _TRANSFORMED_CONVOLUTION
-    return roundings
+    work = Work(call, kernels, "float32", "float32", call.terms(results))
+    is_transformed = kernels.transforms_convolutions and product_family(call) == CONVOLUTION
+    return work.of_sums() / work.computed + is_transformed * kernel_noise.TRANSFORMED_CONVOLUTION
 
 
-def _of_narrow_sum(kept_in: str, terms: float) -> float:
-    return FORMATS[kept_in].roundoff * (math.sqrt(min(max(terms, 1), _MOST_NARROW_TERMS)) - 1) / 2
-
-
-def _mean_of_a_gradient(call: OpCall) -> torch.Tensor:
-    """Batch norm subtracts this from its gradient. It is rounded even where the two cancel."""
-    gradient = magnitudes.finite_size(call.tensors[0])
-    size = gradient.mean([0, *range(2, gradient.dim())], keepdim=True)
-    for factor in map(call.arguments.get, ("weight", "save_invstd")):
-        if factor is not None and factor.numel():
-            size = size * magnitudes.finite_size(factor).view(size.shape)
-    return size * bool(call.arguments["train"])
-
-
-def _overlaps_are_summed(call: OpCall, result: torch.Tensor) -> bool:
-    """Whether a convolution's result is folded from columns, which adds them in its own type."""
-    if not call.traits.is_backward:
-        return bool(call.arguments.get("transposed"))
-    return not call.arguments["transposed"] and result.shape == call.arguments["input"].shape
+def _of_sums(work: Work, result: Result) -> Size:
+    call, fine = work.call, work.of_sums()
+    noise = result.size * fine
+    if sums_in_float16(work):
+        steps = work.terms / _TERMS_FOR_A_HALF_SUM
+        noise += (result.size + result.typical) * kernel_noise.of_narrow_sum(work.stored, steps)
+    if call.traits.multiplies and work.multiplied != work.stored:  # It rounds between products.
+        noise += (result.size + result.typical) * FORMATS[work.multiplied].roundoff
+    if call.kind is Kind.GENERAL and result.before is None and product_family(call) != CONVOLUTION:
+        noise += result.typical * max(fine, FORMATS[work.stored].roundoff / 4)
+    return noise
 
 
 def _spare_factors(call: OpCall) -> list[str]:
@@ -289,29 +256,3 @@ def _spare_factors(call: OpCall) -> list[str]:
     if call.traits.is_backward:
         return factors
     return [max(factors, key=lambda name: call.arguments[name].numel())]
-
-
-def _computed(stored: str) -> float:
-    return min(FORMATS[stored].roundoff, FORMATS["float32"].roundoff)
-
-
-def _roundings(call: OpCall, terms: float) -> float:
-    base = _SOFTMAX if call.traits.family is Family.SOFTMAX else _SUM
-    steps = 3 if Noise.ITERATION in call.traits.noise else 1
-    return steps * (base + _SUM_FOR_EACH_ROOT_OF_TERMS * math.sqrt(terms))
-
-
-def _has_inner_product(call: OpCall) -> bool:
-    return Noise.INNER_PRODUCT in call.traits.noise or call.arguments.get("alpha", 1) != 1
-
-
-def _inner_product(call: OpCall, right: torch.Tensor, before: torch.Tensor | None) -> Any:
-    """The size of the product that an operator rounds before it adds it to its first argument."""
-    ends = [call.tensors[0] if before is None else before]
-    if Noise.EITHER_END in call.traits.noise and not call.operator.is_foreach:
-        ends += call.tensors[1:2]
-    size = sum(magnitudes.finite_size(right - e) for e in ends if e.shape == right.shape)
-    if Noise.QUOTIENT in call.traits.noise and isinstance(size, torch.Tensor):
-        # A remainder can be computed exactly, so a large quotient is no excuse for losing it.
-        return size.clamp_(max=_MOST_QUOTIENT * magnitudes.typical(right))
-    return size

@@ -37,7 +37,7 @@ class Lineage:
     ties: float = 0.0
     """The share of elements at which a choice was too close to call, and was not replayed."""
     cancelled: float = 0.0
-    """The size that a sum would have had, if its terms had not cancelled to zero."""
+    """The size that a sum would have had, if its terms had not cancelled."""
 
     def __or__(self, other: Lineage) -> Lineage:
         if other is UNTOUCHED or other is self:

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from torchrepro.shared.operators.formats import FORMATS
-from torchrepro.shared.operators.traits import Kind
+from torchrepro.shared.operators.traits import Family, Kind
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.tensors.trees import map_tensors, tensors_in
 
 _MOST_ELEMENTS = 1 << 16
+_MOST_SCANNED = 1 << 10
 _AGREES = 1e-3
 _NEGLIGIBLE = 1e-9
 
@@ -115,6 +116,9 @@ def _ways(call: OpCall) -> Iterator[Way]:
         yield "its axes swapped", _mirrored
         if call.traits.is_separable:
             yield "one axis at a time", _axis_by_axis
+    # A scan's decomposition compares every position with every other.
+    if call.traits.family is Family.SCAN and call.tensors[0].numel() > _MOST_SCANNED:
+        return
     # The formulas of old releases have too many faults of their own.
     if call.kind is not Kind.MOVE and hasattr(torch, "compiler"):
         yield "torch's decomposition", decomposed

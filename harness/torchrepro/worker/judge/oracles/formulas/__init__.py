@@ -5,12 +5,14 @@ A formula returns what its operator does, with None for a result that is unspeci
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.oracles.formulas import (
     attention,
+    distances,
     embeddings,
     norms,
     optimizers,
@@ -21,6 +23,7 @@ Formula = Callable[[OpCall], Any]
 
 _MODULES = {
     "attention": attention,
+    "distances": distances,
     "embeddings": embeddings,
     "norms": norms,
     "optimizers": optimizers,
@@ -30,7 +33,10 @@ _MODULES = {
 
 def of(call: OpCall) -> Formula | None:
     module = call.traits.formula
-    if module is None or call.draws_dropout or call.arguments.get("scale_grad_by_freq") is False:
+    if module is None or call.draws_dropout:
+        return None
+    given = call.arguments  # With other options, these kernels serve as their own reference.
+    if given.get("scale_grad_by_freq") is False or given.get("p", math.inf) != math.inf:
         return None
     written = call.operator.written
     is_usual_form = bool(written) == (module == "optimizers") and "out" not in written
