@@ -1,5 +1,6 @@
 import inspect
 import secrets
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,9 @@ import pytest
 from support import Project
 from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job, Runner, Settings
+
+# A shell ignores SIGINT for a job in the background, and the tests' commands would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

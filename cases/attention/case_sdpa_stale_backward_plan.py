@@ -14,6 +14,7 @@ from torchrepro import Make, Step, case
     workaround="Make the upstream gradient contiguous.",
     min_torch="2.5",
     attention="cudnn",
+    isolate=True,
     reaches={"cuda-cudnn": "cudnn_attention"},
     variants={"reported": {}, "both_dense": {"width": 64}},
 )

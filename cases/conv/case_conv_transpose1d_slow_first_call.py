@@ -16,6 +16,7 @@ from torchrepro import Control, Make, Step, Variant, case
     ),
     workaround="Turn oneDNN off for the call.",
     devices="cpu",
+    isolate=True,
     variants={
         "reported": Variant(
             control=Control("no_onednn", 50, "first"), reaches={"cpu-onednn": "onednn"}

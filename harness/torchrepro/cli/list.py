@@ -63,8 +63,7 @@ def load_cases(runner: Runner, words: list[str]) -> tuple[list[CaseInfo], Exit]:
 
 
 def _on_request(case: CaseInfo) -> list[str]:
-    reasons = {why for v in case.variants for d in v.devices for why in on_request(v, d)}
-    return sorted(reasons | {modes.COMPILE for each in case.variants if each.compiled})
+    return sorted({why for v in case.variants for d in v.devices for why in on_request(v, d)})
 
 
 def _wanted(case: CaseInfo, arguments: argparse.Namespace) -> bool:
@@ -82,6 +81,7 @@ def _wanted(case: CaseInfo, arguments: argparse.Namespace) -> bool:
 def _row(case: CaseInfo) -> list[str]:
     marks = [] if case.kind == "bug" else [case.kind]
     marks += ["seen"] if case.seen else []
+    marks += [modes.COMPILE] if any(each.compiled for each in case.variants) else []
     marks += _on_request(case)
     trigger = textwrap.shorten(case.trigger, 80, placeholder="...")
     return [case.name, case.family or "-", str(len(case.variants)), ",".join(marks) or "-", trigger]

@@ -146,7 +146,8 @@ class CaseItem(SuiteItem):
             return
         self._cell = None
         stack, again = self.suite.runner.stack, self.suite.rerun_command(self)
-        done = CellReport(cell, stack, again, self.order, self.suite.is_named(self), self._is_kept)
+        is_named, share = self.suite.is_named(self), self.suite.share_of_the_run(self)
+        done = CellReport(cell, stack, again, self.order, is_named, self._is_kept, share)
         setattr(report, PAYLOAD, done.dumps())
         if report.failed:
             report.longrepr = summary.failure(cell, stack, again)
@@ -159,15 +160,15 @@ class CellItem(CaseItem):
     def __init__(self, *, job: Job, **rest: Any) -> None:
         super().__init__(case=job.case.name, **rest)
         self.job = job
-        self.sort_key = scheduling.sort_key(job.case, job.variant, job.mode.name)
+        self.mode = job.mode
+        self.seconds = self.suite.seconds(job)
+        self.sort_key = scheduling.sort_key(job.case, job.variant, job.mode, self.seconds)
         self.on_request = cases.on_request(job.variant, job.mode.device)
         markers = [job.mode.device, job.case.family, *self.on_request]
         markers += ["cudnn"] if job.mode.cudnn else []
         markers += [modes.COMPILE] if job.mode.compiled else []
         for name in filter(None, markers):
             self.suite.mark(self, name)
-        if job.mode not in self.suite.modes:  # Only its case asked for this compile mode.
-            self.on_request += (modes.COMPILE,)
 
     @property
     def cell_id(self) -> CellId:

@@ -19,6 +19,7 @@ from torchrepro.model.cells.records import Cell, Expected, exit_status
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.summaries import closing, summary
 from torchrepro.plugin import PAYLOAD, benchmarks, resuming
+from torchrepro.plugin.progress import Progress
 from torchrepro.services.history import resumed, store
 from torchrepro.services.history.attempts import Attempt
 from torchrepro.shared.codec import decode, encode
@@ -64,6 +65,8 @@ class CellReport(_Message):
     is_named: bool
     is_kept: bool = False
     """Whether it comes from the run that is being resumed."""
+    share: float = 0.0
+    """Its expected part of the whole run's time."""
 
 
 def results_folder(config: pytest.Config) -> Path:
@@ -115,6 +118,7 @@ class RunReporter:
         self._complete = False
         self._kept = 0
         self._dropped = 0
+        self._progress = Progress(config)
 
     def expect(self, plan: Plan) -> None:
         self._plan = plan
@@ -135,6 +139,7 @@ class RunReporter:
             self._named_known.add(done.cell.id)
         if report.failed:
             self._failures.append((report, done))
+        self._progress.add(done.share, is_kept=done.is_kept)
         benchmarks.add(self._config, report.nodeid, done.cell)
 
     @pytest.hookimpl(tryfirst=True)

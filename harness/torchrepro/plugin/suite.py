@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import re
+import secrets
 import shlex
 import sys
+import threading
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import pytest
@@ -20,11 +23,11 @@ from torchrepro.model.cells.cell_ids import CellId, Selector
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.known.expectations import Expectation
-from torchrepro.model.running import run_options, sharing
+from torchrepro.model.running import run_options, scheduling, sharing
 from torchrepro.plugin import PASSED_OVER, PAYLOAD, benchmarks
 from torchrepro.plugin.reporting import Plan, RunReporter, results_folder, shown_path
 from torchrepro.plugin.resuming import EarlierCells
-from torchrepro.services import advisory_files, catalog, environments, locks
+from torchrepro.services import advisory_files, catalog, environments, files, locks
 from torchrepro.services.case_files import is_helper
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.history import store
@@ -34,6 +37,7 @@ from torchrepro.shared.protocol import Mode, VariantInfo
 _NAME = "torchrepro-suite"
 _MARKERS = {
     **{name: f"{meaning}; runs only on request" for name, meaning in cases.ON_REQUEST.items()},
+    modes.COMPILE: "a cell in a compile mode",
     "cpu": "a cell in a CPU mode",
     "cuda": "a cell in a CUDA mode",
     "cudnn": "a cell in a mode that allows cuDNN",
@@ -51,6 +55,27 @@ def interpreter(config: pytest.Config) -> Interpreter:
     return environments.prepare(environment, lambda line: print(line, file=sys.stderr))
 
 
+def start_server_early(config: pytest.Config) -> None:
+    """In xdist's controller: torch is imported while the workers start, and not after them."""
+    option = config.option
+    if hasattr(config, "workerinput") or not getattr(option, "numprocesses", None):
+        return
+    option.testrunuid = option.testrunuid or secrets.token_hex(8)
+
+    def start() -> None:
+        with contextlib.suppress(UserError):  # The workers meet it too, and it is reported once.
+            runner = Runner(interpreter(config), session=_session(config, option.testrunuid))
+            config.add_cleanup(runner.close)
+            runner.machine  # noqa: B018
+
+    if not option.repro_env:
+        threading.Thread(target=start, daemon=True).start()
+
+
+def _session(config: pytest.Config, of_xdist: str | None) -> str | None:
+    return config.option.repro_cli_session or os.environ.get("TORCHREPRO_SESSION") or of_xdist
+
+
 class SuiteItem(pytest.Item):
     """What the suite needs of an item in order to name, order and deselect it."""
 
@@ -59,6 +84,9 @@ class SuiteItem(pytest.Item):
     """Its position in collection, which the closing table follows."""
     sort_key = 0.0
     """Its position in a parallel run."""
+    seconds = 0.0
+    """About how long it will take."""
+    mode: Mode | None = None
     on_request: tuple[str, ...] = ()
 
     @property
@@ -67,6 +95,12 @@ class SuiteItem(pytest.Item):
 
     def complete_report(self, report: pytest.TestReport) -> None:
         raise NotImplementedError
+
+
+def _rearrange(items: list[pytest.Item], cells: Sequence[SuiteItem]) -> None:
+    """Cells change places among themselves; a project's other tests keep theirs."""
+    moving, ordered = set(cells), iter(cells)
+    items[:] = [next(ordered) if each in moving else each for each in items]
 
 
 class Suite:
@@ -83,6 +117,7 @@ class Suite:
         self.items: list[SuiteItem] = []
         self.problem: UserError | None = None
         """What stops the whole run. It is said once, by the run's reporter."""
+        self._seconds = 0.0
         self._markers: set[str] = set()
         self._known: dict[Path, tuple[Expectation, ...]] = {}
         try:
@@ -105,11 +140,7 @@ class Suite:
         if not option.collectonly:
             store.ensure_writable(results_folder(config))
             locks.ensure_writable()
-        session = (
-            option.repro_cli_session
-            or os.environ.get("TORCHREPRO_SESSION")
-            or getattr(config, "workerinput", {}).get("testrunuid")
-        )
+        session = _session(config, getattr(config, "workerinput", {}).get("testrunuid"))
         self.runner = Runner(interpreter(config), settings, session)
         config.add_cleanup(self.runner.close)
         machine = self.runner.machine
@@ -156,12 +187,15 @@ class Suite:
     def run(self, job: Job, cell_id: CellId, path: Path) -> Cell:
         """In a shared process, if the options and the cell allow that."""
         option, runner = self.config.option, self.runner
-        if option.repro_isolate or not (option.repro_share or advisory_files.is_bundled(path)):
+        # A user's case may read any file, so nothing shows that its right values are unchanged.
+        is_bundled = advisory_files.is_bundled(path)
+        job = dataclasses.replace(job, keeps_verdict=is_bundled)
+        if option.repro_isolate or not (option.repro_share or is_bundled):
             return runner.run(job)
         advisory, expected = self.advisory(path, job.case.name), self.expectations(path.parent)
         known = weighing.known_failures(cell_id, runner.stack, advisory, expected)
-        code = path.read_text(errors="replace")
-        if not sharing.may_share(job.case, job.variant, job.mode, code, known):
+        code = files.read_source(path)
+        if not sharing.may_share(job.variant, job.mode, code, known):
             return runner.run(job)
 
         def is_surprise(cell: Cell) -> bool:
@@ -169,6 +203,14 @@ class Suite:
             return sharing.is_surprise(self.weigh(labelled, path), known)
 
         return runner.run_shared(job, is_surprise)
+
+    def seconds(self, job: Job) -> float:
+        if self.runner.machine.obstacle(job.variant, job.mode):
+            return 0.0
+        return scheduling.seconds(job.id, job.variant, job.mode, catalog.durations())
+
+    def share_of_the_run(self, item: SuiteItem) -> float:
+        return item.seconds / self._seconds if self._seconds else 0.0
 
     def is_named(self, node: pytest.Item | pytest.File) -> bool:
         """Whether the command line named its file, rather than a folder."""
@@ -204,20 +246,20 @@ class Suite:
         for order, item in enumerate(self.items):
             item.case, item.order = labels[str(item.path), item.case], order
         if hasattr(self.config, "workerinput"):
-            self._schedule(items)
+            cells = [each for each in items if isinstance(each, SuiteItem)]
+            _rearrange(items, sorted(cells, key=lambda each: each.sort_key))
         yield
         mine = set(self.items).intersection(items)
         reasons = {item: why for item in mine if (why := self._not_requested(item))}
         if reasons:
             self.config.hook.pytest_deselected(items=list(reasons))
         items[:] = [] if self.problem else [each for each in items if each not in reasons]
-        self._announce(mine - reasons.keys(), Counter(reasons.values()))
-
-    def _schedule(self, items: list[pytest.Item]) -> None:
-        """Cells change places among themselves; a project's other tests keep theirs."""
-        places: dict[pytest.Item, float] = {each: each.sort_key for each in self.items}
-        cells = iter(sorted((each for each in items if each in places), key=places.__getitem__))
-        items[:] = [next(cells) if each in places else each for each in items]
+        selected = mine - reasons.keys()
+        self._seconds = sum(each.seconds for each in selected)
+        if worker := getattr(self.config, "workerinput", None):
+            cells = [each for each in items if isinstance(each, SuiteItem) and each.seconds]
+            _rearrange(items, scheduling.dealt(cells, worker["workercount"]))
+        self._announce(selected, Counter(reasons.values()))
 
     def _not_requested(self, item: SuiteItem) -> str | None:
         option = self.config.option
@@ -227,8 +269,10 @@ class Suite:
         return next((each for each in reversed(item.on_request) if each not in asked), None)
 
     def _announce(self, selected: set[SuiteItem], left_out: Counter[str]) -> None:
-        files = [each for each in self.config.stash.get(PASSED_OVER, []) if not is_helper(each)]
-        plan = Plan(len(selected), left_out, tuple(shown_path(self.config, each) for each in files))
+        others = [each for each in self.config.stash.get(PASSED_OVER, []) if not is_helper(each)]
+        plan = Plan(
+            len(selected), left_out, tuple(shown_path(self.config, each) for each in others)
+        )
         if self.problem:
             plan = Plan(0, {}, problem=str(self.problem), status=int(self.problem.status))
         elif self.config.option.repro_resume:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
@@ -57,6 +58,13 @@ def shipped(folder: str) -> Path:
 def bundled() -> dict[str, Path]:
     """Each bundled case lives in a file of its own name."""
     return {path.stem.removeprefix("case_"): path for path in case_files(shipped("cases"))}
+
+
+@functools.cache
+def durations() -> dict[str, float]:
+    """The seconds of the long bundled cells, by which a run is ordered."""
+    found: dict[str, float] = json.loads((shipped("cases") / "durations.json").read_bytes())
+    return found
 
 
 def case_files(folder: Path) -> list[Path]:

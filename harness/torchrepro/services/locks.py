@@ -39,6 +39,15 @@ def rewriting(path: Path) -> Iterator[None]:
                 return
 
 
+def take(path: Path, held: contextlib.ExitStack) -> bool:
+    """Lock a file until `held` closes, unless another process has it."""
+    with contextlib.ExitStack() as unless_taken, contextlib.suppress(BlockingIOError):
+        fcntl.flock(unless_taken.enter_context(path.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        held.enter_context(unless_taken.pop_all())
+        return True
+    return False
+
+
 def is_held(path: Path) -> bool:
     try:
         with path.open() as file:

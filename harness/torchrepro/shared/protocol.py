@@ -18,14 +18,16 @@ CHANNEL_LOST = 121
 """A child's exit status when the case has closed the socket to the runner."""
 COMPILES_ON = "TORCHREPRO_COMPILES_ON"
 """The variable that tells a fork server for which device its children will compile."""
+BYTECODE = "TORCHREPRO_BYTECODE"
+"""The variable that names a folder for the bytecode of a torch that was installed without any."""
 ENDINGS = "TORCHREPRO_ENDINGS"
 """The variable that names the file to which each process of a bisected command adds messages."""
 COMPILING_S = 900.0
 """What a time limit allows for the compiler, whose first build is slow on a busy machine."""
 JUDGE_VERSION = 2
 """Rises whenever the same values could get another verdict."""
-LONG_STEP_S = 3.0
-"""A step that takes longer is timed once."""
+LONG_STEP_S = 0.5
+"""A step that takes longer is timed once, unless its cell is timed in full."""
 KEPT_KERNELS = 5
 """How many of a step's longest kernels its timing names."""
 ROUND = "round"
@@ -89,6 +91,7 @@ class Phase(Enum):
     START = "start"
     LOAD = "load"
     CONTEXT = "context"
+    REHEARSAL = "rehearsal"
     SET_UP = "set-up"
     STEP = "step"
     TRACE = "trace"
@@ -97,6 +100,19 @@ class Phase(Enum):
     REFERENCE = "reference"
     VERDICT = "verdict"
     EXIT = "exit"
+
+
+class Room(Enum):
+    """How much of its device a phase needs."""
+
+    BESIDE = "beside"
+    """It works beside other cells: on a CPU, on one core."""
+    TUNING = "tuning"
+    """cuDNN autotunes: nearly all of that is building plans, so such cells share the GPU."""
+    MEASURING = "measuring"
+    """On a GPU, no other cell samples or autotunes meanwhile. On a CPU, its threads have cores."""
+    ALONE = "alone"
+    """No other cell works on the device at all."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +182,8 @@ class Device:
     name: str = "CPU"
     selector: str = ""
     """Its entry in CUDA_VISIBLE_DEVICES."""
+    cores: int = 0
+    """Of a CPU."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +214,7 @@ class VariantInfo:
     control: Optional[ControlInfo] = None
     reaches: Mapping[str, str] = field(default_factory=dict)
     compiled: bool = False
+    isolate: bool = False
 
 
 @dataclass(frozen=True)
@@ -392,8 +411,12 @@ class CellTask:
     change: Optional[CompilerChange] = None
     shares: bool = False
     """Whether the child tidies up afterwards, and waits for another cell."""
-    first_call_counts: bool = True
-    """Whether the first call's time can be compared with another run's."""
+    in_full: bool = False
+    """Whether it takes the full number of samples."""
+    control: Optional[str] = None
+    """The measure by which it is held against a control, or serves as one."""
+    verdict_path: Optional[str] = None
+    """Where its verdict is kept from run to run, if it may be."""
     rounds: int = 0
     """If not 0, it takes this many samples, each in a `ROUND` of its own."""
 
@@ -414,7 +437,7 @@ class Enter:
 
     phase: Phase
     device: Optional[str] = None
-    alone: bool = False
+    room: Room = Room.BESIDE
 
 
 @_message
@@ -485,7 +508,7 @@ class Timing:
     calls_per_sample: int = 1
     peak_bytes: Optional[int] = None
     disturbed: bool = False
-    """Its threads had to wait for cores, each time that it was sampled."""
+    """Its threads had to wait for cores, or its kernels for the GPU, each time it was sampled."""
     device_s: Optional[float] = None
     """The median time that the step's kernels took on the GPU."""
     device_samples_s: tuple[float, ...] = ()
@@ -567,7 +590,7 @@ class Reporter(Protocol):
 
     def send(self, message: object) -> None: ...
 
-    def enter(self, phase: Phase, device: str | None = None, *, alone: bool = False) -> None:
+    def enter(self, phase: Phase, device: str | None = None, room: Room = Room.BESIDE) -> None:
         """Start a phase with a new time limit, once the runner has a turn on `device`."""
 
 

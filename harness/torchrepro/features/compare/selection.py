@@ -53,7 +53,7 @@ class Selection:
         path, matches = Path(case.path), _matcher(self.keywords)
         is_requested = self.everything or target.path == path
         for variant in case.variants:
-            chosen = modes.select(self.mode_names, compiled=variant.compiled and is_requested)
+            chosen = modes.select(self.mode_names, compiled=variant.compiled)
             for mode in modes.MODES.values():
                 job = Job(case, variant, mode)
                 words = [path.parent.name, path.name, job.id.test_name, case.family or ""]

@@ -10,7 +10,7 @@ from torchrepro.services.execution import turns
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.execution.supervision import Child, Limits, Transcript
-from torchrepro.shared.protocol import Device, FuzzTask, Mode
+from torchrepro.shared.protocol import Device, FuzzTask, Mode, Room
 
 
 class Children:
@@ -29,7 +29,7 @@ class Children:
         device = self.device(mode)
         most_gib = min(max(4 * gib, 8), 0.9 * self._runner.machine.host.total_gib)
         with turns.reserve([device], gib), turns.of_cell({mode.device: device}) as take_turn:
-            take_turn(mode.device, False)
+            take_turn(mode.device, Room.BESIDE)
             try:
                 limits = Limits(seconds, most_gib * 2**30)
                 transcript = self._child(mode).run(task, limits, lambda *_: None)

@@ -6,16 +6,18 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from torchrepro.model.cells.modes import COMPILE
 from torchrepro.shared.protocol import CaseInfo, VariantInfo
 
 HEAVY_GIB = 8
 ON_REQUEST = {
     "heavy": f"over {HEAVY_GIB} GiB or 10 s",
     "faults_gpu": "able to fault the GPU",
-    COMPILE: "in a compile mode",
 }
 """The markers of the cells that run only when asked for, and what each says of a cell."""
+
+
+def is_heavy(variant: VariantInfo, device: str) -> bool:
+    return variant.heavy or variant.heavy_on == device or variant.memory > HEAVY_GIB
 
 
 def on_request(variant: VariantInfo, device: str) -> tuple[str, ...]:
@@ -23,7 +25,7 @@ def on_request(variant: VariantInfo, device: str) -> tuple[str, ...]:
     if device not in variant.devices:
         return ()
     applies = {
-        "heavy": variant.heavy or variant.heavy_on == device or variant.memory > HEAVY_GIB,
+        "heavy": is_heavy(variant, device),
         "faults_gpu": variant.faults_gpu and device == "cuda",
     }
     return tuple(marker for marker, is_set in applies.items() if is_set)

@@ -46,7 +46,7 @@ RUN_OPTIONS = {
     "strict": RunOption(
         "ignore expectations and advisories: any failure exits 1", shapes_cell=True
     ),
-    "all": RunOption("also run heavy cells, compile cells, and those that can fault the GPU"),
+    "all": RunOption("also run heavy cells, and those that can fault the GPU"),
     "no-timing": RunOption("check values only"),
     "fresh": RunOption("run each cell in a new interpreter", shapes_cell=True),
     "isolate": RunOption("give every cell a process of its own"),

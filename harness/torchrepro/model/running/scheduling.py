@@ -1,31 +1,78 @@
-"""The order in which parallel workers should take cells."""
+"""The order in which parallel workers should take cells, and how long a run has left."""
 
 from __future__ import annotations
 
+import itertools
 import zlib
+from collections.abc import Mapping, Sequence
+from typing import Protocol, TypeVar
 
-from torchrepro.model.cells.cell_ids import Selector
-from torchrepro.shared.protocol import CaseInfo, VariantInfo
+from torchrepro.model.cells import cases
+from torchrepro.model.cells.cell_ids import CellId
+from torchrepro.shared.protocol import CaseInfo, Mode, VariantInfo
 
-_LARGE_GIB = 4
-_HEAD_OF_THE_RUN = 1 / 8
+LONG_CELL_S = 1.5
+"""The bundled cells that take longer are listed with their times."""
+# The usual times of a bundled cell, and of one that is declared heavy.
+_EAGER_S, _COMPILED_S, _HEAVY_S = 0.3, 1.5, 10.0
+# By this share of a run, the compile modes' servers have started.
+_COMPILERS_READY = 0.1
+_AUTOTUNED = ("conv", "models")
 
 
-def sort_key(case: CaseInfo, variant: VariantInfo, mode: str = "") -> float:
+class Scheduled(Protocol):
+    mode: Mode | None
+    seconds: float
+    sort_key: float
+
+
+C = TypeVar("C", bound=Scheduled)
+
+
+def seconds(
+    cell: CellId, variant: VariantInfo, mode: Mode, durations: Mapping[str, float]
+) -> float:
+    """About how long a cell takes. `durations` has the long ones of a published run."""
+    if cases.is_heavy(variant, mode.device):
+        return _HEAVY_S
+    return durations.get(cell.label, _COMPILED_S if mode.compiled else _EAGER_S)
+
+
+def sort_key(case: CaseInfo, variant: VariantInfo, mode: Mode, seconds: float) -> float:
     """It is equal in every worker.
 
-    Neighbouring files wait for the same thing, be it cores or the card's memory, so they are
-    spread over the run. Long cells come early, and apart, since a variant's modes would all wait
-    for its one reference. Those that are always timed come last, where their turns alone hold
-    nothing up.
+    Neighbouring files wait for the same thing, be it cores or the card's memory, and a variant's
+    modes for its one reference, so they are spread over the run. The longer a cell is, the sooner
+    it must start. Those that autotune come first and together, since they share the card with each
+    other but with no sample. Those with a control come last, where they hold nothing up.
     """
-    name = str(Selector(case.name, variant.name))
+    if not seconds:
+        return 1.0  # It will be skipped.
+    spread = zlib.crc32(CellId(case.name, variant.name, mode.name).label.encode()) / 2**32
     if variant.control:
-        return 1 + _spread(name)
-    if variant.heavy or variant.heavy_on or case.kind == "model" or variant.memory >= _LARGE_GIB:
-        return _spread(mode + name) * _HEAD_OF_THE_RUN
-    return _spread(name)
+        return 1 + 1 / (1 + seconds)
+    if mode.benchmark and case.family in _AUTOTUNED:
+        return -seconds
+    earliest = _COMPILERS_READY if mode.compiled else 0
+    latest = (1 + _EAGER_S / 5) / (1 + max(seconds, _EAGER_S) / 5)
+    return earliest + spread * max(latest - earliest, 0)
 
 
-def _spread(name: str) -> float:
-    return zlib.crc32(name.encode()) / 2**32
+def dealt(cells: Sequence[C], workers: int) -> list[C]:
+    """The sorted cells, with the first two of each worker chosen. xdist deals those at once.
+
+    A long first cell gets a short second one, which can wait. Each compile mode's server is
+    started at once by one cell, or every worker that came to that mode would wait for it.
+    """
+    if len(cells) < 8 * workers:
+        return list(cells)
+    starters = {each.mode: each for each in reversed(cells) if each.mode and each.mode.compiled}
+    firsts = list(dict.fromkeys([*starters.values(), *cells]))[:workers]
+    short = [each for each in reversed(cells) if each.seconds <= _EAGER_S and each.sort_key < 1]
+    pairs = itertools.zip_longest(firsts, [each for each in short if each not in firsts][:workers])
+    return list(dict.fromkeys([*filter(None, itertools.chain(*pairs)), *cells]))
+
+
+def seconds_left(elapsed: float, done: float, kept: float) -> float | None:
+    """`done` is the share of the expected work that has run, and `kept` that which need not."""
+    return elapsed * max(1 - done - kept, 0) / done if done else None

@@ -10,26 +10,24 @@ from collections.abc import Collection
 from torchrepro.model.cells import cases, signatures
 from torchrepro.model.cells.records import Cell, SharedResult
 from torchrepro.model.changes import transitions
-from torchrepro.shared.protocol import HARMLESS, CaseInfo, Mode, Outcome, VariantInfo
+from torchrepro.shared.protocol import HARMLESS, Mode, Outcome, VariantInfo
 
 # Libraries keep plans, handles and graphs for the life of a process, and nothing empties those.
-_ABOUT_CACHES = re.compile(r"\b(first call|cached?|caches|stale|plans?|new thread)\b", re.I)
 _SHAPES_CACHES = re.compile(r"cap_memory|\bbenchmark *=|make_graphed|cuda\.graph\b|set_\w*priority")
 
 
 def may_share(
-    case: CaseInfo, variant: VariantInfo, mode: Mode, code: str, known: Collection[Outcome | None]
+    variant: VariantInfo, mode: Mode, code: str, known: Collection[Outcome | None]
 ) -> bool:
     """`code` is the text of the case's file, and `known` the ways in which the cell may fail."""
     return not (
         variant.fresh
+        or variant.isolate
         or variant.control  # It is a ratio between two processes, often of their first calls.
-        or variant.compiled
         or mode.compiled
         or cases.on_request(variant, mode.device)
         or variant.faults_gpu  # The same indexing can overrun the heap on a CPU.
         or any(each not in HARMLESS[mode.device] for each in known)
-        or _ABOUT_CACHES.search(f"{case.name.replace('_', ' ')}: {case.trigger}")
         or _SHAPES_CACHES.search(code)
     )
 

@@ -115,10 +115,14 @@ def _passed(cells: Sequence[Cell]) -> list[Section]:
 
 def _skipped(cells: Sequence[Cell]) -> list[Section]:
     skipped = [cell for cell in cells if cell.outcome is Outcome.SKIP and not cell.absence]
-    reasons = [f"{cell.case}: {cell.message}" for cell in skipped]
-    sections = (
-        [Section(f"skipped: {_extent(skipped)}", [*dict.fromkeys(reasons)])] if skipped else []
-    )
+    names: dict[str | None, set[str]] = {}
+    for cell in skipped:
+        names.setdefault(cell.message, set()).add(cell.case)
+    reasons = [
+        f"{', '.join(sorted(cases)) if len(cases) < 3 else f'{len(cases)} cases'}: {message}"
+        for message, cases in sorted(names.items(), key=lambda each: -len(each[1]))
+    ]
+    sections = [Section(f"skipped: {_extent(skipped)}", reasons)] if skipped else []
     if without := [cell for cell in cells if cell.absence is Absence.NO_GPU]:
         count = text.counted(len(without), "cell")
         sections.append(Section(f"{without[0].message}: the CUDA modes were skipped ({count})"))

@@ -12,6 +12,8 @@ from torchrepro.model.cells import signatures
 from torchrepro.model.cells.failures import Failure
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.cells.redaction import Redactor
+from torchrepro.model.errors import UserError
+from torchrepro.services import files
 from torchrepro.services.execution.supervision import WAITING, Limits, Transcript
 from torchrepro.shared import protocol
 from torchrepro.shared.protocol import CaseInfo, Outcome, Phase, Result
@@ -124,7 +126,7 @@ def _location(case: CaseInfo, output: str) -> str | None:
     if found is None:
         return None
     try:
-        code = path.read_text(errors="replace").split("\n")[int(found[1]) - 1].strip()
-    except (OSError, IndexError):
+        code = files.read_source(path).split("\n")[int(found[1]) - 1].strip()
+    except (UserError, IndexError):
         code = ""
     return f"{path.name}:{found[1]}   {code[:200]}".rstrip()

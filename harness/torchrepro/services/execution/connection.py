@@ -15,10 +15,10 @@ from typing import Any
 
 import torchrepro
 from torchrepro.model.errors import StackError
-from torchrepro.services import locks
+from torchrepro.services import cache, locks
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.shared import protocol
-from torchrepro.shared.protocol import COMPILES_ON, COMPILING_S
+from torchrepro.shared.protocol import BYTECODE, COMPILES_ON, COMPILING_S
 
 BOOT = Path(torchrepro.__file__).resolve().parent / "worker" / "boot.py"
 _START_S = 300
@@ -147,7 +147,7 @@ class Connection:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    env=_with_short_spins(self._interpreter.environment()),
+                    env=_with_defaults(self._interpreter.environment()),
                     pass_fds=[listener.fileno()],
                     start_new_session=True,  # Ctrl-C reaches its clients, who then hang up.
                 )
@@ -177,6 +177,7 @@ class Connection:
         return StackError(f"{self._interpreter.python}: {cause}")
 
 
-def _with_short_spins(variables: dict[str, str]) -> dict[str, str]:
-    """An idle OpenMP thread spins for milliseconds, on a core that another cell is waiting for."""
-    return variables if "OMP_WAIT_POLICY" in variables else {"GOMP_SPINCOUNT": "10000", **variables}
+def _with_defaults(variables: dict[str, str]) -> dict[str, str]:
+    # An idle OpenMP thread spins for milliseconds, on a core that another cell is waiting for.
+    spins = {} if "OMP_WAIT_POLICY" in variables else {"GOMP_SPINCOUNT": "10000"}
+    return {BYTECODE: str(cache.root() / "bytecode"), **spins, **variables}

@@ -45,7 +45,7 @@ class ForkServer:
         *,
         fresh: bool,
         env: Mapping[str, str] | None = None,
-        wait_for_turn: Waiter = lambda device, alone: None,
+        wait_for_turn: Waiter = lambda device, room: None,
     ) -> Transcript:
         """Have a child do `task`. A killed server is restarted, and the task with it."""
         for _ in range(_TRIES):
@@ -72,14 +72,14 @@ class ForkServer:
         return protocol.Raised(cell_records.how_it_died(transcript, limits)[2])
 
     def listing(self, task: protocol.ListTask) -> protocol.Listed | protocol.Raised:
-        line = self._once(
+        line = self.once(
             digest(encode(task)), lambda: protocol.dumps(self.ask(task, protocol.Listed)).decode()
         )
         answer: protocol.Listed | protocol.Raised = protocol.loads(line.encode())
         return answer
 
     def machine(self) -> Machine:
-        return decode(Machine, self._once("machine", lambda: encode(self._probe())))
+        return decode(Machine, self.once("machine", lambda: encode(self._probe())))
 
     def new_connection(self) -> Connection:
         """One more. The first stays open too, or the server would end with each child of these."""
@@ -106,7 +106,7 @@ class ForkServer:
             self._connection = Connection(self._interpreter, self.folder)
         return self._connection
 
-    def _once(self, name: str, compute: Callable[[], Any]) -> Any:
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
         """A JSON value that the session's first client to ask works out for all."""
         self._connect()
         path = self.folder / f"{name}.json"

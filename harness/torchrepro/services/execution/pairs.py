@@ -13,7 +13,7 @@ from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.machine import CONTEXT_GIB
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared.protocol import ROUND, Device
+from torchrepro.shared.protocol import ROUND, Device, Room
 
 SHORT_SPINS = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}
 """Variables for both stacks. Intel's and LLVM's idle threads would spin for 200 ms. With the usual
@@ -44,7 +44,7 @@ def time_in_turn(sides: Sequence[Side], rounds: int) -> Pair:
     """The pair has one turn alone on its device, within which only one side runs at a time."""
     with turns.reserve(devices_for(sides), _gib(sides)) as device:
         turn = turns.Turn()
-        turn.take(device, alone=True)
+        turn.take(device, Room.ALONE)
         try:
             return _conduct([_Process(side, rounds, device) for side in sides], rounds)
         finally:
@@ -110,7 +110,7 @@ class _Process:
         except BaseException as error:
             self._stops.put(error)
 
-    def _wait_for_turn(self, device: str | None, alone: bool) -> None:
+    def _wait_for_turn(self, device: str | None, room: Room) -> None:
         if device == ROUND:
             self._stops.put(None)
             if not self._go_on.get():

@@ -20,7 +20,7 @@ from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.running import controls, sharing
 from torchrepro.services import catalog
 from torchrepro.services.case_files import is_case_file
-from torchrepro.services.execution import cell_records, compiling, machine, turns
+from torchrepro.services.execution import cell_records, compiling, machine, stack_caches, turns
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer
 from torchrepro.services.execution.machine import CONTEXT_GIB, Machine
@@ -61,6 +61,8 @@ class Settings:
     max_memory_gib: float | None = None
     rounds: int = 0
     """For `time_in_rounds`."""
+    control: str | None = None
+    """The measure by which the cell is held against its control, or serves as one."""
 
     def checked(self) -> Settings:
         """As a user gave them, with the data folder found. Raises `UserError` for a slip."""
@@ -83,6 +85,8 @@ class Job:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that replace the variant's own."""
     change: protocol.CompilerChange | None = None
+    keeps_verdict: bool = False
+    """Whether its file and its seed are all that its right values depend on."""
 
     @property
     def id(self) -> CellId:
@@ -169,7 +173,7 @@ class Runner:
         rule = job.variant.control
         if rule:
             # Without timings `slow` could not be seen, and the cell would pass falsely.
-            settings = dataclasses.replace(settings, timed=True)
+            settings = dataclasses.replace(settings, timed=True, control=rule.measure)
         cell, self.output = self._observe(job, settings, check=True)
         if rule and cell.outcome is Outcome.PASS:
             twin = dataclasses.replace(job, variant=job.case.variant(rule.variant))
@@ -215,6 +219,9 @@ class Runner:
             return dataclasses.replace(blank, **vars(obstacle)), ""
 
         task = _task(job, settings, self._server.folder, check=check)
+        if job.keeps_verdict and not settings.data and self._verdicts:
+            name = f"{Path(task.reference_path).name}-{job.mode.name}"
+            task = dataclasses.replace(task, verdict_path=str(self._verdicts / name))
         most_gib = settings.max_memory_gib or 0.9 * self.machine.host.total_gib
         limits = Limits(settings.timeout or job.time_limit, most_gib * 2**30)
         redactor = machine.redactor([Path(job.case.path).parent, settings.data or ""])
@@ -231,7 +238,7 @@ class Runner:
             shares = shares and gib == need
             preferred = self._shared.device_of(job.mode) if shares else None
             try:
-                own = self._seat(devices, gib, job.mode.device, preferred)
+                own = self._seat(devices, gib, job, preferred)
                 with contextlib.nullcontext(seat) if seat else own as (device, take_turn):
                     env = {**variables, "CUDA_VISIBLE_DEVICES": device.selector}
                     if shares:
@@ -254,13 +261,18 @@ class Runner:
 
     @contextlib.contextmanager
     def _seat(
-        self, devices: Sequence[Device], gib: float, kind: str, preferred: Device | None
+        self, devices: Sequence[Device], gib: float, job: Job, preferred: Device | None
     ) -> Iterator[tuple[Device, Waiter]]:
-        with (
-            turns.reserve(devices, gib, preferred) as device,
-            turns.of_cell({"cpu": self.machine.host, kind: device}) as take_turn,
-        ):
-            yield device, take_turn
+        with turns.reserve(devices, gib, preferred) as device:
+            named = {"cpu": self.machine.host, job.mode.device: device}
+            with turns.of_cell(named, job.variant.threads) as take_turn:
+                yield device, take_turn
+
+    @functools.cached_property
+    def _verdicts(self) -> Path | None:
+        environment = self.interpreter.environment()
+        recipe = self._server.once("judged", lambda: stack_caches.judged(self.machine, environment))
+        return stack_caches.folder("verdicts", self.machine, recipe)
 
     def server_for(self, mode: Mode) -> ForkServer:
         """A compile mode has its own, so that no other cell meets a compiler that has been used."""
@@ -304,4 +316,6 @@ def _task(job: Job, settings: Settings, folder: Path, *, check: bool) -> protoco
         counts_assertions=job.variant.reference is None,
         change=job.change,
         rounds=settings.rounds,
+        in_full=job.case.kind == "model" or bool(settings.control or settings.rounds),
+        control=settings.control,
     )

@@ -78,10 +78,9 @@ class SharedChildren:
     def _run(self, kept: _Kept, task: CellTask, limits: Limits, wait: Waiter) -> Transcript:
         with contextlib.ExitStack() as unless_idle:
             unless_idle.callback(kept.end)
-            # A new process's first call loads libraries, and would keep a card idle if timed alone.
+            # On a GPU even a process's first cell may be rehearsed, which changes its first call.
             is_shared = kept.claim is not None or task.mode.device == "cuda"
-            task = replace(task, shares=True, first_call_counts=not is_shared)
-            transcript = kept.child.run(task, limits, wait)
+            transcript = kept.child.run(replace(task, shares=True), limits, wait)
             transcript.is_shared = is_shared
             if transcript.is_idle and kept.child.pid:
                 kept.claim = turns.IdleClaim(kept.device, kept.child.pid)

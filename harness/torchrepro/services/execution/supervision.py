@@ -22,7 +22,7 @@ from torchrepro.services.execution.connection import (
     is_readable,
 )
 from torchrepro.shared import protocol
-from torchrepro.shared.protocol import Outcome, Phase
+from torchrepro.shared.protocol import Outcome, Phase, Room
 
 WAITING = "waiting"
 _TICK_S = 0.1
@@ -32,7 +32,7 @@ _TEARDOWN_S = 20
 _KEPT_OUTPUT = 1 << 15
 
 M = TypeVar("M")
-Waiter = Callable[[str | None, bool], None]
+Waiter = Callable[[str | None, Room], None]
 
 
 @dataclass
@@ -200,7 +200,7 @@ class _Supervisor:
             return False
         for message in self._reader.feed(data):
             if isinstance(message, protocol.Enter) and self._child.status is None:
-                self._enter(message.phase, message.device, message.alone)
+                self._enter(message.phase, message.device, message.room)
             self._transcript.messages[type(message)] = message
         if self._transcript.is_done and self._transcript.phase is not Phase.EXIT:
             self._enter_exit_phase()
@@ -211,18 +211,18 @@ class _Supervisor:
         self._transcript.phase = Phase.EXIT
         self._deadline = min(self._deadline, time.monotonic() + _TEARDOWN_S)
         if self._device == "cuda":
-            self._wait_for_turn(None, False)  # The card would stand idle while its context ends.
+            self._wait_for_turn(None, Room.BESIDE)  # Its context ends with no turn.
 
     def _count_time(self, phase: str) -> None:
         now = time.monotonic()
         self._transcript.phases_s[phase] += now - self._since
         self._since = now
 
-    def _enter(self, phase: Phase, device: str | None, alone: bool) -> None:
+    def _enter(self, phase: Phase, device: str | None, room: Room) -> None:
         self._count_time(self._transcript.phase.value)
         self._transcript.phase = phase
         self._device = device
-        self._wait_for_turn(device, alone)
+        self._wait_for_turn(device, room)
         self._count_time(WAITING)
         seconds = self._limits.seconds
         if phase is Phase.QUEUE:
@@ -232,7 +232,7 @@ class _Supervisor:
             seconds += 6 * first.seconds if first else 0
         elif phase is Phase.TRACE:
             seconds = max(seconds, _TRACE_S)
-        elif phase not in (Phase.STEP, Phase.SET_UP):
+        elif phase not in (Phase.REHEARSAL, Phase.SET_UP, Phase.STEP):
             seconds = max(seconds, _START_S)  # A short limit is meant for the case's own code.
         self._deadline = time.monotonic() + seconds
         self._send(protocol.Proceed())

@@ -1,4 +1,4 @@
-"""Turns on a device, across workers and runs: reserved memory, and time alone for timing."""
+"""Turns on a device, across workers and runs: reserved memory, and room for measuring."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from torchrepro.services import locks
-from torchrepro.shared.protocol import Device
+from torchrepro.shared.protocol import Device, Room
 
-_POLL_S = 0.02
+_POLL_S, _CORE_POLL_S = 0.02, 0.002
 _GONE = "gone"
 IDLE_GIB = 0.75
 """What a child keeps between cells: a CUDA context of about 0.5 GiB, and the kernels it loaded."""
@@ -32,7 +32,8 @@ def host() -> Device:
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     memory = psutil.virtual_memory()
     total = min(memory.total, cgroup_limit() or memory.total)
-    return Device(f"cpu {cores}", total / 2**30, min(memory.available, total) / 2**30)
+    free, count = min(memory.available, total), len(cores) or os.cpu_count() or 1
+    return Device(f"cpu {cores}", total / 2**30, free / 2**30, cores=count)
 
 
 def cgroup_limit(root: Path = Path("/")) -> int | None:
@@ -141,39 +142,62 @@ def _birth(pid: int) -> str:
 
 
 class Turn:
-    """One cell's place on one device at a time: beside other cells, or alone."""
+    """One cell's place on one device at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int = 1) -> None:
+        self._threads = threads
         self._held = contextlib.ExitStack()
-        self._current: tuple[Device | None, bool] = (None, False)
+        self._current: tuple[Device | None, Room] | None = None
 
-    def take(self, device: Device | None, *, alone: bool = False) -> None:
-        if (device, alone) == self._current:
+    def take(self, device: Device | None, room: Room = Room.BESIDE) -> None:
+        if (device, room) == self._current:
             return
         self.release()
         if device is not None:
-            stem = locks.machine_folder() / _key(device)
-            gate, turn = stem.with_suffix(".gate"), stem.with_suffix(".turn")
-            # Cells that wait to be alone all hold the gate, which keeps sharing cells out. So they
-            # run back to back, and the device is emptied only once for all of them.
-            if alone:
-                self._held.enter_context(locks.locked(gate, shared=True))
-                self._held.enter_context(locks.locked(turn))
-            else:
-                with locks.locked(gate):
-                    self._held.enter_context(locks.locked(turn, shared=True))
-        self._current = (device, alone)
+            self._wait_for(device, room)
+        self._current = (device, room)
 
     def release(self) -> None:
         self._held.close()
-        self._current = (None, False)
+        self._current = None
+
+    def _wait_for(self, device: Device, room: Room) -> None:
+        stem = locks.machine_folder() / _key(device)
+        gate, turn = stem.with_suffix(".gate"), stem.with_suffix(".turn")
+        # Cells that wait to be alone all hold the gate, which keeps the others out. So they run
+        # back to back, and the device is emptied only once for all of them.
+        if room is Room.ALONE:
+            self._held.enter_context(locks.locked(gate, shared=True))
+            self._held.enter_context(locks.locked(turn))
+            return
+        with locks.locked(gate):
+            self._held.enter_context(locks.locked(turn, shared=True))
+        if device.cores:
+            # A neighbour that holds one core may run two threads, so a sample takes spare ones.
+            wanted = 2 * self._threads if room is Room.MEASURING else 1
+            self._take_cores(stem, device.cores, min(wanted, device.cores))
+        elif room is not Room.BESIDE:
+            measuring = stem.with_suffix(".measuring")
+            self._held.enter_context(locks.locked(measuring, shared=room is Room.TUNING))
+
+    def _take_cores(self, stem: Path, cores: int, wanted: int) -> None:
+        """Only the head of the queue takes any, so two cells never hold half of each other's."""
+        others = {stem.with_suffix(f".core{number}") for number in range(cores)}
+        with locks.locked(stem.with_suffix(".cores")):
+            while len(others) > cores - wanted:
+                if free := next((each for each in others if locks.take(each, self._held)), None):
+                    others.remove(free)
+                else:
+                    time.sleep(_CORE_POLL_S)
 
 
 @contextlib.contextmanager
-def of_cell(devices: Mapping[str, Device]) -> Iterator[Callable[[str | None, bool], None]]:
+def of_cell(
+    devices: Mapping[str, Device], threads: int = 1
+) -> Iterator[Callable[[str | None, Room], None]]:
     """A function that takes one cell's turns. `devices` says which it means by "cpu" or "cuda"."""
-    turn = Turn()
+    turn = Turn(threads)
     try:
-        yield lambda kind, alone: turn.take(devices[kind] if kind else None, alone=alone)
+        yield lambda kind, room: turn.take(devices[kind] if kind else None, room)
     finally:
         turn.release()

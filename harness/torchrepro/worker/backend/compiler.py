@@ -15,11 +15,24 @@ import torch
 from torchrepro.shared.protocol import CompilerChange, CompilerSteps
 from torchrepro.worker.backend import toolchain
 
+# What a first graph would import, on the releases that have it. None of it starts CUDA.
 _MODULES = (
     "torch._inductor.compile_fx",
     "torch._inductor.lowering",
     "torch._inductor.scheduler",
     "torch._inductor.codegen.triton",
+    "torch._inductor.codegen.cuda_combined_scheduling",
+    "torch._inductor.codegen.halide",
+    "torch._inductor.codegen.pallas",
+    "torch._inductor.codegen.wrapper_fxir",
+    "torch._inductor.fx_passes.fuse_attention",
+    "torch._inductor.fx_passes.mkldnn_fusion",
+    "torch._inductor.fx_passes.quantization",
+    "torch._inductor.runtime.caching",
+    "torch.export._trace",
+    "sympy.tensor.tensor",
+    "triton.compiler.code_generator",
+    "triton.experimental.gluon",
 )
 
 
@@ -71,7 +84,12 @@ def warm_up(device: str) -> None:
             _compile_a_trifle()
             toolchain.precompile_header()
         for name in _MODULES:
-            importlib.import_module(name)
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+        # Each hashes a library of hundreds of megabytes, once in a process.
+        importlib.import_module("torch._inductor.codecache").torch_key()
+        if device == "cuda":
+            importlib.import_module("triton.runtime.cache").triton_key()
 
 
 def _compile_a_trifle() -> None:

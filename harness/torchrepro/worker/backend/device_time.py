@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
@@ -17,16 +18,21 @@ import torch
 from torchrepro.shared.protocol import KEPT_KERNELS
 from torchrepro.worker.backend import kernels
 
-_BUDGET_S = 0.3
+_FULL_BUDGET_S, _BRIEF_BUDGET_S = 0.3, 0.06
+_TRIES = 3
 _OPERATOR_BUDGET = 20_000
 _MOST_OPERATORS = 200_000
 # The profiler drops a kernel that seems to lie outside its window, and the GPU's clock is only
 # roughly the host's. A second try leaves more room.
 _MARGINS_S = (0.002, 0.05)
+_CUDA = torch._C._autograd.DeviceType.CUDA
 _LONGEST_NAME = 160
 # The host's memory and its bus set the pace of these.
 _HOST_COPY = re.compile(r"Memcpy (HtoD|DtoH|HtoH)")
 _WORDY = re.compile(r"^void |\(anonymous namespace\)::|\b(?:at|c10|native|std)::")
+
+Turn = Callable[[], contextlib.AbstractContextManager[None]]
+"""Holds the card while a step's calls are profiled. Reading the profile needs no turn."""
 
 
 class Launch(NamedTuple):
@@ -40,6 +46,11 @@ class DeviceTime(NamedTuple):
     longest: dict[str, float]
     """The median time for a call of each of the few longest kernels."""
 
+    @property
+    def is_steady(self) -> bool:
+        """A neighbour's kernel that cuts in only adds time, and seldom to every call."""
+        return statistics.median(self.samples) <= 1.01 * min(self.samples) + 1e-6
+
 
 @functools.cache
 def prepare() -> bool:
@@ -51,25 +62,32 @@ def prepare() -> bool:
     if torch.profiler.ProfilerActivity.CUDA not in torch.profiler.supported_activities():
         return False
     step = functools.partial(torch.ones, 1, device="cuda")
-    return any(_launches(step, 1, margin) for margin in _MARGINS_S)
+    return any(_launches(step, 1, margin, contextlib.nullcontext) for margin in _MARGINS_S)
 
 
-def measure(step: Callable[[], object], step_s: float, operators: int) -> DeviceTime | None:
+def measure(
+    step: Callable[[], object], step_s: float, operators: int, turn: Turn, in_full: bool
+) -> DeviceTime | None:
     """None if the profiler gives nothing, or not the same kernels for each call."""
-    calls = calls_for(step_s, operators)
+    calls = calls_for(step_s, operators, in_full=in_full)
     if not calls or not prepare():
         return None
-    for margin in _MARGINS_S:
-        if found := by_call(_launches(step, calls, margin), calls):
-            return found
-    return None
+    found: list[DeviceTime] = []
+    margins = list(_MARGINS_S)
+    while margins and len(found) < _TRIES and not any(each.is_steady for each in found):
+        if taken := by_call(_launches(step, calls, margins[0], turn), calls):
+            found.append(taken)
+        else:
+            del margins[0]
+    return min(found, key=lambda each: statistics.median(each.samples), default=None)
 
 
-def calls_for(step_s: float, operators: int) -> int:
+def calls_for(step_s: float, operators: int, *, in_full: bool) -> int:
     """How many calls to profile. Reading a profile takes longer the more operators it holds."""
     if operators > _MOST_OPERATORS:
         return 0
-    fits = (n for n in (5, 3) if n * step_s <= _BUDGET_S and n * operators <= _OPERATOR_BUDGET)
+    seconds = _FULL_BUDGET_S if in_full else _BRIEF_BUDGET_S
+    fits = (n for n in (5, 3) if n * step_s <= seconds and n * operators <= _OPERATOR_BUDGET)
     return next(fits, 1)
 
 
@@ -102,7 +120,7 @@ def _short(name: str) -> str:
     return re.sub(r"(?<=[\w>])\([^()]*\)$", "", _WORDY.sub("", name))[:_LONGEST_NAME]
 
 
-def _launches(step: Callable[[], object], calls: int, margin_s: float) -> list[Launch]:
+def _launches(step: Callable[[], object], calls: int, margin_s: float, turn: Turn) -> list[Launch]:
     """The step's own errors are raised. One of the profiler's only leaves the list empty."""
     # `use_device` came before CUDA could be named by it, so `use_cuda` is given while it exists.
     is_old = "use_cuda" in inspect.signature(kernels.RawProfile.__init__).parameters
@@ -117,9 +135,10 @@ def _launches(step: Callable[[], object], calls: int, margin_s: float) -> list[L
         return []
     try:
         time.sleep(margin_s)
-        for _ in range(calls):
-            step()
-            torch.cuda.synchronize()
+        with turn():
+            for _ in range(calls):
+                step()
+                torch.cuda.synchronize()
         time.sleep(margin_s)
     finally:
         events = kernels.finish(profile)
@@ -129,7 +148,7 @@ def _launches(step: Callable[[], object], calls: int, margin_s: float) -> list[L
 
 def _is_kernel(event: Any) -> bool:
     """The GPU's timeline also repeats each `record_function`, over the kernels inside it."""
-    if event.device_type().name != "CUDA":
+    if event.device_type() != _CUDA:
         return False
     return not (hasattr(event, "is_user_annotation") and event.is_user_annotation())
 

@@ -4,27 +4,54 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
-from torchrepro.shared.protocol import LONG_STEP_S, ROUND, Phase, Reporter, Timing
-from torchrepro.worker.backend import device_time, threads
+from torchrepro.shared.protocol import LONG_STEP_S, ROUND, CellTask, Phase, Reporter, Room, Timing
+from torchrepro.worker.backend import card, device_time, threads
 
 Step = Callable[[], object]
 
-_WARM_UP_S = 0.03
-_SAMPLE_S = 0.001
-_BUDGET_S = 0.2
-_MOST_SAMPLES = 30
-_SLOW_STEP_S = 0.5
+
+class Budget(NamedTuple):
+    warm_up_s: float
+    sample_s: float
+    """The least length of a sample. A shorter step is called several times for each."""
+    total_s: float
+    most_samples: int
+    fewest_samples: Mapping[float, int]
+    """By the longest step that gets so many. A longer one gets one sample."""
+    retakes_s: float
+    patience_s: float
+    """How long it waits for other processes' kernels to end."""
+
+
+FULL = Budget(0.03, 0.001, 0.2, 30, {LONG_STEP_S: 5, 3.0: 3}, 1.0, card.PATIENCE_S)
+BRIEF = Budget(0.001, 0.0004, 0.005, 7, {0.005: 5, LONG_STEP_S: 3}, 0.03, 0.03)
 _MOST_WAITING = 0.25
-_RETAKES_S = 1.0
 _TRIES_IN_ROUND = 3
+# A CPU step up to this long often runs on one thread, and trying it beside others costs little.
+_SHORT_STEP_S = 0.003
+
+
+class EarlierCalls(NamedTuple):
+    first_s: float
+    quickest_s: float
+    operators: int
+
+
+class Samples(NamedTuple):
+    seconds: list[float]
+    calls: int
+    """How many calls each is the mean of."""
+    disturbed: bool
 
 
 def synchronize(device: str) -> None:
@@ -33,39 +60,41 @@ def synchronize(device: str) -> None:
 
 
 def measure(
-    reporter: Reporter,
-    step: Step,
-    device: str,
-    first_s: float,
-    host: HostMemory,
-    *,
-    operators: int = 0,
-    rounds: int = 0,
+    reporter: Reporter, step: Step, task: CellTask, host: HostMemory, earlier: EarlierCalls
 ) -> Timing:
-    """Steady timings of a step whose first call, of this many operators, is already done."""
-    if device == "cuda" and not device_time.prepare.cache_info().currsize:
-        reporter.enter(Phase.TRACE)  # The card would stand idle while the profiler starts.
-        device_time.prepare()
-    reporter.enter(Phase.TIMING, device, alone=True)
+    """Steady timings of a step that has been called before."""
+    device, budget = task.mode.device, FULL if task.in_full else BRIEF
+    room = Room.ALONE if task.control or task.rounds else Room.MEASURING
     if device == "cuda":
+        reporter.enter(Phase.TRACE)
+        device_time.prepare()
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
-    if rounds:
-        samples, calls, disturbed = _sample_in_rounds(reporter, step, device, rounds)
-    else:
-        samples, calls, disturbed = _sample_calmly(step, device)
+    samples = None
+    if device == "cpu" and budget is BRIEF and earlier.quickest_s <= _SHORT_STEP_S:
+        reporter.enter(Phase.TIMING, device)
+        samples = _sample(step, device, budget)
+    if samples is None or samples.disturbed:
+        reporter.enter(Phase.TIMING, device, room)
+        if task.rounds:
+            samples = _sample_in_rounds(reporter, step, device, task.rounds)
+        else:
+            samples = _sample_calmly(step, device, budget)
     timing = Timing(
-        median_s=_rounded(statistics.median(samples)),
-        first_s=_rounded(first_s),
-        samples_s=tuple(map(_rounded, samples)),
-        calls_per_sample=calls,
+        median_s=_rounded(statistics.median(samples.seconds)),
+        first_s=_rounded(earlier.first_s),
+        samples_s=tuple(map(_rounded, samples.seconds)),
+        calls_per_sample=samples.calls,
         peak_bytes=torch.cuda.max_memory_allocated() - held if device == "cuda" else host.peak(),
-        disturbed=disturbed,
+        disturbed=samples.disturbed,
     )
-    if device != "cuda":
-        return timing
-    reporter.enter(Phase.TIMING, device, alone=True)  # The kernels get a time limit of their own.
-    on_gpu = device_time.measure(step, timing.median_s, operators)
+    on_gpu = None
+    if device == "cuda":
+        # A neighbour cuts into a step's kernels only once these have run for a time slice.
+        patience_s = card.PATIENCE_S if task.in_full else min(50 * timing.median_s, card.PATIENCE_S)
+        turn = functools.partial(_turn_on_the_gpu, reporter, room, patience_s)
+        on_gpu = device_time.measure(step, timing.median_s, earlier.operators, turn, task.in_full)
+    reporter.enter(Phase.TRACE, "cpu" if device == "cpu" else None)
     if on_gpu is None:
         return timing
     return dataclasses.replace(
@@ -76,66 +105,75 @@ def measure(
     )
 
 
-def _sample_calmly(step: Step, device: str) -> tuple[list[float], int, bool]:
-    """As `_sample`, and whether even its last try was disturbed."""
-    # OpenMP threads that must share a core lose a scheduler tick at each barrier: 8 ms for 10 us.
+@contextlib.contextmanager
+def _turn_on_the_gpu(reporter: Reporter, room: Room, patience_s: float) -> Iterator[None]:
+    reporter.enter(Phase.TIMING, "cuda", room)
+    card.wait_until_idle(patience_s)
+    try:
+        yield
+    finally:
+        reporter.enter(Phase.TRACE)
+
+
+def _sample_calmly(step: Step, device: str, budget: Budget) -> Samples:
     began = time.perf_counter()
     while True:
-        start, waited = time.perf_counter(), threads.waited_for_a_core()
-        samples, calls = _sample(step, device)
-        now = time.perf_counter()
-        disturbed = threads.waited_for_a_core() - waited > _MOST_WAITING * (now - start)
-        if not disturbed or now - began > _RETAKES_S:
-            return samples, calls, disturbed
+        samples = _sample(step, device, budget)
+        if not samples.disturbed or time.perf_counter() - began > budget.retakes_s:
+            return samples
 
 
-def _sample(step: Step, device: str) -> tuple[list[float], int]:
-    """The samples, and how many calls each is the mean of."""
+def _sample(step: Step, device: str, budget: Budget) -> Samples:
+    is_busy = device == "cuda" and not card.wait_until_idle(budget.patience_s)
+    start, waited = time.perf_counter(), threads.waited_for_a_core()
     each = spent = _time(step, device, 1)
-    samples = [each] if each > _SLOW_STEP_S else []  # At that length, the first call warmed it.
-    while spent < _WARM_UP_S:
+    samples = [each] if each > budget.total_s else []  # At that length, earlier calls warmed it.
+    while spent < budget.warm_up_s:
         each = _time(step, device, 1)
         spent += each
-    calls = _calls_per_sample(each)
-    fewest = 1 if each > LONG_STEP_S else 3 if each > _SLOW_STEP_S else 5
+    calls = _calls_per_sample(each, budget)
+    fewest = next((count for most, count in budget.fewest_samples.items() if each <= most), 1)
     while len(samples) < fewest or (
-        len(samples) < _MOST_SAMPLES and sum(samples) * calls < _BUDGET_S
+        len(samples) < budget.most_samples and sum(samples) * calls < budget.total_s
     ):
         samples.append(_time(step, device, calls))
-    return samples, calls
+    return Samples(samples, calls, is_busy or _has_waited(waited, time.perf_counter() - start))
 
 
-def _calls_per_sample(step_s: float) -> int:
-    return math.ceil(_SAMPLE_S / max(step_s, 1e-7))
+def _has_waited(before: float, seconds: float) -> bool:
+    """OpenMP threads that must share a core lose a scheduler tick at each barrier."""
+    return threads.waited_for_a_core() - before > _MOST_WAITING * seconds
 
 
-def _sample_in_rounds(
-    reporter: Reporter, step: Step, device: str, rounds: int
-) -> tuple[list[float], int, bool]:
+def _calls_per_sample(step_s: float, budget: Budget) -> int:
+    return math.ceil(budget.sample_s / max(step_s, 1e-7))
+
+
+def _sample_in_rounds(reporter: Reporter, step: Step, device: str, rounds: int) -> Samples:
     """One sample in each round, while another stack's process waits to take its own.
 
     The best sample is the one that counts, so they are disturbed only if that one was.
     """
     placement = threads.Placement(torch.get_num_threads() if device == "cpu" else 1)
     warm = [_time(step, device, 1)]
-    while sum(warm) < _WARM_UP_S:
+    while sum(warm) < FULL.warm_up_s:
         warm.append(_time(step, device, 1))
-    samples, calls = [], _calls_per_sample(min(warm))
+    samples, calls = [], _calls_per_sample(min(warm), FULL)
     # A short step's first try finds cold caches and sleeping threads.
-    tries = _TRIES_IN_ROUND if min(warm) < _WARM_UP_S else 1
+    tries = _TRIES_IN_ROUND if min(warm) < FULL.warm_up_s else 1
     for _ in range(rounds):
         placement.review()
         _next_round(reporter)
         samples.append(min(_watched(step, device, calls) for _ in range(tries)))
     _next_round(reporter)  # What is left to do must not come between the last two samples.
-    return [seconds for seconds, _ in samples], calls, min(samples)[1]
+    return Samples([seconds for seconds, _ in samples], calls, min(samples)[1])
 
 
 def _watched(step: Step, device: str, calls: int) -> tuple[float, bool]:
     """A sample, and whether it was disturbed."""
     waited = threads.waited_for_a_core()
     seconds = _time(step, device, calls)
-    return seconds, threads.waited_for_a_core() - waited > _MOST_WAITING * seconds * calls
+    return seconds, _has_waited(waited, seconds * calls)
 
 
 def _next_round(reporter: Reporter) -> None:

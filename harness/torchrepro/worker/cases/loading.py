@@ -95,6 +95,7 @@ def _describe_variant(name: str, arguments: dict[str, Any], options: Options) ->
         control=ControlInfo(**vars(options.control)) if options.control else None,
         reaches=dict(options.reaches),
         compiled=bool(options.compiled),
+        isolate=bool(options.isolate),
     )
 
 

@@ -23,6 +23,7 @@ from torchrepro.shared.protocol import (
     Remarks,
     Reporter,
     Result,
+    Room,
     Timing,
 )
 from torchrepro.worker.backend import flags, timing
@@ -50,7 +51,7 @@ def run(reporter: Reporter, task: CellTask) -> None:
     reporter.send(Remarks(("the script ended abruptly, so its assertions were not counted",)))
     sys.argv = [path]
     sys.path.insert(0, os.path.dirname(path))
-    reporter.enter(Phase.STEP, device, alone=task.timed)
+    reporter.enter(Phase.STEP, device, Room.ALONE if task.timed else Room.BESIDE)
     held: dict[int, bool] = {}
     compilation = Compilation(reporter, task.change) if task.mode.compiled else None
     watching = compilation.generated.watching() if compilation else contextlib.nullcontext()

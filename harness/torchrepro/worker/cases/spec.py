@@ -63,6 +63,7 @@ class Options:
 
     reference: str | CaseFunction | None = "cpu"
     fresh: bool = False
+    isolate: bool = False
     threads: int = 2
     devices: Sequence[str] = ("cpu", "cuda")
     memory: float = 1.0
@@ -92,6 +93,7 @@ class Options:
         )
         _one_of("heavy", self.heavy, (False, True, "cpu", "cuda"))
         _one_of("compiled", self.compiled, (False, True))
+        _one_of("isolate", self.isolate, (False, True))
         _positive("threads", self.threads)
         _positive("memory", self.memory)
         if self.timeout is not None:

@@ -28,6 +28,8 @@ class LaterCalls:
     """The outputs that differed most from the first call's, if any differed."""
     furthest_call: int = 0
     error: Exception | None = None
+    quickest_s: float = math.inf
+    """Of the later calls, on a CPU."""
     _distance: float = field(default=0.0, repr=False)
 
     def make(self, step: Step, device: str, *, is_compiled: bool = False) -> None:
@@ -41,6 +43,7 @@ class LaterCalls:
                 start = time.perf_counter()
                 with memory.fresh_memory_as_nan(device):
                     returned = step()
+                self.quickest_s = min(self.quickest_s, time.perf_counter() - start)
                 self.see(returned, self.count)
                 del returned
                 if time.perf_counter() - start > _SHORT_S and not is_compiled:

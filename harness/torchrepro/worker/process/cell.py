@@ -22,8 +22,9 @@ from torchrepro.shared.protocol import (
     Remarks,
     Reporter,
     Result,
+    Room,
 )
-from torchrepro.worker.backend import flags, kernels, timing
+from torchrepro.worker.backend import card, flags, kernels, timing
 from torchrepro.worker.cases import exceptions, loading, outputs
 from torchrepro.worker.cases.compiling import Compilation
 from torchrepro.worker.cases.exceptions import CaseError
@@ -34,6 +35,7 @@ from torchrepro.worker.judge import side_effects
 from torchrepro.worker.judge.compare import mismatch_report, precision
 from torchrepro.worker.judge.later_calls import MOST_CALLS, LaterCalls
 from torchrepro.worker.judge.subjects.step import StepSubject
+from torchrepro.worker.process import kept_verdicts, rehearsal
 
 # A step whose first call takes longer is called again only to be timed. A GPU's first call also
 # loads libraries and autotunes.
@@ -60,8 +62,6 @@ class _Cell:
         self._reporter = reporter
         self._task = task
         self._device: str = task.mode.device
-        # Benchmark mode always needs the device to itself, since it picks kernels by timing them.
-        self._is_first_call_alone = task.timed and (task.mode.benchmark or task.first_call_counts)
         self._stage = Phase.SET_UP
         self._checked = True
         self._held: dict[int, bool] | None = {} if task.counts_assertions else None
@@ -87,10 +87,16 @@ class _Cell:
             self._conclude(Result(Outcome.PASS, checked=self._checked and self._task.check))
             return
         self._stage = Phase.REFERENCE
-        found = check.run(calls, self._task.reference_path)
-        self.notes += check.notes
-        result = mismatch_report.result(found, check.precision, checked=self._checked)
-        error = calls.error
+
+        def judge() -> kept_verdicts.Judged:
+            found = check.run(calls, self._task.reference_path)
+            result = mismatch_report.result(found, check.precision, checked=self._checked)
+            return kept_verdicts.Judged(result, tuple(check.notes))
+
+        path = self._task.verdict_path if self._checked and not calls.error else None
+        judged = kept_verdicts.kept_or(judge, path, calls, self._observed)
+        self.notes += judged.notes
+        result, error = judged.result, calls.error
         if error and result.outcome is Outcome.PASS and check.can_repeat(calls.count):
             self._stage = Phase.TIMING
             raise error
@@ -179,9 +185,24 @@ class _Cell:
             merged[name] = tuple(value) if isinstance(merged.get(name), tuple) else value
         return Subject(spec.function, merged, options, task.mode, task.seed, task.data)
 
+    def _room_for_first_call(self, subject: Subject) -> Room:
+        """Loading and compiling need none. Benchmark mode picks kernels by timing them."""
+        task = self._task
+        if task.control == "first":
+            return Room.ALONE
+        autotunes = task.timed and task.mode.benchmark
+        if autotunes and task.shares:
+            self._reporter.enter(Phase.REHEARSAL, self._device)
+            autotunes = rehearsal.autotunes(subject)
+        return Room.TUNING if autotunes else Room.BESIDE
+
+    def _autotuning_in_turn(self, room: Room) -> card.Autotuning:
+        is_due = self._task.timed and self._device == "cuda" and room is Room.BESIDE
+        return card.Autotuning(self._reporter if is_due and self._compilation else None)
+
     def _exercise(self, subject: Subject) -> tuple[LaterCalls, StepSubject]:
         """Set up, call and time the step. Its tensors are freed on return."""
-        reporter, device, alone = self._reporter, self._device, self._is_first_call_alone
+        reporter, device, room = self._reporter, self._device, self._room_for_first_call(subject)
         reporter.enter(Phase.SET_UP, device)
         on_gpu_before = torch.cuda.memory_allocated() if device == "cuda" else 0
         make: Make = subject.make()
@@ -199,17 +220,18 @@ class _Cell:
         observed = kernels.Observed()
         try:
             with kernels.observe() as observed, contextlib.ExitStack() as after:
-                reporter.enter(Phase.STEP, device, alone=alone)
+                reporter.enter(Phase.STEP, device, room)
                 self._stage = Phase.STEP
-                after.callback(reporter.enter, Phase.TRACE, host_turn(device), alone=alone)
+                after.callback(reporter.enter, Phase.TRACE, host_turn(device))
+                tuning = after.enter_context(self._autotuning_in_turn(room))
                 start = time.perf_counter()
                 returned = step()
                 timing.synchronize(device)
-                first_s = time.perf_counter() - start
+                first_s = time.perf_counter() - start - tuning.waited_s
         finally:
             self._observed = observed
             self._send_kernels()
-        reporter.enter(Phase.STEP, device, alone=alone)
+        reporter.enter(Phase.STEP, device)
         if self._compilation:
             self._compilation.effects.is_on = False
         if subject.options.reference is None:
@@ -258,11 +280,9 @@ class _Cell:
         measured = timing.measure(
             self._reporter,
             keeping_the_last,
-            device,
-            first_s,
+            self._task,
             host,
-            operators=self._observed.calls,
-            rounds=self._task.rounds,
+            timing.EarlierCalls(first_s, min(first_s, calls.quickest_s), self._observed.calls),
         )
         self._reporter.send(measured)
         if is_judged:

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from torchrepro.shared import protocol
-from torchrepro.shared.protocol import CHANNEL_LOST, Phase
+from torchrepro.shared.protocol import CHANNEL_LOST, Phase, Room
 
 
 class Channel:
@@ -25,8 +25,8 @@ class Channel:
             line += chunk
         return protocol.loads(line)
 
-    def enter(self, phase: Phase, device: str | None = None, *, alone: bool = False) -> None:
-        self.send(protocol.Enter(phase, device, alone))
+    def enter(self, phase: Phase, device: str | None = None, room: Room = Room.BESIDE) -> None:
+        self.send(protocol.Enter(phase, device, room))
         self.receive()
 
     def send(self, message: object) -> None:

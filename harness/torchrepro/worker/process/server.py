@@ -53,6 +53,8 @@ def preload(compiles_on: str | None = None) -> None:
     for name in _LAZY_IMPORTS:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    with contextlib.suppress(Exception):  # It registers kernels, which would end a shared process.
+        importlib.import_module("torch._functorch.vmap").lazy_load_decompositions()
     from torchrepro.worker.backend import compiler, toolchain
 
     toolchain.find_conda()

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from typing import Any
 
-from torchrepro.shared.protocol import CellTask, Mode, Outcome, Phase, Result, Timing
+from torchrepro.shared.protocol import CellTask, Mode, Outcome, Phase, Result, Room, Timing
 from torchrepro.worker.process import cell
 
 _MEASURES = {"time": "median_s", "first": "first_s", "memory": "peak_bytes", "kernels": "device_s"}
@@ -29,7 +29,7 @@ class _LocalReporter:
         if isinstance(message, Result):
             self.error = sys.exc_info()[1]
 
-    def enter(self, phase: Phase, device: str | None = None, *, alone: bool = False) -> None:
+    def enter(self, phase: Phase, device: str | None = None, room: Room = Room.BESIDE) -> None:
         faulthandler.cancel_dump_traceback_later()
         if self._timeout and phase in (Phase.SET_UP, Phase.STEP):
             faulthandler.dump_traceback_later(self._timeout, exit=True, file=sys.__stderr__ or 2)

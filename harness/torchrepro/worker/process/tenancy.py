@@ -20,7 +20,7 @@ from collections.abc import Iterator
 import torch
 
 from torchrepro.shared import protocol
-from torchrepro.shared.protocol import HARMLESS, CellTask, Outcome, Phase, Reporter
+from torchrepro.shared.protocol import HARMLESS, CellTask, Outcome, Phase, Reporter, Room
 from torchrepro.worker.backend import flags, memory, state
 from torchrepro.worker.process import descendants
 
@@ -48,12 +48,13 @@ class Tenancy:
             flags.apply(task.mode)
             self._attention = flags.attention_turned_off()
             self._before = _snapshot()
+        # torch gives many warnings only once in a process, and an earlier cell may have had them.
+        torch.set_warn_always(True)
 
-    def enter(self, phase: Phase, device: str | None = None, *, alone: bool = False) -> None:
-        if phase is Phase.QUEUE:
-            # The judge's runs must not use up a warning that torch gives once, and a cell is due.
-            torch.set_warn_always(True)
-        self._channel.enter(phase, device, alone=alone)
+    def enter(self, phase: Phase, device: str | None = None, room: Room = Room.BESIDE) -> None:
+        if phase is Phase.TIMING:  # A warning in every call would count in the step's time.
+            torch.set_warn_always(self._warns_always)
+        self._channel.enter(phase, device, room)
 
     def send(self, message: object) -> None:
         if isinstance(message, protocol.Result):
@@ -81,8 +82,9 @@ class Tenancy:
         except Exception as error:  # CUDA reports a fault late.
             return (f"{type(error).__name__} while tidying",)
         growth = memory.private_bytes() - resident_at_first
+        has_imported = bool(sys.modules.keys() - self._modules)
         signs = {
-            "a warning, which may be given only once": self._has_warned,
+            "a warning, which an import gives only once": self._has_warned and has_imported,
             "malloc's settings": self._times_the_host and memory.is_tuned(),
             "GPU memory": kept > _MOST_KEPT_ON_THE_GPU,
             "host memory": growth > _MOST_HOST_GROWTH[self._task.mode.device],

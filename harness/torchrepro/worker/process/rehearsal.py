@@ -1,0 +1,37 @@
+"""Running a step before benchmark mode's first call, to learn whether that will autotune."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchrepro.worker.backend import flags
+from torchrepro.worker.cases.subject import Subject
+from torchrepro.worker.judge.calls.dispatch import DispatchMode
+from torchrepro.worker.judge.calls.operator_kinds import Invocation
+
+
+class _UntilAConvolution(DispatchMode):
+    """It stops before the first one, so that cuDNN keeps no plan from a rehearsal."""
+
+    has_met_one = False
+
+    def handle(self, call: Invocation) -> Any:
+        if "conv" in call.name:
+            self.has_met_one = True
+            raise RuntimeError("the rehearsal is over")
+        return call.run()
+
+
+def autotunes(subject: Subject) -> bool:
+    """Whether the step has a convolution, which is all that benchmark mode tunes."""
+    mode = _UntilAConvolution()
+    try:
+        with flags.uncompiled(), mode:
+            subject.set_up(subject.make())()
+    except Exception:  # What is left of the step may have one. The real call reports any error.
+        return True
+    finally:
+        torch.cuda.reset_peak_memory_stats()
+    return mode.has_met_one
