@@ -12,6 +12,7 @@ from pathlib import Path, PurePath
 
 import pytest
 
+from torchrepro.model import environments
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell, Header, by_id
 from torchrepro.model.known import expectations
@@ -26,7 +27,7 @@ from torchrepro.shared.protocol import CaseInfo, Stack
 
 def new_header(config: pytest.Config, stack: Stack) -> Header:
     option = config.option
-    environment = option.repro_env and Path(option.repro_env).name.removesuffix(".toml")
+    environment = option.repro_env and environments.name_of(option.repro_env)
     header = store.new_header(stack, environment=environment, seed=option.repro_seed or 0)
     timed = not option.repro_no_timing and not benchmarks.is_timing_off(config)
     # A scheduler names the run, so that it can find the file even if the job is killed.

@@ -45,7 +45,11 @@ def compiled(machine: Machine, environment: Mapping[str, str]) -> dict[str, obje
     compilers = (environment.get("CXX", "g++"), environment.get("CC", "gcc"), "clang++")
     programs = [shutil.which(each, path=environment.get("PATH")) for each in compilers]
     torch = Path(machine.torch_file).parent
-    files = [*filter(None, programs), torch / "version.py", *torch.glob("lib/libtorch_cpu.*")]
+    files = [
+        *map(Path, filter(None, programs)),
+        torch / "version.py",
+        *torch.glob("lib/libtorch_cpu.*"),
+    ]
     return _recipe(machine, [_identity(each) for each in files])
 
 

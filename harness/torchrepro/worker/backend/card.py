@@ -39,7 +39,7 @@ def wait_until_idle(patience_s: float = PATIENCE_S) -> bool:
     return True
 
 
-class Autotuning(contextlib.ExitStack):  # type: ignore[type-arg]
+class Autotuning(contextlib.ExitStack):
     """Inside, Inductor times each candidate kernel in a turn. With no reporter it does nothing."""
 
     def __init__(self, reporter: Reporter | None) -> None:

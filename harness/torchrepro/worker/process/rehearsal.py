@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
-from torchrepro.worker.judge.calls.operator_kinds import Invocation
+from torchrepro.worker.judge.calls.op_call import OpCall
 
 
 class _UntilAConvolution(DispatchMode):
@@ -17,8 +18,8 @@ class _UntilAConvolution(DispatchMode):
 
     has_met_one = False
 
-    def handle(self, call: Invocation) -> Any:
-        if "conv" in call.name:
+    def handle(self, call: OpCall) -> Any:
+        if call.traits.family is Family.CONVOLUTION:
             self.has_met_one = True
             raise RuntimeError("the rehearsal is over")
         return call.run()
