@@ -2,7 +2,7 @@
 
 python benchmarks/harness.py MEASURE... [--mode M] [-k K]
 
-The measures are cell, start, scale, suite, sharing, compiled, timings and compare.
+The measures are cell, start, scale, suite, compiled, isolated, serial and compare.
 """
 
 from __future__ import annotations
@@ -28,18 +28,17 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "harness"))
 os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONPATH", "")])
 
-from torchrepro.model.cells.cases import on_request  # noqa: E402
 from torchrepro.model.cells.modes import MODES  # noqa: E402
-from torchrepro.model.cells.records import Run  # noqa: E402
+from torchrepro.model.cells.records import Cell, Run  # noqa: E402
+from torchrepro.model.changes.time_changes import Clock  # noqa: E402
 from torchrepro.model.running import run_options  # noqa: E402
 from torchrepro.model.summaries import summary  # noqa: E402
 from torchrepro.model.summaries.comparison import ChangeKind, compare  # noqa: E402
 from torchrepro.services import catalog  # noqa: E402
-from torchrepro.services.execution.runner import Runner  # noqa: E402
 from torchrepro.services.history import store  # noqa: E402
 from torchrepro.shared.codec import encode  # noqa: E402
-from torchrepro.shared.protocol import Outcome  # noqa: E402
 
+MODELS_IN_A_SAMPLE = 6
 EMPTY = """
 from torchrepro import case
 
@@ -74,22 +73,6 @@ def wait(make, length):
     x, slower = make.randn(1), 1.25 if length == 32 and os.path.exists("planted") else 1
     return lambda: (time.sleep(slower * length / 4000), {"x": x})[1]
 """
-
-
-# A pytest plugin, which runs after the harness's own has put the cells in their usual order.
-ORDER = """
-import json, random
-
-def pytest_collection_modifyitems(items):
-    with open("order.json") as file:
-        labels, seed = json.load(file)
-    if labels:
-        items[:] = [each for each in items if each.name in labels]
-    if seed:  # A cell with a control never shares its process, and is timed alone.
-        items[:] = [each for each in items if not each.job.variant.control]
-        random.Random(seed).shuffle(items)
-"""
-RELEASED_GPU_RUN = "20261226-105516-858506"
 
 
 def python(*words: object) -> tuple[float, str]:
@@ -221,99 +204,51 @@ def suite(arguments: argparse.Namespace) -> None:
     against("a new interpreter each", took, profile(fresh))
 
 
-def sharing(arguments: argparse.Namespace) -> None:
-    """Shared processes against `--isolate`: in the usual order, and then in shuffled ones."""
-    files = the_459() if arguments.the_459 else {}
-    labels = random.Random(0).sample(sorted(files), min(len(files), arguments.cells))
-    Path("cell_order.py").write_text(ORDER)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    words = ["-c", os.devnull, f"--rootdir={ROOT}", "--noconftest", "--repro-results=results"]
-    for plugin in ("torchrepro.plugin", "xdist.plugin", "cell_order", "no:cacheprovider"):
-        words += ["-p", plugin]
-    words += [f"-n={arguments.n}", "--maxschedchunk=1", "--tb=no", "-q"]
-    words += run_options.words("--repro-mode", arguments.mode or (["cuda"] if files else []))
-    words += ["-k", arguments.k] if arguments.k else []
-    words += [] if arguments.timed else ["--repro-no-timing"]
-    words.append(str(ROOT / "cases"))
-    if labels:  # Listing the other files would be timed too.
-        unused = {*map(str, catalog.bundled().values())} - {files[each] for each in labels}
-        words += [f"--ignore={each}" for each in sorted(unused)]
+def sample(run: Run, arguments: argparse.Namespace) -> list[Cell]:
+    """Seeded. The models are few, so some of their cells are always drawn."""
+    cells = sorted((each for each in run.cells if each.outcome.ran), key=lambda each: each.label)
+    models = [each for each in cells if (each.file or "").startswith("models/")]
+    others, draw = [each for each in cells if each not in models], random.Random(0)
+    chosen = draw.sample(models, min(len(models), MODELS_IN_A_SAMPLE))
+    return chosen + draw.sample(others, min(len(others), arguments.sample - len(chosen)))
 
-    def run_in_order(seed: int, *more: str) -> tuple[float, Run]:
-        Path("order.json").write_text(json.dumps([labels, seed]))
-        name = os.environ["TORCHREPRO_RUN_ID"] = str(time.time_ns())
-        return seconds("-m", "pytest", *words, *more), store.find_run(name, Path("results"))
 
-    runs = []
-    for seed in arguments.orders:
-        took, run = run_in_order(seed)
-        name = f"shuffled order {seed}" if seed else "the usual order"
-        runs.append((seed, name, took, run))
-        ends = Counter(what for each in run.cells for what in each.left_changed)
+def isolated(arguments: argparse.Namespace) -> None:
+    """A sample of a default run's cells, again with a process each."""
+    chosen = sample(store.find_run(arguments.against, Path("results")), arguments)
+    words = ["--isolate", "--no-timing", f"-n={arguments.n}"]
+    took, run = harness(*(each.label for each in chosen), *words)
+    ours, theirs = (
+        {each.label: (each.outcome.value, each.signature, each.checked) for each in cells}
+        for cells in (chosen, run.cells)
+    )
+    moved = [label for label in ours if ours[label] != theirs.get(label)]
+    print(f"--isolate, in {took:.0f} s: {len(moved)} of {len(ours)} cells differ")
+    for label in moved:
+        print(f"  {label}: {ours[label]}, but isolated {theirs.get(label)}")
+
+
+def serial(arguments: argparse.Namespace) -> None:
+    """The times of that sample's CUDA cells, again with no neighbour."""
+    chosen = sample(store.find_run(arguments.against, Path("results")), arguments)
+    ours = {each.label: each.timing for each in chosen if each.timing and each.timing.device_s}
+    took, run = harness(*ours)
+    pairs = {each.label: (ours[each.label], each.timing) for each in run.cells if each.timing}
+    print(f"{len(pairs)} cells in a serial run of {took:.0f} s")
+    for clock, least in itertools.product(Clock, (1e-4, 0)):
+        ratios = {
+            label: clock.median(busy) / clock.median(alone)
+            for label, (busy, alone) in pairs.items()
+            if (alone.device_s or 0) > least
+        }
+        far = {label: ratio for label, ratio in ratios.items() if abs(ratio - 1) > 0.02}
         print(
-            f"shared, in {name}: {took:.0f} s ({profile(run)})",
-            f"  {sum(each.shared for each in run.cells)} of {len(ran(run))} shared a process",
-            f"  processes ended by: {dict(ends.most_common(8))}",
-            f"  otherwise when confirmed: {[each.label for each in run.cells if each.when_shared]}",
-            sep="\n",
-            flush=True,
+            f"{clock.words}, where kernels take over {least * 1e6:.0f} us: "
+            f"{len(ratios) - len(far)} of {len(ratios)} are within 2%; "
+            f"the median ratio is {statistics.median(ratios.values()):.3f}"
         )
-    if arguments.against:
-        isolated_s, isolated = None, store.find_run(arguments.against, Path("results"))
-    else:
-        isolated_s, isolated = run_in_order(0, "--repro-isolate")
-        print(f"--isolate: {isolated_s:.0f} s ({profile(isolated)})")
-    for seed, name, took, run in runs:
-        ours = ran(run)
-        theirs = {k: v for k, v in ran(isolated).items() if k in ours or not seed}
-        moved = sorted(each for each in {*ours, *theirs} if ours.get(each) != theirs.get(each))
-        speed = f"{isolated_s / took:.2f}x as fast; " if isolated_s and not seed else ""
-        print(f"{name}: {speed}{len(moved)} of {len(ours)} cells differ")
-        for label in moved:
-            print(f"  {label}: {ours.get(label)}, but isolated {theirs.get(label)}")
-
-
-def ran(run: Run) -> dict[str, object]:
-    """What each cell that was not skipped gave."""
-    return {
-        each.label: (each.outcome.value, each.signature, each.checked, each.backend, each.warnings)
-        for each in run.cells
-        if each.outcome is not Outcome.SKIP
-    }
-
-
-def the_459() -> dict[str, str]:
-    """The default CUDA cells of the release 8f51af4, each with its file."""
-    run = store.find_run(RELEASED_GPU_RUN, ROOT / "results/published")
-    files, found = catalog.bundled(), {}
-    with Runner() as runner:
-        for each in run.cells:
-            if each.device == "cuda" and each.outcome.ran and MODES[each.mode].default:
-                (case,) = runner.cases(files[each.case])
-                if not on_request(case.variant(each.variant), "cuda"):
-                    found[each.label] = case.path
-    return found
-
-
-def timings(arguments: argparse.Namespace) -> None:
-    took, parallel = harness(*selection(arguments), f"-n={arguments.n}")
-    print(f"with timings at -n {arguments.n}: {took:.0f} s ({profile(parallel)})", flush=True)
-    long = sorted(label for label, median in medians(parallel).items() if median > 1e-3)
-    chosen = random.Random(0).sample(long, min(len(long), arguments.sample))
-    # A second serial run shows how much of a difference is the machine's own.
-    serial, again = (medians(harness(*chosen)[1]) for _ in range(2))
-    for name, other in ((f"-n {arguments.n}", medians(parallel)), ("a second serial run", again)):
-        ratios = [other[label] / alone for label, alone in serial.items() if alone > 1e-3]
-        close = statistics.mean(abs(ratio - 1) <= 0.05 for ratio in ratios)
-        print(
-            f"{name}: {close:.0%} of {len(ratios)} medians over 1 ms are within 5% of a serial "
-            f"run's; the median ratio is {statistics.median(ratios):.3f}"
-        )
-
-
-def medians(run: Run) -> dict[str, float]:
-    passed = (each for each in run.cells if each.outcome is Outcome.PASS)
-    return {each.label: each.timing.median_s for each in passed if each.timing}
+        for label, ratio in far.items() if least and clock is Clock.KERNELS else ():
+            print(f"  {label}: {ratio:.3f}")
 
 
 def comparisons(arguments: argparse.Namespace) -> None:
@@ -340,19 +275,15 @@ def comparisons(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (cell, start, scale, suite, compiled, timings)}
-    measures.update(compare=comparisons, sharing=sharing)
+    named = (cell, start, scale, suite, compiled, isolated, serial)
+    measures = {"compare": comparisons, **{each.__name__: each for each in named}}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=list(measures))
     parser.add_argument("--mode", action="append", default=[])
     parser.add_argument("-k", help="only these cells of the bundled suite")
     parser.add_argument("-n", type=int, default=psutil.cpu_count(logical=False))
-    parser.add_argument("--sample", type=int, default=60, help="cells that `timings` runs serially")
-    parser.add_argument("--the-459", action="store_true", help="`sharing` runs only those cells")
-    parser.add_argument("--cells", type=int, default=459, help="a sample of this many of the 459")
-    parser.add_argument("--orders", type=int, nargs="+", default=range(4), help="seeds; 0 is usual")
-    parser.add_argument("--against", type=os.path.abspath, help="a kept run that had --isolate")
-    parser.add_argument("--timed", action="store_true", help="`sharing` also takes timings")
+    parser.add_argument("--against", type=os.path.abspath, help="a run, for isolated and serial")
+    parser.add_argument("--sample", type=int, default=200, help="how many of its cells they run")
     parser.add_argument("--keep", type=os.path.abspath, help="a folder for the runs' results")
     arguments = parser.parse_args()
     for name in arguments.measures:

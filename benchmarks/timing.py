@@ -1,7 +1,6 @@
 """How well timings tell a change from noise, each with its baseline from the same run.
 
-python benchmarks/timing.py slowdown [--mode cuda] [--trials 10]
-python benchmarks/timing.py repeat [-n auto] [-k EXPR] [--sample 40] [--like RUN]
+python benchmarks/timing.py [--mode cuda] [--trials 10]
 """
 
 from __future__ import annotations
@@ -9,30 +8,25 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import random
 import secrets
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "harness"))
 os.environ["PYTHONPATH"] = os.pathsep.join([sys.path[0], os.environ.get("PYTHONPATH", "")])
 
 from torchrepro.model.cells import modes
-from torchrepro.model.cells.records import Cell, Run
-from torchrepro.model.changes.time_changes import Clock
+from torchrepro.model.cells.records import Run
 from torchrepro.model.running import run_options
 from torchrepro.model.summaries.comparison import ChangeKind, compare
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.services.history import store
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared.protocol import Timing
 
 CASE = """
 import os, torch
@@ -49,7 +43,6 @@ SIZES = {
     "cpu": {"calls": 4, "shape": (2, 32, 32, 32), "options": ""},
     "cuda": {"calls": 20, "shape": (16, 64, 56, 56), "options": ", reference=None"},
 }
-QUICK_S = 3.0
 SIDES = ("old", "new")
 
 
@@ -102,74 +95,15 @@ def timed_run(runner: Runner, path: Path, mode: str) -> Run:
     return Run(store.new_header(runner.stack), cells, store.now())
 
 
-def repeat(arguments: argparse.Namespace) -> None:
-    """The bundled CUDA cells among busy neighbours, against a sample of them in a serial run."""
-    words = [f"-n={arguments.n}", *run_options.words("-k", arguments.k)]
-    if arguments.like:
-        earlier = store.find_run(arguments.like, Path("results")).cells
-        quick = [each for each in earlier if (each.duration_s or 0) < QUICK_S]
-        words += sample(long_ones(timings_of(quick)), arguments.sample)
-    else:
-        words.append("--mode=cuda")
-    parallel = timings(*words)
-    long = long_ones(parallel)
-    lacking = sum(each.device_s is None for each in parallel.values())
-    print(f"{len(parallel)} cells were timed, {lacking} without kernel times", flush=True)
-    if not long:
-        sys.exit("no step's kernels took over 100 us; this measure needs a GPU")
-    serial = timings(*sample(long, arguments.sample))
-    for clock in Clock:
-        times = {
-            name: (clock.median(parallel[name]), clock.median(each))
-            for name, each in serial.items()
-            if name in parallel
-        }
-        ratios = {name: a / b for name, (a, b) in times.items() if a and b}
-        far = {name: ratio for name, ratio in ratios.items() if abs(ratio - 1) > 0.02}
-        print(
-            f"{clock.words}: {1 - len(far) / len(ratios):.0%} of {len(ratios)} are within 2% of "
-            f"a serial run's; the median ratio is {statistics.median(ratios.values()):.3f}"
-        )
-        for name, ratio in far.items() if clock is Clock.KERNELS else ():
-            same = parallel[name].kernels_s.keys() == serial[name].kernels_s.keys()
-            print(f"  {name}: {ratio:.3f}" + ("" if same else ", with other kernels"))
-
-
-def timings(*words: str) -> dict[str, Timing]:
-    name = os.environ["TORCHREPRO_RUN_ID"] = str(time.time_ns())
-    torchrepro("run", *words)
-    return timings_of(store.find_run(name, Path("results")).cells)
-
-
-def long_ones(timed: dict[str, Timing]) -> list[str]:
-    return sorted(label for label, each in timed.items() if (each.device_s or 0) > 1e-4)
-
-
-def sample(labels: list[str], count: int) -> list[str]:
-    return random.Random(0).sample(labels, min(len(labels), count))
-
-
-def timings_of(cells: Iterable[Cell]) -> dict[str, Timing]:
-    return {each.label: each.timing for each in cells if each.timing and not each.outcome.failed}
-
-
 def main() -> None:
-    measures = {each.__name__: each for each in (slowdown, repeat)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=list(measures))
-    parser.add_argument("--mode", choices=list(SIZES), default="cpu", help="for slowdown")
+    parser.add_argument("--mode", choices=list(SIZES), default="cpu")
     parser.add_argument("--trials", type=int, default=10)
     parser.add_argument("--patience", type=float, help="as for `torchrepro compare`")
-    parser.add_argument("-n", default="auto")
-    parser.add_argument("-k", help="only these cells of the bundled suite")
-    parser.add_argument("--sample", type=int, default=40, help="cells that `repeat` runs serially")
-    parser.add_argument(
-        "--like", type=os.path.abspath, help="`repeat` runs only a sample of its quick cells"
-    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        measures[arguments.measure](arguments)
+        slowdown(arguments)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import torch
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Tolerance, case
 
 
 @case(
@@ -12,6 +12,7 @@ from torchrepro import Make, Step, case
     differs="There is one row of logits, and the whole tangent is compared.",
     workaround="Use reverse mode.",
     min_torch="2.1",
+    tolerance={"tangent": Tolerance(1e-11, "torch's formula adds 1e-13 to its denominator")},
     variants={"reported": {}, "close_logits": {"gap": 1.0}},
 )
 def logcumsumexp_jvp(make: Make, *, gap: float = 800.0) -> Step:

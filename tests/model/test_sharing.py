@@ -7,19 +7,19 @@ from torchrepro.model.cells.modes import MODES
 from torchrepro.model.cells.records import Expected
 from torchrepro.model.running import sharing
 from torchrepro.model.summaries import comparison
-from torchrepro.shared.protocol import CaseInfo, ControlInfo, Outcome, Timing, VariantInfo
+from torchrepro.shared.protocol import ControlInfo, Outcome, Timing, VariantInfo
 
 PLAIN = VariantInfo("plain")
-CASE = CaseInfo("conv_planes", "case_conv_planes.py", "hash", (PLAIN,), trigger="The first row.")
 MEASURED = VariantInfo(control=ControlInfo("plain", 3, "first"))
 
 
-def may_share(case=CASE, variant=PLAIN, mode="cuda-native", code="", known=()):
-    return sharing.may_share(case, variant, MODES[mode], code, known)
+def may_share(variant=PLAIN, mode="cuda-native", code="", known=()):
+    return sharing.may_share(variant, MODES[mode], code, known)
 
 
 def test_healthy_and_known_wrong_cells_share():
     assert may_share()
+    assert may_share(variant=replace(PLAIN, compiled=True))
     assert may_share(known={Outcome.WRONG})
     assert may_share(known={Outcome.ERROR})
 
@@ -31,8 +31,7 @@ def test_healthy_and_known_wrong_cells_share():
         {"variant": replace(PLAIN, faults_gpu=True), "mode": "cpu-native"},
         {"variant": replace(PLAIN, heavy=True)},
         {"variant": MEASURED},
-        {"case": replace(CASE, name="sdpa_stale_backward_plan")},
-        {"case": replace(CASE, trigger="The first call of a convolution.")},
+        {"variant": replace(PLAIN, isolate=True)},
         {"code": "make.cap_memory(1 << 20)"},
         {"code": "with torch.backends.cudnn.flags(benchmark=True):"},
         {"mode": "cuda-compile"},

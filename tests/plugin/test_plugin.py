@@ -109,19 +109,40 @@ def test_heavy_cells_run_only_on_request(project):
         assert "big[reported-cpu-native]" in project.outcomes()
 
 
-def test_compile_cells_run_only_on_request(project):
+def test_only_compiled_cases_have_compile_cells_unasked(project):
     project.case(step_case("pass", "plain") + step_case("pass", "fused", "compiled=True"))
 
     def compile_cells(*words):
         listed = project.pytest("--collect-only", "-q", *words).out
         return re.findall(r"::(\w+)\[reported-(\w+)-compile\]", listed)
 
-    assert compile_cells() == []
+    assert compile_cells() == [("fused", "cpu"), ("fused", "cuda")]
+    assert compile_cells("-m", "not compile") == []
     assert compile_cells("--repro-all", "--repro-mode=cpu-native,cpu-onednn") == []
     assert compile_cells("--repro-all") == [("fused", "cpu"), ("fused", "cuda")]
     assert compile_cells("-m", "compile and cpu") == [("fused", "cpu")]
     assert compile_cells("case_mine.py", "--repro-mode=cpu") == [("fused", "cpu")]
     assert len(compile_cells("--repro-mode=compile")) == 4
+
+
+def test_with_no_compiler_one_line_says_what_to_install(project):
+    fused = "run = make.compile(lambda x: x.sin() * 2)"
+    cases = [step_case("run(x)", f"fused{n}", "compiled=True", fused) for n in range(3)]
+    project.case("".join(cases))
+    env = {"CXX": "/no/such/compiler", "TORCHREPRO_SESSION": None}
+    result = project.pytest("--repro-mode=cpu", "--repro-no-timing", env=env)
+    said = [line.strip() for line in result.out.splitlines() if "g++" in line]
+    assert said == ["3 cases: needs a C++ compiler: install g++, or name one in CXX"]
+    assert (result.status, "6 passed, 3 skipped" in result.out) == (0, True)
+
+
+@pytest.mark.long
+def test_a_long_run_says_how_much_is_left(project):
+    project.case("".join(step_case("time.sleep(1.1)", f"slow{n}") for n in range(30)))
+    said = re.search(
+        r"^(\d+) cells in 0:2\d; about 0:(\d+) left$", project.pytest(*QUICK).out, re.M
+    )
+    assert int(said[2]) == pytest.approx(20 / int(said[1]) * (30 - int(said[1])), rel=0.2, abs=1)
 
 
 def test_known_failures_are_xfails_and_only_with_their_signature(project):

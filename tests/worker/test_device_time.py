@@ -34,7 +34,13 @@ def test_an_empty_or_incomplete_profile_gives_no_time(launches):
 
 def test_long_steps_and_those_of_many_operators_are_profiled_less():
     steps = [(0.001, 50), (0.08, 50), (2, 50), (0.01, 50_000), (0.01, 500_000)]
-    assert [device_time.calls_for(*each) for each in steps] == [5, 3, 1, 1, 0]
+    assert [device_time.calls_for(*each, in_full=True) for each in steps] == [5, 3, 1, 1, 0]
+    assert [device_time.calls_for(*each, in_full=False) for each in steps] == [5, 1, 1, 1, 0]
+
+
+def test_a_profile_is_taken_again_only_if_most_calls_were_held_up():
+    takes = ([1.0, 1.001, 1.5, 1.002, 2.0], [1.0, 1.02, 1.5, 1.002, 2.0])
+    assert [device_time.DeviceTime(each, {}).is_steady for each in takes] == [True, False]
 
 
 @pytest.mark.gpu

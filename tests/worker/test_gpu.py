@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -118,3 +120,16 @@ def test_the_systems_cudnn_can_be_laid_over_this_torch(project):
     cell = "mnist_hessian_vector[reported-cuda-cudnn-default]"
     assert project.cli("run", cell, "--env", "system-cudnn").status == 0
     assert project.runs()[0].cells[0].backend == ("cudnn",)
+
+
+BUSY = "import torch; x = torch.ones(1, device='cuda'); print(flush=True)\nwhile 1: x.add(1).item()"
+
+
+def test_a_timing_beside_another_programs_kernels_is_marked_disturbed(run_case):
+    with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            timing = run_case(step_case("pass"), "cuda-native", timed=True).timing
+        finally:
+            other.kill()
+    assert timing.disturbed and timing.device_s

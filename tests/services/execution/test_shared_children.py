@@ -72,7 +72,7 @@ LEAKS = {
     "threading.Thread(target=time.sleep, args=(600,)).start()": "threads",
     "subprocess.Popen(['sleep', '600'])": "child processes",
     "signal.alarm(600)": "alarm",
-    "import warnings; warnings.warn('once')": "warning",
+    "import warnings, this; warnings.warn('once')": "warning",
 }
 
 
@@ -106,6 +106,9 @@ def test_a_warning_that_torch_gives_once_is_in_each_record(share):
     share()
     cells = [share("torch.nested.nested_tensor([x])") for _ in range(2)]
     assert cells[0].warnings == cells[1].warnings != ()
+    cells = [share("x.clone().index_reduce_(0, torch.arange(8), x, 'mean')") for _ in range(2)]
+    assert cells[0].warnings == cells[1].warnings != ()
+    assert pid(cells[0]) == pid(cells[1])
 
 
 def test_a_cell_shows_only_its_own_output(share, own_runner):
@@ -278,6 +281,13 @@ def test_only_bundled_cases_share_unasked(project, more, shares):
     cells = project.runs()[-1].cells
     assert not any(cell.shared for cell in cells if cell.case in ("marks", "planted"))
     assert any(cell.shared for cell in cells) is shares
+
+
+def test_a_case_is_isolated_by_its_word_and_not_by_its_name(project):
+    options = {"stale_cache": "compiled=True", "declared": "isolate=True"}
+    project.case(MARK + "".join(step_case("pass", *each) for each in options.items()))
+    project.cli(*WORDS, "--share")
+    assert [cell.shared for cell in project.runs()[-1].cells] == [False, True, False]
 
 
 def test_sharing_and_isolating_exclude_each_other(project):

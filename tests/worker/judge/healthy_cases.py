@@ -262,9 +262,7 @@ def kinks_that_cannot_be_replayed(make):
     return step
 
 
-@case()
-def one_kink_that_falls_otherwise_in_the_recorded_run(make):
-    """near ties may have fallen otherwise"""
+def _one_kink(make, falls_otherwise):
     x, weight = make.randn(1024, 512, requires_grad=True), make.randn(512, 8)
     other = make.randn(512, 64) * 0.3  # Its own kinks are replayed.
     weight[0] *= 0.3
@@ -274,12 +272,26 @@ def one_kink_that_falls_otherwise_in_the_recorded_run(make):
     def step():
         is_judged_run = not make.is_reference and not torch._C._len_torch_dispatch_stack()
         z = x * 1.5 - (x * 1.5 * (1 - keep)).detach()
-        nudge = (1 - keep) * (1e-5 if is_judged_run else -1e-5)
+        nudge = (1 - keep) * (1e-5 if is_judged_run and falls_otherwise() else -1e-5)
         with make.autocast(torch.bfloat16):
             y = torch.cat([(z + nudge).bfloat16().relu() @ weight, (x @ other).relu()], 1)
             return make.grads(y, {"x": x})
 
     return step
+
+
+@case()
+def one_kink_that_falls_otherwise_in_the_recorded_run(make):
+    """near ties may have fallen otherwise"""
+    return _one_kink(make, lambda: True)
+
+
+_IN_EACH_CALL = iter([True] + [False] * 100)
+
+
+@case()
+def one_kink_that_falls_otherwise_from_call_to_call(make):
+    return _one_kink(make, lambda: next(_IN_EACH_CALL))
 
 
 @case()

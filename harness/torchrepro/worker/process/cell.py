@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
 import re
@@ -13,6 +14,7 @@ from dataclasses import replace
 
 import torch
 
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.protocol import (
     CellTask,
     FirstCall,
@@ -36,10 +38,12 @@ from torchrepro.worker.judge.compare import mismatch_report, precision
 from torchrepro.worker.judge.later_calls import MOST_CALLS, LaterCalls
 from torchrepro.worker.judge.subjects.step import StepSubject
 from torchrepro.worker.process import kept_verdicts, rehearsal
+from torchrepro.worker.process.kept_verdicts import Judged
 
 # A step whose first call takes longer is called again only to be timed. A GPU's first call also
 # loads libraries and autotunes.
 _LONGEST_REPEATED_S = {"cpu": 1.0, "cuda": 5.0}
+_MOST_NEW_CALLS = 6
 _NO_KERNEL = re.compile(r"No available kernel|No viable backend")
 
 
@@ -52,6 +56,11 @@ def run(reporter: Reporter, task: CellTask) -> None:
             cell.fail(error)
     said = exceptions.describe_warnings(caught) if cell.warnings is None else cell.warnings
     reporter.send(Remarks(tuple(cell.notes), said))
+
+
+def _is_left_to_ties(found: list[mismatch_report.OutputVerdict]) -> bool:
+    reasons = {each.unchecked.reason for each in found if each.unchecked}
+    return Reason.NEAR_TIES in reasons and not any(each.verdict.fault for each in found)
 
 
 class _Cell:
@@ -87,13 +96,8 @@ class _Cell:
             self._conclude(Result(Outcome.PASS, checked=self._checked and self._task.check))
             return
         self._stage = Phase.REFERENCE
-
-        def judge() -> kept_verdicts.Judged:
-            found = check.run(calls, self._task.reference_path)
-            result = mismatch_report.result(found, check.precision, checked=self._checked)
-            return kept_verdicts.Judged(result, tuple(check.notes))
-
         path = self._task.verdict_path if self._checked and not calls.error else None
+        judge = functools.partial(self._judge, subject, calls, check)
         judged = kept_verdicts.kept_or(judge, path, calls, self._observed)
         self.notes += judged.notes
         result, error = judged.result, calls.error
@@ -103,6 +107,23 @@ class _Cell:
         if result.outcome is Outcome.PASS:
             result = self._with_side_effects(subject, result)
         self._conclude(result)
+
+    def _judge(self, subject: Subject, calls: LaterCalls, check: StepSubject) -> Judged:
+        """Where a step's calls differ, its near ties can fall otherwise in the one that records
+        them. Such a call proves nothing, so the step is set up and judged anew."""
+        found, notes = check.run(calls, self._task.reference_path), check.notes
+        for _ in range(_MOST_NEW_CALLS if calls.furthest and not self._compilation else 0):
+            if not _is_left_to_ties(found):
+                break
+            self._reporter.enter(Phase.VERDICT, self._device)
+            torch.set_num_threads(subject.options.threads)
+            make = subject.make()
+            first = outputs.snapshot(subject.set_up(make)())
+            check = StepSubject(self._reporter, subject, make, self._observed)
+            found = check.run(LaterCalls(first), self._task.reference_path)
+            notes = ["its calls differ at near ties, so another was judged too", *check.notes]
+        result = mismatch_report.result(found, check.precision, checked=self._checked)
+        return Judged(result, tuple(notes))
 
     def _with_side_effects(self, subject: Subject, passed: Result) -> Result:
         if not self._compilation or not (calls := self._compilation.effects.calls):
@@ -194,6 +215,7 @@ class _Cell:
         if autotunes and task.shares:
             self._reporter.enter(Phase.REHEARSAL, self._device)
             autotunes = rehearsal.autotunes(subject)
+            torch.cuda.reset_peak_memory_stats()
         return Room.TUNING if autotunes else Room.BESIDE
 
     def _autotuning_in_turn(self, room: Room) -> card.Autotuning:

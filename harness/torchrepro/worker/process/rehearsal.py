@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.backend import flags
 from torchrepro.worker.cases.subject import Subject
@@ -33,6 +31,4 @@ def autotunes(subject: Subject) -> bool:
             subject.set_up(subject.make())()
     except Exception:  # What is left of the step may have one. The real call reports any error.
         return True
-    finally:
-        torch.cuda.reset_peak_memory_stats()
     return mode.has_met_one
