@@ -126,6 +126,25 @@ def test_a_long_sum_of_equal_terms_is_no_fault(tmp_path):
     assert not report.findings
 
 
+def test_a_waived_run_is_counted_though_its_call_was_right_before(tmp_path):
+    with torchrepro.check(tmp_path, every_call=True) as report:
+        for value in (1.0, 11.164, 11.164):
+            torch.full((8,), value, dtype=torch.half, requires_grad=True).exp()
+    (waived,) = report.coverage["waived"]
+    assert (waived["operator"], waived["waiver"], waived["runs"]) == ("exp", "forced_overflow", 2)
+    assert report.ok and not report.coverage["unchecked"] and "2 runs of exp" in repr(report)
+
+
+def test_a_compiled_graph_that_is_three_percent_off_is_named(tmp_path):
+    def backend(graph, _):
+        return lambda *inputs: [too_large(each) for each in graph(*inputs)]
+
+    x = torch.randn(64, 64).bfloat16()
+    with torchrepro.check(tmp_path) as report:
+        torch.compile(torch.exp, backend=backend)(x)
+    assert report.status == 1 and len(report.findings) == 1
+
+
 def test_a_write_outside_the_output_is_a_fault(tmp_path):
     memory = torch.randn(16)
 

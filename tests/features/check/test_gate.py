@@ -8,11 +8,13 @@ import pytest
 
 from torchrepro.features.check import answers, report
 from torchrepro.model.programs.checks import Checked, Coverage, Finding
+from torchrepro.model.programs.followed_runs import Followed, Run
 from torchrepro.model.programs.gates import Gate
 from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.logs.lockstep_log import Part, Parting, Spot
 from torchrepro.shared.logs.watch_log import Failure, Place
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.protocol import Fault, FaultKind, Outcome, Stack
 
 HEAD = "import os, warnings, torch\nfrom torch.nn import functional as F\n"
 IS_NEW = "is_new = os.environ['STACK'] == 'new'\n"
@@ -40,6 +42,14 @@ def test_only_a_fault_that_the_old_stack_lacks_is_new():
     assert found.status == 1
 
 
+@pytest.mark.parametrize(("faulty", "changes"), [("mm", 0), ("tanh", 1)])
+def test_a_fault_hides_the_change_of_its_own_call_and_not_of_its_line(faulty, changes):
+    spot, fault = Spot("mm", Place("a.py", 1)), Fault("result", FaultKind.OFF, 0)
+    parting = Parting("", "", "result", Part.RESULT, spot, 0, 0.0, fault, None, "float32")
+    both = checked((faulty, 1))
+    assert len(Gate(both, both, Followed(Run(), Run(), (parting,))).changes) == changes
+
+
 def test_runs_that_were_not_followed_are_never_safe():
     assert Gate(checked(("mm", 1)), checked(("mm", 1))).status == 125
 
@@ -64,6 +74,12 @@ y.sum().backward()
     status, found = gate(project, body)
     assert status == 1
     assert [(e["outcome"], e["line"]) for e in found["findings"]] == [("changed", "train.py:6")]
+
+
+@pytest.mark.long
+def test_values_that_the_old_stack_does_not_repeat_are_listed_as_not_compared(project):
+    status, found = gate(project, "torch.ones(8).mul(os.getpid()).sum()\n")
+    assert status == 0 and {each["operator"] for each in found["not_compared"]} == {"mul"}
 
 
 @pytest.mark.long

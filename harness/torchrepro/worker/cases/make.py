@@ -93,7 +93,7 @@ class Make:
 
     def randint(self, *bounds_and_shape: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         """Whole numbers, with the arguments of `torch.randint`: `[low,] high, shape`."""
-        drawn = torch.randint(*bounds_and_shape, generator=self._generator("cpu"))
+        drawn = torch.randint(*bounds_and_shape, generator=self._generator("cpu"), device="cpu")
         return self.tensor(drawn, dtype=dtype)
 
     def tensor(
@@ -154,7 +154,8 @@ class Make:
         if key not in self._cotangents:
             count = y.numel()
             generator = torch.Generator().manual_seed(self._seed * 1_000_003 + 999_983)
-            block = torch.randn(min(count, _COTANGENT_BLOCK), generator=generator)
+            size = min(count, _COTANGENT_BLOCK)
+            block = torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
             block = block.clamp_(-3.9, 3.9).mul_(32).floor_().add_(0.5).div_(32)
             block = block.to(y.device, y.dtype, non_blocking=y.is_cuda)
             if count > _COTANGENT_BLOCK:

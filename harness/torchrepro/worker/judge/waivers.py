@@ -128,11 +128,11 @@ def _has_unseen_rounding(e: Evidence) -> bool:
 
 def _is_within_the_fixed_limit(e: Evidence) -> bool:
     """Noise on a compiler's source or on one run is a rough guide, and must be nearly met too."""
-    model, name = e.subject.noise_model, e.found.name
-    own = e.found.verdict
+    model, name, own = e.subject.noise_model, e.found.name, e.found.verdict
     is_near = e.has(FaultKind.OFF) and not own.is_plainly_off
+    is_near &= own.used <= _STRAY or own.worst <= _MOST_IN_ONE_NARROW_ELEMENT
     if model is NoiseModel.ONE_RUN:
-        return is_near and (own.used <= _STRAY or own.worst <= _MOST_IN_ONE_NARROW_ELEMENT)
+        return is_near
     if model is NoiseModel.SOURCE and e.measured and not is_near:
         return False
     unseen = e.policy.unseen_formats(e.reference)

@@ -109,4 +109,5 @@ def _names(function: Any) -> tuple[str, ...]:
 
 
 def _as_tensor(number: Any) -> torch.Tensor:
-    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None)
+    dtype = torch.float64 if isinstance(number, float) else None
+    return torch.tensor(number, dtype=dtype, device="cpu")

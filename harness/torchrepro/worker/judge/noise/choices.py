@@ -222,7 +222,8 @@ def _share_of_near_picks(call: OpCall, own: torch.Tensor, near: torch.Tensor, ru
     differs = torch.zeros_like(own, dtype=torch.bool)
     signs = torch.Generator().manual_seed(0)
     for _ in range(4):
-        shift = near * (torch.randint(2, x.shape, generator=signs).to(x.device) * 2 - 1)
+        drawn = torch.randint(2, x.shape, generator=signs, device="cpu")
+        shift = near * (drawn.to(x.device) * 2 - 1)
         for moved in (x + shift, x - shift):
             other = tensors_in(run(call.changed({"self": moved})))[-1]
             # Of exactly equal values, every kernel but a sort takes the first.

@@ -51,7 +51,7 @@ def has_narrow_threshold(call: OpCall) -> bool:
 def rounded_number(value: float, dtype: torch.dtype) -> float:
     if dtype.is_complex:
         return value
-    return float(torch.tensor(value, dtype=torch.float64).to(dtype).double())
+    return float(torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).double())
 
 
 def _is_constant(name: str, value: object) -> bool:
@@ -69,7 +69,7 @@ def _defaults(call: OpCall, first: torch.Tensor) -> dict[str, Any]:
         "neginf": info.min,
         "eps": min(info.eps, torch.finfo(torch.float32).eps),
         "rcond": least,
-        "rtol": torch.tensor(least, dtype=torch.float64),
+        "rtol": torch.tensor(least, dtype=torch.float64, device="cpu"),
     }
     return {} if call.arguments.get("atol") is not None else {name: known[name] for name in names}
 

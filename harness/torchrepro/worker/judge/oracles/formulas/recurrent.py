@@ -53,7 +53,7 @@ def _cudnn_layers(call: OpCall, tensors: Sequence[torch.Tensor]) -> list[torch.T
     layers = getattr(torch, name)
     with flags.plain_kernels():
         if sizes := given["batch_sizes"]:
-            return list(layers(x, torch.tensor(sizes), state, weights, *options))
+            return list(layers(x, torch.tensor(sizes, device="cpu"), state, weights, *options))
         return list(layers(x, state, weights, *options, given["batch_first"]))
 
 
