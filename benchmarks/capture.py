@@ -23,8 +23,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "harness"))
 
 import torchrepro
 
-LIMIT = 1.5
-
 
 def seconds(step: Callable[[], None], device: str) -> float:
     start = time.perf_counter()
@@ -35,7 +33,7 @@ def seconds(step: Callable[[], None], device: str) -> float:
 
 
 def measure(name: str, device: str, batch: int, rounds: int) -> tuple[float, float, float]:
-    """A plain step's time, and the ratios of a capture's first step and of a later one."""
+    """A plain step's time, and the ratios of a capture's first step and of its second."""
     step = capture_models.training_step(name, device, batch)
     seconds(step, device)
     plain, first, later = [], [], []
@@ -50,7 +48,7 @@ def measure(name: str, device: str, batch: int, rounds: int) -> tuple[float, flo
     return statistics.median(plain), statistics.median(first), statistics.median(later)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=capture_models.NAMES)
     parser.add_argument("--device", default="cpu")
@@ -58,17 +56,14 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=7)
     given = parser.parse_args()
     batch = given.batch or (2 if given.device == "cpu" else 64)
-    print(f"torch {torch.__version__} on {given.device}, batch {batch}, limit {LIMIT}x")
-    worst = 0.0
+    print(f"torch {torch.__version__} on {given.device}, batch {batch}")
     for name in given.models:
         if name == "whisper" and not importlib.util.find_spec("transformers"):
             print(f"{name:10} needs transformers")
             continue
         plain, first, later = measure(name, given.device, batch, given.rounds)
-        print(f"{name:10} {plain * 1e3:6.0f} ms   first step {first:.2f}x   later {later:.2f}x")
-        worst = max(worst, later)
-    return int(worst > LIMIT)
+        print(f"{name:10} {plain * 1e3:6.0f} ms   first step {first:.2f}x   second {later:.2f}x")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

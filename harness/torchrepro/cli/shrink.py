@@ -1,4 +1,4 @@
-"""`torchrepro shrink`: the smallest form of a failing case, and the ways round it."""
+"""`torchrepro shrink`: the smallest form of a failing case, and its workarounds."""
 
 from __future__ import annotations
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from torchrepro.shared.same_failure import Likeness, Result, same_failure
+from torchrepro.shared.same_failure import RunResult, Sameness, same_failure
 
 S = TypeVar("S")
-R = TypeVar("R", bound=Result)
+R = TypeVar("R", bound=RunResult)
 Arguments = Mapping[str, Any]
 _MOST_ROUNDS = 4
 """Coupled sizes can lower each other by one for a long time."""
@@ -24,7 +24,7 @@ class Reducer(Generic[S, R]):
     """Holds the simplest subject that fails as the first did. No subject is run twice."""
 
     def __init__(
-        self, start: S, failure: R, run: Callable[[S], R], least: Likeness, seconds: float
+        self, start: S, failure: R, run: Callable[[S], R], least: Sameness, seconds: float
     ) -> None:
         self.best, self.result = start, failure
         self.is_complete = True

@@ -19,7 +19,7 @@ _PLAIN_TO_SEE = -2
 """The power of ten of an error that nobody takes for rounding, in any dtype."""
 
 
-class Result(Protocol):
+class RunResult(Protocol):
     """A cell, or the judgement of a call."""
 
     @property
@@ -29,7 +29,7 @@ class Result(Protocol):
     def faults(self) -> Sequence[Fault]: ...
 
 
-class Likeness(IntEnum):
+class Sameness(IntEnum):
     """Each degree includes those below it. The more a run was changed, the less is asked of it."""
 
     NONE = 0
@@ -41,35 +41,35 @@ class Likeness(IntEnum):
     """Also the same faults in the same outputs. The same case at other sizes shows this much."""
 
 
-def same_failure(first: Result, other: Result, least: Likeness = Likeness.SAME) -> bool:
-    return _likeness(first, other) >= least
+def same_failure(first: RunResult, other: RunResult, least: Sameness = Sameness.SAME) -> bool:
+    return _sameness(first, other) >= least
 
 
-def may_read_stray_memory(result: Result) -> bool:
+def may_read_stray_memory(result: RunResult) -> bool:
     return result.outcome is Outcome.CRASH or bool(_garbage(result))
 
 
-def _likeness(first: Result, other: Result) -> Likeness:
+def _sameness(first: RunResult, other: RunResult) -> Sameness:
     if not first.outcome.failed:
-        return Likeness.NONE
+        return Sameness.NONE
     if first.outcome is not other.outcome:
         is_related = (first.outcome, other.outcome) in _CAUSED_BY_STRAY_MEMORY
-        return Likeness.RELATED if is_related else Likeness.NONE
+        return Sameness.RELATED if is_related else Sameness.NONE
     if not (first.faults and other.faults):
-        return Likeness.SAME if _phrase(first) == _phrase(other) else Likeness.RELATED
+        return Sameness.SAME if _phrase(first) == _phrase(other) else Sameness.RELATED
     # Stray memory may be NaN in one run, and any number in the next.
     if set(first.faults) == set(other.faults) or _garbage(first) == _garbage(other) != set():
-        return Likeness.SAME
+        return Sameness.SAME
     # A search for the least size would otherwise end where the fault is barely visible.
     is_visible = _worst_order(other) >= min(_worst_order(first) - 1, _PLAIN_TO_SEE)
-    return Likeness.SIMILAR if is_visible else Likeness.RELATED
+    return Sameness.SIMILAR if is_visible else Sameness.RELATED
 
 
-def _garbage(result: Result) -> set[str]:
+def _garbage(result: RunResult) -> set[str]:
     return {each.output for each in result.faults if each.is_garbage}
 
 
-def _worst_order(result: Result) -> int:
+def _worst_order(result: RunResult) -> int:
     """The power of ten of the largest error. A fault with no size counts as an error of 1."""
     return max(each.order or 0 for each in result.faults)
 

@@ -23,11 +23,11 @@ from torchrepro.features.capture import casefile, explanation
 from torchrepro.model.call_cases import strides
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.errors import UserError
-from torchrepro.model.programs.recordings import Ending, FailedCall, Recording
+from torchrepro.model.programs.recordings import CallEnding, FailedCall, Recording
 from torchrepro.services.execution.runner import Job
 from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.shared.logs.capture_log import GpuMemory
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.cases.make import Make
 
 HEAD = "import os, sys, time, torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
@@ -416,7 +416,7 @@ def test_a_failure_on_a_nearly_full_gpu_gets_a_variant_with_that_little_memory(r
     call = Call("torch.nn.functional.avg_pool1d", "cuda", tensors, arguments, positional=1)
     memory = GpuMemory(1 << 28, 80 << 30)
     failure = FailedCall(
-        call, Place("model.py", 1), Ending.RAISED, "Error: no engine", None, memory
+        call, CallSite("model.py", 1), CallEnding.RAISED, "Error: no engine", None, memory
     )
     out.write_text(casefile.render(Recording("2", (failure,)), "model.py"))
     (case,) = runner.cases(out)

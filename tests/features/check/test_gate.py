@@ -13,7 +13,7 @@ from torchrepro.model.programs.gates import Gate
 from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.logs.lockstep_log import Part, Parting, Spot
-from torchrepro.shared.logs.watch_log import Failure, Place
+from torchrepro.shared.logs.watch_log import CallSite, Failure
 from torchrepro.shared.protocol import Fault, FaultKind, Outcome, Stack
 
 HEAD = "import os, warnings, torch\nfrom torch.nn import functional as F\n"
@@ -31,7 +31,7 @@ def gate(project, body):
 
 
 def checked(*faults, ending=None):
-    findings = tuple(Finding(n, Place("a.py", at), Judgement(Outcome.WRONG)) for n, at in faults)
+    findings = tuple(Finding(n, CallSite("a.py", at), Judgement(Outcome.WRONG)) for n, at in faults)
     return Checked("a.py", Stack("2.0"), (), ending or Ending(), findings, None, Coverage(9, 9))
 
 
@@ -44,7 +44,7 @@ def test_only_a_fault_that_the_old_stack_lacks_is_new():
 
 @pytest.mark.parametrize(("faulty", "changes"), [("mm", 0), ("tanh", 1)])
 def test_a_fault_hides_the_change_of_its_own_call_and_not_of_its_line(faulty, changes):
-    spot, fault = Spot("mm", Place("a.py", 1)), Fault("result", FaultKind.OFF, 0)
+    spot, fault = Spot("mm", CallSite("a.py", 1)), Fault("result", FaultKind.OFF, 0)
     parting = Parting("", "", "result", Part.RESULT, spot, 0, 0.0, fault, None, "float32")
     both = checked((faulty, 1))
     assert len(Gate(both, both, Followed(Run(), Run(), (parting,))).changes) == changes
@@ -55,7 +55,7 @@ def test_runs_that_were_not_followed_are_never_safe():
 
 
 def test_a_program_that_now_raises_has_its_error_as_plain_text_and_fixes_nothing():
-    failure = Failure("Error: \x1b[1mbold\x1b[0m `@all` <b>\x1b[2J", Place("a.py", 7))
+    failure = Failure("Error: \x1b[1mbold\x1b[0m `@all` <b>\x1b[2J", CallSite("a.py", 7))
     found = Gate(checked(("mm", 9)), checked(ending=Ending(1, failure)))
     assert (found.status, found.fixed) == (1, [])
     page = report.for_markdown(answers.of_gate(found))

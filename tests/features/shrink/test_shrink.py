@@ -13,9 +13,12 @@ from torch.nn import functional as F
 
 from support import cell
 from torchrepro.shared import reduce
+from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.calls.workarounds import Workaround
-from torchrepro.shared.same_failure import same_failure
+from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.same_failure import Sameness, same_failure
 from torchrepro.worker.observers.changed_calls import CallChanger
+from torchrepro.worker.ops import descriptions, reducing
 
 ONE_MODE = ("--mode", "cpu-onednn")
 PLANTED = """
@@ -66,6 +69,53 @@ def test_only_garbage_in_the_same_output_may_change_its_signature():
     assert not same_failure(nan, wrong("y off by 1e-1"))
     assert not same_failure(nan, wrong("grad_x has NaN"))
     assert not same_failure(cell(), cell())
+
+
+@pytest.mark.parametrize(
+    ("outcome", "signature", "most"),
+    [
+        ("wrong", "y off by 1e-1", Sameness.SAME),
+        ("wrong", "y off by 1e-2", Sameness.SIMILAR),
+        ("wrong", "grad_x off by 1e-1", Sameness.SIMILAR),
+        ("wrong", "y off by 1e-3", Sameness.RELATED),
+        ("crash", "SIGSEGV", Sameness.RELATED),
+        ("error", "RuntimeError: no", Sameness.NONE),
+        ("pass", None, Sameness.NONE),
+    ],
+)
+def test_each_degree_of_sameness_refuses_what_lies_just_past_it(outcome, signature, most):
+    first = cell(outcome="wrong", signature="y off by 1e-1")
+    other = cell(outcome=outcome, signature=signature)
+    assert max(each for each in Sameness if same_failure(first, other, each)) is most
+
+
+@given(st.integers(0, 40), st.integers(1, 40), st.integers(0, 40))
+def test_a_range_is_trimmed_to_the_stretch_that_fails(before, length, after):
+    faulty, crash = range(before, before + length), cell(outcome="crash", signature="SIGSEGV")
+
+    def run(stretch):
+        return crash if set(faulty) <= set(stretch) else cell()
+
+    reducer = reduce.Reducer(range(faulty.stop + after), crash, run, Sameness.SAME, 60)
+    reduce.trim_ends(reducer)
+    assert reducer.best == faulty and reducer.is_complete
+
+
+@pytest.mark.parametrize(
+    ("outcome", "advice"),
+    [
+        (Outcome.ERROR, ("channels_last copies of its inputs", "the batch in 2 parts")),
+        (Outcome.WRONG, ("channels_last copies of its inputs",)),
+    ],
+)
+def test_a_single_call_gets_the_workarounds_of_a_case(outcome, advice):
+    def judge(call, _):
+        x = call.tensors["input"]
+        return Judgement(outcome if x.shape[0] > 4 and x.is_contiguous() else Outcome.PASS)
+
+    x, weight = torch.ones(8, 2, 3, 3), torch.ones(8, 2, 1, 1)
+    found = reducing.investigate(descriptions.describe(F.conv2d, (x, weight), {}), judge=judge)
+    assert found.workarounds == advice
 
 
 def test_sizes_double_back_to_where_they_started():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from torchrepro.model import text
 from torchrepro.model.call_cases import recorded, source
 from torchrepro.model.cells import signatures
-from torchrepro.model.programs.recordings import Ending, FailedCall, PlacedCall, Recording
+from torchrepro.model.programs.recordings import CallEnding, FailedCall, PlacedCall, Recording
 from torchrepro.shared.calls.description import Call
 
 FORMAT = 1
@@ -67,11 +67,11 @@ def _case(name: str, placed: PlacedCall, redact: Callable[[str], str], *, has_va
 
 def _options(call: Call, failure: FailedCall | None, redact: Callable[[str], str]) -> list[str]:
     options = [f'family="{recorded.family(call)}"']
-    if failure and failure.ending in (Ending.RAISED, Ending.CAUGHT):
+    if failure and failure.ending in (CallEnding.RAISED, CallEnding.CAUGHT):
         options.append(f"symptom={signatures.of_message(redact(headline(failure.message)))!r}")
     if spare := _spare_gib(failure):  # Run alone, the call would have the whole card.
         options.append(f'variants={{"reported": {{}}, "low_memory": {{"spare_gib": {spare}}}}}')
-    if failure and failure.ending is Ending.DIED:
+    if failure and failure.ending is CallEnding.DIED:
         options.append("fresh=True")
     return options
 

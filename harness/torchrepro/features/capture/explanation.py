@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torchrepro.features.capture import casefile
 from torchrepro.model import text
 from torchrepro.model.call_cases import recorded
-from torchrepro.model.programs.recordings import Ending, FailedCall, Recording
+from torchrepro.model.programs.recordings import CallEnding, FailedCall, Recording
 from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.shared.logs.capture_log import GpuMemory
 from torchrepro.shared.operators import formats
@@ -17,11 +17,11 @@ from torchrepro.shared.operators.traits import Family
 
 _PASSES = ("forward", "backward", "second backward")
 _ENDINGS = {
-    Ending.RAISED: "{} raised in its {} pass",
-    Ending.CAUGHT: "{} raised in its {} pass, and the script caught the error",
-    Ending.DIED: "the process died inside {}, in its {} pass",
-    Ending.UNFINISHED: "{} had not returned from its {} pass when the script was stopped",
-    Ending.NAN: "{} made NaN in its {} pass",
+    CallEnding.RAISED: "{} raised in its {} pass",
+    CallEnding.CAUGHT: "{} raised in its {} pass, and the script caught the error",
+    CallEnding.DIED: "the process died inside {}, in its {} pass",
+    CallEnding.UNFINISHED: "{} had not returned from its {} pass when the script was stopped",
+    CallEnding.NAN: "{} made NaN in its {} pass",
 }
 _REPORTED_LATE = re.compile(r"CUDA error|illegal|misaligned|device-side|EXECUTION_FAILED")
 _MOST_16_BIT = 65_535

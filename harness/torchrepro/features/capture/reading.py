@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchrepro.model import text
-from torchrepro.model.programs.recordings import Ending, FailedCall, PlacedCall, Recording
+from torchrepro.model.programs.recordings import CallEnding, FailedCall, PlacedCall, Recording
 from torchrepro.model.programs.watched_runs import Process
 from torchrepro.services import watching
 from torchrepro.shared.logs import capture_log
@@ -39,7 +39,7 @@ def read(
     failure = log.failure(death, was_forced)
     others = [each for each in log.calls() if not failure or not _is_alike(each, failure)]
     raised = process.all(capture_log.ProgramRaised)
-    is_explained = failure is not None and failure.ending not in (Ending.CAUGHT, Ending.NAN)
+    is_explained = failure is not None and failure.ending not in (CallEnding.CAUGHT, CallEnding.NAN)
     return Recording(
         torch=process.torch,
         calls=(*([failure] if failure else []), *others),
@@ -87,20 +87,22 @@ class _Log:
         raised = next((each for each in failed if each.error), None)
         ends = process.all(capture_log.ProgramRaised)
         if raised and ends and ends[-1].by_call:
-            return self._failed(Ending.RAISED, raised.number, str(raised.error), raised)
+            return self._failed(CallEnding.RAISED, raised.number, str(raised.error), raised)
         running = [number for _, number in process.in_flight if number in self.passes]
         if running and death and not ends:
             was_asked = was_forced or death.endswith(_REQUESTS_TO_STOP)
-            return self._failed(Ending.UNFINISHED if was_asked else Ending.DIED, running[-1], death)
+            return self._failed(
+                CallEnding.UNFINISHED if was_asked else CallEnding.DIED, running[-1], death
+            )
         if nan := next((each for each in failed if not each.error), None):
             message = "its output has NaN, though its inputs are finite"
-            return self._failed(Ending.NAN, nan.number, message, nan)
+            return self._failed(CallEnding.NAN, nan.number, message, nan)
         if raised:
-            return self._failed(Ending.CAUGHT, raised.number, str(raised.error), raised)
+            return self._failed(CallEnding.CAUGHT, raised.number, str(raised.error), raised)
         return None
 
     def _failed(
-        self, ending: Ending, number: int, message: str, entry: PassFailed | None = None
+        self, ending: CallEnding, number: int, message: str, entry: PassFailed | None = None
     ) -> FailedCall:
         found = self.call_in(number)
         path = self._folder / capture_log.tensors_file(self.passes[number].call, entry)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchrepro.model.advisories import symptoms
 from torchrepro.model.call_cases import recorded
-from torchrepro.model.programs.recordings import Ending, FailedCall
+from torchrepro.model.programs.recordings import CallEnding, FailedCall
 from torchrepro.services import advisory_files, catalog
 from torchrepro.shared.codec import decode
 from torchrepro.shared.protocol import CaseInfo
@@ -21,10 +21,10 @@ def lines(failure: FailedCall | None) -> list[str]:
     """A line for each, those of the same operator first."""
     if failure is None:
         return []
-    words = "y has NaN" if failure.ending is Ending.NAN else failure.message
+    words = "y has NaN" if failure.ending is CallEnding.NAN else failure.message
     found = symptoms.matching(words, (_read(*each) for each in catalog.bundled().items()))
     name, family = recorded.name(failure.call), recorded.family(failure.call)
-    if failure.ending in (Ending.NAN, Ending.DIED):  # These mean little across families.
+    if failure.ending in (CallEnding.NAN, CallEnding.DIED):  # These mean little across families.
         found = [case for case in found if case.family == family]
         found = [case for case in found if name in case.name] or found
     found.sort(key=lambda case: (name not in case.name, case.family != family))

@@ -15,7 +15,7 @@ from torchrepro.model.programs.gates import Gate
 from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.logs.check_log import Cause, Level, NonFinite
 from torchrepro.shared.logs.lockstep_log import Part, Parting
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.shared.protocol import FaultKind
 
 _MOST_NAMED = 4
@@ -45,7 +45,7 @@ Rows = list[tuple[str, str]]
 @dataclass(frozen=True)
 class Item:
     title: str
-    place: Place | None = None
+    place: CallSite | None = None
     rows: Rows = field(default_factory=list)
 
 
@@ -161,7 +161,7 @@ def _rows(
             yield "note", "the case passes alone, so the fault needs more of the program"
 
 
-def _context(place: Place, step: int | None, ranks: Sequence[int] = ()) -> str:
+def _context(place: CallSite, step: int | None, ranks: Sequence[int] = ()) -> str:
     parts = [
         place.module,
         place.inside,

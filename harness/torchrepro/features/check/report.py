@@ -13,7 +13,7 @@ from torchrepro.model.programs.gates import Gate
 from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.codec import encode
 from torchrepro.shared.logs.lockstep_log import Parting
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 
 FORMAT = 1
 CHANGED = "changed"
@@ -124,7 +124,7 @@ def gate_for_json(gate: Gate) -> dict[str, Any]:
     }
 
 
-def _place(place: Place | None) -> dict[str, Any]:
+def _place(place: CallSite | None) -> dict[str, Any]:
     return {"line": place and place.line, "module": place and place.module}
 
 
@@ -151,7 +151,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _without_a_case(operator: str | None, place: Place | None, outcome: str) -> dict[str, Any]:
+def _without_a_case(operator: str | None, place: CallSite | None, outcome: str) -> dict[str, Any]:
     own = {"outcome": outcome, "case": None, "advisory": None, "new": True}
     return {"operator": operator, **_place(place), **own}
 

@@ -12,7 +12,7 @@ from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.protocol import Outcome
-from torchrepro.shared.same_failure import Likeness, same_failure
+from torchrepro.shared.same_failure import Sameness, same_failure
 
 
 @dataclass(frozen=True)
@@ -70,4 +70,4 @@ def agrees(cell: Cell, script: Cell) -> bool:
         return script.outcome is Outcome.WRONG and (script.message or "").startswith(starts)
     is_bare = cell.message == script.message == "AssertionError"
     has_no_phrase = is_bare or cell.outcome is Outcome.TIMEOUT
-    return same_failure(cell, script, Likeness.RELATED if has_no_phrase else Likeness.SAME)
+    return same_failure(cell, script, Sameness.RELATED if has_no_phrase else Sameness.SAME)

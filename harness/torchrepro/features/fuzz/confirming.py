@@ -17,7 +17,7 @@ from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.codec import decode
 from torchrepro.shared.protocol import Mode, Outcome, Stack, Suspect
-from torchrepro.shared.same_failure import Likeness, same_failure
+from torchrepro.shared.same_failure import Sameness, same_failure
 
 _SHRINKING_S = 5.0
 _SLOW_SHRINKING_S = 60.0
@@ -65,7 +65,7 @@ def confirm(runner: Runner, shrunk: Shrunk) -> Outcome:
             cell = call_files.run_alone(runner, path, shrunk.mode, _HANG_S if hangs else None)
         except CaseFileError as error:
             raise Unconfirmed(str(error)) from None
-    if not same_failure(shrunk.investigation.judgement, cell, Likeness.RELATED):
+    if not same_failure(shrunk.investigation.judgement, cell, Sameness.RELATED):
         said = signatures.headline(cell.outcome.value, cell.signature or cell.message)
         raise Unconfirmed(f"its case gave `{said}` in a new interpreter")
     return cell.outcome

@@ -1,1 +1,1 @@
-"""The smallest form of a failing case, and the ways round it."""
+"""The smallest form of a failing case, and its workarounds."""

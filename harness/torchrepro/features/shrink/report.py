@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from torchrepro.features.shrink.search import Edge, Shrunk
+from torchrepro.features.shrink.search import ShrunkCase, SizeEdge
 from torchrepro.features.shrink.stages import Culprit
-from torchrepro.features.shrink.workarounds import Attempt
+from torchrepro.features.shrink.workarounds import WorkaroundTrial
 from torchrepro.model import text
 from torchrepro.model.cells import signatures
 from torchrepro.model.cells.cell_ids import Selector
@@ -19,7 +19,7 @@ from torchrepro.shared.protocol import Outcome
 from torchrepro.shared.same_failure import same_failure
 
 
-def edge_words(edge: Edge, failure: Cell) -> str:
+def edge_words(edge: SizeEdge, failure: Cell) -> str:
     if edge.fails_from == 1:
         return "fails at 1 too"
     start, less, below = f"fails from {edge.fails_from:,}", f"{edge.fails_from - 1:,}", edge.below
@@ -41,7 +41,7 @@ def culprit_words(culprit: Culprit) -> str:
     return words
 
 
-def baseline(failure: Cell, attempts: Sequence[Attempt]) -> tuple[str, float] | None:
+def baseline(failure: Cell, attempts: Sequence[WorkaroundTrial]) -> tuple[str, float] | None:
     """The failing step's own time if it has one, or else the fastest workaround's."""
     if failure.timing:
         return "the failing step", failure.timing.median_s
@@ -55,8 +55,8 @@ def baseline(failure: Cell, attempts: Sequence[Attempt]) -> tuple[str, float] | 
 
 def for_terminal(
     failure: Cell,
-    shrunk: Shrunk,
-    attempts: Sequence[Attempt] | None,
+    shrunk: ShrunkCase,
+    attempts: Sequence[WorkaroundTrial] | None,
     export: str,
     culprit: Culprit | None = None,
 ) -> str:
@@ -109,8 +109,8 @@ def export_command(job: Job, word: str, stack: Sequence[str]) -> str:
 
 def for_json(
     failure: Cell,
-    shrunk: Shrunk,
-    attempts: Sequence[Attempt] | None,
+    shrunk: ShrunkCase,
+    attempts: Sequence[WorkaroundTrial] | None,
     export: str,
     culprit: Culprit | None = None,
 ) -> dict[str, Any]:
@@ -151,7 +151,7 @@ def for_json(
     }
 
 
-def _attempt_words(attempt: Attempt, failure: Cell, base: tuple[str, float] | None) -> str:
+def _attempt_words(attempt: WorkaroundTrial, failure: Cell, base: tuple[str, float] | None) -> str:
     cell = attempt.cell
     if same_failure(failure, cell):
         return "fails in the same way"

@@ -7,7 +7,7 @@ another order than a cell. So the edge that cells show may be too small for the 
 from __future__ import annotations
 
 from torchrepro.features.export import trial, writing
-from torchrepro.features.shrink.search import Shrunk, job_at
+from torchrepro.features.shrink.search import ShrunkCase, job_at
 from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.first_failure import Progress
 from torchrepro.services.execution.runner import Job, Runner
@@ -18,7 +18,7 @@ _TRIALS = 2  # Addresses differ between processes, so one failure may be luck.
 
 
 def confirmed(
-    runner: Runner, job: Job, failure: Cell, shrunk: Shrunk, say: Progress
+    runner: Runner, job: Job, failure: Cell, shrunk: ShrunkCase, say: Progress
 ) -> tuple[Job, Cell]:
     """The least size whose shortest script fails in new interpreters, or else the shrunk one."""
     smallest = shrunk.job, shrunk.cell

@@ -11,13 +11,13 @@ from torchrepro.services.execution.first_failure import Progress
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared import reduce
 from torchrepro.shared.reduce import Arguments, Reducer
-from torchrepro.shared.same_failure import Likeness, same_failure
+from torchrepro.shared.same_failure import Sameness, same_failure
 
 DEFAULT_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Edge:
+class SizeEdge:
     argument: str
     was: int
     fails_from: int
@@ -26,11 +26,11 @@ class Edge:
 
 
 @dataclass(frozen=True)
-class Shrunk:
+class ShrunkCase:
     job: Job
     """With the arguments that changed."""
     cell: Cell
-    edges: tuple[Edge, ...]
+    edges: tuple[SizeEdge, ...]
     runs: int
     is_complete: bool
     repeats: bool
@@ -41,7 +41,7 @@ class Shrunk:
         return {**self.job.variant.arguments, **self.job.arguments}
 
 
-def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progress) -> Shrunk:
+def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progress) -> ShrunkCase:
     start = {**job.variant.arguments, **job.arguments}
     forks = _fails_in_forks(runner, job, failure)
 
@@ -51,17 +51,17 @@ def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progres
         smaller = job_at(job, arguments)
         return runner.run(_forked(smaller) if forks else smaller)
 
-    reducer: Reducer[Arguments, Cell] = Reducer(start, failure, run, Likeness.SAME, seconds)
+    reducer: Reducer[Arguments, Cell] = Reducer(start, failure, run, Sameness.SAME, seconds)
     reducer.keep(reduce.smallest(start, reducer.fails))
     edges = []
     for size in reduce.sizes(start):
         edge = size.of(reducer.best)
         below = reducer.result_of(size.set(reducer.best, edge - 1)) if edge > 1 else None
-        edges.append(Edge(size.name, size.of(start), edge, below))
+        edges.append(SizeEdge(size.name, size.of(start), edge, below))
     least = job_at(job, reducer.best)
     repeats = same_failure(failure, runner.run(least))
     runs = reducer.runs + 1
-    return Shrunk(least, reducer.result, tuple(edges), runs, reducer.is_complete, repeats)
+    return ShrunkCase(least, reducer.result, tuple(edges), runs, reducer.is_complete, repeats)
 
 
 def job_at(job: Job, arguments: Arguments) -> Job:

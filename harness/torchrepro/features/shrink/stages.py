@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from torchrepro.features.shrink.workarounds import Attempt
+from torchrepro.features.shrink.workarounds import WorkaroundTrial
 from torchrepro.model.cells import modes
 from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.runner import Job, Runner
@@ -92,13 +92,13 @@ def _within(runner: Runner, job: Job, failure: Cell, stage: _Stage, evidence: st
     return found
 
 
-def attempts(runner: Runner, job: Job, found: Culprit) -> Iterator[Attempt]:
+def attempts(runner: Runner, job: Job, found: Culprit) -> Iterator[WorkaroundTrial]:
     """Timed, and the narrowest first. Each is named by what a user would write."""
     timed = replace(runner.settings, timed=True)
     for name, changed in _workarounds(job, found):
         cell = runner.run(changed, timed)
         if cell.outcome.ran:  # Otherwise this torch has no such setting.
-            yield Attempt(name, cell)
+            yield WorkaroundTrial(name, cell)
 
 
 def _workarounds(job: Job, found: Culprit) -> Iterator[tuple[str, Job]]:

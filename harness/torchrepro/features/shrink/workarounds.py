@@ -23,7 +23,7 @@ from torchrepro.worker.observers.changed_calls import wrap_case
 
 
 @dataclass(frozen=True)
-class Attempt:
+class WorkaroundTrial:
     workaround: str
     cell: Cell
 
@@ -32,15 +32,15 @@ class Attempt:
         return self.cell.outcome is Outcome.PASS
 
 
-def attempts(runner: Runner, job: Job) -> Iterator[Attempt]:
+def attempts(runner: Runner, job: Job) -> Iterator[WorkaroundTrial]:
     """Each workaround that changes something for this case, timed."""
     timed = replace(runner.settings, timed=True)
     with tempfile.TemporaryDirectory(prefix="torchrepro-workarounds-") as folder:
         wrapper, marker = Path(folder, "wrapped_case.py"), Path(folder, "applied")
 
-        def attempt(workaround: Workaround) -> Attempt | None:
+        def attempt(workaround: Workaround) -> WorkaroundTrial | None:
             if mode := _mode_with(workaround, job.mode):
-                return Attempt(workaround.title, runner.run(replace(job, mode=mode), timed))
+                return WorkaroundTrial(workaround.title, runner.run(replace(job, mode=mode), timed))
             is_on_cpu = workaround is Workaround.CPU and job.mode.device == "cpu"
             if job.case.is_script or workaround in workarounds.FLAGS or is_on_cpu:
                 return None
@@ -48,7 +48,7 @@ def attempts(runner: Runner, job: Job) -> Iterator[Attempt]:
             source = _WRAPPER.format(case=job.case, workaround=workaround.name, marker=str(marker))
             wrapper.write_text(source, "utf-8")
             cell = runner.run(replace(job, case=replace(job.case, path=str(wrapper))), timed)
-            return Attempt(workaround.title, cell) if marker.exists() else None
+            return WorkaroundTrial(workaround.title, cell) if marker.exists() else None
 
         for each in Workaround:
             if each in (Workaround.UNCOMPILED, Workaround.SIXTEEN_PARTS):

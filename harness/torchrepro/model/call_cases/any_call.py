@@ -8,10 +8,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torchrepro.model.call_cases.draft import Draft, Values, dense_in_reference
+from torchrepro.model.call_cases.draft import Draft, ValuesCode, dense_in_reference
 from torchrepro.shared.calls import expressions, input_domains
 from torchrepro.shared.calls.description import Call, Layout
-from torchrepro.shared.operators.named_axes import Axes
+from torchrepro.shared.operators.named_axes import NamedAxes
 
 _TAKEN = ("make", "step", "run", "torch", "nn", "F", "y", "dy", "ends", "upstream", "draws")
 _HELPERS = ("tensors", "strided", "saved", "wide")
@@ -23,12 +23,12 @@ def draft(
     *,
     seed: int = 0,
     has_values: bool = False,
-    axes: Axes | None = None,
+    axes: NamedAxes | None = None,
     watched: tuple[str, ...] = (),
     checks_gradient: bool = False,
 ) -> Draft:
     """The sizes that `axes` names become arguments. A write beside `watched` tensors fails it."""
-    is_recorded_whole, axes = bool(axes and call.form), axes or Axes()
+    is_recorded_whole, axes = bool(axes and call.form), axes or NamedAxes()
     if call.order and call.returns_one and not call.gradients:
         call = replace(call, gradients={"0": Layout((), ())})
     watched = tuple(n for n, each in call.tensors.items() if n in watched and each.storage is None)
@@ -107,7 +107,7 @@ def _define_shared(found: Draft, name: str, variable: str) -> None:
     found.fresh.append(f"{variable} = {view}")
 
 
-def _values(call: Call, name: str, maker: str) -> Values | None:
+def _values(call: Call, name: str, maker: str) -> ValuesCode | None:
     """None stands for plain normal values."""
     draw = input_domains.of(call, name)
     if draw.shape is input_domains.Shape.NORMAL and draw.high == 1 and maker == "make":
@@ -115,7 +115,7 @@ def _values(call: Call, name: str, maker: str) -> Values | None:
     return functools.partial(expressions.drawn, draw, call.tensors[name], maker)
 
 
-def _expression(found: Draft, variables: Mapping[str, str], axes: Axes) -> str:
+def _expression(found: Draft, variables: Mapping[str, str], axes: NamedAxes) -> str:
     call = found.call
     words = []
     for at, (name, value) in enumerate(call.arguments.items()):

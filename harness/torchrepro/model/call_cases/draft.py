@@ -11,7 +11,7 @@ from torchrepro.model.call_cases.strides import laid_out
 from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.shared.calls.expressions import literal, tupled
 
-Values = Callable[[Sequence[str]], str]
+ValuesCode = Callable[[Sequence[str]], str]
 """From a tensor's sizes to the code of valid values."""
 
 
@@ -54,7 +54,7 @@ class Draft:
         self,
         name: str,
         axes: Sequence[str],
-        values: Values | None = None,
+        values: ValuesCode | None = None,
         variable: str = "",
         *,
         is_written: bool = False,
@@ -129,7 +129,7 @@ def _requires_grad(layout: Layout) -> str:
     return ", requires_grad=True" if layout.requires_grad else ""
 
 
-def _stand_in(layout: Layout, shape: Sequence[str], values: Values | None) -> str:
+def _stand_in(layout: Layout, shape: Sequence[str], values: ValuesCode | None) -> str:
     wanted = _requires_grad(layout)
     if values is None and layout.is_float:
         return f"make.randn({', '.join(shape) or '()'}{_dtype(layout, ', dtype=')}{wanted})"

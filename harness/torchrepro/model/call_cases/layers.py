@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torchrepro.model.call_cases.draft import Draft
 from torchrepro.shared.calls.description import tensor_names
 from torchrepro.shared.calls.expressions import literal, stand_in, tupled
-from torchrepro.shared.operators.named_axes import RECURRENT_LAYERS, Axes
+from torchrepro.shared.operators.named_axes import RECURRENT_LAYERS, NamedAxes
 
 _PROJECTIONS = ["qkv_weight", "qkv_bias", "proj_weight", "proj_bias"]
 _WIDTH = "heads * head_size"
@@ -18,7 +18,7 @@ def _recurrent(d: Draft) -> None:
     given, tensors = d.call.arguments, d.call.tensors
     layer, gates, options = RECURRENT_LAYERS[d.call.name]
     packed, first = "batch_sizes" in tensors, next(iter(tensors))
-    x = d.tensor(first, (d.call.axes or Axes()).of[first], variable="x")
+    x = d.tensor(first, (d.call.axes or NamedAxes()).of[first], variable="x")
     rows, width = tensors["params0"].shape
     features, hidden = d.size("features", width), d.size("hidden", rows // gates)
     layers = d.size("layers", given["num_layers"])

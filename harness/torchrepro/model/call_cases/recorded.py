@@ -9,7 +9,7 @@ from torchrepro.model.call_cases.draft import Draft
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.operators.formats import FORMATS
-from torchrepro.shared.operators.named_axes import Axes
+from torchrepro.shared.operators.named_axes import NamedAxes
 
 
 def name(call: Call) -> str:
@@ -37,13 +37,13 @@ def draft(call: Call, *, has_values: bool = False) -> Draft:
     return found
 
 
-def _numbered(call: Call) -> Axes:
-    """Axes of equal size get one name, since most of them must stay equal."""
+def _numbered(call: Call) -> NamedAxes:
+    """NamedAxes of equal size get one name, since most of them must stay equal."""
     sizes = dict.fromkeys(n for each in call.tensors.values() for n in each.shape if n > 1)
     free = [n for n in sizes if call_changes.can_resize(call, call_changes.anywhere(call, n))]
     names = {size: f"size{number}" for number, size in enumerate(free)}
     shapes = {k: v for k, v in call.arguments.items() if k in call_changes.SHAPES and names}
-    return Axes(
+    return NamedAxes(
         {name: [names.get(n, "") for n in each.shape] for name, each in call.tensors.items()},
         spelt_in={k: [names.get(n, "") for n in v] for k, v in shapes.items() if type(v) is list},
     )

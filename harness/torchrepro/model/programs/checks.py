@@ -15,14 +15,14 @@ from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs import check_log, watch_log
 from torchrepro.shared.logs.check_log import COMPILED, Cause, Level, NewCall, NonFinite
 from torchrepro.shared.logs.lockstep_log import Warned
-from torchrepro.shared.logs.watch_log import Activity, Place
+from torchrepro.shared.logs.watch_log import Activity, CallSite
 from torchrepro.shared.protocol import Outcome, Stack
 
 
 @dataclass(frozen=True)
 class Finding:
     operator: str
-    place: Place
+    place: CallSite
     judgement: Judgement
     level: Level = Level.OPERATOR
     step: int | None = None
@@ -72,7 +72,7 @@ class Coverage:
 @dataclass(frozen=True)
 class Reached:
     known: Known
-    place: Place
+    place: CallSite
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from enum import Enum, auto
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.logs.capture_log import GpuMemory
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 
 
-class Ending(Enum):
+class CallEnding(Enum):
     RAISED = auto()
     CAUGHT = auto()
     DIED = auto()
@@ -21,7 +21,7 @@ class Ending(Enum):
 @dataclass(frozen=True)
 class PlacedCall:
     call: Call
-    place: Place
+    place: CallSite
 
     @property
     def line(self) -> str:
@@ -42,7 +42,7 @@ class PlacedCall:
 
 @dataclass(frozen=True)
 class FailedCall(PlacedCall):
-    ending: Ending
+    ending: CallEnding
     message: str
     tensors: str | None = None
     """The file that holds its inputs, if they were asked for."""

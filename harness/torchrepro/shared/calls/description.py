@@ -191,12 +191,12 @@ class Call:
         return self.name.startswith(names.FOREACH) or self.traits.family is Family.OPTIMIZER
 
     @property
-    def form(self) -> named_axes.Form | None:
+    def form(self) -> named_axes.FunctionForm | None:
         """If it is one of the public functions whose axes have names."""
         return None if self.is_overload or self.source else named_axes.FORMS.get(self.name)
 
     @property
-    def axes(self) -> named_axes.Axes | None:
+    def axes(self) -> named_axes.NamedAxes | None:
         given = {k: self._with_layouts(v) for k, v in self.arguments.items()}
         return named_axes.axes_of(self.name, given) if self.form else None
 
@@ -225,7 +225,7 @@ class Call:
     @property
     def written(self) -> list[str]:
         """The tensors that it may write to."""
-        if self.source or (self.is_in_place and self.name.startswith(("_fused", "_amp"))):
+        if self.source or (self.is_in_place and self.traits.updates_its_state):
             return [name for name, each in self.tensors.items() if not each.requires_grad]
         return [
             name

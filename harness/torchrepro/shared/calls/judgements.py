@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Optional
 
@@ -95,8 +94,3 @@ class Investigation:
     trigger: tuple[str, ...] = ()
     workarounds: tuple[str, ...] = ()
     """Those that were tried, and gave right values."""
-
-
-def worst_order(faults: Iterable[Fault]) -> int:
-    """The power of ten of the largest error. A fault with no size counts as an error of 1."""
-    return max((0 if each.order is None else each.order for each in faults), default=0)

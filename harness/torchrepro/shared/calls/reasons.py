@@ -20,6 +20,7 @@ class Reason(Enum):
     OPEN_ORDER = "the order of its results is left open"
     READS_LAYOUT = "its results depend on its input's layout"
     OVERLAP = "its output overlaps an input, which torch leaves undefined"
+    LOOP = "a backward formula calls it on many more shapes, and is checked as a whole"
     RAISED = "it raised"
     UNFINISHED = "the program ended before its verdict"
     TOO_LARGE = "too large to check in the memory that is free"

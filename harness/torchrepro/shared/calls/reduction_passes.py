@@ -13,7 +13,7 @@ from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.operators import formats
 
 CallReducer = reduce.Reducer[Call, Judgement]
-Pass = Callable[[CallReducer], None]
+ReductionPass = Callable[[CallReducer], None]
 
 _FLAG_WORDS = {
     "autocast": "autocast to {}",
@@ -74,8 +74,8 @@ def reduce_sizes(reducer: CallReducer) -> None:
 
 
 _PLAINER = (reset_flags, use_float32, simplify_layouts)
-KEEPING_SIZES: tuple[Pass, ...] = (drop_list_items, drop_gradients, *_PLAINER)
-ALL: tuple[Pass, ...] = (*KEEPING_SIZES, reduce_sizes, *_PLAINER)
+KEEPING_SIZES: tuple[ReductionPass, ...] = (drop_list_items, drop_gradients, *_PLAINER)
+ALL: tuple[ReductionPass, ...] = (*KEEPING_SIZES, reduce_sizes, *_PLAINER)
 
 
 def conditions(call: Call) -> Iterator[str]:

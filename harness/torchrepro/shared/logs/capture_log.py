@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 from torchrepro.shared.calls.description import Call, Layout
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 
 OBSERVER = "recorder"
 
@@ -40,7 +40,7 @@ class Pass:
 
     number: int
     call: int
-    place: Place
+    place: CallSite
     order: int = 0
     gradients: Mapping[str, Layout] = field(default_factory=dict)
 

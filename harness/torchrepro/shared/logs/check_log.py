@@ -9,7 +9,7 @@ from typing import Optional
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.calls.reasons import Reason, Unchecked
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 
 COMPILED = "torch.compile"
 """In place of an operator's name, for a graph."""
@@ -29,7 +29,7 @@ class NewCall:
     number: int
     operator: str
     level: Level
-    place: Place
+    place: CallSite
     identity: str
     """Equal in all processes."""
     call: Optional[Call] = None
@@ -54,7 +54,7 @@ class Found:
     """A call that is faulty at one line."""
 
     number: int
-    place: Place
+    place: CallSite
     step: int
     judgement: Judgement
     call: Optional[Call] = None
@@ -68,7 +68,7 @@ class Met:
     """A distinct call of a public function, or a graph, to be held against the known faults."""
 
     call: Call
-    place: Place
+    place: CallSite
     operators: tuple[str, ...] = ()
     """Those of a graph."""
 
@@ -85,7 +85,7 @@ class Investigated:
     investigation: Investigation
     values_file: Optional[str] = None
     operator: Optional[str] = None
-    place: Optional[Place] = None
+    place: Optional[CallSite] = None
     """The last two are for a graph: the part of it that is still wrong when compiled alone."""
 
 
@@ -104,7 +104,7 @@ class Cause(Enum):
 class Origin:
     cause: Cause
     operator: Optional[str] = None
-    place: Optional[Place] = None
+    place: Optional[CallSite] = None
 
 
 @dataclass(frozen=True)

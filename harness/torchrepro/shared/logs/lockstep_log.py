@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Optional
 
 from torchrepro.shared.calls.reasons import Reason
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.shared.protocol import Fault
 
 
@@ -44,7 +44,7 @@ class Plan:
 @dataclass(frozen=True)
 class Spot:
     operator: str
-    place: Place
+    place: CallSite
 
 
 @dataclass(frozen=True)

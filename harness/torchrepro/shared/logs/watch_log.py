@@ -40,7 +40,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Place:
+class CallSite:
     """The user's line that led to a call."""
 
     file: str
@@ -64,7 +64,7 @@ class Failure:
     """An exception that ended a process."""
 
     message: str
-    place: Optional[Place] = None
+    place: Optional[CallSite] = None
     traceback: str = ""
 
 

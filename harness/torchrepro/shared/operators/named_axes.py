@@ -21,7 +21,7 @@ _SPACE = {0: [], 1: ["length"], 2: ["height", "width"], 3: ["depth", "height", "
 
 
 @dataclass(frozen=True)
-class Axes:
+class NamedAxes:
     of: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each tensor, the names of its last axes. One may be a product, or empty."""
     factors: Mapping[str, int] = field(default_factory=dict)
@@ -46,16 +46,16 @@ class Axes:
 
 
 @dataclass(frozen=True)
-class Form:
+class FunctionForm:
     name: str
     """What its cases are called."""
     family: str
-    axes: Callable[[str, Given], Axes]
+    axes: Callable[[str, Given], NamedAxes]
     layer: Literal["recurrent", "multihead", "encoder", "ctc"] | None = None
     """Its case needs more than tensors: a layer that holds its weights, or fitting lengths."""
 
 
-def axes_of(function: str, given: Given) -> Axes | None:
+def axes_of(function: str, given: Given) -> NamedAxes | None:
     """None for any other function, and for arguments that torch will refuse."""
     try:
         return FORMS[function].axes(function, given)
@@ -68,7 +68,7 @@ def _image(given: Given, channels: str = "channels") -> list[str]:
     return ["batch", channels, *_SPACE.get(rank, [f"size{axis}" for axis in range(rank)])]
 
 
-def _convolution(function: str, given: Given) -> Axes:
+def _convolution(function: str, given: Given) -> NamedAxes:
     groups, is_transposed = given.get("groups", 1), "transpose" in function
     first, second = ("channels", "filters") if is_transposed else ("filters", "channels")
     all_of, each_of, factors = "{}", "{}", {}
@@ -84,24 +84,24 @@ def _convolution(function: str, given: Given) -> Axes:
     }
     spelt_in = {"groups": ["groups"]} if factors else {}
     defaults = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
-    return Axes(axes, factors, spelt_in, defaults=defaults, has_channels=True)
+    return NamedAxes(axes, factors, spelt_in, defaults=defaults, has_channels=True)
 
 
-def _batch_norm(_: str, given: Given) -> Axes:
+def _batch_norm(_: str, given: Given) -> NamedAxes:
     axes = dict.fromkeys(("running_mean", "running_var", "weight", "bias"), ("channels",))
     keeps_averages = given.get("use_input_stats") and given.get("running_mean") is not None
-    found = Axes({"input": _image(given), **axes}, has_channels=True)
+    found = NamedAxes({"input": _image(given), **axes}, has_channels=True)
     return replace(found, batch_in_results=()) if given.get("training") or keeps_averages else found
 
 
-def _group_norm(_: str, given: Given) -> Axes:
+def _group_norm(_: str, given: Given) -> NamedAxes:
     groups, channels = given["num_groups"], "groups * group_channels"
     axes = {"input": _image(given, channels), "weight": [channels], "bias": [channels]}
     factors = {"groups": groups, "group_channels": given["input"].shape[1] // groups}
-    return Axes(axes, factors, {"num_groups": ["groups"]}, has_channels=True)
+    return NamedAxes(axes, factors, {"num_groups": ["groups"]}, has_channels=True)
 
 
-def _layer_norm(_: str, given: Given) -> Axes:
+def _layer_norm(_: str, given: Given) -> NamedAxes:
     shape = given["normalized_shape"]
     count = 1 if isinstance(shape, int) else len(shape)
     inner = ["features"] if count == 1 else [f"features{axis}" for axis in range(count)]
@@ -110,32 +110,32 @@ def _layer_norm(_: str, given: Given) -> Axes:
         for axis in range(len(given["input"].shape) - count)
     ]
     axes = {"input": [*outer, *inner], "weight": inner, "bias": inner}
-    return Axes(axes, spelt_in={"normalized_shape": inner})
+    return NamedAxes(axes, spelt_in={"normalized_shape": inner})
 
 
-def _weight_norm(_: str, given: Given) -> Axes:
+def _weight_norm(_: str, given: Given) -> NamedAxes:
     names = [f"size{axis}" for axis in range(len(given["v"].shape))]
-    return Axes({"v": names, "g": names})
+    return NamedAxes({"v": names, "g": names})
 
 
-def _pool(function: str, given: Given) -> Axes:
+def _pool(function: str, given: Given) -> NamedAxes:
     axes = {"input": ["batch", "channels", *_SPACE[traits_of(function).rank]]}
     # The indices are not compared, since it is open which of two equal elements wins.
     results = ("y", "_") if given.get("return_indices") else ("y",)
     defaults = {"padding": 0, "dilation": 1, "ceil_mode": False, "return_indices": False}
-    return Axes(axes, defaults=defaults, results=results, has_channels=True)
+    return NamedAxes(axes, defaults=defaults, results=results, has_channels=True)
 
 
-def _grid_sample(_: str, given: Given) -> Axes:
+def _grid_sample(_: str, given: Given) -> NamedAxes:
     image = _image(given)
     axes = {"input": image, "grid": ["batch", *(f"out_{each}" for each in image[2:]), ""]}
     if str(given["input"].dtype).removeprefix("torch.") in formats.HALVES and len(image) in (4, 5):
         # 16 bits round a position, which is no fault. So it meets no noise, and no rim.
-        return Axes(axes, stand_ins={"input": "smooth image", "grid": "inner grid"})
-    return Axes(axes, stand_ins={"grid": "grid"})
+        return NamedAxes(axes, stand_ins={"input": "smooth image", "grid": "inner grid"})
+    return NamedAxes(axes, stand_ins={"grid": "grid"})
 
 
-def _cell(_: str, given: Given) -> Axes:
+def _cell(_: str, given: Given) -> NamedAxes:
     rows, hidden = given["w_hh"].shape
     gates = "hidden" if rows == hidden else f"{rows // hidden} * hidden"
     axes = {
@@ -144,18 +144,18 @@ def _cell(_: str, given: Given) -> Axes:
         **{"w_ih": [gates, "features"], "w_hh": [gates, "hidden"]},
         **{"b_ih": [gates], "b_hh": [gates]},
     }
-    return Axes(axes, results=("h", "c") if isinstance(given["hx"], (list, tuple)) else ("y",))
+    return NamedAxes(axes, results=("h", "c") if isinstance(given["hx"], (list, tuple)) else ("y",))
 
 
-def _recurrent(_: str, given: Given) -> Axes:
+def _recurrent(_: str, given: Given) -> NamedAxes:
     if "batch_sizes" in given:
-        return Axes({"data": ["rows", "features"]})
+        return NamedAxes({"data": ["rows", "features"]})
     order = ["batch", "steps"] if given["batch_first"] else ["steps", "batch"]
     axes = {"input": [*order, "features"], "hx": ["", "batch", ""]}
-    return Axes(axes, batch_in_results=(order.index("batch"), 1, 1))
+    return NamedAxes(axes, batch_in_results=(order.index("batch"), 1, 1))
 
 
-def _attention(_: str, given: Given) -> Axes:
+def _attention(_: str, given: Given) -> NamedAxes:
     query, key, value = (given[each].shape for each in ("query", "key", "value"))
     outer = shared = ["batch", "heads"] if len(query) > 3 else ["batch"]
     factors = {}
@@ -168,18 +168,18 @@ def _attention(_: str, given: Given) -> Axes:
         "value": [*shared, "keys", "head_size" if value[-1] == query[-1] else "value_size"],
         "attn_mask": [*outer, "queries", "keys"],
     }
-    found = Axes(axes, factors, batch_in_results=(max(len(query) - 4, 0),))
+    found = NamedAxes(axes, factors, batch_in_results=(max(len(query) - 4, 0),))
     is_bool = str(getattr(given.get("attn_mask"), "dtype", "")).endswith("bool")
     return replace(found, stand_ins={"attn_mask": "mask"}) if is_bool else found
 
 
-def _unnamed(_: str, given: Given) -> Axes:
-    return Axes()
+def _unnamed(_: str, given: Given) -> NamedAxes:
+    return NamedAxes()
 
 
-def _forms(patterns: str, *form: Any) -> dict[str, Form]:
+def _forms(patterns: str, *form: Any) -> dict[str, FunctionForm]:
     names = {each.replace("#", rank) for each in patterns.split() for rank in "123"}
-    return {name: Form(name, *form) for name in names}
+    return {name: FunctionForm(name, *form) for name in names}
 
 
 FORMS = {
@@ -187,18 +187,22 @@ FORMS = {
     **_forms("batch_norm instance_norm", "norm", _batch_norm),
     **_forms("group_norm", "norm", _group_norm),
     **_forms("layer_norm rms_norm", "norm", _layer_norm),
-    "_weight_norm": Form("weight_norm", "norm", _weight_norm),
+    "_weight_norm": FunctionForm("weight_norm", "norm", _weight_norm),
     **_forms("avg_pool#d max_pool#d max_pool#d_with_indices", "pool", _pool),
     **_forms("adaptive_avg_pool#d adaptive_max_pool#d", "pool", _pool),
     **_forms("adaptive_max_pool#d_with_indices", "pool", _pool),
-    "grid_sample": Form("grid_sample", "sampling", _grid_sample),
-    "grid_sampler": Form("grid_sample", "sampling", _grid_sample),
+    "grid_sample": FunctionForm("grid_sample", "sampling", _grid_sample),
+    "grid_sampler": FunctionForm("grid_sample", "sampling", _grid_sample),
     **_forms("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", "rnn", _cell),
     **_forms("lstm gru rnn_tanh rnn_relu", "rnn", _recurrent, "recurrent"),
-    "scaled_dot_product_attention": Form("attention", "attention", _attention),
-    "_native_multi_head_attention": Form("multihead_attention", "attention", _unnamed, "multihead"),
-    "_transformer_encoder_layer_fwd": Form("encoder_layer", "attention", _unnamed, "encoder"),
-    "ctc_loss": Form("ctc_loss", "ctc", _unnamed, "ctc"),
+    "scaled_dot_product_attention": FunctionForm("attention", "attention", _attention),
+    "_native_multi_head_attention": FunctionForm(
+        "multihead_attention", "attention", _unnamed, "multihead"
+    ),
+    "_transformer_encoder_layer_fwd": FunctionForm(
+        "encoder_layer", "attention", _unnamed, "encoder"
+    ),
+    "ctc_loss": FunctionForm("ctc_loss", "ctc", _unnamed, "ctc"),
 }
 """By the function's own name, since torch has most of them in two places."""
 

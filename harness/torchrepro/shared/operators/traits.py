@@ -125,6 +125,8 @@ class Traits:
     """The old values of the argument that it writes to do not matter."""
     updates_statistics: bool = False
     """In training it writes to `running_mean` and `running_var`, which its schema does not say."""
+    updates_its_state: bool = False
+    """It writes to arguments after its first, as a fused optimizer does."""
     has_input_dtype: bool = False
     """It takes float32 parameters beside a 16-bit input, and answers in the input's dtype."""
     dtype_defaults: tuple[str, ...] = ()

@@ -15,6 +15,7 @@ from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.calls.reduction_passes import CallReducer
 from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.operators import names
 from torchrepro.shared.protocol import Investigated, InvestigateTask, Outcome, VariantInfo
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import causes, pieces, trials
@@ -97,7 +98,7 @@ class _ForkedJudge:
         while True:
             call, seed = pipe.recv()
             try:
-                if call.compiled or call.operator.endswith("_past_2g"):
+                if call.compiled or call.operator.endswith(names.PAST_2G):
                     found = trials.judge(call, seed)
                     pipe.send(True)
                 else:

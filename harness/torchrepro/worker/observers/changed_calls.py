@@ -71,7 +71,7 @@ class CallChanger:
     def __init__(self, workaround: Workaround, marker: Path) -> None:
         self._workaround = workaround
         self._mark = functools.cache(marker.touch)  # A file outlives a crash of the call.
-        self._mode = modes.Functions(self._call)
+        self._mode = modes.FunctionMode(self._call)
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -137,7 +137,7 @@ class CallChanger:
             result = call.run_on(lambda x: x.to(getattr(torch, wide)) if x.dtype in dtypes else x)
         return map_tensors(lambda y: y.to(first.dtype) if y.is_floating_point() else y, result)
 
-    def _in_parts(self, call: _NamedCall, named: named_axes.Axes, parts: int) -> Any:
+    def _in_parts(self, call: _NamedCall, named: named_axes.NamedAxes, parts: int) -> Any:
         batches = {
             name: (axis, tensor.size(axis))
             for name, value in call.given.items()

@@ -207,12 +207,12 @@ def _raising(run: Callable[[], Any], device: torch.device) -> Any:
     return result
 
 
-def _judge_rebuilt(rebuilt: rebuilding.Rebuilt, budget: Budget) -> Judgement:
-    call, application = rebuilt.call, rebuilt.application
+def _judge_rebuilt(rebuilt: rebuilding.RebuiltCall, budget: Budget) -> Judgement:
+    call, application = rebuilt.call, rebuilt.live
     if rebuilt.is_one_operator:
-        pending = Pending(rebuilt.function, rebuilt.args, rebuilt.kwargs, budget)
+        pending = Pending(application.function, application.args, application.kwargs, budget)
         with isolation.same_generators(application.device):
-            run = functools.partial(rebuilt.function, *rebuilt.args, **rebuilt.kwargs)
+            run = functools.partial(application.function, *application.args, **application.kwargs)
             return pending.judge(_raising(run, torch.device(call.device)))
     given = application.copy_as_laid_out()
     reference = functions.defined_by(call.reference) if call.reference else None

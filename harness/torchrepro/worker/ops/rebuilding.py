@@ -25,33 +25,19 @@ _MARGIN = 256
 
 
 @dataclass(frozen=True)
-class Rebuilt:
+class RebuiltCall:
     call: Call
-    application: FunctionCall
-    _surroundings: Mapping[str, storages.GuardBytes]
-
-    @property
-    def function(self) -> Any:
-        return self.application.function
-
-    @property
-    def args(self) -> tuple[Any, ...]:
-        return self.application.args
-
-    @property
-    def kwargs(self) -> Mapping[str, Any]:
-        return self.application.kwargs
-
-    @property
-    def tensors(self) -> Mapping[str, torch.Tensor]:
-        return self.application.tensors
+    live: FunctionCall
+    _guards: Mapping[str, storages.GuardBytes]
 
     @property
     def is_one_operator(self) -> bool:
         call = self.call
         if call.order or call.compiled or call.reference or call.flags.autocast:
             return False
-        return functions.is_overload(self.function) and not functions.is_composite(self.function)
+        return functions.is_overload(self.live.function) and not functions.is_composite(
+            self.live.function
+        )
 
     @contextlib.contextmanager
     def flags(self) -> Iterator[None]:
@@ -62,16 +48,18 @@ class Rebuilt:
         """Its specified results, the arguments that it changed, and gradients as `grad_NAME`."""
         with self.flags():
             if self.is_one_operator:
-                call = OpCall.bind(self.function, self.args, self.kwargs)
+                call = OpCall.bind(self.live.function, self.live.args, self.live.kwargs)
                 return operator_results.flat(operator_results.named(call, call.run()))
-            before = {name: each.detach().clone() for name, each in self.tensors.items()}
-            results = self.application.run()
-        changed = {name: self.tensors[name] for name in storages.unequal(self.tensors, before)}
+            before = {name: each.detach().clone() for name, each in self.live.tensors.items()}
+            results = self.live.run()
+        changed = {
+            name: self.live.tensors[name] for name in storages.unequal(self.live.tensors, before)
+        }
         return {name: each.detach() for name, each in {**changed, **results}.items()}
 
     def values(self) -> dict[str, torch.Tensor]:
         """As `rebuild` takes them."""
-        found, draw = dict(self.tensors), self.application.draw_upstream
+        found, draw = dict(self.live.tensors), self.live.draw_upstream
         assert draw
         for place, each in self.call.gradients.items():
             result = torch.empty(each.shape, dtype=getattr(torch, each.dtype), device=each.device)
@@ -81,8 +69,10 @@ class Rebuilt:
     def margins_touched(self) -> list[str]:
         """The tensors beside whose elements something was written."""
         layouts = self.call.tensors
-        kept = [name for name, each in self.tensors.items() if each.shape == layouts[name].shape]
-        return storages.touched({k: v for k, v in self._surroundings.items() if k in kept})
+        kept = [
+            name for name, each in self.live.tensors.items() if each.shape == layouts[name].shape
+        ]
+        return storages.touched({k: v for k, v in self._guards.items() if k in kept})
 
 
 def rebuild(
@@ -91,7 +81,7 @@ def rebuild(
     seed: int = 0,
     values: Mapping[str, torch.Tensor] | None = None,
     margins: bool = False,
-) -> Rebuilt:
+) -> RebuiltCall:
     """`values` may also hold upstream gradients, as `upstream0` and so on."""
     make, given = Make(seed=seed), values or {}
     buffers: dict[Any, torch.Tensor] = {}
@@ -121,7 +111,7 @@ def rebuild(
         functions.defined_by(call.source) if call.source else functions.resolve(call.operator)
     )
     wanted = tuple(name for name, each in call.tensors.items() if each.requires_grad)
-    application = FunctionCall(
+    live = FunctionCall(
         function,
         tuple(value for _, value in decoded[: call.positional]),
         dict(decoded[call.positional :]),
@@ -133,7 +123,7 @@ def rebuild(
     )
     watched = groups.values() if margins else ()
     around = {names[0]: storages.GuardBytes([tensors[n] for n in names]) for names in watched}
-    return Rebuilt(call, application, around)
+    return RebuiltCall(call, live, around)
 
 
 def laid_out(values: torch.Tensor, layout: Layout, *, margins: bool = False) -> torch.Tensor:

@@ -10,10 +10,10 @@ import torch
 from torchrepro.shared.calls import reduction_passes, workarounds
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
-from torchrepro.shared.calls.reduction_passes import CallReducer, Pass
+from torchrepro.shared.calls.reduction_passes import CallReducer, ReductionPass
 from torchrepro.shared.protocol import FaultKind, Outcome
 from torchrepro.shared.reduce import Reducer
-from torchrepro.shared.same_failure import Likeness, same_failure
+from torchrepro.shared.same_failure import Sameness, same_failure
 from torchrepro.worker.ops import judging
 
 Judge = Callable[[Call, int], Judgement]
@@ -31,7 +31,7 @@ def investigate(
     values: Mapping[str, torch.Tensor] | None = None,
     seconds: float = 10.0,
     judge: Judge | None = None,
-    first_passes: Sequence[Pass] = (),
+    first_passes: Sequence[ReductionPass] = (),
 ) -> Investigation:
     """`values` are its real ones. No new trial starts after `seconds`."""
     made_up = judge or _judge
@@ -47,7 +47,7 @@ def investigate(
             trigger = list(reduction_passes.conditions(least))
             if shapes := reduction_passes.shapes(least):
                 trigger.append(f"{'smallest' if reducer.is_complete else 'seen'} with {shapes}")
-            if each and same_failure(judgement, made_up(least, 0), Likeness.SIMILAR):
+            if each and same_failure(judgement, made_up(least, 0), Sameness.SIMILAR):
                 each = 0
             return Investigation(least, judgement, each, True, False, tuple(trigger), advice)
     if not values or not (found := real(call)).outcome.failed:
@@ -63,13 +63,13 @@ def _reduced(
     failure: Judgement,
     judge: Callable[[Call], Judgement],
     seconds: float,
-    passes: Sequence[Pass],
+    passes: Sequence[ReductionPass],
 ) -> CallReducer:
     def run(simpler: Call) -> Judgement:
         found = judge(simpler)
         return _UNUSABLE if _signs_of_misuse(found) - _signs_of_misuse(failure) else found
 
-    reducer = Reducer(call, failure, run, Likeness.SIMILAR, seconds)
+    reducer = Reducer(call, failure, run, Sameness.SIMILAR, seconds)
     for each in passes:
         each(reducer)
     return reducer

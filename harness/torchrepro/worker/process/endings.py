@@ -1,6 +1,6 @@
 """Noting how a user's command ends, in each of its processes, without changing what it does.
 
-This module is also the pytest plugin that notes how each test ends. PYTEST_DONT_REWRITE
+It is no observer, since the watch replaces parts of torch, which could change how a command ends.
 """
 
 from __future__ import annotations
@@ -14,16 +14,16 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 from torchrepro.shared import protocol
 from torchrepro.shared.protocol import Ended, Frame, Outcome
 from torchrepro.worker.cases import compiler_errors, script_checks
 from torchrepro.worker.watch import imports
 
-_PLUGINS = "PYTEST_PLUGINS"
+PLUGINS = "PYTEST_PLUGINS"
+_PLUGIN = "torchrepro.worker.process.pytest_endings"
 _PROBE_LIMIT_S = 60
-_LONGEST = 4000
+LONGEST = 4000
 _FILE = os.environ.get(protocol.ENDINGS, os.devnull)
 
 
@@ -41,7 +41,7 @@ def run_main() -> None:
         _run(*sys.argv[1:])
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
-            _note(_ended(error, is_main=True))
+            note(ending_of(error, is_main=True))
         raise
 
 
@@ -58,7 +58,7 @@ def _run(first: str, *rest: str) -> None:
         exec(rest[0], vars(sys.modules["__main__"]))
 
 
-def _note(message: object) -> None:
+def note(message: object) -> None:
     """One write in append mode, so that processes do not mix their lines."""
     with contextlib.suppress(OSError), open(_FILE, "ab", buffering=0) as file:
         file.write(protocol.dumps(message))
@@ -67,7 +67,7 @@ def _note(message: object) -> None:
 def _note_uncaught() -> None:
     error = getattr(sys, "last_value", None)
     if error is not None and "pytest" not in sys.modules:  # pytest keeps its last failure there.
-        _note(_ended(error))
+        note(ending_of(error))
 
 
 def _note_stack() -> None:
@@ -77,7 +77,7 @@ def _note_stack() -> None:
 
     def note_gpu() -> None:
         with contextlib.suppress(Exception):
-            _note(probe.gpu_in_use())
+            note(probe.gpu_in_use())
 
     toolchain.find_conda()
     torch.cuda._lazy_call(note_gpu)
@@ -91,12 +91,12 @@ def _note_stack() -> None:
             return
         try:
             signal.alarm(_PROBE_LIMIT_S)
-            _note(probe.probe(smoke_test=False, try_gpus=False))
+            note(probe.probe(smoke_test=False, try_gpus=False))
         finally:
             os._exit(0)
 
 
-def _ended(error: BaseException, test: str | None = None, *, is_main: bool = False) -> Ended:
+def ending_of(error: BaseException, test: str | None = None, *, is_main: bool = False) -> Ended:
     error = script_checks.behind_exit(error)
     frames = tuple(
         Frame(os.path.abspath(name) if os.path.exists(name) else name, line or 0)
@@ -104,9 +104,9 @@ def _ended(error: BaseException, test: str | None = None, *, is_main: bool = Fal
         for name in [frame.f_code.co_filename]
     )
     if isinstance(error, SystemExit):
-        said = None if isinstance(error.code, int) else str(error.code)[:_LONGEST]
+        said = None if isinstance(error.code, int) else str(error.code)[:LONGEST]
         return Ended(Outcome.ERROR, test, said, frames, is_main)
-    message = f"{type(error).__name__}: {error}".rstrip(": ")[:_LONGEST]
+    message = f"{type(error).__name__}: {error}".rstrip(": ")[:LONGEST]
     outcome = Outcome.ERROR
     if torch := sys.modules.get("torch"):
         from torchrepro.worker.cases import exceptions
@@ -144,47 +144,4 @@ def _is_failed_import(error: BaseException) -> bool:
 
 
 def _join_pytest() -> None:
-    os.environ[_PLUGINS] = ",".join(filter(None, [os.environ.get(_PLUGINS), __name__]))
-
-
-def pytest_configure() -> None:
-    """A pytest that a test starts may not be able to import this module."""
-    others = [each for each in os.environ.pop(_PLUGINS, "").split(",") if each != __name__]
-    if any(others):
-        os.environ[_PLUGINS] = ",".join(others)
-
-
-def pytest_runtest_logstart(nodeid: str) -> None:
-    _note(Ended(None, nodeid))
-
-
-def pytest_collectreport(report: Any) -> None:
-    if report.skipped:
-        _note(Ended(Outcome.SKIP, report.nodeid, _why_skipped(report)))
-
-
-def pytest_runtest_logreport(report: Any) -> None:
-    if report.failed:  # If an exception is behind it, the next hook says more.
-        _note(Ended(Outcome.ERROR, report.nodeid, report.longreprtext.strip()[-_LONGEST:]))
-    elif report.skipped:
-        _note(Ended(Outcome.SKIP, report.nodeid, _why_skipped(report)))
-    elif report.when == "call":
-        _note(Ended(Outcome.PASS, report.nodeid))
-
-
-def pytest_exception_interact(call: Any, report: Any) -> None:
-    error = call.excinfo.value
-    kind = type(error).__name__
-    if kind in ("CollectError", "ConftestImportFailure"):
-        error = error.__cause__ or error
-    ended = _ended(error, report.nodeid)
-    if report.when == "collect" or kind == "FixtureLookupError":
-        message = f"no fixture {error.argname}" if hasattr(error, "argname") else ended.message
-        ended = Ended(Outcome.INCONCLUSIVE, ended.test, message, ended.frames)
-    _note(ended)
-
-
-def _why_skipped(report: Any) -> str:
-    if hasattr(report, "wasxfail"):
-        return "it failed as its xfail mark expects; give pytest --runxfail to follow it"
-    return str(report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr)
+    os.environ[PLUGINS] = ",".join(filter(None, [os.environ.get(PLUGINS), _PLUGIN]))

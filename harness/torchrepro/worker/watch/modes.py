@@ -27,7 +27,7 @@ _PLAIN = torch.Tensor.__torch_dispatch__
 _SUBCLASSES_UNWRAP = torch.__version__ >= "2.1"
 
 
-class Operators(TorchDispatchMode):
+class OperatorMode(TorchDispatchMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()
         self._handler = handler
@@ -47,7 +47,7 @@ class Operators(TorchDispatchMode):
             return result
 
 
-class Functions(TorchFunctionMode):
+class FunctionMode(TorchFunctionMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()
         self._handler = handler
@@ -97,13 +97,13 @@ class _Stack:
 
 
 _OPERATORS = _Stack(
-    Operators,
+    OperatorMode,
     _C._len_torch_dispatch_stack,
     torch.utils._python_dispatch._pop_mode,
     torch.utils._python_dispatch._push_mode,
 )
 _FUNCTIONS = _Stack(
-    Functions,
+    FunctionMode,
     _C._len_torch_function_stack,
     torch.overrides._pop_mode,
     torch.overrides._push_mode,

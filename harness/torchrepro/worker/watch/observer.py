@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.ops.functions import short_name
 
 Proceed = Callable[[], Any]
@@ -22,7 +22,7 @@ class LiveCall:
     function: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    place: Callable[[], Place]
+    place: Callable[[], CallSite]
     eager: Any = None
     """For a compiled graph, the `GraphModule` that it was made from."""
     note: Call | None = None

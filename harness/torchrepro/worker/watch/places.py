@@ -13,7 +13,7 @@ from enum import Enum
 from types import FrameType, TracebackType
 
 import torchrepro
-from torchrepro.shared.logs.watch_log import Failure, Place
+from torchrepro.shared.logs.watch_log import CallSite, Failure
 
 _PACKAGE = os.path.dirname(torchrepro.__file__) + os.sep
 _OPERATORS_FILE = os.path.join("torch", "_ops.py")
@@ -31,11 +31,11 @@ class _Owner(Enum):
 class Places:
     def __init__(self, root: str) -> None:
         self._root = os.path.join(root, "")
-        self._known: dict[object, Place] = {}
+        self._known: dict[object, CallSite] = {}
 
     def of(
         self, lines: Iterable[Line], module: str | None = None, within: str | None = None
-    ) -> Place | None:
+    ) -> CallSite | None:
         """From a stack, innermost first: the user's line, or else a library's."""
         own = library = None
         for line in lines:
@@ -52,7 +52,9 @@ class Places:
                 return None
             inside = f"{self._name(library[0])}:{library[1]}" if own and library else None
             code = linecache.getline(*shown).strip()[:160]
-            self._known[key] = Place(self._name(shown[0]), shown[1], code, module, inside, within)
+            self._known[key] = CallSite(
+                self._name(shown[0]), shown[1], code, module, inside, within
+            )
         return self._known[key]
 
     def failure(self, error: BaseException) -> Failure:

@@ -25,6 +25,7 @@ from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import modes, patches
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.patches import Patches
+from torchrepro.worker.watch.signatures import KnownModel, outline, switches
 from torchrepro.worker.watch.steps import Steps, StepsDone
 
 __tracebackhide__ = True
@@ -38,11 +39,6 @@ _PARAMETER_LOOPS = (
     (getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "unscale_"),
 )
 graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
-_cpu_autocasts = (
-    torch.is_autocast_cpu_enabled
-    if torch.__version__ < "2.4"
-    else lambda: torch.is_autocast_enabled("cpu")
-)
 
 
 class _Thread(threading.local):
@@ -50,24 +46,6 @@ class _Thread(threading.local):
         self.modules: list[nn.Module] = []
         self.is_unseen = False
         self.updates = 0
-
-
-class _Model:
-    """What is kept of an outermost module."""
-
-    def __init__(self, module: nn.Module, number: int) -> None:
-        self.number = number
-        self.names: dict[int, str] = {}
-        self.refresh(module)
-
-    def refresh(self, module: nn.Module) -> None:
-        self.parameters = [weakref.ref(each) for each in module.parameters()]
-
-    def state(self) -> Hashable:
-        """This changes when layers are thawed, or the model is moved or cast."""
-        alive = [each for each in (ref() for ref in self.parameters) if each is not None]
-        kinds = [(each.dtype, each.device) for each in alive[:1]]
-        return self.number, sum(each.requires_grad for each in alive), *kinds
 
 
 class Regions:
@@ -78,7 +56,7 @@ class Regions:
         self.new_call_count = 0
         self.was_stopped = False
         self.backward_frame: FrameType | None = None
-        self.models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
+        self.models: weakref.WeakKeyDictionary[nn.Module, KnownModel] = weakref.WeakKeyDictionary()
         self._settings = settings
         self._observers = observers
         self._steps = Steps()
@@ -150,9 +128,9 @@ class Regions:
         with modes.none_at_all():
             model = self.models.get(module)
             if model is None:
-                model = self.models[module] = _Model(module, next(self._numbers))
-            inputs = _outline(given)
-            signature = (model.state(), module.training, _switches(), inputs)
+                model = self.models[module] = KnownModel(module, next(self._numbers))
+            inputs = outline(given)
+            signature = (model.state(), module.training, switches(), inputs)
             if signature not in self._quiet:
                 model.refresh(module)
         if not model.parameters:  # A loss or a transform is no model.
@@ -181,7 +159,7 @@ class Regions:
         try:
             with modes.none_at_all():
                 losses = tensors_in(tensors)
-                signature = (frozenset(self._forwards), _outline(losses))
+                signature = (frozenset(self._forwards), outline(losses))
                 for observer in self._observers:
                     observer.loss(losses)
             self._forwards.clear()
@@ -281,27 +259,3 @@ class Regions:
     def end_program(self) -> NoReturn:
         self.was_stopped = True
         raise StepsDone
-
-
-def _switches() -> Hashable:
-    return (
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled(),
-        _cpu_autocasts(),
-        torch._C._get_cudnn_enabled(),
-        torch._C._get_cudnn_benchmark(),
-        torch._C._get_mkldnn_enabled(),
-    )
-
-
-def _outline(value: Any) -> Hashable:
-    """What of a region's arguments may lead it to other calls."""
-    if isinstance(value, torch.Tensor):
-        if value.is_nested or value.layout != torch.strided:
-            return value.dtype
-        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-    if isinstance(value, dict):
-        return tuple((key, _outline(each)) for key, each in value.items())
-    if isinstance(value, (tuple, list)):
-        return tuple(map(_outline, value))
-    return value if value is None or isinstance(value, bool) else type(value).__name__

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from torchrepro.shared.logs import watch_log
-from torchrepro.shared.logs.watch_log import Place, Settings
+from torchrepro.shared.logs.watch_log import CallSite, Settings
 from torchrepro.worker.ops.functions import short_name
 from torchrepro.worker.watch import inner_functions, modes, nodes, places
 from torchrepro.worker.watch.compiler import CompilerWatch
@@ -25,7 +25,7 @@ from torchrepro.worker.watch.regions import Regions
 
 __tracebackhide__ = True
 
-_NOWHERE = Place("unknown", 0)
+_NOWHERE = CallSite("unknown", 0)
 _TRACERS = (
     ("torch.jit", "trace_module"),
     ("torch.jit._trace", "trace_module"),
@@ -103,9 +103,9 @@ class Watch:
             ]
             for name in ("operator", "function", "graph")
         )
-        self._modes: list[Any] = [modes.Operators(self._operator)] if self._operators else []
+        self._modes: list[Any] = [modes.OperatorMode(self._operator)] if self._operators else []
         if self._operators or self._functions:  # The function mode also gives backward its lines.
-            self._modes.append(modes.Functions(self._function))
+            self._modes.append(modes.FunctionMode(self._function))
         self.regions.start(self._undo)
         CompilerWatch(self._graph, self.write_once).start(self._undo)
         patch = Patches(self._undo)
@@ -141,7 +141,7 @@ class Watch:
             for observer in self._observers:
                 observer.close(interrupted)
 
-    def place(self) -> Place:
+    def place(self) -> CallSite:
         """Of the call that this thread is making. A backward call has its forward's line."""
         frame, outer = sys._getframe(1), self.regions.backward_frame
         module, within, node = self.regions.module_name(), self._thread.within, nodes.current()
@@ -225,5 +225,5 @@ def _leave_modes(gradients: Any) -> None:
 
 
 @functools.cache
-def _backward(place: Place) -> Place:
+def _backward(place: CallSite) -> CallSite:
     return dataclasses.replace(place, backward=True)

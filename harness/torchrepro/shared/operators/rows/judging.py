@@ -75,6 +75,10 @@ ROWS = [
         Traits(result_flags=(None, "return_inverse", "return_counts")),
     ),
     ("copy fill zero", Traits(overwrites=True)),
+    (
+        f"{OPTIMIZER} _amp_{{foreach_non_finite_check_and_unscale,update_scale}}",
+        Traits(updates_its_state=True),
+    ),
     ("{native,cudnn}_batch_norm batch_norm_update_stats", Traits(updates_statistics=True)),
     (
         "binary_cross_entropy_with_logits batch_norm_{elemt,backward_elemt}",

@@ -80,9 +80,9 @@ def typical(tensor: torch.Tensor) -> float:
 
 
 def repeats(tensor: torch.Tensor) -> bool:
-    """Whether most of its nonzero elements have a twin."""
+    """Whether many of its nonzero elements have a twin, which float32 values seldom do by chance."""
     sizes = _sample_of_sizes(tensor)
-    return 2 * len(sizes.unique()) <= len(sizes) > 0
+    return len(sizes.unique()) < 0.9 * len(sizes)
 
 
 def _sample_of_sizes(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,21 +17,17 @@ from torchrepro.shared.operators.traits import Family, Kind, Noise
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, precision
-from torchrepro.worker.judge.noise import kernel_noise
+from torchrepro.worker.judge.noise import kernel_noise, running_sums
 from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision as KernelPrecision
 from torchrepro.worker.judge.noise.kernel_noise import Result, Size, Work
 from torchrepro.worker.judge.noise.shadows import CONVOLUTION, MATRIX
 from torchrepro.worker.judge.oracles import widening
-from torchrepro.worker.tensors.trees import map_tensors, tensors_in
+from torchrepro.worker.tensors.trees import map_tensors
 
 _FUNCTION = 5.0
 """In roundings of the type in which it computes. CUDA documents 4 units in the last place."""
 # A kernel's partial results, in roundings of its result's type, and TF32's truncated factors.
 _PARTIAL, _SCATTERED, _TRUNCATED = 0.6, 2.5, 1.5
-_FEWEST_EQUAL_TERMS, _MOST_EQUAL_TERMS = 32, 1 << 14
-"""A shorter sum is covered by its usual noise, and a sound kernel splits a longer one."""
-_FOR_EACH_EQUAL_TERM = 0.2
-"""A running sum of one value is off by about this many roundings for each term."""
 _TERMS_FOR_A_HALF_SUM = 16
 """A tensor core adds this many products at once, before it rounds its running sum."""
 _BLURS_ZEROS = {Noise.DIFFERENCE_OF_SQUARES, Noise.CHANNEL_SUMS, Noise.SPECTRUM}
@@ -129,54 +124,15 @@ class Rounding:
             else:
                 self._add_noise(lane, right, noise)
             if sums_in_float16(work):  # Late terms are rounded alike in all elements.
-                drift = min(terms, _MOST_EQUAL_TERMS) / _TERMS_FOR_A_HALF_SUM / 128
+                drift = min(terms, running_sums.MOST_TERMS) / _TERMS_FOR_A_HALF_SUM / 128
                 drift *= self.strength * FORMATS[stored].roundoff * self._keys.uniform(-1, 1)
                 lane.add_(result.size * right.sign(), alpha=drift)
 
-    def on_running_sums(
-        self, work: Work, run: Callable[[OpCall], list[torch.Tensor]], lanes: list[Any]
-    ) -> None:
-        """Add what depends on each sum's own terms: how many there are, and how many are equal.
-
-        Equal terms round alike, so the error of their sum grows with its length, not its root.
-        `run` gives a call's results, and `lanes` has those of `work` in each lane. A run on ones
-        counts the terms. A run with signs that only equal terms share gives the whole sum of
-        their sizes if all are equal, and less as more of them differ.
-        """
-        call, is_scattered = work.call, Noise.SCATTERED_SUM in work.call.traits.noise
-        if not call.traits.is_linear or (work.terms < _FEWEST_EQUAL_TERMS and not is_scattered):
-            return
-        read = tensors_in([v for k, v in call.arguments.items() if k not in call.written_names])
-        floats = [each for each in read if each.is_floating_point()]
-        if not floats or any(each.is_complex() for each in call.tensors):
-            return
-        if not is_scattered and not any(map(magnitudes.repeats, floats)):
-            return
-
-        def probed(change: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
-            def probe(x: torch.Tensor) -> torch.Tensor:
-                is_read = any(x is each for each in floats)
-                return change(x) if is_read else torch.zeros_like(x) if x.is_floating_point() else x
-
-            return run(call.mapped(probe))
-
-        def signed(x: torch.Tensor) -> torch.Tensor:
-            return magnitudes.finite_size(x).copysign_(self._hashed(x.resolve_neg()))
-
-        totals, counts = probed(magnitudes.finite_size), probed(lambda x: (x != 0).double())
-        walks, largest = [probed(signed) for _ in range(3)], max(e.numel() for e in floats)
-        is_sum = is_scattered or product_family(call) or call.traits.family is Family.SCAN
-        for place, right in enumerate(lanes[0]):
-            if right.is_floating_point() and (is_sum or right.numel() < largest):
-                count = counts[place].abs() if is_scattered else torch.full_like(right, work.terms)
-                count = count.clamp_(max=_MOST_EQUAL_TERMS)
-                walk = torch.stack([each[place] for each in walks]).abs_().mean(0)
-                alike = (walk / totals[place].abs()).nan_to_num_(0.0, 0.0).clamp_(max=1)
-                noise = alike * count * magnitudes.finite_size(right) * _FOR_EACH_EQUAL_TERM
-                if is_scattered:
-                    noise += walk * count.sqrt() * (1 - alike) / 2
-                for lane in lanes[1:]:
-                    self._add_noise(lane[place], right, noise, work.computed)
+    def on_running_sums(self, work: Work, run: running_sums.Run, lanes: list[Any]) -> None:
+        """`run` gives a call's results, and `lanes` has those of `work` in each lane."""
+        for place, noise in running_sums.errors(work, run, lanes[0], self._hashed):
+            for lane in lanes[1:]:
+                self._add_noise(lane[place], lanes[0][place], noise, work.computed)
 
     def _on_constants(self, work: Work) -> OpCall:
         call, dtype = work.call, getattr(torch, work.stored, None)

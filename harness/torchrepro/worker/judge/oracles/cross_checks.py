@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from torchrepro.worker.tensors.trees import map_tensors, tensors_in
 
 _MOST_ELEMENTS = 1 << 16
 _MOST_SCANNED = 1 << 10
+_MOST_LAYOUTS = 64
+"""Of one operator. A loop may give it a new shape for each position of an axis."""
 _AGREES = 1e-3
 _NEGLIGIBLE = 1e-9
 
@@ -46,6 +49,7 @@ class CrossChecks:
         self.disagreements: list[Disagreement] = []
         self.asked_the_gpu = False
         self._has_gpu = has_gpu
+        self._layouts: Counter[str] = Counter()
         self._answers: dict[Any, tuple[Disagreement, Way] | None] = {}
 
     def consult(self, call: OpCall, result: Any) -> tuple[Disagreement, Way] | None:
@@ -58,6 +62,9 @@ class CrossChecks:
             return None
         key = (call.operator.function, *((each.shape, each.stride()) for each in tensors))
         if key not in self._answers:
+            self._layouts[call.name] += 1
+            if self._layouts[call.name] > _MOST_LAYOUTS:
+                return None
             self._answers[key] = answer = self._compare(call, tensors_in(result)[0])
             if answer and answer[0] not in self.disagreements:
                 self.disagreements.append(answer[0])

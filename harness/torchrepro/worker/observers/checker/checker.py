@@ -7,6 +7,7 @@ import functools
 import random
 import threading
 import time
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import COMPILED, Cause, Level, Origin
 from torchrepro.shared.logs.watch_log import Activity
+from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
@@ -35,7 +37,8 @@ from torchrepro.worker.watch.watch import Watch
 __tracebackhide__ = True
 
 _MOST_OUTPUTS = 4
-_QUESTIONS = frozenset(["item", "dim", "size", "numel", "is_complex", "is_floating_point"])
+_MOST_IN_A_FORMULA = 32
+"""Of one operator. Attention's backward pass, which has no loop, makes about ten."""
 
 
 class _Inside(threading.local):
@@ -57,6 +60,7 @@ class Checker(Observer):
         self._inside = _Inside()
         self._lock = threading.RLock()
         self._lines: set[tuple[int, str]] = set()
+        self._calls_by_formula: Counter[tuple[int, Any]] = Counter()
         self._began = time.monotonic()
         self._is_thorough = True
         self._watched_steps = 0
@@ -96,7 +100,7 @@ class Checker(Observer):
         return result
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
-        if call.name in _QUESTIONS:
+        if not traits_of(call.name).has_values:
             return proceed()
         inside = self._inside
         computed, doubtful = inside.computed, inside.doubtful
@@ -162,7 +166,9 @@ class Checker(Observer):
         try:
             key: Hashable = descriptions.key(*given)
             known = self._registry.known.get(key)
-            if known is None:
+            if known is None and level is Level.OPERATOR and self._is_in_a_loop(call):
+                self._registry.decline(call.name, level, unchecked(Reason.LOOP), call.place)
+            elif known is None:
                 described = descriptions.describe(*given)
                 known = self._registry.add(key, described.name, level, call.place(), described)
                 if level is Level.OPERATOR and (refusal := refusals.of_call(OpCall.bind(*given))):
@@ -175,6 +181,13 @@ class Checker(Observer):
             self._registry.decline(call.name, level, refusal, call.place)
             return None
         return known
+
+    def _is_in_a_loop(self, call: LiveCall) -> bool:
+        """Asked of each new call. Some backward formulas make one for each position of an axis."""
+        if (function := self._watch.note()) is None:
+            return False
+        self._calls_by_formula[id(function), call.function] += 1
+        return self._calls_by_formula[id(function), call.function] > _MOST_IN_A_FORMULA
 
     @contextlib.contextmanager
     def _turn(self, known: SeenCall, call: LiveCall) -> Iterator[bool]:

@@ -17,7 +17,7 @@ from torchrepro.shared.calls.judgements import Investigation, Judgement, uncheck
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.check_log import COMPILED, Level
-from torchrepro.shared.logs.watch_log import Place, Unseen
+from torchrepro.shared.logs.watch_log import CallSite, Unseen
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.references import placing
@@ -104,7 +104,7 @@ class GraphChecker:
                 kept = keep()
                 self._registry.later(lambda: self._check_twin(twin, kept, place))
 
-    def _check_twin(self, twin: Any, kept: _Kept, place: Place) -> None:
+    def _check_twin(self, twin: Any, kept: _Kept, place: CallSite) -> None:
         """Compiled dropout draws other numbers than eager dropout, so they cannot be compared."""
         known = self._registry.add(twin, COMPILED, Level.GRAPH, place, twin.code)
         with kept.as_it_was():

@@ -17,10 +17,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchrepro.shared.logs.check_log import Cause, NonFinite, Origin
+from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.watch.watch import Watch
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _HUNTED_STEPS = 2
 _MOST_MARKS = 4096
 
@@ -123,13 +122,7 @@ def readable(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [
         each
         for each in tensors
-        if type(each) in _PLAIN
-        and each.dtype in _DTYPES
-        and each.layout == torch.strided
-        and each.device.type in ("cpu", "cuda")
-        and not each.is_nested
-        and each.numel()
-        and torch._C._has_storage(each)
+        if is_plain(each) and each.is_floating_point() and each.element_size() > 1 and each.numel()
     ]
 
 

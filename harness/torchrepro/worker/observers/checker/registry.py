@@ -17,7 +17,7 @@ from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.check_log import Level
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.backend import probe
 from torchrepro.worker.ops import descriptions, reducing
 from torchrepro.worker.ops.arguments import NotRecordable
@@ -65,7 +65,7 @@ class CallRegistry:
         self._return_many: set[str] = set()
 
     def add(
-        self, key: Hashable, name: str, level: Level, place: Place, described: Call | str
+        self, key: Hashable, name: str, level: Level, place: CallSite, described: Call | str
     ) -> SeenCall:
         """`described` is any text that tells it from the others, if it is no `Call`."""
         call = None if isinstance(described, str) else described
@@ -99,13 +99,13 @@ class CallRegistry:
             if not isinstance(result, torch.Tensor):
                 self._return_many.add(call.note.operator)
 
-    def note_call(self, call: Call, place: Place, operators: tuple[str, ...] = ()) -> None:
+    def note_call(self, call: Call, place: CallSite, operators: tuple[str, ...] = ()) -> None:
         self._watch.write(check_log.Met(call, place, operators))
         if call.device == "cuda":
             self._watch.write_once(_gpu())
 
     def decline(
-        self, name: str, level: Level, refusal: Judgement, place: Callable[[], Place]
+        self, name: str, level: Level, refusal: Judgement, place: Callable[[], CallSite]
     ) -> None:
         """For a call that cannot even be described."""
         if (key := (name, refusal.unchecked)) not in self.known:
@@ -120,14 +120,14 @@ class CallRegistry:
             known.is_judged, known.is_checked = True, not judgement.unchecked
             self._watch.write(check_log.Judged(known.number, judgement.unchecked))
 
-    def is_new_line(self, known: SeenCall, place: Place) -> bool:
+    def is_new_line(self, known: SeenCall, place: CallSite) -> bool:
         lines = self._lines.get(known.operator, ())
         return place.line not in lines and len(lines) < _MOST_LINES
 
     def found(
         self,
         known: SeenCall,
-        place: Place,
+        place: CallSite,
         judgement: Judgement,
         call: Call | None,
         function: Call | None = None,

@@ -15,11 +15,11 @@ import torch
 from torch import fx
 
 from torchrepro.shared.calls.judgements import Judgement
-from torchrepro.shared.logs.watch_log import Place
+from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.protocol import Outcome
 from torchrepro.shared.reduce import Reducer, trim_ends
-from torchrepro.shared.same_failure import Likeness
+from torchrepro.shared.same_failure import Sameness
 from torchrepro.worker.ops.functions import short_name
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch.places import Places
@@ -74,7 +74,7 @@ def narrowed(
         return judge(found) if found else Judgement(Outcome.INCONCLUSIVE)
 
     # Later operators can magnify an error, so that of the faulty stretch may be far smaller.
-    reducer = Reducer(range(len(_calls(module))), failure, run, Likeness.RELATED, _NARROWING_S)
+    reducer = Reducer(range(len(_calls(module))), failure, run, Sameness.RELATED, _NARROWING_S)
     trim_ends(reducer)
     return _subgraph(module, args, reducer.best)
 
@@ -93,7 +93,7 @@ def name_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else short_name(node.target)
 
 
-def place_of(node: fx.Node, places: Places) -> Place | None:
+def place_of(node: fx.Node, places: Places) -> CallSite | None:
     lines = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     module = re.sub(r"^[LG]\['\w+'\]|_modules\['|'\]", "", paths[-1]).strip(".") if paths else ""

@@ -8,27 +8,27 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.observers.recorder.passes import Passes, Run
+from torchrepro.worker.observers.recorder.passes import CallRun, Passes
 from torchrepro.worker.ops import descriptions
 from torchrepro.worker.tensors import plain
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import nodes
 
 
-def follow(passes: Passes, run: Run, arguments: Any, result: Any) -> None:
+def follow(passes: Passes, run: CallRun, arguments: Any, result: Any) -> None:
     outputs = list(enumerate(tensors_in(result)))
     for node in nodes.made(result, nodes.of(arguments)):
         slots = [(index, each.output_nr) for index, each in outputs if each.grad_fn is node]
         _hook(node, passes, run, 1, slots)
 
 
-def _hook(node: Any, passes: Passes, run: Run, order: int, slots: Any = ()) -> None:
+def _hook(node: Any, passes: Passes, run: CallRun, order: int, slots: Any = ()) -> None:
     node.register_prehook(functools.partial(_before, passes, run, order, slots))
     node.register_hook(functools.partial(_after, passes, run))
 
 
 def _before(
-    passes: Passes, run: Run, order: int, slots: Sequence[tuple[int, int]], gradients: Any
+    passes: Passes, run: CallRun, order: int, slots: Sequence[tuple[int, int]], gradients: Any
 ) -> None:
     """`slots` pairs the place of an output in the call's results with that among the gradients."""
     if not passes.is_on:
@@ -42,7 +42,7 @@ def _before(
     passes.enter_backward(run, order)
 
 
-def _after(passes: Passes, run: Run, results: Any, gradients: Any) -> None:
+def _after(passes: Passes, run: CallRun, results: Any, gradients: Any) -> None:
     if not passes.is_on:
         return
     passes.leave_backward(run)

@@ -15,7 +15,7 @@ import torch
 from torchrepro.shared.calls.description import Layout
 from torchrepro.shared.logs import capture_log
 from torchrepro.shared.logs.capture_log import Pass
-from torchrepro.shared.logs.watch_log import Activity, Place
+from torchrepro.shared.logs.watch_log import Activity, CallSite
 from torchrepro.worker.observers.recorder.saved_inputs import InputSaver
 from torchrepro.worker.watch import places
 from torchrepro.worker.watch.observer import Proceed
@@ -26,11 +26,11 @@ __tracebackhide__ = True
 
 
 @dataclass
-class Run:
+class CallRun:
     """One run of a call, to which autograd may come back. Holding a node would make a cycle."""
 
     call: int
-    place: Place
+    place: CallSite
     device: torch.device
     is_new: bool
     """Whether no such pass has run before."""
@@ -59,7 +59,7 @@ class Passes:
                     self._leave(thread)
         return self._current.get(threading.get_ident(), (None,))[0]
 
-    def forward(self, run: Run, proceed: Proceed) -> Any:
+    def forward(self, run: CallRun, proceed: Proceed) -> Any:
         outer = self.current()  # A backward pass may compute a checkpoint's calls again.
         own = self._pass_of(run, 0)
         self._enter(run, own)
@@ -73,17 +73,17 @@ class Passes:
             self._note(outer) if outer else self._leave(threading.get_ident())
         return result
 
-    def enter_backward(self, run: Run, order: int) -> None:
+    def enter_backward(self, run: CallRun, order: int) -> None:
         key = (run.call, order, _alike(run.gradients))
         run.is_new = key not in self._backwards
         self._backwards.add(key)
         self._enter(run, self._pass_of(run, order))
 
-    def leave_backward(self, run: Run) -> None:
+    def leave_backward(self, run: CallRun) -> None:
         self._wait(run)
         self._leave(threading.get_ident())
 
-    def made_nan(self, run: Run) -> None:
+    def made_nan(self, run: CallRun) -> None:
         self._fail(self._pass_of(run, 0), None)
 
     def program_raised(self, error: BaseException) -> None:
@@ -104,7 +104,7 @@ class Passes:
         by_call = self._raised in identities
         self._watch.write(capture_log.ProgramRaised(places.message(error), by_call))
 
-    def _pass_of(self, run: Run, order: int) -> Pass:
+    def _pass_of(self, run: CallRun, order: int) -> Pass:
         gradients = dict(run.gradients) if order else {}
         key = (run.call, run.place, order, _alike(gradients))
         if key not in self._known:
@@ -112,7 +112,7 @@ class Passes:
             self._watch.write(self._known[key])
         return self._known[key]
 
-    def _enter(self, run: Run, entered: Pass) -> None:
+    def _enter(self, run: CallRun, entered: Pass) -> None:
         self._wait(run)  # An earlier kernel's fault must not be blamed on this call.
         if run.is_new and run.device.type == "cuda":
             self._note_memory(run.device.index)
@@ -129,7 +129,7 @@ class Passes:
         if left := self._current.pop(thread, None):
             self._watch.log.doing(Activity.NONE, left[0].number, thread)
 
-    def _wait(self, run: Run) -> None:
+    def _wait(self, run: CallRun) -> None:
         """CUDA reports a fault late. Waiting for every call would slow a step severalfold."""
         is_wanted = run.device.type == "cuda" and (run.is_new or self.settings.sync)
         if is_wanted and not torch.cuda.is_current_stream_capturing():

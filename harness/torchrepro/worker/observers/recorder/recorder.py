@@ -23,7 +23,7 @@ from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.observers.recorder import backward, whole_functions
-from torchrepro.worker.observers.recorder.passes import Passes, Run
+from torchrepro.worker.observers.recorder.passes import CallRun, Passes
 from torchrepro.worker.ops import descriptions, functions
 from torchrepro.worker.ops.arguments import NotRecordable
 from torchrepro.worker.tensors.trees import tensors_in
@@ -79,7 +79,7 @@ class Recorder(Observer):
     def close(self, interrupted: bool) -> None:
         self._passes.is_on = False
 
-    def _seen(self, see: Callable[[LiveCall], Run | None], call: LiveCall) -> Run | None:
+    def _seen(self, see: Callable[[LiveCall], CallRun | None], call: LiveCall) -> CallRun | None:
         if not self._passes.is_on:
             return None
         seconds = self._settings.seconds
@@ -94,7 +94,7 @@ class Recorder(Observer):
             self._watch.write_once(capture_log.NotRecorded(f"calls on {what}"))
             return None
 
-    def _see_operator(self, call: LiveCall) -> Run | None:
+    def _see_operator(self, call: LiveCall) -> CallRun | None:
         given = (call.function, call.args, call.kwargs)
         key = descriptions.key(*given)
         if key not in self._numbers and (why := _why_left_out(call)):
@@ -102,13 +102,13 @@ class Recorder(Observer):
             return None
         return self._run_of(call, key, lambda: descriptions.describe(*given, with_values=True))
 
-    def _see_function(self, call: LiveCall) -> Run:
+    def _see_function(self, call: LiveCall) -> CallRun:
         run = self._run_of(call, whole_functions.key(call), lambda: whole_functions.describe(call))
         if self._settings.save_tensors:
             run.values.update(whole_functions.lengths(call))
         return run
 
-    def _run_of(self, call: LiveCall, key: Hashable, describe: Callable[[], Call]) -> Run:
+    def _run_of(self, call: LiveCall, key: Hashable, describe: Callable[[], Call]) -> CallRun:
         if is_new := key not in self._numbers:
             described = describe()
             self._numbers[key] = next(self._counter)
@@ -117,14 +117,14 @@ class Recorder(Observer):
             self._watch.write(capture_log.Recorded(self._numbers[key], described, is_over_limit))
             self._watch.note_new_call()
         device = placing.device_among(tensors_in((call.args, call.kwargs)))
-        run = Run(self._numbers[key], call.place(), device, is_new)
+        run = CallRun(self._numbers[key], call.place(), device, is_new)
         if self._settings.save_tensors:
             with self._watch.unseen():
                 tensors = descriptions.tensors_of(call.function, call.args, call.kwargs)
                 run.values = {name: each.detach() for name, each in tensors.items()}
         return run
 
-    def _inspect(self, call: LiveCall, run: Run, outputs: Sequence[torch.Tensor]) -> None:
+    def _inspect(self, call: LiveCall, run: CallRun, outputs: Sequence[torch.Tensor]) -> None:
         if run.is_new:
             layouts = tuple(map(descriptions.layout, outputs))
             self._watch.write(capture_log.Returned(run.call, layouts))
