@@ -80,7 +80,7 @@ def typical(tensor: torch.Tensor) -> float:
 
 
 def repeats(tensor: torch.Tensor) -> bool:
-    """Whether many of its nonzero elements have a twin, which float32 values seldom do by chance."""
+    """Whether many of its nonzero elements have a twin, which is seldom so by chance."""
     sizes = _sample_of_sizes(tensor)
     return len(sizes.unique()) < 0.9 * len(sizes)
 
