@@ -9,7 +9,17 @@ from enum import Enum
 class Reason(Enum):
     """Each value is the answer's wording, with room for a detail."""
 
-    # The call was not judged.
+    # Gaps: the watch did not see the work.
+    UNWATCHED_THREAD = "a thread that ran unwatched"
+    UNWATCHED_PROCESS = "a process that ran unwatched"
+    OUTSIDE_DISPATCHER = "{}, which runs outside torch's dispatcher"
+    GRAPH_REPLAY = "its replays run unseen"
+    BETWEEN_GRAPHS = "eager code between its graphs runs unseen"
+    NO_GRAPH = "a call of a compiled function ran no graph"
+    GRAPH_GRADIENT = "the gradient of a graph that cannot be run a second time"
+    WATCH_FAILED = "torchrepro itself failed on it ({})"
+
+    # Gaps: the call was seen, and not judged.
     RANDOM = "random"
     COLLECTIVE = "a collective"
     CUSTOM_OPERATOR = "a custom operator"
@@ -20,16 +30,20 @@ class Reason(Enum):
     OPEN_ORDER = "the order of its results is left open"
     READS_LAYOUT = "its results depend on its input's layout"
     OVERLAP = "its output overlaps an input, which torch leaves undefined"
-    LOOP = "a backward formula calls it on many more shapes, and is checked as a whole"
-    RAISED = "it raised"
     UNFINISHED = "the program ended before its verdict"
     TOO_LARGE = "too large to check in the memory that is free"
     JUDGE_FAILED = "its reference could not be computed ({})"
     UNREPEATABLE = "the old stack gives other values from run to run"
     LATER_CALL = "a later call {}"
 
-    # Its values agree with the reference, but that proves nothing.
+    # There is nothing to judge, or other calls stand for it.
     EMPTY = "it has no elements, so nothing was compared"
+    NO_VALUES = "it works on {}, which hold no values"
+    RAISED = "it raised"
+    LOOP = "a backward formula calls it on many more shapes, and is checked as a whole"
+    SAMPLED = "it differs only in a length from calls that were checked"
+
+    # Its values agree with the reference, but that proves nothing.
     DOUBTED_REFERENCE = "{}"
     NAN_IN_REFERENCE = "NaN in float64 too"
     ROUNDS_TO_NAN = "rounding alone can turn it into NaN"
@@ -59,7 +73,13 @@ class Reason(Enum):
     def is_waiver(self) -> bool:
         return self in _WAIVERS
 
+    @property
+    def is_gap(self) -> bool:
+        """Whether it leaves work whose values nobody examined."""
+        return self in _GAPS
 
+
+_GAPS = frozenset(list(Reason)[: list(Reason).index(Reason.EMPTY)])
 _WAIVERS = frozenset(list(Reason)[list(Reason).index(Reason.NEAR_TIES) :])
 
 
