@@ -91,10 +91,25 @@ class WatchFailed:
 
 @dataclass(frozen=True)
 class Unseen:
-    """A part of the program whose calls the watch cannot see."""
+    """A part of the program whose calls the watch cannot see, or a call on which it has failed."""
 
     what: str
     reason: str
+    place: Optional[CallSite] = None
+    is_gap: bool = True
+    """Whether it computes values that nobody examines."""
+
+
+@dataclass(frozen=True)
+class ThreadRaised:
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    """The program ended one of its processes on purpose, so that one's log has no `Ended`."""
+
+    pid: int
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,8 @@ class Ended:
     """It was ended by `Settings.steps`."""
     steps: int = 0
     watched_steps: int = 0
+    status: int = 0
+    """The exit code of a worker of `multiprocessing`, or the one given to `os._exit`."""
 
 
-ENTRIES = (Began, TorchLoaded, WatchFailed, Unseen, Ended)
+ENTRIES = (Began, TorchLoaded, WatchFailed, Unseen, ThreadRaised, Dismissed, Ended)

@@ -90,6 +90,9 @@ class Watch:
             self._said.add(entry)
             self.write(entry)
 
+    def not_seen(self, what: str, reason: str, *, is_gap: bool = True) -> None:
+        self.write_once(watch_log.Unseen(what, reason, self.place(), is_gap))
+
     def start(self) -> None:
         self.write(watch_log.TorchLoaded(str(torch.__version__)))
         for name, options in self.settings.observers.items():
