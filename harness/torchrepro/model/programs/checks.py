@@ -232,7 +232,7 @@ def _coverage(processes: Sequence[Process]) -> Coverage:
         len(floating - left.keys()),
         (
             *(UncheckedCalls(*pair, count) for pair, count in counts.most_common()),
-            *(UncheckedCalls(each.what, each.reason) for each in unseen),
+            *(UncheckedCalls(each.what, each.why.words) for each in unseen),
         ),
         tuple(WaivedRuns(name, e.key, e.value, n) for (name, e), n in waived.most_common()),
     )

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Optional
 
+from torchrepro.shared.calls.reasons import Unchecked
+
 FOLDER_VARIABLE = "TORCHREPRO_WATCH"
 SETTINGS_FILE = "settings.json"
 LOG, SLOTS, FATAL = ".log", ".slots", ".fatal"
@@ -94,10 +96,8 @@ class Unseen:
     """A part of the program whose calls the watch cannot see, or a call on which it has failed."""
 
     what: str
-    reason: str
+    why: Unchecked
     place: Optional[CallSite] = None
-    is_gap: bool = True
-    """Whether it computes values that nobody examines."""
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,15 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs.watch_log import Unseen
 from torchrepro.worker.watch import imports, modes, patches
 from torchrepro.worker.watch.patches import Patches
 
 __tracebackhide__ = True
 
-_BETWEEN = Unseen("torch.compile", "eager code between its graphs runs unseen")
-_NO_GRAPH = Unseen("torch.compile", "a call of a compiled function ran no graph")
+_BETWEEN = Unseen("torch.compile", Unchecked(Reason.BETWEEN_GRAPHS))
+_NO_GRAPH = Unseen("torch.compile", Unchecked(Reason.NO_GRAPH))
 
 
 class CompilerWatch:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs import watch_log
 from torchrepro.shared.logs.watch_log import CallSite, Settings
 from torchrepro.worker.ops.functions import short_name
@@ -90,8 +91,8 @@ class Watch:
             self._said.add(entry)
             self.write(entry)
 
-    def not_seen(self, what: str, reason: str, *, is_gap: bool = True) -> None:
-        self.write_once(watch_log.Unseen(what, reason, self.place(), is_gap))
+    def not_seen(self, what: str, reason: Reason, detail: str = "") -> None:
+        self.write_once(watch_log.Unseen(what, Unchecked(reason, detail), self.place()))
 
     def start(self) -> None:
         self.write(watch_log.TorchLoaded(str(torch.__version__)))
@@ -176,7 +177,7 @@ class Watch:
             return original(*args, **kwargs)
 
     def _capture_cuda_graph(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.write_once(watch_log.Unseen("CUDA graph", "its replays run unseen"))
+        self.not_seen("CUDA graph", Reason.GRAPH_REPLAY)
         return original(*args, **kwargs)
 
     def _shown(self, handlers: Sequence[Callable[..., Any]], call: LiveCall) -> Any:

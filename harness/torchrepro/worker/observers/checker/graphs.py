@@ -17,7 +17,7 @@ from torchrepro.shared.calls.judgements import Investigation, Judgement, uncheck
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.check_log import COMPILED, Level
-from torchrepro.shared.logs.watch_log import CallSite, Unseen
+from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.references import placing
@@ -29,7 +29,6 @@ from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch.observer import LiveCall
 from torchrepro.worker.watch.watch import Watch
 
-_NO_GRADIENT = Unseen(COMPILED, "the gradient of a graph that cannot be run a second time")
 _MOST_COPIED_BYTES = 1 << 28
 _MOST_WITHOUT_DROPOUT = 4
 
@@ -73,7 +72,7 @@ class GraphChecker:
 
         def judge(result: Any) -> Judgement:
             if any(each.requires_grad for each in tensors_in(result)):
-                self._watch.write_once(_NO_GRADIENT)
+                self._watch.not_seen(COMPILED, Reason.GRAPH_GRADIENT)
             judgement = unchecked(Reason.UNCOPIED_GRAPH)
             if eager is not None:
                 judgement = judging.judge_outputs(eager, kept.args(), {}, result)
