@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.protocol import Mode
+from torchrepro.shared.messages.stacks import Mode
 from torchrepro.worker.backend import flags, timing
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.make import Make

@@ -14,7 +14,9 @@ from pathlib import Path
 from torchrepro.model.cells import modes
 from torchrepro.model.cells.records import FORMAT, Cell, Header
 from torchrepro.shared.codec import encode
-from torchrepro.shared.protocol import Outcome, OutputError, Stack, Timing
+from torchrepro.shared.messages.outcomes import Outcome, OutputError
+from torchrepro.shared.messages.progress import Timing
+from torchrepro.shared.messages.stacks import Stack
 
 FAMILIES = ["conv2d_grouped", "batchnorm_view", "lstm_sequence", "attention_mask", "pool3d"]
 ERROR = "RuntimeError: cuDNN error: CUDNN_STATUS_NOT_SUPPORTED"

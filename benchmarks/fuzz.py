@@ -20,7 +20,7 @@ from fuzz_spoilt import KERNELS
 from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 SECONDS = {"speed": 60, "bundled": 600, "spoilt": 120}
 

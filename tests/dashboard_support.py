@@ -10,7 +10,7 @@ from torchrepro.features.dashboard import site
 from torchrepro.model.cells.records import Expected, Header
 from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.services.history import nights, store
-from torchrepro.shared.protocol import Timing
+from torchrepro.shared.messages.progress import Timing
 
 CPU = dataclasses.replace(STACK, gpu=None, cudnn=None)
 MODES = ("cpu-native", "cpu-onednn")

@@ -14,7 +14,8 @@ import psutil
 from torchrepro.model.cells.failures import stored_faults
 from torchrepro.model.cells.records import Cell, Header, Run
 from torchrepro.services.history import store
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 ROOT = Path(__file__).parent.parent
 PLUGIN = "torchrepro.plugin"

@@ -16,7 +16,7 @@ from torchrepro.model.cells.records import Run
 from torchrepro.services import advisory_files, catalog, files
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.history import store
-from torchrepro.shared.protocol import CaseInfo
+from torchrepro.shared.messages.case_info import CaseInfo
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "faults.md"

@@ -10,7 +10,7 @@ from pathlib import Path
 from torchrepro.model.running.scheduling import LONG_CELL_S
 from torchrepro.services import catalog
 from torchrepro.services.history import store
-from torchrepro.shared.protocol import Phase
+from torchrepro.shared.messages.progress import Phase
 
 
 def main() -> None:

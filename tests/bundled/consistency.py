@@ -13,7 +13,7 @@ from torchrepro.model.cells.modes import MODES
 from torchrepro.model.known.expectations import unweighed
 from torchrepro.model.versions import in_range
 from torchrepro.services import advisory_files
-from torchrepro.shared.protocol import JUDGE_VERSION, Outcome
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
 
 FAULT_WORDS = re.compile(r"illegal memory access|misaligned address")
 FOUND = ROOT / "docs/found.md"

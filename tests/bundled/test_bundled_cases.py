@@ -13,7 +13,9 @@ from torchrepro.model.cells.cases import on_request
 from torchrepro.model.cells.modes import MODES
 from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Job
-from torchrepro.shared.protocol import JUDGE_VERSION, CaseInfo, Outcome, Stack, VariantInfo
+from torchrepro.shared.messages.case_info import CaseInfo, VariantInfo
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 FILES = catalog.bundled()
 

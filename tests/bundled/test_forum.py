@@ -9,7 +9,7 @@ from torchrepro.model.advisories import weighing
 from torchrepro.model.cells import modes
 from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Job, Settings
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 FORUM = ROOT / "cases/forum"
 MNIST = FORUM / "case_mnist_hessian_vector.py"

@@ -6,7 +6,7 @@ from support import ROOT
 from torchrepro.model.advisories import symptoms
 from torchrepro.model.advisories.symptoms import Description
 from torchrepro.services import advisory_files, files
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 TABLE = files.read_toml(ROOT / "tests/symptom_examples.toml")
 

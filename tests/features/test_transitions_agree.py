@@ -15,7 +15,8 @@ from torchrepro.model.changes.nights import JobReport, JobStatus, exit_status
 from torchrepro.model.errors import Exit
 from torchrepro.model.summaries.comparison import ChangeKind, compare
 from torchrepro.services.history import store
-from torchrepro.shared.protocol import Fault, FaultKind, Timing
+from torchrepro.shared.messages.outcomes import Fault, FaultKind
+from torchrepro.shared.messages.progress import Timing
 
 
 def wrong(signature, **rest):

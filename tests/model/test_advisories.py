@@ -11,7 +11,9 @@ from torchrepro.model.cells.records import Expected
 from torchrepro.model.errors import UserError
 from torchrepro.model.known.expectations import Expectation, unweighed
 from torchrepro.model.summaries import closing
-from torchrepro.shared.protocol import JUDGE_VERSION, CaseInfo, Stack, VariantInfo
+from torchrepro.shared.messages.case_info import CaseInfo, VariantInfo
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION
+from torchrepro.shared.messages.stacks import Stack
 
 CASE = CaseInfo(
     "conv", "/cases/conv/case_conv.py", "now", (VariantInfo(),), workaround="Use float32."

@@ -10,7 +10,7 @@ from torchrepro.model.cells.records import Expected
 from torchrepro.model.errors import Exit
 from torchrepro.model.summaries import comparison_report
 from torchrepro.model.summaries.comparison import ChangeKind, compare
-from torchrepro.shared.protocol import Timing
+from torchrepro.shared.messages.progress import Timing
 
 ERROR = {"outcome": "error", "signature": "A"}
 

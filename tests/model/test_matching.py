@@ -9,7 +9,7 @@ from torchrepro.model.cells import signatures
 from torchrepro.model.cells.failures import Failure, stored_faults
 from torchrepro.model.known import acceptance, matching
 from torchrepro.model.known.expectations import Expectation, weigh
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 SIX = "; ".join(f"{name} off by 1e-2" for name in "abcdef")
 NAN, INF = float("nan"), float("inf")

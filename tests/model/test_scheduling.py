@@ -5,7 +5,8 @@ import pytest
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.running import scheduling
-from torchrepro.shared.protocol import CaseInfo, ControlInfo, Mode, VariantInfo
+from torchrepro.shared.messages.case_info import CaseInfo, ControlInfo, VariantInfo
+from torchrepro.shared.messages.stacks import Mode
 
 PLAIN = VariantInfo()
 CASES = [CaseInfo(f"case{number}", "", "", (PLAIN,)) for number in range(40)]

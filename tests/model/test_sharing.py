@@ -7,7 +7,9 @@ from torchrepro.model.cells.modes import MODES
 from torchrepro.model.cells.records import Expected
 from torchrepro.model.running import sharing
 from torchrepro.model.summaries import comparison
-from torchrepro.shared.protocol import ControlInfo, Outcome, Timing, VariantInfo
+from torchrepro.shared.messages.case_info import ControlInfo, VariantInfo
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import Timing
 
 PLAIN = VariantInfo("plain")
 MEASURED = VariantInfo(control=ControlInfo("plain", 3, "first"))

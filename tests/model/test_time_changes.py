@@ -14,7 +14,9 @@ from torchrepro.model.errors import Exit
 from torchrepro.model.running.controls import against_control
 from torchrepro.model.summaries import comparison_report
 from torchrepro.model.summaries.comparison import ChangeKind, compare
-from torchrepro.shared.protocol import ControlInfo, Outcome, Timing
+from torchrepro.shared.messages.case_info import ControlInfo
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import Timing
 
 
 def timing(wall, disturbed=False, **kernels):

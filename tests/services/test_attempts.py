@@ -5,7 +5,7 @@ import pytest
 from dashboard_support import Results, both
 from support import step_case
 from torchrepro.cli import main
-from torchrepro.shared.protocol import JUDGE_VERSION
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION
 
 COMPARE = ["compare", "latest~1", "latest"]
 

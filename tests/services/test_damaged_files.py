@@ -20,7 +20,7 @@ from torchrepro.model.summaries.comparison import compare
 from torchrepro.services import advisory_files, catalog, files
 from torchrepro.services.environments import lookup
 from torchrepro.services.history import store
-from torchrepro.shared.protocol import Timing
+from torchrepro.shared.messages.progress import Timing
 
 WORDS = st.sampled_from(["2.5", ">=9", "latest", "cpu", "wrong", "pass", "conda", "1!2.0rc1+x", ""])
 VALUES = st.recursive(

@@ -12,7 +12,7 @@ from torchrepro.model.errors import UserError
 from torchrepro.model.summaries import summary
 from torchrepro.services.history import store
 from torchrepro.shared.codec import encode
-from torchrepro.shared.protocol import Fault, FaultKind
+from torchrepro.shared.messages.outcomes import Fault, FaultKind
 
 SAMPLE = SAMPLES / "run-1.jsonl"
 

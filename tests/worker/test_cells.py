@@ -5,7 +5,9 @@ import pytest
 import support
 from support import step_case
 from torchrepro.model.running.controls import against_control
-from torchrepro.shared.protocol import ControlInfo, Outcome, Timing
+from torchrepro.shared.messages.case_info import ControlInfo
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import Timing
 
 PRECISE_MODES = ["cpu-onednn", pytest.param("cuda-cudnn-default", marks=pytest.mark.gpu)]
 NETWORK = """

@@ -15,7 +15,9 @@ from torchrepro.services import cache
 from torchrepro.services.execution import compiling
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared.protocol import COMPILING_S, Outcome, VariantInfo
+from torchrepro.shared.messages.case_info import VariantInfo
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import COMPILING_S
 
 CASES = Path(__file__).with_name("compiled_cases.py")
 NAMES = [

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, step_case
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 pytestmark = pytest.mark.gpu
 

@@ -11,7 +11,7 @@ from torchrepro.model.cells.cell_ids import Selector
 from torchrepro.model.errors import Exit
 from torchrepro.services import catalog
 from torchrepro.services.history import store
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from torchrepro.model.errors import Exit, UserError
 from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.shared.codec import encode
-from torchrepro.shared.protocol import CaseInfo
+from torchrepro.shared.messages.case_info import CaseInfo
 from torchrepro.shared.suggestions import unknown
 
 

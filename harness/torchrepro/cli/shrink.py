@@ -14,7 +14,7 @@ from torchrepro.model.errors import Exit, StackError
 from torchrepro.services import files
 from torchrepro.services.execution import first_failure
 from torchrepro.services.execution.runner import Runner, Settings
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.same_failure import same_failure
 
 _STAND_INS = ". If the fault depends on values, capture again with --save-tensors"

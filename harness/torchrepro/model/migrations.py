@@ -10,7 +10,7 @@ from typing import Any
 from torchrepro.model.cells.failures import stored_faults
 from torchrepro.model.cells.records import Absence
 from torchrepro.shared.codec import DecodeError, encode
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 Record = dict[str, Any]
 

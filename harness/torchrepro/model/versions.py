@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from torchrepro.model.errors import UserError
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 
 PART_NAMES = {"torch": "torch", "cudnn": "cuDNN"}
 LATEST = "latest"

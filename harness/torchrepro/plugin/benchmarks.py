@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from torchrepro.model.cells.records import Cell
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 _ADDED = pytest.StashKey[set[str]]()
 _ASKS_FOR_TABLE = ("compare", "only", "histogram", "verbose")

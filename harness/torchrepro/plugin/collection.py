@@ -23,7 +23,7 @@ from torchrepro.plugin.suite import Suite, SuiteItem
 from torchrepro.services import case_files
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import CaseFileError, Job
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 _FILES_IN_FOLDER = pytest.StashKey[list[Path]]()
 

@@ -23,7 +23,8 @@ from torchrepro.plugin.progress import Progress
 from torchrepro.services.history import resumed, store
 from torchrepro.services.history.attempts import Attempt
 from torchrepro.shared.codec import decode, encode
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 _NAME = "torchrepro-reporter"
 M = TypeVar("M", bound="_Message")

@@ -22,7 +22,8 @@ from torchrepro.services import catalog
 from torchrepro.services.case_files import candidates
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.services.history import resumed, store
-from torchrepro.shared.protocol import CaseInfo, Stack
+from torchrepro.shared.messages.case_info import CaseInfo
+from torchrepro.shared.messages.stacks import Stack
 
 
 def new_header(config: pytest.Config, stack: Stack) -> Header:

@@ -32,7 +32,8 @@ from torchrepro.services.case_files import is_helper
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.history import store
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared.protocol import Mode, VariantInfo
+from torchrepro.shared.messages.case_info import VariantInfo
+from torchrepro.shared.messages.stacks import Mode
 
 _NAME = "torchrepro-suite"
 _MARKERS = {

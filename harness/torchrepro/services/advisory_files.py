@@ -11,7 +11,7 @@ from torchrepro.model.advisories import file_format, questions, report
 from torchrepro.model.advisories.records import Advisories, Advisory
 from torchrepro.model.errors import UserError
 from torchrepro.services import catalog, files
-from torchrepro.shared.protocol import CaseInfo
+from torchrepro.shared.messages.case_info import CaseInfo
 
 FILE = "advisories.json"
 _MOST_BYTES = 32 << 20

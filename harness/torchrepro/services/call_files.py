@@ -13,7 +13,7 @@ from torchrepro.model.errors import UserError
 from torchrepro.services import files
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.shared.calls.judgements import Investigation
-from torchrepro.shared.protocol import Mode
+from torchrepro.shared.messages.stacks import Mode
 
 
 def check_folder(folder: Path) -> None:

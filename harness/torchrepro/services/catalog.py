@@ -18,7 +18,7 @@ from torchrepro.model.known import acceptance, expectations
 from torchrepro.model.known.expectations import Expectation
 from torchrepro.services import files, locks
 from torchrepro.services.case_files import candidates, is_case_file
-from torchrepro.shared.protocol import Mode
+from torchrepro.shared.messages.stacks import Mode
 from torchrepro.shared.suggestions import unknown
 
 EXPECTATIONS = "expectations.toml"

@@ -18,8 +18,9 @@ from torchrepro.model.programs.command_results import CommandRun
 from torchrepro.model.programs.commands import Command
 from torchrepro.services import watching
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared import protocol
-from torchrepro.shared.protocol import Ended, GpuUsed, Probed
+from torchrepro.shared.messages import wire
+from torchrepro.shared.messages.endings import ENDINGS, Ended, GpuUsed
+from torchrepro.shared.messages.tasks import Probed
 
 _RUN_MAIN = "__import__('torchrepro.worker.process.endings', fromlist=['_']).run_main()"
 _PYTEST_SETTINGS = ("PYTEST_ADDOPTS", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
@@ -78,7 +79,7 @@ def _variables(interpreter: Interpreter, endings: Path) -> dict[str, str]:
         variables[name] = os.pathsep.join(filter(None, [str(folder), variables.get(name)]))
     return variables | {
         "TORCHREPRO_ENTRY": "endings",
-        protocol.ENDINGS: str(endings),
+        ENDINGS: str(endings),
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",  # Otherwise the last line of the output is not the last printed.
         "NO_COLOR": "1",
@@ -117,5 +118,5 @@ def _read(path: Path) -> list[object]:
     messages = []
     for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError):  # A kill can cut the last line.
-            messages.append(protocol.loads(line))
+            messages.append(wire.loads(line))
     return messages

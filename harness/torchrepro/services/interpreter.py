@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from torchrepro.model import versions
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torchrepro.model.known.triggers import Trigger, Triggers
 from torchrepro.services import advisory_files, catalog
 from torchrepro.shared import codec
 from torchrepro.shared.calls.description import Call
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 
 FILE = "triggers.json"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, Protocol
 
-from torchrepro.shared.protocol import Fault, Outcome
+from torchrepro.shared.messages.outcomes import Fault, Outcome
 
 # Stray memory can give wrong values or an error in one process, and a crash in the next.
 _CAUSED_BY_STRAY_MEMORY = {

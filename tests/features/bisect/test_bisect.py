@@ -15,7 +15,7 @@ from torchrepro.features.bisect.case_trials import CaseTrials
 from torchrepro.features.bisect.results import Bisection, Flip, VersionResult
 from torchrepro.features.bisect.trials import BisectRequest
 from torchrepro.model.changes.search import Likeness
-from torchrepro.shared.protocol import Timing
+from torchrepro.shared.messages.progress import Timing
 
 PLACE = "place = int(os.environ['PLACE'])"
 LOG = "open('log', 'a').write(f'{place}\\n')"

@@ -14,7 +14,8 @@ from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.logs.lockstep_log import Part, Parting, Spot
 from torchrepro.shared.logs.watch_log import CallSite, Failure
-from torchrepro.shared.protocol import Fault, FaultKind, Outcome, Stack
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 HEAD = "import os, warnings, torch\nfrom torch.nn import functional as F\n"
 IS_NEW = "is_new = os.environ['STACK'] == 'new'\n"

@@ -11,7 +11,8 @@ from dashboard_support import Results, both, failing, timed
 from support import cell
 from torchrepro.features.dashboard import names
 from torchrepro.model.changes.nights import ChangedCell, JobStatus
-from torchrepro.shared.protocol import OutputError, Timing
+from torchrepro.shared.messages.outcomes import OutputError
+from torchrepro.shared.messages.progress import Timing
 
 sync_api = (import_module if os.environ.get("CI") else pytest.importorskip)("playwright.sync_api")
 expect = sync_api.expect

@@ -18,7 +18,7 @@ from torchrepro.model.cells.cases import on_request
 from torchrepro.services import catalog
 from torchrepro.services.execution import first_failure
 from torchrepro.services.execution.runner import Job
-from torchrepro.shared.protocol import CaseInfo, VariantInfo
+from torchrepro.shared.messages.case_info import CaseInfo, VariantInfo
 
 ONE_MODE = ("--mode", "cpu-native")
 # Wrong only with the mode's flag, and only while the file `broken` exists.

@@ -11,7 +11,8 @@ from torchrepro.services.execution.runner import Job
 from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES, Investigation, Judgement
 from torchrepro.shared.codec import decode
-from torchrepro.shared.protocol import Fault, FaultKind, Outcome, RoundTask
+from torchrepro.shared.messages.fuzzing import RoundTask
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 from torchrepro.worker.fuzz import batches, pieces, trials
 from torchrepro.worker.fuzz.round_stats import RoundStats
 from torchrepro.worker.ops import functions, reducing

@@ -24,7 +24,8 @@ from torchrepro.shared.calls import stack_errors
 from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.codec import encode
-from torchrepro.shared.protocol import Outcome, Suspect
+from torchrepro.shared.messages.fuzzing import Suspect
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.fuzz import layouts
 
 ON_THE_CPU = ("--mode=cpu-onednn", "-n=1", "--seed=1")

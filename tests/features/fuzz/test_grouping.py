@@ -15,7 +15,8 @@ from torchrepro.model.cells.modes import MODES
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, Values
 from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES, Judgement
-from torchrepro.shared.protocol import EFFORT_OF_COMPILING, LAYOUT_CAUSE, Fault, FaultKind, Outcome
+from torchrepro.shared.messages.fuzzing import EFFORT_OF_COMPILING, LAYOUT_CAUSE
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 from torchrepro.worker.fuzz import causes, layouts, resizing, trials
 from torchrepro.worker.fuzz.drawing import CallSampler
 from torchrepro.worker.fuzz.generators import chains

@@ -15,7 +15,7 @@ from support import cell
 from torchrepro.shared import reduce
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.calls.workarounds import Workaround
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.same_failure import Sameness, same_failure
 from torchrepro.worker.observers.changed_calls import CallChanger
 from torchrepro.worker.ops import descriptions, reducing

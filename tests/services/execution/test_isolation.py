@@ -3,7 +3,7 @@
 import pytest
 
 from support import is_gone, step_case, wait_for
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 HANG = "signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
 GLUTTON = "hoard = [torch.ones(1 << 24) for _ in range(40)]; time.sleep(600)"

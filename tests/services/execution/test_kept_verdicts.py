@@ -10,7 +10,7 @@ from support import step_case
 from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution import stack_caches
 from torchrepro.services.execution.runner import Job, Settings
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 SPOILT = "calls.append(1); y[3] += os.path.exists(os.path.join(HERE, str(len(calls))))"
 

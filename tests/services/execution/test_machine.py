@@ -6,7 +6,7 @@ from torchrepro.model.cells.modes import MODES
 from torchrepro.model.summaries import closing
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.machine import Machine
-from torchrepro.shared.protocol import VariantInfo
+from torchrepro.shared.messages.case_info import VariantInfo
 from torchrepro.worker.backend import probe
 
 

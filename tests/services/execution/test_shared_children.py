@@ -9,7 +9,7 @@ from torchrepro.model.cells.modes import MODES
 from torchrepro.model.running import sharing
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.runner import Job, Runner, Settings
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 PID = "make.note(os.getpid())"
 HANG, SLEEP = "time.sleep(600)", "time.sleep(0.03)"

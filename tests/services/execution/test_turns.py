@@ -13,7 +13,8 @@ import pytest
 from support import step_case
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.turns import Turn
-from torchrepro.shared.protocol import Device, Room
+from torchrepro.shared.messages.progress import Room
+from torchrepro.shared.messages.stacks import Device
 
 FIRST, SECOND = Device("first", 10, 10), Device("second", 10, 10)
 

@@ -9,7 +9,7 @@ import pytest
 from support import step_case
 from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 HERE = Path(__file__).parent
 BOTH = ["cpu-onednn", pytest.param("cuda-cudnn-default", marks=pytest.mark.gpu)]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.ops import judging
 from torchrepro.worker.tensors import storages
 

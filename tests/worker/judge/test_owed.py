@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import judging_support as judged
 import spoiling
 from judging_support import word
-from torchrepro.shared.protocol import FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import FaultKind, Outcome
 from torchrepro.worker import judge
 from torchrepro.worker.ops import judging
 

@@ -24,7 +24,7 @@ from torchrepro.model.changes import search
 from torchrepro.model.changes.search import Likeness
 from torchrepro.model.programs.commands import Command
 from torchrepro.services.environments import Progress
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 
 def bisect(request: BisectRequest, say: Progress = lambda line: None) -> Bisection:

@@ -21,7 +21,8 @@ from torchrepro.services.environments import Progress
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.pairs import Pair
 from torchrepro.services.execution.runner import Job, Runner, Settings
-from torchrepro.shared.protocol import CaseInfo, Outcome
+from torchrepro.shared.messages.case_info import CaseInfo
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.suggestions import unknown
 
 _MOST_SERVERS = 3

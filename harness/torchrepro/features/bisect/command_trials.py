@@ -29,7 +29,10 @@ from torchrepro.services.execution import machine
 from torchrepro.services.execution.pairs import Pair
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared.protocol import Ended, Outcome, Stack, Timing
+from torchrepro.shared.messages.endings import Ended
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import Timing
+from torchrepro.shared.messages.stacks import Stack
 
 _FLIP_ORDER = ("break", "change", "fix")
 _MOST_TESTS = 5

@@ -11,7 +11,7 @@ from torchrepro.features.bisect.trials import Trials
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.environments import Environment
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 END_TRIES = 3
 FLAKY_TRIES = 12

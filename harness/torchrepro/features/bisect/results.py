@@ -14,7 +14,8 @@ from torchrepro.model.changes import time_changes, transitions
 from torchrepro.model.changes.search import Likeness
 from torchrepro.model.changes.time_changes import Clock
 from torchrepro.model.changes.transitions import Transition
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 WHOLE_COMMAND = "command"
 """The variant that stands for a command as a whole, beside those of its tests."""

@@ -23,7 +23,8 @@ from torchrepro.services import environments
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution.pairs import Pair
 from torchrepro.shared.codec import encode
-from torchrepro.shared.protocol import JUDGE_VERSION, Mode, Outcome
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
+from torchrepro.shared.messages.stacks import Mode
 
 _LONG_CELL_S = 20
 _TIMEABLE = (Outcome.PASS, Outcome.TIMEOUT)

@@ -11,7 +11,7 @@ from torchrepro.model.call_cases import recorded
 from torchrepro.model.programs.recordings import CallEnding, FailedCall
 from torchrepro.services import advisory_files, catalog
 from torchrepro.shared.codec import decode
-from torchrepro.shared.protocol import CaseInfo
+from torchrepro.shared.messages.case_info import CaseInfo
 
 _MOST = 4
 _FIELDS = ("symptom", "family", "seen", "workaround")

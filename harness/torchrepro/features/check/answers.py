@@ -16,7 +16,7 @@ from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.logs.check_log import Cause, Level, NonFinite
 from torchrepro.shared.logs.lockstep_log import Part, Parting
 from torchrepro.shared.logs.watch_log import CallSite
-from torchrepro.shared.protocol import FaultKind
+from torchrepro.shared.messages.outcomes import FaultKind
 
 _MOST_NAMED = 4
 _MOST_ERROR_LINES = 6

@@ -25,8 +25,8 @@ from torchrepro.services.interpreter import Interpreter
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.lockstep_log import Warned
 from torchrepro.shared.logs.watch_log import Settings
+from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.operators.table import plain_name
-from torchrepro.shared.protocol import Stack
 
 ENTRIES = (*check_log.ENTRIES, Warned)
 _MOST_CASES_RUN = 5

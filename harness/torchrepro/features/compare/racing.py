@@ -13,7 +13,8 @@ from torchrepro.model.changes.paired_times import LOOKS, PairedTimes, TimedPair
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.pairs import Pair, Side
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared.protocol import Outcome, Phase
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import Phase
 
 LONGEST_S = 60.0
 """After this long, a cell gets no more pairs than the fewest."""

@@ -13,7 +13,8 @@ from torchrepro.model.errors import UserError
 from torchrepro.services.catalog import Target
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import CaseFileError, Job, Runner
-from torchrepro.shared.protocol import CaseInfo, Outcome
+from torchrepro.shared.messages.case_info import CaseInfo
+from torchrepro.shared.messages.outcomes import Outcome
 
 Key = tuple[Path, CellId]
 

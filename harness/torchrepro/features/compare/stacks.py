@@ -27,7 +27,7 @@ from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.history import store
 from torchrepro.services.history.attempts import Attempt
 from torchrepro.services.stack_names import StackName
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.changes.steps import Step
 from torchrepro.services.history.archive import Archive, DamagedFile
 from torchrepro.services.history.store import parse_time
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 
 _ABSENT = CellStatus(State.NOT_RUN)
 _Suite = Mapping[ModeFamily, set[tuple[str, str]]]

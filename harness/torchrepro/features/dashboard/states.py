@@ -15,7 +15,7 @@ from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Absence, Expected
 from torchrepro.model.changes import transitions
 from torchrepro.model.changes.transitions import Behaviour, Transition
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 _FLAKY_FOR_RUNS = 7
 RETIRED_AFTER = timedelta(days=7)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torchrepro.services.execution.runner import Job
-from torchrepro.shared.protocol import FlagCode
+from torchrepro.shared.messages.tasks import FlagCode
 
 
 @dataclass(frozen=True)

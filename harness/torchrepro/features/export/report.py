@@ -9,7 +9,7 @@ from torchrepro.features.export.trial import Trial
 from torchrepro.model import markdown
 from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.runner import Job
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 
 MARK = "<!-- Exported by torchrepro -->"
 _MOST_LINES = 150

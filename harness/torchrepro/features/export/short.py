@@ -15,7 +15,8 @@ from torchrepro.features.export.preamble import Preamble
 from torchrepro.model.cells.records import Cell
 from torchrepro.services import advisory_files, catalog, files
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared.protocol import CaseInfo, Outcome, OutputError
+from torchrepro.shared.messages.case_info import CaseInfo
+from torchrepro.shared.messages.outcomes import Outcome, OutputError
 
 _ATTENDS = re.compile(r"[aA]ttention|Transformer")
 _SEED = "torch.manual_seed(0)"

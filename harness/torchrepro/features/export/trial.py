@@ -11,7 +11,7 @@ from torchrepro.model.cells.modes import TORCH_DEFAULTS
 from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.same_failure import Sameness, same_failure
 
 

@@ -18,7 +18,7 @@ from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
 from torchrepro.services import files
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 MARK = "# Exported by torchrepro"
 

@@ -19,11 +19,13 @@ from torchrepro.features.fuzz.plans import WORKER_GIB, Finding, Plan, Tally
 from torchrepro.model.errors import StackError
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.execution.supervision import Transcript
-from torchrepro.shared import protocol
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.codec import decode, encode
-from torchrepro.shared.protocol import COMPILING_S, Outcome, Round, Suspect
+from torchrepro.shared.messages.fuzzing import Round, RoundTask, Suspect
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import COMPILING_S
+from torchrepro.shared.messages.tasks import Raised
 
 _TICK_S = 0.25
 _ROUND_S = 180.0
@@ -110,7 +112,7 @@ class _Campaign:
     def _round(self, children: Children, stream: schedule.Stream) -> list[Suspect]:
         """If a call ends the child, a new one takes the round's other steps."""
         mode, plan = stream.modes[0], self._plan
-        task = protocol.RoundTask(
+        task = RoundTask(
             str(self._folder),
             stream.operator,
             stream.round_seed,
@@ -152,7 +154,7 @@ class _Campaign:
         return suspects
 
     def _account_for(self, transcript: Transcript) -> Round:
-        done, raised = transcript.last(Round), transcript.last(protocol.Raised)
+        done, raised = transcript.last(Round), transcript.last(Raised)
         with self._lock:
             self._failed_starts = 0 if done and not raised else self._failed_starts + 1
             why = raised.message if raised else transcript.output.strip()[-400:]

@@ -18,8 +18,17 @@ from torchrepro.services import cache, catalog
 from torchrepro.services.execution import cell_records
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.execution.supervision import Limits
-from torchrepro.shared import protocol
 from torchrepro.shared.codec import encode
+from torchrepro.shared.messages.fuzzing import (
+    FuzzTask,
+    Harvested,
+    HarvestTask,
+    Operators,
+    OperatorsTask,
+    RecordTask,
+)
+from torchrepro.shared.messages.stacks import Mode
+from torchrepro.shared.messages.tasks import Raised
 from torchrepro.shared.suggestions import unknown
 
 T = TypeVar("T")
@@ -40,7 +49,7 @@ class _NoAnswer(Exception):
 @dataclass(frozen=True)
 class Catalogue:
     folder: Path
-    operators: protocol.Operators
+    operators: Operators
     notes: tuple[str, ...] = ()
 
 
@@ -59,9 +68,9 @@ def gather(runner: Runner, plan: Plan, spare: Path, say: Callable[[str], None]) 
                     folder = _kept_samples(runner, children, spare, say)
             except _NoAnswer as why:
                 notes = [f"this stack has no OpInfo ({why}), so only torchrepro's generators ran"]
-        task = protocol.OperatorsTask(str(folder), plan.operators, samples_only=bool(plan.like))
+        task = OperatorsTask(str(folder), plan.operators, samples_only=bool(plan.like))
         try:
-            found = _ask(children, task, protocol.Operators)
+            found = _ask(children, task, Operators)
         except _NoAnswer as why:
             raise StackError(f"fuzzing cannot start on torch {runner.stack.torch}: {why}") from None
     if plan.like and not found.names:
@@ -91,7 +100,7 @@ def _kept_samples(
 
 def _harvest(children: Children, folder: Path, wanted: tuple[str, ...] = ()) -> tuple[str, ...]:
     try:
-        return _ask(children, protocol.HarvestTask(str(folder), wanted), protocol.Harvested).names
+        return _ask(children, HarvestTask(str(folder), wanted), Harvested).names
     finally:
         children.end(_HOST)  # Importing OpInfo freezes the backend flags.
 
@@ -104,8 +113,8 @@ def _record(runner: Runner, children: Children, plan: Plan, path: Path, folder: 
         if case.is_script:
             raise UserError(f"{path}: not a case file; make one with `torchrepro capture`")
         try:
-            task = protocol.RecordTask(str(folder), case.path, case.name, mode)
-            _ask(children, task, protocol.Harvested, mode)
+            task = RecordTask(str(folder), case.path, case.name, mode)
+            _ask(children, task, Harvested, mode)
         except _NoAnswer as why:
             stopped.append(f"{case.name}: {why}")
     if not stopped:
@@ -113,12 +122,10 @@ def _record(runner: Runner, children: Children, plan: Plan, path: Path, folder: 
     return [f"{text.counted(len(stopped), 'case')} of {path.name} stopped early, as {stopped[0]}"]
 
 
-def _ask(
-    children: Children, task: protocol.FuzzTask, kind: type[T], mode: protocol.Mode = _HOST
-) -> T:
+def _ask(children: Children, task: FuzzTask, kind: type[T], mode: Mode = _HOST) -> T:
     transcript = children.run(task, mode, _LIMIT_S, WORKER_GIB)
     if answer := transcript.last(kind):
         return answer
-    raised = transcript.last(protocol.Raised)
+    raised = transcript.last(Raised)
     why = raised.message if raised else cell_records.how_it_died(transcript, Limits(_LIMIT_S, 0))[2]
     raise _NoAnswer(why.partition("\n")[0])

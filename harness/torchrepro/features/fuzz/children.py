@@ -10,7 +10,9 @@ from torchrepro.services.execution import turns
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.execution.supervision import Child, Limits, Transcript
-from torchrepro.shared.protocol import Device, FuzzTask, Mode, Room
+from torchrepro.shared.messages.fuzzing import FuzzTask
+from torchrepro.shared.messages.progress import Room
+from torchrepro.shared.messages.stacks import Device, Mode
 
 
 class Children:

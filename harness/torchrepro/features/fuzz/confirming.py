@@ -12,11 +12,13 @@ from torchrepro.model.call_cases import findings
 from torchrepro.model.cells import modes, signatures
 from torchrepro.services import call_files
 from torchrepro.services.execution.runner import CaseFileError, Runner
-from torchrepro.shared import protocol
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.codec import decode
-from torchrepro.shared.protocol import Mode, Outcome, Stack, Suspect
+from torchrepro.shared.messages.fuzzing import Investigated, InvestigateTask, Suspect
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Mode, Stack
+from torchrepro.shared.messages.tasks import Raised
 from torchrepro.shared.same_failure import Sameness, same_failure
 
 _SHRINKING_S = 5.0
@@ -43,12 +45,12 @@ def shrink(children: Children, suspect: Suspect, gib: float) -> Shrunk:
     if judgement.outcome is Outcome.TIMEOUT:  # Each trial would take as long as the hang.
         return Shrunk(Investigation(call, judgement, suspect.seed, True), suspect.cause, mode)
     is_quick = judgement.outcome is Outcome.WRONG or call.device == "cpu"
-    task = protocol.InvestigateTask(
+    task = InvestigateTask(
         suspect, _SHRINKING_S if is_quick and not call.compiled else _SLOW_SHRINKING_S
     )
     children.end(mode)  # The child must not have started CUDA or threads, since it forks.
     transcript = children.run(task, mode, _LIMIT_S, gib)
-    found, raised = transcript.last(protocol.Investigated), transcript.last(protocol.Raised)
+    found, raised = transcript.last(Investigated), transcript.last(Raised)
     if found is None:
         raise Unconfirmed(raised.message if raised else "it did not fail again")
     smallest = decode(Investigation, found.investigation)

@@ -11,7 +11,9 @@ from torchrepro.model.known import triggers
 from torchrepro.services import known_calls
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
-from torchrepro.shared.protocol import LAYOUT_CAUSE, Outcome, Stack
+from torchrepro.shared.messages.fuzzing import LAYOUT_CAUSE
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 Lead = tuple[str, str | None]
 """A cause, and the bundled case that it resembles. One cause can cover several known faults."""

@@ -12,7 +12,10 @@ from pathlib import Path
 from torchrepro.model.cells import modes
 from torchrepro.model.errors import Exit, StackError
 from torchrepro.services.execution.machine import Machine
-from torchrepro.shared.protocol import Mode, Outcome, Round, VariantInfo
+from torchrepro.shared.messages.case_info import VariantInfo
+from torchrepro.shared.messages.fuzzing import Round
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Mode
 
 DEFAULT_SECONDS = 600.0
 WORKER_GIB = 2.0

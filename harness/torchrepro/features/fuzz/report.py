@@ -9,7 +9,8 @@ from typing import Any
 from torchrepro.features.fuzz.plans import Finding, Plan, Tally
 from torchrepro.model import text
 from torchrepro.shared.codec import encode
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 _MOST_DOUBTS = 5
 

@@ -12,7 +12,8 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torchrepro.shared.protocol import EFFORT_OF_COMPILING, Mode
+from torchrepro.shared.messages.fuzzing import EFFORT_OF_COMPILING
+from torchrepro.shared.messages.stacks import Mode
 
 _LEAST_STREAMS = 64
 """A few operators get several streams each, so that every worker has one."""

@@ -17,7 +17,8 @@ from torchrepro.model.changes.transitions import Behaviour, Transition
 from torchrepro.model.errors import UserError
 from torchrepro.model.summaries import comparison
 from torchrepro.services.history import archive, store
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 
 @dataclass(frozen=True)

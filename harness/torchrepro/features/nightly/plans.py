@@ -11,7 +11,7 @@ from torchrepro.model.environments import name_of
 from torchrepro.model.errors import UserError
 from torchrepro.services import environments
 from torchrepro.services.history import store
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 
 
 @dataclass(frozen=True)

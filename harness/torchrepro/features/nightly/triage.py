@@ -23,7 +23,8 @@ from torchrepro.model.versions import PART_NAMES
 from torchrepro.services import catalog
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 _MOST_RERUN_CELLS = 60  # When everything breaks at once, it is not by chance.
 

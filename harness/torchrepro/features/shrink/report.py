@@ -15,7 +15,7 @@ from torchrepro.model.cells import signatures
 from torchrepro.model.cells.cell_ids import Selector
 from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.runner import Job
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.same_failure import same_failure
 
 

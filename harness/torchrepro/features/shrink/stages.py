@@ -16,7 +16,8 @@ from torchrepro.model.cells import modes
 from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.calls.workarounds import Workaround
-from torchrepro.shared.protocol import CompilerChange, Outcome
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.tasks import CompilerChange
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.calls import workarounds
 from torchrepro.shared.calls.description import Call, Flags
 from torchrepro.shared.calls.workarounds import Workaround
-from torchrepro.shared.protocol import Mode, Outcome
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Mode
 
 _WRAPPER = """\
 from torchrepro.worker.observers.changed_calls import wrap_case

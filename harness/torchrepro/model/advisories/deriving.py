@@ -18,7 +18,8 @@ from torchrepro.model.advisories.records import (
 from torchrepro.model.cells import cases, modes
 from torchrepro.model.cells.records import Cell, Header, Run
 from torchrepro.model.known import matching
-from torchrepro.shared.protocol import CaseInfo, Outcome
+from torchrepro.shared.messages.case_info import CaseInfo
+from torchrepro.shared.messages.outcomes import Outcome
 
 
 class _Basis(NamedTuple):

@@ -9,7 +9,7 @@ from torchrepro.model.advisories.ranges import Range
 from torchrepro.model.advisories.records import Advisories, Versions, hardware_of
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.changes.transitions import Presumed
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 
 
 class Presumptions:

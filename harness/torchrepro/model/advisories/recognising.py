@@ -14,8 +14,9 @@ from torchrepro.model.known import triggers
 from torchrepro.model.known.triggers import Trigger
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.operators.table import plain_name
-from torchrepro.shared.protocol import Outcome, Stack
 
 _LEAST_POWER_THAT_MUST_BE_MET = 24
 """A case's smaller size says little, since its healthy variant may lie far below the edge."""

@@ -11,7 +11,8 @@ from packaging.version import InvalidVersion, Version
 
 from torchrepro.model.cells import modes
 from torchrepro.model.cells.failures import Failure
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 _UNREADABLE = Version("0")
 

@@ -18,7 +18,8 @@ from torchrepro.model.advisories.records import Advisory
 from torchrepro.model.advisories.symptom_words import Concept, WordRole
 from torchrepro.model.cells import signatures
 from torchrepro.model.cells.failures import stored_faults
-from torchrepro.shared.protocol import CaseInfo, FaultKind, Outcome
+from torchrepro.shared.messages.case_info import CaseInfo
+from torchrepro.shared.messages.outcomes import FaultKind, Outcome
 
 MOST_CHARACTERS = 20_000
 """Of a longer text the end is read, since a log's error stands there."""

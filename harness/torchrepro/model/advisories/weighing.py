@@ -21,7 +21,8 @@ from torchrepro.model.changes import transitions
 from torchrepro.model.changes.transitions import Behaviour, Transition
 from torchrepro.model.known import expectations, matching
 from torchrepro.model.known.expectations import Expectation
-from torchrepro.shared.protocol import JUDGE_VERSION, Fault, Outcome, Stack
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Fault, Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 _MOST_WAYS_NAMED = 4
 _Shows = Callable[[Sighting], bool]

@@ -7,7 +7,7 @@ import re
 from torchrepro.model.call_cases import any_call, source
 from torchrepro.model.cells import signatures
 from torchrepro.shared.calls.judgements import Investigation, Judgement
-from torchrepro.shared.protocol import FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import FaultKind, Outcome
 
 
 def stem(found: Investigation, operator: str | None = None) -> str:

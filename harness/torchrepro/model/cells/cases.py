@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from torchrepro.shared.protocol import CaseInfo, VariantInfo
+from torchrepro.shared.messages.case_info import CaseInfo, VariantInfo
 
 HEAVY_GIB = 8
 ON_REQUEST = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from torchrepro.shared.protocol import Fault, FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 
 SEPARATOR = "; "
 _MOST_NAMED = 6

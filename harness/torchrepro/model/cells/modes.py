@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torchrepro.model.errors import UserError
 from torchrepro.shared.calls.description import Call
-from torchrepro.shared.protocol import Mode
+from torchrepro.shared.messages.stacks import Mode
 from torchrepro.shared.suggestions import unknown
 
 MODES = {

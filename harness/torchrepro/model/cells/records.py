@@ -11,7 +11,9 @@ from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.failures import Failure
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.errors import Exit
-from torchrepro.shared.protocol import JUDGE_VERSION, Fault, Outcome, OutputError, Stack, Timing
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Fault, Outcome, OutputError
+from torchrepro.shared.messages.progress import Timing
+from torchrepro.shared.messages.stacks import Stack
 
 FORMAT = 1
 

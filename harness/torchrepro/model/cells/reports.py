@@ -6,7 +6,8 @@ import dataclasses
 
 from torchrepro.model.cells import signatures
 from torchrepro.model.cells.records import Cell
-from torchrepro.shared.protocol import CaseInfo, Outcome, VariantInfo
+from torchrepro.shared.messages.case_info import CaseInfo, VariantInfo
+from torchrepro.shared.messages.outcomes import Outcome
 
 
 def against_report(cell: Cell, case: CaseInfo, variant: VariantInfo) -> Cell:

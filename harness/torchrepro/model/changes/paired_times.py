@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from torchrepro.model.changes import intervals
 from torchrepro.model.changes.time_changes import Clock, Reading
-from torchrepro.shared.protocol import Timing
+from torchrepro.shared.messages.progress import Timing
 
 LOOKS = (3, 5, 8, 12, 18, 27, 40)
 """The numbers of pairs at which sampling may stop."""

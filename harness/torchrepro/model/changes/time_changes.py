@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 from torchrepro.model import text
 from torchrepro.model.cells.records import Cell
-from torchrepro.shared.protocol import KEPT_KERNELS, LONG_STEP_S, Outcome, Stack, Timing
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import KEPT_KERNELS, LONG_STEP_S, Timing
+from torchrepro.shared.messages.stacks import Stack
 
 
 class Clock(Enum):

@@ -11,7 +11,7 @@ from torchrepro.model.cells import signatures
 from torchrepro.model.cells.failures import Failure
 from torchrepro.model.cells.records import Absence, Cell, Expected
 from torchrepro.model.errors import Exit
-from torchrepro.shared.protocol import JUDGE_VERSION, Fault, FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Fault, FaultKind, Outcome
 
 
 @dataclass(frozen=True)

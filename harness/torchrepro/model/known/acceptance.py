@@ -12,7 +12,7 @@ from torchrepro.model.cells.records import Cell, Run
 from torchrepro.model.known import matching
 from torchrepro.model.known.expectations import Expectation, weigh
 from torchrepro.shared.codec import encode
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 
 
 def accepted(run: Run, already: Sequence[Expectation]) -> list[Expectation]:

@@ -16,7 +16,8 @@ from torchrepro.model.errors import UserError
 from torchrepro.model.known import matching
 from torchrepro.model.versions import in_range, specifiers
 from torchrepro.shared.codec import DecodeError, decode
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.suggestions import unknown
 
 _LONGEST_NOTE = 4000

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from torchrepro.model.cells import signatures
 from torchrepro.model.cells.failures import MORE, SEPARATOR, Failure
 from torchrepro.model.cells.records import Cell
-from torchrepro.shared.protocol import Fault, FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 
 # `torch.testing` and `numpy.testing` give the same first line whatever the values were.
 _NON_FINITE = {

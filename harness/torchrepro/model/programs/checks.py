@@ -16,7 +16,8 @@ from torchrepro.shared.logs import check_log, watch_log
 from torchrepro.shared.logs.check_log import COMPILED, Cause, Level, NewCall, NonFinite
 from torchrepro.shared.logs.lockstep_log import Warned
 from torchrepro.shared.logs.watch_log import Activity, CallSite
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 
 @dataclass(frozen=True)

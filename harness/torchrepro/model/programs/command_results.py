@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchrepro.model.programs import watched_runs
-from torchrepro.shared.protocol import Ended, Frame, Outcome
+from torchrepro.shared.messages.endings import Ended, Frame
+from torchrepro.shared.messages.outcomes import Outcome
 
 _TAIL = 12
 """How many of the output's last lines can explain a failure."""

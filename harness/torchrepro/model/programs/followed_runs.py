@@ -11,7 +11,7 @@ from torchrepro.model.changes.time_changes import Clock, Reading
 from torchrepro.model.programs.watched_runs import Ending, Process
 from torchrepro.shared.logs.lockstep_log import Part, Parting, Ruling, Spot, Tally, Work
 from torchrepro.shared.logs.watch_log import WatchFailed
-from torchrepro.shared.protocol import FaultKind
+from torchrepro.shared.messages.outcomes import FaultKind
 
 T = TypeVar("T")
 

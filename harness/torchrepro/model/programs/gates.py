@@ -13,7 +13,7 @@ from torchrepro.model.errors import Exit
 from torchrepro.model.programs.checks import Checked, Finding
 from torchrepro.model.programs.followed_runs import Followed
 from torchrepro.shared.logs.lockstep_log import Part, Parting, Warned
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ import dataclasses
 from torchrepro.model import text
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.changes import time_changes
-from torchrepro.shared.protocol import ControlInfo, Outcome, Timing
+from torchrepro.shared.messages.case_info import ControlInfo
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import Timing
 
 _MEASURES = {
     "time": "step time",

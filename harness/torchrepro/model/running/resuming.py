@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from torchrepro.model.cells.cases import public_file
 from torchrepro.model.cells.records import Cell, Header
-from torchrepro.shared.protocol import CaseInfo
+from torchrepro.shared.messages.case_info import CaseInfo
 
 
 def continues(new: Header, old: Header) -> bool:

@@ -9,7 +9,8 @@ from typing import Protocol, TypeVar
 
 from torchrepro.model.cells import cases
 from torchrepro.model.cells.cell_ids import CellId
-from torchrepro.shared.protocol import CaseInfo, Mode, VariantInfo
+from torchrepro.shared.messages.case_info import CaseInfo, VariantInfo
+from torchrepro.shared.messages.stacks import Mode
 
 LONG_CELL_S = 1.5
 """The bundled cells that take longer are listed with their times."""

@@ -10,7 +10,9 @@ from collections.abc import Collection
 from torchrepro.model.cells import cases, signatures
 from torchrepro.model.cells.records import Cell, SharedResult
 from torchrepro.model.changes import transitions
-from torchrepro.shared.protocol import HARMLESS, Mode, Outcome, VariantInfo
+from torchrepro.shared.messages.case_info import VariantInfo
+from torchrepro.shared.messages.outcomes import HARMLESS, Outcome
+from torchrepro.shared.messages.stacks import Mode
 
 # Libraries keep plans, handles and graphs for the life of a process, and nothing empties those.
 _SHAPES_CACHES = re.compile(r"cap_memory|\bbenchmark *=|make_graphed|cuda\.graph\b|set_\w*priority")

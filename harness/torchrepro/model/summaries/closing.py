@@ -11,7 +11,8 @@ from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Absence, Cell, Expected
 from torchrepro.model.running import sharing
 from torchrepro.model.summaries import summary
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 MOST_LINES = 23
 """pytest's heading above them and its own last line make 25."""

@@ -19,7 +19,7 @@ from torchrepro.model.changes.paired_times import PairedTimes
 from torchrepro.model.changes.time_changes import Clock, Reading, StepTime
 from torchrepro.model.changes.transitions import Behaviour, Presumed, Transition
 from torchrepro.shared.codec import encode
-from torchrepro.shared.protocol import Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 # These have one sample each, so a change must pass both a ratio and a difference.
 _FIRST_STEP = (3.0, 0.5)

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from torchrepro.model import text
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.cells.records import Cell, Citation, Expected
-from torchrepro.shared.protocol import Outcome, Stack
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Stack
 
 _MARKS = {
     "*": "the mode allows cuDNN, but the step never reached it",

@@ -17,7 +17,7 @@ from torchrepro.services.environments import conda, wheels
 from torchrepro.services.environments.installers import Progress
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 
 _GIB = {Source.WHEEL: 8.0, Source.CONDA: 3.0, Source.CONDA_CUDA: 8.0}
 _OVERLAY_GIB = 1.5

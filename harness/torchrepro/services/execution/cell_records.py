@@ -15,8 +15,11 @@ from torchrepro.model.cells.redaction import Redactor
 from torchrepro.model.errors import UserError
 from torchrepro.services import files
 from torchrepro.services.execution.supervision import WAITING, Limits, Transcript
-from torchrepro.shared import protocol
-from torchrepro.shared.protocol import CaseInfo, Outcome, Phase, Result
+from torchrepro.shared.messages.case_info import CaseInfo
+from torchrepro.shared.messages.outcomes import Outcome, Result
+from torchrepro.shared.messages.progress import FirstCall, Kernels, Phase, Remarks, Timing
+from torchrepro.shared.messages.server import CHANNEL_LOST
+from torchrepro.shared.messages.tasks import Tidied
 
 _HARNESS_PHASES = (Phase.START, Phase.QUEUE, Phase.REFERENCE, Phase.VERDICT)
 _HARNESS_FRAMES = re.compile(
@@ -34,10 +37,10 @@ def to_cell(
     blank: Cell, case: CaseInfo, transcript: Transcript, limits: Limits, redact: Redactor
 ) -> Cell:
     result, phrase = _result(case, transcript, limits)
-    kernels = transcript.last(protocol.Kernels) or protocol.Kernels((), ())
-    remarks = transcript.last(protocol.Remarks) or protocol.Remarks()
-    first = transcript.last(protocol.FirstCall)
-    tidied = transcript.last(protocol.Tidied) or protocol.Tidied()
+    kernels = transcript.last(Kernels) or Kernels((), ())
+    remarks = transcript.last(Remarks) or Remarks()
+    first = transcript.last(FirstCall)
+    tidied = transcript.last(Tidied) or Tidied()
     cell = dataclasses.replace(
         blank,
         outcome=result.outcome,
@@ -54,7 +57,7 @@ def to_cell(
         precision=result.precision or (first.precision if first else None),
         shared=transcript.is_shared,
         left_changed=tidied.left,
-        timing=transcript.last(protocol.Timing),
+        timing=transcript.last(Timing),
         duration_s=round(sum(s for phase, s in transcript.phases_s.items() if phase != WAITING), 3),
         phases_s={phase: round(s, 3) for phase, s in transcript.phases_s.items()},
     )
@@ -101,7 +104,7 @@ def _result(case: CaseInfo, transcript: Transcript, limits: Limits) -> tuple[Res
         ended_well = not transcript.status or transcript.stopped_for is Outcome.TIMEOUT
         if ended_well or own.outcome is not Outcome.PASS:
             return own, None
-    if transcript.status == protocol.CHANNEL_LOST:
+    if transcript.status == CHANNEL_LOST:
         message = "the case closed the harness's file descriptors, so its result was lost"
         return Result(Outcome.INCONCLUSIVE, message=message), None
     if own and case.is_script and transcript.status == 0 and transcript.phase is Phase.STEP:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchrepro.services.execution import stack_caches
 from torchrepro.services.execution.machine import Machine
-from torchrepro.shared.protocol import COMPILES_ON
+from torchrepro.shared.messages.server import COMPILES_ON
 
 _MOST_BUILDS = 8
 SETTINGS = {

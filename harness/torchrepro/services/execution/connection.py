@@ -17,8 +17,9 @@ import torchrepro
 from torchrepro.model.errors import StackError
 from torchrepro.services import cache, locks
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared import protocol
-from torchrepro.shared.protocol import BYTECODE, COMPILES_ON, COMPILING_S
+from torchrepro.shared.messages import wire
+from torchrepro.shared.messages.progress import COMPILING_S
+from torchrepro.shared.messages.server import BYTECODE, COMPILES_ON, Spawn
 
 BOOT = Path(torchrepro.__file__).resolve().parent / "worker" / "boot.py"
 _START_S = 300
@@ -65,7 +66,7 @@ class MessageReader:
         messages = []
         for line in lines:
             with contextlib.suppress(ValueError):  # A case may write to descriptors not its own.
-                messages.append(protocol.loads(line))
+                messages.append(wire.loads(line))
         return messages
 
 
@@ -84,9 +85,9 @@ class Connection:
                     raise StackError(f"{interpreter.python}: the fork server keeps dying") from None
 
     def spawn(self, channel: int, output: int, *, fresh: bool, env: dict[str, str]) -> None:
-        request = protocol.Spawn(fresh, env, os.getcwd())
+        request = Spawn(fresh, env, os.getcwd())
         try:
-            socket.send_fds(self.socket, [protocol.dumps(request)], [channel, output])
+            socket.send_fds(self.socket, [wire.dumps(request)], [channel, output])
         except OSError:
             raise ServerLost from None
 

@@ -13,7 +13,8 @@ from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
 from torchrepro.services import catalog
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared.protocol import Mode, Outcome
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Mode
 from torchrepro.shared.suggestions import unknown
 
 Progress = Callable[[str], None]

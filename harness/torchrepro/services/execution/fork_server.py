@@ -16,8 +16,9 @@ from torchrepro.services.execution.machine import Machine
 from torchrepro.services.execution.supervision import Child, Limits, Transcript, Waiter
 from torchrepro.services.hashing import digest
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared import protocol
 from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.messages import wire
+from torchrepro.shared.messages.tasks import Listed, ListTask, Probed, ProbeTask, Raised
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT_S = 120.0
@@ -59,23 +60,21 @@ class ForkServer:
                 raise
         raise ServerLost
 
-    def ask(self, task: object, answer: type[T], *, fresh: bool = False) -> T | protocol.Raised:
+    def ask(self, task: object, answer: type[T], *, fresh: bool = False) -> T | Raised:
         """A child's answer to a short task, or why there is none."""
         limits = Limits(DEFAULT_TIMEOUT_S, 0.9 * turns.host().total_gib * 2**30)
         try:
             transcript = self.execute(task, limits, fresh=fresh or not _CAN_FORK)
         except ServerLost:
-            return protocol.Raised("the fork server keeps dying")
-        said = transcript.last(protocol.Raised) or transcript.last(answer)
+            return Raised("the fork server keeps dying")
+        said = transcript.last(Raised) or transcript.last(answer)
         if transcript.is_done and said:
             return said
-        return protocol.Raised(cell_records.how_it_died(transcript, limits)[2])
+        return Raised(cell_records.how_it_died(transcript, limits)[2])
 
-    def listing(self, task: protocol.ListTask) -> protocol.Listed | protocol.Raised:
-        line = self.once(
-            digest(encode(task)), lambda: protocol.dumps(self.ask(task, protocol.Listed)).decode()
-        )
-        answer: protocol.Listed | protocol.Raised = protocol.loads(line.encode())
+    def listing(self, task: ListTask) -> Listed | Raised:
+        line = self.once(digest(encode(task)), lambda: wire.dumps(self.ask(task, Listed)).decode())
+        answer: Listed | Raised = wire.loads(line.encode())
         return answer
 
     def machine(self) -> Machine:
@@ -90,12 +89,12 @@ class ForkServer:
 
     def _probe(self) -> Machine:
         present = machine.gpu_present(self._interpreter.environment().get("CUDA_VISIBLE_DEVICES"))
-        task = protocol.ProbeTask(smoke_test=self._interpreter.is_built)
-        found, can_fork = self.ask(task, protocol.Probed), _CAN_FORK
-        if isinstance(found, protocol.Raised) or (present and not found.gpus):
+        task = ProbeTask(smoke_test=self._interpreter.is_built)
+        found, can_fork = self.ask(task, Probed), _CAN_FORK
+        if isinstance(found, Raised) or (present and not found.gpus):
             # Something that torch imports may have started CUDA, which no fork survives.
-            found = self.ask(task, protocol.Probed, fresh=True)
-            if isinstance(found, protocol.Raised):
+            found = self.ask(task, Probed, fresh=True)
+            if isinstance(found, Raised):
                 python = self._interpreter.python
                 raise StackError(f"{python}: probing torch failed: {found.message}")
             can_fork = can_fork and not found.gpus

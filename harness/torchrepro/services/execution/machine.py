@@ -15,7 +15,9 @@ from pathlib import Path
 from torchrepro.model.cells.records import Absence
 from torchrepro.model.cells.redaction import Redactor
 from torchrepro.model.versions import in_range
-from torchrepro.shared.protocol import Device, Mode, Outcome, Stack, VariantInfo
+from torchrepro.shared.messages.case_info import VariantInfo
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.stacks import Device, Mode, Stack
 
 CONTEXT_GIB = 1.0
 """What a process takes before its first tensor: a CUDA context, or torch itself."""

@@ -13,7 +13,8 @@ from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.machine import CONTEXT_GIB
 from torchrepro.services.execution.runner import Job, Runner
-from torchrepro.shared.protocol import ROUND, Device, Room
+from torchrepro.shared.messages.progress import ROUND, Room
+from torchrepro.shared.messages.stacks import Device
 
 SHORT_SPINS = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "1"}
 """Variables for both stacks. Intel's and LLVM's idle threads would spin for 200 ms. With the usual

@@ -28,15 +28,19 @@ from torchrepro.services.execution.shared_children import SharedChildren
 from torchrepro.services.execution.supervision import Limits, Waiter
 from torchrepro.services.hashing import digest
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared import protocol
-from torchrepro.shared.protocol import (
-    COMPILING_S,
-    CaseInfo,
-    Device,
-    Mode,
-    Outcome,
-    Stack,
-    VariantInfo,
+from torchrepro.shared.messages.case_info import CaseInfo, VariantInfo
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import COMPILING_S, CompilerSteps
+from torchrepro.shared.messages.stacks import Device, Mode, Stack
+from torchrepro.shared.messages.tasks import (
+    CellTask,
+    CompilerChange,
+    Done,
+    FlagCode,
+    FlagsTask,
+    ImportTask,
+    ListTask,
+    Raised,
 )
 
 # cuDNN and cuBLAS report a shortage of memory in these words.
@@ -84,7 +88,7 @@ class Job:
     mode: Mode
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that replace the variant's own."""
-    change: protocol.CompilerChange | None = None
+    change: CompilerChange | None = None
     keeps_verdict: bool = False
     """Whether its file and its seed are all that its right values depend on."""
 
@@ -149,22 +153,22 @@ class Runner:
         if not is_case_file(path):
             script = (VariantInfo(fresh=True),)
             return (CaseInfo(path.stem, str(path), source_hash, script, is_script=True),)
-        answer = self._server.listing(protocol.ListTask(str(path), source_hash))
-        if isinstance(answer, protocol.Raised):
+        answer = self._server.listing(ListTask(str(path), source_hash))
+        if isinstance(answer, Raised):
             where = f" (at {answer.location})" if answer.location else ""
             raise CaseFileError(f"{path.name} does not load: {answer.message}{where}")
         return answer.cases
 
     def import_error(self, module: str) -> str | None:
         """Why a module does not import in the interpreter under test, if it does not."""
-        answer = self._server.ask(protocol.ImportTask(module), protocol.Done)
-        return answer.message if isinstance(answer, protocol.Raised) else None
+        answer = self._server.ask(ImportTask(module), Done)
+        return answer.message if isinstance(answer, Raised) else None
 
-    def flag_code(self, job: Job) -> protocol.FlagCode:
+    def flag_code(self, job: Job) -> FlagCode:
         """The statements that set a job's backend flags on this stack."""
-        task = protocol.FlagsTask(job.mode, job.variant.attention)
-        answer = self._server.ask(task, protocol.FlagCode)
-        if isinstance(answer, protocol.Raised):
+        task = FlagsTask(job.mode, job.variant.attention)
+        answer = self._server.ask(task, FlagCode)
+        if isinstance(answer, Raised):
             raise StackError(f"reading torch's flags failed: {answer.message}")
         return answer
 
@@ -252,7 +256,7 @@ class Runner:
                     raise
                 message = "the fork server was killed each time that this cell ran"
                 return dataclasses.replace(blank, message=message), ""
-            steps = transcript.last(protocol.CompilerSteps)
+            steps = transcript.last(CompilerSteps)
             self.compiler_steps = steps.applied if steps else {}
             cell = cell_records.to_cell(blank, job.case, transcript, limits, redactor)
             if cell.outcome is not Outcome.OOM and not _MAYBE_MEMORY.search(cell.message or ""):
@@ -297,10 +301,10 @@ def _blank_cell(job: Job) -> Cell:
     )
 
 
-def _task(job: Job, settings: Settings, folder: Path, *, check: bool) -> protocol.CellTask:
+def _task(job: Job, settings: Settings, folder: Path, *, check: bool) -> CellTask:
     variant = [job.case.path, job.case.source_hash, job.case.name, job.variant.name]
     reference = digest([variant, job.arguments, settings.seed, settings.data])
-    return protocol.CellTask(
+    return CellTask(
         job.case.path,
         job.case.name,
         job.variant.name,

@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from torchrepro.services.execution import turns
 from torchrepro.services.execution.fork_server import ForkServer
 from torchrepro.services.execution.supervision import Child, Limits, Transcript, Waiter
-from torchrepro.shared.protocol import CellTask, Device, Mode, Phase
+from torchrepro.shared.messages.progress import Phase
+from torchrepro.shared.messages.stacks import Device, Mode
+from torchrepro.shared.messages.tasks import CellTask
 
 
 @dataclass

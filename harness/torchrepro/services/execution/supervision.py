@@ -21,8 +21,11 @@ from torchrepro.services.execution.connection import (
     ServerLost,
     is_readable,
 )
-from torchrepro.shared import protocol
-from torchrepro.shared.protocol import Outcome, Phase, Room
+from torchrepro.shared.messages import wire
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import Enter, FirstCall, Phase, Proceed, Room
+from torchrepro.shared.messages.server import Exited, Started
+from torchrepro.shared.messages.tasks import Done, Tidied
 
 WAITING = "waiting"
 _TICK_S = 0.1
@@ -57,12 +60,12 @@ class Transcript:
 
     @property
     def is_done(self) -> bool:
-        return protocol.Done in self.messages
+        return Done in self.messages
 
     @property
     def is_idle(self) -> bool:
         """Whether the child waits for another task."""
-        tidied = self.last(protocol.Tidied)
+        tidied = self.last(Tidied)
         return bool(tidied and not tidied.left and self.status is None and not self.stopped_for)
 
 
@@ -119,9 +122,9 @@ class Child:
             self.pid = None  # Nobody will report its end, after which its number may be another's.
             raise
         for message in messages:
-            if isinstance(message, protocol.Started):
+            if isinstance(message, Started):
                 self.pid = message.pid
-            elif isinstance(message, protocol.Exited):
+            elif isinstance(message, Exited):
                 self.status = message.status
 
     def kill(self) -> None:
@@ -186,7 +189,7 @@ class _Supervisor:
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # A dead child is reported by the server.
-            self._child.channel.sendall(protocol.dumps(message))
+            self._child.channel.sendall(wire.dumps(message))
 
     def _read_output(self) -> bool:
         data = os.read(self._child.output, 1 << 20)
@@ -199,7 +202,7 @@ class _Supervisor:
         except ConnectionError:
             return False
         for message in self._reader.feed(data):
-            if isinstance(message, protocol.Enter) and self._child.status is None:
+            if isinstance(message, Enter) and self._child.status is None:
                 self._enter(message.phase, message.device, message.room)
             self._transcript.messages[type(message)] = message
         if self._transcript.is_done and self._transcript.phase is not Phase.EXIT:
@@ -228,14 +231,14 @@ class _Supervisor:
         if phase is Phase.QUEUE:
             seconds = float("inf")  # The cell ahead of it has a limit of its own.
         elif phase is Phase.TIMING:
-            first = self._transcript.last(protocol.FirstCall)
+            first = self._transcript.last(FirstCall)
             seconds += 6 * first.seconds if first else 0
         elif phase is Phase.TRACE:
             seconds = max(seconds, _TRACE_S)
         elif phase not in (Phase.REHEARSAL, Phase.SET_UP, Phase.STEP):
             seconds = max(seconds, _START_S)  # A short limit is meant for the case's own code.
         self._deadline = time.monotonic() + seconds
-        self._send(protocol.Proceed())
+        self._send(Proceed())
 
     def _enforce_limits(self) -> None:
         now = time.monotonic()

@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from torchrepro.services import locks
-from torchrepro.shared.protocol import Device, Room
+from torchrepro.shared.messages.progress import Room
+from torchrepro.shared.messages.stacks import Device
 
 _POLL_S, _CORE_POLL_S = 0.02, 0.002
 _GONE = "gone"

@@ -20,7 +20,7 @@ from torchrepro.model.errors import StackError, UserError
 from torchrepro.services import files
 from torchrepro.services.history import attempts
 from torchrepro.shared.codec import decode, encode
-from torchrepro.shared.protocol import Stack
+from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.suggestions import unknown
 
 _MOST_BYTES = 128 << 20

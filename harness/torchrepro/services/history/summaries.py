@@ -18,7 +18,8 @@ from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.model.errors import UserError
 from torchrepro.services.history import store
 from torchrepro.shared.codec import decode, encode
-from torchrepro.shared.protocol import Outcome, Timing
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import Timing
 
 Basis = tuple[str | None, int | None]
 """A cell's source hash and thread count. Timings compare only on one basis."""

@@ -7,7 +7,7 @@ from typing import Optional
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.reasons import Reason, Unchecked
-from torchrepro.shared.protocol import Fault, FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 
 FINITE_DIFFERENCES = "slope_"
 """Starts a fault's output if a gradient disagrees with finite differences, in float64 too."""

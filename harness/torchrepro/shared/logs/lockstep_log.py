@@ -11,7 +11,7 @@ from typing import Optional
 
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.watch_log import CallSite
-from torchrepro.shared.protocol import Fault
+from torchrepro.shared.messages.outcomes import Fault
 
 
 class Role(Enum):

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from torchrepro.shared.protocol import Phase, Reporter, Room
+from torchrepro.shared.messages.progress import Phase, Reporter, Room
 
 # An idle card answers in about 25 us, and one that another process uses in 250 us or more (H200).
 _IDLE_ANSWER_S = 1e-4

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.protocol import CompilerChange, CompilerSteps
+from torchrepro.shared.messages.progress import CompilerSteps
+from torchrepro.shared.messages.tasks import CompilerChange
 from torchrepro.worker.backend import toolchain
 
 # What a first graph would import, on the releases that have it. None of it starts CUDA.

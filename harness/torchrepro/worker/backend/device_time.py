@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrepro.shared.protocol import KEPT_KERNELS
+from torchrepro.shared.messages.progress import KEPT_KERNELS
 from torchrepro.worker.backend import kernels
 
 _FULL_BUDGET_S, _BRIEF_BUDGET_S = 0.3, 0.06

@@ -16,7 +16,8 @@ from unittest import mock
 import torch
 
 from torchrepro.shared.calls.description import Flags
-from torchrepro.shared.protocol import FlagCode, Mode
+from torchrepro.shared.messages.stacks import Mode
+from torchrepro.shared.messages.tasks import FlagCode
 
 _ATTENTION = {"cudnn": "cudnn", "flash": "flash", "efficient": "mem_efficient", "math": "math"}
 # The functions of `torch._C` that read a flag. A pattern also finds those of a later release.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from torchrepro.shared.protocol import Kernels
+from torchrepro.shared.messages.progress import Kernels
 
 INDUCTOR = "inductor"
 ONLY_EXTERN = "inductor-extern"

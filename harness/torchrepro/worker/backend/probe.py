@@ -12,7 +12,9 @@ import warnings
 
 import torch
 
-from torchrepro.shared.protocol import Device, GpuUsed, Probed, Stack
+from torchrepro.shared.messages.endings import GpuUsed
+from torchrepro.shared.messages.stacks import Device, Stack
+from torchrepro.shared.messages.tasks import Probed
 from torchrepro.worker.backend import smoke
 
 _GIB = 1 << 30

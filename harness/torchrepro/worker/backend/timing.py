@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-from torchrepro.shared.protocol import LONG_STEP_S, ROUND, CellTask, Phase, Reporter, Room, Timing
+from torchrepro.shared.messages.progress import LONG_STEP_S, ROUND, Phase, Reporter, Room, Timing
+from torchrepro.shared.messages.tasks import CellTask
 from torchrepro.worker.backend import card, device_time, threads
 
 Step = Callable[[], object]

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.protocol import CompilerChange, Outcome, Reporter, Result
+from torchrepro.shared.messages.outcomes import Outcome, Result
+from torchrepro.shared.messages.progress import Reporter
+from torchrepro.shared.messages.tasks import CompilerChange
 from torchrepro.worker.backend import compiler, toolchain
 from torchrepro.worker.backend.generated import INDUCTOR, Generated
 from torchrepro.worker.cases import compiler_errors

@@ -9,7 +9,8 @@ import warnings
 
 import torch
 
-from torchrepro.shared.protocol import Outcome, Raised
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.tasks import Raised
 from torchrepro.worker.cases import compiler_errors
 from torchrepro.worker.cases.make import Skipped
 

@@ -10,7 +10,8 @@ import sys
 import types
 from typing import Any
 
-from torchrepro.shared.protocol import CaseInfo, ControlInfo, Listed, ListTask, VariantInfo
+from torchrepro.shared.messages.case_info import CaseInfo, ControlInfo, VariantInfo
+from torchrepro.shared.messages.tasks import Listed, ListTask
 from torchrepro.worker.cases import script_checks
 from torchrepro.worker.cases.spec import SPEC_ATTRIBUTE, CaseFunction, Options, Spec
 

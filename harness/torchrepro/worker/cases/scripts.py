@@ -14,18 +14,9 @@ import warnings
 
 import torch
 
-from torchrepro.shared.protocol import (
-    CellTask,
-    Kernels,
-    Outcome,
-    Phase,
-    Raised,
-    Remarks,
-    Reporter,
-    Result,
-    Room,
-    Timing,
-)
+from torchrepro.shared.messages.outcomes import Outcome, Result
+from torchrepro.shared.messages.progress import Kernels, Phase, Remarks, Reporter, Room, Timing
+from torchrepro.shared.messages.tasks import CellTask, Raised
 from torchrepro.worker.backend import flags, timing
 from torchrepro.worker.cases import exceptions, script_checks
 from torchrepro.worker.cases.compiling import Compilation

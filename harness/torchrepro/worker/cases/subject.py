@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.protocol import Mode
+from torchrepro.shared.messages.stacks import Mode
 from torchrepro.worker.cases.exceptions import CaseError
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.spec import CaseFunction, Options, Step

@@ -10,8 +10,8 @@ import torch
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.operators import formats
-from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.fuzz import pieces, trials
 from torchrepro.worker.fuzz.drawing import GRIDS
 from torchrepro.worker.fuzz.round_stats import RoundStats, elements

@@ -9,9 +9,10 @@ from typing import Callable
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.messages.fuzzing import LAYOUT_CAUSE
+from torchrepro.shared.messages.outcomes import FaultKind, Outcome
 from torchrepro.shared.operators.formats import HALVES
 from torchrepro.shared.operators.table import kin_of
-from torchrepro.shared.protocol import LAYOUT_CAUSE, FaultKind, Outcome
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz.generators import chains
 

@@ -20,9 +20,9 @@ import torch
 
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Values
+from torchrepro.shared.messages.fuzzing import RecordTask
 from torchrepro.shared.operators.names import public
 from torchrepro.shared.operators.table import traits_of
-from torchrepro.shared.protocol import RecordTask
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.fuzz import resizing, samples

@@ -15,8 +15,10 @@ from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.calls.reduction_passes import CallReducer
 from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.messages.case_info import VariantInfo
+from torchrepro.shared.messages.fuzzing import Investigated, InvestigateTask
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.operators import names
-from torchrepro.shared.protocol import Investigated, InvestigateTask, Outcome, VariantInfo
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import causes, pieces, trials
 from torchrepro.worker.fuzz.generators import chains

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from torchrepro.shared.messages.fuzzing import Operators, OperatorsTask
 from torchrepro.shared.operators import names
-from torchrepro.shared.protocol import Operators, OperatorsTask
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.generators import GENERATORS, chains
 

@@ -9,8 +9,8 @@ from typing import Callable
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.codec import encode
+from torchrepro.shared.messages.fuzzing import Round, RoundTask, Suspect
 from torchrepro.shared.operators import names
-from torchrepro.shared.protocol import Round, RoundTask, Suspect
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import causes, trials
 from torchrepro.worker.fuzz.drawing import GRIDS

@@ -12,7 +12,7 @@ import torch
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
-from torchrepro.shared.protocol import EFFORT_OF_COMPILING, Round, RoundTask
+from torchrepro.shared.messages.fuzzing import EFFORT_OF_COMPILING, Round, RoundTask
 from torchrepro.worker.fuzz import batches, layouts, starts, trials
 from torchrepro.worker.fuzz.drawing import Unsuitable
 from torchrepro.worker.fuzz.round_stats import Poisoned, RoundStats, elements

@@ -10,8 +10,9 @@ from typing import Callable
 
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
+from torchrepro.shared.messages.fuzzing import RoundTask
+from torchrepro.shared.messages.stacks import Mode
 from torchrepro.shared.operators.traits import Family
-from torchrepro.shared.protocol import Mode, RoundTask
 from torchrepro.worker.fuzz import resizing, samples
 from torchrepro.worker.fuzz.drawing import FLOATS, GRIDS, CallSampler, Unsuitable
 from torchrepro.worker.fuzz.generators import GENERATORS

@@ -13,8 +13,9 @@ import torch
 from torchrepro.shared.calls import call_changes, stack_errors
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.progress import COMPILING_S
 from torchrepro.shared.operators import names
-from torchrepro.shared.protocol import COMPILING_S, Outcome
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import layouts

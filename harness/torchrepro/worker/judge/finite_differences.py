@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES
-from torchrepro.shared.protocol import FaultKind
+from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.compare.allowance import Allowance

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from torchrepro.shared.protocol import FaultKind
+from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.judge import later_calls, waivers
 from torchrepro.worker.judge.compare import allowance, magnitudes, precision, verdict

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.protocol import Fault, FaultKind, Outcome, Phase, Reporter, Result
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome, Result
+from torchrepro.shared.messages.progress import Phase, Reporter
 from torchrepro.worker.backend import flags, kernels, memory
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.effects import EffectRecorder, Effects

@@ -10,8 +10,8 @@ from dataclasses import replace
 import torch
 
 from torchrepro.shared.calls.reasons import Reason, Unchecked
+from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.shared.operators.formats import FORMATS
-from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.judge.compare import allowance, magnitudes, precision, verdict
 from torchrepro.worker.judge.compare.allowance import Allowance

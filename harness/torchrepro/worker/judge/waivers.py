@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 
 from torchrepro.shared.calls.reasons import Reason, Unchecked
+from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.shared.operators.formats import FORMATS, Format
 from torchrepro.shared.operators.traits import Family, Kind
-from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.judge.compare import magnitudes, mismatch_report
 from torchrepro.worker.judge.compare.allowance import WORST_FACTOR
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict

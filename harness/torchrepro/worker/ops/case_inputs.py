@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared import protocol
 from torchrepro.shared.calls.description import CaseInput
+from torchrepro.shared.messages import wire
 from torchrepro.worker.ops import descriptions
 
 
@@ -18,5 +18,5 @@ def report(path: str, place: str, made: Any) -> Any:
         weights = (each for each in made.state_dict().values() if each.is_floating_point())
         tensor = next(weights, torch.empty(0))
     with open(path, "ab") as file:
-        file.write(protocol.dumps(CaseInput(place, descriptions.layout(tensor))))
+        file.write(wire.dumps(CaseInput(place, descriptions.layout(tensor))))
     return made

@@ -13,8 +13,8 @@ import torch
 from torchrepro.shared.calls.description import Call, is_in_place
 from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 from torchrepro.shared.operators.table import traits_of
-from torchrepro.shared.protocol import Fault, FaultKind, Outcome
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.cases.make import Make

@@ -11,7 +11,7 @@ from torchrepro.shared.calls import reduction_passes, workarounds
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.calls.reduction_passes import CallReducer, ReductionPass
-from torchrepro.shared.protocol import FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import FaultKind, Outcome
 from torchrepro.shared.reduce import Reducer
 from torchrepro.shared.same_failure import Sameness, same_failure
 from torchrepro.worker.ops import judging

@@ -15,17 +15,9 @@ from dataclasses import replace
 import torch
 
 from torchrepro.shared.calls.reasons import Reason
-from torchrepro.shared.protocol import (
-    CellTask,
-    FirstCall,
-    Kernels,
-    Outcome,
-    Phase,
-    Remarks,
-    Reporter,
-    Result,
-    Room,
-)
+from torchrepro.shared.messages.outcomes import Outcome, Result
+from torchrepro.shared.messages.progress import FirstCall, Kernels, Phase, Remarks, Reporter, Room
+from torchrepro.shared.messages.tasks import CellTask
 from torchrepro.worker.backend import card, flags, kernels, timing
 from torchrepro.worker.cases import exceptions, loading, outputs
 from torchrepro.worker.cases.compiling import Compilation

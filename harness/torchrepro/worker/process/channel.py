@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from torchrepro.shared import protocol
-from torchrepro.shared.protocol import CHANNEL_LOST, Phase, Room
+from torchrepro.shared.messages import wire
+from torchrepro.shared.messages.progress import Enter, Phase, Room
+from torchrepro.shared.messages.server import CHANNEL_LOST
 
 
 class Channel:
@@ -23,16 +24,16 @@ class Channel:
             if not chunk:
                 os._exit(CHANNEL_LOST)
             line += chunk
-        return protocol.loads(line)
+        return wire.loads(line)
 
     def enter(self, phase: Phase, device: str | None = None, room: Room = Room.BESIDE) -> None:
-        self.send(protocol.Enter(phase, device, room))
+        self.send(Enter(phase, device, room))
         self.receive()
 
     def send(self, message: object) -> None:
         if os.getpid() != self._pid:
             os._exit(0)  # The case forked, and this copy must not speak for the cell.
-        data = memoryview(protocol.dumps(message))
+        data = memoryview(wire.dumps(message))
         try:
             if os.fstat(self._descriptor).st_ino != self._identity:
                 os._exit(CHANNEL_LOST)

@@ -13,7 +13,18 @@ import threading
 
 import torch
 
-from torchrepro.shared import protocol
+from torchrepro.shared.messages.fuzzing import FuzzTask
+from torchrepro.shared.messages.outcomes import Outcome, Result
+from torchrepro.shared.messages.progress import Phase
+from torchrepro.shared.messages.tasks import (
+    CellTask,
+    Done,
+    FlagsTask,
+    ImportTask,
+    ListTask,
+    ProbeTask,
+    Tidied,
+)
 from torchrepro.worker.backend import flags, memory, probe
 from torchrepro.worker.cases import compiling, exceptions, loading, scripts
 from torchrepro.worker.process import cell
@@ -34,21 +45,21 @@ def work(descriptor: int) -> None:
     faulthandler.register(signal.SIGUSR1, all_threads=False)  # The runner asks where it hangs.
     channel = Channel(descriptor)
     task = channel.receive()
-    if isinstance(task, protocol.CellTask) and task.shares:
+    if isinstance(task, CellTask) and task.shares:
         _run_cells(channel, task)
         return
-    if isinstance(task, protocol.FuzzTask):
+    if isinstance(task, FuzzTask):
         from torchrepro.worker.process import fuzzing
 
         fuzzing.serve(channel, task)
         return
-    if not isinstance(task, protocol.CellTask):
+    if not isinstance(task, CellTask):
         try:
             channel.send(_answer(task))
         except BaseException as error:
             channel.send(exceptions.describe(error, getattr(task, "path", "")))
     elif task.mode.compiled and (why := compiling.obstacle()):
-        channel.send(protocol.Result(protocol.Outcome.SKIP, message=why))
+        channel.send(Result(Outcome.SKIP, message=why))
     elif task.is_script:
         scripts.run(channel, task)
     else:
@@ -56,11 +67,11 @@ def work(descriptor: int) -> None:
     _finish(channel)
 
 
-def _run_cells(channel: Channel, task: protocol.CellTask) -> None:
+def _run_cells(channel: Channel, task: CellTask) -> None:
     resident = memory.private_bytes()
     if task.mode.device == "cuda":
         # torch registers kernels as CUDA starts, which must not count as the first cell's doing.
-        channel.enter(protocol.Phase.CONTEXT)
+        channel.enter(Phase.CONTEXT)
         with contextlib.suppress(RuntimeError):  # The cell meets the error again, and reports it.
             torch.cuda.init()
     while True:
@@ -68,26 +79,26 @@ def _run_cells(channel: Channel, task: protocol.CellTask) -> None:
         cell.run(tenancy, task)
         _finish(channel)
         left = tenancy.tidy(resident)
-        channel.send(protocol.Tidied(left))
+        channel.send(Tidied(left))
         if left:
             return
         task = channel.receive()
 
 
 def _finish(channel: Channel) -> None:
-    channel.send(protocol.Done())
+    channel.send(Done())
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
 
 
 def _answer(task: object) -> object:
-    if isinstance(task, protocol.ProbeTask):
+    if isinstance(task, ProbeTask):
         return probe.probe(smoke_test=task.smoke_test)
-    if isinstance(task, protocol.ListTask):
+    if isinstance(task, ListTask):
         return loading.listing(task)
-    if isinstance(task, protocol.FlagsTask):
+    if isinstance(task, FlagsTask):
         return flags.code(task.mode, task.attention)
-    assert isinstance(task, protocol.ImportTask)
+    assert isinstance(task, ImportTask)
     importlib.import_module(task.module)
-    return protocol.Done()
+    return Done()

@@ -15,8 +15,9 @@ import traceback
 import warnings
 from collections.abc import Iterator
 
-from torchrepro.shared import protocol
-from torchrepro.shared.protocol import Ended, Frame, Outcome
+from torchrepro.shared.messages import wire
+from torchrepro.shared.messages.endings import ENDINGS, Ended, Frame
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.cases import compiler_errors, script_checks
 from torchrepro.worker.watch import imports
 
@@ -24,7 +25,7 @@ PLUGINS = "PYTEST_PLUGINS"
 _PLUGIN = "torchrepro.worker.process.pytest_endings"
 _PROBE_LIMIT_S = 60
 LONGEST = 4000
-_FILE = os.environ.get(protocol.ENDINGS, os.devnull)
+_FILE = os.environ.get(ENDINGS, os.devnull)
 
 
 def main() -> None:
@@ -61,7 +62,7 @@ def _run(first: str, *rest: str) -> None:
 def note(message: object) -> None:
     """One write in append mode, so that processes do not mix their lines."""
     with contextlib.suppress(OSError), open(_FILE, "ab", buffering=0) as file:
-        file.write(protocol.dumps(message))
+        file.write(wire.dumps(message))
 
 
 def _note_uncaught() -> None:

@@ -6,36 +6,46 @@ import warnings
 
 import torch
 
-from torchrepro.shared import protocol
+from torchrepro.shared.messages.case_info import VariantInfo
+from torchrepro.shared.messages.fuzzing import (
+    FuzzTask,
+    Harvested,
+    HarvestTask,
+    InvestigateTask,
+    OperatorsTask,
+    RecordTask,
+    RoundTask,
+)
+from torchrepro.shared.messages.tasks import Tidied
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import harvest, investigation, operators, rounds
 from torchrepro.worker.process.channel import Channel
 
 
-def serve(channel: Channel, task: protocol.FuzzTask) -> None:
+def serve(channel: Channel, task: FuzzTask) -> None:
     warnings.simplefilter("ignore")
     while True:
         try:
             _answer(channel, task)
         except BaseException as error:
             channel.send(exceptions.describe(error, getattr(task, "path", rounds.__file__)))
-        if isinstance(task, protocol.InvestigateTask) or exceptions.gpu_fault():
+        if isinstance(task, InvestigateTask) or exceptions.gpu_fault():
             return
-        channel.send(protocol.Tidied())
+        channel.send(Tidied())
         task = channel.receive()
 
 
-def _answer(channel: Channel, task: protocol.FuzzTask) -> None:
-    if isinstance(task, protocol.RoundTask):
-        torch.set_num_threads(protocol.VariantInfo().threads)  # As in the case that confirms it.
+def _answer(channel: Channel, task: FuzzTask) -> None:
+    if isinstance(task, RoundTask):
+        torch.set_num_threads(VariantInfo().threads)  # As in the case that confirms it.
         rounds.play(task, channel.send)
-    elif isinstance(task, protocol.InvestigateTask):
+    elif isinstance(task, InvestigateTask):
         investigation.investigate(task, channel.send)
-    elif isinstance(task, protocol.HarvestTask):
+    elif isinstance(task, HarvestTask):
         torch.set_num_threads(1)
-        channel.send(protocol.Harvested(tuple(harvest.from_torch(task.folder, task.wanted))))
-    elif isinstance(task, protocol.RecordTask):
+        channel.send(Harvested(tuple(harvest.from_torch(task.folder, task.wanted))))
+    elif isinstance(task, RecordTask):
         harvest.from_case(task)
-        channel.send(protocol.Harvested())
-    elif isinstance(task, protocol.OperatorsTask):
+        channel.send(Harvested())
+    elif isinstance(task, OperatorsTask):
         channel.send(operators.listing(task))

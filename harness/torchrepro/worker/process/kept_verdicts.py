@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchrepro.shared.codec import decode, encode
-from torchrepro.shared.protocol import Result
+from torchrepro.shared.messages.outcomes import Result
 from torchrepro.worker.backend.kernels import Observed
 from torchrepro.worker.judge.later_calls import LaterCalls
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from torchrepro.shared.protocol import Ended, Outcome
+from torchrepro.shared.messages.endings import Ended
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.process.endings import LONGEST, PLUGINS, ending_of, note
 
 

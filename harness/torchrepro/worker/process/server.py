@@ -18,7 +18,8 @@ import sys
 import traceback
 from typing import NoReturn
 
-from torchrepro.shared import protocol
+from torchrepro.shared.messages import wire
+from torchrepro.shared.messages.server import COMPILES_ON, Exited, Ready, Spawn, Started
 from torchrepro.worker.process import descendants
 
 # torch imports these on first use, which would cost seconds in every child.
@@ -35,7 +36,7 @@ def main(listener: str, folder: str) -> None:
             raise ImportError("No module named 'torch', only a folder of that name")
     except Exception as error:
         sys.exit(f"torch does not import: {type(error).__name__}: {error}")
-    compiles_on = os.environ.pop(protocol.COMPILES_ON, None)
+    compiles_on = os.environ.pop(COMPILES_ON, None)
     preload(compiles_on)
     can_fork = not compiles_on or _a_fork_works(compiles_on)
     try:
@@ -105,7 +106,7 @@ class Server:
         client, _ = listener.accept()
         self._clients.add(client)
         self._selector.register(client, selectors.EVENT_READ, self._serve_client)
-        self._reply(client, protocol.Ready())
+        self._reply(client, Ready())
 
     def _serve_client(self, client: socket.socket) -> None:
         try:
@@ -113,7 +114,7 @@ class Server:
         except OSError:
             data, descriptors = b"", []
         if data:
-            self._spawn(client, protocol.loads(data), *descriptors)
+            self._spawn(client, wire.loads(data), *descriptors)
         else:
             self._selector.unregister(client)
             self._clients.remove(client)
@@ -124,9 +125,7 @@ class Server:
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _spawn(
-        self, client: socket.socket, request: protocol.Spawn, channel: int, output: int
-    ) -> None:
+    def _spawn(self, client: socket.socket, request: Spawn, channel: int, output: int) -> None:
         pid = os.fork()
         if pid == 0:
             try:
@@ -136,9 +135,9 @@ class Server:
             finally:
                 os._exit(1)
         self._owners[pid] = client
-        self._reply(client, protocol.Started(pid))
+        self._reply(client, Started(pid))
 
-    def _become_child(self, request: protocol.Spawn, channel: int, output: int) -> NoReturn:
+    def _become_child(self, request: Spawn, channel: int, output: int) -> NoReturn:
         os.setsid()
         descendants.die_with_parent()
         descendants.adopt_orphans()
@@ -167,7 +166,7 @@ class Server:
             if reaped:
                 owner = self._owners.pop(pid)
                 self._kill_leftovers(pid)
-                self._reply(owner, protocol.Exited(os.waitstatus_to_exitcode(status)))
+                self._reply(owner, Exited(os.waitstatus_to_exitcode(status)))
 
     def _kill_leftovers(self, pid: int) -> None:
         with contextlib.suppress(OSError):
@@ -180,4 +179,4 @@ class Server:
 
     def _reply(self, client: socket.socket, message: object) -> None:
         with contextlib.suppress(OSError):
-            client.sendall(protocol.dumps(message))
+            client.sendall(wire.dumps(message))

@@ -10,7 +10,10 @@ import sys
 import tempfile
 from typing import Any
 
-from torchrepro.shared.protocol import CellTask, Mode, Outcome, Phase, Result, Room, Timing
+from torchrepro.shared.messages.outcomes import Outcome, Result
+from torchrepro.shared.messages.progress import Phase, Room, Timing
+from torchrepro.shared.messages.stacks import Mode
+from torchrepro.shared.messages.tasks import CellTask
 from torchrepro.worker.process import cell
 
 _MEASURES = {"time": "median_s", "first": "first_s", "memory": "peak_bytes", "kernels": "device_s"}

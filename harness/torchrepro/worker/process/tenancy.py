@@ -19,8 +19,9 @@ from collections.abc import Iterator
 
 import torch
 
-from torchrepro.shared import protocol
-from torchrepro.shared.protocol import HARMLESS, CellTask, Outcome, Phase, Reporter, Room
+from torchrepro.shared.messages.outcomes import HARMLESS, Outcome, Result
+from torchrepro.shared.messages.progress import Phase, Remarks, Reporter, Room, Timing
+from torchrepro.shared.messages.tasks import CellTask
 from torchrepro.worker.backend import flags, memory, state
 from torchrepro.worker.process import descendants
 
@@ -57,11 +58,11 @@ class Tenancy:
         self._channel.enter(phase, device, room)
 
     def send(self, message: object) -> None:
-        if isinstance(message, protocol.Result):
+        if isinstance(message, Result):
             self._outcome = message.outcome
-        elif isinstance(message, protocol.Remarks):
+        elif isinstance(message, Remarks):
             self._has_warned = bool(message.warnings)
-        elif isinstance(message, protocol.Timing):
+        elif isinstance(message, Timing):
             # A small reference gains less from a tuned malloc than a new process would cost.
             memory.allow_tuning(not self._times_the_host or message.median_s > _SMALL_STEP_S)
         self._channel.send(message)

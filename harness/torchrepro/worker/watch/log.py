@@ -9,9 +9,9 @@ import os
 import tempfile
 import threading
 
-from torchrepro.shared import protocol
 from torchrepro.shared.logs import watch_log
 from torchrepro.shared.logs.watch_log import SLOT, SLOT_COUNT, Activity
+from torchrepro.shared.messages import wire
 
 
 class Log:
@@ -56,7 +56,7 @@ class Log:
         # The file is opened each time, since a script may close descriptors that it does not know.
         try:
             with self._lock, open(self.stem + watch_log.LOG, "ab") as file:
-                file.write(protocol.dumps(entry))
+                file.write(wire.dumps(entry))
         except OSError:  # A full disk cuts the log short, and not the user's program.
             self._memory[-1] = 1
 

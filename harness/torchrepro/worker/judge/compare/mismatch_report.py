@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from torchrepro.shared.calls.reasons import Unchecked
-from torchrepro.shared.protocol import (
+from torchrepro.shared.messages.outcomes import (
     GARBAGE,
     Element,
     Fault,

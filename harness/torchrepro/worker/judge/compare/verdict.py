@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchrepro.shared.protocol import FaultKind
+from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.worker.judge.compare import allowance as allowances
 from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.judge.compare.allowance import Allowance

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from torchrepro.shared.protocol import Phase, Reporter
+from torchrepro.shared.messages.progress import Phase, Reporter
 from torchrepro.worker.backend import flags, threads
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.subject import Subject, host_turn

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.shared.operators.formats import HALVES
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.operators.traits import Family
-from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge import finite_differences
 from torchrepro.worker.judge.compare import precision

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.shared.operators.traits import Family
-from torchrepro.shared.protocol import FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge import parts, pipeline
 from torchrepro.worker.judge.calls import operator_results

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from torchrepro.shared.calls.reasons import Reason, Unchecked
+from torchrepro.shared.messages.progress import Phase, Reporter
 from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.operators.traits import Family
-from torchrepro.shared.protocol import Phase, Reporter
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.exceptions import CaseError

@@ -20,8 +20,8 @@ from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import COMPILED, Cause, Level, Origin
 from torchrepro.shared.logs.watch_log import Activity
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.operators.table import traits_of
-from torchrepro.shared.protocol import Outcome
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.observers.checker import forks, graphs, non_finite, sampling

@@ -16,8 +16,8 @@ from torch import fx
 
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.logs.watch_log import CallSite
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.operators.table import traits_of
-from torchrepro.shared.protocol import Outcome
 from torchrepro.shared.reduce import Reducer, trim_ends
 from torchrepro.shared.same_failure import Sameness
 from torchrepro.worker.ops.functions import short_name

@@ -27,7 +27,7 @@ from torchrepro.shared.logs.lockstep_log import (
     Suspects,
     Tally,
 )
-from torchrepro.shared.protocol import Fault
+from torchrepro.shared.messages.outcomes import Fault
 from torchrepro.worker.judge.compare import magnitudes, mismatch_report, precision
 from torchrepro.worker.judge.subjects.meeting import measured_verdict, quick_verdict
 from torchrepro.worker.observers.following import sites, store
