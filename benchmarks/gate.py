@@ -17,7 +17,7 @@ from torchrepro.features.check import following
 from torchrepro.model.programs import commands
 from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.shared.logs.lockstep_log import Parting
+from torchrepro.shared.logs.lockstep_log import Divergence
 
 PROGRAM = Path(__file__).with_name("gate_program.py")
 OTHER_KERNELS = {
@@ -48,13 +48,13 @@ def main():
     print(
         f"{given.dtype} on {given.device}, {time.monotonic() - started:.0f} s: "
         f"{found.follower.calls:,} of {found.lead.calls:,} calls compared in {found.lead.steps} "
-        f"steps, {len(found.follower.all(Parting))} suspects, {len(found.partings)} confirmed"
+        f"steps, {len(found.follower.all(Divergence))} suspects, {len(found.divergences)} confirmed"
     )
     if doubt := found.doubt(Ending(), Ending()):
         print("in doubt:", doubt)
-    for each in () if given.spoil else found.partings:
-        spot = each.blamed
-        print(f"  {spot.operator} in {spot.place.module}: {each.name} {each.fault.words}")
+    for each in () if given.spoil else found.divergences:
+        site = each.blamed
+        print(f"  {site.operator} in {site.place.module}: {each.name} {each.fault.words}")
         print(f"    {each.detail}")
 
 

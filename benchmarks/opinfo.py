@@ -66,7 +66,7 @@ def backward(ends, upstream):
 
 def checked(run):
     """As `torchrepro.check(every_call=True)`, which would also write and run a finding's case."""
-    settings = checking.Request(None, every_call=True).settings
+    settings = checking.CheckRequest(None, every_call=True).settings
     with watching.scratch_folder() as folder:
         with block.watched(str(folder), settings, watching.prepare(folder, settings, os.environ)):
             run()

@@ -69,7 +69,7 @@ def check(
     if steps is not None and not steps > 0:
         raise ValueError(f"steps is {steps!r}; it must be a number above 0")
     block.refuse_if_watched()
-    request, found = checking.Request(Path(out), steps, every_call, save_tensors), Report()
+    request, found = checking.CheckRequest(Path(out), steps, every_call, save_tensors), Report()
     call_files.check_folder(Path(out))
     with watching.scratch_folder() as folder:
         variables = watching.prepare(folder, request.settings, os.environ)

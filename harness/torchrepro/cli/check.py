@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from torchrepro.cli import options
-from torchrepro.features.check import answers, checking, report
+from torchrepro.features.check import answers, checking, gate_answers, report
 from torchrepro.model.errors import UserError
 from torchrepro.model.programs.commands import FORMS, split
 from torchrepro.services import call_files, commands, stack_names
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UserError("name one stack, or two: the old one and then the new")
     call_files.check_folder(arguments.out)
     interpreters = [stack_names.interpreter(each, options.say) for each in names]
-    request = checking.Request(
+    request = checking.CheckRequest(
         arguments.out,
         arguments.steps,
         arguments.every_call,
@@ -53,7 +53,11 @@ def main(arguments: argparse.Namespace) -> int:
         gate = checking.on_two_stacks(
             interpreters[0], interpreters[1], command, request, options.say
         )
-        status, data, answer = gate.status, report.gate_for_json(gate), answers.of_gate(gate, words)
+        status, data, answer = (
+            gate.status,
+            gate_answers.for_json(gate),
+            gate_answers.of_gate(gate, words),
+        )
     else:
         found = checking.on_one_stack(interpreters[0], command, request)
         status, data, answer = found.status, report.for_json(found), answers.of_check(found, words)

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from torchrepro.features.check import answers, report
+from torchrepro.features.check import gate_answers, report
 from torchrepro.model.programs.checks import Checked, Coverage, Finding
-from torchrepro.model.programs.followed_runs import Followed, Run
+from torchrepro.model.programs.followed_runs import Followed, FollowedRun
 from torchrepro.model.programs.gates import Gate
 from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.calls.judgements import Judgement
-from torchrepro.shared.logs.lockstep_log import Part, Parting, Spot
+from torchrepro.shared.logs.lockstep_log import Divergence, LocatedCall, Part
 from torchrepro.shared.logs.watch_log import CallSite, Failure
 from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 from torchrepro.shared.messages.stacks import Stack
@@ -45,10 +45,13 @@ def test_only_a_fault_that_the_old_stack_lacks_is_new():
 
 @pytest.mark.parametrize(("faulty", "changes"), [("mm", 0), ("tanh", 1)])
 def test_a_fault_hides_the_change_of_its_own_call_and_not_of_its_line(faulty, changes):
-    spot, fault = Spot("mm", CallSite("a.py", 1)), Fault("result", FaultKind.OFF, 0)
-    parting = Parting("", "", "result", Part.RESULT, spot, 0, 0.0, fault, None, "float32")
+    site, fault = LocatedCall("mm", CallSite("a.py", 1)), Fault("result", FaultKind.OFF, 0)
+    divergence = Divergence("", "", "result", Part.RESULT, site, 0, 0.0, fault, None, "float32")
     both = checked((faulty, 1))
-    assert len(Gate(both, both, Followed(Run(), Run(), (parting,))).changes) == changes
+    assert (
+        len(Gate(both, both, Followed(FollowedRun(), FollowedRun(), (divergence,))).changes)
+        == changes
+    )
 
 
 def test_runs_that_were_not_followed_are_never_safe():
@@ -59,9 +62,9 @@ def test_a_program_that_now_raises_has_its_error_as_plain_text_and_fixes_nothing
     failure = Failure("Error: \x1b[1mbold\x1b[0m `@all` <b>\x1b[2J", CallSite("a.py", 7))
     found = Gate(checked(("mm", 9)), checked(ending=Ending(1, failure)))
     assert (found.status, found.fixed) == (1, [])
-    page = report.for_markdown(answers.of_gate(found))
+    page = report.for_markdown(gate_answers.of_gate(found))
     assert "`a.py:7`" in page and "`` Error: bold `@all` <b>\\x1b[2J ``" in page
-    (finding,) = report.gate_for_json(found)["findings"]
+    (finding,) = gate_answers.for_json(found)["findings"]
     assert (finding["outcome"], finding["line"], finding["new"]) == ("error", "a.py:7", True)
 
 

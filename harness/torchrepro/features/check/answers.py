@@ -9,34 +9,17 @@ from dataclasses import dataclass, field
 from torchrepro.model import text
 from torchrepro.model.call_cases import findings as cases
 from torchrepro.model.cells import modes
-from torchrepro.model.errors import Exit
 from torchrepro.model.programs.checks import Checked, Coverage, Finding, WaivedRuns
-from torchrepro.model.programs.gates import Gate
-from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.logs.check_log import Cause, Level, NonFinite
-from torchrepro.shared.logs.lockstep_log import Part, Parting
 from torchrepro.shared.logs.watch_log import CallSite
-from torchrepro.shared.messages.outcomes import FaultKind
 
 _MOST_NAMED = 4
-_MOST_ERROR_LINES = 6
 _CAUSES = {
     Cause.KERNEL: "{} made it from finite inputs, and its kernel is wrong",
     Cause.MATHEMATICS: "{} made it from finite inputs, and rightly: exact arithmetic does too",
     Cause.GIVEN: "it came in with the data, a weight or a constant, and {} first read it",
     Cause.UNJUDGED: "{} made it from finite inputs, but could not be judged",
     Cause.UNKNOWN: "it was made in a step that ran unchecked; run again with --every-call",
-}
-_PARTS = {
-    Part.INPUT: "gets other inputs",
-    Part.RESULT: "gives another result",
-    Part.LOSS: "starts from another loss",
-    Part.GRADIENT: "gives another gradient",
-    Part.WEIGHTS: "gives other weights",
-}
-_DIFFERENCES = {
-    FaultKind.NAN: "has NaN on the new stack, and not on the old",
-    FaultKind.LACKS_NAN: "has NaN on the old stack, and not on the new",
 }
 
 Rows = list[tuple[str, str]]
@@ -64,63 +47,32 @@ def of_check(checked: Checked, stack_words: Sequence[str] = ()) -> Answer:
         verdict += f" ({left:,} unchecked)"
     if checked.doubt and not count:
         verdict = f"nothing can be said, as {checked.doubt}"
-    items = _of_findings(checked.findings, stack_words)
+    items = of_findings(checked.findings, stack_words)
     if checked.non_finite:
         items.append(_of_non_finite(checked.non_finite))
     remarks = [("so far", f"no faulty call among {coverage.checked:,} checked")]
     remarks = remarks if checked.doubt and coverage.checked and not count else []
     if checked.doubt and count:
         remarks.append(("incomplete", checked.doubt))
-    remarks += [*_reached(checked), *_unchecked(coverage), *_extent(checked)]
+    remarks += [*_reached(checked), *unchecked(coverage), *_extent(checked)]
     return Answer(f"{checked.program}{_on(checked)}: {verdict}", items, remarks)
-
-
-def of_gate(gate: Gate, stack_words: Sequence[str] = ()) -> Answer:
-    counts = {
-        "it now fails": gate.now_fails,
-        text.counted(len(gate.new_faults), "new faulty call"): gate.new_faults,
-        f"results change at {text.counted(len(gate.changes), 'line')}": gate.changes,
-    }
-    verdict = "not safe: " + ", ".join(words for words, holds in counts.items() if holds)
-    if not any(counts.values()):
-        verdict = (
-            f"safe: no new fault among {gate.new.coverage.checked:,} calls, and the same results"
-        )
-        if gate.status is not Exit.OK:
-            verdict = f"nothing can be said, as {gate.doubt or 'it was interrupted'}"
-    items = [_of_ending(gate.new.ending)] if gate.now_fails else []
-    items += [*_of_findings(gate.new_faults, stack_words), *map(_of_parting, gate.changes)]
-    remarks = [*_other_changes(gate), *_unchecked(gate.new.coverage)]
-    if any(counts.values()) and gate.doubt and not gate.now_fails:
-        remarks.insert(0, ("incomplete", gate.doubt))
-    stacks = f" from {_versions(gate.old)} to {_versions(gate.new)}"
-    stacks = stacks if gate.old.stack or gate.new.stack else ""
-    return Answer(f"{gate.new.program}{stacks}: {verdict}", items, remarks)
-
-
-def symptom(parting: Parting) -> str:
-    return _PARTS[Part.RESULT if parting.origin else parting.part]
-
-
-def difference(parting: Parting) -> str:
-    return f"{parting.name} {_DIFFERENCES.get(parting.fault.kind, parting.fault.words)}"
 
 
 def _on(checked: Checked) -> str:
     devices = ["CUDA" if each == "cuda" else "CPU" for each in checked.devices]
     if checked.stack and checked.stack.gpu:
         devices = [checked.stack.gpu]
-    return " on " + ", ".join([_versions(checked), *devices]) if checked.stack else ""
+    return " on " + ", ".join([versions(checked), *devices]) if checked.stack else ""
 
 
-def _versions(checked: Checked) -> str:
+def versions(checked: Checked) -> str:
     stack = checked.stack
     if stack is None:
         return "a stack on which torch was not imported"
     return f"torch {stack.torch}" + (f" with cuDNN {stack.cudnn}" if stack.cudnn else "")
 
 
-def _of_findings(findings: Sequence[Finding], stack_words: Sequence[str]) -> list[Item]:
+def of_findings(findings: Sequence[Finding], stack_words: Sequence[str]) -> list[Item]:
     groups: dict[tuple[str, str | None], list[Finding]] = {}
     for each in findings:
         groups.setdefault((each.operator, each.known.case if each.known else None), []).append(each)
@@ -138,10 +90,10 @@ def _rows(
     finding: Finding, others: Sequence[Finding], stack_words: Sequence[str]
 ) -> Iterator[tuple[str, str]]:
     found, known = finding.investigation, finding.known
-    if context := _context(finding.place, finding.step, finding.ranks):
+    if context := context_of(finding.place, finding.step, finding.ranks):
         yield "in", context
     if others:
-        yield "also at", _some([each.place.line for each in others])
+        yield "also at", some([each.place.line for each in others])
     if detail := finding.judgement.detail or finding.judgement.error:
         yield "what", detail.strip().splitlines()[0].partition("; worst")[0]
     if found and found.trigger:
@@ -161,13 +113,13 @@ def _rows(
             yield "note", "the case passes alone, so the fault needs more of the program"
 
 
-def _context(place: CallSite, step: int | None, ranks: Sequence[int] = ()) -> str:
+def context_of(place: CallSite, step: int | None, ranks: Sequence[int] = ()) -> str:
     parts = [
         place.module,
         place.inside,
         place.backward and "the backward pass",
         step and f"step {step + 1}",
-        ranks and ("ranks " if ranks[1:] else "rank ") + _some(list(map(str, ranks))),
+        ranks and ("ranks " if ranks[1:] else "rank ") + some(list(map(str, ranks))),
     ]
     return ", ".join(str(each) for each in parts if each)
 
@@ -175,62 +127,9 @@ def _context(place: CallSite, step: int | None, ranks: Sequence[int] = ()) -> st
 def _of_non_finite(found: NonFinite) -> Item:
     origin = found.origin
     rows = [("why", _CAUSES[origin.cause].format(origin.operator or "an operator"))]
-    if context := origin.place and _context(origin.place, None):
+    if context := origin.place and context_of(origin.place, None):
         rows.append(("in", context))
     return Item(f"{found.what} became {found.value} in step {found.step + 1}", origin.place, rows)
-
-
-def _of_ending(ending: Ending) -> Item:
-    if ending.failure is None:
-        return Item(f"it {ending.words}")
-    lines = text.uncoloured(ending.failure.message).splitlines()
-    first, *rest = (line.strip() for line in lines if line.strip())
-    rows = [("error", first), *(("", each) for each in rest[:_MOST_ERROR_LINES])]
-    return Item("it raises", ending.failure.place, rows)
-
-
-def _of_parting(parting: Parting) -> Item:
-    spot = parting.blamed
-    rows = [
-        ("in", _context(spot.place, parting.step)),
-        ("what", difference(parting)),
-        ("", parting.detail.partition("\n")[0]),
-        ("seen at", parting.spot.place.line if parting.origin else ""),
-        ("why", parting.options or "neither kernel is faulty by its own release's rules"),
-    ]
-    return Item(f"{spot.operator} {symptom(parting)}", spot.place, [e for e in rows if e[1]])
-
-
-def _other_changes(gate: Gate) -> Iterator[tuple[str, str]]:
-    def faults(findings: Sequence[Finding]) -> str:
-        return _some([f"{each.operator} at {each.place.line}" for each in findings])
-
-    if gate.fixed:
-        yield "fixed", faults(gate.fixed)
-    if not gate.old.ending.is_clean and gate.new.ending.is_clean:
-        yield "fixed", f"on the old stack it {gate.old.ending.words}"
-    if both := [each for each in gate.new.findings if not gate.is_new(each)]:
-        yield "faulty on both", faults(both)
-    for warning in gate.new_warnings[:_MOST_NAMED]:
-        where = f" at {warning.line}" if warning.line else ""
-        yield "new warning", f"{warning.category}{where}: {' '.join(warning.text.split())}"
-    if (followed := gate.followed) is None:
-        return
-    for each in followed.backends()[:_MOST_NAMED]:
-        yield "backend", f"{each.spot.operator} at {each.spot.place.line}: {each.old} to {each.new}"
-    for slow in followed.slower()[:_MOST_NAMED]:
-        times = f"{text.seconds(slow.reading.old)} to {text.seconds(slow.reading.new)}"
-        yield "slower", f"{slow.spot.operator} at {slow.spot.place.line}: {times}"
-    if followed.random:
-        yield "not compared", f"{_some(followed.random)}: the stacks draw other random numbers"
-    for reason in dict.fromkeys(each.unchecked for each in followed.unsettled if each.unchecked):
-        spots = (e.parting.blamed for e in followed.unsettled if e.unchecked is reason)
-        names = list(dict.fromkeys(f"{each.operator} at {each.place.line}" for each in spots))
-        yield "waived" if reason.is_waiver else "not compared", f"{_some(names)}: {reason.value}"
-    if followed.follower.calls:
-        steps = f" in {text.counted(followed.lead.steps, 'step')}" if followed.lead.steps else ""
-        more = "; --steps follows more" if followed.lead.is_cut else ""
-        yield "followed", f"{text.counted(followed.follower.calls, 'call')}{steps}{more}"
 
 
 def _reached(checked: Checked) -> Iterator[tuple[str, str]]:
@@ -241,22 +140,22 @@ def _reached(checked: Checked) -> Iterator[tuple[str, str]]:
     for each in near[:_MOST_NAMED]:
         yield "could meet", f"{each.known.case} at {each.place.line}: {each.known.words}"
     if near[_MOST_NAMED:]:
-        yield "could meet", _some([each.known.case for each in near[_MOST_NAMED:]])
+        yield "could meet", some([each.known.case for each in near[_MOST_NAMED:]])
 
 
-def _unchecked(coverage: Coverage) -> Iterator[tuple[str, str]]:
+def unchecked(coverage: Coverage) -> Iterator[tuple[str, str]]:
     waived: dict[str, list[WaivedRuns]] = {}
     for own in coverage.waived:
         waived.setdefault(own.reason, []).append(own)
     for reason, alike in waived.items():
         runs = text.counted(sum(each.runs for each in alike), "run")
-        yield "waived", f"{runs} of {_some([each.operator for each in alike])}: {reason}"
+        yield "waived", f"{runs} of {some([each.operator for each in alike])}: {reason}"
     by_reason: dict[str, list[str]] = {}
     for each in coverage.unchecked:
         if each.reason not in waived:
             by_reason.setdefault(each.reason, []).append(each.operator)
     for reason, operators in list(by_reason.items())[: 2 * _MOST_NAMED]:
-        yield "unchecked", f"{_some(operators)}: {reason}"
+        yield "unchecked", f"{some(operators)}: {reason}"
     if len(by_reason) > 2 * _MOST_NAMED:
         yield "unchecked", "and more, which --json lists"
 
@@ -268,6 +167,6 @@ def _extent(checked: Checked) -> Iterator[tuple[str, str]]:
         yield "ran", words + ("; --steps then stopped it" if checked.ending.stopped else "")
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
     return ", ".join(names[:_MOST_NAMED]) + more

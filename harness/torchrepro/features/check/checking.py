@@ -33,7 +33,7 @@ _MOST_CASES_RUN = 5
 
 
 @dataclass(frozen=True)
-class Request:
+class CheckRequest:
     out: Path | None = Path("findings")
     """With None, no case is written."""
     steps: int | None = None
@@ -48,7 +48,7 @@ class Request:
         return Settings(observers, self.steps, self.every_call, os.getcwd())
 
 
-def on_one_stack(interpreter: Interpreter, command: Command, request: Request) -> Checked:
+def on_one_stack(interpreter: Interpreter, command: Command, request: CheckRequest) -> Checked:
     output = sys.stderr if request.keeps_stdout else None
     with watching.scratch_folder() as folder:
         processes, ending = watching.run(
@@ -61,7 +61,7 @@ def on_two_stacks(
     old: Interpreter,
     new: Interpreter,
     command: Command,
-    request: Request,
+    request: CheckRequest,
     say: Callable[[str], None],
 ) -> Gate:
     say(f"torchrepro: checking {command.name} on the old stack")

@@ -10,19 +10,19 @@ from typing import Any
 
 from torchrepro.model.programs import followed_runs
 from torchrepro.model.programs.commands import Command
-from torchrepro.model.programs.followed_runs import Followed, Run
+from torchrepro.model.programs.followed_runs import Followed, FollowedRun
 from torchrepro.services import watching
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.shared.codec import encode
 from torchrepro.shared.logs.lockstep_log import (
     SUSPECTS_FILE,
-    Parting,
-    Plan,
+    CallTimes,
+    Counts,
+    Divergence,
+    LockstepPlan,
+    NoiseCheck,
     Role,
-    Ruling,
     Suspects,
-    Tally,
-    Work,
 )
 from torchrepro.shared.logs.watch_log import Settings
 
@@ -34,33 +34,35 @@ def follow(old: Interpreter, new: Interpreter, command: Command, steps: int | No
     """With no `steps`, as far as the budget goes."""
     with watching.scratch_folder() as shared:
 
-        def run(interpreter: Interpreter, role: Role, strength: float = 1.0) -> Run:
-            plan = Plan(role, str(shared), None if steps else BUDGET_BYTES, strength)
+        def run(interpreter: Interpreter, role: Role, strength: float = 1.0) -> FollowedRun:
+            plan = LockstepPlan(role, str(shared), None if steps else BUDGET_BYTES, strength)
             return _run(interpreter, command, plan, steps)
 
         lead = run(old, Role.LEAD)
         if lead.ending.interrupted or not lead.calls:
-            return Followed(lead, Run())
+            return Followed(lead, FollowedRun())
         follower = run(new, Role.FOLLOW)
         if follower.ending.interrupted:
             return Followed(lead, follower)
-        suspects = sorted(follower.all(Parting), key=lambda each: each.time)
-        undecided: list[Parting] = []
-        rulings: list[Ruling] = []
+        suspects = sorted(follower.all(Divergence), key=lambda each: each.time)
+        undecided: list[Divergence] = []
+        noise_checks: list[NoiseCheck] = []
         for strength in _STRENGTHS:
             if suspects:
                 _name_suspects(shared, suspects)
                 control = run(old, Role.CONTROL, strength)
                 if control.ending.interrupted:
-                    return Followed(lead, Run(follower.processes, control.ending))
-                suspects, unreached = followed_runs.after_control(suspects, control.all(Ruling))
+                    return Followed(lead, FollowedRun(follower.processes, control.ending))
+                suspects, unreached = followed_runs.after_control(suspects, control.all(NoiseCheck))
                 undecided += unreached
-                rulings += control.all(Ruling)
-        unsettled = tuple(each for each in rulings if each.unchecked)
+                noise_checks += control.all(NoiseCheck)
+        unsettled = tuple(each for each in noise_checks if each.unchecked)
         return Followed(lead, follower, tuple(suspects), tuple(undecided), unsettled)
 
 
-def _run(interpreter: Interpreter, command: Command, plan: Plan, steps: int | None) -> Run:
+def _run(
+    interpreter: Interpreter, command: Command, plan: LockstepPlan, steps: int | None
+) -> FollowedRun:
     settings = Settings({"following": encode(plan)}, steps, root=os.getcwd())
     variables = {
         # Each stack's own check has held its compiled code against the eager code.
@@ -68,14 +70,14 @@ def _run(interpreter: Interpreter, command: Command, plan: Plan, steps: int | No
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
     }
     quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    kinds = (Parting, Ruling, Tally, Work)
+    kinds = (Divergence, NoiseCheck, Counts, CallTimes)
     with watching.scratch_folder() as folder:
-        return Run(
+        return FollowedRun(
             *watching.run(
                 interpreter, command, settings, folder, kinds=kinds, env=variables, **quiet
             )
         )
 
 
-def _name_suspects(shared: Path, suspects: list[Parting]) -> None:
+def _name_suspects(shared: Path, suspects: list[Divergence]) -> None:
     (shared / SUSPECTS_FILE).write_text(json.dumps(encode(Suspects(tuple(suspects)))))

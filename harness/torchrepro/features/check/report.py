@@ -4,19 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchrepro.features.check import answers
 from torchrepro.features.check.answers import Answer, Item, Rows
 from torchrepro.model import markdown, text
 from torchrepro.model.call_cases import findings as cases
 from torchrepro.model.programs.checks import Checked, Finding
-from torchrepro.model.programs.gates import Gate
-from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.codec import encode
-from torchrepro.shared.logs.lockstep_log import Parting
 from torchrepro.shared.logs.watch_log import CallSite
 
 FORMAT = 1
-CHANGED = "changed"
 _LONGEST = 200
 _MOST_ITEMS = 10
 _MOST_ITEMS_IN_MARKDOWN = 3
@@ -69,7 +64,7 @@ def for_json(checked: Checked) -> dict[str, Any]:
         "stack": encode(checked.stack),
         "devices": list(checked.devices),
         "ending": checked.ending.words,
-        "findings": [_finding(each) for each in checked.findings],
+        "findings": [finding_for_json(each) for each in checked.findings],
         "non_finite": non_finite
         and {
             "what": non_finite.what,
@@ -77,7 +72,7 @@ def for_json(checked: Checked) -> dict[str, Any]:
             "step": non_finite.step + 1,
             "cause": non_finite.origin.cause.value,
             "operator": non_finite.origin.operator,
-            **_place(non_finite.origin.place),
+            **place_for_json(non_finite.origin.place),
         },
         "reached": sorted(each.known.case for each in checked.reached),
         "coverage": encode(checked.coverage),
@@ -87,53 +82,16 @@ def for_json(checked: Checked) -> dict[str, Any]:
     }
 
 
-def gate_for_json(gate: Gate) -> dict[str, Any]:
-    findings = [{**_finding(each), "new": gate.is_new(each)} for each in gate.new.findings]
-    ending = [_ending(gate.new.ending)] if gate.now_fails else []
-    followed = gate.followed
-    return {
-        **for_json(gate.new),
-        "status": int(gate.status),
-        "doubt": gate.doubt,
-        "old": for_json(gate.old),
-        "findings": [*ending, *findings, *map(_parting, gate.changes)],
-        "fixed": [_finding(each) for each in gate.fixed],
-        "warnings": encode(gate.new_warnings),
-        "backends": [
-            {"operator": e.spot.operator, "line": e.spot.place.line, "old": e.old, "new": e.new}
-            for e in (followed.backends() if followed else ())
-        ],
-        "slower": [
-            {
-                "operator": each.spot.operator,
-                "line": each.spot.place.line,
-                "old_s": each.reading.old,
-                "new_s": each.reading.new,
-            }
-            for each in (followed.slower() if followed else ())
-        ],
-        "not_compared": [
-            {
-                "operator": e.parting.blamed.operator,
-                **_place(e.parting.blamed.place),
-                "reason": encode(e.unchecked),
-            }
-            for e in (followed.unsettled if followed else ())
-        ],
-        "followed": followed and {"calls": followed.follower.calls, "steps": followed.lead.steps},
-    }
-
-
-def _place(place: CallSite | None) -> dict[str, Any]:
+def place_for_json(place: CallSite | None) -> dict[str, Any]:
     return {"line": place and place.line, "module": place and place.module}
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
+def finding_for_json(finding: Finding) -> dict[str, Any]:
     found, known = finding.investigation, finding.known
     return {
         "operator": finding.operator,
         "function": finding.place.within,
-        **_place(finding.place),
+        **place_for_json(finding.place),
         "backward": finding.place.backward,
         "outcome": finding.judgement.outcome.value,
         "symptom": cases.symptom(finding.judgement),
@@ -149,21 +107,3 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "found_in": known and known.found_in,
         "fixed_in": known and known.fixed_in,
     }
-
-
-def _without_a_case(operator: str | None, place: CallSite | None, outcome: str) -> dict[str, Any]:
-    own = {"outcome": outcome, "case": None, "advisory": None, "new": True}
-    return {"operator": operator, **_place(place), **own}
-
-
-def _ending(ending: Ending) -> dict[str, Any]:
-    failure = ending.failure
-    outcome = "crash" if ending.status < 0 else "error"
-    found = _without_a_case(None, failure.place if failure else None, outcome)
-    return {**found, "symptom": ending.words, "detail": failure and failure.message}
-
-
-def _parting(parting: Parting) -> dict[str, Any]:
-    found = _without_a_case(parting.blamed.operator, parting.blamed.place, CHANGED)
-    words = {"symptom": answers.symptom(parting), "detail": answers.difference(parting)}
-    return {**found, **words, "step": parting.step + 1}

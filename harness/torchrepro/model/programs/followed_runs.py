@@ -9,7 +9,14 @@ from typing import TypeVar
 from torchrepro.model.changes import time_changes
 from torchrepro.model.changes.time_changes import Clock, Reading
 from torchrepro.model.programs.watched_runs import Ending, Process
-from torchrepro.shared.logs.lockstep_log import Part, Parting, Ruling, Spot, Tally, Work
+from torchrepro.shared.logs.lockstep_log import (
+    CallTimes,
+    Counts,
+    Divergence,
+    LocatedCall,
+    NoiseCheck,
+    Part,
+)
 from torchrepro.shared.logs.watch_log import WatchFailed
 from torchrepro.shared.messages.outcomes import FaultKind
 
@@ -24,7 +31,7 @@ _ENOUGH_STEPS = 2
 
 
 @dataclass(frozen=True)
-class Run:
+class FollowedRun:
     processes: tuple[Process, ...] = ()
     ending: Ending = Ending()  # noqa: RUF009
 
@@ -33,52 +40,52 @@ class Run:
 
     @property
     def calls(self) -> int:
-        return sum(each.calls for each in self.all(Tally))
+        return sum(each.calls for each in self.all(Counts))
 
     @property
     def results(self) -> int:
-        return sum(each.results for each in self.all(Tally))
+        return sum(each.results for each in self.all(Counts))
 
     @property
     def steps(self) -> int:
-        return max((each.steps for each in self.all(Tally)), default=0)
+        return max((each.steps for each in self.all(Counts)), default=0)
 
     @property
     def is_cut(self) -> bool:
-        return any(each.is_cut for each in self.all(Tally))
+        return any(each.is_cut for each in self.all(Counts))
 
 
 @dataclass(frozen=True)
 class Backends:
-    spot: Spot
+    site: LocatedCall
     old: str
     new: str
 
 
 @dataclass(frozen=True)
 class Slower:
-    spot: Spot
+    site: LocatedCall
     reading: Reading
 
 
 @dataclass(frozen=True)
 class Followed:
-    lead: Run
-    follower: Run
-    partings: tuple[Parting, ...] = ()
+    lead: FollowedRun
+    follower: FollowedRun
+    divergences: tuple[Divergence, ...] = ()
     """Those that every control confirmed, in the order in which they came."""
-    undecided: tuple[Parting, ...] = ()
+    undecided: tuple[Divergence, ...] = ()
     """Those that a control never reached."""
-    unsettled: tuple[Ruling, ...] = ()
+    unsettled: tuple[NoiseCheck, ...] = ()
     """Those that a control could neither confirm nor put down to rounding."""
 
     @property
     def random(self) -> list[str]:
-        return sorted({name for each in self.follower.all(Tally) for name in each.random})
+        return sorted({name for each in self.follower.all(Counts) for name in each.random})
 
     @property
     def nan_from(self) -> int | None:
-        steps = (each.nan_from for each in self.lead.all(Tally))
+        steps = (each.nan_from for each in self.lead.all(Counts))
         return min((each for each in steps if each is not None), default=None)
 
     def doubt(self, old: Ending, new: Ending) -> str | None:
@@ -102,7 +109,7 @@ class Followed:
         )
         if met < _LEAST_SHARE * made:
             return f"the runs went different ways: {met:,} of {made:,} results could be compared"
-        seen = sum(each.seen for each in follower.all(Tally))
+        seen = sum(each.seen for each in follower.all(Counts))
         if not old.is_clean and lead.steps < _ENOUGH_STEPS and lead.calls < _LEAST_SHARE * seen:
             return f"on the old stack the program {old.words}"
         if self.undecided:
@@ -114,8 +121,8 @@ class Followed:
         found: dict[tuple[str, str], Backends] = {}
         for old, new in self._pairs():
             if old.backend != new.backend:
-                change = Backends(new.spot, "+".join(old.backend), "+".join(new.backend))
-                found.setdefault((new.spot.operator, new.spot.place.line), change)
+                change = Backends(new.site, "+".join(old.backend), "+".join(new.backend))
+                found.setdefault((new.site.operator, new.site.place.line), change)
         return list(found.values())
 
     def slower(self) -> list[Slower]:
@@ -133,39 +140,44 @@ class Followed:
             lost = reading.new - reading.old
             matters = lost * len(work.samples_s) > _LEAST_SHARE_OF_TIME * whole
             if reading.moved and lost > _LEAST_LOST_S and matters:
-                found.append(Slower(work.spot, reading))
+                found.append(Slower(work.site, reading))
         return sorted(found, key=lambda each: each.reading.old - each.reading.new)
 
-    def _pairs(self) -> list[tuple[Work, Work]]:
+    def _pairs(self) -> list[tuple[CallTimes, CallTimes]]:
         old, new = (
-            {each.key: each for each in run.all(Work)} for run in (self.lead, self.follower)
+            {each.key: each for each in run.all(CallTimes)} for run in (self.lead, self.follower)
         )
         return [(old[key], each) for key, each in new.items() if key in old]
 
 
 def after_control(
-    suspects: Sequence[Parting], rulings: Sequence[Ruling]
-) -> tuple[list[Parting], list[Parting]]:
+    suspects: Sequence[Divergence], noise_checks: Sequence[NoiseCheck]
+) -> tuple[list[Divergence], list[Divergence]]:
     """The suspects that a control confirmed, and those that it did not reach."""
-    by_id = {each.parting.id: each for each in rulings}
+    by_id = {each.divergence.id: each for each in noise_checks}
     # Labels that are drawn anew in each run can agree by chance, but not every time.
     unrepeatable = {
-        _kind(each.parting)
-        for each in rulings
+        _kind(each.divergence)
+        for each in noise_checks
         if not each.is_confirmed
-        and (each.parting.part, each.parting.fault.kind) == (Part.INPUT, FaultKind.DIFFERS)
+        and (each.divergence.part, each.divergence.fault.kind) == (Part.INPUT, FaultKind.DIFFERS)
     }
     left = [each for each in suspects if _kind(each) not in unrepeatable]
     ruled = [by_id[each.id] for each in left if each.id in by_id]
-    confirmed = [each.parting for each in ruled if each.is_confirmed]
+    confirmed = [each.divergence for each in ruled if each.is_confirmed]
     return confirmed, [each for each in left if each.id not in by_id]
 
 
-def _kind(parting: Parting) -> tuple[object, ...]:
-    return parting.spot.operator, parting.spot.place.line, parting.part, parting.name
+def _kind(divergence: Divergence) -> tuple[object, ...]:
+    return (
+        divergence.site.operator,
+        divergence.site.place.line,
+        divergence.part,
+        divergence.name,
+    )
 
 
-def _ends_alike(run: Run, alone: Ending) -> bool:
+def _ends_alike(run: FollowedRun, alone: Ending) -> bool:
     """A rank may fail once another has been stopped, and pytest may count a stop as a failure."""
     ending = run.ending
     if ending.is_clean or ending.stopped:

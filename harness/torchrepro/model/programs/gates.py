@@ -12,7 +12,7 @@ from torchrepro.model.changes.transitions import Behaviour, Transition
 from torchrepro.model.errors import Exit
 from torchrepro.model.programs.checks import Checked, Finding
 from torchrepro.model.programs.followed_runs import Followed
-from torchrepro.shared.logs.lockstep_log import Part, Parting, Warned
+from torchrepro.shared.logs.lockstep_log import Divergence, Part, Warned
 from torchrepro.shared.messages.outcomes import Outcome
 
 
@@ -49,11 +49,11 @@ class Gate:
         return old.is_clean or self.new.coverage.calls < self.old.coverage.calls // 2
 
     @functools.cached_property
-    def changes(self) -> list[Parting]:
+    def changes(self) -> list[Divergence]:
         """The first at each line, but for those of a call that is faulty on either stack."""
         findings = [*self.old.findings, *self.new.findings]
-        first: dict[str, Parting] = {}
-        for each in self.followed.partings if self.followed else ():
+        first: dict[str, Divergence] = {}
+        for each in self.followed.divergences if self.followed else ():
             if not any(_explains(finding, each) for finding in findings):
                 first.setdefault(each.blamed.place.line, each)
         return list(first.values())
@@ -90,11 +90,11 @@ class Gate:
         return transitions.safety([found], is_complete=not self.doubt)
 
 
-def _explains(finding: Finding, parting: Parting) -> bool:
+def _explains(finding: Finding, divergence: Divergence) -> bool:
     """A result comes from one call. Gradients and weights come from any call of their line."""
-    is_one_call = parting.part is Part.RESULT and not parting.origin
-    is_same_call = not is_one_call or finding.subject == parting.blamed.operator
-    return is_same_call and finding.place.line == parting.blamed.place.line
+    is_one_call = divergence.part is Part.RESULT and not divergence.origin
+    is_same_call = not is_one_call or finding.subject == divergence.blamed.operator
+    return is_same_call and finding.place.line == divergence.blamed.place.line
 
 
 def _at_the_same_place(finding: Finding, other: Checked) -> Finding | None:

@@ -32,7 +32,7 @@ class Part(Enum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class LockstepPlan:
     role: Role
     folder: str
     budget_bytes: Optional[int] = None
@@ -42,13 +42,13 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Spot:
+class LocatedCall:
     operator: str
     place: CallSite
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """Where a tensor lies in a process's file of values."""
 
     offset: int
@@ -58,22 +58,22 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """A tensor that differs between the two runs. It is a suspect until the controls confirm it."""
 
     process: str
     key: str
     name: str
     part: Part
-    spot: Spot
+    site: LocatedCall
     step: int
     time: float
     """By a clock that all processes share."""
     fault: Fault
-    stored: Stored
+    stored: StoredTensor
     """The new stack's values."""
     precision: str
-    origin: Optional[Spot] = None
+    origin: Optional[LocatedCall] = None
     """The earlier call that it comes from, if that one had no counterpart on the same inputs."""
     operators: tuple[str, ...] = ()
     """Those that made it on either stack, since the runs last agreed."""
@@ -86,27 +86,27 @@ class Parting:
         return self.process, self.key, self.name
 
     @property
-    def blamed(self) -> Spot:
-        return self.origin or self.spot
+    def blamed(self) -> LocatedCall:
+        return self.origin or self.site
 
 
 @dataclass(frozen=True)
 class Suspects:
-    partings: tuple[Parting, ...]
+    divergences: tuple[Divergence, ...]
 
 
 @dataclass(frozen=True)
-class Ruling:
+class NoiseCheck:
     """A control's word on a suspect."""
 
-    parting: Parting
+    divergence: Divergence
     is_confirmed: bool
     unchecked: Optional[Reason] = None
     """Why it is not confirmed, unless rounding explains it."""
 
 
 @dataclass(frozen=True)
-class Tally:
+class Counts:
     """How far one process got."""
 
     calls: int
@@ -125,11 +125,11 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Work:
+class CallTimes:
     """One of the program's calls, with its shapes, as one stack ran it."""
 
     key: str
-    spot: Spot
+    site: LocatedCall
     backend: tuple[str, ...]
     samples_s: tuple[float, ...]
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchrepro.shared.codec import decode
-from torchrepro.shared.logs.lockstep_log import Plan
+from torchrepro.shared.logs.lockstep_log import LockstepPlan
 from torchrepro.worker.observers.following.calls import Following
 from torchrepro.worker.watch.watch import Watch
 
 
 def observer(watch: Watch, options: Mapping[str, Any]) -> Following:
-    return Following(watch, decode(Plan, options))
+    return Following(watch, decode(LockstepPlan, options))

@@ -16,15 +16,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchrepro.shared.logs.lockstep_log import Part, Plan, Spot
+from torchrepro.shared.logs.lockstep_log import LocatedCall, LockstepPlan, Part
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.operators.traits import Family, Kind
 from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.judge.calls.op_call import OpCall
-from torchrepro.worker.observers.following import operators, seeds, sites, tensors
+from torchrepro.worker.observers.following import locations, operators, seeds, tensors
 from torchrepro.worker.observers.following.gradients import Edge
 from torchrepro.worker.observers.following.operators import CallSpan
-from torchrepro.worker.observers.following.sides import SyncPoint
+from torchrepro.worker.observers.following.roles import SyncPoint
 from torchrepro.worker.observers.following.trace import ProcessTrace
 from torchrepro.worker.watch import modes, regions
 from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
@@ -43,7 +43,7 @@ _OPTIONS = (int, float, complex, str, slice, torch.dtype)
 
 
 class Following(Observer):
-    def __init__(self, watch: Watch, plan: Plan) -> None:
+    def __init__(self, watch: Watch, plan: LockstepPlan) -> None:
         self._watch, self._plan = watch, plan
         self._trace = ProcessTrace(watch, plan)
         self._span: CallSpan | None = None
@@ -78,14 +78,14 @@ class Following(Observer):
         return operators.run(self._trace, self._span, invocation, proceed)
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
-        if not self._is_open() or (site := sites.current()).is_in_algorithm:
+        if not self._is_open() or (location := locations.current()).is_in_algorithm:
             return proceed()
         with torch._C.DisableTorchFunction():
             given = tensors.of_arguments(call.args, call.kwargs)
             is_table = any(each.numel() > _LARGEST_TABLE for each in given.values())
         if is_table and traits_of(call.name).family is Family.INDEXING:
             return proceed()
-        return self._follow(call.name, site, given, _options(call.args, call.kwargs), proceed)
+        return self._follow(call.name, location, given, _options(call.args, call.kwargs), proceed)
 
     def loss(self, losses: Sequence[torch.Tensor]) -> None:
         found = tensors.named(losses[0] if len(losses) == 1 else losses, "loss")
@@ -104,9 +104,9 @@ class Following(Observer):
         key = self._update_key
         self._meet_own(f"{key}.weights", Part.WEIGHTS, name, weights, before=key)
         state = {each: optimizer.state.get(weight) for each, weight in weights.items()}
-        spot = self._trace.spot(name)
+        site = self._trace.locate(name)
         found = tensors.named(state, "state")
-        self._trace.meet(SyncPoint(f"{key}.state", Part.RESULT, spot, found, decides=False))
+        self._trace.meet(SyncPoint(f"{key}.state", Part.RESULT, site, found, decides=False))
 
     def _is_open(self) -> bool:
         is_main = threading.current_thread() is threading.main_thread()
@@ -116,17 +116,17 @@ class Following(Observer):
         self, key: str, part: Part, operator: str, found: Tensors, before: str | None = None
     ) -> None:
         if threading.current_thread() is threading.main_thread():
-            spot = self._trace.spot(operator)
-            self._trace.meet(SyncPoint(key, part, spot, found, True, is_own=True, before=before))
+            site = self._trace.locate(operator)
+            self._trace.meet(SyncPoint(key, part, site, found, True, is_own=True, before=before))
 
     def _layer(self, original: Any, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A library's layer may change its inner calls, but not what it gives the user's code."""
         proceed = functools.partial(original, layer, *args, **kwargs)
-        if not self._is_open() or modes.is_tracing() or sites.is_users_layer(layer):
+        if not self._is_open() or modes.is_tracing() or locations.is_users_layer(layer):
             return proceed()
-        site, name = sites.current(), type(layer).__name__
+        location, name = locations.current(), type(layer).__name__
         is_fused = isinstance(layer, regions._FAST_PATHS) and not layer.training
-        if site.caller and not is_fused:
+        if location.caller and not is_fused:
             return proceed()
         with self._watch.unseen():
             given = tensors.of_arguments(args, kwargs)
@@ -135,8 +135,8 @@ class Following(Observer):
                 for each, weight in layer.named_parameters():
                     given.update(tensors.named(weight, each))
         if is_fused:  # Its functions are not shown, so it is followed as one.
-            return self._follow(name, site, given, _options(args, kwargs), proceed)
-        key = self._trace.key(site.line, name)
+            return self._follow(name, location, given, _options(args, kwargs), proceed)
+        key = self._trace.key(location.line, name)
         self._meet_own(key, Part.INPUT, name, given)
         result = proceed()
         with self._watch.unseen():
@@ -145,21 +145,30 @@ class Following(Observer):
         return result
 
     def _follow(
-        self, name: str, site: sites.Site, given: Tensors, options: str, proceed: Proceed
+        self,
+        name: str,
+        location: locations.SourceLocation,
+        given: Tensors,
+        options: str,
+        proceed: Proceed,
     ) -> Any:
-        trace, is_own = self._trace, site.caller is None
-        if trace.side.has_ended():
+        trace, is_own = self._trace, location.caller is None
+        if trace.peer.has_ended():
             self._watch.end_program()
         with torch._C.DisableTorchFunction():
             shapes = tuple((each, tuple(tensor.shape)) for each, tensor in given.items())
             edges = Edge.all_of(given) if torch.is_grad_enabled() else {}
         # The user's code is the same on both stacks. A library's call is known by its arguments.
-        identity = (site.line, name) if is_own else (site.line, name, site.caller, shapes, options)
+        identity = (
+            (location.line, name)
+            if is_own
+            else (location.line, name, location.caller, shapes, options)
+        )
         key = trace.key(*identity)
-        spot: Callable[[], Spot] = functools.cache(functools.partial(trace.spot, name))
+        site: Callable[[], LocatedCall] = functools.cache(functools.partial(trace.locate, name))
 
         def begin() -> bool:
-            return trace.meet(SyncPoint(key, Part.INPUT, spot(), given, is_own, is_own))
+            return trace.meet(SyncPoint(key, Part.INPUT, site(), given, is_own, is_own))
 
         self._span = span = CallSpan(f"{key}.result", begin)
         try:
@@ -178,13 +187,13 @@ class Following(Observer):
                     found[each] = tensor
             learns = any(each.requires_grad for each in found.values())
             for each, edge in edges.items() if learns else ():
-                trace.gradients.read(edge, key, spot(), each, is_own=is_own)
+                trace.gradients.read(edge, key, site(), each, is_own=is_own)
         is_same = span.has_same_inputs
         trace.meet(
             SyncPoint(
                 span.result_key,
                 Part.RESULT,
-                spot(),
+                site(),
                 found,
                 is_same,
                 is_own,
@@ -192,7 +201,7 @@ class Following(Observer):
                 options,
             )
         )
-        trace.works.add((site.line, name, shapes), spot, span.stopwatch)
+        trace.timings.add((location.line, name, shapes), site, span.stopwatch)
         return result
 
 

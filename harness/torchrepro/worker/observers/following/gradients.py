@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 
-from torchrepro.shared.logs.lockstep_log import Spot
+from torchrepro.shared.logs.lockstep_log import LocatedCall
 
 _MARK = "torchrepro"
 
@@ -18,7 +18,7 @@ _MARK = "torchrepro"
 class Readers:
     """The calls that read one tensor. Its gradient is the sum of theirs."""
 
-    spot: Spot
+    site: LocatedCall
     name: str
     """The first of them, whose backward formula runs last, and its name for the tensor."""
     is_leaf: bool
@@ -52,8 +52,8 @@ class Gradients:
         self._meet = meet
         self._leaves: dict[int, tuple[torch.Tensor, Readers, Any]] = {}
 
-    def read(self, edge: Edge, key: str, spot: Spot, name: str, *, is_own: bool) -> None:
-        first = Readers(spot, name, edge.node is None, is_own)
+    def read(self, edge: Edge, key: str, site: LocatedCall, name: str, *, is_own: bool) -> None:
+        first = Readers(site, name, edge.node is None, is_own)
         readers = self._of_leaf(edge, first) if edge.node is None else self._of_result(edge, first)
         readers.keys.append(f"{key} {name}")
 

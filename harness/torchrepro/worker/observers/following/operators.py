@@ -1,4 +1,4 @@
-"""What following does below autograd: draws, free choices, lineages, times and noise."""
+"""What following does below autograd: draws, free choices, provenances, times and noise."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.noise import narrow_runs
-from torchrepro.worker.observers.following import rng_replay, sites, tensors
-from torchrepro.worker.observers.following.lineage import Lineage
-from torchrepro.worker.observers.following.sides import UNREPLAYED
+from torchrepro.worker.observers.following import locations, rng_replay, tensors
+from torchrepro.worker.observers.following.provenance import Provenance
+from torchrepro.worker.observers.following.roles import UNREPLAYED
+from torchrepro.worker.observers.following.timings import Stopwatch
 from torchrepro.worker.observers.following.trace import ProcessTrace
-from torchrepro.worker.observers.following.work import Stopwatch
 from torchrepro.worker.tensors.trees import tensors_in
 
 
@@ -47,21 +47,21 @@ def run(
         proceed = functools.partial(narrow_runs.with_noise, call, strength)
     stopwatch = span.stopwatch if span else Stopwatch()
     given = [each for each in call.tensors if tensors.is_plain(each)]
-    lineage = trace.lineages.of(given)
+    provenance = trace.provenances.of(given)
     returned = stopwatch.run(call, proceed)
     made = {id(each): each for each in (*tensors_in(returned), *call.written)}
     results = [each for each in made.values() if tensors.is_plain(each)]
     is_replayed = _settle(trace, call, results) if results else None
     if call.kind is Kind.CONSTANT:
-        lineage = Lineage()
-    own = Lineage(
+        provenance = Provenance()
+    own = Provenance(
         frozenset([call.name]), narrow_runs.format_of(call, results), is_replayed is False
     )
-    trace.lineages.made(results, lineage.joined(own))
+    trace.provenances.made(results, provenance.joined(own))
     if span is None:
         if call.kind in (Kind.PRODUCT, Kind.GENERAL):
             identity = (call.name, *(tuple(each.shape) for each in given))
-            trace.works.add(identity, functools.partial(trace.spot, call.name), stopwatch)
+            trace.timings.add(identity, functools.partial(trace.locate, call.name), stopwatch)
         return returned
     span.written.update(tensors.memory(each) for each in call.written if tensors.is_plain(each))
     if is_replayed is not None and span.draws != UNREPLAYED:
@@ -79,9 +79,9 @@ def _settle(trace: ProcessTrace, call: OpCall, results: list[torch.Tensor]) -> b
     is_draw = call.kind is Kind.RANDOM
     if not is_draw and not rng_replay.is_free_choice(call):
         return None
-    key = trace.key(sites.current().line, *rng_replay.identity(call, results))
+    key = trace.key(locations.current().line, *rng_replay.identity(call, results))
     with isolated():
-        theirs = trace.side.exchange(key, results)
+        theirs = trace.peer.exchange(key, results)
         if theirs is not None and theirs is not results:
             (rng_replay.replay if is_draw else rng_replay.choose)(call, results, theirs)
     return theirs is not None if is_draw else None

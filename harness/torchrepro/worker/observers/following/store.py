@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.logs.lockstep_log import Stored
+from torchrepro.shared.logs.lockstep_log import StoredTensor
 from torchrepro.worker.judge.compare import precision
 
 
@@ -46,7 +46,7 @@ class Contents:
         self.digest = hashlib.sha1(self.data, usedforsecurity=False).hexdigest()[:20]
         self.shape, self.dtype = tuple(tensor.shape), precision.dtype_name(tensor.dtype)
 
-    def equals(self, other: Stored) -> bool:
+    def equals(self, other: StoredTensor) -> bool:
         return (self.digest, self.shape, self.dtype) == (other.digest, other.shape, other.dtype)
 
 
@@ -58,16 +58,16 @@ class Values:
         self._offsets: dict[str, int] = {}
         self.size = 0
 
-    def put(self, contents: Contents) -> Stored:
+    def put(self, contents: Contents) -> StoredTensor:
         if contents.digest not in self._offsets:
             with open(self._path, "ab") as file:
                 file.write(contents.data)
             self._offsets[contents.digest] = self.size
             self.size += contents.size
         offset = self._offsets[contents.digest]
-        return Stored(offset, contents.shape, contents.dtype, contents.digest)
+        return StoredTensor(offset, contents.shape, contents.dtype, contents.digest)
 
-    def get(self, stored: Stored, device: torch.device) -> torch.Tensor:
+    def get(self, stored: StoredTensor, device: torch.device) -> torch.Tensor:
         tensor = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="cpu")
         if size := math.prod(stored.shape) * tensor.element_size():
             with open(self._path, "rb") as file:
@@ -77,10 +77,10 @@ class Values:
 
 
 @dataclass(frozen=True)
-class Entry:
+class LeadRecord:
     """What the lead had at one point."""
 
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     precision: str = "float64"
     operators: tuple[str, ...] = ()
     is_random: bool = False
@@ -109,11 +109,11 @@ class Index:
     def get(self, key: str) -> Any:
         return json.loads(self._lines.get(key, "null"))
 
-    def entry(self, key: str) -> Entry | None:
+    def entry(self, key: str) -> LeadRecord | None:
         if (data := self.get(key)) is None:
             return None
         tensors = {
-            name: Stored(**{**each, "shape": tuple(each["shape"])})
+            name: StoredTensor(**{**each, "shape": tuple(each["shape"])})
             for name, each in data["tensors"].items()
         }
-        return Entry(**{**data, "tensors": tensors, "operators": tuple(data["operators"])})
+        return LeadRecord(**{**data, "tensors": tensors, "operators": tuple(data["operators"])})

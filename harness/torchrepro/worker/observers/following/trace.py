@@ -1,4 +1,4 @@
-"""One process's way through the program: its side, its keys and its tensors' lineages."""
+"""One process's way through the program: its side, its keys and its tensors' provenances."""
 
 from __future__ import annotations
 
@@ -6,28 +6,28 @@ import functools
 
 import torch
 
-from torchrepro.shared.logs.lockstep_log import Part, Plan, Spot
+from torchrepro.shared.logs.lockstep_log import LocatedCall, LockstepPlan, Part
 from torchrepro.worker.backend.isolation import isolated
-from torchrepro.worker.observers.following import sides, sites, tensors
+from torchrepro.worker.observers.following import locations, roles, tensors
 from torchrepro.worker.observers.following.gradients import Gradients, Readers
-from torchrepro.worker.observers.following.lineage import Lineages
-from torchrepro.worker.observers.following.sides import Side, SyncPoint
-from torchrepro.worker.observers.following.work import Works
+from torchrepro.worker.observers.following.provenance import Provenances
+from torchrepro.worker.observers.following.roles import Peer, SyncPoint
+from torchrepro.worker.observers.following.timings import Timings
 from torchrepro.worker.watch.watch import Watch
 
 
 class ProcessTrace:
-    def __init__(self, watch: Watch, plan: Plan) -> None:
+    def __init__(self, watch: Watch, plan: LockstepPlan) -> None:
         self._watch, self._plan = watch, plan
-        self._keys = sites.Keys()
-        self.lineages = Lineages()
+        self._keys = locations.Keys()
+        self.provenances = Provenances()
         self.gradients = Gradients(self._meet_gradient)
-        self.works = Works()
+        self.timings = Timings()
 
     @functools.cached_property
-    def side(self) -> Side:
+    def peer(self) -> Peer:
         """Made at the first call, since only then does a spawned process know its name."""
-        return sides.SIDES[self._plan.role](self._plan, self.lineages, self._watch)
+        return roles.PEERS[self._plan.role](self._plan, self.provenances, self._watch)
 
     @property
     def step(self) -> int:
@@ -37,25 +37,25 @@ class ProcessTrace:
         return self._keys.next(self.step, *identity)
 
     def noise(self, result_key: str | None) -> float:
-        return self.side.noise(self._keys.period(self.step), result_key)
+        return self.peer.noise(self._keys.period(self.step), result_key)
 
-    def spot(self, operator: str) -> Spot:
-        return Spot(operator, self._watch.place())
+    def locate(self, operator: str) -> LocatedCall:
+        return LocatedCall(operator, self._watch.place())
 
     def meet(self, point: SyncPoint) -> bool:
         """Whether its tensors now hold the lead's values."""
         if not point.tensors:
             return True
         with isolated():
-            met = self.side.meet(point)
+            met = self.peer.meet(point)
             for name, values in met.theirs.items():
                 tensors.overwrite(point.tensors[name], values)
         return met.agrees
 
     def close(self) -> None:
-        if "side" in vars(self):
-            self._watch.write(self.side.tally())
-            for work in self.works:
+        if "peer" in vars(self):
+            self._watch.write(self.peer.counts())
+            for work in self.timings:
                 self._watch.write(work)
 
     def _meet_gradient(self, readers: Readers, gradient: torch.Tensor) -> torch.Tensor | None:
@@ -67,11 +67,11 @@ class ProcessTrace:
             point = SyncPoint(
                 self.key("gradient", *readers.keys),
                 Part.GRADIENT,
-                readers.spot,
+                readers.site,
                 {name: gradient},
-                decides=is_own or self.lineages.of([gradient]).origin is None,
+                decides=is_own or self.provenances.of([gradient]).origin is None,
             )
-            theirs = self.side.meet(point).theirs.get(name)
+            theirs = self.peer.meet(point).theirs.get(name)
         if theirs is None:
             return None
         # The gradient may be another tensor's too. A clone keeps its graph, if it has one.
@@ -79,5 +79,5 @@ class ProcessTrace:
             other = gradient.clone()
         with isolated():
             tensors.overwrite(other, theirs)
-            self.lineages.agreed(other)
+            self.provenances.agreed(other)
         return other

@@ -28,7 +28,7 @@ _WRAPPERS = (
 _ALGORITHMS = (_TORCH + "optim" + os.sep, _TORCH + "nn/init.py")
 
 
-class Site(NamedTuple):
+class SourceLocation(NamedTuple):
     line: tuple[object, ...]
     """The user's line that it is under."""
     caller: tuple[str, str] | None
@@ -36,7 +36,7 @@ class Site(NamedTuple):
     is_in_algorithm: bool
 
 
-def current() -> Site:
+def current() -> SourceLocation:
     caller: FrameType = sys._getframe(1)
     while caller.f_back and _is_wrapper(caller):
         caller = caller.f_back
@@ -45,7 +45,7 @@ def current() -> Site:
         own = own.f_back
     line = (os.path.basename(own.f_code.co_filename), own.f_lineno) if own else ()
     file = caller.f_code.co_filename
-    return Site(
+    return SourceLocation(
         line,
         None if own is caller else (os.path.basename(file), caller.f_code.co_name),
         file.startswith(_ALGORITHMS),

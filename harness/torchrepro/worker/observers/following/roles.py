@@ -18,21 +18,21 @@ from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.codec import decode
 from torchrepro.shared.logs.lockstep_log import (
     SUSPECTS_FILE,
+    Counts,
+    Divergence,
+    LocatedCall,
+    LockstepPlan,
+    NoiseCheck,
     Part,
-    Parting,
-    Plan,
     Role,
-    Ruling,
-    Spot,
     Suspects,
-    Tally,
 )
 from torchrepro.shared.messages.outcomes import Fault
 from torchrepro.worker.judge.compare import magnitudes, mismatch_report, precision
 from torchrepro.worker.judge.subjects.meeting import measured_verdict, quick_verdict
-from torchrepro.worker.observers.following import sites, store
-from torchrepro.worker.observers.following.lineage import Lineage, Lineages
-from torchrepro.worker.observers.following.store import Contents, Entry, Index, Values
+from torchrepro.worker.observers.following import locations, store
+from torchrepro.worker.observers.following.provenance import Provenance, Provenances
+from torchrepro.worker.observers.following.store import Contents, Index, LeadRecord, Values
 from torchrepro.worker.watch.watch import Watch
 
 UNREPLAYED = -1
@@ -49,7 +49,7 @@ _END = "end"
 class SyncPoint:
     key: str
     part: Part
-    spot: Spot
+    site: LocatedCall
     tensors: dict[str, torch.Tensor]
     decides: bool
     """Whether a difference counts. A library's inner values may differ, if its results do not."""
@@ -70,13 +70,13 @@ class SyncResult:
     theirs: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
-class Side:
-    def __init__(self, plan: Plan, lineages: Lineages, watch: Watch) -> None:
-        self._plan, self._lineages, self._watch = plan, lineages, watch
+class Peer:
+    def __init__(self, plan: LockstepPlan, provenances: Provenances, watch: Watch) -> None:
+        self._plan, self._provenances, self._watch = plan, provenances, watch
         self._name = store.claim_name(plan.folder, f"{plan.role.value}-{plan.strength}")
         stem = os.path.join(plan.folder, self._name)
         self._index, self._values = Index(stem + ".index"), Values(stem + ".values")
-        self._taken, self._parted = Index(stem + ".taken"), Values(stem + ".parted")
+        self._taken, self._diverged = Index(stem + ".taken"), Values(stem + ".diverged")
         self._calls = self._results = 0
         self._end = self._index.get(_END)
         self._asked = 0
@@ -103,17 +103,17 @@ class Side:
             return bool(self._watch.step >= self._end["step"])
         return bool(self._asked > 2 * self._end["asked"])
 
-    def tally(self) -> Tally:
-        return Tally(self._calls, self._results, self._watch.step)
+    def counts(self) -> Counts:
+        return Counts(self._calls, self._results, self._watch.step)
 
     def _count(self, point: SyncPoint) -> None:
         self._calls += point.draws is not None
         self._results += point.is_own and point.part is not Part.INPUT
 
 
-class Lead(Side):
-    def __init__(self, plan: Plan, lineages: Lineages, watch: Watch) -> None:
-        super().__init__(plan, lineages, watch)
+class Lead(Peer):
+    def __init__(self, plan: LockstepPlan, provenances: Provenances, watch: Watch) -> None:
+        super().__init__(plan, provenances, watch)
         self._room = min(_MOST_STORED, shutil.disk_usage(plan.folder).free // 2 - _SPARE_DISK)
         self._work = self._step = 0
         self._is_cut = False
@@ -121,18 +121,18 @@ class Lead(Side):
 
     def meet(self, point: SyncPoint) -> SyncResult:
         own = point.tensors.values()
-        lineage = self._lineages.of(own)
-        entry = Entry(
+        provenance = self._provenances.of(own)
+        entry = LeadRecord(
             {name: self._values.put(Contents(each)) for name, each in point.tensors.items()},
-            lineage.precision,
-            tuple(sorted(lineage.operators)),
-            lineage.is_random,
+            provenance.precision,
+            tuple(sorted(provenance.operators)),
+            provenance.is_random,
             point.draws,
             point.options,
         )
         self._index.put(point.key, entry)
         for each in own:
-            self._lineages.agreed(each)
+            self._provenances.agreed(each)
             self._work += each.numel() * each.element_size()
         self._count(point)
         is_loss = point.part is Part.LOSS and self._nan_from is None
@@ -142,7 +142,7 @@ class Lead(Side):
 
     def exchange(self, key: str, own: list[torch.Tensor]) -> list[torch.Tensor] | None:
         stored = {str(place): self._values.put(Contents(each)) for place, each in enumerate(own)}
-        self._index.put(key, Entry(stored))
+        self._index.put(key, LeadRecord(stored))
         return own
 
     def has_ended(self) -> bool:
@@ -157,13 +157,13 @@ class Lead(Side):
             self._index.put(_END, end)
         return self._is_cut
 
-    def tally(self) -> Tally:
-        return replace(super().tally(), is_cut=self._is_cut, nan_from=self._nan_from)
+    def counts(self) -> Counts:
+        return replace(super().counts(), is_cut=self._is_cut, nan_from=self._nan_from)
 
 
-class Follower(Side):
-    def __init__(self, plan: Plan, lineages: Lineages, watch: Watch) -> None:
-        super().__init__(plan, lineages, watch)
+class Follower(Peer):
+    def __init__(self, plan: LockstepPlan, provenances: Provenances, watch: Watch) -> None:
+        super().__init__(plan, provenances, watch)
         self._random: set[str] = set()
         self._seen = 0
 
@@ -179,56 +179,56 @@ class Follower(Side):
             else:
                 met.agrees = False
                 if point.part is not Part.INPUT:
-                    self._lineages.drifted(tensor, point.spot)
+                    self._provenances.drifted(tensor, point.site)
         if entry and is_compared and point.decides:
             self._count(point)
         return met
 
-    def tally(self) -> Tally:
-        return replace(super().tally(), seen=self._seen, random=tuple(sorted(self._random)))
+    def counts(self) -> Counts:
+        return replace(super().counts(), seen=self._seen, random=tuple(sorted(self._random)))
 
-    def _compare(self, point: SyncPoint, entry: Entry, name: str, met: SyncResult) -> bool:
+    def _compare(self, point: SyncPoint, entry: LeadRecord, name: str, met: SyncResult) -> bool:
         """Whether the tensor has the lead's values, or is to be given them."""
         tensor, contents = point.tensors[name], Contents(point.tensors[name])
         if not contents.equals(entry.tensors[name]):
             theirs = self._values.get(entry.tensors[name], tensor.device)
-            lineage = self._lineages.of([tensor])
-            coarsest = precision.coarsest([entry.precision, lineage.precision])
+            provenance = self._provenances.of([tensor])
+            coarsest = precision.coarsest([entry.precision, provenance.precision])
             before = self._before(point, name)
             kind = quick_verdict(tensor.detach(), theirs, coarsest, before).verdict.fault
-            if kind and _is_random(point, entry, lineage):
-                self._random.update([point.spot.operator] if point.draws is not None else [])
+            if kind and _is_random(point, entry, provenance):
+                self._random.update([point.site.operator] if point.draws is not None else [])
             elif kind and point.decides:
                 is_from_same_inputs = point.draws is not None
-                parting = Parting(
+                divergence = Divergence(
                     self._name,
                     point.key,
                     name,
                     point.part,
-                    point.spot,
+                    point.site,
                     self._watch.step,
                     time.monotonic(),
                     Fault(name, kind),
-                    self._parted.put(contents),
+                    self._diverged.put(contents),
                     coarsest,
-                    None if is_from_same_inputs else lineage.origin,
-                    tuple(sorted({*entry.operators, *lineage.operators})),
+                    None if is_from_same_inputs else provenance.origin,
+                    tuple(sorted({*entry.operators, *provenance.operators})),
                     _other_options(entry.options, point.options),
                 )
-                self._watch.write(parting)
+                self._watch.write(divergence)
             elif kind:
                 if point.part is not Part.INPUT:
-                    self._lineages.drifted(tensor, point.spot)
+                    self._provenances.drifted(tensor, point.site)
                 return False
             if theirs.shape != tensor.shape or theirs.is_complex() != tensor.is_complex():
-                self._lineages.drifted(tensor, point.spot)
+                self._provenances.drifted(tensor, point.site)
                 return False
             met.theirs[name] = theirs
         self._taken.put(store.digest((point.key, name)))
         if point.draws is not None and point.decides:
             self._taken.put(point.key)
         if point.part is not Part.GRADIENT or name not in met.theirs:
-            self._lineages.agreed(tensor)
+            self._provenances.agreed(tensor)
         return True
 
     def _before(self, point: SyncPoint, name: str) -> torch.Tensor | None:
@@ -238,16 +238,16 @@ class Follower(Side):
         return self._values.get(entry.tensors[name], point.tensors[name].device)
 
 
-class Control(Side):
+class Control(Peer):
     """It takes over the lead's values just where the follower did, so its noise adds up as far."""
 
-    def __init__(self, plan: Plan, lineages: Lineages, watch: Watch) -> None:
-        super().__init__(plan, lineages, watch)
+    def __init__(self, plan: LockstepPlan, provenances: Provenances, watch: Watch) -> None:
+        super().__init__(plan, provenances, watch)
         with open(os.path.join(plan.folder, SUSPECTS_FILE)) as file:
-            everyone = decode(Suspects, json.load(file)).partings
+            everyone = decode(Suspects, json.load(file)).divergences
         self._suspects = {each.id: each for each in everyone if each.process == self._name}
         self._keys = {each.key for each in self._suspects.values()}
-        self._periods = {sites.period_of(key) for key in self._keys}
+        self._periods = {locations.period_of(key) for key in self._keys}
         self._has_all = len(self._suspects) == len(everyone)
 
     def meet(self, point: SyncPoint) -> SyncResult:
@@ -257,7 +257,7 @@ class Control(Side):
         for name in point.tensors.keys() & entry.tensors.keys():
             tensor, stored = point.tensors[name], entry.tensors[name]
             if suspect := self._suspects.pop((self._name, point.key, name), None):
-                self._watch.write(self._ruling(suspect, point, entry))
+                self._watch.write(self._noise_check(suspect, point, entry))
             is_taken = store.digest((point.key, name)) in self._taken
             if is_taken and tensor.shape == stored.shape and not Contents(tensor).equals(stored):
                 met.theirs[name] = self._values.get(stored, tensor.device)
@@ -270,32 +270,32 @@ class Control(Side):
     def has_ended(self) -> bool:
         return super().has_ended() or (self._has_all and not self._suspects)
 
-    def _ruling(self, suspect: Parting, point: SyncPoint, entry: Entry) -> Ruling:
+    def _noise_check(self, suspect: Divergence, point: SyncPoint, entry: LeadRecord) -> NoiseCheck:
         if point.options != entry.options:  # The program gives this call other numbers each time.
-            return Ruling(suspect, False, Reason.UNREPEATABLE)
+            return NoiseCheck(suspect, False, Reason.UNREPEATABLE)
         again = point.tensors[suspect.name].detach()
         old = self._values.get(entry.tensors[suspect.name], again.device)
-        new = self._parted.get(suspect.stored, again.device)
+        new = self._diverged.get(suspect.stored, again.device)
         found = measured_verdict(suspect.name, new, old, again, suspect.precision)
         if found is None:
-            return Ruling(suspect, False, Reason.UNREPEATABLE)
+            return NoiseCheck(suspect, False, Reason.UNREPEATABLE)
         if not found.verdict.fault:
-            return Ruling(suspect, False, found.unchecked.reason if found.unchecked else None)
+            return NoiseCheck(suspect, False, found.unchecked.reason if found.unchecked else None)
         result = mismatch_report.result([found], None, checked=True)
         detail = result.errors[0].detail or ""
-        return Ruling(replace(suspect, fault=result.faults[0], detail=detail), True)
+        return NoiseCheck(replace(suspect, fault=result.faults[0], detail=detail), True)
 
 
-SIDES = {Role.LEAD: Lead, Role.FOLLOW: Follower, Role.CONTROL: Control}
+PEERS = {Role.LEAD: Lead, Role.FOLLOW: Follower, Role.CONTROL: Control}
 
 
-def _is_random(point: SyncPoint, entry: Entry, lineage: Lineage) -> bool:
+def _is_random(point: SyncPoint, entry: LeadRecord, provenance: Provenance) -> bool:
     if point.draws is not None:
         if point.draws == UNREPLAYED or point.draws != entry.draws:
             return True
         if point.decides:
             return False
-    return lineage.is_random or entry.is_random
+    return provenance.is_random or entry.is_random
 
 
 def _other_options(old: str, new: str) -> str:

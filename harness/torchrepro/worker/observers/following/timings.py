@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.logs.lockstep_log import Spot, Work
+from torchrepro.shared.logs.lockstep_log import CallTimes, LocatedCall
 from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.backend.kernels import Observed
 from torchrepro.worker.judge.calls.op_call import OpCall
@@ -50,20 +50,20 @@ def _kernel(call: OpCall) -> str:
     return call.name
 
 
-class Works:
+class Timings:
     def __init__(self) -> None:
-        self._found: dict[object, tuple[Spot, tuple[str, ...], list[float]]] = {}
+        self._found: dict[object, tuple[LocatedCall, tuple[str, ...], list[float]]] = {}
 
-    def add(self, identity: object, spot: Callable[[], Spot], watch: Stopwatch) -> None:
+    def add(self, identity: object, site: Callable[[], LocatedCall], watch: Stopwatch) -> None:
         if identity not in self._found:
             if len(self._found) == _MOST_CALLS:
                 return
             backend = Observed(operators=watch.kernels).libraries(watch.device)
-            self._found[identity] = (spot(), tuple(backend), [])
+            self._found[identity] = (site(), tuple(backend), [])
         samples = self._found[identity][2]
         if len(samples) < _MOST_SAMPLES:
             samples.append(watch.seconds)
 
-    def __iter__(self) -> Iterator[Work]:
-        for identity, (spot, backend, samples) in self._found.items():
-            yield Work(store.digest(identity), spot, backend, tuple(samples))
+    def __iter__(self) -> Iterator[CallTimes]:
+        for identity, (site, backend, samples) in self._found.items():
+            yield CallTimes(store.digest(identity), site, backend, tuple(samples))

@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 import torch
 
-from torchrepro.shared.logs.lockstep_log import Spot
+from torchrepro.shared.logs.lockstep_log import LocatedCall
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.observers.following import tensors
 
 
-class Lineage(NamedTuple):
+class Provenance(NamedTuple):
     operators: frozenset[str] = frozenset()
     precision: str = "float64"
     is_random: bool = False
     """It depends on a draw that was not replayed."""
-    origin: Spot | None = None
+    origin: LocatedCall | None = None
     """The first call on its way that had no counterpart, or another result than that."""
 
-    def joined(self, later: Lineage) -> Lineage:
-        return Lineage(
+    def joined(self, later: Provenance) -> Provenance:
+        return Provenance(
             self.operators | later.operators,
             precision.coarsest((self.precision, later.precision)),
             self.is_random or later.is_random,
@@ -29,27 +29,27 @@ class Lineage(NamedTuple):
         )
 
 
-_NONE = Lineage()
+_NONE = Provenance()
 
 
-class Lineages:
+class Provenances:
     def __init__(self) -> None:
-        self._by_memory: dict[int, Lineage] = {}
+        self._by_memory: dict[int, Provenance] = {}
 
-    def of(self, several: Iterable[torch.Tensor]) -> Lineage:
+    def of(self, several: Iterable[torch.Tensor]) -> Provenance:
         found = _NONE
         for tensor in several:
             if own := self._by_memory.get(tensors.memory(tensor)):
                 found = own if found is _NONE else found.joined(own)
         return found
 
-    def made(self, results: Iterable[torch.Tensor], lineage: Lineage) -> None:
+    def made(self, results: Iterable[torch.Tensor], provenance: Provenance) -> None:
         for tensor in results:
             if tensor.numel():
-                self._by_memory[tensors.memory(tensor)] = lineage
+                self._by_memory[tensors.memory(tensor)] = provenance
 
-    def drifted(self, tensor: torch.Tensor, origin: Spot) -> None:
-        self.made([tensor], self.of([tensor]).joined(Lineage(origin=origin)))
+    def drifted(self, tensor: torch.Tensor, origin: LocatedCall) -> None:
+        self.made([tensor], self.of([tensor]).joined(Provenance(origin=origin)))
 
     def agreed(self, tensor: torch.Tensor) -> None:
         if tensors.is_whole(tensor):

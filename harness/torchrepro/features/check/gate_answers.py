@@ -1,0 +1,191 @@
+"""The gate's answer, in words and as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torchrepro.features.check import answers, report
+from torchrepro.features.check.answers import Answer, Item
+from torchrepro.model import text
+from torchrepro.model.errors import Exit
+from torchrepro.model.programs.checks import Finding
+from torchrepro.model.programs.gates import Gate
+from torchrepro.model.programs.watched_runs import Ending
+from torchrepro.shared.codec import encode
+from torchrepro.shared.logs.lockstep_log import Divergence, Part
+from torchrepro.shared.logs.watch_log import CallSite
+from torchrepro.shared.messages.outcomes import FaultKind
+
+CHANGED = "changed"
+_MOST_NAMED = 4
+_MOST_ERROR_LINES = 6
+_PARTS = {
+    Part.INPUT: "gets other inputs",
+    Part.RESULT: "gives another result",
+    Part.LOSS: "starts from another loss",
+    Part.GRADIENT: "gives another gradient",
+    Part.WEIGHTS: "gives other weights",
+}
+_DIFFERENCES = {
+    FaultKind.NAN: "has NaN on the new stack, and not on the old",
+    FaultKind.LACKS_NAN: "has NaN on the old stack, and not on the new",
+}
+
+
+def of_gate(gate: Gate, stack_words: Sequence[str] = ()) -> Answer:
+    counts = {
+        "it now fails": gate.now_fails,
+        text.counted(len(gate.new_faults), "new faulty call"): gate.new_faults,
+        f"results change at {text.counted(len(gate.changes), 'line')}": gate.changes,
+    }
+    verdict = "not safe: " + ", ".join(words for words, holds in counts.items() if holds)
+    if not any(counts.values()):
+        verdict = (
+            f"safe: no new fault among {gate.new.coverage.checked:,} calls, and the same results"
+        )
+        if gate.status is not Exit.OK:
+            verdict = f"nothing can be said, as {gate.doubt or 'it was interrupted'}"
+    items = [_of_ending(gate.new.ending)] if gate.now_fails else []
+    items += [
+        *answers.of_findings(gate.new_faults, stack_words),
+        *map(_of_divergence, gate.changes),
+    ]
+    remarks = [*_other_changes(gate), *answers.unchecked(gate.new.coverage)]
+    if any(counts.values()) and gate.doubt and not gate.now_fails:
+        remarks.insert(0, ("incomplete", gate.doubt))
+    stacks = f" from {answers.versions(gate.old)} to {answers.versions(gate.new)}"
+    stacks = stacks if gate.old.stack or gate.new.stack else ""
+    return Answer(f"{gate.new.program}{stacks}: {verdict}", items, remarks)
+
+
+def symptom(divergence: Divergence) -> str:
+    return _PARTS[Part.RESULT if divergence.origin else divergence.part]
+
+
+def difference(divergence: Divergence) -> str:
+    return f"{divergence.name} {_DIFFERENCES.get(divergence.fault.kind, divergence.fault.words)}"
+
+
+def _of_ending(ending: Ending) -> Item:
+    if ending.failure is None:
+        return Item(f"it {ending.words}")
+    lines = text.uncoloured(ending.failure.message).splitlines()
+    first, *rest = (line.strip() for line in lines if line.strip())
+    rows = [("error", first), *(("", each) for each in rest[:_MOST_ERROR_LINES])]
+    return Item("it raises", ending.failure.place, rows)
+
+
+def _of_divergence(divergence: Divergence) -> Item:
+    site = divergence.blamed
+    rows = [
+        ("in", answers.context_of(site.place, divergence.step)),
+        ("what", difference(divergence)),
+        ("", divergence.detail.partition("\n")[0]),
+        ("seen at", divergence.site.place.line if divergence.origin else ""),
+        ("why", divergence.options or "neither kernel is faulty by its own release's rules"),
+    ]
+    return Item(f"{site.operator} {symptom(divergence)}", site.place, [e for e in rows if e[1]])
+
+
+def _other_changes(gate: Gate) -> Iterator[tuple[str, str]]:
+    def faults(findings: Sequence[Finding]) -> str:
+        return answers.some([f"{each.operator} at {each.place.line}" for each in findings])
+
+    if gate.fixed:
+        yield "fixed", faults(gate.fixed)
+    if not gate.old.ending.is_clean and gate.new.ending.is_clean:
+        yield "fixed", f"on the old stack it {gate.old.ending.words}"
+    if both := [each for each in gate.new.findings if not gate.is_new(each)]:
+        yield "faulty on both", faults(both)
+    for warning in gate.new_warnings[:_MOST_NAMED]:
+        where = f" at {warning.line}" if warning.line else ""
+        yield "new warning", f"{warning.category}{where}: {' '.join(warning.text.split())}"
+    if (followed := gate.followed) is None:
+        return
+    for each in followed.backends()[:_MOST_NAMED]:
+        yield (
+            "backend",
+            f"{each.site.operator} at {each.site.place.line}: {each.old} to {each.new}",
+        )
+    for slow in followed.slower()[:_MOST_NAMED]:
+        times = f"{text.seconds(slow.reading.old)} to {text.seconds(slow.reading.new)}"
+        yield "slower", f"{slow.site.operator} at {slow.site.place.line}: {times}"
+    if followed.random:
+        yield (
+            "not compared",
+            f"{answers.some(followed.random)}: the stacks draw other random numbers",
+        )
+    for reason in dict.fromkeys(each.unchecked for each in followed.unsettled if each.unchecked):
+        calls = (e.divergence.blamed for e in followed.unsettled if e.unchecked is reason)
+        names = list(dict.fromkeys(f"{each.operator} at {each.place.line}" for each in calls))
+        yield (
+            "waived" if reason.is_waiver else "not compared",
+            f"{answers.some(names)}: {reason.value}",
+        )
+    if followed.follower.calls:
+        steps = f" in {text.counted(followed.lead.steps, 'step')}" if followed.lead.steps else ""
+        more = "; --steps follows more" if followed.lead.is_cut else ""
+        yield "followed", f"{text.counted(followed.follower.calls, 'call')}{steps}{more}"
+
+
+def for_json(gate: Gate) -> dict[str, Any]:
+    findings = [
+        {**report.finding_for_json(each), "new": gate.is_new(each)} for each in gate.new.findings
+    ]
+    ending = [_ending(gate.new.ending)] if gate.now_fails else []
+    followed = gate.followed
+    return {
+        **report.for_json(gate.new),
+        "status": int(gate.status),
+        "doubt": gate.doubt,
+        "old": report.for_json(gate.old),
+        "findings": [*ending, *findings, *map(_divergence, gate.changes)],
+        "fixed": [report.finding_for_json(each) for each in gate.fixed],
+        "warnings": encode(gate.new_warnings),
+        "backends": [
+            {
+                "operator": e.site.operator,
+                "line": e.site.place.line,
+                "old": e.old,
+                "new": e.new,
+            }
+            for e in (followed.backends() if followed else ())
+        ],
+        "slower": [
+            {
+                "operator": each.site.operator,
+                "line": each.site.place.line,
+                "old_s": each.reading.old,
+                "new_s": each.reading.new,
+            }
+            for each in (followed.slower() if followed else ())
+        ],
+        "not_compared": [
+            {
+                "operator": e.divergence.blamed.operator,
+                **report.place_for_json(e.divergence.blamed.place),
+                "reason": encode(e.unchecked),
+            }
+            for e in (followed.unsettled if followed else ())
+        ],
+        "followed": followed and {"calls": followed.follower.calls, "steps": followed.lead.steps},
+    }
+
+
+def _without_a_case(operator: str | None, place: CallSite | None, outcome: str) -> dict[str, Any]:
+    own = {"outcome": outcome, "case": None, "advisory": None, "new": True}
+    return {"operator": operator, **report.place_for_json(place), **own}
+
+
+def _ending(ending: Ending) -> dict[str, Any]:
+    failure = ending.failure
+    outcome = "crash" if ending.status < 0 else "error"
+    found = _without_a_case(None, failure.place if failure else None, outcome)
+    return {**found, "symptom": ending.words, "detail": failure and failure.message}
+
+
+def _divergence(divergence: Divergence) -> dict[str, Any]:
+    found = _without_a_case(divergence.blamed.operator, divergence.blamed.place, CHANGED)
+    words = {"symptom": symptom(divergence), "detail": difference(divergence)}
+    return {**found, **words, "step": divergence.step + 1}
