@@ -209,17 +209,22 @@ def test_cases_of_one_name_are_told_apart_by_folder_and_import_their_neighbours(
 
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_ctrl_c_keeps_the_finished_cells_and_leaves_no_process(project, workers):
-    hang = "open('pid', 'w').write(f'{os.getpid()}\\n'); time.sleep(600)"
-    project.case(step_case("pass", "first") + step_case(hang, "second"))
+    hangs_if_second = """
+    open("begun", "a").write("%s ")
+    if len(set(open("begun").read().split())) > 1:
+        open("pid", "w").write(str(os.getpid())); time.sleep(600)
+    """
+    project.case("".join(step_case(hangs_if_second % name, name) for name in ("one", "two")))
     process = project.start("pytest", *QUICK, "-n", workers, start_new_session=True)
     record = project.path / "pid"
     pid = int(wait_for(lambda: record.exists() and record.read_text()))
-    wait_for(lambda: any('"first"' in p.read_text() for p in project.path.glob("results/*")))
+    first = (project.path / "begun").read_text().split()[0]
+    wait_for(lambda: any(f'"{first}"' in p.read_text() for p in project.path.glob("results/*")))
     os.killpg(process.pid, signal.SIGINT)
     result = project.finish(process)
     assert result.status == pytest.ExitCode.INTERRUPTED
     assert "(cut short)" in result.out
-    assert project.outcomes() == {"first[reported-cpu-native]": "pass"}
+    assert project.outcomes() == {f"{first}[reported-cpu-native]": "pass"}
     wait_for(lambda: is_gone(pid))
 
 

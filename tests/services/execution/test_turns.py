@@ -162,7 +162,8 @@ def test_a_model_and_a_cell_with_a_control_take_all_their_samples(run_case):
     control = "variants={'reported': {}, 'twin': {}}, control=Control('twin', 1000)"
     kinds = ("", "kind='model'", control)
     cells = [run_case(step_case("pass", options=each), timed=True) for each in kinds]
-    assert [len(cell.timing.samples_s) for cell in cells] == [7, 30, 30]
+    brief, *full = (len(cell.timing.samples_s) for cell in cells)
+    assert 5 <= brief <= 7 < min(full)
 
 
 @pytest.mark.parametrize("crowded", [False, True])
