@@ -13,11 +13,13 @@ from torchrepro.model.cells.modes import MODES
 from torchrepro.model.known.expectations import unweighed
 from torchrepro.model.versions import in_range
 from torchrepro.services import advisory_files
-from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
+from torchrepro.shared.messages.outcomes import Outcome
 
 FAULT_WORDS = re.compile(r"illegal memory access|misaligned address")
 FOUND = ROOT / "docs/found.md"
 PLACES = ("/home/", "/root/", "/tmp/", "/opt/")
+FIRST_JUDGE = 1
+"""It had false alarms, which later runs overrule."""
 PROBED = {row.case for row in MEASURED} | {*PASSED.split()}
 
 
@@ -29,7 +31,7 @@ def inconsistencies(cases, runs):
             yield f"{run.header.id} was cut short"
         for cell in run.cells:
             sightings[cell.case].append((run.header.stack, cell))
-            if cell.outcome is Outcome.INCONCLUSIVE and run.header.judge == JUDGE_VERSION:
+            if cell.outcome is Outcome.INCONCLUSIVE and run.header.judge > FIRST_JUDGE:
                 yield f"{cell.label} is inconclusive on torch {run.header.stack.torch}"
     yield from _in_the_files(cases)
     yield from _in_the_advisories(runs, advisory_files.bundled(), cases)
@@ -91,13 +93,14 @@ def _in_the_files(cases):
 
 
 def _in_the_advisories(runs, advisories, cases):
-    """They must know each failure that today's judge saw in a case as it is today."""
+    """They must know each failure that a later judge saw in a case as it is today."""
     for run in runs:
         stack = run.header.stack
-        for cell in run.cells if run.header.judge == JUDGE_VERSION else ():
+        for cell in run.cells if run.header.judge > FIRST_JUDGE else ():
             case = cases.get(cell.case)
             if cell.outcome.failed and case and cell.source_hash == case.source_hash:
-                found = weighing.weigh(unweighed(cell), stack, advisories.by_case.get(cell.case))
+                advisory = advisories.by_case.get(cell.case)
+                found = weighing.weigh(unweighed(cell), stack, advisory, judge=run.header.judge)
                 if found.is_new_failure:
                     yield f"{cell.label} on torch {stack.torch} is red: {why_red(found)}"
 

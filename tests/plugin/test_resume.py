@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, STACK, cell, run, step_case, wait_for
 from torchrepro.model.errors import UserError
 from torchrepro.services.history import resumed, store
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION
 
 RESUME = ("run", "--resume", "--no-timing", "--mode=cpu-native")
 
@@ -105,7 +106,7 @@ def test_a_file_that_cannot_be_replaced_stays_whole_and_the_run_is_saved(tmp_pat
 
 @pytest.mark.parametrize("other", [{"seed": 1}, {"judge": 1}, {"timed": True}, {"stack": STACK}])
 def test_a_run_that_was_made_in_another_way_is_not_continued(tmp_path, runner, other):
-    ours = {"stack": runner.stack, "judge": 2, "timed": False}
+    ours = {"stack": runner.stack, "judge": JUDGE_VERSION, "timed": False}
     older = store.RunWriter(tmp_path, run(id="a", **ours).header)
     store.RunWriter(tmp_path, run(id="b", started="2026-02-01", **{**ours, **other}).header)
     assert resumed.find(tmp_path, run(**ours).header) == older.path

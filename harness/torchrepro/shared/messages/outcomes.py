@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Optional
 
-JUDGE_VERSION = 2
+JUDGE_VERSION = 3
 """Rises whenever the same values could get another verdict."""
 GARBAGE = 0.5
 """From this overall error on, an output no longer resembles the right one."""

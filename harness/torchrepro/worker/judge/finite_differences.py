@@ -27,7 +27,7 @@ _STEP = 1e-6
 """Relative. In float64, it keeps both the bend and the rounding far below the limit."""
 _LIMIT = 1e-3
 _NOISE = 1e-7
-"""Of a slope, relative to the results: float64's rounding over the step, with room to spare."""
+"""Relative to the results. It is float64's rounding over the step, with room to spare."""
 _MOST_BEND = 0.01
 _DRAWN = 8191
 """A prime, so that a tiled direction does not repeat along any axis."""
@@ -38,7 +38,7 @@ _TAME = 1e3
 
 
 @dataclass(frozen=True)
-class _Slope:
+class _Difference:
     terms: torch.Tensor
     """For each element of the results, its change times its upstream gradient."""
     noise: float
@@ -48,7 +48,7 @@ def wrong_gradients(before: FunctionCall, results: Named) -> list[OutputVerdict]
     """`before` holds float64 arguments, for which the function gave `results`."""
     names = [name for name in before.differentiated if f"grad_{name}" in results]
     with flags.plain_kernels():
-        probe = _Probe(before, results)
+        probe = _GradientProbe(before, results)
         if not names or probe.gap(probe.direction(names, 0)) is None:
             return []
         if any(_is_huge(each).any() for each in before.tensors.values()):
@@ -68,7 +68,7 @@ def _is_huge(x: torch.Tensor) -> torch.Tensor:
     return magnitudes.finite_size(x) > _HUGE
 
 
-class _Probe:
+class _GradientProbe:
     def __init__(self, before: FunctionCall, results: Named) -> None:
         self._before = before
         self._results = results
@@ -91,23 +91,23 @@ class _Probe:
             )
         return found
 
-    def gap(self, direction: Named) -> tuple[float, float, _Slope] | None:
-        """The gradient's claim and the measured slope, if they are finite and disagree."""
-        slope = self._slope(direction, _STEP)
+    def gap(self, direction: Named) -> tuple[float, float, _Difference] | None:
+        """The gradient's claim and the measured derivative, if they are finite and disagree."""
+        difference = self._difference(direction, _STEP)
         products = [_dot(self._results[f"grad_{name}"], each) for name, each in direction.items()]
         terms = torch.cat(products)
-        claimed, measured = terms.sum().item(), slope.terms.sum().item()
-        size = math.hypot(terms.norm().item(), slope.terms.norm().item())
-        is_off = abs(claimed - measured) > _LIMIT * size + slope.noise
-        return (claimed, measured, slope) if is_off and math.isfinite(size) else None
+        claimed, measured = terms.sum().item(), difference.terms.sum().item()
+        size = math.hypot(terms.norm().item(), difference.terms.norm().item())
+        is_off = abs(claimed - measured) > _LIMIT * size + difference.noise
+        return (claimed, measured, difference) if is_off and math.isfinite(size) else None
 
     def wrong_gradient(self, name: str) -> OutputVerdict | None:
-        """At a kink or a tie, any of many gradients is right. There the slopes do not add up."""
+        """At a kink or a tie any of many gradients is right, and the differences do not add up."""
         first, second = (self.direction([name], seed) for seed in (1, 2))
         one, other = self.gap(first), self.gap(second)
         if one is None or other is None:
             return None
-        back = self._slope({name: first[name] + second[name]}, -_STEP / 4)
+        back = self._difference({name: first[name] + second[name]}, -_STEP / 4)
         bend = (one[2].terms + other[2].terms - back.terms).norm().item()
         if not bend <= _MOST_BEND * min(abs(each[0] - each[1]) for each in (one, other)):
             return None
@@ -121,7 +121,7 @@ class _Probe:
         assert verdict.fault is FaultKind.OFF
         return OutputVerdict(FINITE_DIFFERENCES + name, comparison, verdict, 0.0)
 
-    def _slope(self, direction: Named, step: float) -> _Slope:
+    def _difference(self, direction: Named, step: float) -> _Difference:
         before = self._before
         moves = {id(before.tensors[name]): each for name, each in direction.items()}
         moved = before.copy(lambda x: x + step * moves[id(x)] if id(x) in moves else x.clone())
@@ -130,10 +130,10 @@ class _Probe:
             if place in before.upstream:
                 middle, upstream = self._middle[place], before.upstream[place]
                 if result.shape != middle.shape:
-                    return _Slope(middle.new_full((1,), math.nan).real, 0.0)
+                    return _Difference(middle.new_full((1,), math.nan).real, 0.0)
                 terms.append(_dot(upstream, (result - middle) / step))
                 sizes.append(_dot(upstream, middle).norm().item())
-        return _Slope(torch.cat(terms), _NOISE * sum(sizes))
+        return _Difference(torch.cat(terms), _NOISE * sum(sizes))
 
 
 def _dot(gradient: torch.Tensor, change: torch.Tensor) -> torch.Tensor:

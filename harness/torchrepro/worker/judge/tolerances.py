@@ -69,7 +69,7 @@ class TolerancePolicy:
             return self.fixed(name, got, want)
         stored = _stored(got)
         limit = self._quick_limit(precision.coarsest([self.path(want), stored]))
-        allowed = _for_cancelled(want, limit) or allowance.at_first_sight(
+        allowed = _for_cancelled(want, limit) or allowance.for_quick_pass(
             want.values, want.before, limit, stored
         )
         return self._held_to(name, got, want, allowed)

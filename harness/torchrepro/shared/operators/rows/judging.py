@@ -4,6 +4,7 @@ from torchrepro.shared.operators.rows.kinds import (
     ATTENTION,
     BAG_BACKWARD,
     CELL,
+    CONVOLUTION,
     EMPTY,
     GRID_SAMPLE,
     INNER_ATTENTION,
@@ -140,7 +141,7 @@ ROWS = [
     ("_upsample_{bilinear,bicubic,lanczos}2d_aa", Traits(is_separable=True)),
     ("{_,_log_,_safe_}softmax _{,log_}softmax_backward_data", Traits(split="slices")),
     ("mm addmm", Traits(split="factors")),
-    ("convolution native_layer_norm", Traits(split="input")),
+    ("{,_}convolution native_layer_norm", Traits(split="input")),
     (
         f"""{POOL} {UPSAMPLE} {GRID_SAMPLE} {PAD}{{,_backward}} {ATTENTION}{{,_backward}}
         max_unpool{{2,3}}d bmm baddbmm""",
@@ -149,7 +150,7 @@ ROWS = [
     # Its rounding
     (f"{_MULTIPLIES} {_FACTORISES}", Traits(multiplies=True)),
     (_LINEAR, Traits(is_linear=True)),
-    ("convolution{,_backward} conv{,_transpose}{1,2,3}d", Traits(noise=(Noise.CONVOLUTION,))),
+    (CONVOLUTION, Traits(noise=(Noise.CONVOLUTION,))),
     ("gelu{,_backward}", Traits(noise=(Noise.ERF_TAIL,))),
     (
         "_log_softmax_backward_data binary_cross_entropy_with_logits",

@@ -8,6 +8,7 @@ GRID_SAMPLE = """grid_sampler_{2,3}d{,_backward} cudnn_grid_sampler{,_backward}
     _grid_sampler_2d_cpu_fallback{,_backward}"""
 POOL = """{avg,adaptive_max,fractional_max,_adaptive_avg}_pool{2,3}d{,_backward}
     max_pool{2,3}d_with_indices{,_backward} adaptive_avg_pool3d_backward max_pool2d_backward"""
+CONVOLUTION = "_convolution convolution{,_backward} conv{,_transpose}{1,2,3}d"
 PAD = "{reflection,replication}_pad{1,2,3}d"
 ATTENTION = "_scaled_dot_product_{{flash,efficient,cudnn}_attention,flash_attention_for_cpu}"
 INNER_ATTENTION = """_{flash,efficient,cudnn}_attention_{forward,backward}
@@ -57,7 +58,7 @@ ROWS = [
     (_FUNCTION, Traits(Kind.FUNCTION)),
     (_PRODUCT, Traits(Kind.PRODUCT)),
     ("mm bmm addmm baddbmm addbmm", Traits(family=Family.MATRIX)),
-    ("convolution{,_backward} conv{,_transpose}{1,2,3}d", Traits(family=Family.CONVOLUTION)),
+    (CONVOLUTION, Traits(family=Family.CONVOLUTION)),
     (
         f"""{ATTENTION}{{,_backward}} {INNER_ATTENTION} scaled_dot_product_attention
         _scaled_dot_product_attention_math _native_multi_head_attention

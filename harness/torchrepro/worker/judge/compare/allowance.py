@@ -56,7 +56,7 @@ def fixed(right: torch.Tensor, before: torch.Tensor | None, limit: float, stored
     return Allowance(of, mean=0.08 if before is None and right.numel() > 1 else 0.5)
 
 
-def at_first_sight(
+def for_quick_pass(
     right: torch.Tensor, before: torch.Tensor | None, limit: float, stored: str
 ) -> Allowance:
     """A fixed limit that no tiny element can hide under.

@@ -56,7 +56,7 @@ class KernelPrecision:
 
 
 @dataclass(frozen=True)
-class Work:
+class KernelRun:
     """How an operator gets to a result."""
 
     call: OpCall
@@ -84,7 +84,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Result:
+class Rounded:
     values: torch.Tensor
     before: torch.Tensor | None
     """What it replaced."""
@@ -100,7 +100,7 @@ def of_narrow_sum(kept_in: str, terms: float) -> float:
     return FORMATS[kept_in].roundoff * (math.sqrt(min(max(terms, 1), _MOST_NARROW_TERMS)) - 1) / 2
 
 
-def _partial_sums(work: Work, result: Result) -> tuple[torch.Tensor, float]:
+def _partial_sums(work: KernelRun, result: Rounded) -> tuple[torch.Tensor, float]:
     """Their size and number. They are as large where the terms cancel in the end."""
     terms = work.call.tensors[0]
     count = max(terms.numel(), 1) / max(result.size.numel(), 1)
@@ -108,12 +108,12 @@ def _partial_sums(work: Work, result: Result) -> tuple[torch.Tensor, float]:
     return result.size + max(result.typical, walk), count
 
 
-def _narrow_sum(work: Work, result: Result) -> Size:
+def _narrow_sum(work: KernelRun, result: Rounded) -> Size:
     size, count = _partial_sums(work, result)
     return 0.0 if work.is_cuda else size * of_narrow_sum(work.multiplied, count)
 
 
-def _channel_sums(work: Work, result: Result) -> Size:
+def _channel_sums(work: KernelRun, result: Rounded) -> Size:
     if result.size.dim() == 1:
         swapped = of_narrow_sum(work.multiplied, _SWAPPED_SUMS) if work.is_cuda else 0.0
         return _partial_sums(work, result)[0] * swapped
@@ -125,7 +125,7 @@ def _channel_sums(work: Work, result: Result) -> Size:
     return mean * (bool(given["train"]) * work.of_sums(gradient.numel() / max(mean.numel(), 1)))
 
 
-def _convolution(work: Work, result: Result) -> Size:
+def _convolution(work: KernelRun, result: Rounded) -> Size:
     given, size = work.call.arguments, result.size
     noise: Size = 0.0
     if work.kernels.transforms_convolutions and size.dim() > 2:
@@ -142,7 +142,7 @@ def _convolution(work: Work, result: Result) -> Size:
     return noise
 
 
-def _erf_tail(work: Work, result: Result) -> Size:
+def _erf_tail(work: KernelRun, result: Rounded) -> Size:
     given, is_backward = work.call.arguments, work.call.traits.is_backward
     is_overwritten = result.before is not None and not is_backward
     size = magnitudes.finite_size(result.before if is_overwritten else given["self"])  # type: ignore[arg-type]
@@ -152,7 +152,7 @@ def _erf_tail(work: Work, result: Result) -> Size:
     return size * (_APPROXIMATE_ERF * work.computed)
 
 
-def _first_argument(work: Work, result: Result) -> Size:
+def _first_argument(work: KernelRun, result: Rounded) -> Size:
     size, weight = magnitudes.finite_size(work.call.tensors[0]), work.call.arguments.get("weight")
     if size.shape != result.size.shape:
         return 0.0
@@ -162,33 +162,33 @@ def _first_argument(work: Work, result: Result) -> Size:
     return size * FORMATS[work.stored].roundoff
 
 
-def _row_sum(work: Work, _: Result) -> Size:
+def _row_sum(work: KernelRun, _: Rounded) -> Size:
     given = work.call.arguments
     weights: torch.Tensor = given["output"].abs()
     return weights * (magnitudes.typical(given["grad_output"]) * work.of_sums())
 
 
-def _iteration(work: Work, result: Result) -> Size:
+def _iteration(work: KernelRun, result: Rounded) -> Size:
     own = result.size * (work.of_sums() + ITERATED * work.computed)
     return own + result.typical * ITERATED * work.computed if work.is_cuda else 0.0
 
 
-def _logarithm_of_a_sum(work: Work, result: Result) -> Size:
+def _logarithm_of_a_sum(work: KernelRun, result: Rounded) -> Size:
     return max(1 - result.typical, 0.0) * max(work.of_sums(), FORMATS[work.stored].roundoff / 4)
 
 
-def _spectrum(work: Work, result: Result) -> Size:
+def _spectrum(work: KernelRun, result: Rounded) -> Size:
     return result.size.amax(work.call.arguments["dim"], keepdim=True) * (2 * work.computed)
 
 
-def _difference_of_squares(work: Work, result: Result) -> Size:
+def _difference_of_squares(work: KernelRun, result: Rounded) -> Size:
     points = work.call.tensors[0]
     squares = magnitudes.typical(points) ** 2 * points.shape[-1]
     error = 4 * squares * max(work.of_sums(), FORMATS[work.multiplied].roundoff)
     return (result.size.square() + error).sqrt() - result.size
 
 
-def inner_product(work: Work, result: Result) -> Size:
+def inner_product(work: KernelRun, result: Rounded) -> Size:
     call, right = work.call, result.values
     ends = [call.tensors[0] if result.before is None else result.before]
     if Noise.EITHER_END in call.traits.noise and not call.operator.is_foreach:
@@ -199,7 +199,7 @@ def inner_product(work: Work, result: Result) -> Size:
     return size * (2 * FORMATS[work.stored].roundoff)
 
 
-SIZES: dict[Noise, Callable[[Work, Result], Size]] = {
+SIZES: dict[Noise, Callable[[KernelRun, Rounded], Size]] = {
     Noise.NARROW_SUM: _narrow_sum,
     Noise.CHANNEL_SUMS: _channel_sums,
     Noise.CONVOLUTION: _convolution,

@@ -44,8 +44,8 @@ def with_noise(call: OpCall, strength: float) -> Any:
     if device == "meta":
         return call.run()
     is_cuda = device == "cuda"
-    arithmetic = rounding.KernelPrecision(device=device, transforms_convolutions=is_cuda)
-    noise = rounding.Rounding(arithmetic, strength)
+    kernels = rounding.KernelPrecision(device=device, transforms_convolutions=is_cuda)
+    noise = rounding.Rounding(kernels, strength)
     stored, multiplied = precision.of_dtype(call.floats[0].dtype), format_of(call, [])
     returned = None if call.written else call.run()
     with isolated():

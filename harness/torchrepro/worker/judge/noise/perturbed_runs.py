@@ -19,7 +19,7 @@ from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.compare.magnitudes import TRUE_ZERO
 from torchrepro.worker.judge.noise import choices, rounding
 from torchrepro.worker.judge.noise.choices import ChoiceReplayer
-from torchrepro.worker.judge.noise.kernel_noise import Work
+from torchrepro.worker.judge.noise.kernel_noise import KernelRun
 from torchrepro.worker.judge.noise.rounding import KernelPrecision, Rounding
 from torchrepro.worker.judge.noise.shadows import Lineage, Shadows
 from torchrepro.worker.judge.oracles import replaced_kernels, widening
@@ -39,7 +39,7 @@ class PerturbedRuns:
     def __init__(
         self,
         shadows: Shadows,
-        arithmetic: KernelPrecision,
+        kernels: KernelPrecision,
         cross_checks: CrossChecks,
         count: int = 1,
         strength: float = 1.0,
@@ -50,10 +50,10 @@ class PerturbedRuns:
         self.has_choices = self.depends_on_device = False
         self.formats_read_by_python: set[str] = set()
         """The formats of inexact values whose errors the lanes could not follow further."""
-        self._arithmetic = arithmetic
+        self._kernels = kernels
         self.cross_checks = cross_checks
         self.count = count
-        self._rounding = Rounding(arithmetic, strength)
+        self._rounding = Rounding(kernels, strength)
         self._replayer = replayer
 
     def compute(self, call: OpCall, lineage: Lineage) -> Any:
@@ -168,7 +168,7 @@ class PerturbedRuns:
                 returned.append(with_tensors(first, [e.clone() for e in tensors_in(first)]))
                 self.formats_read_by_python.add(formats[0])
         self._rounding.on_running_sums(
-            Work(lanes[0], self._arithmetic, *formats, terms),
+            KernelRun(lanes[0], self._kernels, *formats, terms),
             lambda probe: _results(probe, run(probe)),
             [_results(lane, each) for lane, each in zip(lanes, returned)],
         )
@@ -188,7 +188,7 @@ class PerturbedRuns:
         lineage: Lineage,
         run: choices.Run,
     ) -> tuple[list[Any], Lineage]:
-        path = self._arithmetic.resolved(lineage.formats)
+        path = self._kernels.resolved(lineage.formats)
         limit = FORMATS[precision.coarsest(path)].limit if path else 0.0
         if call.kind in (Kind.GENERAL, Kind.BASIC) and call.floats:
             formats = self._formats(call, call.floats[0].dtype, lineage)
@@ -200,11 +200,7 @@ class PerturbedRuns:
     def _formats(self, call: OpCall, dtype: torch.dtype, lineage: Lineage) -> tuple[str, str]:
         """The format of a result, and that of the factors which went into it."""
         stored = precision.of_dtype(dtype) if precision.is_float(dtype) else "float64"
-        if (
-            stored == "float64"
-            and self._arithmetic.has_formulas
-            and "float64" not in lineage.inputs
-        ):
+        if stored == "float64" and self._kernels.has_formulas and "float64" not in lineage.inputs:
             stored = precision.coarsest(lineage.inputs, "float64")
         if Noise.ATTENTION_WEIGHTS in call.traits.noise:
             halves = (lineage.formats | lineage.inputs) & HALVES
@@ -216,11 +212,11 @@ class PerturbedRuns:
             )
         if stored != "float32":
             return stored, stored
-        return stored, precision.coarsest(self._arithmetic.resolved(self._product_formats(family)))
+        return stored, precision.coarsest(self._kernels.resolved(self._product_formats(family)))
 
     def _product_formats(self, family: str) -> frozenset[str]:
         """The case itself may allow matrix products a coarser format, and convolutions use them."""
-        asked = flags.matmul_format(self._arithmetic.device)
+        asked = flags.matmul_format(self._kernels.device)
         self.depends_on_device |= asked != "float32"
         return frozenset([family, asked])
 
@@ -238,7 +234,7 @@ class PerturbedRuns:
         if not self._rounds(call):
             return lineage
         stored, multiplied = self._formats(call, dtype, lineage)
-        if self._arithmetic.overflows:
+        if self._kernels.overflows:
             narrow = values[0].to(dtype).to(values[0])
             values[0].copy_(torch.where(narrow.isinf(), narrow, values[0]))
         self.depends_on_device |= stored == "float16" and flags.allows_float16_sums()

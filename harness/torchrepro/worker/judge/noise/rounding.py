@@ -19,7 +19,7 @@ from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.noise import kernel_noise, running_sums
 from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision as KernelPrecision
-from torchrepro.worker.judge.noise.kernel_noise import Result, Size, Work
+from torchrepro.worker.judge.noise.kernel_noise import KernelRun, Rounded, Size
 from torchrepro.worker.judge.noise.shadows import CONVOLUTION, MATRIX
 from torchrepro.worker.judge.oracles import widening
 from torchrepro.worker.tensors.trees import map_tensors
@@ -52,7 +52,7 @@ class Rounding:
 
         `stored` is the format of its results, and `multiplied` that of its factors.
         """
-        work, traits = Work(call, self._kernels, stored, multiplied, terms), call.traits
+        work, traits = KernelRun(call, self._kernels, stored, multiplied, terms), call.traits
         roundoff = FORMATS[stored].roundoff
         if call.arguments.get("rounding_mode") == "trunc":
             # It rounds before it truncates, which can only carry a quotient up to a whole number.
@@ -90,13 +90,13 @@ class Rounding:
         terms: float,
     ) -> None:
         """Add noise to all lanes of one result but the first. `before` is what it replaced."""
-        right, work = lanes[0], Work(call, self._kernels, stored, multiplied, terms)
+        right, work = lanes[0], KernelRun(call, self._kernels, stored, multiplied, terms)
         if not right.numel():
             return
         size = magnitudes.finite_size(right)
         noise = size * FORMATS[stored].roundoff
         noise += (size > 0).double() * FORMATS[stored].underflow
-        result = Result(right, before, size)
+        result = Rounded(right, before, size)
         if call.kind in (Kind.CAST, Kind.BASIC):
             if stored in ("float32", *HALVES) and not right.is_complex():
                 noise *= right != right.to(getattr(torch, stored)).double()
@@ -107,7 +107,7 @@ class Rounding:
         else:
             # An update in place is good to the size of the update, beside its own rounding.
             if before is not None and before.shape == right.shape:
-                result = Result(right, before, magnitudes.finite_size(right - before))
+                result = Rounded(right, before, magnitudes.finite_size(right - before))
                 noise *= result.size > 0
             noise += _of_sums(work, result)
         for each in filter(kernel_noise.SIZES.__contains__, call.traits.noise):
@@ -128,13 +128,13 @@ class Rounding:
                 drift *= self.strength * FORMATS[stored].roundoff * self._keys.uniform(-1, 1)
                 lane.add_(result.size * right.sign(), alpha=drift)
 
-    def on_running_sums(self, work: Work, run: running_sums.Run, lanes: list[Any]) -> None:
+    def on_running_sums(self, work: KernelRun, run: running_sums.Run, lanes: list[Any]) -> None:
         """`run` gives a call's results, and `lanes` has those of `work` in each lane."""
         for place, noise in running_sums.errors(work, run, lanes[0], self._hashed):
             for lane in lanes[1:]:
                 self._add_noise(lane[place], lanes[0][place], noise, work.computed)
 
-    def _on_constants(self, work: Work) -> OpCall:
+    def _on_constants(self, work: KernelRun) -> OpCall:
         call, dtype = work.call, getattr(torch, work.stored, None)
         # A factor keeps the kernel's precision, but a term may be rounded like the tensor.
         narrow = ["exponent", "start", "end", *["other"] * ("alpha" in call.operator.parameters)]
@@ -172,7 +172,7 @@ class Rounding:
         return (values.view(torch.int64) * (self._keys.getrandbits(63) | 1)).double()
 
 
-def sums_in_float16(work: Work) -> bool:
+def sums_in_float16(work: KernelRun) -> bool:
     """Whether the program has allowed cuBLAS to keep this call's running sums in 16 bits."""
     is_cublas = work.is_cuda and product_family(work.call) == MATRIX
     return is_cublas and work.stored == "float16" and flags.allows_float16_sums()
@@ -182,12 +182,12 @@ def of_long_sums(call: OpCall, results: list[torch.Tensor], kernels: KernelPreci
     """How many roundings a sound operator may add to its results while it sums."""
     if call.kind not in (Kind.PRODUCT, Kind.GENERAL):
         return 0.0
-    work = Work(call, kernels, "float32", "float32", call.terms(results))
+    work = KernelRun(call, kernels, "float32", "float32", call.terms(results))
     is_transformed = kernels.transforms_convolutions and product_family(call) == CONVOLUTION
     return work.of_sums() / work.computed + is_transformed * kernel_noise.TRANSFORMED_CONVOLUTION
 
 
-def _of_sums(work: Work, result: Result) -> Size:
+def _of_sums(work: KernelRun, result: Rounded) -> Size:
     call, fine = work.call, work.of_sums()
     noise = result.size * fine
     if sums_in_float16(work):

@@ -15,7 +15,7 @@ from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.operators.traits import Family, Noise
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes
-from torchrepro.worker.judge.noise.kernel_noise import Work
+from torchrepro.worker.judge.noise.kernel_noise import KernelRun
 from torchrepro.worker.tensors.trees import tensors_in
 
 Run = Callable[[OpCall], list[torch.Tensor]]
@@ -31,7 +31,7 @@ _KEEP_THEIR_SIZE = (Family.MATRIX, Family.CONVOLUTION, Family.SCAN)
 
 
 def errors(
-    work: Work, run: Run, results: list[torch.Tensor], hashed: Change
+    work: KernelRun, run: Run, results: list[torch.Tensor], hashed: Change
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """For the position of each result that is such a sum, its elements' errors in roundings."""
     call, is_scattered = work.call, Noise.SCATTERED_SUM in work.call.traits.noise
@@ -56,10 +56,14 @@ def errors(
 
     counts, signs = probed(lambda x: (x != 0).double(), 1), probed(lambda x: hashed(x).sign_())
     walks = probed(lambda x: magnitudes.finite_size(x).copysign_(hashed(x))) if is_scattered else []
+    # A mean gives the share of its terms that are not zero, where a sum gives their number.
+    wholes = counts if is_scattered else probed(torch.ones_like, 1)
     is_sum = is_scattered or call.traits.family in _KEEP_THEIR_SIZE
     for place, right in enumerate(results):
         if right.is_floating_point() and (is_sum or right.numel() < max(map(torch.numel, terms))):
-            count = counts[place] if is_scattered else torch.full_like(right, work.terms)
+            count = counts[place]
+            if not is_scattered:
+                count = (count / wholes[place]).nan_to_num_(1.0, 1.0).clamp_(max=1) * work.terms
             alike = (signs[place] / counts[place]).nan_to_num_(0.0, 0.0).clamp_(max=1)
             # Terms that all differ are as alike as the root of their count makes them.
             alike = alike.sub_(count.clamp(min=1).rsqrt()).clamp_(min=0)

@@ -31,15 +31,15 @@ class NeedsTheDevice(BaseException):
 class Evaluation(DispatchMode):
     def __init__(
         self,
-        lanes: PerturbedRuns,
+        runs: PerturbedRuns,
         *,
         is_off_device: bool,
         before_each: Callable[[], None] | None = None,
         most_calls: int = MOST_CALLS,
     ) -> None:
         super().__init__()
-        self.lanes = lanes
-        self.shadows = lanes.shadows
+        self.runs = runs
+        self.shadows = runs.shadows
         self.uses_autocast = self.has_formulas = False
         self.operators: set[tuple[str, str]] = set()
         self._is_off_device = is_off_device
@@ -60,7 +60,7 @@ class Evaluation(DispatchMode):
     def _escaping(self, read: Any) -> Any:
         def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if tensor.is_floating_point() and is_strided(tensor):
-                self.lanes.formats_read_by_python |= self.shadows.lineage(tensor).formats
+                self.runs.formats_read_by_python |= self.shadows.lineage(tensor).formats
             with self.paused():
                 return read(tensor, *args, **kwargs)
 
@@ -73,7 +73,7 @@ class Evaluation(DispatchMode):
         return is_enabled
 
     def _depend_on_device(self) -> None:
-        self.lanes.depends_on_device = True
+        self.runs.depends_on_device = True
         if self._is_off_device:
             raise NeedsTheDevice
 
@@ -99,9 +99,9 @@ class Evaluation(DispatchMode):
         if call.kind is Kind.RANDOM:
             return self._draw(call, lineage)
         if call.traits.gives_number:
-            self.lanes.formats_read_by_python |= lineage.formats
+            self.runs.formats_read_by_python |= lineage.formats
         self.operators |= choices.operator_and_format(call)
-        return self.lanes.compute(call, lineage)
+        return self.runs.compute(call, lineage)
 
     def _constant(self, call: OpCall) -> Any:
         result = call.run()
@@ -118,7 +118,7 @@ class Evaluation(DispatchMode):
         result = call.run()
         is_random = self.shadows.in_step and not is_seeded
         if not call.written and not call.traits.reads_only_shape:
-            self.lanes.formats_read_by_python |= lineage.formats
+            self.runs.formats_read_by_python |= lineage.formats
         for each in (*tensors_in(result), *call.written):
             self.shadows.take_own_values(each)
             self.shadows.extend(each, lineage | Lineage(is_random=is_random))

@@ -66,7 +66,7 @@ def once_each(
     return changed_once
 
 
-def arithmetic(device: torch.device, *, is_recurrent: bool = False) -> KernelPrecision:
+def kernel_precision(device: torch.device, *, is_recurrent: bool = False) -> KernelPrecision:
     """What kernels may do under the flags in force."""
     if device.type != "cuda":
         onednn = getattr(torch.backends.mkldnn, "conv", None)

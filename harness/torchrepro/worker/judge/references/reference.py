@@ -60,9 +60,9 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReferenceRequest:
     subject: Subject
-    arithmetic: KernelPrecision
+    kernels: KernelPrecision
     on_device: bool
     """Whether the case's own code runs on the cell's device. Its operators still do not."""
     calls: int = 1
@@ -73,7 +73,7 @@ class Request:
     threads: int | None = None
 
 
-def shared(reporter: Reporter, request: Request, stem: str) -> Reference:
+def shared(reporter: Reporter, request: ReferenceRequest, stem: str) -> Reference:
     """The variant's reference, computed by the first cell to need it and kept at `stem`."""
     subject = request.subject
     stem = f"{stem}-{subject.reference_device}"
@@ -97,32 +97,32 @@ def shared(reporter: Reporter, request: Request, stem: str) -> Reference:
         return right
 
 
-def compute(reporter: Reporter, request: Request) -> Reference:
+def compute(reporter: Reporter, request: ReferenceRequest) -> Reference:
     """With shadows where they can follow the case, and else on float64 copies of its inputs."""
     with contextlib.suppress(Exception):  # If the fault is the case's, the second way meets it too.
         return with_shadows(reporter, request)
     return _on_copies(reporter, request)
 
 
-def with_shadows(reporter: Reporter, request: Request) -> Reference:
+def with_shadows(reporter: Reporter, request: ReferenceRequest) -> Reference:
     reporter.enter(Phase.REFERENCE, request.subject.reference_device)
     with contextlib.suppress(NeedsTheDevice):
         return _evaluate(request)
     return _evaluate(dataclasses.replace(request, on_device=True))
 
 
-def _evaluate(request: Request) -> Reference:
+def _evaluate(request: ReferenceRequest) -> Reference:
     subject = request.subject
     device = subject.device if request.on_device else subject.reference_device
-    shadows, witnesses = Shadows(subject.reference_device), CrossChecks(subject.device == "cuda")
-    computed = PerturbedRuns(
-        shadows, request.arithmetic, witnesses, request.lanes, request.strength, request.replayer
+    shadows, cross_checks = Shadows(subject.reference_device), CrossChecks(subject.device == "cuda")
+    runs = PerturbedRuns(
+        shadows, request.kernels, cross_checks, request.lanes, request.strength, request.replayer
     )
     thread_count, review = request.threads, None
     if not thread_count:
         team = threads.Team()
         thread_count, review = team.size, team.review
-    evaluation = Evaluation(computed, is_off_device=device != subject.device, before_each=review)
+    evaluation = Evaluation(runs, is_off_device=device != subject.device, before_each=review)
     make = ReferenceMake(subject, device, evaluation)
     with _independent(thread_count), evaluation.running():
         step = subject.set_up(make, is_reference=True)
@@ -140,8 +140,8 @@ def collected(
     real: Callable[[torch.Tensor], torch.Tensor],
 ) -> Reference:
     """The right values of tensors that were computed under `evaluation`, each through `real`."""
-    computed, shadows = evaluation.lanes, evaluation.shadows
-    witnesses = computed.cross_checks
+    runs, shadows = evaluation.runs, evaluation.shadows
+    cross_checks = runs.cross_checks
     shadows.sweep()
     right = {}
     for name, tensor in named.items():
@@ -151,18 +151,18 @@ def collected(
         right[name] = RightValues(values, tensor.dtype, shadows.lineage(tensor), before, (*lanes,))
     return Reference(
         right,
-        depends_on_device=computed.depends_on_device or witnesses.asked_the_gpu,
+        depends_on_device=runs.depends_on_device or cross_checks.asked_the_gpu,
         uses_autocast=evaluation.uses_autocast,
-        has_choices=computed.has_choices,
+        has_choices=runs.has_choices,
         operators=frozenset(evaluation.operators),
-        formats_read_by_python=frozenset(computed.formats_read_by_python),
-        notes=tuple(each.words for each in witnesses.disagreements if each.is_outvoted),
-        work=computed.work,
+        formats_read_by_python=frozenset(runs.formats_read_by_python),
+        notes=tuple(each.words for each in cross_checks.disagreements if each.is_outvoted),
+        work=runs.work,
         peak_bytes=shadows.peak_bytes,
     )
 
 
-def _on_copies(reporter: Reporter, request: Request) -> Reference:
+def _on_copies(reporter: Reporter, request: ReferenceRequest) -> Reference:
     subject = request.subject
     reporter.enter(Phase.REFERENCE, subject.reference_device)
     make = subject.make(is_reference=True)

@@ -43,7 +43,7 @@ class CallSubject(Subject):
         self, device: torch.device, place: torch.device, budget: Budget, *, is_recurrent: bool
     ) -> None:
         """The call ran on `device`, and its float64 values live in `place`."""
-        self.kernels = placing.arithmetic(device, is_recurrent=is_recurrent)
+        self.kernels = placing.kernel_precision(device, is_recurrent=is_recurrent)
         self.operators: set[Traits] = set()
         self.drawn = budget.drawn
         self._place, self._budget = place, budget
@@ -152,9 +152,9 @@ class _BoundedEvaluation(Evaluation):
     """Gives up before it has taken the memory that the program will need."""
 
     def __init__(
-        self, lanes: PerturbedRuns, bytes_per_lane: int, most_calls: int, seen: set[Traits]
+        self, runs: PerturbedRuns, bytes_per_lane: int, most_calls: int, seen: set[Traits]
     ) -> None:
-        super().__init__(lanes, is_off_device=False, most_calls=most_calls)
+        super().__init__(runs, is_off_device=False, most_calls=most_calls)
         self._most_bytes, self._seen = bytes_per_lane, seen
 
     def handle(self, call: OpCall) -> Any:
@@ -163,7 +163,7 @@ class _BoundedEvaluation(Evaluation):
         if call.traits.family is Family.MATRIX:
             with contextlib.suppress(IndexError):
                 elements += call.tensors[-2].shape[:-1].numel() * call.tensors[-1].shape[-1]
-        if 8 * elements + self.shadows.peak_bytes // self.lanes.count > self._most_bytes:
+        if 8 * elements + self.shadows.peak_bytes // self.runs.count > self._most_bytes:
             raise placing.TooLarge
         return super().handle(call)
 

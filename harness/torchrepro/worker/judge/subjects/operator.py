@@ -13,8 +13,8 @@ import torch
 from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.backend import flags
-from torchrepro.worker.judge import parts, pipeline
-from torchrepro.worker.judge.calls import operator_results
+from torchrepro.worker.judge import pipeline
+from torchrepro.worker.judge.calls import chunking, operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.calls.operator_results import Results
 from torchrepro.worker.judge.compare import precision
@@ -188,7 +188,7 @@ class _Parts:
 
     def judge(self, call: OpCall, got: Results) -> list[OutputVerdict]:
         sampler = self._budget.sampler
-        if (count := parts.length_of_lists(call)) > 1:
+        if (count := chunking.length_of_lists(call)) > 1:
             if sampler:
                 return self._of_one(call, got, sampler.randrange(count))
             return self._of_lists(call, got, count)
@@ -196,7 +196,7 @@ class _Parts:
         elements = sum(each.numel() for each in (*call.tensors, *results))
         elements += 2 * formulas.attention.scores_of(call)
         most = (_MOST_IN_A_SAMPLE if sampler else _MOST_IN_A_PART)[self._device.type]
-        if elements > most and results and (halves := parts.halves(call, got)):
+        if elements > most and results and (halves := chunking.halves(call, got)):
             return self._of_parts([sampler.choice(halves)] if sampler else halves)
         if placing.fits(elements, self._device):
             try:
@@ -204,7 +204,7 @@ class _Parts:
             except Exception as error:
                 if not placing.is_lack_of_memory(error) or self._device == HOST:
                     raise
-        if results and (halves := parts.halves(call, got)):
+        if results and (halves := chunking.halves(call, got)):
             return self._of_parts(halves)
         is_quick = results and perturbed_runs.work_of(call, results) <= _MOST_WORK_FOR_THE_HOST
         if self._device == HOST or not is_quick or not placing.fits(elements, HOST):
@@ -219,7 +219,7 @@ class _Parts:
             place = HOST if work <= placing.MOST_WORK_ON_HOST[self._budget.is_ample] else place
         return OperatorSubject(call, got, self._device, place, self._budget)
 
-    def _of_parts(self, pieces: list[parts.Part]) -> list[OutputVerdict]:
+    def _of_parts(self, pieces: list[chunking.Part]) -> list[OutputVerdict]:
         found: list[OutputVerdict] = []
         for call, got in pieces:
             if pipeline.has_fault(own := self.judge(call, got)):
@@ -236,9 +236,9 @@ class _Parts:
         most = _MOST_IN_A_PART[self._device.type] // 2
         if not placing.fits(min(2 * sum(sizes), 2 * most), self._device):
             most = placing.spare_bytes(self._device) // (2 * placing.BYTES_PER_ELEMENT)
-        for start, stop in parts.groups(sizes, most):
+        for start, stop in chunking.groups(sizes, most):
             if stop - start > 1:
-                own = pipeline.quick_pass(self._subject(*parts.of_lists(call, got, start, stop)))
+                own = pipeline.quick_pass(self._subject(*chunking.of_lists(call, got, start, stop)))
                 if own is not None and not pipeline.has_fault(own):
                     found += map(_without_tensors, own)
                     continue
@@ -249,7 +249,7 @@ class _Parts:
         return found
 
     def _of_one(self, call: OpCall, got: Results, at: int) -> list[OutputVerdict]:
-        found = self.judge(*parts.of_lists(call, got, at, at + 1))
+        found = self.judge(*chunking.of_lists(call, got, at, at + 1))
         return [replace(each, name=f"{each.name.removesuffix('0')}{at}") for each in found]
 
 

@@ -33,7 +33,7 @@ from torchrepro.worker.judge.noise.choices import ChoiceRecorder, Choices
 from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.pipeline import Examination, Verdicts
 from torchrepro.worker.judge.references import reference
-from torchrepro.worker.judge.references.reference import Reference, Request
+from torchrepro.worker.judge.references.reference import Reference, ReferenceRequest
 from torchrepro.worker.judge.references.reference_make import ReferenceMake
 from torchrepro.worker.judge.subject import NoiseModel, Outputs, Perturbation, Rerun, Subject
 from torchrepro.worker.judge.tolerances import TolerancePolicy
@@ -57,7 +57,7 @@ class StepSubject(Subject):
         self._reporter = reporter
         self._subject = subject
         self.kernels = _kernel_precision(subject, make, observed)
-        self._request = Request(subject, self.kernels, on_device=make.has_drawn_on_the_gpu)
+        self._request = ReferenceRequest(subject, self.kernels, on_device=make.has_drawn_on_the_gpu)
         self._given = {precision.of_dtype(e) for e in make.dtypes if precision.is_float(e)}
         self._named_dtypes: set[torch.dtype] = set()
         self.observed = observed.formats(subject.device)
@@ -100,7 +100,7 @@ class StepSubject(Subject):
     def perturbed(self, perturbation: Perturbation) -> Reference:
         request = replace(
             self._request,
-            arithmetic=replace(self.kernels, overflows=perturbation.overflows),
+            kernels=replace(self.kernels, overflows=perturbation.overflows),
             lanes=perturbation.lanes,
             strength=perturbation.strength,
             replayer=perturbation.replayer,
@@ -129,7 +129,7 @@ class StepSubject(Subject):
                     return True
         return super().may_have(name, dtype, right)
 
-    def _computed(self, request: Request) -> Reference:
+    def _computed(self, request: ReferenceRequest) -> Reference:
         if self.right.work <= _MOST_WORK_FOR_ONE_THREAD:
             request = replace(request, threads=1)
         try:
