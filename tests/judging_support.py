@@ -1,9 +1,12 @@
 """One call, judged as each kind of subject. Each gives `right`, `wrong`, or why it is unchecked."""
 
+import contextlib
 import tempfile
 
 import torch
+from torch.nn import functional as F
 
+import spoiling
 from torchrepro.model.cells.modes import MODES
 from torchrepro.worker.backend import kernels
 from torchrepro.worker.cases import outputs
@@ -17,6 +20,22 @@ from torchrepro.worker.judge.noise import narrow_runs
 from torchrepro.worker.judge.subjects import meeting
 from torchrepro.worker.judge.subjects.step import StepSubject
 from torchrepro.worker.ops import descriptions, judging
+
+CALLS = {
+    "exp": (torch.exp, [(32, 64)]),
+    "tanh": (torch.tanh, [(32, 64)]),
+    "gelu": (F.gelu, [(32, 64)]),
+    "mm": (torch.mm, [(32, 48), (48, 64)]),
+    "_softmax": (torch.softmax, [(4, 1024), 1]),
+    "cumsum": (torch.cumsum, [(32, 64), 1]),
+    "sum.dim_IntList": (torch.sum, [(16, 32, 16), 1]),
+    "native_layer_norm": (F.layer_norm, [(32, 64), [64]]),
+    "avg_pool2d": (F.avg_pool2d, [(2, 4, 16, 16), 2]),
+    "convolution": (F.conv1d, [(2, 4, 64), (8, 4, 3)]),
+    "round": (torch.round, [(32, 64)]),
+}
+SUBJECTS = ("step", "operators", "composite", "graph", "trial")
+"""Beside the point where two runs meet."""
 
 
 class Silent:
@@ -109,3 +128,16 @@ def as_meeting(function, args, old, again):
     if not meeting.quick_verdict(new, old, "float64").verdict.fault:
         return "right"
     return word_of_outputs([meeting.measured_verdict("y", new, old, again, "float64")])
+
+
+def verdicts(kernel, dtype, change=None, subjects=(*SUBJECTS, "meeting"), **how):
+    """By subject, on a call of one of `CALLS` whose kernel has `change` made to its result."""
+    function, given = CALLS[kernel]
+    draw, dtype = torch.Generator().manual_seed(0), getattr(torch, dtype)
+    args = [torch.randn(e, generator=draw).to(dtype) if type(e) is tuple else e for e in given]
+    more = {"meeting": on_the_old_stack(function, args)}
+    with contextlib.ExitStack() as undo:
+        if change:
+            how["when"] = lambda result, *_: result.dtype == dtype
+            undo.enter_context(spoiling.spoilt(kernel, change, **how))
+        return {e: globals()[f"as_{e}"](function, args, *more.get(e, ())) for e in subjects}

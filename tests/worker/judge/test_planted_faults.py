@@ -1,31 +1,16 @@
 """One table of faults in kernels that look like torch's own. Every subject gives one verdict."""
 
-import contextlib
 import math
 
 import pytest
 import torch
-from torch.nn import functional as F
 
-import judging_support as judged
 import spoiling
+from judging_support import SUBJECTS, verdicts
 from spoiling import last_element, noisy, rounded_to, scaled
 
 pytestmark = pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
 
-CALLS = {
-    "exp": (torch.exp, [(32, 64)]),
-    "tanh": (torch.tanh, [(32, 64)]),
-    "gelu": (F.gelu, [(32, 64)]),
-    "mm": (torch.mm, [(32, 48), (48, 64)]),
-    "_softmax": (torch.softmax, [(4, 1024), 1]),
-    "cumsum": (torch.cumsum, [(32, 64), 1]),
-    "sum.dim_IntList": (torch.sum, [(16, 32, 16), 1]),
-    "native_layer_norm": (F.layer_norm, [(32, 64), [64]]),
-    "avg_pool2d": (F.avg_pool2d, [(2, 4, 16, 16), 2]),
-    "convolution": (F.conv1d, [(2, 4, 64), (8, 4, 3)]),
-    "round": (torch.round, [(32, 64)]),
-}
 CHANGES = {
     "zeros": torch.zeros_like,
     "negated": torch.neg,
@@ -78,20 +63,6 @@ FAULTS = [
 ]
 FINER_FAULTS = rows("float32", ["times 1+0.0001", "times 1+1e-05", "noise of 1e-05"], "exp tanh")
 """Below the limit of a large step, which holds where two runs meet and for what `fuzz` reports."""
-SUBJECTS = ("step", "operators", "composite", "graph", "trial")
-
-
-def verdicts(kernel, dtype, change=None, **how):
-    function, given = CALLS[kernel]
-    draw, dtype = torch.Generator().manual_seed(0), getattr(torch, dtype)
-    args = [torch.randn(e, generator=draw).to(dtype) if type(e) is tuple else e for e in given]
-    old = judged.on_the_old_stack(function, args)
-    with contextlib.ExitStack() as undo:
-        if change:
-            how["when"] = lambda result, *_: result.dtype == dtype
-            undo.enter_context(spoiling.spoilt(kernel, change, **how))
-        found = {name: getattr(judged, f"as_{name}")(function, args) for name in SUBJECTS}
-        return {**found, "meeting": judged.as_meeting(function, args, *old)}
 
 
 @pytest.mark.parametrize(("kernel", "dtype", "change"), FAULTS)

@@ -182,3 +182,7 @@ class Traits:
     runs_kernel_of: str | None = None
     kin: str | None = None
     """`fuzz` takes the faults of operators with one kin for one fault, as they share kernels."""
+
+    @property
+    def is_cudnn_rnn(self) -> bool:
+        return self.formula == "recurrent" and self.is_gpu_only

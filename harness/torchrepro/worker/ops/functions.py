@@ -11,6 +11,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from torchrepro.shared.operators.table import traits_of
+from torchrepro.shared.operators.traits import Family
+
 _HOMES = (
     *("torch.nn.functional", "torch.linalg", "torch.fft", "torch.special", "torch"),
     *("torch.Tensor", "torch._C._nn", "torch.nn.init"),
@@ -104,7 +107,8 @@ def _of_schemas(name: str, kinds: tuple[type, ...]) -> list[str]:
     """Of the overload whose parameters fit the arguments best."""
     best: tuple[int, list[str]] = (-1, [])
     if name.startswith("__"):
-        return ["input", "indices", "values"] if name.endswith("item__") else ["input", "other"]
+        is_indexing = traits_of(name).family is Family.INDEXING
+        return ["input", "indices", "values"] if is_indexing else ["input", "other"]
     for schema in (
         torch._C._jit_get_schemas_for_operator(f"aten::{name}") if name.isidentifier() else ()
     ):

@@ -53,6 +53,9 @@ _LINEAR = """mm bmm addmm baddbmm addbmm mv addmv dot vdot sum nansum mean cumsu
     _embedding_bag{,_forward_only,_backward,_dense_backward} nll_loss{,2d}_forward
     {,_adaptive_}avg_pool{2,3}d native_{batch,layer,group}_norm_backward"""
 
+PYTHON_KERNELS = ("bmm", "_foreach_mm", "linalg_polar", "linalg_polar.out")
+"""torch itself sends some CUDA calls of these overloads to kernels that it wrote in Python."""
+
 ROWS = [
     # What a call owes
     (_NO_VALUES, Traits(has_values=False)),

@@ -27,7 +27,7 @@ ITERATED = 384.0  # cuSOLVER's Jacobi methods.
 _APPROXIMATE_GATE = 128.0  # cuDNN's tanh and sigmoid.
 _APPROXIMATE_ERF = 3.0  # oneDNN's erf is good to 4e-7, and GELU halves that.
 _SATURATED_ERF = 8.0
-"""Beyond this argument, GELU's kernels give its limit exactly."""
+"""Beyond this argument, GELU's kernels give its limit, so their error grows no further."""
 _SWAPPED_SUMS = 32  # The threads of a CUDA warp.
 _MOST_NARROW_TERMS = 1024
 """A 16-bit running sum of more terms loses most of them, which is a fault."""
@@ -146,7 +146,7 @@ def _erf_tail(work: KernelRun, result: Rounded) -> Size:
     given, is_backward = work.call.arguments, work.call.traits.is_backward
     is_overwritten = result.before is not None and not is_backward
     size = magnitudes.finite_size(result.before if is_overwritten else given["self"])  # type: ignore[arg-type]
-    size.masked_fill_(size > _SATURATED_ERF, 0)
+    size.clamp_(max=_SATURATED_ERF)
     if is_backward:
         size = (size + (size > 0)) * magnitudes.finite_size(given["grad_output"])
     return size * (_APPROXIMATE_ERF * work.computed)

@@ -112,7 +112,7 @@ def _has_lost_digits(call: OpCall, own: torch.Tensor) -> bool:
 
 
 def _in_complex(call: OpCall) -> Any:
-    result = call.mapped(lambda x: x.cdouble() if x.is_floating_point() else x).run()
+    result = call.mapped(lambda x: x.to(torch.cdouble) if x.is_floating_point() else x).run()
     return map_tensors(lambda x: x.real.contiguous() if x.is_complex() else x, result)
 
 

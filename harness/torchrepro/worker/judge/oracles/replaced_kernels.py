@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.operators.rows.judging import PYTHON_KERNELS
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.judge.oracles import cross_checks
 from torchrepro.worker.tensors.trees import map_tensors, tensors_in, with_tensors
@@ -18,12 +19,7 @@ Way = Callable[[OpCall], Any]
 _C: Any = torch._C
 _KEYS = {"cpu": "CPU", "cuda": "CUDA"}
 _GENERIC = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-# torch itself sends some calls of these to kernels that are written in Python.
-_TORCH_S_OWN = frozenset(
-    f"aten/{name}/CUDA"
-    for name in ("bmm", "_foreach_mm", "linalg_polar", "linalg_polar.out")
-    if hasattr(torch, "_native")
-)
+_TORCH_S_OWN = {f"aten/{name}/CUDA" for name in PYTHON_KERNELS if hasattr(torch, "_native")}
 _EQUAL = 1e-9
 _harmless: set[str] = set()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
@@ -78,11 +77,8 @@ def run(call: OpCall, spare: torch.device) -> Any:
     """Run a call on wide tensors. `spare` is the device for an operator that only it has."""
     if call.traits.family is Family.CONVOLUTION:
         return _convolve_in_parts(call)
-    if not call.floats:  # Whole numbers give results of the default dtype.
-        with contextlib.ExitStack() as undo:
-            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(torch.float64)
-            return call.run()
+    if not call.floats:
+        return _of_whole_numbers(call)
     try:
         return call.run()
     except NotImplementedError:
@@ -90,6 +86,24 @@ def run(call: OpCall, spare: torch.device) -> Any:
         if spare.type == home.type or call.written:
             raise
         return map_tensors(lambda each: each.to(home), call.mapped(lambda x: x.to(spare)).run())
+
+
+def _of_whole_numbers(call: OpCall) -> Any:
+    """They may give results of the default dtype, which all of a program's threads share."""
+    returned = call.run()
+    narrow = [e.dtype for e in tensors_in(returned) if e.dtype != precision.widest(e.dtype)]
+    if not narrow:
+        return returned
+    if "dtype" in call.operator.parameters:
+        return call.changed({"dtype": precision.widest(narrow[0])}).run()
+    if not call.tensors:  # Its arguments are Python's numbers, which torch has unwrapped again.
+        return call.changed({name: _as_wide(e) for name, e in [*call.arguments.items()][:1]}).run()
+    return call.mapped(torch.Tensor.double).run()
+
+
+def _as_wide(number: complex) -> torch.Tensor:
+    wide = torch.complex128 if isinstance(number, complex) else torch.float64
+    return torch.tensor(number, dtype=wide, device="cpu")
 
 
 def _convolve_in_parts(call: OpCall) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -53,12 +54,16 @@ class Evaluation(DispatchMode):
             undo.enter_context(flags.on_autocast(self._meet_autocast))
             for name in ("tolist", "numpy"):  # These read memory without calling an operator.
                 undo.callback(delattr, torch.Tensor, name)
-                setattr(torch.Tensor, name, self._escaping(getattr(torch.Tensor, name)))
+                setattr(torch.Tensor, name, self._noting_formats(getattr(torch.Tensor, name)))
             with self:
                 yield
 
-    def _escaping(self, read: Any) -> Any:
+    def _noting_formats(self, read: Any) -> Any:
+        own_thread = threading.get_ident()
+
         def noted(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != own_thread:
+                return read(tensor, *args, **kwargs)
             if tensor.is_floating_point() and is_strided(tensor):
                 self.runs.formats_read_by_python |= self.shadows.lineage(tensor).formats
             with self.paused():

@@ -116,8 +116,7 @@ class WideRun(DispatchMode):
         self.work += perturbed_runs.work_of(call, results)
         if call.kind not in _EXACT:
             self._roundings.append(rounding.of_long_sums(call, results, self._kernels))
-        is_cudnn_rnn = call.traits.formula == "recurrent" and call.traits.is_gpu_only
-        if family := MATRIX if is_cudnn_rnn else rounding.product_family(call):
+        if family := MATRIX if call.traits.is_cudnn_rnn else rounding.product_family(call):
             self._families.add(family)
         if formula:
             self._has_formula = True

@@ -53,12 +53,9 @@ class OperatorSubject(CallSubject):
         self, call: OpCall, got: Results, device: torch.device, place: torch.device, budget: Budget
     ) -> None:
         """`call` has its arguments as they were before it ran on `device`, and is left as it is."""
-        is_recurrent = call.traits.formula == "recurrent"
-        super().__init__(
-            device, place, budget, is_recurrent=is_recurrent and call.traits.is_gpu_only
-        )
+        super().__init__(device, place, budget, is_recurrent=call.traits.is_cudnn_rnn)
         self._call, self._got, self._device = call, got, device
-        if is_recurrent:
+        if call.traits.formula == "recurrent":
             self._limit_an_rnn(tensors_in(got))
 
     @property

@@ -252,6 +252,6 @@ def _kernel_precision(subject: Variant, make: Make, observed: kernels.Observed) 
         matrices=formats[1],
         device=subject.device,
         transforms_convolutions=bool({"cudnn", "nnpack"} & {*observed.libraries(subject.device)}),
-        approximates_gates=any("cudnn_rnn" in name for name in observed.kernels),
+        approximates_gates=any(traits_of(name).is_cudnn_rnn for name in observed.kernels),
         has_formulas=make.has_formulas or callable(subject.options.reference),
     )

@@ -1,0 +1,111 @@
+"""Sound programs whose results are small, huge or coarse, because the program asked for that."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import judging_support as judged
+import spoiling
+import torchrepro
+
+on_a_gpu = pytest.mark.gpu
+
+
+def tail_of_gelu():
+    x = torch.linspace(-9, -3, 200).requires_grad_()
+    F.gelu(x).sum().backward()
+
+
+def long_dot_product_that_cancels():
+    x = torch.randn(20_000)
+    y = torch.randn(20_000)
+    torch.dot(x, y - x * (torch.dot(x, y) / torch.dot(x, x)))
+
+
+def bias_gradient_of_a_norm_before_a_norm():
+    layers = nn.Sequential(nn.LayerNorm(48), nn.BatchNorm1d(48)).bfloat16()
+    layers(torch.randn(64, 48).bfloat16()).backward(torch.randn(64, 48).bfloat16())
+
+
+def softmax_over_rows_that_are_all_masked():
+    scores = torch.randn(3, 12, 12).bfloat16().requires_grad_()
+    is_hidden = torch.ones(12, 12).triu(1).bool() | (torch.arange(12) < 4)
+    mask = is_hidden * torch.finfo(torch.float32).min
+    with torch.autocast("cpu", torch.bfloat16):
+        F.softmax(scores + mask, -1, dtype=torch.float32)[:, 4:].pow(2).sum().backward()
+
+
+def gradient_of_an_exponential_that_overflows():
+    torch.full((8,), 11.2).half().requires_grad_().exp().backward(torch.ones(8).half())
+
+
+def sums_in_float16():
+    if not hasattr(torch._C, "_set_cublas_allow_fp16_accumulation"):
+        pytest.skip("the flag came with torch 2.7")
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        left, right = torch.rand(2, 256, 8192, device="cuda").half()
+        left @ (right.T / 64)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+def tf32_inside_other_operators():
+    before, x = torch.get_float32_matmul_precision(), torch.randn(192, 96, device="cuda")
+    torch.set_float32_matmul_precision("high")
+    try:
+        torch.cdist(x, x.flip(0) / 2)
+        torch.linalg.pinv(x)
+        torch.linalg.matrix_exp(x[:96] / 10)
+        F.bilinear(x, x, torch.randn(16, 96, 96, device="cuda"))
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        tail_of_gelu,
+        long_dot_product_that_cancels,
+        bias_gradient_of_a_norm_before_a_norm,
+        softmax_over_rows_that_are_all_masked,
+        gradient_of_an_exponential_that_overflows,
+        pytest.param(sums_in_float16, marks=on_a_gpu),
+        pytest.param(tf32_inside_other_operators, marks=on_a_gpu),
+    ],
+)
+def test_a_sound_program_has_no_finding(program, tmp_path):
+    torch.manual_seed(0)
+    with torchrepro.check(tmp_path, every_call=True) as report:
+        program()
+    assert report.findings == [] and report.coverage["checked"]
+    assert not [e for e in report.coverage["unchecked"] if "could not be computed" in e["reason"]]
+
+
+def test_a_converged_layer_is_right_in_a_graph_and_wrong_at_the_scale_of_its_terms():
+    x = torch.randn(1, 16, generator=torch.manual_seed(0)).expand(4, 16)
+    weight = torch.randn(1, 16)
+    args = [x, weight, -F.linear(x[0], weight)]
+    assert judged.as_graph(F.linear, args, lambda x, w, b: (x * w).sum(1, True) + b) == "right"
+    assert judged.as_graph(F.linear, args, lambda *given: F.linear(*given) + 1e-4) == "wrong"
+
+
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+def test_the_tail_of_gelu_may_be_off_by_a_rounding_of_its_terms_and_no_more():
+    args = [torch.linspace(-6, -4, 200)]
+    with spoiling.spoilt("gelu", lambda y: y - 1e-5):
+        assert judged.as_operators(F.gelu, args) == "wrong"
+
+
+def test_a_case_may_make_its_own_reference_wider():
+    def case(make):
+        return lambda: {"y": torch.ones(9).to(torch.double if make.is_reference else torch.half)}
+
+    assert judged.of_case(case) == "right"
+
+
+def test_zeros_among_the_terms_of_a_product_earn_it_no_allowance():
+    rows = F.one_hot(torch.arange(8), 8192).float()
+    args = [rows, torch.rand(8192, 8).round(decimals=2) + 1]
+    assert judged.as_graph(torch.mm, args, lambda a, b: (a @ b) * 1.0002) == "wrong"
