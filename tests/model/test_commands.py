@@ -24,6 +24,9 @@ from torchrepro.services.commands import read
         ("/opt/bin/py.test", "-m pytest", "pytest"),
         ("python -m pytest -q", "-m pytest -q", "pytest"),
         ("torchrun --standalone t.py", "-m torch.distributed.run --standalone t.py", "t.py"),
+        ("bash -e jobs/run.sh a.py", "bash -e jobs/run.sh a.py", "run.sh"),
+        ("accelerate launch --cpu t.py", "accelerate launch --cpu t.py", "t.py"),
+        ("./train --lr 1", "./train --lr 1", "train"),
     ],
 )
 def test_a_command_becomes_words_for_any_interpreter(typed, words, name):
@@ -40,9 +43,7 @@ def test_a_command_becomes_words_for_any_interpreter(typed, words, name):
         ("-m", "needs a value"),
         ("python -i train.py", "-i: is not an option"),
         ("python --version", "--version: is not an option"),
-        ("bash train.sh", "bash: cannot be run on the stack under test"),
         ("SEED=1 python train.py", "set variables before"),
-        ("'python train.py --lr 1'", "without quotes"),
         ("test_a.py::test_b", "write pytest before it"),
     ],
 )
@@ -74,7 +75,9 @@ def test_a_script_must_be_there(tmp_path, monkeypatch):
     for words, cause in [
         (["torchrun", "gone.py"], "gone.py: no such file"),
         (["python train.py"], "without quotes"),
+        (["python train.py --lr 1"], "without quotes"),
         (["python", "."], "no __main__.py"),
+        (["./gone.sh"], "gone.sh: no such file"),
     ]:
         with pytest.raises(UserError, match=cause):
             read(words)

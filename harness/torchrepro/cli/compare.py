@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         options.print_json(comparison_report.for_json(comparison))
     elif arguments.markdown:
-        print(comparison_report.for_markdown(comparison))
+        options.print_markdown(comparison_report.for_markdown(comparison))
     else:
         print(comparison_report.for_terminal(comparison))
     return comparison.move.status

@@ -10,6 +10,7 @@ from pathlib import Path
 from torchrepro.model import text
 from torchrepro.model.running.run_options import RUN_OPTIONS, words
 from torchrepro.services import stack_names
+from torchrepro.services.execution import machine
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.services.stack_names import StackName
 
@@ -91,7 +92,11 @@ def say(line: str) -> None:
 
 
 def print_json(answer: object) -> None:
-    print(json.dumps(answer, indent=2))
+    print(json.dumps(machine.redactor().answer(answer), indent=2))
+
+
+def print_markdown(page: str) -> None:
+    print(machine.redactor().answer(page))
 
 
 def positive(word: str) -> float:

@@ -11,6 +11,7 @@ from torchrepro.model.call_cases import findings
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
 from torchrepro.services import files
+from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.shared.calls.judgements import Investigation
 from torchrepro.shared.messages.stacks import Mode
@@ -41,6 +42,7 @@ def write(
         tensors = path.with_suffix(".tensors.pt")
         saved = tensors.name if values_file else None
         content = findings.render(name, found, origin, operator or found.call.name, saved)
+        content = machine.redactor().source(content)
         if not path.exists() and not tensors.exists():
             files.replace_text(path, content)
             if values_file:

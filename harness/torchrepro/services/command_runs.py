@@ -16,7 +16,7 @@ import psutil
 from torchrepro.model.errors import StackError
 from torchrepro.model.programs.command_results import CommandRun
 from torchrepro.model.programs.commands import Command
-from torchrepro.services import watching
+from torchrepro.services import launching, watching
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.shared.messages import wire
 from torchrepro.shared.messages.endings import ENDINGS, Ended, GpuUsed
@@ -74,7 +74,7 @@ def _variables(interpreter: Interpreter, endings: Path) -> dict[str, str]:
     variables = interpreter.environment()
     variables |= {name: os.environ[name] for name in _PYTEST_SETTINGS if name in os.environ}
     # A `python` that the command starts must be the one under test, too.
-    leading = {"PYTHONPATH": watching.STARTUP, "PATH": Path(interpreter.python).parent}
+    leading = {"PYTHONPATH": launching.STARTUP, "PATH": Path(interpreter.python).parent}
     for name, folder in leading.items():
         variables[name] = os.pathsep.join(filter(None, [str(folder), variables.get(name)]))
     return variables | {

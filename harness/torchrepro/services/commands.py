@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchrepro.model.errors import UserError
 from torchrepro.model.programs import commands
-from torchrepro.model.programs.commands import Command
+from torchrepro.model.programs.commands import Command, Form
 from torchrepro.services import case_files
 
 
@@ -19,18 +19,27 @@ def read(words: Sequence[str]) -> Command:
     for option in ("-I", "-E", "-S"):
         if option in command.python_options:
             raise UserError(f"{option}: with it torchrepro cannot follow the program; leave it out")
+    if len(words) == 1 and " " in words[0] and not os.path.exists(words[0]):
+        raise UserError(f"{words[0]}: no such file; write the command without quotes round it")
+    if command.form is Form.PROGRAM and os.sep in command.target:
+        _check_program(command.target)
     if command.script is None:
         return command
     script = Path(command.script)
     if not os.path.exists(script):
-        is_quoted = len(words) == 1 and " " in words[0]
-        hint = "; write the command without quotes round it" if is_quoted else ""
-        raise UserError(f"{command.script}: no such file{hint}")
+        raise UserError(f"{command.script}: no such file")
     if script.is_dir() and not (script / "__main__.py").is_file():
         raise UserError(f"{command.script}: is a folder with no __main__.py")
     if not os.access(script, os.R_OK):
         raise UserError(f"{command.script}: cannot be read")
     return command
+
+
+def _check_program(path: str) -> None:
+    if not os.path.isfile(path):
+        raise UserError(f"{path}: no such file")
+    if not os.access(path, os.X_OK):
+        raise UserError(f"{path}: is not executable; write bash or python before it")
 
 
 def is_pytest_id(word: str) -> bool:

@@ -8,28 +8,31 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchrepro.model.errors import StackError
+import psutil
+
 from torchrepro.model.programs import watched_runs
-from torchrepro.model.programs.commands import Command
+from torchrepro.model.programs.commands import Command, Form
 from torchrepro.model.programs.watched_runs import Ending, Process
+from torchrepro.services import launching
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.workspaces import scratch_folder as scratch_folder
 from torchrepro.shared import codec
+from torchrepro.shared.calls.reasons import Reason, Unchecked
+from torchrepro.shared.folder_view import FolderView
 from torchrepro.shared.logs import watch_log
 from torchrepro.shared.logs.watch_log import Activity, Settings
 
-STARTUP = Path(__file__).parent.parent / "worker" / "startup"
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="torchrepro-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
+_ENDING = (signal.SIGINT, signal.SIGTERM)
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "busybox")
+_POLL_S = 0.25
+"""Importing torch takes longer."""
+_GRACE_S = 10
 
 
 def run(
@@ -41,28 +44,38 @@ def run(
     kinds: Iterable[type] = (),
     env: Mapping[str, str] | None = None,
     wait: Callable[[subprocess.Popen[bytes]], int] = subprocess.Popen.wait,
+    view: FolderView | None = None,
     **streams: Any,
 ) -> tuple[tuple[Process, ...], Ending]:
     """`kinds` are the observers' entries, and `streams` the `stdin`, `stdout` and `stderr`."""
     is_own = interpreter.python == sys.executable
     variables = {**os.environ, **interpreter.env} if is_own else interpreter.environment()
     variables.update(env or {})
-    variables.update(prepare(folder, settings, variables))
-    try:
-        child = subprocess.Popen(
-            [interpreter.python, *command.words], env=variables, close_fds=False, **streams
-        )
-    except OSError as error:
-        raise StackError(f"{interpreter.python}: cannot be run: {error.strerror}") from None
-    status, interrupted = _wait(child, wait)
-    processes = read(folder, kinds)
+    variables.update(
+        prepare(folder, replace(settings, root=view.cwd) if view else settings, variables)
+    )
+    child = launching.start(
+        interpreter, command, variables, folder, view=view, close_fds=False, **streams
+    )
+    unwatched: dict[int, Process] = {}
+
+    def wait_for_launcher(child: subprocess.Popen[bytes]) -> int:
+        with contextlib.suppress(FileExistsError):  # No Python that a shell starts is the command.
+            os.symlink(str(child.pid), folder / watch_log.FIRST)
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return child.wait(_POLL_S)
+            unwatched.update({each.pid: each for each in _unwatched(child.pid, folder)})
+
+    status, interrupted = _wait(child, wait_for_launcher if command.form is Form.PROGRAM else wait)
+    processes = (*read(folder, kinds), *unwatched.values())
     return processes, watched_runs.ending(processes, status, interrupted=interrupted)
 
 
 def prepare(folder: Path, settings: Settings, variables: Mapping[str, str]) -> dict[str, str]:
     """The variables to add, under which a new Python process is watched."""
     (folder / watch_log.SETTINGS_FILE).write_text(json.dumps(codec.encode(settings)))
-    path = os.pathsep.join(filter(None, [str(STARTUP), variables.get("PYTHONPATH")]))
+    path = launching.leading(launching.STARTUP, variables.get("PYTHONPATH"))
     return {watch_log.FOLDER_VARIABLE: str(folder), "PYTHONPATH": path}
 
 
@@ -91,21 +104,54 @@ def _process(log: Path, kinds: Mapping[str, type]) -> Process | None:
     return Process(entries[0], tuple(entries[1:]), busy, account, bool(slots[-1]), finished[-1])
 
 
+def _unwatched(pid: int, folder: Path) -> Iterator[Process]:
+    """Those with torch and no log. A watched process answers for its own children."""
+    if any(folder.glob(f"{pid}-*{watch_log.SLOTS}")):
+        return
+    with contextlib.suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        if b"/libtorch_cpu" in Path(f"/proc/{pid}/maps").read_bytes():
+            scripts = (Path(each).name for each in process.cmdline() if each.endswith(".py"))
+            gap = watch_log.Unseen(
+                next(scripts, process.name()), Unchecked(Reason.UNWATCHED_PROCESS)
+            )
+            yield Process(watch_log.Began(pid, is_main=False), (gap,))
+            return
+        for each in process.children():
+            yield from _unwatched(each.pid, folder)
+
+
 def _wait(
     child: subprocess.Popen[bytes], wait: Callable[[subprocess.Popen[bytes]], int]
 ) -> tuple[int, bool]:
     """Its status, and whether the user asked it to end."""
-    received = []
+    received, asked_to_end = [], []
 
     def forward(number: int, _: object) -> None:
         received.append(number)
-        if number != signal.SIGINT or not _has_terminal():  # Ctrl-C has reached it already.
+        others = list(_under_shells(child.pid)) if number in _ENDING else []
+        asked_to_end.extend(others)
+        if number != signal.SIGINT or not _has_terminal():  # Ctrl-C has reached them already.
             child.send_signal(number)
+            for each in others:
+                with contextlib.suppress(psutil.Error):
+                    each.send_signal(number)
 
     with contextlib.ExitStack() as undo:
         for number in _FORWARDED:
             undo.callback(signal.signal, number, signal.signal(number, forward))
-        return wait(child), not {signal.SIGINT, signal.SIGTERM}.isdisjoint(received)
+        status = wait(child)
+    psutil.wait_procs(asked_to_end, timeout=_GRACE_S)
+    return status, any(each in _ENDING for each in received)
+
+
+def _under_shells(pid: int) -> Iterator[psutil.Process]:
+    """A shell passes no signal on to what it runs."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        for each in process.children() if Path(process.exe()).name in _SHELLS else ():
+            yield each
+            yield from _under_shells(each.pid)
 
 
 def _has_terminal() -> bool:

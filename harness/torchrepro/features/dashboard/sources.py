@@ -12,6 +12,7 @@ from typing import Any
 
 from torchrepro.model.errors import UserError
 from torchrepro.services import catalog, files
+from torchrepro.services.execution import machine
 
 _MOST_BYTES = 256 << 10
 _DTYPE_WORDS = {
@@ -59,7 +60,10 @@ class Library:
         try:
             if path.stat().st_size > _MOST_BYTES:
                 return None
-            code, digest = files.read_source(path), catalog.source_hash(path)
+            code, digest = (
+                machine.redactor().source(files.read_source(path)),
+                catalog.source_hash(path),
+            )
         except (OSError, UserError):
             return None
         name = case.rpartition("/")[2]

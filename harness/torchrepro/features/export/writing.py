@@ -17,6 +17,7 @@ from torchrepro.model.cells import modes
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
 from torchrepro.services import files
+from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.messages.outcomes import Outcome
 
@@ -39,7 +40,7 @@ def claim(out: Path) -> None:
 
 
 def export(runner: Runner, job: Job, cell: Cell, out: Path, *, is_full: bool = False) -> Exported:
-    for script in forms(runner, job, cell, is_full=is_full):
+    for script in map(machine.redactor().source, forms(runner, job, cell, is_full=is_full)):
         tried = trial.run(runner, job, cell, script) if cell.outcome.ran else None
         if tried is None or tried.reproduced or tried.ending == (cell.message or "no failure"):
             break
@@ -47,7 +48,7 @@ def export(runner: Runner, job: Job, cell: Cell, out: Path, *, is_full: bool = F
     others = [runner.run(Job(job.case, job.variant, m, job.arguments)) for m in siblings]
     files.replace_text(out, script)
     page = report.render(job, cell, others, runner.stack, script, out.name, tried)
-    files.replace_text(out.with_suffix(".md"), page)
+    files.replace_text(out.with_suffix(".md"), machine.redactor().source(page))
     beside = trial.saved_tensors(job, script)
     for each in beside:
         with contextlib.suppress(shutil.SameFileError):

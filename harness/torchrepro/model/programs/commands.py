@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 
 from torchrepro.model.errors import UserError
 
-FORMS = "script.py ..., -m module ..., python ..., pytest ... or torchrun ..."
+FORMS = "script.py ..., -m module ..., or any command, such as pytest, torchrun or bash run.sh"
 
 _PYTHON = re.compile(r"python(\d(\.\d+)?[a-z]?)?")
 _MODULES = {
@@ -28,13 +28,15 @@ class Form(Enum):
     SCRIPT = "script"
     MODULE = "-m"
     CODE = "-c"
+    PROGRAM = "program"
+    """Any other command, which starts Python by itself."""
 
 
 @dataclass(frozen=True)
 class Command:
     form: Form
     target: str
-    """The script's path, the module's name, or the code."""
+    """The script's path, the module's name, the code, or the program."""
     arguments: tuple[str, ...] = ()
     python_options: tuple[str, ...] = ()
     """Such as `-u` or `-X dev`, each switch and each value a word of its own."""
@@ -43,12 +45,12 @@ class Command:
     @property
     def program_words(self) -> tuple[str, ...]:
         """What follows the interpreter's options: `train.py ...`, `-m name ...` or `-c code`."""
-        flag = () if self.form is Form.SCRIPT else (self.form.value,)
+        flag = (self.form.value,) if self.form in (Form.MODULE, Form.CODE) else ()
         return (*flag, self.target, *self.arguments)
 
     @property
     def words(self) -> tuple[str, ...]:
-        """All that follows the interpreter's path."""
+        """All that follows the interpreter's path, or all of another program's command."""
         return (*self.python_options, *self.program_words)
 
     @property
@@ -79,6 +81,9 @@ class Command:
             return PurePosixPath(self.script).name or self.script
         if self.is_pytest:
             return "pytest"
+        if self.form is Form.PROGRAM:
+            scripts = (each for each in self.words if re.fullmatch(r"[^-\s]\S*\.(py|sh)", each))
+            return PurePosixPath(next(scripts, self.target)).name
         return f"-m {self.target}" if self.form is Form.MODULE else "-c"
 
     def __str__(self) -> str:
@@ -110,12 +115,7 @@ def parse(words: Sequence[str]) -> Command:
         raise UserError(f"{first}: to run a test, write pytest before it")
     if first.startswith("-") or first.endswith(".py"):
         return _python_command(typed, typed)
-    if len(first.split()) > 1:
-        raise UserError(f"{first}: write the command without quotes round it")
-    raise UserError(
-        f"{first}: cannot be run on the stack under test; COMMAND is {FORMS} "
-        "(for a program written in Python: python PATH, or -m its module)"
-    )
+    return Command(Form.PROGRAM, first, rest, typed=typed)
 
 
 def _python_command(words: Sequence[str], typed: tuple[str, ...]) -> Command:

@@ -7,13 +7,14 @@ import getpass
 import glob
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchrepro.model.cells.records import Absence
-from torchrepro.model.cells.redaction import Redactor
+from torchrepro.model.cells.redaction import Redactor, secrets_in
 from torchrepro.model.versions import in_range
 from torchrepro.shared.messages.case_info import VariantInfo
 from torchrepro.shared.messages.outcomes import Outcome
@@ -108,5 +109,5 @@ def redactor(folders: Iterable[str | Path] = ()) -> Redactor:
     names = [host, host.partition(".")[0]]
     with contextlib.suppress(KeyError, OSError):
         names.append(getpass.getuser())
-    places = [os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), *map(str, folders)]
-    return Redactor(names, places, os.environ)
+    places, home = [os.getcwd(), tempfile.gettempdir(), *map(str, folders)], os.path.expanduser("~")
+    return Redactor(names, places, secrets_in(os.environ, sys.argv), [home, os.path.realpath(home)])

@@ -17,6 +17,8 @@ from torchrepro.shared.calls.reasons import Unchecked
 
 FOLDER_VARIABLE = "TORCHREPRO_WATCH"
 SETTINGS_FILE = "settings.json"
+FIRST = "first"
+"""A link whose text is the id of the process that the command started as."""
 LOG, SLOTS, FATAL = ".log", ".slots", ".fatal"
 SLOT = struct.Struct("<qii")
 """For each thread: a count of all writes, its `Activity`, and the number of its call."""
@@ -82,6 +84,9 @@ class Began:
 @dataclass(frozen=True)
 class TorchLoaded:
     version: str
+    python: str = ""
+    prefix: str = ""
+    """`sys.executable`, and `sys.prefix` with its links resolved."""
 
 
 @dataclass(frozen=True)

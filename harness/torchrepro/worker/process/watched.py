@@ -31,7 +31,7 @@ def main() -> None:
 
 def _is_first(folder: str) -> bool:
     """A program that replaces itself by `exec` is still the first."""
-    link = os.path.join(folder, "first")
+    link = os.path.join(folder, watch_log.FIRST)
     with contextlib.suppress(FileExistsError):
         os.symlink(str(os.getpid()), link)
     return os.readlink(link) == str(os.getpid())

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -95,7 +96,8 @@ class Watch:
         self.write_once(watch_log.Unseen(what, Unchecked(reason, detail), self.place()))
 
     def start(self) -> None:
-        self.write(watch_log.TorchLoaded(str(torch.__version__)))
+        prefix = os.path.realpath(sys.prefix)
+        self.write(watch_log.TorchLoaded(str(torch.__version__), sys.executable, prefix))
         for name, options in self.settings.observers.items():
             module = importlib.import_module(f"torchrepro.worker.observers.{name}")
             self._observers.append(module.observer(self, options))
