@@ -31,6 +31,7 @@ import torch
 from torchrepro.features.check import checking, report
 from torchrepro.model.programs import checks, watched_runs
 from torchrepro.services import watching
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.worker.fuzz import harvest
 from torchrepro.worker.process import block
 from torchrepro.worker.tensors.trees import tensors_in
@@ -87,13 +88,14 @@ def measure(info, sample):
         each.grad = None
     found = checked(lambda: backward(forward(info, sample)[1], upstream))
     answer = report.for_json(found)
-    reasons = [f"{e['operator']}: {e['reason']}" for e in answer["coverage"]["unchecked"]]
+    left = (e for e in answer["coverage"]["unchecked"] if e["reason"] != Reason.EMPTY.value)
+    reasons = [f"{e['operator']}: {e['reason']}" for e in left]
     if answer["findings"]:
         return {"outcome": FAULTY, "findings": answer["findings"], "sample": sample.summary()}
     if found.trouble:
         return {"outcome": UNCHECKED, "reasons": [f"the watch: {found.trouble}"]}
     is_empty = any(each and not any(x.numel() for x in each) for each in (given[:1], results))
-    if not answer["coverage"]["calls"] or (reasons and is_empty):
+    if not (reasons or answer["coverage"]["checked"]) or (reasons and is_empty):
         return {"outcome": NOTHING}
     return {"outcome": UNCHECKED if reasons else CHECKED, "reasons": reasons}
 
@@ -138,9 +140,9 @@ class Worker:
         theirs.close()
         self.names = self.pipe.recv()
 
-    def receive(self):
+    def receive(self, deadline):
         with contextlib.suppress(EOFError, OSError):
-            if self.pipe.poll(SAMPLE_S):
+            if self.pipe.poll(min(SAMPLE_S, max(deadline - time.monotonic(), 0))):
                 return self.pipe.recv()
         return {"outcome": DIED, "reasons": [f"it crashed, or took over {SAMPLE_S} s"]}
 
@@ -148,7 +150,7 @@ class Worker:
         """The results of a task's samples, or None if the time is up."""
         found, number = [], -1
         self.pipe.send((*task, number))
-        while (message := self.receive()) is not None:
+        while (message := self.receive(deadline)) is not None:
             if time.monotonic() > deadline:
                 return None
             if isinstance(message, int):
@@ -165,6 +167,15 @@ class Worker:
         return found
 
 
+def is_exhausted(task, done):
+    """Whether an earlier round ran out of samples. Making them costs as much as checking them."""
+    name, dtype, turn = task
+    sizes = [len(range(each.stop)[each]) for each in ROUNDS[:turn]]
+    return any(
+        len(done.get((name, dtype, at), range(size))) < size for at, size in enumerate(sizes)
+    )
+
+
 def measure_all(arguments, done):
     """Adds to `done`, and returns how many tasks are left."""
     deadline, lock = time.monotonic() + arguments.seconds, threading.Lock()
@@ -176,7 +187,8 @@ def measure_all(arguments, done):
 
         def work(worker):
             for task in tasks:
-                if (found := worker.run(task, deadline)) is None:
+                found = [] if is_exhausted(task, done) else worker.run(task, deadline)
+                if found is None:
                     break
                 with lock, arguments.out.open("a") as file:
                     done[task] = found

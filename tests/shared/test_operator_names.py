@@ -12,7 +12,6 @@ from torchrepro.shared.operators.table import TABLE
 PACKAGE = ROOT / "harness/torchrepro"
 OWNERS = ("shared/operators/", "worker/judge/oracles/formulas/", "worker/fuzz/generators/")
 """The table, and the formulas for single operators' right values and for their valid inputs."""
-OWNERS += ("worker/backend/",)  # It reads from the profiler's events which library ran.
 OPERATORS = {
     name.partition("::")[2].partition(".")[0].strip("_")
     for name in (*TABLE, *torch._C._dispatch_get_all_op_names())

@@ -81,3 +81,13 @@ def test_eigenvectors_in_out_may_change_their_sign_and_not_their_length(factor, 
     pending = judging.before(eigh, (x,), out)
     values, vectors = eigh(x, **out)
     assert pending.judge((values, vectors.mul_(factor))).outcome.value == outcome
+
+
+@pytest.mark.parametrize(("column", "is_touched"), [(2, False), (5, True)])
+def test_the_gaps_of_a_view_that_is_too_long_to_copy_are_watched(monkeypatch, column, is_touched):
+    monkeypatch.setattr(storages, "_MOST_COPIED_BYTES", 64)
+    memory = torch.randn(1000, 8)
+    around = storages.GuardBytes([memory[:, :4]])
+    memory[:, :4] = torch.randn(1000, 4)
+    memory[500, column] += 1
+    assert bool(storages.touched({"out": around})) == is_touched

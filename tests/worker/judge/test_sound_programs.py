@@ -36,6 +36,13 @@ def softmax_over_rows_that_are_all_masked():
         F.softmax(scores + mask, -1, dtype=torch.float32)[:, 4:].pow(2).sum().backward()
 
 
+def attention_that_sees_one_key():
+    for _ in range(8):
+        query, key, value = (e.requires_grad_() for e in torch.randn(3, 4, 2, 6, 8) * 5)
+        y = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        y.backward(torch.randn_like(y))
+
+
 def gradient_of_an_exponential_that_overflows():
     torch.full((8,), 11.2).half().requires_grad_().exp().backward(torch.ones(8).half())
 
@@ -70,6 +77,7 @@ def tf32_inside_other_operators():
         long_dot_product_that_cancels,
         bias_gradient_of_a_norm_before_a_norm,
         softmax_over_rows_that_are_all_masked,
+        attention_that_sees_one_key,
         gradient_of_an_exponential_that_overflows,
         pytest.param(sums_in_float16, marks=on_a_gpu),
         pytest.param(tf32_inside_other_operators, marks=on_a_gpu),

@@ -11,6 +11,7 @@ from torchrepro.shared.calls.description import Call, Layout, Values
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.worker.fuzz import trials
 from torchrepro.worker.judge import waivers
+from torchrepro.worker.judge.subjects.call import CallSubject
 from torchrepro.worker.ops import judging
 
 aten = torch.ops.aten
@@ -65,6 +66,21 @@ def test_rounding_in_python_is_waived_up_to_the_fixed_limit(error, verdict):
     def case(make):
         x = make.rand(256)
         return lambda: {"y": x * x.sum().item() * (1 if make.is_reference else 1 + error)}
+
+    assert judged.of_case(case) == verdict
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(5e-5, "unmodelled_rounding"), (4e-4, "wrong")])
+def test_so_is_an_error_that_there_is_no_memory_to_measure(monkeypatch, error, verdict):
+    monkeypatch.setattr(CallSubject, "most_bytes", 0)
+    assert of_result(aten.exp.default, (torch.randn(256),), lambda y: y * (1 + error)) == verdict
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(1e-5, "unmodelled_rounding"), (1e-2, "wrong")])
+def test_so_is_a_zero_that_only_another_output_gives_a_scale(error, verdict):
+    def case(make):
+        x, off = make.randn(16, 16), 0 if make.is_reference else error
+        return lambda: {"y": x.to_sparse().to_dense(), "zero": x * 0 + off}
 
     assert judged.of_case(case) == verdict
 

@@ -267,12 +267,12 @@ def in_force(device: str) -> dict[str, bool]:
     }
 
 
-def allows_tf32(operator: str) -> bool:
+def allows_tf32(kind: str) -> bool:
     """For "conv", "rnn" or "matmul" on CUDA."""
-    backend: Any = torch.backends.cuda.matmul if operator == "matmul" else torch.backends.cudnn
+    backend: Any = torch.backends.cuda.matmul if kind == "matmul" else torch.backends.cudnn
     # The newer setting comes first, since reading the old switch can then warn or raise.
     if hasattr(torch.backends.cudnn, "conv"):
-        owner = backend if operator == "matmul" else getattr(backend, operator)
+        owner = backend if kind == "matmul" else getattr(backend, kind)
         return bool(owner.fp32_precision == "tf32")
     return bool(backend.allow_tf32)
 

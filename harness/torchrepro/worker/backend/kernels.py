@@ -8,31 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from torchrepro.shared.operators import kernel_names
+from torchrepro.shared.operators.kernel_names import FIRST_FACTOR
 from torchrepro.worker.backend import flags
 
-_LIBRARIES = {
-    "cudnn": re.compile(r"cudnn"),
-    "onednn": re.compile(r"mkldnn"),
-    "nnpack": re.compile(r"nnpack"),
-    "flash": re.compile(r"flash_attention"),
-    "efficient": re.compile(r"efficient_attention"),
-    "fastpath": re.compile(r"_native_multi_head_attention|_transformer_encoder_layer_fwd"),
-    "native": re.compile(
-        r"slow_conv|conv_depthwise|native_\w+_norm|_thnn_fused|grid_sampler_\dd|^_ctc_loss"
-        r"|_pool\dd|attention_math|^upsample|^reflection_pad|^affine_grid|_weight_norm"
-    ),
-}
-_NOT_KERNELS = re.compile(r"^_use_|_available$|is_acceptable|flatten_weight|init_dropout")
 _COMPILING = "(dynamo_timed)"
-_FIRST_FACTOR = {"mm": 0, "bmm": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv_": 1, "addmv": 1}
-_MOVES = {"to", "_to_copy", "copy_", "empty_strided", "detach", "type_as", "as_strided"}
 _PRECISIONS = {
     "c10::BFloat16": "bfloat16",
     "c10::Half": "float16",
@@ -55,12 +41,12 @@ class Observed:
 
     @property
     def kernels(self) -> list[str]:
-        return sorted(name for name in self.operators if _library(name))
+        return sorted(name for name in self.operators if kernel_names.library_of(name))
 
     def libraries(self, device: str) -> list[str]:
-        found = {library for name in self.operators if (library := _library(name))}
+        found = {library for name in self.operators if (library := kernel_names.library_of(name))}
         # oneDNN's transposed convolution and matrix product have no operator of their own.
-        unnamed = "_convolution" in self.operators and not any("conv" in k for k in self.kernels)
+        unnamed = kernel_names.hide_a_convolution(self.operators)
         unnamed = unnamed or any(map(_onednn_multiplies, self.large_products))
         if unnamed and device == "cpu" and flags.in_force("cpu")["onednn"]:
             found.add("onednn")
@@ -75,7 +61,7 @@ class Observed:
 
     def format_in_cudnn(self, operator: str) -> str:
         """The format in which cuDNN's float32 "conv" or "rnn" multiplied, if it ran one."""
-        ran = any(f"cudnn_{operator}" in name for name in self.kernels)
+        ran = kernel_names.reach_cudnn(operator, self.kernels)
         return "tf32" if ran and flags.uses_tf32(operator) else "float32"
 
 
@@ -89,12 +75,6 @@ def _onednn_multiplies(precision: str) -> bool:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
         return short == "bf16" and "avx512bw" in file.read(1 << 14)
     return False
-
-
-def _library(operator: str) -> str | None:
-    if _NOT_KERNELS.search(operator):
-        return None
-    return next((name for name, pattern in _LIBRARIES.items() if pattern.search(operator)), None)
 
 
 class RawProfile(torch.autograd.profiler.profile):
@@ -149,10 +129,10 @@ def _note(observed: Observed, event: Any) -> None:
     if namespace == "aten":
         observed.operators.add(name)
         observed.calls += 1
-        if name not in _MOVES:
+        if name not in kernel_names.MOVES:
             observed.precisions.update(filter(None, map(_PRECISIONS.get, event.dtypes())))
-        if name in _FIRST_FACTOR and len(shapes := event.shapes()) > _FIRST_FACTOR[name] + 1:
-            place = _FIRST_FACTOR[name]
+        if name in FIRST_FACTOR and len(shapes := event.shapes()) > FIRST_FACTOR[name] + 1:
+            place = FIRST_FACTOR[name]
             left, right = shapes[place : place + 2]
             columns = right[-1] if len(right) > 1 else 1
             is_small_batch = len(left) == 3 and left[1] * left[2] * columns < 400

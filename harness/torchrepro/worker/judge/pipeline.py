@@ -206,15 +206,7 @@ class Examination:
         for name, found in self._found.items():
             if found.verdict.fault and found.detail is None and not self.policy.is_strict(name):
                 self._found[name] = waivers.applied(
-                    waivers.Evidence(
-                        found,
-                        self._subject,
-                        self._got,
-                        right,
-                        self.policy,
-                        self.runs,
-                        self.measured,
-                    )
+                    waivers.Evidence(found, self._subject, self._got, right, self.policy, self.runs)
                 )
 
     def _repeats_itself(self, right: Reference) -> bool:

@@ -98,8 +98,8 @@ class TolerancePolicy:
                 return found
         if not got.values.is_floating_point():
             return self._held_to(name, got, want, _ANYTHING)
-        if not want.lanes and want.lineage.formats:  # It is too large to be measured.
-            return self.fixed(name, got, want)
+        if want.lacks_its_noise:
+            return self.quick(name, got, want)
         spread = allowance.measured(want.values, want.lanes, _stored(got), self.path(want))
         return self._held_to(name, got, want, spread)
 
@@ -116,7 +116,7 @@ class TolerancePolicy:
             formats = {each for each in formats if not precision.is_coarser(each, most)}
         limit = FORMATS[precision.coarsest({*formats, self.path(want), _stored(got)})].limit
         allowed = _for_cancelled(want, limit)
-        if not allowed and (unseen or want.dtype is None) and self._is_truly_zero(name, want):
+        if not allowed and unseen and self._is_truly_zero(name, want):
             # It has no size of its own, and nothing shows how large the terms were that cancel.
             allowed = allowance.declared(limit, self._scale_among_floats(name))
         allowed = allowed or allowance.fixed(want.values, want.before, limit, _stored(got))
@@ -124,7 +124,7 @@ class TolerancePolicy:
 
     def unseen_formats(self, right: Reference) -> set[str]:
         """Perturbed runs know nothing of a kernel that a formula replaces, or of Python's sums."""
-        is_own = self._subject.noise_model is NoiseModel.OWN
+        is_own = self._subject.noise_model is NoiseModel.OWN and right.is_shadowed
         return {*right.formats_read_by_python, *([] if is_own else [self._observed])}
 
     def _scale_among_floats(self, name: str) -> float:

@@ -49,7 +49,6 @@ class Evidence:
     reference: Reference
     policy: TolerancePolicy
     runs: Measurements
-    measured: Reference | None
 
     @property
     def want(self) -> RightValues:
@@ -123,7 +122,7 @@ def _lies_near_ties(e: Evidence) -> bool:
 
 
 def _has_unseen_rounding(e: Evidence) -> bool:
-    return e.reference.is_shadowed and bool(not e.measured or e.policy.unseen_formats(e.reference))
+    return e.want.lacks_its_noise or bool(e.policy.unseen_formats(e.reference))
 
 
 def _is_within_the_fixed_limit(e: Evidence) -> bool:
@@ -133,7 +132,7 @@ def _is_within_the_fixed_limit(e: Evidence) -> bool:
     is_near &= own.used <= _STRAY or own.worst <= _MOST_IN_ONE_NARROW_ELEMENT
     if model is NoiseModel.ONE_RUN:
         return is_near
-    if model is NoiseModel.SOURCE and e.measured and not is_near:
+    if model is NoiseModel.SOURCE and not (is_near or e.want.lacks_its_noise):
         return False
     unseen = e.policy.unseen_formats(e.reference)
     return not e.policy.fixed(name, e.outputs[name], e.want, unseen).verdict.fault

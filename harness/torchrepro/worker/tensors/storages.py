@@ -11,7 +11,8 @@ from torchrepro.worker.tensors.plain import as_real
 
 _KEPT_ALIGNMENT = 256
 _MARGIN_BYTES = 1024
-_MOST_WATCHED_BYTES = 1 << 28
+_MOST_COPIED_BYTES = 1 << 28
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def of(tensor: torch.Tensor) -> Any:
@@ -128,9 +129,11 @@ class GuardBytes:
         first, last = min(each.start for each in spans), max(each.stop for each in spans)
         self._start, stop = max(first - _MARGIN_BYTES, 0), min(last + _MARGIN_BYTES, self._size)
         self._parts = [slice(self._start, stop)]
-        if last - first > _MOST_WATCHED_BYTES:  # A copy of the gaps would take too much memory.
+        self._summed: slice | None = None
+        if last - first > _MOST_COPIED_BYTES:  # A copy of the gaps would take too much memory.
             self._parts = [slice(self._start, first), slice(last, stop)]
-        self._before = self._now()
+            self._summed = slice(first, last) if _have_summable_gaps(views) else None
+        self._before, self._checksum = self._now(), self._sum_of_gaps()
 
     def has_changed(self) -> torch.Tensor:
         if of(self._views[0]).nbytes() != self._size:
@@ -143,8 +146,35 @@ class GuardBytes:
                 offset = span(view).start - self._start
                 own = differs.as_strided((*view.shape, size), (*strides, 1), offset)
                 own[tuple(slice(None) if each else slice(1) for each in own.stride())].zero_()
-        return differs.any()
+        return differs.any() | (self._sum_of_gaps() != self._checksum)
+
+    def _sum_of_gaps(self) -> torch.Tensor | int:
+        """The whole span's words less the views' own, in arithmetic that wraps."""
+        if self._summed is None:
+            return 0
+        word = _WORDS[self._views[0].element_size()]
+        total = as_bytes(self._views[0])[self._summed].view(word).sum(dtype=word)
+        for each in self._views:
+            total -= each.view(word).sum(dtype=word)
+        return total
 
     def _now(self) -> torch.Tensor:
         whole = as_bytes(self._views[0])
         return torch.cat([whole[each] for each in self._parts])
+
+
+def _have_summable_gaps(views: list[torch.Tensor]) -> bool:
+    """Each element must count once, and CUDA must have no 16-bit neighbour to rewrite."""
+    first, spans = views[0], sorted(map(span, views), key=lambda each: each.start)
+    if first.is_complex() or any(each.dtype != first.dtype for each in views):
+        return False
+    if any(one.stop > other.start for one, other in zip(spans, spans[1:])):
+        return False
+    if first.is_cuda and first.element_size() == 2 and not all(map(_is_in_pairs, views)):
+        return False
+    return sum(e.numel() * e.element_size() for e in views) < spans[-1].stop - spans[0].start
+
+
+def _is_in_pairs(view: torch.Tensor) -> bool:
+    counts = (view.storage_offset(), *view.shape[-1:], *view.stride()[:-1])
+    return view.stride()[-1:] == (1,) and not any(each % 2 for each in counts)

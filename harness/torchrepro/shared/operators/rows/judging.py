@@ -29,10 +29,10 @@ _KINKS = """round floor ceil trunc frac sign sgn signbit nonzero histc bucketize
     fake_quantize_per_{tensor,channel}_affine_cachemask
     _fake_quantize_per_tensor_affine_cachemask_tensor_qparams"""
 # These assume a symmetric matrix, normalised probabilities, a fixed phase or distinct indices,
-# skip or rescale rows, or pass a gradient straight through.
+# skip or rescale rows, pass a gradient straight through, or move a value by its last place.
 _NOT_THE_DERIVATIVE = """cholesky{,_inverse,_solve} linalg_cholesky{,_ex} linalg_eig{,vals}{,h}
     {,linalg_}svd linalg_{svdvals,pinv,matrix_sqrth} pinverse embedding{,_bag} ctc_loss detach data
-    fake_quantize_per_{tensor,channel}_affine max_unpool{2,3}d
+    fake_quantize_per_{tensor,channel}_affine max_unpool{2,3}d nextafter
     torch::{{pca,svd}_lowrank,lobpcg,gumbel_softmax,max_unpool1d}"""
 _SCATTERS = """{reflection,replication}_pad{1,2,3}d_backward unfold_backward col2im
     upsample_{{linear1,bilinear2,bicubic2,trilinear3}d,nearest{1,2,3}d}_backward

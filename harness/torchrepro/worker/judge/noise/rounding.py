@@ -30,7 +30,7 @@ _FUNCTION = 5.0
 _PARTIAL, _SCATTERED, _TRUNCATED = 0.6, 2.5, 1.5
 _TERMS_FOR_A_HALF_SUM = 16
 """A tensor core adds this many products at once, before it rounds its running sum."""
-_BLURS_ZEROS = {Noise.DIFFERENCE_OF_SQUARES, Noise.CHANNEL_SUMS, Noise.SPECTRUM}
+_BLURS_ZEROS = {Noise.DIFFERENCE_OF_SQUARES, Noise.CHANNEL_SUMS, Noise.ROW_SUM, Noise.SPECTRUM}
 """A sound kernel can reach a zero of these results through terms that cancel."""
 
 

@@ -42,6 +42,11 @@ class RightValues:
     lanes: tuple[torch.Tensor, ...] = ()
     """Its values under simulated rounding."""
 
+    @property
+    def lacks_its_noise(self) -> bool:
+        """Whether it is rounded, and no perturbed run shows by how much."""
+        return bool(self.lineage.formats) and not self.lanes
+
 
 @dataclass(frozen=True)
 class Reference:
