@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchrepro.features.capture import crash_watcher, launch, reading, session
+from torchrepro.features.capture import crash_watcher, reading, session
 from torchrepro.services import watching
 from torchrepro.shared.logs.capture_log import CaptureSettings
 from torchrepro.worker.process import block
@@ -34,12 +33,10 @@ def capture(
             raise ValueError(f"{name} is {limit!r}; it must be a number above 0")
     block.refuse_if_watched()
     path = Path(out).absolute()
-    with contextlib.ExitStack() as cleanup:
-        folder = session.prepare(path)
-        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+    with session.prepare(path) as folder, contextlib.ExitStack() as cleanup:
         cleanup.callback(_watch(folder, path).communicate, b"alive")
         asked = CaptureSettings(steps, seconds, save_tensors, sync)
-        settings = launch.watch_settings(asked)
+        settings = session.watch_settings(asked)
         try:
             with block.watched(
                 str(folder), settings, watching.prepare(folder, settings, os.environ)

@@ -6,15 +6,14 @@ import argparse
 import contextlib
 import os
 import resource
-import shutil
 import signal
 import sys
 from pathlib import Path
 
 from torchrepro.cli import options
-from torchrepro.features.capture import launch, reading, session
+from torchrepro.features.capture import session
 from torchrepro.model.errors import Exit, UserError
-from torchrepro.model.programs import commands, watched_runs
+from torchrepro.model.programs import commands
 from torchrepro.shared.logs.capture_log import CaptureSettings
 
 
@@ -24,15 +23,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="FILE", help="the case file to write")
     options.add_stack(parser)
     add("--steps", type=options.count, metavar="N", help="stop the script after this many steps")
-    add(
-        "--seconds",
-        type=options.positive,
-        metavar="S",
-        help="stop it this long after its import of torch",
-    )
-    add(
-        "--save-tensors", action="store_true", help="save the failing call's weights and data; slow"
-    )
+    add("--seconds", type=options.positive, metavar="S", help="or this long after it imports torch")
+    add("--save-tensors", action="store_true", help="save the failing call's tensors; slow")
     add("--sync", action="store_true", help="wait for the GPU round every call, not only new ones")
     add("command", nargs=argparse.REMAINDER, help="the script or -m module, with its own arguments")
 
@@ -52,19 +44,12 @@ def main(arguments: argparse.Namespace) -> int:
     settings = CaptureSettings(
         arguments.steps, arguments.seconds, arguments.save_tensors, arguments.sync
     )
-    folder = session.prepare(out)
-    try:
-        status, forced = launch.run(
-            interpreter, commands.parse(["python", *command]), folder, settings
-        )
-        death = watched_runs.death(status) if status else None
-        recording = reading.read(folder, settings, death, was_forced=forced)
-        status = 0 if forced else status
+    with session.prepare(out) as folder:
+        parsed = commands.parse(["python", *command])
+        recording, status = session.record(interpreter, parsed, folder, settings)
         program = f"-m {command[1]}" if command[0] == "-m" else Path(command[0]).name
         stack = options.stack_words(arguments)
         said = session.finish(recording, out, program, sync=settings.sync, stack=stack)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
     print(said, file=sys.stderr, flush=True)
     if status < 0:  # Die as the script did, without a core file of this process.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchrepro.cli import options
 from torchrepro.features.export import writing
-from torchrepro.features.shrink import script_size, search
+from torchrepro.features.shrink import search
 from torchrepro.model import text
 from torchrepro.model.cells import modes, signatures
 from torchrepro.model.errors import Exit
@@ -19,10 +19,8 @@ from torchrepro.services.execution.runner import Runner, Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_failing_case(parser)
     add = parser.add_argument
-    add("case", metavar="CASE", help=f"{options.CASE_HELP}; its first failing cell is taken")
-    options.add_modes(parser)
-    options.add_stack(parser)
     add(
         "--out",
         type=Path,
@@ -39,7 +37,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--shrink", action="store_true", help="export the smallest form that fails")
     add("--full", action="store_true", help="embed the harness's own inputs and verdict")
-    add("--timeout", type=options.positive, metavar="S", help="the limit for a cell's step")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -56,7 +53,7 @@ def main(arguments: argparse.Namespace) -> int:
         writing.claim(out)
         if arguments.shrink and cell.outcome.failed:
             shrunk = search.shrink(runner, job, cell, search.DEFAULT_SECONDS, options.say)
-            job, cell = script_size.confirmed(runner, job, cell, shrunk, options.say)
+            job, cell = search.size_for_export(runner, job, cell, shrunk, options.say)
         exported = writing.export(runner, job, cell, out, is_full=arguments.full)
     trial = exported.trial
     if trial is None:
@@ -68,12 +65,12 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         status, verdict = Exit.FAILED, f"not reproduced: the script ended with {trial.ending}"
     rows = [
-        ["  script", f"{out}, {text.counted(exported.lines, 'line')}"],
-        ["  report", str(out.with_suffix(".md"))],
-        *(["  tensors", f"{each}, which the script loads"] for each in exported.tensors),
+        ["script", f"{out}, {text.counted(exported.lines, 'line')}"],
+        ["report", str(out.with_suffix(".md"))],
+        *(["tensors", f"{each}, which the script loads"] for each in exported.tensors),
     ]
     title = f"{cell.label}  {signatures.headline(cell.outcome.value, cell.signature)}"
-    lines = [title, *text.table(rows), verdict.split("\n")[0]]
+    lines = [title, *text.table(rows, "  "), verdict.split("\n")[0]]
     print(text.printable("\n".join(lines)))
     return status
 

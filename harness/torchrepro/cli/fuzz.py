@@ -29,20 +29,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--calls", type=options.count, metavar="N", help="or after this many calls")
     add("--op", action="append", default=[], metavar="NAME", help="only this operator; repeats")
-    add(
-        "--like", type=Path, metavar="CASE_FILE", help="explore round the calls of a captured model"
-    )
+    add("--like", type=Path, metavar="CASE_FILE", help="explore round a captured model")
     options.add_modes(parser)
     options.add_stack(parser)
-    add(
-        "--seed",
-        type=int,
-        metavar="N",
-        help="the same seed gives the same calls (default: a new one)",
-    )
-    add(
-        "-n", type=_workers, metavar="N", help="how many workers (default: auto, one for each core)"
-    )
+    add("--seed", type=int, metavar="N", help="it decides the calls (default: a new one)")
+    add("-n", type=_workers, metavar="N", help="how many workers (default: one for each core)")
     add("--huge", action="store_true", help="also try 2^31 elements; needs about 20 GiB")
     options.add_findings_folder(parser)
     add("--json", action="store_true", help="print JSON")
@@ -56,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Runner(options.interpreter(arguments)) as runner:
         chosen = plans.usable_modes(runner.machine, arguments.mode)
-        plan = plans.Plan(
+        plan = plans.FuzzPlan(
             arguments.out,
             plans.new_seed() if arguments.seed is None else arguments.seed,
             chosen,
@@ -83,11 +74,11 @@ def main(arguments: argparse.Namespace) -> int:
 class _Progress:
     """One line that changes in a terminal, and a new line now and then in a log."""
 
-    def __init__(self, plan: plans.Plan) -> None:
+    def __init__(self, plan: plans.FuzzPlan) -> None:
         self._plan = plan
         self._lines = 0
 
-    def show(self, tally: plans.Tally) -> None:
+    def show(self, tally: plans.FuzzTally) -> None:
         line = report.progress(tally, self._plan)
         if sys.stderr.isatty():
             print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)

@@ -32,6 +32,12 @@ def add_cases(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_failing_case(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("case", metavar="CASE", help=f"{CASE_HELP}; its first failing cell is used")
+    add_stack(parser)
+    add_run_options(parser, "mode", "timeout")
+
+
 def add_stack(parser: argparse.ArgumentParser) -> None:
     add_run_options(parser.add_mutually_exclusive_group(), "python", "env")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.capture import casefile
-from torchrepro.features.shrink import report, script_size, search, stages, workarounds
+from torchrepro.features.shrink import report, search, stages, workarounds
 from torchrepro.model.cells import modes
 from torchrepro.model.errors import Exit, StackError
 from torchrepro.services import files
@@ -21,11 +21,8 @@ _STAND_INS = ". If the fault depends on values, capture again with --save-tensor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_failing_case(parser)
     add = parser.add_argument
-    add("case", metavar="CASE", help=f"{options.CASE_HELP}; its first failing cell is taken")
-    options.add_modes(parser)
-    options.add_stack(parser)
-    add("--timeout", type=options.positive, metavar="S", help="the limit for a cell's step")
     add(
         "--seconds",
         type=options.positive,
@@ -54,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
             raise StackError(f"{arguments.case} does not fail on {stack}; nothing to shrink{hint}")
         options.say(f"shrinking {cell.label}")
         shrunk = search.shrink(runner, job, cell, arguments.seconds, options.say)
-        exported, _ = script_size.confirmed(runner, job, cell, shrunk, options.say)
+        exported, _ = search.size_for_export(runner, job, cell, shrunk, options.say)
         culprit, tried = None, None
         if job.mode.compiled:
             options.say("looking for the compiler's stage")
@@ -70,8 +67,9 @@ def main(arguments: argparse.Namespace) -> int:
                 if same_failure(cell, timed):
                     cell = dataclasses.replace(cell, timing=timed.timing)
     export = report.export_command(exported, arguments.case, options.stack_words(arguments))
+    answer = report.ShrinkAnswer(cell, shrunk, tried, export, culprit)
     if arguments.json:
-        options.print_json(report.for_json(cell, shrunk, tried, export, culprit))
+        options.print_json(report.for_json(answer))
     else:
-        print(report.for_terminal(cell, shrunk, tried, export, culprit))
+        print(report.for_terminal(answer))
     return Exit.OK

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+Progress = Callable[[str], None]
+"""It is given a line for the user now and then, while long work goes on."""
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -36,11 +39,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     """Left-aligned columns, two spaces apart."""
     cleaned = [[printable(each).replace("\n", " ") for each in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cleaned, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cleaned]
+    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cleaned]
 
 
 def _three_digits(value: float) -> str:

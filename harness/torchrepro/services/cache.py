@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from torchrepro.model import text
 from torchrepro.model.errors import StackError
+from torchrepro.model.text import Progress
 from torchrepro.services import files, locks
 from torchrepro.services.hashing import digest as digest
 
@@ -53,7 +54,7 @@ def obtain(
     recipe: Mapping[str, Any],
     build: Callable[[Path], None],
     gib: float,
-    say: Callable[[str], None],
+    say: Progress,
 ) -> Path:
     """The folder that `build` filled, now or earlier. It is safe from pruning until we exit."""
     folder = root() / "builds" / f"{re.sub(r'[^a-z0-9.]+', '-', title.lower())}-{digest(recipe)}"

@@ -8,8 +8,10 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from torchrepro.services import files
+from torchrepro.shared.messages.case_info import CaseInfo
 
 _IMPORTS_TORCHREPRO = re.compile(r"^[ \t]*(from|import)[ \t]+torchrepro\b", re.MULTILINE)
 _SAYS_CASE = re.compile(r"\bcase\b")
@@ -115,3 +117,23 @@ def parsed(path: Path) -> ast.Module:
             return ast.parse(path.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
         return ast.Module([], [])
+
+
+def as_written(path: Path, name: str) -> CaseInfo:
+    """What a case's docstring and decorator say in literal text. Loading it would need torch."""
+    facts: dict[str, Any] = {}
+    for node in parsed(path).body:
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            calls = [each for each in node.decorator_list if isinstance(each, ast.Call)]
+            given = {each.arg: _strings(each.value) for call in calls for each in call.keywords}
+            facts = {"trigger": ast.get_docstring(node) or "", "symptom": given.get("symptom", ())}
+            for key in ("source", "family", "differs", "workaround"):
+                facts[key] = "".join(given.get(key, ())) or None
+    return CaseInfo(name, str(path), "", (), **facts)
+
+
+def _strings(node: ast.expr) -> tuple[str, ...]:
+    """A literal string, or a list of them."""
+    members = node.elts if isinstance(node, (ast.Tuple, ast.List)) else [node]
+    values = [each.value for each in members if isinstance(each, ast.Constant)]
+    return tuple(each for each in values if isinstance(each, str))

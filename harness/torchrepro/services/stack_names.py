@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from torchrepro.model.text import Progress
 from torchrepro.services.interpreter import Interpreter
 
 
@@ -19,7 +19,7 @@ class StackName:
         return self.environment or self.python or ""
 
 
-def interpreter(name: StackName, say: Callable[[str], None]) -> Interpreter:
+def interpreter(name: StackName, say: Progress) -> Interpreter:
     """An environment is built if it is not there yet."""
     if name.environment is None:
         return Interpreter.named(name.python)

@@ -12,7 +12,7 @@ import pytest
 
 from support import cell, step_case
 from torchrepro.features.export import trial, writing
-from torchrepro.features.export.preamble import Preamble
+from torchrepro.features.export.sources import Preamble
 from torchrepro.model.cells import modes
 from torchrepro.model.cells.cases import on_request
 from torchrepro.services import catalog

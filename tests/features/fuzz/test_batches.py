@@ -13,7 +13,7 @@ from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES, Investigation
 from torchrepro.shared.codec import decode
 from torchrepro.shared.messages.fuzzing import RoundTask
 from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
-from torchrepro.worker.fuzz import batches, pieces, trials
+from torchrepro.worker.fuzz import batches, metamorphic, trials
 from torchrepro.worker.fuzz.round_stats import RoundStats
 from torchrepro.worker.ops import functions, reducing
 
@@ -106,7 +106,7 @@ def test_a_fault_that_needs_an_earlier_call_is_shown_after_its_dense_twin(monkey
 
     call = replace(example_call(monkeypatch, example, Layout((4, 3), (1, 4))), returns_one=True)
     right = torch.arange(12.0).view(4, 3)
-    for tried, is_right in ((call, True), (pieces.after_dense(call), False)):
+    for tried, is_right in ((call, True), (metamorphic.after_dense(call), False)):
         plans.clear()
         found = trials.run(tried, 0, {"x": right}).results["output"]
         assert torch.equal(found, 2 * right) == is_right
@@ -115,8 +115,8 @@ def test_a_fault_that_needs_an_earlier_call_is_shown_after_its_dense_twin(monkey
 def test_indices_and_their_table_are_never_halved_together():
     tensors = {"input": Layout((3, 2), (2, 1), dtype="int64"), "weight": Layout((2, 2), (2, 1))}
     call = Call("torch.embedding_bag", "cpu", tensors, {each: {"tensor": each} for each in tensors})
-    assert pieces.can_split(call, {"input": (0,)})
-    assert not pieces.can_split(call, {"input": (1,), "weight": (1,)})
+    assert metamorphic.can_split(call, {"input": (0,)})
+    assert not metamorphic.can_split(call, {"input": (1,), "weight": (1,)})
 
 
 @pytest.mark.parametrize("other", [FaultKind.SHAPE, FaultKind.NAN])

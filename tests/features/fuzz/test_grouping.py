@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from support import STACK
-from torchrepro.features.fuzz import grouping
-from torchrepro.features.fuzz.plans import Finding
+from torchrepro.features.fuzz import confirming
+from torchrepro.features.fuzz.plans import ConfirmedFault
 from torchrepro.features.fuzz.schedule import Schedule
 from torchrepro.model.cells.modes import MODES
 from torchrepro.shared.calls import call_changes
@@ -17,9 +17,9 @@ from torchrepro.shared.calls.description import Call, Layout, Values
 from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES, Judgement
 from torchrepro.shared.messages.fuzzing import EFFORT_OF_COMPILING, LAYOUT_CAUSE
 from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
-from torchrepro.worker.fuzz import causes, layouts, resizing, trials
-from torchrepro.worker.fuzz.drawing import CallSampler
+from torchrepro.worker.fuzz import causes, layouts, samples, trials
 from torchrepro.worker.fuzz.generators import chains
+from torchrepro.worker.fuzz.sampler import CallSampler
 
 GPU_STACK = replace(STACK, torch="2.11.0", cudnn="9.19.0")
 LAYOUT, PLAIN = f"cpu batch_norm{LAYOUT_CAUSE}its data", "cpu batch_norm: wrong"
@@ -67,8 +67,8 @@ def test_one_layout_that_is_refused_in_other_words_has_one_cause():
     ],
 )
 def test_which_leads_an_earlier_finding_stands_for(earlier, lead, advisories):
-    finding = Finding("batch_norm", "", Outcome.WRONG, "", "cpu-onednn", earlier[0], Path())
-    found = grouping.absorbed([replace(finding, advisory=earlier[1])], lead)
+    finding = ConfirmedFault("batch_norm", "", Outcome.WRONG, "", "cpu-onednn", earlier[0], Path())
+    found = confirming.absorbed([replace(finding, advisory=earlier[1])], lead)
     assert (found and [each.advisory for each in found]) == advisories
 
 
@@ -76,7 +76,7 @@ def test_an_empty_batch_of_matrices_is_never_grown_with_values_that_have_no_stru
     draw = CallSampler(random.Random(0), "cpu", 1000)
     for batch, may_grow in ((0, False), (2, True)):
         call = call_of("torch.linalg.cholesky_ex", input=Layout((batch, 3, 3), ()).dense())
-        assert bool(resizing.draw_axes(call, draw)) == may_grow
+        assert bool(samples.draw_axes(call, draw)) == may_grow
 
 
 def test_a_gradient_of_the_wrong_shape_has_the_cause_of_one_with_wrong_values():
@@ -107,7 +107,7 @@ def test_a_known_fault_is_told_through_another_operator_and_a_layout_that_looks_
     operator, layout, known
 ):
     call = replace(call_of(f"torch.nn.functional.{operator}", input=layout), device="cuda", order=1)
-    assert grouping.advisory(call, Judgement(Outcome.WRONG), GPU_STACK, call) == known
+    assert confirming.advisory(call, Judgement(Outcome.WRONG), GPU_STACK, call) == known
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -134,7 +134,7 @@ def test_among_many_known_faults_of_one_operator_a_match_needs_what_sets_one_apa
         tensors["attn_mask"] = Layout((1, 1), (1, 1), 0, mask)
     call = call_of("torch.nn.functional.scaled_dot_product_attention", **tensors)
     call = replace(call, device="cuda", order=order)
-    assert grouping.advisory(call, Judgement(outcome), GPU_STACK, call) == known
+    assert confirming.advisory(call, Judgement(outcome), GPU_STACK, call) == known
 
 
 @pytest.mark.parametrize(("kernel", "known"), [(1, "conv_transpose2d_stale_plan"), (3, None)])
@@ -142,7 +142,7 @@ def test_a_fault_of_1x1_kernels_does_not_stand_for_other_kernels(kernel, known):
     image, weight = (Layout(each, ()).dense() for each in ((2, 4, 5, 5), (4, 1, kernel, kernel)))
     call = call_of("torch.nn.functional.conv_transpose2d", input=image, weight=weight)
     call = replace(call, device="cuda", order=1)
-    assert grouping.advisory(call, Judgement(Outcome.WRONG), GPU_STACK, call) == known
+    assert confirming.advisory(call, Judgement(Outcome.WRONG), GPU_STACK, call) == known
 
 
 def test_a_heavy_operator_gets_its_share_from_the_start_though_each_round_compiles():
@@ -193,7 +193,7 @@ def test_a_forward_fault_is_told_by_a_gradient_that_disagrees_with_it(output, kn
     arguments = {**call.arguments, "size": [2, 1], "mode": "bilinear", "antialias": True}
     call = replace(call, arguments=arguments, order=1)
     found = Judgement(Outcome.WRONG, faults=(Fault(f"{output}input", FaultKind.OFF),))
-    assert grouping.advisory(call, found, replace(STACK, torch="2.14.1"), call) == known
+    assert confirming.advisory(call, found, replace(STACK, torch="2.14.1"), call) == known
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_a_fault_of_a_sliced_vector_does_not_stand_for_sliced_data(sliced, known
     tensors[sliced] = replace(tensors[sliced], strides=wide)
     call = replace(call_of("torch.nn.functional.batch_norm", **tensors), order=1)
     stack = replace(STACK, torch="2.14.1")
-    assert grouping.advisory(call, Judgement(Outcome.WRONG), stack, call) == known
+    assert confirming.advisory(call, Judgement(Outcome.WRONG), stack, call) == known
 
 
 def test_a_wrong_bag_whose_indices_have_another_name_is_a_finding():

@@ -134,23 +134,21 @@ def report(
     else:
         why = "no call was recorded" if recording.torch else "the script never imported torch"
         lines.append(f"torchrepro: {why}, so {out} was not written")
-    rows = [["  not seen", _UNSEEN]]
-    rows += [["  not recorded", each] for each in recording.unseen]
+    rows = [["not seen", _UNSEEN]]
+    rows += [["not recorded", each] for each in recording.unseen]
     if recording.left_out:
-        rows.append(["  left out", f"{recording.left_out:,} later calls, as the file is full"])
+        rows.append(["left out", f"{recording.left_out:,} later calls, as the file is full"])
     if recording.is_cut_short:
-        rows.append(
-            ["  cut short", "the recording stopped early, as its disk could not be written"]
-        )
+        rows.append(["cut short", "the recording stopped early, as its disk could not be written"])
     if tensors_file:
-        rows.append(["  tensors", f"{tensors_file} holds the failing call's weights and data"])
+        rows.append(["tensors", f"{tensors_file} holds the failing call's weights and data"])
     if failure:
         case = f"{out}::{casefile.names(recording.calls)[0]}"
         words = ["torchrepro", "shrink", case, "--mode", failure.call.mode, *stack]
-        rows.append(["  next", shlex.join(words)])
+        rows.append(["next", shlex.join(words)])
     elif recording.calls:
-        rows.append(["  next", shlex.join(["torchrepro", "run", out, *stack])])
-    return [*map(text.printable, lines), *text.table(rows)]
+        rows.append(["next", shlex.join(["torchrepro", "run", out, *stack])])
+    return [*map(text.printable, lines), *text.table(rows, "  ")]
 
 
 def _failure(failure: FailedCall, similar: Sequence[str]) -> list[str]:
@@ -169,7 +167,7 @@ def _failure(failure: FailedCall, similar: Sequence[str]) -> list[str]:
         rows.append(["GPU memory", f"{free} free of {total}"])
     rows += [["note", each] for each in facts(call, gpu_memory)]
     rows += [["like", each] for each in similar]
-    return [f"torchrepro: {title}", *text.table([[f"  {name}", value] for name, value in rows])]
+    return [f"torchrepro: {title}", *text.table(rows, "  ")]
 
 
 def _tensor(layout: Layout) -> str:

@@ -20,8 +20,8 @@ from torchrepro.model.environments import name_of
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.summaries import comparison
 from torchrepro.model.summaries.comparison import Comparison
+from torchrepro.model.text import Progress
 from torchrepro.services import advisory_files, catalog, locks, stack_names
-from torchrepro.services.environments import Progress
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.history import store

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from torchrepro.features.export import sources
-from torchrepro.features.export.preamble import Preamble
+from torchrepro.features.export.sources import Preamble
 from torchrepro.model.running import controls
 from torchrepro.services import files
 from torchrepro.services.execution import compiling

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torchrepro.features.export import plain_torch, sources, trial
 from torchrepro.features.export.plain_torch import NeedsFullForm
-from torchrepro.features.export.preamble import Preamble
+from torchrepro.features.export.sources import Preamble
 from torchrepro.model.cells.records import Cell
 from torchrepro.services import advisory_files, catalog, files
 from torchrepro.services.execution.runner import Job, Runner

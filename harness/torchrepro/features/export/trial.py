@@ -16,7 +16,7 @@ from torchrepro.shared.same_failure import Sameness, same_failure
 
 
 @dataclass(frozen=True)
-class Trial:
+class ScriptTrial:
     reproduced: bool
     ending: str
     """How the script ended, in its own words."""
@@ -52,14 +52,14 @@ def run_script(runner: Runner, job: Job, script: str, device: str, *, fresh: boo
             os.chdir(home)
 
 
-def run(runner: Runner, job: Job, cell: Cell, script: str) -> Trial:
+def run(runner: Runner, job: Job, cell: Cell, script: str) -> ScriptTrial:
     seen = run_script(runner, job, script, job.mode.device, fresh=True)
     if seen.outcome is Outcome.CRASH and "Timeout (" in runner.output:  # faulthandler ended it.
         seen = replace(seen, outcome=Outcome.TIMEOUT, message="no end in time")
     elif seen.message == "SystemExit: 125":
         reason = runner.output.strip().split("\n")[-1]
         seen = replace(seen, outcome=Outcome.INCONCLUSIVE, message=reason or seen.message)
-    return Trial(agrees(cell, seen), seen.message or "no failure")
+    return ScriptTrial(agrees(cell, seen), seen.message or "no failure")
 
 
 def agrees(cell: Cell, script: Cell) -> bool:

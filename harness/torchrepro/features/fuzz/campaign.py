@@ -13,10 +13,11 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from torchrepro.features.fuzz import catalogue, confirming, grouping, schedule
+from torchrepro.features.fuzz import catalogue, confirming, schedule
 from torchrepro.features.fuzz.children import Children
-from torchrepro.features.fuzz.plans import WORKER_GIB, Finding, Plan, Tally
+from torchrepro.features.fuzz.plans import WORKER_GIB, ConfirmedFault, FuzzPlan, FuzzTally
 from torchrepro.model.errors import StackError
+from torchrepro.model.text import Progress
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.execution.supervision import Transcript
 from torchrepro.shared.calls.description import Call
@@ -37,10 +38,10 @@ _EFFORT_OF_A_DEATH = {"cpu": 30.0, "cuda": 300.0}
 _EFFORT_OF_A_HANG = 5000.0
 _MOST_FAILED_STARTS = 5
 
-Say = Callable[[str], None]
 
-
-def run(runner: Runner, plan: Plan, say: Say, show: Callable[[Tally], None]) -> Tally:
+def run(
+    runner: Runner, plan: FuzzPlan, say: Progress, show: Callable[[FuzzTally], None]
+) -> FuzzTally:
     """`show` is called a few times a second. Ctrl-C ends the run, with what it has found."""
     with tempfile.TemporaryDirectory() as spare:
         found = catalogue.gather(runner, plan, Path(spare), say)
@@ -48,29 +49,29 @@ def run(runner: Runner, plan: Plan, say: Say, show: Callable[[Tally], None]) -> 
 
 
 class _Campaign:
-    def __init__(self, runner: Runner, plan: Plan, found: catalogue.Catalogue, say: Say) -> None:
+    def __init__(
+        self, runner: Runner, plan: FuzzPlan, found: catalogue.Catalogue, say: Progress
+    ) -> None:
         self._runner, self._plan, self._folder, self._say = runner, plan, found.folder, say
-        weights = {
-            group: found.operators.compiled_weights
-            if group[0].compiled
-            else found.operators.weights
-            for group in schedule.groups(plan.modes)
-        }
+        eager, compiled = found.operators.weights, found.operators.compiled_weights
+        groups = schedule.groups(plan.modes)
+        weights = {group: compiled if group[0].compiled else eager for group in groups}
         self._schedule = schedule.Schedule(plan.seed, weights)
-        self._tally = Tally(notes=list(found.notes))
+        self._tally = FuzzTally(notes=list(found.notes))
         self._gib = _HUGE_GIB if plan.huge else WORKER_GIB
         self._lock = threading.Lock()
-        self._tries: Counter[grouping.Lead] = Counter()
-        self._claimed: set[grouping.Lead] = set()
+        self._tries: Counter[confirming.Lead] = Counter()
+        self._claimed: set[confirming.Lead] = set()
         """Those that have a finding, or that a worker is looking into."""
         self._workers: list[Children] = []
         self._stopped = threading.Event()
         self._failed_starts = 0
+        self._has_failed_itself = False
         for mode in plan.modes:  # A compiler's warm-up is no part of the budget.
             runner.server_for(mode).new_connection().close()
         self._start = time.monotonic()
 
-    def run(self, show: Callable[[Tally], None]) -> Tally:
+    def run(self, show: Callable[[FuzzTally], None]) -> FuzzTally:
         with concurrent.futures.ThreadPoolExecutor(self._plan.workers) as pool:
             pending = {pool.submit(self._work, each) for each in range(self._plan.workers)}
             try:
@@ -146,10 +147,8 @@ class _Campaign:
                 break
             task = dataclasses.replace(task, first_step=done.step + 1)
         with self._lock:
-            self._tally.rounds += 1
-            self._tally.gpus.update(
-                [children.device(mode).identity] if mode.device == "cuda" else []
-            )
+            if mode.device == "cuda":
+                self._tally.gpus.add(children.device(mode).identity)
             self._schedule.give_back(stream, effort, kernels)
         return suspects
 
@@ -160,18 +159,18 @@ class _Campaign:
             why = raised.message if raised else transcript.output.strip()[-400:]
             if self._failed_starts >= _MOST_FAILED_STARTS and not self._tally.calls:
                 raise StackError(f"no call can be made: {why or 'each worker dies as it starts'}")
-            if raised and not any("a round failed" in each for each in self._tally.notes):
+            if raised and not self._has_failed_itself:
+                self._has_failed_itself = True
                 self._tally.notes.append(
                     f"a round failed in torchrepro itself: {why} ({raised.location})"
                 )
             self._tally.add(done or Round())
-            self._tally.deaths += not transcript.is_idle
         return done or Round()
 
     def _look_into(self, runner: Runner, children: Children, suspect: Suspect) -> None:
         cause, stack = suspect.cause, self._runner.stack
         call, judgement = decode(Call, suspect.call), decode(Judgement, suspect.judgement)
-        lead = (cause, grouping.advisory(call, judgement, stack))
+        lead = (cause, confirming.advisory(call, judgement, stack))
         with self._lock:
             self._tally.failing_calls[cause] += 1
             if not self._claim(lead):
@@ -179,7 +178,7 @@ class _Campaign:
         try:
             shrunk = confirming.shrink(children, suspect, self._gib)
             small = shrunk.investigation
-            known = grouping.advisory(call, small.judgement, stack, small.call)
+            known = confirming.advisory(call, small.judgement, stack, small.call)
             with self._lock:  # The smallest form can turn out to be a fault that is known already.
                 if lead[1] and known != lead[1]:  # A later suspect may be what this one resembled.
                     self._claimed.discard(lead)
@@ -203,7 +202,7 @@ class _Campaign:
                 self._claimed.add((shrunk.cause, known))
                 self._announce(confirming.keep(self._plan.out, shrunk, outcome, stack, known))
 
-    def _claim(self, lead: grouping.Lead) -> bool:
+    def _claim(self, lead: confirming.Lead) -> bool:
         cause, known = lead
         is_taken = lead in self._claimed if known else any(cause == e for e, _ in self._claimed)
         if is_taken or self._tries[lead] >= _MOST_TRIES or self._stopped.is_set():
@@ -212,15 +211,15 @@ class _Campaign:
         self._claimed.add(lead)
         return True
 
-    def _absorb(self, first_cause: str, lead: grouping.Lead) -> bool:
+    def _absorb(self, first_cause: str, lead: confirming.Lead) -> bool:
         """Whether an earlier finding stands for this one."""
-        findings = grouping.absorbed(self._tally.findings, lead)
+        findings = confirming.absorbed(self._tally.findings, lead)
         if findings is not None:
             self._tally.findings = findings
             self._tally.doubts.pop(first_cause, None)
         return findings is not None
 
-    def _announce(self, finding: Finding) -> None:
+    def _announce(self, finding: ConfirmedFault) -> None:
         self._tally.findings.append(finding)
         self._say(f"found: {finding.operator} {finding.symptom} ({finding.case})")
 

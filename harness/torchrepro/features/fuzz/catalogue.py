@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import torchrepro
 from torchrepro.features.fuzz.children import Children
-from torchrepro.features.fuzz.plans import WORKER_GIB, Plan
+from torchrepro.features.fuzz.plans import WORKER_GIB, FuzzPlan
 from torchrepro.model import text
 from torchrepro.model.cells import modes
 from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.text import Progress
 from torchrepro.services import cache, catalog
 from torchrepro.services.execution import cell_records
 from torchrepro.services.execution.runner import Runner
@@ -53,7 +53,7 @@ class Catalogue:
     notes: tuple[str, ...] = ()
 
 
-def gather(runner: Runner, plan: Plan, spare: Path, say: Callable[[str], None]) -> Catalogue:
+def gather(runner: Runner, plan: FuzzPlan, spare: Path, say: Progress) -> Catalogue:
     """`spare` is an empty folder, for samples that are not kept."""
     folder, notes = spare, []
     others: tuple[str, ...] = ()
@@ -80,9 +80,7 @@ def gather(runner: Runner, plan: Plan, spare: Path, say: Callable[[str], None]) 
     return Catalogue(folder, found, tuple(notes))
 
 
-def _kept_samples(
-    runner: Runner, children: Children, spare: Path, say: Callable[[str], None]
-) -> Path:
+def _kept_samples(runner: Runner, children: Children, spare: Path, say: Progress) -> Path:
     def build(folder: Path) -> None:
         say(f"reading the samples of torch {runner.stack.torch}")
         _harvest(children, folder)
@@ -105,7 +103,9 @@ def _harvest(children: Children, folder: Path, wanted: tuple[str, ...] = ()) -> 
         children.end(_HOST)  # Importing OpInfo freezes the backend flags.
 
 
-def _record(runner: Runner, children: Children, plan: Plan, path: Path, folder: Path) -> list[str]:
+def _record(
+    runner: Runner, children: Children, plan: FuzzPlan, path: Path, folder: Path
+) -> list[str]:
     """A case that fails has still given its calls up to the one that failed."""
     mode = modes.TORCH_DEFAULTS[plan.modes[-1].device]
     stopped = []

@@ -1,21 +1,24 @@
-"""From a suspect to a finding: shrink it, write its case, and run that in a new interpreter."""
+"""From a suspect to a finding: shrinking it, running its case anew, and telling it from others."""
 
 from __future__ import annotations
 
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchrepro.features.fuzz.children import Children
-from torchrepro.features.fuzz.plans import Finding
+from torchrepro.features.fuzz.plans import ConfirmedFault
+from torchrepro.model.advisories.recognising import Sighted
 from torchrepro.model.call_cases import findings
 from torchrepro.model.cells import modes, signatures
-from torchrepro.services import call_files
+from torchrepro.model.known import triggers
+from torchrepro.services import call_files, known_calls
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.codec import decode
-from torchrepro.shared.messages.fuzzing import Investigated, InvestigateTask, Suspect
+from torchrepro.shared.messages.fuzzing import LAYOUT_CAUSE, InvestigateTask, Suspect, SuspectShrunk
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.stacks import Mode, Stack
 from torchrepro.shared.messages.tasks import Raised
@@ -26,6 +29,8 @@ _SLOW_SHRINKING_S = 60.0
 """Where each trial compiles, or starts CUDA again."""
 _LIMIT_S = 300.0
 _HANG_S = 60.0
+Lead = tuple[str, str | None]
+"""A cause, and the bundled case that it resembles. One cause can cover several known faults."""
 
 
 class Unconfirmed(Exception):
@@ -50,7 +55,7 @@ def shrink(children: Children, suspect: Suspect, gib: float) -> Shrunk:
     )
     children.end(mode)  # The child must not have started CUDA or threads, since it forks.
     transcript = children.run(task, mode, _LIMIT_S, gib)
-    found, raised = transcript.last(Investigated), transcript.last(Raised)
+    found, raised = transcript.last(SuspectShrunk), transcript.last(Raised)
     if found is None:
         raise Unconfirmed(raised.message if raised else "it did not fail again")
     smallest = decode(Investigation, found.investigation)
@@ -75,9 +80,9 @@ def confirm(runner: Runner, shrunk: Shrunk) -> Outcome:
 
 def keep(
     folder: Path, shrunk: Shrunk, outcome: Outcome, stack: Stack, advisory: str | None
-) -> Finding:
+) -> ConfirmedFault:
     found = shrunk.investigation
-    return Finding(
+    return ConfirmedFault(
         found.call.name,
         findings.trigger(found),
         outcome,
@@ -92,3 +97,24 @@ def keep(
 
 def _write(folder: Path, found: Investigation, stack: Stack) -> Path:
     return call_files.write(folder, found, f"Found by torchrepro fuzz, on torch {stack.torch}.")
+
+
+def advisory(
+    first: Call, judgement: Judgement, stack: Stack, smallest: Call | None = None
+) -> str | None:
+    call = smallest or first
+    operators = triggers.names_in(call.source or call.name)
+    known = known_calls.match(Sighted(first, judgement, smallest, operators), stack)
+    return known.case if known else None
+
+
+def absorbed(earlier: Sequence[ConfirmedFault], lead: Lead) -> list[ConfirmedFault] | None:
+    """`earlier` with all that a lead adds to them, or None if it is a finding of its own."""
+    cause, known = lead
+    if any(each.advisory == known if known else each.cause == cause for each in earlier):
+        return list(earlier)
+    for place, each in enumerate(earlier):
+        is_telling = LAYOUT_CAUSE in cause or each.outcome is Outcome.ERROR
+        if each.cause == cause and is_telling and not each.advisory:
+            return [*earlier[:place], replace(each, advisory=known), *earlier[place + 1 :]]
+    return None

@@ -22,7 +22,7 @@ WORKER_GIB = 2.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class FuzzPlan:
     out: Path
     seed: int
     modes: tuple[Mode, ...]
@@ -35,7 +35,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Finding:
+class ConfirmedFault:
     operator: str
     trigger: str
     outcome: Outcome
@@ -48,19 +48,17 @@ class Finding:
 
 
 @dataclass
-class Tally:
+class FuzzTally:
     calls: int = 0
     checked: int = 0
     refused: int = 0
     waived: Counter[str] = field(default_factory=Counter)
     """The calls that each waiver left unchecked."""
-    rounds: int = 0
-    deaths: int = 0
     seconds: float = 0.0
     operators: set[str] = field(default_factory=set)
     kernels: set[str] = field(default_factory=set)
     gpus: set[str] = field(default_factory=set)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[ConfirmedFault] = field(default_factory=list)
     failing_calls: Counter[str] = field(default_factory=Counter)
     """By cause."""
     doubts: dict[str, str] = field(default_factory=dict)

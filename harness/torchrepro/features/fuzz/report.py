@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchrepro.features.fuzz.plans import Finding, Plan, Tally
+from torchrepro.features.fuzz.plans import ConfirmedFault, FuzzPlan, FuzzTally
 from torchrepro.model import text
 from torchrepro.shared.codec import encode
 from torchrepro.shared.messages.outcomes import Outcome
@@ -15,40 +15,40 @@ from torchrepro.shared.messages.stacks import Stack
 _MOST_DOUBTS = 5
 
 
-def progress(tally: Tally, plan: Plan) -> str:
-    return (
-        f"{tally.seconds:.0f} of {plan.seconds:g} s: {text.counted(tally.calls, 'call')} of "
-        f"{text.counted(len(tally.operators), 'operator')}, "
-        f"{text.counted(len(tally.kernels), 'kernel')}, "
-        f"{text.counted(len(tally.findings), 'finding')}"
-    )
+def extent(calls: int, operators: int) -> str:
+    return f"{text.counted(calls, 'call')} of {text.counted(operators, 'operator')}"
 
 
-def for_terminal(tally: Tally, plan: Plan, stack: Stack, stack_words: Sequence[str]) -> str:
+def progress(tally: FuzzTally, plan: FuzzPlan) -> str:
+    done = extent(tally.calls, len(tally.operators))
+    kernels = text.counted(len(tally.kernels), "kernel")
+    findings = text.counted(len(tally.findings), "finding")
+    return f"{tally.seconds:.0f} of {plan.seconds:g} s: {done}, {kernels}, {findings}"
+
+
+def for_terminal(tally: FuzzTally, plan: FuzzPlan, stack: Stack, stack_words: Sequence[str]) -> str:
     new = [each for each in _in_order(tally) if not each.advisory]
     known = [each for each in _in_order(tally) if each.advisory]
     devices = " and ".join(dict.fromkeys(mode.device.upper() for mode in plan.modes))
     answer = text.counted(len(new), "new finding") if new else "no new finding"
     answer += f" and {len(known)} known" if known else ""
     answer = answer if tally.checked or tally.findings else "nothing was checked"
-    calls, operators = (
-        text.counted(tally.calls, "call"),
-        text.counted(len(tally.operators), "operator"),
-    )
-    lines = [f"torch {stack.torch}, {devices}: {answer} in {calls} of {operators}"]
+    lines = [
+        f"torch {stack.torch}, {devices}: {answer} in {extent(tally.calls, len(tally.operators))}"
+    ]
     for each in new:
         lines += ["", f"  {each.operator} {each.symptom}"]
-        lines += [f"    {row}" for row in text.table(list(_details(each, stack_words)))]
+        lines += text.table(list(_details(each, stack_words)), "    ")
     if known:
         rows = [
             [f"{e.operator} {e.symptom}"[:60], f"known as {e.advisory}", str(e.case)] for e in known
         ]
-        lines += ["", *(f"  {row}" for row in text.table(rows))]
+        lines += ["", *text.table(rows, "  ")]
     lines += ["", *_remarks(tally, plan)]
     return text.printable("\n".join(lines))
 
 
-def for_json(tally: Tally, plan: Plan, stack: Stack) -> dict[str, Any]:
+def for_json(tally: FuzzTally, plan: FuzzPlan, stack: Stack) -> dict[str, Any]:
     return {
         "seed": plan.seed,
         "seconds": round(tally.seconds, 1),
@@ -71,12 +71,12 @@ def for_json(tally: Tally, plan: Plan, stack: Stack) -> dict[str, Any]:
     }
 
 
-def _in_order(tally: Tally) -> list[Finding]:
+def _in_order(tally: FuzzTally) -> list[ConfirmedFault]:
     """Silent faults come first."""
     return sorted(tally.findings, key=lambda e: (e.outcome is not Outcome.WRONG, e.operator))
 
 
-def _details(finding: Finding, stack_words: Sequence[str]) -> Iterator[list[str]]:
+def _details(finding: ConfirmedFault, stack_words: Sequence[str]) -> Iterator[list[str]]:
     yield ["when", finding.trigger]
     if finding.workarounds:
         yield ["way round", "; ".join(finding.workarounds)]
@@ -84,7 +84,7 @@ def _details(finding: Finding, stack_words: Sequence[str]) -> Iterator[list[str]
     yield ["again", shlex.join(words)]
 
 
-def _remarks(tally: Tally, plan: Plan) -> Iterator[str]:
+def _remarks(tally: FuzzTally, plan: FuzzPlan) -> Iterator[str]:
     yield from tally.notes
     if tally.doubts:
         yield f"{text.counted(len(tally.doubts), 'suspect')} could not be confirmed:"

@@ -9,7 +9,7 @@ from torchrepro.features.fuzz import campaign, plans
 from torchrepro.features.nightly.plans import FuzzBudget, NightPlan
 from torchrepro.model.changes.nights import FuzzFinding, Fuzzing, JobReport, JobStatus
 from torchrepro.model.errors import UserError
-from torchrepro.services.environments import Progress
+from torchrepro.model.text import Progress
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.history import archive, nights
@@ -23,7 +23,7 @@ def perform(
     clean = machine.redactor([plan.results]).text
     so_far = Fuzzing(budget.seed, 0.0)
 
-    def store(tally: plans.Tally, *, always: bool = False) -> None:
+    def store(tally: plans.FuzzTally, *, always: bool = False) -> None:
         nonlocal so_far
         if always or len(tally.findings) > len(so_far.findings):
             found = tuple(_of(each, earlier) for each in tally.findings)
@@ -31,11 +31,11 @@ def perform(
             so_far = Fuzzing(budget.seed, round(tally.seconds, 1), *counts, found)
             nights.write(plan.results, dataclasses.replace(report, fuzz=so_far))
 
-    store(plans.Tally(), always=True)
+    store(plans.FuzzTally(), always=True)
     say(f"fuzzing for {budget.seconds:g} s with --seed {budget.seed}")
     try:
         modes = plans.usable_modes(runner.machine, budget.modes)
-        asked = plans.Plan(
+        asked = plans.FuzzPlan(
             plan.results / "fuzz" / report.id,
             budget.seed,
             modes,
@@ -68,7 +68,7 @@ def _earlier_causes(plan: NightPlan, report: JobReport) -> set[str]:
     }
 
 
-def _of(finding: plans.Finding, earlier: Collection[str]) -> FuzzFinding:
+def _of(finding: plans.ConfirmedFault, earlier: Collection[str]) -> FuzzFinding:
     return FuzzFinding(
         finding.operator,
         finding.trigger,

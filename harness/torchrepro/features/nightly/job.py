@@ -17,8 +17,8 @@ from torchrepro.model.cells.records import Run, by_id
 from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
+from torchrepro.model.text import Progress
 from torchrepro.services import environments
-from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.runner import Runner, Settings
 from torchrepro.services.history import nights, store

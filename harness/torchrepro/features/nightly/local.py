@@ -15,8 +15,8 @@ from torchrepro.features.nightly import job, plans
 from torchrepro.features.nightly.plans import NightPlan
 from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.errors import UserError
+from torchrepro.model.text import Progress
 from torchrepro.services import locks
-from torchrepro.services.environments import Progress
 from torchrepro.services.history import nights
 
 

@@ -21,7 +21,7 @@ from torchrepro.features.nightly.plans import NightPlan
 from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.environments import name_of
 from torchrepro.model.errors import UserError
-from torchrepro.services.environments import Progress
+from torchrepro.model.text import Progress
 from torchrepro.services.history import nights
 
 ANY_GPU = "any"

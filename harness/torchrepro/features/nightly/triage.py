@@ -19,9 +19,9 @@ from torchrepro.model.cells.records import Cell
 from torchrepro.model.changes.nights import ChangedCell
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
+from torchrepro.model.text import Progress
 from torchrepro.model.versions import PART_NAMES
 from torchrepro.services import catalog
-from torchrepro.services.environments import Progress
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.stacks import Stack

@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from torchrepro.features.shrink import search
 from torchrepro.features.shrink.search import ShrunkCase, SizeEdge
 from torchrepro.features.shrink.stages import Culprit
 from torchrepro.features.shrink.workarounds import WorkaroundTrial
@@ -19,7 +21,16 @@ from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.same_failure import same_failure
 
 
-def edge_words(edge: SizeEdge, failure: Cell) -> str:
+@dataclass(frozen=True)
+class ShrinkAnswer:
+    failure: Cell
+    shrunk: ShrunkCase
+    attempts: Sequence[WorkaroundTrial] | None
+    export_command: str
+    culprit: Culprit | None
+
+
+def _edge_words(edge: SizeEdge, failure: Cell) -> str:
     if edge.fails_from == 1:
         return "fails at 1 too"
     start, less, below = f"fails from {edge.fails_from:,}", f"{edge.fails_from - 1:,}", edge.below
@@ -32,7 +43,7 @@ def edge_words(edge: SizeEdge, failure: Cell) -> str:
     return f"{start}; {less} cannot be run: {_first_line(below)}"
 
 
-def culprit_words(culprit: Culprit) -> str:
+def _culprit_words(culprit: Culprit) -> str:
     if culprit.stage is None:
         return f"No stage of the compiler can be named: {culprit.evidence}."
     words = f"The stage is {culprit.stage}: {culprit.evidence}."
@@ -41,39 +52,28 @@ def culprit_words(culprit: Culprit) -> str:
     return words
 
 
-def baseline(failure: Cell, attempts: Sequence[WorkaroundTrial]) -> tuple[str, float] | None:
+def _baseline(answer: ShrinkAnswer) -> tuple[str, float] | None:
     """The failing step's own time if it has one, or else the fastest workaround's."""
-    if failure.timing:
-        return "the failing step", failure.timing.median_s
-    times = [
-        attempt.cell.timing.median_s
-        for attempt in attempts
-        if attempt.works and attempt.cell.timing
-    ]
+    if answer.failure.timing:
+        return "the failing step", answer.failure.timing.median_s
+    timings = [each.cell.timing for each in answer.attempts or () if each.works]
+    times = [each.median_s for each in timings if each]
     return ("the fastest", min(times)) if len(times) > 1 else None
 
 
-def for_terminal(
-    failure: Cell,
-    shrunk: ShrunkCase,
-    attempts: Sequence[WorkaroundTrial] | None,
-    export: str,
-    culprit: Culprit | None = None,
-) -> str:
-    lines = [
-        f"{failure.label}  {signatures.headline(failure.outcome.value, failure.signature)}",
-        "",
-    ]
-    if culprit:
-        lines += [culprit_words(culprit), ""]
+def for_terminal(answer: ShrinkAnswer) -> str:
+    failure, shrunk = answer.failure, answer.shrunk
+    headline = signatures.headline(failure.outcome.value, failure.signature)
+    lines = [f"{failure.label}  {headline}", ""]
+    if answer.culprit:
+        lines += [_culprit_words(answer.culprit), ""]
     if shrunk.edges:
+        rows = [
+            [each.argument, f"{each.was:,} -> {each.fails_from:,}", _edge_words(each, failure)]
+            for each in shrunk.edges
+        ]
         lines.append(f"The smallest form, after {text.counted(shrunk.runs, 'run')}:")
-        lines += text.table(
-            [
-                [f"  {e.argument}", f"{e.was:,} -> {e.fails_from:,}", edge_words(e, failure)]
-                for e in shrunk.edges
-            ]
-        )
+        lines += text.table(rows, "  ")
     else:
         lines.append("It has no whole-number argument above 1 to reduce.")
     if not shrunk.is_complete:
@@ -82,17 +82,10 @@ def for_terminal(
         lines.append(
             "Run once more, it did not fail in the same way: it is flaky, as are its edges."
         )
-    if attempts is not None:
-        base = baseline(failure, attempts)
-        lines += ["", "Ways round, at the original size:"]
-        lines += text.table(
-            [
-                [f"  {attempt.workaround}", _attempt_words(attempt, failure, base)]
-                for attempt in attempts
-            ]
-        )
-    lines += ["", f"Next: {export}"]
-    return text.printable("\n".join(lines))
+    if answer.attempts is not None:
+        rows = [[each.workaround, _attempt_words(each, answer)] for each in answer.attempts]
+        lines += ["", "Ways round, at the original size:", *text.table(rows, "  ")]
+    return text.printable("\n".join([*lines, "", f"Next: {answer.export_command}"]))
 
 
 def export_command(job: Job, word: str, stack: Sequence[str]) -> str:
@@ -107,28 +100,22 @@ def export_command(job: Job, word: str, stack: Sequence[str]) -> str:
     return shlex.join(words)
 
 
-def for_json(
-    failure: Cell,
-    shrunk: ShrunkCase,
-    attempts: Sequence[WorkaroundTrial] | None,
-    export: str,
-    culprit: Culprit | None = None,
-) -> dict[str, Any]:
-    base = baseline(failure, attempts or ())
+def for_json(answer: ShrinkAnswer) -> dict[str, Any]:
+    failure, shrunk, culprit = answer.failure, answer.shrunk, answer.culprit
     return {
         "case": failure.case,
         "variant": failure.variant,
         "mode": failure.mode,
         "outcome": failure.outcome.value,
         "signature": shrunk.cell.signature,
-        "arguments": shrunk.arguments,
+        "arguments": search.arguments_of(shrunk.job),
         "edges": [
             {
                 "argument": edge.argument,
                 "was": edge.was,
                 "fails_from": edge.fails_from,
                 "below": edge.below and edge.below.outcome.value,
-                "summary": edge_words(edge, failure),
+                "summary": _edge_words(edge, failure),
             }
             for edge in shrunk.edges
         ],
@@ -139,21 +126,21 @@ def for_json(
                 "outcome": attempt.cell.outcome.value,
                 "checked": attempt.cell.checked,
                 "median_s": attempt.cell.timing and attempt.cell.timing.median_s,
-                "summary": _attempt_words(attempt, failure, base),
+                "summary": _attempt_words(attempt, answer),
             }
-            for attempt in attempts or ()
+            for attempt in answer.attempts or ()
         ],
-        "compiler": culprit and {**vars(culprit), "summary": culprit_words(culprit)},
+        "compiler": culprit and {**vars(culprit), "summary": _culprit_words(culprit)},
         "runs": shrunk.runs,
         "complete": shrunk.is_complete,
         "repeats": shrunk.repeats,
-        "export": export,
+        "export": answer.export_command,
     }
 
 
-def _attempt_words(attempt: WorkaroundTrial, failure: Cell, base: tuple[str, float] | None) -> str:
+def _attempt_words(attempt: WorkaroundTrial, answer: ShrinkAnswer) -> str:
     cell = attempt.cell
-    if same_failure(failure, cell):
+    if same_failure(answer.failure, cell):
         return "fails in the same way"
     if cell.outcome.failed:
         return f"fails another way: {signatures.shown(cell.signature)}"
@@ -162,7 +149,7 @@ def _attempt_words(attempt: WorkaroundTrial, failure: Cell, base: tuple[str, flo
     words = "works" if cell.checked else "runs, with values unchecked"
     if cell.timing:
         words += f": {text.seconds(cell.timing.median_s)} a step"
-        if base:
+        if base := _baseline(answer):
             words += f", {cell.timing.median_s / max(base[1], 1e-9):,.2f}x {base[0]}"
     return words
 

@@ -6,14 +6,16 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from torchrepro.features.export import trial, writing
 from torchrepro.model.cells.records import Cell
-from torchrepro.services.execution.first_failure import Progress
+from torchrepro.model.text import Progress
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared import reduce
-from torchrepro.shared.reduce import Arguments, Reducer
-from torchrepro.shared.same_failure import Sameness, same_failure
+from torchrepro.shared.reduce import Arguments, Reducer, doublings
+from torchrepro.shared.same_failure import Sameness, may_read_stray_memory, same_failure
 
 DEFAULT_SECONDS = 600
+_TRIALS = 2  # Addresses differ between processes, so one failure may be luck.
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,9 @@ class ShrunkCase:
     repeats: bool
     """Whether the smallest form failed again when it was run once more."""
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return {**self.job.variant.arguments, **self.job.arguments}
-
 
 def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progress) -> ShrunkCase:
-    start = {**job.variant.arguments, **job.arguments}
+    start = arguments_of(job)
     forks = _fails_in_forks(runner, job, failure)
 
     def run(arguments: Arguments) -> Cell:
@@ -64,6 +62,10 @@ def shrink(runner: Runner, job: Job, failure: Cell, seconds: float, say: Progres
     return ShrunkCase(least, reducer.result, tuple(edges), runs, reducer.is_complete, repeats)
 
 
+def arguments_of(job: Job) -> dict[str, Any]:
+    return {**job.variant.arguments, **job.arguments}
+
+
 def job_at(job: Job, arguments: Arguments) -> Job:
     changed = {k: v for k, v in arguments.items() if v != job.variant.arguments[k]}
     return dataclasses.replace(job, arguments=changed)
@@ -78,3 +80,31 @@ def _fails_in_forks(runner: Runner, job: Job, failure: Cell) -> bool:
 
 def _forked(job: Job) -> Job:
     return dataclasses.replace(job, variant=dataclasses.replace(job.variant, fresh=False))
+
+
+def size_for_export(
+    runner: Runner, job: Job, failure: Cell, shrunk: ShrunkCase, say: Progress
+) -> tuple[Job, Cell]:
+    """The least size whose shortest script fails in new interpreters, or else the shrunk one.
+
+    What a stray read finds depends on where the allocator put each tensor, and a script allocates
+    in another order than a cell. So the edge that cells show may be too small for the script.
+    """
+    smallest = shrunk.job, shrunk.cell
+    start, least = arguments_of(job), arguments_of(shrunk.job)
+    if least == start or not may_read_stray_memory(failure):
+        return smallest
+    if _reproduces(runner, *smallest) or not _reproduces(runner, job, failure):
+        return smallest
+    say("the smallest form does not fail as a script, so a larger one is taken for export")
+    for arguments in doublings(least, start):
+        larger = job_at(job, arguments)
+        cell = runner.run(larger)
+        if same_failure(failure, cell) and _reproduces(runner, larger, cell):
+            return larger, cell
+    return job, failure
+
+
+def _reproduces(runner: Runner, job: Job, cell: Cell) -> bool:
+    script = writing.forms(runner, job, cell)[0]
+    return all(trial.run(runner, job, cell, script).reproduced for _ in range(_TRIALS))

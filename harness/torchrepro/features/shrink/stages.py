@@ -57,7 +57,7 @@ def culprit(runner: Runner, job: Job, failure: Cell) -> Culprit:
         return Culprit(None, "a plain script chooses its own backend")
     evidence = "it does not fail without torch.compile"
     for stage in _EARLY:
-        cell = _with_backend(runner, job, stage)
+        cell = runner.run(replace(job, change=CompilerChange({"backend": stage.backend})))
         if any(each.startswith(_INDUCTOR.backend) for each in cell.backend):
             return Culprit(None, "the case calls torch.compile itself; use make.compile")
         if cell.outcome is failure.outcome:
@@ -122,10 +122,6 @@ def _workarounds(job: Job, found: Culprit) -> Iterator[tuple[str, Job]]:
             change = CompilerChange({option: value})
             yield f"torch.compile({option}={value!r})", replace(job, change=change)
     yield Workaround.UNCOMPILED.title, _eager(job)
-
-
-def _with_backend(runner: Runner, job: Job, stage: _Stage) -> Cell:
-    return runner.run(replace(job, change=CompilerChange({"backend": stage.backend})))
 
 
 def _eager(job: Job) -> Job:

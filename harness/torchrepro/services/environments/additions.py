@@ -17,9 +17,10 @@ from packaging.version import InvalidVersion, Version
 
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.text import Progress
 from torchrepro.services import cache
 from torchrepro.services.environments import wheels
-from torchrepro.services.environments.installers import Progress, call
+from torchrepro.services.environments.installers import call
 from torchrepro.services.interpreter import Interpreter
 
 _GIB = 0.5

@@ -12,9 +12,9 @@ from typing import Any
 from torchrepro.model import versions
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.text import Progress
 from torchrepro.services import cache
 from torchrepro.services.environments import conda, wheels
-from torchrepro.services.environments.installers import Progress
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.shared.messages.stacks import Stack

@@ -11,8 +11,9 @@ from packaging.version import Version
 
 from torchrepro.model.environments import Environment, Source
 from torchrepro.model.errors import StackError
+from torchrepro.model.text import Progress
 from torchrepro.services import locks
-from torchrepro.services.environments.installers import Progress, call
+from torchrepro.services.environments.installers import call
 
 _CHANNEL = ["--override-channels", "-c", "conda-forge"]
 _OLDEST = Version("1.10")  # Older builds predate what the worker uses of torch.

@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torchrepro.model.cells.redaction import without_credentials
 from torchrepro.model.errors import StackError
-
-Progress = Callable[[str], None]
+from torchrepro.model.text import Progress
 
 _HEARTBEAT_S = 15
 _CAUSES = {

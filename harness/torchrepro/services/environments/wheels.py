@@ -18,7 +18,8 @@ from packaging.version import Version
 from torchrepro.model import versions
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
-from torchrepro.services.environments.installers import Progress, call
+from torchrepro.model.text import Progress
+from torchrepro.services.environments.installers import call
 
 # uv ignores pip's settings, but a site that mirrors its index has usually set only those.
 _FROM_PIP = {

@@ -115,13 +115,13 @@ class Round:
 
 @dataclass(frozen=True)
 class InvestigateTask(FuzzTask):
-    """Answered by `Investigated`: at once if the suspect fails again, and when it is shrunk."""
+    """Answered by `SuspectShrunk`: at once if the suspect fails again, and when it is shrunk."""
 
     suspect: Suspect
     seconds: float
 
 
 @dataclass(frozen=True)
-class Investigated:
+class SuspectShrunk:
     investigation: Any
     cause: str

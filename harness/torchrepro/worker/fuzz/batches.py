@@ -12,10 +12,10 @@ from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.operators import formats
-from torchrepro.worker.fuzz import pieces, trials
-from torchrepro.worker.fuzz.drawing import GRIDS
+from torchrepro.worker.fuzz import metamorphic, trials
 from torchrepro.worker.fuzz.round_stats import RoundStats, elements
-from torchrepro.worker.fuzz.trials import Run
+from torchrepro.worker.fuzz.sampler import GRIDS
+from torchrepro.worker.fuzz.trials import UnjudgedRun
 
 _EFFORT_OF_A_HUGE_CALL = 5000
 _PROBE_SIZES = (37, 38, 39)
@@ -27,7 +27,7 @@ _MOST_IN_A_ROW = 24
 """For a batch that is stretched past a grid."""
 
 
-def check(stats: RoundStats, call: Call, whole: Run) -> None:
+def check(stats: RoundStats, call: Call, whole: UnjudgedRun) -> None:
     """Float64 can share a fault of one size, which the batch's halves then do not have."""
     batch = _guess_batch(call, whole, stats.rng("batch"))
     if batch is None or not _agrees_in_pieces(stats, call, batch, whole):
@@ -41,10 +41,12 @@ def check(stats: RoundStats, call: Call, whole: Run) -> None:
         _past_2g(stats, call, batch, whole)
 
 
-def _agrees_in_pieces(stats: RoundStats, call: Call, batch: pieces.Batch, whole: Run) -> bool:
+def _agrees_in_pieces(
+    stats: RoundStats, call: Call, batch: metamorphic.Batch, whole: UnjudgedRun
+) -> bool:
     is_one_row = call_changes.size_of(call, batch.axes) == 1
-    source = (pieces.with_a_twin if is_one_row else pieces.in_halves)(call, batch)
-    parts = stats.run(pieces.as_a_program(call, source))
+    source = (metamorphic.with_a_twin if is_one_row else metamorphic.in_halves)(call, batch)
+    parts = stats.run(metamorphic.as_a_program(call, source))
     if parts.error:
         return False
     if trials.are_close(whole.results, parts.results):
@@ -56,7 +58,9 @@ def _agrees_in_pieces(stats: RoundStats, call: Call, batch: pieces.Batch, whole:
     return False
 
 
-def _with_no_rows(stats: RoundStats, call: Call, batch: pieces.Batch, whole: Run) -> None:
+def _with_no_rows(
+    stats: RoundStats, call: Call, batch: metamorphic.Batch, whole: UnjudgedRun
+) -> None:
     """Only a gradient that sums over the rows has values then, which must be zeros."""
     empty = call_changes.resized(call, batch.axes, 0)
     own = stats.run(empty)
@@ -68,7 +72,9 @@ def _with_no_rows(stats: RoundStats, call: Call, batch: pieces.Batch, whole: Run
         stats.count(empty, stats.judge(empty, own))
 
 
-def _past_a_grid(stats: RoundStats, call: Call, batch: pieces.Batch, whole: Run) -> None:
+def _past_a_grid(
+    stats: RoundStats, call: Call, batch: metamorphic.Batch, whole: UnjudgedRun
+) -> None:
     """Each half of such a batch fits in a CUDA grid, and the whole does not."""
     if call.device != "cuda" or not _has_short_rows(call, batch, whole):
         return
@@ -83,16 +89,16 @@ def _past_a_grid(stats: RoundStats, call: Call, batch: pieces.Batch, whole: Run)
         _agrees_in_pieces(stats, long, batch, own)
 
 
-def _is_separable(stats: RoundStats, call: Call, batch: pieces.Batch) -> bool:
-    source = pieces.in_halves(call, batch)
+def _is_separable(stats: RoundStats, call: Call, batch: metamorphic.Batch) -> bool:
+    source = metamorphic.in_halves(call, batch)
     call = replace(call, order=0, gradients={}, flags=replace(call.flags, autocast=None))
     if call_changes.main_dtype(call) in formats.FORMATS:
         call = call_changes.retyped(call, "float64")
     for size in _PROBE_SIZES:
         probe = call_changes.resized(call, batch.axes, size)
-        if elements(probe, Run()) > _MOST_PROBED:
+        if elements(probe, UnjudgedRun()) > _MOST_PROBED:
             return False
-        whole, parts = stats.run(probe), stats.run(pieces.as_a_program(probe, source))
+        whole, parts = stats.run(probe), stats.run(metamorphic.as_a_program(probe, source))
         if whole.error or parts.error or not trials.are_close(whole.results, parts.results):
             return False
         if all(map(_is_uniform, whole.outputs.values())):  # Then halves agree by chance.
@@ -100,7 +106,7 @@ def _is_separable(stats: RoundStats, call: Call, batch: pieces.Batch) -> bool:
     return True
 
 
-def _past_2g(stats: RoundStats, call: Call, batch: pieces.Batch, small: Run) -> None:
+def _past_2g(stats: RoundStats, call: Call, batch: metamorphic.Batch, small: UnjudgedRun) -> None:
     """In 16 bits, or in 32 with no gradient, so that it fits in 20 GiB."""
     width = max(each.element_size() for each in small.outputs.values())
     dtype = call_changes.main_dtype(call)
@@ -110,14 +116,14 @@ def _past_2g(stats: RoundStats, call: Call, batch: pieces.Batch, small: Run) -> 
     sizes += [each.numel() for each in small.outputs.values()]
     if not min(sizes) or sum(sizes) > 2.5 * max(sizes):
         return
-    huge = pieces.past_2g(call, batch, max(sizes))
+    huge = metamorphic.past_2g(call, batch, max(sizes))
     huge = huge if dtype in formats.HALVES else replace(huge, order=0)
     stats.announce(huge)
     stats.spend(_EFFORT_OF_A_HUGE_CALL)
     stats.count(huge, trials.judge(huge, stats.seed))
 
 
-def _has_short_rows(call: Call, batch: pieces.Batch, ran: Run) -> bool:
+def _has_short_rows(call: Call, batch: metamorphic.Batch, ran: UnjudgedRun) -> bool:
     return elements(call, ran) <= _MOST_IN_A_ROW * call_changes.size_of(call, batch.axes)
 
 
@@ -125,11 +131,11 @@ def _is_uniform(x: torch.Tensor) -> bool:
     return bool((x == x.flatten()[:1]).all())
 
 
-def _shapes(ran: Run) -> list[torch.Size]:
+def _shapes(ran: UnjudgedRun) -> list[torch.Size]:
     return [each.shape for each in ran.results.values()]
 
 
-def _guess_batch(call: Call, ran: Run, rng: random.Random) -> pieces.Batch | None:
+def _guess_batch(call: Call, ran: UnjudgedRun, rng: random.Random) -> metamorphic.Batch | None:
     outputs = list(ran.outputs.values())
     shape = next(iter(call.tensors.values())).shape if call.tensors else ()
     if not shape or not outputs or ran.results.keys() & call.tensors.keys():
@@ -139,6 +145,6 @@ def _guess_batch(call: Call, ran: Run, rng: random.Random) -> pieces.Batch | Non
     fits = all(
         each.dim() and each.dim() >= -axis and each.size(axis) == shape[axis] for each in outputs
     )
-    if not shape[axis] or not fits or not pieces.can_split(call, axes):
+    if not shape[axis] or not fits or not metamorphic.can_split(call, axes):
         return None
-    return pieces.Batch(axes, axis, "output" not in ran.outputs)
+    return metamorphic.Batch(axes, axis, "output" not in ran.outputs)

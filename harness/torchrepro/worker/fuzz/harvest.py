@@ -25,7 +25,7 @@ from torchrepro.shared.operators.names import public
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.subject import Subject
-from torchrepro.worker.fuzz import resizing, samples
+from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.samples import Sample
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.ops import descriptions
@@ -88,7 +88,7 @@ def _of_operator(info: Any) -> list[Sample]:
         for device in ("cpu", "cuda")
     }
     dtypes = list(takes["cpu"][:1])
-    if resizing.needs_own_values(info.name) and "complex64" in takes["cpu"][1:]:
+    if samples.needs_own_values(info.name) and "complex64" in takes["cpu"][1:]:
         dtypes.append("complex64")
     in_place = getattr(info.inplace_variant, "__name__", "")
     in_place = f"torch.Tensor.{in_place}" if hasattr(torch.Tensor, in_place) else None
@@ -178,7 +178,7 @@ def _is_operator(function: Any, name: str) -> bool:
 def _described(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
     call = descriptions.describe(function, args, kwargs)
     tensors = descriptions.tensors_of(function, args, kwargs)
-    is_rigid = resizing.needs_own_values(call.operator)
+    is_rigid = samples.needs_own_values(call.operator)
     for name, tensor in tensors.items():
         values = _values(tensor.detach().resolve_conj().resolve_neg(), is_rigid)
         call = call.with_tensor(name, replace(call.tensors[name], values=values, storage=None))

@@ -16,26 +16,26 @@ from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.calls.reduction_passes import CallReducer
 from torchrepro.shared.codec import decode, encode
 from torchrepro.shared.messages.case_info import VariantInfo
-from torchrepro.shared.messages.fuzzing import Investigated, InvestigateTask
+from torchrepro.shared.messages.fuzzing import InvestigateTask, SuspectShrunk
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.operators import names
 from torchrepro.worker.cases import exceptions
-from torchrepro.worker.fuzz import causes, pieces, trials
+from torchrepro.worker.fuzz import causes, metamorphic, trials
 from torchrepro.worker.fuzz.generators import chains
 from torchrepro.worker.ops import reducing
 
 
-def investigate(task: InvestigateTask, send: Callable[[Investigated], None]) -> None:
+def investigate(task: InvestigateTask, send: Callable[[SuspectShrunk], None]) -> None:
     call, seed = decode(Call, task.suspect.call), task.suspect.seed
     forked = _ForkedJudge()
     judge = functools.partial(forked, seed=seed)
     judgement = judge(call)
-    if not judgement.outcome.failed and (second := pieces.after_dense(call)):
+    if not judgement.outcome.failed and (second := metamorphic.after_dense(call)):
         forked.end()  # It has a plan for this call's own layout by now.
         call, judgement = second, judge(second)
     if not judgement.outcome.failed:
         return
-    send(Investigated(encode(Investigation(call, judgement, seed)), task.suspect.cause))
+    send(SuspectShrunk(encode(Investigation(call, judgement, seed)), task.suspect.cause))
     is_chain = call.operator == chains.NAME
     found = reducing.investigate(
         call,
@@ -46,7 +46,7 @@ def investigate(task: InvestigateTask, send: Callable[[Investigated], None]) -> 
     )
     judge = functools.partial(forked, seed=found.seed)
     if found.judgement.outcome.failed:
-        send(Investigated(encode(found), causes.of(found.call, found.judgement, judge)))
+        send(SuspectShrunk(encode(found), causes.of(found.call, found.judgement, judge)))
 
 
 def _shorten_chain(reducer: CallReducer) -> None:

@@ -13,8 +13,8 @@ from torchrepro.shared.messages.fuzzing import Round, RoundTask, Suspect
 from torchrepro.shared.operators import names
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import causes, trials
-from torchrepro.worker.fuzz.drawing import GRIDS
-from torchrepro.worker.fuzz.trials import Run
+from torchrepro.worker.fuzz.sampler import GRIDS
+from torchrepro.worker.fuzz.trials import UnjudgedRun
 
 _OBSERVED_EVERY = 4
 """Of a round's steps. The profiler, which tells a new kernel, costs more than a small call."""
@@ -44,7 +44,7 @@ class RoundStats:
         running = Suspect(encode(call), self.seed, None, causes.family(call)) if call else None
         self._send(replace(self.done, running=running))
 
-    def run(self, call: Call) -> Run:
+    def run(self, call: Call) -> UnjudgedRun:
         call = replace(call, compiled=False)
         self.announce(call)
         # Some kernels call an operator for each row, and the profiler would keep every one.
@@ -57,7 +57,7 @@ class RoundStats:
             self.done = replace(self.done, kernels=(*self.done.kernels, *new))
         return found
 
-    def judge(self, call: Call, ran: Run) -> Judgement:
+    def judge(self, call: Call, ran: UnjudgedRun) -> Judgement:
         """A reference that crashes or is slow says nothing of the call, which has run already."""
         self.announce(None)
         self.spend(_EFFORT_OF_JUDGING * _effort(call, ran))
@@ -85,16 +85,16 @@ class RoundStats:
             if all(cause != each.cause for each in done.suspects):
                 suspect = Suspect(encode(call), self.seed, encode(found), cause)
                 self.done = replace(done, suspects=(*done.suspects, suspect))
-            self.spend(10 * _effort(call, Run()))
+            self.spend(10 * _effort(call, UnjudgedRun()))
 
     def rng(self, purpose: object) -> random.Random:
         return random.Random(f"{self.task.seed} {purpose}")
 
 
-def elements(call: Call, ran: Run) -> int:
+def elements(call: Call, ran: UnjudgedRun) -> int:
     sizes = [each.count for each in call.tensors.values()]
     return max([*sizes, *(each.numel() for each in ran.results.values())], default=0)
 
 
-def _effort(call: Call, ran: Run) -> float:
+def _effort(call: Call, ran: UnjudgedRun) -> float:
     return 1 + elements(call, ran) / _ELEMENTS_PER_EFFORT + ran.operators / _OPERATORS_PER_EFFORT

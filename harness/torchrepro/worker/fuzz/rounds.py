@@ -14,9 +14,9 @@ from torchrepro.shared.calls.description import Call, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.messages.fuzzing import EFFORT_OF_COMPILING, Round, RoundTask
 from torchrepro.worker.fuzz import batches, layouts, starts, trials
-from torchrepro.worker.fuzz.drawing import Unsuitable
 from torchrepro.worker.fuzz.round_stats import Poisoned, RoundStats, elements
-from torchrepro.worker.fuzz.trials import Run
+from torchrepro.worker.fuzz.sampler import Unsuitable
+from torchrepro.worker.fuzz.trials import UnjudgedRun
 from torchrepro.worker.ops import descriptions
 
 _VARIATIONS, _FEW_VARIATIONS, _MOST_VARIATIONS = 6, 3, 14
@@ -71,7 +71,7 @@ def _play(stats: RoundStats) -> None:
             break
 
 
-def _against_dense(stats: RoundStats, call: Call, dense: Run, verdict: Judgement) -> None:
+def _against_dense(stats: RoundStats, call: Call, dense: UnjudgedRun, verdict: Judgement) -> None:
     """Results that equal those of the dense call share its verdict, which saves judging."""
     own = stats.run(call)
     if own.error:
@@ -92,7 +92,7 @@ def _against_dense(stats: RoundStats, call: Call, dense: Run, verdict: Judgement
                 each.fill_(torch.nan)
 
 
-def _compile(stats: RoundStats, call: Call, plain: Run) -> None:
+def _compile(stats: RoundStats, call: Call, plain: UnjudgedRun) -> None:
     """Compiling is slow, so the round has only one call, in any layout that eager takes."""
     other = layouts.varied(call, stats.rng(0), set(plain.results))
     if stats.rng("layout").random() < 0.6 and not stats.run(other).error:
@@ -127,12 +127,12 @@ def _dense_like(tensor: torch.Tensor) -> Layout:
     return replace(descriptions.layout(tensor).dense(), requires_grad=False)
 
 
-def _gradients(call: Call, ran: Run) -> dict[str, Layout]:
+def _gradients(call: Call, ran: UnjudgedRun) -> dict[str, Layout]:
     floats = [each for each in map(_dense_like, ran.outputs.values()) if each.is_float]
     return {str(place): each for place, each in enumerate(floats)} if call.order else {}
 
 
-def _with_out(call: Call, ran: Run) -> Call:
+def _with_out(call: Call, ran: UnjudgedRun) -> Call:
     """Autograd takes no `out`."""
     results = [_dense_like(each) for each in ran.outputs.values()]
     if not results or call.flags.autocast or "out" in call.arguments:
@@ -148,6 +148,6 @@ def _outs(call: Call) -> list[str]:
     return tensor_names(call.arguments.get("out"))
 
 
-def _without_outs(call: Call, ran: Run) -> trials.Named:
+def _without_outs(call: Call, ran: UnjudgedRun) -> trials.Named:
     """A call with `out` returns those very tensors, and has no gradients."""
     return ran.outputs if _outs(call) else ran.results

@@ -1,4 +1,4 @@
-"""The call with which a round starts: its sizes, dtypes and flags."""
+"""Each operator's share of the time, and the sizes, dtypes and flags of a round's first call."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ import random
 from dataclasses import dataclass, replace
 from typing import Callable
 
+import torch
+
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
-from torchrepro.shared.messages.fuzzing import RoundTask
+from torchrepro.shared.messages.fuzzing import Operators, OperatorsTask, RoundTask
 from torchrepro.shared.messages.stacks import Mode
+from torchrepro.shared.operators import names
 from torchrepro.shared.operators.traits import Family
-from torchrepro.worker.fuzz import resizing, samples
-from torchrepro.worker.fuzz.drawing import FLOATS, GRIDS, CallSampler, Unsuitable
-from torchrepro.worker.fuzz.generators import GENERATORS
+from torchrepro.worker.fuzz import samples
+from torchrepro.worker.fuzz.generators import GENERATORS, chains
+from torchrepro.worker.fuzz.sampler import FLOATS, GRIDS, CallSampler, Unsuitable
 
+_OF_SAMPLES, _OF_ELEMENTWISE = 0.7, 0.15
+"""Elementwise operators leave their layouts to one shared loop."""
 _BUDGETS = {3_000: 76, 40_000: 19, 9 * GRIDS[-1]: 5}
 """The most elements in a tensor, and how often each limit holds. Small calls are judged faster."""
 _MOST_DRAWS = 200
@@ -26,6 +31,29 @@ _SURELY_SMALL = 5_000
 
 Measure = Callable[[Call], int]
 """The number of elements that a call returns. It raises `Unsuitable` if torch refuses the call."""
+
+
+def operators(task: OperatorsTask) -> Operators:
+    known = {name: _weight_of_samples(name) for name in samples.names(task.folder)}
+    if not task.samples_only:
+        known.update({name: float(each.weight) for name, each in GENERATORS.items()})
+    fitting = {each: [name for name in known if samples.fits(each, name)] for each in task.wanted}
+    chosen = sorted({name for names in fitting.values() for name in names} if fitting else known)
+    weights = {name: 1.0 if task.wanted else known[name] for name in chosen}
+    compiled = dict(weights)
+    if chains.NAME in compiled:  # A compiler's faults lie between operators more than in them.
+        compiled[chains.NAME] = 2 * sum(weights.values())
+        if not task.wanted:  # In eager mode they would only repeat their operators' findings.
+            del weights[chains.NAME]
+    unknown = tuple(wanted for wanted, names in fitting.items() if not names)
+    return Operators(weights, compiled, tuple(sorted(known)), unknown)
+
+
+def _weight_of_samples(name: str) -> float:
+    packet = getattr(torch.ops.aten, names.base(names.split(name)[1]), None)
+    forms = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
+    tags = {each.name for form in forms for each in getattr(form, "tags", ())}
+    return _OF_ELEMENTWISE if "pointwise" in tags else _OF_SAMPLES
 
 
 @dataclass(frozen=True)
@@ -73,7 +101,7 @@ def _mode(modes: tuple[Mode, ...], rng: random.Random) -> Mode:
 def _from(sample: samples.Sample, draw: CallSampler, measure: Measure) -> Start:
     call = sample.call
     for _ in range(draw.one(0, 1, 1, 2, 3)):
-        if axes := resizing.draw_axes(call, draw):
+        if axes := samples.draw_axes(call, draw):
             call = _grown(call, axes, draw, measure)
     is_guess = call is not sample.call
     dtypes = sample.dtypes.get(draw.device, FLOATS)
@@ -120,7 +148,7 @@ def _near(sample: samples.Sample, draw: CallSampler) -> Start:
         call = call_changes.resized(
             call, batch or {first: (0,)}, min(draw.one(1, 1, 2, 3), shape[0] + 1)
         )
-    if draw.chance(0.6) and (axes := resizing.draw_axes(call, draw)):
+    if draw.chance(0.6) and (axes := samples.draw_axes(call, draw)):
         size = call_changes.size_of(call, axes)
         call = call_changes.resized(
             call, axes, draw.one(max(size - 1, 1), size + 1, min(draw.size(), size))

@@ -33,7 +33,7 @@ REFUSED = Judgement(Outcome.SKIP)
 
 
 @dataclass(frozen=True)
-class Run:
+class UnjudgedRun:
     """A call as it ran, with no verdict."""
 
     results: Named = field(default_factory=dict)
@@ -48,7 +48,9 @@ class Run:
         return {name: each for name, each in self.results.items() if name.startswith("output")}
 
 
-def run(call: Call, seed: int, values: Named | None = None, *, observes: bool = False) -> Run:
+def run(
+    call: Call, seed: int, values: Named | None = None, *, observes: bool = False
+) -> UnjudgedRun:
     """Eagerly, with NaN round each buffer. Values do not depend on layouts, but for expansion."""
     rebuilt = rebuilding.rebuild(call, seed=seed, values=values, margins=True)
     torch.default_generator.manual_seed(seed)
@@ -61,12 +63,12 @@ def run(call: Call, seed: int, values: Named | None = None, *, observes: bool = 
             if not is_host:
                 torch.cuda.synchronize()
     except Exception as error:
-        return Run(error=_with_gpu_fault(f"{type(error).__name__}: {error}"))
+        return UnjudgedRun(error=_with_gpu_fault(f"{type(error).__name__}: {error}"))
     if observed is None:
-        return Run(results, None, not rebuilt.margins_touched())
+        return UnjudgedRun(results, None, not rebuilt.margins_touched())
     dtype = call_changes.main_dtype(call)
     reached = frozenset(f"{name} {dtype}" for name in observed.operators)
-    return Run(results, None, not rebuilt.margins_touched(), reached, observed.calls)
+    return UnjudgedRun(results, None, not rebuilt.margins_touched(), reached, observed.calls)
 
 
 def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:

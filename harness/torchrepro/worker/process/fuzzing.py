@@ -18,7 +18,7 @@ from torchrepro.shared.messages.fuzzing import (
 )
 from torchrepro.shared.messages.tasks import Tidied
 from torchrepro.worker.cases import exceptions
-from torchrepro.worker.fuzz import harvest, investigation, operators, rounds
+from torchrepro.worker.fuzz import harvest, investigation, rounds, starts
 from torchrepro.worker.process.channel import Channel
 
 
@@ -48,4 +48,4 @@ def _answer(channel: Channel, task: FuzzTask) -> None:
         harvest.from_case(task)
         channel.send(Harvested())
     elif isinstance(task, OperatorsTask):
-        channel.send(operators.listing(task))
+        channel.send(starts.operators(task))

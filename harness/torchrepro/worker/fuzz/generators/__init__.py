@@ -13,6 +13,6 @@ from torchrepro.worker.fuzz.generators import (  # noqa: F401
     reductions,
     resampling,
 )
-from torchrepro.worker.fuzz.generators.table import GENERATORS
+from torchrepro.worker.fuzz.sampler import GENERATORS
 
 __all__ = ["GENERATORS"]

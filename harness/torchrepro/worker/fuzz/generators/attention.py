@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torchrepro.shared.calls.description import Call, Layout
-from torchrepro.worker.fuzz.drawing import CallSampler
-from torchrepro.worker.fuzz.generators.table import F, generates
+from torchrepro.worker.fuzz.sampler import CallSampler, F, generates
 
 _KERNELS = ("cudnn", "flash", "mem_efficient", "math")
 _WIDTHS = (1, 3, 4, 8, 8, 16, 24, 32, 40, 64, 64, 72, 128, 136, 256)

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import CallSampler
-from torchrepro.worker.fuzz.generators.table import generates
+from torchrepro.worker.fuzz.sampler import CallSampler, generates
 
 NAME = "chain"
 _START = "v, kept = x, []"

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import CallSampler
-from torchrepro.worker.fuzz.generators.table import F, generates, rank_of
+from torchrepro.worker.fuzz.sampler import CallSampler, F, generates, rank_of
 
 
 @generates("conv1d", "conv2d", "conv3d", weight=10)

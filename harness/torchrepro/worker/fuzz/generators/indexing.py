@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import CallSampler
-from torchrepro.worker.fuzz.generators.table import F, generates
+from torchrepro.worker.fuzz.sampler import CallSampler, F, generates
 
 
 @generates("gather", "scatter_add", "scatter_reduce")

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import CallSampler
-from torchrepro.worker.fuzz.generators.table import F, generates
+from torchrepro.shared.operators.formats import HALVES
+from torchrepro.worker.fuzz.sampler import CallSampler, F, generates
 
 
 @generates("batch_norm", weight=10)
@@ -67,12 +67,12 @@ def weight_norm(name: str, draw: CallSampler) -> Call:
 
 def _has_a_spread(draw: CallSampler, count: int) -> bool:
     """Two or three values can lie so close that a mean in 16 bits loses their differences."""
-    return "16" not in draw.dtype or count not in (2, 3)
+    return draw.dtype not in HALVES or count not in (2, 3)
 
 
 def _parameters_dtype(draw: CallSampler) -> str:
     """Mixed precision keeps a norm's parameters in float32."""
-    return "float32" if "16" in draw.dtype and draw.chance() else draw.dtype
+    return "float32" if draw.dtype in HALVES and draw.chance() else draw.dtype
 
 
 def _affine(draw: CallSampler, shape: list[int], dtype: str) -> dict[str, Any]:

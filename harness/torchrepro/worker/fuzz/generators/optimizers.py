@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import CallSampler
-from torchrepro.worker.fuzz.generators.table import generates
+from torchrepro.worker.fuzz.sampler import CallSampler, generates
 
 _OPTIONS: dict[str, dict[str, object]] = {
     "SGD": {"momentum": 0.9},

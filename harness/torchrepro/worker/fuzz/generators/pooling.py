@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import CallSampler
-from torchrepro.worker.fuzz.generators.table import F, generates, rank_of
+from torchrepro.worker.fuzz.sampler import CallSampler, F, generates, rank_of
 
 _NAMES = [f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from torchrepro.shared.calls.description import Call, Layout
-from torchrepro.worker.fuzz.drawing import CallSampler
-from torchrepro.worker.fuzz.generators.table import generates
+from torchrepro.worker.fuzz.sampler import CallSampler, generates
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _MOST_STEPS = 17

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.worker.fuzz.drawing import CallSampler
-from torchrepro.worker.fuzz.generators.table import F, generates
+from torchrepro.worker.fuzz.sampler import CallSampler, F, generates
 
 
 @generates("sum", "mean", "amax", "var", "logsumexp", "linalg.vector_norm", weight=1.5)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
 import traceback
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +18,10 @@ from torchrepro.shared.logs import capture_log
 from torchrepro.shared.logs.capture_log import Pass
 from torchrepro.shared.logs.watch_log import Activity, CallSite
 from torchrepro.worker.observers.recorder.saved_inputs import InputSaver
-from torchrepro.worker.watch import places
+from torchrepro.worker.ops import descriptions
+from torchrepro.worker.tensors import plain
+from torchrepro.worker.tensors.trees import tensors_in
+from torchrepro.worker.watch import nodes, places
 from torchrepro.worker.watch.observer import Proceed
 from torchrepro.worker.watch.regions import graph_task
 from torchrepro.worker.watch.watch import Watch
@@ -73,15 +77,42 @@ class Passes:
             self._note(outer) if outer else self._leave(threading.get_ident())
         return result
 
-    def enter_backward(self, run: CallRun, order: int) -> None:
+    def follow_backward(self, run: CallRun, arguments: Any, result: Any) -> None:
+        """Hooks on the autograd nodes that a function made tell when its backward passes run."""
+        outputs = list(enumerate(tensors_in(result)))
+        for node in nodes.made(result, nodes.of(arguments)):
+            slots = [(index, each.output_nr) for index, each in outputs if each.grad_fn is node]
+            self._hook(node, run, 1, slots)
+
+    def _hook(self, node: Any, run: CallRun, order: int, slots: Any = ()) -> None:
+        node.register_prehook(functools.partial(self._enter_backward, run, order, slots))
+        node.register_hook(functools.partial(self._leave_backward, run))
+
+    def _enter_backward(
+        self, run: CallRun, order: int, slots: Sequence[tuple[int, int]], gradients: Any
+    ) -> None:
+        """`slots` pairs an output's place in the call's results with that among the gradients."""
+        if not self.is_on:
+            return
+        with torch._C.DisableTorchFunction():
+            for index, slot in slots:
+                if gradients[slot] is not None and not plain.why_not_plain(gradients[slot]):
+                    run.gradients[str(index)] = descriptions.layout(gradients[slot])
+                    if self.settings.save_tensors:
+                        run.values[f"gradient{index}"] = gradients[slot].detach()
         key = (run.call, order, _alike(run.gradients))
         run.is_new = key not in self._backwards
         self._backwards.add(key)
         self._enter(run, self._pass_of(run, order))
 
-    def leave_backward(self, run: CallRun) -> None:
+    def _leave_backward(self, run: CallRun, results: Any, gradients: Any) -> None:
+        if not self.is_on:
+            return
         self._wait(run)
         self._leave(threading.get_ident())
+        if torch.is_grad_enabled():  # Under create_graph=True, these are differentiated in turn.
+            for node in set(nodes.of(results)) - {None, *nodes.of(gradients)}:
+                self._hook(node, run, 2)
 
     def made_nan(self, run: CallRun) -> None:
         self._fail(self._pass_of(run, 0), None)

@@ -22,7 +22,7 @@ from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.references import placing
-from torchrepro.worker.observers.recorder import backward, whole_functions
+from torchrepro.worker.observers.recorder import whole_functions
 from torchrepro.worker.observers.recorder.passes import CallRun, Passes
 from torchrepro.worker.ops import descriptions, functions
 from torchrepro.worker.ops.arguments import NotRecordable
@@ -67,7 +67,7 @@ class Recorder(Observer):
         with torch._C.DisableTorchFunction():
             if run.is_new or self._settings.save_tensors:
                 self._inspect(call, run, tensors_in(result))
-            backward.follow(self._passes, run, (call.args, call.kwargs), result)
+            self._passes.follow_backward(run, (call.args, call.kwargs), result)
         return result
 
     def raised(self, error: BaseException) -> None:

@@ -1,16 +1,18 @@
-"""Drawing sizes at the edges of vectors, tiles and grids, and putting a call together."""
+"""Drawing sizes at the edges of vectors, tiles and grids, and the table of calls' generators."""
 
 from __future__ import annotations
 
+import functools
 import random
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Callable, TypeVar
 
 from torchrepro.shared.calls.description import Call, Layout, Values
 from torchrepro.shared.operators.formats import FORMATS
 
 T = TypeVar("T")
+G = TypeVar("G", bound=Callable[[str, "CallSampler"], Call])
 
 SMALL = (1, 1, 1, 2, 2, 3, 3, 4, 5, 6)
 VECTORS = (7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65)
@@ -19,6 +21,7 @@ GRIDS = (65535, 65536, 65537)
 """CUDA allows 65,535 blocks along a grid's second and third axes."""
 FLOATS = ("float32", "float32", "float32", "float16", "bfloat16", "float64")
 _WORK_PER_ELEMENT = 40
+F = "torch.nn.functional."
 
 
 class Unsuitable(Exception):
@@ -120,3 +123,29 @@ class CallSampler:
         """A call of the one function that `source` defines."""
         name = source.partition("(")[0].removeprefix("def ")
         return replace(self.call(name, **arguments), source=source, positional=0)
+
+
+@dataclass(frozen=True)
+class Generator:
+    draw: Callable[[CallSampler], Call]
+    weight: float
+    """Its share of the time, where an operator with only samples has 1."""
+
+
+GENERATORS: dict[str, Generator] = {}
+
+
+def generates(*names: str, weight: float = 2) -> Callable[[G], G]:
+    """The function is given the operator's name, and the draws."""
+
+    def register(function: G) -> G:
+        for name in names:
+            GENERATORS[name] = Generator(functools.partial(function, name), weight)
+        return function
+
+    return register
+
+
+def rank_of(name: str) -> int:
+    """The 2 of `max_pool2d`."""
+    return int(name[-2])
