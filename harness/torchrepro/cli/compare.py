@@ -5,16 +5,15 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from torchrepro.cli import options
+from torchrepro.cli import options, run
 from torchrepro.features.compare import racing, stacks
 from torchrepro.features.compare.selection import Selection
-from torchrepro.features.dashboard import stack_runs
+from torchrepro.features.dashboard.history import stack_runs
 from torchrepro.model.cells.records import Run
 from torchrepro.model.errors import UserError
 from torchrepro.model.summaries import comparison_report
 from torchrepro.model.summaries.comparison import Comparison, compare
 from torchrepro.services import advisory_files, catalog
-from torchrepro.services.execution.runner import Settings
 from torchrepro.services.history import archive, store
 
 _OF_A_RUN = (
@@ -98,19 +97,11 @@ def _of_stacks(arguments: argparse.Namespace) -> Comparison:
         raise UserError("give --python or --env twice in all: the old stack, and then the new")
     if arguments.no_timing and arguments.fail_on_slower:
         raise UserError("--fail-on-slower needs timings, so it cannot go with --no-timing")
-    settings = Settings(
-        timed=not arguments.no_timing,
-        fresh=arguments.fresh,
-        timeout=arguments.timeout,
-        seed=arguments.seed or 0,
-        data=arguments.data,
-        max_memory_gib=arguments.max_memory,
-    ).checked()
     request = stacks.CompareRequest(
         arguments.stacks,
         Selection(catalog.resolve(arguments.names), arguments.mode, arguments.k, arguments.all),
         arguments.results,
-        settings,
+        run.settings(arguments),
         arguments.require_cuda,
         arguments.patience or racing.LONGEST_S,
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.features.dashboard import names, site
-from torchrepro.features.dashboard.pages import SiteOptions
+from torchrepro.features.dashboard.publishing.pages import SiteOptions
 from torchrepro.model import text
 from torchrepro.model.errors import Exit
 

@@ -50,11 +50,10 @@ def _list(arguments: argparse.Namespace) -> Exit:
         options.print_json({**described, "builds": listed})
         return status
     for group, found in described.items():
-        rows = [[f"  {name}", words] for name, words in found.items()]
-        print(group.capitalize(), *text.table(rows), "", sep="\n")
-    rows = [[f"  {each.title}", text.size(size), _age(each)] for each, size in builds]
+        print(group.capitalize(), *text.table(list(found.items()), "  "), "", sep="\n")
+    rows = [[each.title, text.size(size), _age(each)] for each, size in builds]
     total = text.size(sum(size for _, size in builds))
-    print(text.printable(f"Builds in {cache.root()}: {total}"), *text.table(rows), sep="\n")
+    print(text.printable(f"Builds in {cache.root()}: {total}"), *text.table(rows, "  "), sep="\n")
     return status
 
 

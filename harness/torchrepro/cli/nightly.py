@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 from pathlib import Path
 
-from torchrepro.cli import dashboard, options
-from torchrepro.features.dashboard import output
+from torchrepro.cli import dashboard, options, run
+from torchrepro.features.dashboard.publishing import output
 from torchrepro.features.fuzz.plans import new_seed
-from torchrepro.features.nightly import job, local, plans, slurm, summary
+from torchrepro.features.nightly import job, plans, slurm, summary
 from torchrepro.model.cells import modes
 from torchrepro.model.changes import nights
 from torchrepro.model.errors import Exit, UserError
+from torchrepro.model.running import run_options
 from torchrepro.services import catalog
 from torchrepro.services.history import store
+
+_PASSED_ON = ("mode", "expectations", "timeout", "all", "no-timing", "fresh", "isolate", "share")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,14 +38,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--fuzz-op", action="append", default=[], metavar="NAME", help="only this one; repeats")
     dashboard.add_site(parser)
 
-    options.add_modes(parser)
     group = parser.add_argument_group("as in torchrepro run")
     add = group.add_argument
     add("-k", metavar="EXPR", help="only cells whose ids match")
     add("-m", metavar="EXPR", help="only cells with these markers")
     options.add_workers(group)
-    options.add_run_options(group, "expectations", "timeout", "data", "all")
-    options.add_run_options(group, "no-timing", "fresh", "isolate", "share", "require-cuda")
+    options.add_run_options(group, *_PASSED_ON, "data", "require-cuda")
 
     add = parser.add_argument_group("on a cluster").add_argument
     add("--slurm", action="store_true", help="submit a job for each environment and GPU type")
@@ -72,13 +72,13 @@ def main(arguments: argparse.Namespace) -> int:
     with output.claimed(arguments.out):
         output.check(arguments.out)
     job.stop_on_sigterm()
-    with local.one_at_a_time(plan, options.say):
+    with job.one_at_a_time(plan, options.say):
         if arguments.slurm:
             gpus = tuple(dict.fromkeys(arguments.gpu))
             cluster = slurm.Cluster(gpus, dict(arguments.sbatch), arguments.wait)
             reports = slurm.run(plan, environments, cluster, options.say)
         else:
-            reports = local.run(plan, environments, options.say)
+            reports = job.run_here(plan, environments, options.say)
     print(*summary.lines(reports), "", sep="\n", flush=True)
     status = nights.exit_status(reports)
     try:
@@ -97,8 +97,6 @@ def _check(arguments: argparse.Namespace) -> None:
     catalog.expectations_in(Path())
     for path in arguments.expectations:
         catalog.read_expectations(Path(path))
-    if arguments.data and not os.path.isdir(arguments.data):
-        raise UserError(f"{arguments.data}: no such data folder")
     if arguments.fuzz_op and not arguments.fuzz:
         raise UserError("--fuzz-op goes with --fuzz")
     if arguments.slurm:
@@ -109,23 +107,17 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> plans.NightPlan:
-    given = vars(arguments)
-    passed = [f"--{name}={each}" for name in ("mode", "expectations") for each in given[name]]
-    passed += [f"-{name}={given[name]}" for name in "kmn" if given[name]]
-    passed += [f"--{name}" for name in ("all", "isolate", "share") if given[name]]
-    data = arguments.data or os.environ.get("TORCHREPRO_DATA")
+    settings = run.settings(arguments)
+    passed = [*options.typed(arguments, *_PASSED_ON), *run_options.words("--data", settings.data)]
     return plans.NightPlan(
         arguments.results.absolute(),
         tuple(arguments.cases),
         tuple(passed),
-        timed=not arguments.no_timing,
-        fresh=arguments.fresh,
-        timeout=arguments.timeout,
-        data=data and os.path.abspath(data),
-        require_cuda=arguments.require_cuda,
-        reruns=arguments.reruns,
-        bisects=arguments.bisects,
-        fuzz=_fuzz_budget(arguments) if arguments.fuzz else None,
+        settings,
+        arguments.require_cuda,
+        arguments.reruns,
+        arguments.bisects,
+        _fuzz_budget(arguments) if arguments.fuzz else None,
     )
 
 

@@ -88,6 +88,13 @@ def stack_words(arguments: argparse.Namespace) -> list[str]:
     return [*words("--python", arguments.python), *words("--env", arguments.env)]
 
 
+def typed(arguments: argparse.Namespace, *names: str, prefix: str = "--") -> list[str]:
+    """These options of a run, and pytest's `-n`, `-k` and `-m`, as words of a command line."""
+    given = vars(arguments)
+    found = [word for name in names for word in words(prefix + name, given[name.replace("-", "_")])]
+    return found + [f"-{name}={given[name]}" for name in "nkm" if given[name]]
+
+
 def interpreter(arguments: argparse.Namespace) -> Interpreter:
     return stack_names.interpreter(StackName(arguments.python, arguments.env), say)
 

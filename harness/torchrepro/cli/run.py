@@ -14,7 +14,7 @@ from torchrepro.model.running import run_options
 from torchrepro.model.running.run_options import RUN_OPTIONS
 from torchrepro.services import catalog, locks
 from torchrepro.services.catalog import Target
-from torchrepro.services.execution.runner import CaseFileError, Runner
+from torchrepro.services.execution.runner import CaseFileError, Runner, Settings
 from torchrepro.services.history import store
 from torchrepro.services.history.attempts import Attempt
 from torchrepro.shared.suggestions import unknown
@@ -72,7 +72,6 @@ def _check_selector(runner: Runner, target: Target) -> None:
 
 
 def _command(arguments: argparse.Namespace, targets: list[Target], session: str) -> list[str]:
-    given = vars(arguments)
     folders = [each.path if each.path.is_dir() else each.path.parent for each in targets]
     inside = all(each.is_relative_to(Path.cwd()) for each in folders)
     root = Path.cwd() if inside else os.path.commonpath([each.parent for each in folders])
@@ -83,10 +82,8 @@ def _command(arguments: argparse.Namespace, targets: list[Target], session: str)
     words += ["-v" if arguments.v else "-q", "--no-header", "-rN", f"--repro-cli-session={session}"]
     if arguments.benchmark_json:
         words += ["-p", "pytest_benchmark.plugin", f"--benchmark-json={arguments.benchmark_json}"]
-    for name in RUN_OPTIONS:
-        words += run_options.words(f"--repro-{name}", given[name.replace("-", "_")])
+    words += options.typed(arguments, *RUN_OPTIONS, prefix="--repro-")
     words += run_options.words("--junitxml", arguments.junitxml)
-    words += [f"-{name}={given[name]}" for name in "nkm" if given[name]]
     words += ["-x"] if arguments.x else []
     # Without a path, pytest would parse the working folder's own as one.
     return [*words, *(f"--repro-cli-target={each.dumps()}" for each in targets), "."]
@@ -113,3 +110,16 @@ def _pytest(command: list[str]) -> int:
         pytest.ExitCode.INTERRUPTED: Exit.INTERRUPTED,
     }
     return early.get(status, Exit.UNKNOWN)
+
+
+def settings(arguments: argparse.Namespace) -> Settings:
+    """From those options of a run that the verb has."""
+    given = vars(arguments).get
+    return Settings(
+        timed=not arguments.no_timing,
+        fresh=arguments.fresh,
+        timeout=arguments.timeout,
+        seed=given("seed") or 0,
+        data=arguments.data,
+        max_memory_gib=given("max_memory"),
+    ).checked()

@@ -110,19 +110,22 @@ def _imports(tree: ast.Module) -> Iterator[str]:
                 yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
 
 
-def parsed(path: Path) -> ast.Module:
+def parsed(path: Path, code: str | None = None) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The file may be no business of ours.
-            return ast.parse(path.read_bytes())
+            return ast.parse(code or path.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
         return ast.Module([], [])
 
 
-def as_written(path: Path, name: str) -> CaseInfo:
-    """What a case's docstring and decorator say in literal text. Loading it would need torch."""
+def as_written(path: Path, name: str, code: str | None = None) -> CaseInfo:
+    """What a case's docstring and decorator say in literal text. Loading it would need torch.
+
+    `code` is read in place of the file, as after redaction.
+    """
     facts: dict[str, Any] = {}
-    for node in parsed(path).body:
+    for node in parsed(path, code).body:
         if isinstance(node, ast.FunctionDef) and node.name == name:
             calls = [each for each in node.decorator_list if isinstance(each, ast.Call)]
             given = {each.arg: _strings(each.value) for call in calls for each in call.keywords}

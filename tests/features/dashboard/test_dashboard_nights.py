@@ -7,7 +7,7 @@ import pytest
 
 from dashboard_support import CPU, Results, both, failing
 from support import STACK, cell
-from torchrepro.features.dashboard.pages import SiteOptions
+from torchrepro.features.dashboard.publishing.pages import SiteOptions
 from torchrepro.model.changes.nights import ChangedCell
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from dashboard_support import Results, both, failing, timed
 from support import STACK, cell
-from torchrepro.features.dashboard import overview
-from torchrepro.features.dashboard.states import StackVerdict, State
+from torchrepro.features.dashboard.history import overview
+from torchrepro.features.dashboard.history.states import CellState, StackVerdict
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Absence, Expected
 from torchrepro.model.changes.nights import ChangedCell, JobStatus
@@ -33,15 +33,19 @@ def story(results):
 @pytest.mark.parametrize(
     ("cells", "state", "verdict"),
     [
-        (both(), State.PASS, StackVerdict.AS_EXPECTED),
-        (failing(), State.NEW, StackVerdict.FAILING),
-        (failing(known=True), State.KNOWN, StackVerdict.AS_EXPECTED),
-        (both(outcome="wrong", expected=Expected.CHANGED), State.NEW, StackVerdict.FAILING),
-        (both(expected=Expected.FIXED), State.FIXED, StackVerdict.AS_EXPECTED),
-        (both(checked=False), State.UNCHECKED, StackVerdict.INCOMPLETE),
-        (both(outcome="skip", message="needs torchvision"), State.SKIPPED, StackVerdict.INCOMPLETE),
-        (both(outcome="inconclusive"), State.INCONCLUSIVE, StackVerdict.INCOMPLETE),
-        (failing() + both(), State.NEW, StackVerdict.FAILING),
+        (both(), CellState.PASS, StackVerdict.AS_EXPECTED),
+        (failing(), CellState.NEW, StackVerdict.FAILING),
+        (failing(known=True), CellState.KNOWN, StackVerdict.AS_EXPECTED),
+        (both(outcome="wrong", expected=Expected.CHANGED), CellState.NEW, StackVerdict.FAILING),
+        (both(expected=Expected.FIXED), CellState.FIXED, StackVerdict.AS_EXPECTED),
+        (both(checked=False), CellState.UNCHECKED, StackVerdict.INCOMPLETE),
+        (
+            both(outcome="skip", message="needs torchvision"),
+            CellState.SKIPPED,
+            StackVerdict.INCOMPLETE,
+        ),
+        (both(outcome="inconclusive"), CellState.INCONCLUSIVE, StackVerdict.INCOMPLETE),
+        (failing() + both(), CellState.NEW, StackVerdict.FAILING),
     ],
 )
 def test_each_result_has_its_state(results, cells, state, verdict):
@@ -80,7 +84,7 @@ def test_a_cpu_stack_is_not_blamed_for_cuda_cells(results):
     skips = both("cuda_only", "skip", absence=Absence.OTHER_DEVICE)
     results.run(both(), skips, [cell(mode="cuda-native", outcome="skip", absence=Absence.NO_GPU)])
     main = stacks(results)["main"]
-    assert (main.verdict, main.counts) == (StackVerdict.AS_EXPECTED, {State.PASS: 2})
+    assert (main.verdict, main.counts) == (StackVerdict.AS_EXPECTED, {CellState.PASS: 2})
 
 
 def test_a_later_run_of_one_case_hides_no_failure(results):
@@ -93,7 +97,7 @@ def test_results_do_not_carry_over_to_new_versions(results):
     results.run(SUITE, both())
     results.run(both("case0"), torch="2.12.0")
     main = stacks(results)["main"]
-    assert (main.of(KEY).state, main.verdict) == (State.NOT_RUN, StackVerdict.INCOMPLETE)
+    assert (main.of(KEY).state, main.verdict) == (CellState.NOT_RUN, StackVerdict.INCOMPLETE)
 
 
 def test_leaving_a_failure_out_or_unchecked_does_not_fix_it(results):
@@ -136,10 +140,12 @@ def test_a_failure_that_passed_a_rerun_is_flaky_and_never_fixed(results):
     assert stacks(results)["main"].verdict is StackVerdict.FLAKY
     results.run(both(), report={})
     assert story(results) == [(1, "flaky")]
-    assert stacks(results)["main"].of(KEY).state is State.FLAKY
+    assert stacks(results)["main"].of(KEY).state is CellState.FLAKY
 
 
-@pytest.mark.parametrize(("torch", "state"), [("2.11.0+cu130", State.FLAKY), ("3", State.FIXED)])
+@pytest.mark.parametrize(
+    ("torch", "state"), [("2.11.0+cu130", CellState.FLAKY), ("3", CellState.FIXED)]
+)
 def test_a_failure_that_comes_and_goes_is_flaky_unless_a_version_explains_it(results, torch, state):
     results.run(both())
     results.run(failing())

@@ -7,7 +7,8 @@ import json
 import pytest
 
 from support import ROOT
-from torchrepro.features.dashboard import site, stack_runs
+from torchrepro.features.dashboard import site
+from torchrepro.features.dashboard.history import stack_runs
 from torchrepro.model.advisories import symptoms
 from torchrepro.model.summaries import comparison_report
 from torchrepro.model.summaries.comparison import compare

@@ -14,8 +14,9 @@ import pytest
 from dashboard_support import Results, both, failing
 from support import SAMPLES, Project, cell, run
 from torchrepro.cli import main
-from torchrepro.features.dashboard import names, output, site
-from torchrepro.features.dashboard.states import State, state_of
+from torchrepro.features.dashboard import names, site
+from torchrepro.features.dashboard.history.states import CellState, state_of
+from torchrepro.features.dashboard.publishing import output
 from torchrepro.model.changes.nights import JobStatus
 from torchrepro.model.errors import UserError
 from torchrepro.services import advisory_files
@@ -238,4 +239,4 @@ def test_a_published_failure_is_known_though_it_was_new_to_its_run(tmp_path):
     for name in (advisory_files.bundled().runs[0], "mine"):
         store.RunWriter(tmp_path, run(id=name).header).add(failing()[0])
     found = {each.header.id == "mine": each.behaviours for each in archive.read([tmp_path]).runs}
-    assert (state_of(*found[False]), state_of(*found[True])) == (State.KNOWN, State.NEW)
+    assert (state_of(*found[False]), state_of(*found[True])) == (CellState.KNOWN, CellState.NEW)

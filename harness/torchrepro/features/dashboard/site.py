@@ -6,11 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchrepro.features.dashboard import case_pages, content, output, overview, pages
-from torchrepro.features.dashboard import results as newest_results
-from torchrepro.features.dashboard.overview import Overview
-from torchrepro.features.dashboard.pages import SiteOptions
-from torchrepro.features.dashboard.sources import Library
+from torchrepro.features.dashboard.history import overview
+from torchrepro.features.dashboard.history.overview import Overview
+from torchrepro.features.dashboard.publishing import output, pages
+from torchrepro.features.dashboard.publishing.pages import SiteOptions
+from torchrepro.features.dashboard.topics import case_pages, content
+from torchrepro.features.dashboard.topics import results as newest_results
+from torchrepro.features.dashboard.topics.results import Library
 from torchrepro.model.errors import UserError
 from torchrepro.services import advisory_files
 from torchrepro.services.history import archive

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection
+from dataclasses import replace
 
 from torchrepro.features.fuzz import campaign, plans
 from torchrepro.features.nightly.plans import FuzzBudget, NightPlan
@@ -29,7 +29,7 @@ def perform(
             found = tuple(_of(each, earlier) for each in tally.findings)
             counts = tally.calls, len(tally.operators)
             so_far = Fuzzing(budget.seed, round(tally.seconds, 1), *counts, found)
-            nights.write(plan.results, dataclasses.replace(report, fuzz=so_far))
+            nights.write(plan.results, replace(report, fuzz=so_far))
 
     store(plans.FuzzTally(), always=True)
     say(f"fuzzing for {budget.seconds:g} s with --seed {budget.seed}")
@@ -45,16 +45,14 @@ def perform(
         )
         tally = campaign.run(runner, asked, say, store)
     except UserError as error:
-        return dataclasses.replace(
-            report, fuzz=dataclasses.replace(so_far, problem=clean(str(error)))
-        )
+        return replace(report, fuzz=replace(so_far, problem=clean(str(error))))
     store(tally, always=True)
     if tally.is_interrupted:
         raise KeyboardInterrupt
     for note in tally.notes:
         say(note)
     problem = None if tally.checked or tally.findings else "no call was checked"
-    return dataclasses.replace(report, fuzz=dataclasses.replace(so_far, problem=problem))
+    return replace(report, fuzz=replace(so_far, problem=problem))
 
 
 def _earlier_causes(plan: NightPlan, report: JobReport) -> set[str]:

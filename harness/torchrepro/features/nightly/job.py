@@ -1,16 +1,23 @@
-"""One job: an environment's run, its comparison with the last, and its report."""
+"""A night's jobs: each is an environment's run, its comparison with the last, and its report."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import os
+import platform
+import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import quote
 
-from torchrepro.features.nightly import baseline, fuzzing, triage
+from torchrepro.features.nightly import baseline, fuzzing, plans, triage
 from torchrepro.features.nightly.plans import NightPlan
 from torchrepro.model import versions
 from torchrepro.model.cells.records import Run, by_id
@@ -18,14 +25,76 @@ from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import UserError
 from torchrepro.model.text import Progress
-from torchrepro.services import environments
+from torchrepro.services import environments, locks
 from torchrepro.services.execution import machine
-from torchrepro.services.execution.runner import Runner, Settings
+from torchrepro.services.execution.runner import Runner
 from torchrepro.services.history import nights, store
 from torchrepro.services.history.attempts import Attempt
 
 _MOST_MESSAGE = 2000
 _GRACE_S = 10
+
+
+def run_here(plan: NightPlan, environments: Sequence[str], say: Progress) -> list[JobReport]:
+    """On this machine, one environment after another."""
+    reports = []
+    for name in environments:
+        report = plans.new_report(name, _hardware())
+        tell = prefixed(say, report.environment)
+        nights.write(plan.results, report)
+        with guarded(plan, report, tell):
+            if refresh(plan, name, report, tell).status is not JobStatus.UNBUILT:
+                perform(plan, name, report, tell)
+        reports.append(nights.reread(plan.results, report))
+    return reports
+
+
+def prefixed(say: Progress, name: str) -> Progress:
+    return lambda line: say(f"[{name}] {line}")
+
+
+@contextlib.contextmanager
+def guarded(plan: NightPlan, report: JobReport, say: Progress) -> Iterator[None]:
+    """Whatever ends a job, its report says so, and only an interrupt ends the other jobs."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        stopped(plan, report, "the job was interrupted or cancelled")
+        raise
+    except (UserError, OSError) as error:
+        stopped(plan, report, str(error))
+    except Exception as error:
+        say(traceback.format_exc())
+        stopped(plan, report, f"a fault in torchrepro: {error!r}")
+
+
+def private_folder(plan: NightPlan) -> Path:
+    """The folder for locks and logs, which name this machine and so are never published."""
+    folder = plan.results / ".nightly"
+    folder.mkdir(exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")
+    return folder
+
+
+@contextlib.contextmanager
+def one_at_a_time(plan: NightPlan, say: Progress) -> Iterator[None]:
+    """A second nightly on the same machine waits, and then compares with the first."""
+    lock = private_folder(plan) / f"{quote(socket.gethostname(), safe='')}.lock"
+    if locks.is_held(lock):
+        say("waiting for another nightly on these results")
+    with locks.locked(lock):
+        yield
+
+
+def _hardware() -> str:
+    """This needs no torch, so that a failed build is filed with its machine's other runs."""
+    for paths, label in (
+        (sorted(Path("/proc/driver/nvidia/gpus").glob("*/information")), "Model"),
+        ([Path("/proc/cpuinfo")], "model name"),
+    ):
+        with contextlib.suppress(OSError, IndexError):
+            return str(re.findall(rf"(?m)^{label}\s*:\s*(.+)$", paths[0].read_text())[0].strip())
+    return platform.machine()
 
 
 def refresh(plan: NightPlan, name: str, report: JobReport, say: Progress) -> JobReport:
@@ -49,11 +118,11 @@ def can_move(environment: Environment) -> bool:
 
 
 def perform(plan: NightPlan, name: str, report: JobReport, say: Progress) -> JobReport:
-    settings = Settings(timed=plan.timed, fresh=plan.fresh, timeout=plan.timeout, data=plan.data)
     with contextlib.ExitStack() as held:
         try:
             environment = environments.find(name)
-            runner = held.enter_context(Runner(environments.prepare(environment, say), settings))
+            interpreter = environments.prepare(environment, say)
+            runner = held.enter_context(Runner(interpreter, plan.settings))
             say(f"running the suite on {runner.stack.lines()[0]}")
         except (UserError, OSError) as error:
             return ended(plan, report, JobStatus.UNBUILT, str(error))
@@ -76,7 +145,7 @@ def perform(plan: NightPlan, name: str, report: JobReport, say: Progress) -> Job
 def stopped(plan: NightPlan, report: JobReport, why: str) -> JobReport:
     """Close the report of a job that did not finish. The cells that it got through still count."""
     with contextlib.suppress(UserError):
-        if (stored := nights.read(nights.path_of(plan.results, report))).fuzz:
+        if (stored := nights.reread(plan.results, report)).fuzz:
             return ended(plan, stored, JobStatus.STOPPED, why)  # All but its fuzzing was complete.
     if run := _run_of(plan, report):
         report = baseline.compared(report, baseline.read(plan.results, run), run)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchrepro.model.changes.nights import JobReport
 from torchrepro.model.environments import name_of
 from torchrepro.model.errors import UserError
 from torchrepro.services import environments
+from torchrepro.services.execution.runner import Settings
 from torchrepro.services.history import store
 from torchrepro.shared.messages.stacks import Stack
 
@@ -32,25 +33,16 @@ class NightPlan:
     cases: tuple[str, ...] = ()
     run_options: tuple[str, ...] = ()
     """Passed to `torchrepro run` as they are."""
-    timed: bool = True
-    fresh: bool = False
-    timeout: float | None = None
-    data: str | None = None
+    settings: Settings = field(default_factory=Settings)
+    """What those options say of a cell, for the reruns."""
     require_cuda: bool = False
     reruns: int = 3
     bisects: int = 3
     fuzz: FuzzBudget | None = None
 
     def words(self) -> list[str]:
-        switches = {"no-timing": not self.timed, "fresh": self.fresh}
-        switches["require-cuda"] = self.require_cuda
-        values = {"results": self.results, "timeout": self.timeout, "data": self.data}
-        return [
-            *(f"--{name}" for name, on in switches.items() if on),
-            *(f"--{name}={value}" for name, value in values.items() if value),
-            *self.run_options,
-            *self.cases,
-        ]
+        cuda = ["--require-cuda"] if self.require_cuda else []
+        return [f"--results={self.results}", *cuda, *self.run_options, *self.cases]
 
 
 def listed(named: Sequence[str]) -> list[str]:

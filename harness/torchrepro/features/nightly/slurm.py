@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchrepro.features.nightly import job, local, plans
+from torchrepro.features.nightly import job, plans
 from torchrepro.features.nightly.plans import NightPlan
 from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.environments import name_of
@@ -77,20 +77,20 @@ def require() -> Any:
 def run(
     plan: NightPlan, environments: Sequence[str], cluster: Cluster, say: Progress
 ) -> list[JobReport]:
-    logs = local.private_folder(plan) / "slurm"
+    logs = job.private_folder(plan) / "slurm"
     _forget_old(logs)
     reports: list[JobReport] = []
     waiting: dict[str, JobReport] = {}
     why = f"the Slurm job had not finished after {cluster.wait_hours:g} hours, and was cancelled"
     try:
         for name in environments:
-            tell = local.prefixed(say, name_of(name))
+            tell = job.prefixed(say, name_of(name))
             # It is built once, here: nodes may have no network, and all need the same versions.
             built = None
             for gpu in cluster.gpus or [None]:
                 reports.append(report := plans.new_report(name, cluster.place(gpu)))
                 nights.write(plan.results, report)
-                with local.guarded(plan, report, tell):
+                with job.guarded(plan, report, tell):
                     built = built or job.refresh(plan, name, report, tell)
                     if built.status is JobStatus.UNBUILT:
                         job.ended(plan, report, built.status, built.message)
@@ -108,12 +108,12 @@ def run(
             _ask("scancel", *waiting)
         for report in waiting.values():
             _close(plan, report, why)
-    return [nights.read(nights.path_of(plan.results, report)) for report in reports]
+    return [nights.reread(plan.results, report) for report in reports]
 
 
 def on_node(plan: NightPlan, name: str, report: JobReport) -> None:
     job.stop_on_sigterm()  # submitit ignores it, which would leave a cancelled job running.
-    with contextlib.suppress(KeyboardInterrupt), local.guarded(plan, report, print):
+    with contextlib.suppress(KeyboardInterrupt), job.guarded(plan, report, print):
         job.perform(plan, name, report, print)
 
 
@@ -148,19 +148,16 @@ def _wait(plan: NightPlan, waiting: dict[str, JobReport], deadline: float, say: 
             say("squeue does not answer; trying again")
             continue
         for number in waiting.keys() - set(queue.split()):
-            if _status(plan, waiting[number]) is JobStatus.STARTED:
+            if nights.reread(plan.results, waiting[number]).status is JobStatus.STARTED:
                 time.sleep(_FILE_DELAY_S)
             why = f"Slurm job {number} ended early: cancelled, out of time or memory, or node lost"
             _close(plan, report := waiting.pop(number), why)
-            say(f"[{report.environment}] Slurm job {number}: {_status(plan, report).value}")
-
-
-def _status(plan: NightPlan, report: JobReport) -> JobStatus:
-    return nights.read(nights.path_of(plan.results, report)).status
+            status = nights.reread(plan.results, report).status
+            say(f"[{report.environment}] Slurm job {number}: {status.value}")
 
 
 def _close(plan: NightPlan, report: JobReport, why: str) -> None:
-    if _status(plan, report) is JobStatus.STARTED:
+    if nights.reread(plan.results, report).status is JobStatus.STARTED:
         job.stopped(plan, report, why)
 
 

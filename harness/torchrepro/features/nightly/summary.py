@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from torchrepro.features.fuzz.report import extent
 from torchrepro.model import text
 from torchrepro.model.changes.nights import Fuzzing, JobReport, JobStatus
 
@@ -36,7 +37,7 @@ def _headline(report: JobReport) -> str:
         "slower": report.slower,
     }
     words = [_STATUS_WORDS[report.status]] if report.status is not JobStatus.DONE else []
-    fuzzed = sum(each.new for each in report.fuzz.findings) if report.fuzz else 0
+    fuzzed = len(report.fuzz.new) if report.fuzz else 0
     if real or not (words or fuzzed):
         words.append(text.counted(real, "new failure") if real else "nothing new broke")
     words += [text.counted(fuzzed, "new fuzz finding")] if fuzzed else []
@@ -63,15 +64,10 @@ def _details(report: JobReport) -> Iterator[str]:
 
 
 def _fuzzing(fuzz: Fuzzing, folder: str) -> Iterator[str]:
-    new = [each for each in fuzz.findings if each.new]
-    calls, operators = text.counted(fuzz.calls, "call"), text.counted(fuzz.operators, "operator")
-    older = (
-        f", {len(fuzz.findings) - len(new)} known or found before"
-        if fuzz.findings[len(new) :]
-        else ""
-    )
-    yield f"fuzz --seed {fuzz.seed}: {fuzz.problem or f'{calls} of {operators}{older}'}"
-    for each in new[:_MOST_FINDINGS]:
-        yield f"  {each.operator} {each.symptom}, when {each.trigger} ({folder}/{each.case})"
-    if len(new) > _MOST_FINDINGS:
-        yield f"  and {len(new) - _MOST_FINDINGS} more"
+    done, older = extent(fuzz.calls, fuzz.operators), len(fuzz.findings) - len(fuzz.new)
+    done += f", {older} known or found before" if older else ""
+    yield f"fuzz --seed {fuzz.seed}: {fuzz.problem or done}"
+    for each in fuzz.new[:_MOST_FINDINGS]:
+        yield f"  {each.headline}, when {each.trigger} ({folder}/{each.case})"
+    if len(fuzz.new) > _MOST_FINDINGS:
+        yield f"  and {len(fuzz.new) - _MOST_FINDINGS} more"

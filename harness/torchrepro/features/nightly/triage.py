@@ -98,23 +98,19 @@ def _rerun(cell: Cell, path: Path, runner: Runner, times: int) -> ChangedCell:
     job = Job(case, case.variant(cell.variant), MODES[cell.mode])
     outcomes = [runner.run(job).outcome for _ in range(times)]
     ran = sum(each.ran for each in outcomes)
-    return dataclasses.replace(
-        ChangedCell.of(cell), reruns=ran, passes=outcomes.count(Outcome.PASS)
-    )
+    return ChangedCell(*cell.id, cell.signature, reruns=ran, passes=outcomes.count(Outcome.PASS))
 
 
 def _answers(
     cell: Cell, path: Path, spans: dict[str, str], base: Environment, plan: NightPlan, say: Progress
 ) -> Iterator[str]:
     selector = Selector(cell.id.function, cell.variant, cell.mode)
+    modes, timeout = (MODES[cell.mode],), plan.settings.timeout
     for part, span in spans.items():
         say(f"{cell.label}: bisecting {PART_NAMES[part]} {span}")
         try:
             rungs = versions_between(base, part, span, say)
-            request = BisectRequest(
-                path, rungs, selector, (MODES[cell.mode],), timeout=plan.timeout
-            )
-            answer = bisect(request, say)
+            answer = bisect(BisectRequest(path, rungs, selector, modes, timeout=timeout), say)
         except UserError as error:
             yield f"{PART_NAMES[part]} {span} could not be searched: {' '.join(str(error).split())}"
             continue

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from torchrepro.model import versions
 from torchrepro.model.advisories import ranges
@@ -88,8 +88,8 @@ def _version(what: str, word: str, measured: Sequence[Version]) -> Version:
     if not measured:
         raise UserError(f"no published run has measured any version of {what}")
     try:
-        wanted = Version(word[:_LONGEST]) if len(word) <= _LONGEST else None
-    except InvalidVersion:
+        wanted = versions.parse(word)
+    except UserError:
         wanted = None
     if wanted and _could_exist(wanted, measured):
         return wanted
@@ -102,10 +102,8 @@ def _version(what: str, word: str, measured: Sequence[Version]) -> Version:
 
 def _could_exist(wanted: Version, measured: Sequence[Version]) -> bool:
     """Releases that are newer than the runs must be answered too, but 2.51 is a slip."""
-    if (
-        len(wanted.release) < 2
-        or not measured[0].major - 1 <= wanted.major <= measured[-1].major + 1
-    ):
+    is_near = measured[0].major - 1 <= wanted.major <= measured[-1].major + 1
+    if len(wanted.release) < 2 or not is_near:
         return False
     last = max((each.minor for each in measured if each.major == wanted.major), default=None)
     is_closed = last is not None and wanted.major < measured[-1].major

@@ -61,6 +61,14 @@ class Range:
         return ModeFamily.of(self.failures[0].mode)
 
     @property
+    def modes(self) -> list[str]:
+        return sorted({each.mode for each in self.failures})
+
+    @property
+    def hardware(self) -> list[str]:
+        return sorted({each.hardware for each in self.failures})
+
+    @property
     def needs_cudnn(self) -> bool:
         return self.first.cudnn is not None
 

@@ -6,8 +6,6 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from packaging.version import Version
-
 from torchrepro.model import text
 from torchrepro.model.advisories.questions import AdvisoryAnswer, VersionQuery
 from torchrepro.model.advisories.ranges import Range, Status
@@ -42,7 +40,7 @@ def for_json(answers: Iterable[AdvisoryAnswer]) -> list[dict[str, Any]]:
 def _range(advisory: Advisory, found: Range, status: Status | None) -> dict[str, Any]:
     def bounds(part: str) -> dict[str, str | None]:
         before, first, last, fixed = (
-            _name(versions and getattr(versions, part))
+            str(getattr(versions, part)) if versions and getattr(versions, part) else None
             for versions in (found.before, found.first, found.last, found.fixed)
         )
         return {
@@ -59,26 +57,14 @@ def _range(advisory: Advisory, found: Range, status: Status | None) -> dict[str,
         "variant": found.failures[0].variant,
         "device": found.family.device,
         "compiled": found.family.compiled,
-        "modes": modes_of(found),
-        "hardware": hardware_of(found),
+        "modes": found.modes,
+        "hardware": found.hardware,
         "not_on": spared_hardware(advisory, found),
         "cudnn": bounds("cudnn") if found.needs_cudnn else None,
         "silent": found.is_silent,
         "matches_report": found.matches_report,
         "failure": failure_of(found),
     }
-
-
-def _name(version: Version | None) -> str | None:
-    return str(version) if version else None
-
-
-def modes_of(found: Range) -> list[str]:
-    return sorted({each.mode for each in found.failures})
-
-
-def hardware_of(found: Range) -> list[str]:
-    return sorted({each.hardware for each in found.failures})
 
 
 def spared_hardware(advisory: Advisory, found: Range) -> list[str]:
@@ -89,7 +75,7 @@ def spared_hardware(advisory: Advisory, found: Range) -> list[str]:
         for each in advisory.sightings
         if not each.failure and (each.variant, each.mode, each.versions.torch) in failed
     }
-    return sorted(passed - set(hardware_of(found)))
+    return sorted(passed - set(found.hardware))
 
 
 def failure_of(found: Range) -> str:
@@ -101,14 +87,14 @@ def failure_of(found: Range) -> str:
 def where(advisory: Advisory, found: Range) -> str:
     """The device, and what else the fault is known to need."""
     needs = [str(found.family)]
-    if modes_of(found) == ["cpu-onednn"]:
+    if found.modes == ["cpu-onednn"]:
         needs.append("oneDNN")
-    elif modes_of(found) in (["cpu-native"], ["cuda-native"]):
+    elif found.modes in (["cpu-native"], ["cuda-native"]):
         needs.append("native")
     elif found.needs_cudnn and not found.family.compiled:
         needs.append("cuDNN")
     if spared_hardware(advisory, found):
-        needs.append(" or ".join(hardware_of(found)))
+        needs.append(" or ".join(found.hardware))
     return ", ".join(needs)
 
 

@@ -235,9 +235,9 @@ def explanation(case: CaseInfo) -> str:
     """A case with its trigger and its known way round."""
     title = case.name + (" (a documented limit)" if case.kind == "limit" else "")
     rows = [
-        ["  trigger", case.trigger or "not described"],
-        ["  way round", case.workaround or "none known"],
-        ["  report", case.source or "none"],
-        ["  check", f"torchrepro run {case.name}"],
+        ["trigger", case.trigger or "not described"],
+        ["way round", case.workaround or "none known"],
+        ["report", case.source or "none"],
+        ["check", f"torchrepro run {case.name}"],
     ]
-    return "\n".join([title, *text.table(rows)])
+    return "\n".join([title, *text.table(rows, "  ")])

@@ -1,13 +1,15 @@
-"""Whether a bundled case's failure is known, has come back, or is new."""
+"""Whether a bundled cell's failure is known, has come back or is new, or presumed without a run."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from torchrepro.model.advisories import ranges
+from torchrepro.model.advisories.ranges import Range
 from torchrepro.model.advisories.records import (
+    Advisories,
     Advisory,
     ModeFamily,
     Sighting,
@@ -18,7 +20,7 @@ from torchrepro.model.cells import signatures
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell, Citation, Expected
 from torchrepro.model.changes import transitions
-from torchrepro.model.changes.transitions import Behaviour, Transition
+from torchrepro.model.changes.transitions import Behaviour, Presumed, Transition
 from torchrepro.model.known import expectations, matching
 from torchrepro.model.known.expectations import Expectation
 from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Fault, Outcome
@@ -107,8 +109,8 @@ class _Weighing:
     def _why_it_should_be_gone(self, showing: Sequence[Sighting]) -> str | None:
         if any(map(self._is_here, showing)):
             return None
-        shown = set(showing)
-        without = [each for each in self._sightings if each not in shown and self._lacks(each)]
+        shown, judges = set(showing), {each.judge for each in showing}
+        without = [s for s in self._sightings if s not in shown and self._lacks(s, judges)]
         # One mode may be mended while another still fails.
         own = [each for each in showing if each.mode == self._cell.mode]
         found, asked = ranges.between(own or showing, without), self._versions
@@ -119,11 +121,15 @@ class _Weighing:
             return f"a published run of {asked} on {self._setting[2]} did not have it"
         return None
 
-    def _lacks(self, seen: Sighting) -> bool:
-        """Whether the step ran to its end there, under a judge that would have seen this fault."""
+    def _lacks(self, seen: Sighting, showing_judges: Collection[int]) -> bool:
+        """Whether the step ran to its end there, under a judge that would have seen this fault.
+
+        A judge that showed the fault on another release would have, as would today's.
+        """
         if seen.failure and not matching.would_have_shown(seen.failure, self._cell):
             return False
-        then = Behaviour(Outcome.PASS, judge=seen.judge)
+        judge = self._judge if seen.judge in showing_judges else seen.judge
+        then = Behaviour(Outcome.PASS, judge=judge)
         return transitions.between(then, Behaviour.of(self._cell, self._judge)) is Transition.BROKE
 
     def _is_here(self, seen: Sighting) -> bool:
@@ -155,3 +161,26 @@ class _Weighing:
 
 def _shows_fault(fault: Fault, wanders: bool, seen: Sighting) -> bool:
     return matching.has_fault_like(seen.failure, fault, anywhere=wanders)
+
+
+class Presumptions:
+    """It keeps each case's ranges, since a comparison asks about many cells of one case."""
+
+    def __init__(self, advisories: Advisories) -> None:
+        self._advisories = advisories.by_case
+        self._ranges = functools.cache(lambda case: ranges.of_advisory(self._advisories[case]))
+
+    def of(self, cell: CellId, stack: Stack) -> Presumed | None:
+        """Only what was seen in the cell's own mode, on this stack's kind of hardware, counts."""
+        if cell.case not in self._advisories:
+            return None
+        setting = cell.variant, cell.mode, hardware_of(stack, cell.device)
+        bearing: list[Range] = [
+            found
+            for found in self._ranges(cell.case)
+            if any(each.setting == setting for each in found.failures)
+        ]
+        statuses = [found.status(Versions.of(stack, cell.mode)) for found in bearing]
+        if any(each.is_present for each in statuses):
+            return Presumed.PRESENT
+        return Presumed.ABSENT if statuses and all(each.is_absent for each in statuses) else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
@@ -75,6 +75,10 @@ class FuzzFinding:
     new: bool = False
     """No advisory covers it, and no earlier night of this environment and place found it."""
 
+    @property
+    def headline(self) -> str:
+        return f"{self.operator} {self.symptom}"
+
 
 @dataclass(frozen=True)
 class Fuzzing:
@@ -85,6 +89,10 @@ class Fuzzing:
     findings: tuple[FuzzFinding, ...] = ()
     problem: str | None = None
     """Why the fuzzing says nothing, or ended early."""
+
+    @property
+    def new(self) -> list[FuzzFinding]:
+        return [each for each in self.findings if each.new]
 
 
 @dataclass(frozen=True)
@@ -113,12 +121,10 @@ class JobReport:
     fuzz: Fuzzing | None = None
 
 
-def exit_status(reports: Iterable[JobReport]) -> Exit:
-    reports = list(reports)
-    if any(not finding.flaky for report in reports for finding in report.findings):
-        return Exit.FAILED
+def exit_status(reports: Collection[JobReport]) -> Exit:
     fuzzed = [each.fuzz for each in reports if each.fuzz]
-    if any(finding.new for each in fuzzed for finding in each.findings):
+    has_broken = any(not finding.flaky for report in reports for finding in report.findings)
+    if has_broken or any(each.new for each in fuzzed):
         return Exit.FAILED
     if not reports or any(each.status is not JobStatus.DONE or each.doubt for each in reports):
         return Exit.UNKNOWN

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -149,13 +150,8 @@ def _cut(details: Sequence[str], share: int) -> Sequence[str]:
 
 def _names(cells: Iterable[Cell]) -> list[str]:
     """The cells' cases, as many to a line as fit."""
-    rows: list[str] = []
-    for name in dict.fromkeys(cell.case for cell in cells):
-        if rows and len(f"{_INDENT}{rows[-1]}, {name}") <= WIDTH:
-            rows[-1] += f", {name}"
-        else:
-            rows.append(name)
-    return rows
+    names = ", ".join(dict.fromkeys(cell.case for cell in cells))
+    return textwrap.wrap(names, WIDTH - len(_INDENT), break_long_words=False)
 
 
 def _cases(cells: Iterable[Cell]) -> int:

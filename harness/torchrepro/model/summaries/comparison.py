@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from torchrepro.model import text
-from torchrepro.model.advisories import presuming
+from torchrepro.model.advisories import weighing
 from torchrepro.model.advisories.records import Advisories
 from torchrepro.model.cells import modes, signatures
 from torchrepro.model.cells.cell_ids import CellId
@@ -114,7 +114,7 @@ def compare(
     found = Counter[Transition]()
     both = []
     judges = old.header.judge, new.header.judge
-    presumed = presuming.Presumptions(advisories or Advisories())
+    presumed = weighing.Presumptions(advisories or Advisories())
     for cell in sorted(before.keys() | after.keys()):
         a, b = before.get(cell), after.get(cell)
         was = Behaviour.of(a, judges[0]) if a else presumed.of(cell, old.header.stack)

@@ -30,15 +30,15 @@ _PAIRED_COLUMNS = ["Cell", "Time", "Old", "New", "Ratio", "95% interval", "Pairs
 
 
 def for_terminal(comparison: Comparison) -> str:
-    stack = [[f"  {name}", old, "->", new] for name, old, new in _stack_rows(comparison)]
+    stack = [[name, old, "->", new] for name, old, new in _stack_rows(comparison)]
     parts = [
         [f"old  {comparison.old.id}", f"new  {comparison.new.id}"],
-        ["Stack", *text.table(stack)] if stack else ["The stacks are the same."],
+        ["Stack", *text.table(stack, "  ")] if stack else ["The stacks are the same."],
     ]
     if rows := _paired_rows(comparison):
-        parts.append([_PAIRED, *(f"  {each}" for each in text.table([_PAIRED_COLUMNS, *rows]))])
+        parts.append([_PAIRED, *text.table([_PAIRED_COLUMNS, *rows], "  ")])
     for title, rows, rest in _sections(comparison):
-        lines = text.table([[f"  {label}", f"{old} -> {new}"] for label, old, new in rows])
+        lines = text.table([[label, f"{old} -> {new}"] for label, old, new in rows], "  ")
         parts.append([title, *lines, *([f"  {rest}"] if rest else [])])
     parts.append([*(f"Note: {each}." for each in comparison.remarks), comparison.move.conclusion])
     return text.printable("\n\n".join("\n".join(part) for part in parts))

@@ -22,13 +22,14 @@ _MARKS = {
 def failure(cell: Cell, stack: Stack, again: str, passes: Sequence[str] = ()) -> str:
     """What failed, where, on what, what still works, and how to run it again."""
     other = "" if cell.matches_report else "this is not the symptom of "
+    kernels = f" ({', '.join(cell.kernels[:4])})" if cell.kernels else ""
     rows = [
         (cell.outcome.value, cell.message),
         ("at", cell.location),
         ("reading", reading(cell) and f"{reading(cell)}: {other}{cell.source}"),
         ("history", came_back(cell)),
         ("stack", stack.brief(cell.device)),
-        ("backend", ", ".join(cell.backend) + _in_brackets(cell.kernels[:4])),
+        ("backend", ", ".join(cell.backend) + kernels),
         *(("note", note) for note in cell.notes),
         ("shared", cell.when_shared and cell.when_shared.message),
         ("passes", ", ".join(passes)),
@@ -171,7 +172,3 @@ def _entry(cell: Cell) -> str:
 def _marks(cell: Cell) -> str:
     is_unchecked = cell.outcome is Outcome.PASS and not cell.checked
     return ("*" if cell.missed_cudnn else "") + ("?" if is_unchecked else "")
-
-
-def _in_brackets(words: Sequence[str]) -> str:
-    return f" ({', '.join(words)})" if words else ""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import configparser
 import contextlib
 import os
-import shutil
 import sys
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -14,10 +13,11 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
+from uv import find_uv_bin
 
 from torchrepro.model import versions
 from torchrepro.model.environments import Environment
-from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.errors import UserError
 from torchrepro.model.text import Progress
 from torchrepro.services.environments.installers import call
 
@@ -67,7 +67,7 @@ def contents(wheelhouse: str, package: str, version: str) -> dict[str, int]:
 def install_torch(environment: Environment, version: str, folder: Path, say: Progress) -> None:
     doing = f"installing torch {version}"
     python = environment.python or sys.executable
-    command = [_uv(), "venv", "-q", "--no-project", "--python", python, str(folder)]
+    command = [find_uv_bin(), "venv", "-q", "--no-project", "--python", python, str(folder)]
     call(command, doing, say, env=_variables(environment))
     numpy = "numpy<2" if Version(version).release < (2, 3) else "numpy"
     wanted = [f"torch=={version}", numpy, *environment.packages]
@@ -98,15 +98,8 @@ def install_beside(
 
 
 def _resolve(environment: Environment, requirement: str, say: Progress) -> str | None:
-    words = [
-        "compile",
-        "-",
-        "--no-deps",
-        "--no-header",
-        "--no-annotate",
-        "--python",
-        sys.executable,
-    ]
+    words = ["compile", "-", "--no-deps", "--no-header", "--no-annotate"]
+    words += ["--python", sys.executable]
     words += ["--python-version", environment.python] if environment.python else []
     doing = f"looking up {requirement}"
     found = _pip(environment, words, doing, say, feed=requirement, tolerate="No solution found")
@@ -127,7 +120,13 @@ def _pip(
     wheels_only: bool = True,
     **how: str,
 ) -> str:
-    command = [_uv(), "pip", *words, "-q", *(["--only-binary", ":all:"] if wheels_only else [])]
+    command = [
+        find_uv_bin(),
+        "pip",
+        *words,
+        "-q",
+        *(["--only-binary", ":all:"] if wheels_only else []),
+    ]
     command += ["--prerelease", "allow"] if environment.prerelease else []
     if environment.wheelhouse:
         if not os.path.isdir(environment.wheelhouse):
@@ -161,13 +160,3 @@ def _variables(environment: Environment) -> dict[str, str]:
             if key == "extra-index-url" and not environment.index:
                 variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # As pip reads it.
     return variables
-
-
-def _uv() -> str:
-    with contextlib.suppress(ImportError, FileNotFoundError):
-        from uv import find_uv_bin
-
-        return find_uv_bin()
-    if found := shutil.which("uv"):
-        return found
-    raise StackError("uv is needed to install wheels: pip install uv")

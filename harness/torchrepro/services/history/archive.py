@@ -17,7 +17,7 @@ from torchrepro.model.changes.nights import JobReport, JobStatus
 from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.model.errors import UserError
 from torchrepro.services import advisory_files
-from torchrepro.services.history import nights, store, summaries, summary_cache
+from torchrepro.services.history import nights, store, summaries
 from torchrepro.services.history.summaries import Packed, RunSummary
 
 _FILES_FOR_A_WORKER = 100
@@ -46,7 +46,7 @@ class Archive:
 
 def read(folders: Sequence[Path]) -> Archive:
     paths = sorted({path for folder in folders for path in _files(folder)})
-    cache = summary_cache.Cache(folders)
+    cache = summaries.SummaryCache(folders)
     runs, damaged = _runs([each for each in paths if each.suffix == ".jsonl"], cache)
     reports = []
     for path in (each for each in paths if each.name.endswith(nights.SUFFIX)):
@@ -111,13 +111,13 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _runs(
-    paths: list[Path], cache: summary_cache.Cache
+    paths: list[Path], cache: summaries.SummaryCache
 ) -> tuple[list[RunSummary], list[DamagedFile]]:
     known = cache.load()
     runs, damaged, stamps, unread = [], [], {}, []
     for path in paths:
         with contextlib.suppress(OSError, LookupError, TypeError, ValueError, zlib.error):
-            stamps[path] = summary_cache.stamp(path)
+            stamps[path] = summaries.stamp(path)
             runs.append(summaries.unpack(path, known[stamps[path]]))
             continue
         unread.append(path)

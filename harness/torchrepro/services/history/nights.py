@@ -31,3 +31,8 @@ def read(path: Path) -> JobReport:
         return decode(JobReport, migrations.readable(document, FORMAT))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: cannot be read as a nightly report: {error}") from None
+
+
+def reread(folder: Path, report: JobReport) -> JobReport:
+    """As its job last wrote it, which may have run on another machine."""
+    return read(path_of(folder, report))

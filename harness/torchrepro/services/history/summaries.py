@@ -1,12 +1,16 @@
-"""A run reduced to what history needs, so that a year of runs fits in memory."""
+"""A run reduced to what history needs, so that a year of runs fits in memory and in a cache."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
+import os
+import sqlite3
 import zlib
 from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -16,6 +20,7 @@ from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Absence, Cell, Header, by_id
 from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.model.errors import UserError
+from torchrepro.services.cache import digest, root
 from torchrepro.services.history import store
 from torchrepro.shared.codec import decode, encode
 from torchrepro.shared.messages.outcomes import Outcome
@@ -34,6 +39,8 @@ _STEADY_KEYS = (
 )
 _TIMED = (Outcome.PASS, Outcome.SLOW)
 _MOST_REMEMBERED = 1 << 14
+_CACHE_FORMAT = 5
+_TABLE = "summaries(stamp TEXT PRIMARY KEY, facts TEXT, layout BLOB, numbers BLOB)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,3 +170,46 @@ def _layout(blob: bytes) -> CellOrder:
 @functools.cache
 def _row(case: str, variant: str, mode: str, source: str, threads: int) -> tuple[CellId, Basis]:
     return CellId(case, variant, mode), (source, threads)
+
+
+class SummaryCache:
+    """With it, one more night costs one night's reading. Its loss or damage changes no result."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        name = digest(sorted(str(each.resolve()) for each in folders))
+        self._path = root() / "dashboard" / f"{name}-{_CACHE_FORMAT}.sqlite"
+
+    def load(self) -> dict[str, Packed]:
+        try:
+            with contextlib.closing(self._connect()) as database:
+                return {row[0]: row[1:] for row in database.execute("SELECT * FROM summaries")}
+        except (OSError, sqlite3.OperationalError):
+            return {}
+        except sqlite3.DatabaseError:
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+            return {}
+
+    def update(self, added: Mapping[str, Packed], gone: set[str]) -> None:
+        with (
+            contextlib.suppress(OSError, sqlite3.Error),
+            contextlib.closing(self._connect()) as database,
+            database,
+        ):
+            database.executemany(
+                "DELETE FROM summaries WHERE stamp = ?", [(each,) for each in gone]
+            )
+            rows = [(name, *packed) for name, packed in added.items()]
+            database.executemany("REPLACE INTO summaries VALUES (?, ?, ?, ?)", rows)
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        database = sqlite3.connect(self._path)
+        database.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE}")
+        return database
+
+
+def stamp(path: Path) -> str:
+    """A key that changes whenever the file does."""
+    status = path.stat()
+    return digest([os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])

@@ -1,34 +1,87 @@
-"""A cell's newest result on one stack, and how to see it again."""
+"""A cell's newest result on one stack, its case's source, and how to see it again."""
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from torchrepro.features.dashboard import names
-from torchrepro.features.dashboard.overview import Overview, StackStatus
-from torchrepro.features.dashboard.sources import CaseSource
-from torchrepro.features.dashboard.states import State
+from torchrepro.features.dashboard.history.overview import Overview, StackStatus
+from torchrepro.features.dashboard.history.states import CellState
 from torchrepro.model.advisories.records import release
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell, by_id
 from torchrepro.model.changes.nights import ChangedCell
 from torchrepro.model.errors import UserError
+from torchrepro.services import case_files, catalog, files
+from torchrepro.services.execution import machine
 from torchrepro.services.history import store
 from torchrepro.services.history.archive import DamagedFile
 from torchrepro.services.history.summaries import RunSummary
+from torchrepro.shared.messages.case_info import CaseInfo
 
-_FIRST_JUDGES_WORST_FACTOR = 5
+_MOST_BYTES = 256 << 10
+_DTYPE_WORDS = {
+    "float16": r"\bfloat16|\.half\b",
+    "bfloat16": r"bfloat16",
+    "float64": r"float64|\.double\b",
+    "complex": r"complex|\bc(?:float|double)\b",
+    "integer": r"\bu?int(?:8|16|32|64)\b",
+}
 _UNPINNED = (None, "current", "torch-latest")
 _ONLY_AVX2 = "ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2"
+
+
+@dataclass(frozen=True)
+class CaseSource:
+    code: str
+    hash: str
+    bundled: bool
+    path: str | None
+    """From the working folder, if it lies there."""
+    case: CaseInfo
+
+    @property
+    def dtypes(self) -> set[str]:
+        """Those that it names. A case that names none uses float32."""
+        return {name for name, words in _DTYPE_WORDS.items() if re.search(words, self.code)}
+
+
+class Library:
+    """Only bundled and named files: a results file cannot make the site publish another."""
+
+    def __init__(self, words: Sequence[str] = ()) -> None:
+        self.bundled = catalog.bundled()
+        named = [path for each in catalog.resolve(words) for path in each.files()] if words else []
+        self._paths = {"/".join(p.parts[-2:]): p for p in [*self.bundled.values(), *named]}
+
+    def find(self, case: str, file: str | None) -> CaseSource | None:
+        path = self._paths.get(file or "")
+        return self.read(case, path) if path else None
+
+    def read(self, case: str, path: Path) -> CaseSource | None:
+        try:
+            if path.stat().st_size > _MOST_BYTES:
+                return None
+            code = machine.redactor().source(files.read_source(path))
+            digest = catalog.source_hash(path)
+        except (OSError, UserError):
+            return None
+        name = case.rpartition("/")[2]
+        near = str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else None
+        is_bundled = self.bundled.get(name) == path
+        return CaseSource(code, digest, is_bundled, near, case_files.as_written(path, name, code))
 
 
 @dataclass(frozen=True)
 class CellResult:
     status: StackStatus
     cell: Cell
-    state: State
+    state: CellState
     at: int
 
     @property
@@ -38,14 +91,6 @@ class CellResult:
     @property
     def anchor(self) -> str:
         return anchor(self.status, self.cell.id)
-
-    @property
-    def worst_factor(self) -> int | None:
-        """How many times an output's limit its worst element was allowed.
-
-        Only the first judge had such a limit. Later ones give each element its own.
-        """
-        return _FIRST_JUDGES_WORST_FACTOR if self.run.header.judge == 1 else None
 
     @property
     def finding(self) -> ChangedCell | None:

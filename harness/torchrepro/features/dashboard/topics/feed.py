@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from torchrepro.features.dashboard import event_groups, fuzz_findings
-from torchrepro.features.dashboard.event_groups import EventGroup
-from torchrepro.features.dashboard.events import EventKind
-from torchrepro.features.dashboard.overview import Overview, StackStatus, why_unfinished
+from torchrepro.features.dashboard.history.events import EventKind
+from torchrepro.features.dashboard.history.overview import Overview, StackStatus, why_unfinished
+from torchrepro.features.dashboard.topics import event_groups, fuzz_findings
+from torchrepro.features.dashboard.topics.event_groups import EventGroup
 from torchrepro.model import text
 from torchrepro.services.history.store import parse_time
 
@@ -72,17 +72,9 @@ def entries(overview: Overview, groups: Sequence[EventGroup]) -> list[FeedItem]:
         FeedItem(name, each[0].run.when, each[0].status, event_groups.tally(each), each)
         for name, each in by_run.items()
     ]
-    found += [
-        FeedItem(
-            urn(job.id),
-            parse_time(job.started),
-            status,
-            why_unfinished(job),
-            (),
-            [job.message or ""],
-        )
-        for job, status in overview.unfinished_jobs
-    ]
+    for job, status in overview.unfinished_jobs:
+        when, notes = parse_time(job.started), [job.message or ""]
+        found.append(FeedItem(urn(job.id), when, status, why_unfinished(job), notes=notes))
     found += [
         FeedItem(urn(job.id, "doubt"), parse_time(job.started), status, job.doubt)
         for status in overview.stacks
@@ -93,12 +85,12 @@ def entries(overview: Overview, groups: Sequence[EventGroup]) -> list[FeedItem]:
     return sorted(found, key=lambda each: each.when, reverse=True)
 
 
-def _of_fuzzing(night: fuzz_findings.Night) -> FeedItem | None:
-    new = [each for each in night.fuzzing.findings if each.new]
+def _of_fuzzing(night: fuzz_findings.FuzzNight) -> FeedItem | None:
+    new = night.fuzzing.new
     if not (new or night.fuzzing.problem):
         return None
     summary = text.counted(len(new), "new fuzz finding") if new else "fuzzing said nothing"
-    notes = [f"{fuzz_findings.headline(each)}: {each.trigger}" for each in new]
+    notes = [f"{each.headline}: {each.trigger}" for each in new]
     notes += [night.fuzzing.problem] if night.fuzzing.problem else []
     name = urn(night.run.header.id, "fuzz")
     return FeedItem(name, night.run.when, night.status, summary, (), notes, is_of_fuzzing=True)

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from torchrepro.features.dashboard.histories import CellHistory, StackHistory
+from torchrepro.features.dashboard.history.histories import CellHistory, StackHistory
 from torchrepro.model import text
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.changes import moves, steps, time_changes, transitions

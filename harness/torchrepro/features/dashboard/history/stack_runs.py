@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from torchrepro.features.dashboard import histories, names, states
+from torchrepro.features.dashboard import names
+from torchrepro.features.dashboard.history import histories, states
 from torchrepro.model.cells.records import Run, by_id
 from torchrepro.model.errors import UserError
 from torchrepro.services.history import archive, store

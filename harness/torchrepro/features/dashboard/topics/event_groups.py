@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from torchrepro.features.dashboard import histories
-from torchrepro.features.dashboard.events import Event, EventKind
-from torchrepro.features.dashboard.overview import Overview, StackStatus
+from torchrepro.features.dashboard.history import histories
+from torchrepro.features.dashboard.history.events import Event, EventKind
+from torchrepro.features.dashboard.history.overview import Overview, StackStatus
 from torchrepro.model.changes.nights import ChangedCell
 from torchrepro.services.history.summaries import RunSummary
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchrepro.features.dashboard import names
-from torchrepro.features.dashboard.overview import Overview, StackStatus
+from torchrepro.features.dashboard.history.overview import Overview, StackStatus
 from torchrepro.model.changes.nights import FuzzFinding, Fuzzing
 from torchrepro.services.history.summaries import RunSummary
 
 
 @dataclass(frozen=True)
-class Night:
+class FuzzNight:
     status: StackStatus
     run: RunSummary
     fuzzing: Fuzzing
@@ -23,7 +23,7 @@ class Night:
 class FuzzCause:
     finding: FuzzFinding
     """As it was last found."""
-    nights: Sequence[Night]
+    nights: Sequence[FuzzNight]
     """Oldest first."""
 
     @property
@@ -39,20 +39,18 @@ class FuzzCause:
         return list(dict.fromkeys(each.status for each in self.nights))
 
 
-def nights(overview: Overview) -> list[Night]:
+def nights(overview: Overview) -> list[FuzzNight]:
     """Oldest first."""
-    found = [night for status in overview.stacks for night in _nights_of(status)]
+    found = [
+        FuzzNight(status, run, report.fuzz)
+        for status in overview.stacks
+        for run in status.history.runs
+        if (report := status.history.reports.get(run.header.id)) and report.fuzz
+    ]
     return sorted(found, key=lambda each: each.run.when)
 
 
-def _nights_of(status: StackStatus) -> Iterator[Night]:
-    for run in status.history.runs:
-        report = status.history.reports.get(run.header.id)
-        if report and report.fuzz:
-            yield Night(status, run, report.fuzz)
-
-
-def causes(every: Sequence[Night]) -> list[FuzzCause]:
+def causes(every: Sequence[FuzzNight]) -> list[FuzzCause]:
     """Those that no advisory covers come first, and then the newest."""
     last, seen = {}, defaultdict(list)
     for night in every:
@@ -62,7 +60,3 @@ def causes(every: Sequence[Night]) -> list[FuzzCause]:
     found = [FuzzCause(finding, seen[key]) for key, finding in last.items()]
     found.sort(key=lambda each: each.nights[0].run.when, reverse=True)
     return sorted(found, key=lambda each: each.finding.advisory is not None)
-
-
-def headline(finding: FuzzFinding) -> str:
-    return f"{finding.operator} {finding.symptom}"

@@ -62,6 +62,12 @@ class StackHistory:
             at for at, run in enumerate(self.runs) if run.finished and run.header.id in self.reports
         ]
 
+    @property
+    def new_fuzz_findings(self) -> int:
+        """Of its last night."""
+        fuzz = self.reports[self.runs[self.nights[-1]].header.id].fuzz if self.nights else None
+        return len(fuzz.new) if fuzz else 0
+
 
 def software(header: Header) -> dict[str, str | None]:
     stack = header.stack

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from torchrepro.features.dashboard.case_pages import CasePage
-from torchrepro.features.dashboard.histories import StackHistory
-from torchrepro.features.dashboard.overview import Overview
+from torchrepro.features.dashboard.history.histories import StackHistory
+from torchrepro.features.dashboard.history.overview import Overview
+from torchrepro.features.dashboard.topics.case_pages import CasePage
 from torchrepro.model.advisories import deriving, ranges, report
 from torchrepro.model.advisories.ranges import Range, Status
 from torchrepro.model.advisories.records import (
@@ -27,7 +27,7 @@ from torchrepro.services.history import archive
 
 
 @dataclass(frozen=True)
-class Row:
+class FaultRow:
     """One case's fault in one family of modes."""
 
     case: CasePage
@@ -74,7 +74,7 @@ class Extent:
 @dataclass(frozen=True)
 class FaultHistory:
     advisory: Advisory
-    rows: Sequence[Row]
+    rows: Sequence[FaultRow]
 
     @functools.cached_property
     def extents(self) -> dict[Extent, list[str]]:
@@ -101,10 +101,10 @@ class Picture:
     faults: Mapping[str, FaultHistory]
 
     @property
-    def sections(self) -> dict[ModeFamily, list[Row]]:
+    def sections(self) -> dict[ModeFamily, list[FaultRow]]:
         """Faults that last longest come first, and silent ones before the others."""
 
-        def place(row: Row) -> tuple[object, ...]:
+        def place(row: FaultRow) -> tuple[object, ...]:
             there = [
                 at
                 for at, each in enumerate(row.bar)
@@ -147,7 +147,7 @@ def _fault(case: CasePage, advisory: Advisory, columns: Sequence[Versions]) -> F
     for each in ranges.of_advisory(advisory):
         by_family[each.family].append(each)
     rows = [
-        Row(case, family, found, [_status(found, column) for column in columns])
+        FaultRow(case, family, found, [_status(found, column) for column in columns])
         for family, found in sorted(by_family.items())
     ]
     return FaultHistory(advisory, rows)

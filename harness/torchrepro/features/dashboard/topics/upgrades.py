@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torchrepro.features.dashboard import event_groups, events
-from torchrepro.features.dashboard.event_groups import EventGroup
-from torchrepro.features.dashboard.events import Event
-from torchrepro.features.dashboard.overview import StackStatus
-from torchrepro.model.advisories.presuming import Presumptions
+from torchrepro.features.dashboard.history import events
+from torchrepro.features.dashboard.history.events import Event
+from torchrepro.features.dashboard.history.overview import StackStatus
+from torchrepro.features.dashboard.topics import event_groups
+from torchrepro.features.dashboard.topics.event_groups import EventGroup
 from torchrepro.model.advisories.records import Versions, release
+from torchrepro.model.advisories.weighing import Presumptions
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.changes import transitions
 from torchrepro.model.changes.moves import Move

@@ -14,29 +14,25 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
 from torchrepro import __version__
-from torchrepro.features.dashboard import (
-    badges,
+from torchrepro.features.dashboard import names
+from torchrepro.features.dashboard.history import histories, states
+from torchrepro.features.dashboard.history.events import EventKind
+from torchrepro.features.dashboard.history.overview import Overview, StackStatus
+from torchrepro.features.dashboard.history.states import CellState, StackVerdict
+from torchrepro.features.dashboard.publishing import exports, script_data
+from torchrepro.features.dashboard.publishing.output import File
+from torchrepro.features.dashboard.topics import (
     event_groups,
-    exports,
     feed,
-    fuzz_findings,
-    histories,
-    names,
     results,
-    script_data,
-    states,
     upgrades,
 )
-from torchrepro.features.dashboard.content import Content
-from torchrepro.features.dashboard.events import EventKind
-from torchrepro.features.dashboard.output import File
-from torchrepro.features.dashboard.overview import Overview
-from torchrepro.features.dashboard.states import StackVerdict, State
+from torchrepro.features.dashboard.topics.content import Content
 from torchrepro.model import text
 from torchrepro.model.advisories.ranges import Status
 from torchrepro.model.cells.records import main_versions
 
-_HERE = Path(__file__).parent
+_ASSETS = Path(__file__).parents[1]
 _SECTIONS = {
     "Newly broke": (
         EventKind.BROKE,
@@ -47,6 +43,12 @@ _SECTIONS = {
     ),
     "Got fixed": (EventKind.FIXED,),
     "Slowed down": (EventKind.SLOWER,),
+}
+_BADGE_COLOURS = {
+    StackVerdict.AS_EXPECTED: "#1a7f37",
+    StackVerdict.FAILING: "#c62828",
+    StackVerdict.FLAKY: "#7c3aad",
+    StackVerdict.RETIRED: "#59636e",
 }
 
 
@@ -91,20 +93,20 @@ def render(content: Content, options: SiteOptions) -> Iterator[File]:
             previous=upgrades.previous(status, overview.stacks),
             newer=upgrades.newer(status, overview.stacks),
         )
-    for badge in badges.of_site(overview):
+    for badge in badges(overview):
         yield page(f"badges/{badge.name}.svg", "badge.svg", badge=badge)
     for cause in content.fuzz_causes:
         yield f"fuzz/{cause.file_name}", names.shown(cause.finding.source)
     yield from script_data.files(content)
     yield from exports.tables(content)
-    for path in sorted((_HERE / "static").rglob("*")):
+    for path in sorted((_ASSETS / "static").rglob("*")):
         if path.is_file():
-            yield path.relative_to(_HERE).as_posix(), path.read_bytes()
+            yield path.relative_to(_ASSETS).as_posix(), path.read_bytes()
 
 
 def _environment(overview: Overview, **shared: object) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_HERE / "templates"),
+        loader=jinja2.FileSystemLoader(_ASSETS / "templates"),
         autoescape=True,
         auto_reload=False,
         undefined=jinja2.StrictUndefined,
@@ -117,7 +119,7 @@ def _environment(overview: Overview, **shared: object) -> jinja2.Environment:
         overview=overview,
         # This changes with the results, so that a browser never pairs a new page with old data.
         edition=feed.urn(__version__, str(overview.updated), *_extent(overview))[-8:],
-        State=State,
+        State=CellState,
         StackVerdict=StackVerdict,
         Status=Status,
         COUNTED=states.COUNTED,
@@ -125,7 +127,6 @@ def _environment(overview: Overview, **shared: object) -> jinja2.Environment:
         anchor=results.anchor,
         tally=event_groups.tally,
         release_name=upgrades.release_name,
-        fuzz_headline=fuzz_findings.headline,
         state_of=states.state_of,
         software=histories.software,
         main_versions=main_versions,
@@ -147,3 +148,31 @@ def _extent(overview: Overview) -> list[str]:
 
 def _highlighted(code: str) -> Markup:
     return Markup(pygments.highlight(names.shown(code), PythonLexer(), HtmlFormatter(nowrap=True)))
+
+
+@dataclass(frozen=True)
+class Badge:
+    name: str
+    label: str
+    message: str
+    colour: str
+
+
+def badges(overview: Overview) -> Iterator[Badge]:
+    """An environment's badge shows the worst of its present hardware. Each stack has one too."""
+    by_name = defaultdict(list)
+    for status in overview.stacks:
+        by_name[status.name].append(status)
+        yield _badge(status.slug, status.title, status)
+    for name, statuses in by_name.items():
+        worst = min(statuses, key=lambda each: list(StackVerdict).index(each.verdict))
+        yield _badge(names.slug(name), name, worst)
+
+
+def _badge(name: str, label: str, status: StackStatus) -> Badge:
+    message = status.summary
+    if status.when:  # An image cannot tell that it has gone stale, so it gives its date.
+        message += f" \u00b7 {status.when:%Y-%m-%d}"
+    return Badge(
+        name, names.shown(label)[:60], message, _BADGE_COLOURS.get(status.verdict, "#8a5a00")
+    )

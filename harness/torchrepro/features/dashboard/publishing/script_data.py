@@ -12,13 +12,16 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torchrepro.features.dashboard import histories, names, upgrades
-from torchrepro.features.dashboard.case_pages import CasePage
-from torchrepro.features.dashboard.content import Content
-from torchrepro.features.dashboard.output import File
-from torchrepro.features.dashboard.overview import StackStatus, in_order
-from torchrepro.features.dashboard.results import CellResult
-from torchrepro.features.dashboard.states import State
+from torchrepro.features.dashboard import names
+from torchrepro.features.dashboard.history import histories
+from torchrepro.features.dashboard.history.overview import StackStatus, in_order
+from torchrepro.features.dashboard.history.states import CellState
+from torchrepro.features.dashboard.publishing.output import File
+from torchrepro.features.dashboard.topics import upgrades
+from torchrepro.features.dashboard.topics.case_pages import CasePage
+from torchrepro.features.dashboard.topics.content import Content
+from torchrepro.features.dashboard.topics.faults import FaultHistory
+from torchrepro.features.dashboard.topics.results import CellResult
 from torchrepro.model.advisories import symptoms
 from torchrepro.model.advisories.records import ModeFamily
 from torchrepro.model.cells.cell_ids import CellId
@@ -77,7 +80,7 @@ class _Grid:
         variants = [(at, case, each) for at, case in enumerate(cases) for each in case.variants]
         rows = [self._row(number, *each) for number, each in enumerate(variants)]
         return {
-            "states": {each.css: {"word": each.word, "sign": each.sign} for each in State},
+            "states": {each.css: {"word": each.word, "sign": each.sign} for each in CellState},
             "modes": list(map(_mode, self._modes)),
             "stacks": list(map(self._stack, self._statuses)),
             "cases": list(map(_case, cases)),
@@ -122,7 +125,7 @@ class _Grid:
     def _look(
         self, status: StackStatus, cell: CellId, result: CellResult | None, side: int, revision: int
     ) -> int:
-        state = status.cells[cell].state if cell in status.cells else State.OTHER_DEVICE
+        state = status.cells[cell].state if cell in status.cells else CellState.OTHER_DEVICE
         look = _Look(side, state.css)
         if result:
             record = result.cell
@@ -154,7 +157,7 @@ class _Grid:
             "modes": list(map(self._modes.index, status.modes)),
             "newer": list(map(self._statuses.index, upgrades.newer(status, self._statuses))),
             "previous": self._statuses.index(previous) if previous else None,
-            "facts": {"State": "; ".join([status.summary, *status.doubts])}
+            "facts": {"CellState": "; ".join([status.summary, *status.doubts])}
             | {name: value and names.shown(value) for name, value in facts.items()},
         }
 
@@ -177,12 +180,11 @@ def _mode(mode: str) -> dict[str, object]:
 
 
 def _case(case: CasePage) -> dict[str, object]:
-    source = case.source
     return {
         "name": names.shown(case.name),
         "page": names.slug(case.name),
         "family": names.shown(case.family),
-        "trigger": names.shown((source and source.trigger) or "").partition("\n\n")[0],
+        "trigger": names.shown(case.info.trigger).partition("\n\n")[0],
     }
 
 
@@ -200,38 +202,31 @@ def _times(result: CellResult) -> dict[str, object]:
     return found | ({"disturbed": True} if cell.timing.disturbed else {})
 
 
-def search_index(content: Content) -> symptoms.SearchIndex:
-    described = []
-    for name, case in content.cases.items():
-        source, fault = case.source, content.picture.faults.get(name)
-        about = [case.report, *case.variants, *([source.trigger, source.family] if source else [])]
-        described.append(
-            symptoms.Description(
-                names.shown(name),
-                " ".join(filter(None, about)),
-                source.symptom if source else (),
-                tuple(sorted(fault.headlines)) if fault else (),
-            )
-        )
-    return symptoms.index(described)
+def _described(case: CasePage, fault: FaultHistory | None) -> symptoms.Description:
+    about = " ".join(
+        filter(None, [case.report, *case.variants, case.info.trigger, case.info.family])
+    )
+    headlines = tuple(sorted(fault.headlines)) if fault else ()
+    return symptoms.Description(names.shown(case.name), about, case.info.symptom, headlines)
 
 
 def _search(content: Content) -> dict[str, Any]:
-    answers = []
+    answers, described = [], []
     for name, case in content.cases.items():
         fault = content.picture.faults.get(name)
+        described.append(_described(case, fault))
         rows = fault.rows if fault else ()
         answers.append(
             {
                 **_case(case),
-                "workaround": names.shown((case.source and case.source.workaround) or ""),
+                "workaround": names.shown(case.info.workaround or ""),
                 "silent": any(row.is_silent for row in rows),
                 "extents": [
                     [str(r.family), r.found_in, r.fixed_in, r.is_unlike_report] for r in rows
                 ],
             }
         )
-    index = encode(search_index(content))
+    index = encode(symptoms.index(described))
     return {"index": index, "mostCharacters": symptoms.MOST_CHARACTERS, "cases": answers}
 
 

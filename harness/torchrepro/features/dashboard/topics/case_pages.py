@@ -9,16 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchrepro.features.dashboard import names
-from torchrepro.features.dashboard.overview import Overview, StackStatus, in_order
-from torchrepro.features.dashboard.results import CellResult
-from torchrepro.features.dashboard.sources import CaseSource, Library
-from torchrepro.features.dashboard.states import State
+from torchrepro.features.dashboard.history.overview import Overview, StackStatus, in_order
+from torchrepro.features.dashboard.topics.results import CaseSource, CellResult, Library
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import main_versions
 from torchrepro.model.changes.transitions import Behaviour
+from torchrepro.shared.messages.case_info import CaseInfo
 
 _MOST_EARLIER_ROWS = 8
-_WORST_FIRST = {state: place for place, state in enumerate(State)}
 _NOT_FLOATS = {"complex", "integer"}
 
 
@@ -40,13 +38,18 @@ class CasePage:
     source: CaseSource | None
 
     @property
+    def info(self) -> CaseInfo:
+        """What its source says of it, if that is at hand."""
+        return self.source.case if self.source else CaseInfo(self.name, "", "", ())
+
+    @property
     def report(self) -> str | None:
         recorded = (each.cell.source for each in self.results.values() if each.cell.source)
-        return next(recorded, self.source.report if self.source else None)
+        return next(recorded, self.info.source)
 
     @property
     def family(self) -> str:
-        return (self.source and self.source.family) or "other"
+        return self.info.family or "other"
 
     @functools.cached_property
     def variants(self) -> list[str]:
@@ -115,9 +118,7 @@ def gather(
         for cell in status.cells:
             cells.setdefault(cell.case, set()).add(cell)
     by_case = defaultdict(list)
-    for each in sorted(
-        results, key=lambda r: (_WORST_FIRST[r.state], r.cell.variant != "reported")
-    ):
+    for each in sorted(results, key=lambda r: (r.state.rank, r.cell.variant != "reported")):
         by_case[each.cell.case].append(each)
     return {
         name: CasePage(

@@ -8,10 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from torchrepro.features.dashboard import events, hardware, histories, names, states
-from torchrepro.features.dashboard.events import Event, EventKind
-from torchrepro.features.dashboard.histories import StackHistory
-from torchrepro.features.dashboard.states import CellStatus, StackVerdict, State
+from torchrepro.features.dashboard import names
+from torchrepro.features.dashboard.history import events, histories, states
+from torchrepro.features.dashboard.history.events import Event, EventKind
+from torchrepro.features.dashboard.history.histories import StackHistory
+from torchrepro.features.dashboard.history.states import CellState, CellStatus, StackVerdict
 from torchrepro.model import text
 from torchrepro.model.advisories.records import ModeFamily
 from torchrepro.model.cells.cell_ids import CellId
@@ -23,7 +24,7 @@ from torchrepro.services.history.archive import Archive, DamagedFile
 from torchrepro.services.history.store import parse_time
 from torchrepro.shared.messages.stacks import Stack
 
-_ABSENT = CellStatus(State.NOT_RUN)
+_ABSENT = CellStatus(CellState.NOT_RUN)
 _Suite = Mapping[ModeFamily, set[tuple[str, str]]]
 
 
@@ -74,7 +75,7 @@ class StackStatus:
             return f"{self.verdict.word} on {text.counted(len(ran), 'case')}"
         return self.verdict.word
 
-    def faults(self, state: State) -> tuple[int, int]:
+    def faults(self, state: CellState) -> tuple[int, int]:
         """How many cases fail so, in however many cells, and how many of them silently."""
         found = [(cell.case, s.behaviour) for cell, s in self.cells.items() if s.state is state]
         silent = {case for case, seen in found if seen and seen.is_silent}
@@ -82,13 +83,15 @@ class StackStatus:
 
     @functools.cached_property
     def fault_words(self) -> str:
-        counts = {f"{state.word} fault": self.faults(state) for state in (State.NEW, State.KNOWN)}
+        counts = {
+            f"{state.word} fault": self.faults(state) for state in (CellState.NEW, CellState.KNOWN)
+        }
         parts = [
             f"{text.counted(number, noun)} ({silent} silent)"
             for noun, (number, silent) in counts.items()
             if number
         ]
-        if fuzzed := new_fuzz_findings(self.history):
+        if fuzzed := self.history.new_fuzz_findings:
             parts.insert(0, text.counted(fuzzed, "new fuzz finding"))
         return ", ".join(parts)
 
@@ -98,7 +101,7 @@ class StackStatus:
         return ", ".join(filter(None, [self.headline.lower(), self.fault_words]))
 
     @functools.cached_property
-    def counts(self) -> dict[State, int]:
+    def counts(self) -> dict[CellState, int]:
         counts = Counter(each.state for each in self.cells.values())
         return {state: counts[state] for state in states.COUNTED if counts[state]}
 
@@ -210,27 +213,17 @@ def _stack_status(
             cases |= untried
         cells = dict.fromkeys(due, _ABSENT) | dict(cells)
         doubts = _interruptions(history, found, archive.damaged) + states.gaps(cells, due, cases)
-        doubts[:0] = hardware.lost_gpu(history, rows.values())
+        doubts[:0] = states.lost_gpu(history, rows.values())
         report = history.reports.get(last.header.id)
         if report and report.doubt and not doubts:
             doubts.append(report.doubt)
     if job:
         doubts.insert(0, why_unfinished(job))
     built = not job or job.status is not JobStatus.UNBUILT
-    verdict = states.verdict(
-        cells, doubts, built=built, fuzz_found=bool(new_fuzz_findings(history))
-    )
-    if hardware.is_retired(history, job, rows.values()):
+    verdict = states.verdict(cells, doubts, built=built, fuzz_found=history.new_fuzz_findings > 0)
+    if states.is_retired(history, job, rows.values()):
         verdict, doubts = StackVerdict.RETIRED, ["its environment now runs only on other hardware"]
     return StackStatus(history, cells, verdict, doubts, narrow, job, steps, found)
-
-
-def new_fuzz_findings(history: StackHistory) -> int:
-    """Of its last night."""
-    fuzz = (
-        history.reports[history.runs[history.nights[-1]].header.id].fuzz if history.nights else None
-    )
-    return sum(each.new for each in fuzz.findings) if fuzz else 0
 
 
 def why_unfinished(report: JobReport) -> str:

@@ -8,16 +8,18 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchrepro.features.dashboard import names, states, upgrades
-from torchrepro.features.dashboard.case_pages import CasePage
-from torchrepro.features.dashboard.content import Content
-from torchrepro.features.dashboard.event_groups import EventGroup
-from torchrepro.features.dashboard.fuzz_findings import FuzzCause
-from torchrepro.features.dashboard.output import File
-from torchrepro.features.dashboard.overview import StackStatus
-from torchrepro.features.dashboard.results import CellResult
-from torchrepro.features.dashboard.states import State
-from torchrepro.features.dashboard.upgrades import Upgrade
+from torchrepro.features.dashboard import names
+from torchrepro.features.dashboard.history import states
+from torchrepro.features.dashboard.history.overview import StackStatus
+from torchrepro.features.dashboard.history.states import CellState
+from torchrepro.features.dashboard.publishing.output import File
+from torchrepro.features.dashboard.topics import upgrades
+from torchrepro.features.dashboard.topics.case_pages import CasePage
+from torchrepro.features.dashboard.topics.content import Content
+from torchrepro.features.dashboard.topics.event_groups import EventGroup
+from torchrepro.features.dashboard.topics.fuzz_findings import FuzzCause
+from torchrepro.features.dashboard.topics.results import CellResult
+from torchrepro.features.dashboard.topics.upgrades import Upgrade
 from torchrepro.model.changes.transitions import Transition
 from torchrepro.shared.codec import encode
 
@@ -49,7 +51,7 @@ def _who(status: StackStatus) -> dict[str, Any]:
 
 def _stack_row(status: StackStatus) -> dict[str, Any]:
     versions = encode(status.stack) or {}
-    known, silent = status.faults(State.KNOWN)
+    known, silent = status.faults(CellState.KNOWN)
     return {
         **_who(status),
         "state": status.verdict.word.lower(),

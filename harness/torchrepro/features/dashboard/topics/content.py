@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from torchrepro.features.dashboard import event_groups, faults, feed, fuzz_findings, upgrades
-from torchrepro.features.dashboard.case_pages import CasePage
-from torchrepro.features.dashboard.event_groups import EventGroup
-from torchrepro.features.dashboard.events import EventKind
-from torchrepro.features.dashboard.overview import Overview, StackStatus
-from torchrepro.model.advisories.presuming import Presumptions
+from torchrepro.features.dashboard.history.events import EventKind
+from torchrepro.features.dashboard.history.overview import Overview, StackStatus
+from torchrepro.features.dashboard.topics import event_groups, faults, feed, fuzz_findings, upgrades
+from torchrepro.features.dashboard.topics.case_pages import CasePage
+from torchrepro.features.dashboard.topics.event_groups import EventGroup
 from torchrepro.model.advisories.records import Advisories
+from torchrepro.model.advisories.weighing import Presumptions
 
 _NIGHT = timedelta(hours=20)
 _WEEK = timedelta(days=7)
@@ -27,7 +27,7 @@ class Content:
     entries: Sequence[feed.FeedItem]
     upgrades: Sequence[upgrades.Upgrade]
     picture: faults.Picture
-    fuzz_nights: Sequence[fuzz_findings.Night]
+    fuzz_nights: Sequence[fuzz_findings.FuzzNight]
     fuzz_causes: Sequence[fuzz_findings.FuzzCause]
 
     @property

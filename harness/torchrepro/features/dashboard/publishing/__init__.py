@@ -1,0 +1,1 @@
+"""The site's pages, scripts' data and tables, and writing them into a folder."""
