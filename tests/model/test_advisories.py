@@ -210,10 +210,12 @@ def test_an_error_may_be_reworded_while_it_keeps_the_reports_symptom():
     assert found == ["known", "changed"]
 
 
-def test_an_older_judges_pass_makes_no_wrong_value_red():
-    assert verdict(history("X.", judge=1), "X", stack("2.2.0")) == "known"
-    assert verdict(history("E.", judge=1), "E", stack("2.2.0")) == "back"
-    assert bounds(history("X.", judge=1)) == [(None, "2.2.0")]
+def test_an_older_judges_pass_makes_a_wrong_value_red_only_if_that_judge_showed_it():
+    assert verdict(history("X.", judge=1), "X", stack("2.2.0")) == "back"
+    only_passed = history("X", judge=1) + history(" .", judge=2)
+    assert verdict(only_passed, "X", stack("2.2.0")) == "known"
+    assert verdict(history("E", judge=1) + history(" .", judge=2), "E", stack("2.2.0")) == "back"
+    assert bounds(only_passed) == bounds(history("X.", judge=1)) == [(None, "2.2.0")]
 
 
 @pytest.mark.parametrize("older", [{"judge": 1}, {"source": "before"}])

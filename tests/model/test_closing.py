@@ -34,6 +34,7 @@ def test_no_list_crowds_out_another_however_large_the_run(count):
     named = {each.id for each in cells}
     text = "\n".join(closing.lines(STACK, cells, named=named, footer=FOOTER))
     assert text.count("\n") < 23 and text.endswith("\n".join(FOOTER))
-    assert all(f"  {name}0" in text for name in kinds)
+    assert all(f"  {name}0" in text for name in kinds if name != "skipped")
+    assert f"  {'skipped0, skipped1' if count == 2 else '2000 cases'}: needs more" in text
     assert f"passed: {2 * count:,} cells, {count:,} of them unchecked" in text
     assert "silent0[reported] in cpu-native: one (and more: -v shows all)" in text

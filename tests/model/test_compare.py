@@ -45,7 +45,7 @@ def timing(seconds, noise=0.02, draw=None, count=15, **rest):
         ({"timing": timing(1)}, {"timing": timing(1.25)}, [ChangeKind.SLOWER], 0),
         ({"timing": timing(1.25)}, {"timing": timing(1)}, [ChangeKind.FASTER], 0),
         ({"timing": timing(1, 0.8)}, {"timing": timing(1.25, 0.8)}, [], 0),
-        ({"timing": timing(1, count=1)}, {"timing": timing(2, count=1)}, [], 0),
+        ({"timing": timing(0.1, count=1)}, {"timing": timing(0.2, count=1)}, [], 0),
         (
             {"timing": timing(1, first_s=1)},
             {"timing": timing(1, first_s=90)},
@@ -159,7 +159,7 @@ def once(seconds, first_s=None):
         (timing(2.5), once(5, 5), Exit.FAILED),
         (once(4, 4), once(4.1, 4.3), Exit.OK),
         (once(4, 4), once(4.7, 4.1), Exit.OK),
-        (once(1), once(1), Exit.UNKNOWN),
+        (once(0.4), once(0.4), Exit.UNKNOWN),
         (timing(1), timing(1, disturbed=True), Exit.UNKNOWN),
         (timing(1), None, Exit.UNKNOWN),
         (None, None, Exit.UNKNOWN),

@@ -9,7 +9,7 @@ import pytest
 from support import cell, run
 from torchrepro.features.bisect import questions
 from torchrepro.features.bisect.results import VersionResult
-from torchrepro.model.changes import intervals, paired_times, time_changes
+from torchrepro.model.changes import paired_times, time_changes
 from torchrepro.model.errors import Exit
 from torchrepro.model.running.controls import against_control
 from torchrepro.model.summaries import comparison_report
@@ -115,14 +115,14 @@ def test_bisect_follows_kernels_that_the_wall_clock_hides():
     [(0.05, 1, 12.706), (0.05, 2, 4.303), (0.01, 5, 4.032), (0.001, 10, 4.587), (0.05, 23, 2.069)],
 )
 def test_students_t_is_that_of_the_tables(risk, freedom, expected):
-    assert intervals.t_quantile(risk, freedom) == pytest.approx(expected, abs=1e-3)
+    assert paired_times.t_quantile(risk, freedom) == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("count", [3, 8, 27])
 def test_a_95_percent_interval_holds_the_truth_that_often(count):
     draw = random.Random(count)
     trials = ([(1, draw.lognormvariate(0, 0.1)) for _ in range(count)] for _ in range(1000))
-    ranges = [intervals.estimate(each).interval(0.05) for each in trials]
+    ranges = [paired_times.trimmed_mean(each).interval(0.05) for each in trials]
     assert 930 <= sum(low <= 1 <= high for low, high in ranges) <= 975
 
 
