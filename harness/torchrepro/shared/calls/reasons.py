@@ -17,6 +17,10 @@ class Reason(Enum):
     BETWEEN_GRAPHS = "eager code between its graphs runs unseen"
     NO_GRAPH = "a call of a compiled function ran no graph"
     GRAPH_GRADIENT = "the gradient of a graph that cannot be run a second time"
+    CUSTOM_BACKWARD = "a custom backward pass, whose formula was not checked"
+    HIGHER_ORDER = "a higher-order operator, whose inside runs unseen"
+    LATE_BRANCH = "a branch that first ran in a step that was not watched"
+    PROFILED = "calls that ran only while the program was profiling"
     WATCH_FAILED = "torchrepro itself failed on it ({})"
 
     # Gaps: the call was seen, and not judged.

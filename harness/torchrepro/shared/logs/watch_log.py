@@ -7,6 +7,7 @@ a fatal signal.
 
 from __future__ import annotations
 
+import signal
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ SETTINGS_FILE = "settings.json"
 FIRST = "first"
 """A link whose text is the id of the process that the command started as."""
 LOG, SLOTS, FATAL = ".log", ".slots", ".fatal"
+FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 SLOT = struct.Struct("<qii")
 """For each thread: a count of all writes, its `Activity`, and the number of its call."""
 SLOT_COUNT = 128

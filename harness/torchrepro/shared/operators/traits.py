@@ -50,6 +50,20 @@ class Family(Enum):
     OPTIMIZER = auto()
 
 
+class Rerouted(Enum):
+    """torch's composites and backward formulas take any dispatch mode for a tensor subclass."""
+
+    WITHOUT_GRADIENT = auto()
+    """Alone, it leaves out the vectors or indices that only a gradient needs."""
+    AS_SPECTRAL_NORM = auto()
+    """The same, for the orders that need singular values."""
+    UNDER_AUTOCAST = auto()
+    """Its kernel's own matrix products obey autocast, which a mode turns off."""
+    IN_GRADIENT = auto()
+    IN_VALUE_GRADIENT = auto()
+    """Only in that of its last argument."""
+
+
 class Noise(Enum):
     """Rounding that known kernels add to that of their kind. `judge/noise` sizes each."""
 
@@ -109,6 +123,8 @@ class Traits:
     """The position and name of the argument that holds its chance of dropping an element."""
     draws_mask: bool = False
     reads_only_shape: bool = False
+    rerouted: Rerouted | None = None
+    """When this function takes other kernels under a dispatch mode than it does alone."""
 
     # What a call owes
     has_values: bool = True

@@ -27,8 +27,12 @@ def find_conda() -> None:
 def prepare() -> None:
     if subprocess.run is not _run_whole:
         subprocess.run = _run_whole
-        find_conda()
-        _expose_sleef()
+        suit_conda()
+
+
+def suit_conda() -> None:
+    find_conda()
+    _expose_sleef()
 
 
 def _expose_sleef() -> None:

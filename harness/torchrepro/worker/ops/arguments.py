@@ -37,7 +37,8 @@ def encode(value: Any, name_of: Callable[[torch.Tensor], str], *, keeps_tuples: 
     if type(value) in _NAMED:
         return {_NAMED[type(value)]: str(value).removeprefix("torch.")}
     if isinstance(value, slice):
-        return {"slice": encode([value.start, value.stop, value.step], name_of, keeps_tuples=False)}
+        bounds = (value.start, value.stop, value.step)  # A bound may be a tensor of one element.
+        return {"slice": [None if each is None else operator.index(each) for each in bounds]}
     if value is Ellipsis:
         return {"ellipsis": None}
     if isinstance(value, torch.Generator):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,7 @@ from torchrepro.worker.tensors.plain import as_real, why_not_plain
 from torchrepro.worker.tensors.trees import named_tensors
 
 _SIMPLE = frozenset([int, bool, str, type(None)])
+_VALUES = (numbers.Number, torch.dtype, torch.device, torch.layout, torch.memory_format)
 # These give a call its structure, and say nothing of its data.
 _KEPT_WHOLE = (
     "batch_sizes",
@@ -60,7 +62,8 @@ def _key(value: Any, devices: set[str], is_whole: bool) -> Hashable:
         return value if value in (0, 1) else float
     if isinstance(value, slice):
         return _key((value.start, value.stop, value.step), devices, is_whole)
-    return value if isinstance(value, Hashable) else type(value).__name__
+    # Any other object may compare by running the program's code, and must not be kept alive.
+    return value if isinstance(value, _VALUES) else type(value).__name__
 
 
 def check_plain(tensor: torch.Tensor) -> None:

@@ -7,26 +7,35 @@ import contextlib
 import json
 import os
 import sys
+import threading
 import traceback
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torchrepro.shared import codec
 from torchrepro.shared.logs import watch_log
-from torchrepro.worker.watch import imports, places
+from torchrepro.worker.process import stopping
+from torchrepro.worker.watch import guard, imports, log, places
+from torchrepro.worker.watch.blind_spots.children import Children
 from torchrepro.worker.watch.log import Log
+from torchrepro.worker.watch.steps import StepsDone
 
 if TYPE_CHECKING:
     from torchrepro.worker.watch.watch import Watch
+
+_BLOCK = "block"
 
 
 def main() -> None:
     folder = os.environ.get(watch_log.FOLDER_VARIABLE)
     if not folder:
         return
-    with contextlib.suppress(OSError):  # A daemon may outlive the run, and its folder.
+    try:
         with open(os.path.join(folder, watch_log.SETTINGS_FILE), "rb") as file:
             settings = codec.decode(watch_log.Settings, json.load(file))
         WatchedProcess(folder, settings, is_main=_is_first(folder)).follow_to_the_end()
+    except OSError:  # The disk is full, or a daemon has outlived the run and its folder.
+        log.mark_as_cut_short(folder)
 
 
 def _is_first(folder: str) -> bool:
@@ -42,13 +51,22 @@ class WatchedProcess:
         self._settings = settings
         self._log = Log(folder, is_main=is_main)
         self._watch: Watch | None = None
-        self._has_ended = False
+        self._has_ended = self._was_stopped = False
+        self._block: tuple[int, int] | None = None
+        """The process and the thread that run it."""
+        self._undo = contextlib.ExitStack()
+        self._ending = threading.RLock()
+        Children(self._log, settings.root, self._undo).follow()
+        self._follow_threads()
         os.register_at_fork(after_in_child=self._forked)
 
     @classmethod
     def of_a_block(cls, folder: str, settings: watch_log.Settings) -> WatchedProcess:
         """For a process that is running already. The caller starts it and ends it."""
         found = cls(folder, settings, is_main=_is_first(folder))
+        with contextlib.suppress(FileExistsError):
+            os.symlink(".", os.path.join(folder, _BLOCK))
+        found._block = (os.getpid(), threading.get_ident())
         imports.after_import("multiprocessing.process", found._follow_workers)
         return found
 
@@ -68,43 +86,81 @@ class WatchedProcess:
 
         sys.excepthook = show_plainly
         atexit.register(self._exiting)
+        leave = os._exit
+
+        def end_and_leave(status: int) -> NoReturn:
+            guard.attempt("os._exit", self.end, None, status)
+            leave(status)
+
+        os._exit = end_and_leave
 
     def start(self) -> None:
         """Once torch has loaded."""
         try:
             from torchrepro.worker.watch.watch import Watch
 
-            self._watch = Watch(self._log, self._settings)
-            self._watch.start()
+            self._watch = Watch(self._log, self._settings, self._stop)
+            self._watch.start(is_block=self._block is not None)
         except Exception:
             self._log.write(watch_log.WatchFailed(traceback.format_exc()))
 
-    def end(self, error: BaseException | None) -> None:
+    def end(self, error: BaseException | None, status: int = 0) -> None:
         if self._has_ended:
             return
         self._has_ended = True
+        self._undo.close()
         interrupted = isinstance(error, KeyboardInterrupt)
         failure = None
         if error is not None and not isinstance(error, (KeyboardInterrupt, SystemExit)):
             failure = places.Places(self._settings.root).failure(error)
+        elif self._was_stopped and (count := stopping.failed_tests()):
+            failure = watch_log.Failure(f"{count} of its tests had failed")
+        ended = watch_log.Ended(failure, interrupted, self._was_stopped, status=status)
         if self._watch is None:
-            self._log.write(watch_log.Ended(failure, interrupted))
+            self._log.write(ended)
             return
         self._watch.stop()
         if error is not None:
             self._watch.raised(error)
         regions = self._watch.regions
-        self._log.write(
-            watch_log.Ended(
-                failure, interrupted, regions.was_stopped, regions.step, regions.watched_steps
-            )
-        )
+        self._log.write(replace(ended, steps=regions.step, watched_steps=regions.watched_steps))
         try:
             self._watch.close(interrupted=interrupted)
         except KeyboardInterrupt:
             pass
         except Exception:
             self._log.write(watch_log.WatchFailed(traceback.format_exc()))
+
+    def _stop(self) -> None:
+        """A block is only left, and only by the thread that runs it."""
+        if self._block == (os.getpid(), threading.get_ident()):
+            self._was_stopped = True
+            raise StepsDone
+        if _is_under_a_block(self._log.folder) or stopping.is_loading_data():
+            return
+        with self._ending:  # Other threads wait here for the end.
+            self._was_stopped = True
+            self.end(None)
+            stopping.end_all(self._log)
+
+    def _follow_threads(self) -> None:
+        """The hook is wrapped where each thread calls it, since a program may set its own."""
+        make = threading._make_invoke_excepthook  # type: ignore[attr-defined]
+
+        def noting() -> Any:
+            invoke = make()
+
+            def note_and_invoke(thread: threading.Thread) -> None:
+                error = sys.exc_info()[1]
+                if isinstance(error, Exception) and not self._has_ended:
+                    failure = places.Places(self._settings.root).failure(error)
+                    self._log.write(watch_log.ThreadRaised(failure))
+                invoke(thread)
+
+            return note_and_invoke
+
+        threading._make_invoke_excepthook = noting  # type: ignore[attr-defined]
+        self._undo.callback(setattr, threading, "_make_invoke_excepthook", make)
 
     def _start_for_good(self) -> None:
         self.start()
@@ -126,7 +182,8 @@ class WatchedProcess:
                 try:
                     run()
                 except BaseException as error:
-                    self.end(error)
+                    places.hide_own_frames(error)
+                    self.end(error, _status_of(error))
                     raise
                 self.end(None)
 
@@ -138,10 +195,22 @@ class WatchedProcess:
     def _forked(self) -> None:
         if self._has_ended:
             return
-        with contextlib.suppress(OSError):
+        self._ending = threading.RLock()
+        try:
             self._log.forked()
+        except OSError:
+            log.mark_as_cut_short(self._log.folder)
         if self._watch is not None:
             self._watch.forked()
+
+
+def _is_under_a_block(folder: str) -> bool:
+    return os.path.lexists(os.path.join(folder, _BLOCK))
+
+
+def _status_of(error: BaseException) -> int:
+    code = error.code if isinstance(error, SystemExit) else 1
+    return code or 0 if code is None or isinstance(code, int) else 1
 
 
 def _is_uncaught() -> bool:

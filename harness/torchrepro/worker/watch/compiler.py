@@ -15,29 +15,25 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.calls.reasons import Reason, Unchecked
-from torchrepro.shared.logs.watch_log import Unseen
-from torchrepro.worker.watch import imports, modes, patches
+from torchrepro.shared.calls.reasons import Reason
+from torchrepro.worker.backend import toolchain
+from torchrepro.worker.watch import guard, imports, modes, patches
+from torchrepro.worker.watch.calls import Calls, NotSeen
 from torchrepro.worker.watch.patches import Patches
 
 __tracebackhide__ = True
 
-_BETWEEN = Unseen("torch.compile", Unchecked(Reason.BETWEEN_GRAPHS))
-_NO_GRAPH = Unseen("torch.compile", Unchecked(Reason.NO_GRAPH))
+_NAME = "torch.compile"
 
 
 class CompilerWatch:
-    def __init__(
-        self, run_graph: Callable[[Any, Any, Any], Any], write: Callable[[Unseen], None]
-    ) -> None:
-        self._run_graph = run_graph
-        self._write = write
+    def __init__(self, calls: Calls, not_seen: NotSeen) -> None:
+        self._calls = calls
+        self._not_seen = not_seen
         self._graph_runs = 0
-        self._is_on = False
 
     def start(self, undo: contextlib.ExitStack) -> None:
-        self._is_on = True
-        undo.callback(setattr, self, "_is_on", False)
+        undo.callback(imports.after_import("torch._inductor", toolchain.suit_conda))
         was_loaded = "torch._dynamo" in sys.modules
         patch = functools.partial(self._patch, Patches(undo), was_loaded)
         undo.callback(imports.after_import("torch._dynamo", patch))
@@ -70,19 +66,23 @@ class CompilerWatch:
             return
         context._torchrepro = self
         if hasattr(context, "enter_exit_hooks"):
-            context.enter_exit_hooks.append(self._enter)
+            context.enter_exit_hooks.append(functools.partial(self._enter, context))
             return
         inner = context.extra_ctx_ctor  # Before torch 2.3.
 
         @contextlib.contextmanager
         def both() -> Any:
             with contextlib.ExitStack() as undo:
-                undo.callback(self._enter())
+                undo.callback(self._enter(context))
                 yield undo.enter_context(inner())
 
         context.extra_ctx_ctor = both
 
-    def _enter(self) -> Callable[[], None]:
+    def _enter(self, context: Any) -> Callable[[], None]:
+        is_export = getattr(context, "export", False) or modes.is_tracing()
+        is_shown = self._calls.is_on and not (is_export or guard.thread.is_busy)
+        if is_shown and not patches.compiled.depth:
+            guard.attempt(_NAME, self._calls.begin_compiled, id(context))
         put_back = modes.take_off()
         patches.compiled.depth += 1
         runs = self._graph_runs
@@ -90,37 +90,42 @@ class CompilerWatch:
         def leave() -> None:
             patches.compiled.depth -= 1
             put_back()
-            if self._is_on and runs == self._graph_runs and sys.exc_info()[0] is None:
-                self._write(_NO_GRAPH)
+            if is_shown and runs == self._graph_runs and sys.exc_info()[0] is None:
+                guard.attempt(_NAME, self._not_seen, _NAME, Reason.NO_GRAPH)
 
         return leave
 
     def _compiling(self, original: Any) -> Any:
         def compile_graph(output: Any, module: Any, *rest: Any, **named: Any) -> Any:
-            eager = _copy(module)  # A backend may change the graph in place.
+            # A backend may change the graph in place.
+            eager = None if output.export else guard.attempt(_NAME, _copy, module, output)
             compiled = original(output, module, *rest, **named)
-            if output.export:
+            if eager is None:
                 return compiled
-            if getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False):
-                self._write(_BETWEEN)
-            eager.replays = _replays_cuda_graphs(output)
+            breaks = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
 
             def run(*args: Any) -> Any:
                 self._graph_runs += 1
-                if not self._is_on or modes.is_tracing():
+                if not self._calls.is_on or modes.is_tracing():
                     return compiled(*args)
-                return self._run_graph(compiled, eager, args)
+                if breaks:
+                    guard.attempt(_NAME, self._not_seen, _NAME, Reason.BETWEEN_GRAPHS)
+                return self._calls.graph(compiled, eager, args)
 
-            run.__dict__.update(vars(compiled) if isinstance(compiled, types.FunctionType) else {})
+            # The compiler would unwrap a function that has its marks, and so leave this one out.
+            marks = vars(compiled) if isinstance(compiled, types.FunctionType) else {}
+            vars(run).update({k: v for k, v in marks.items() if not k.startswith("_torchdynamo")})
             return run
 
         return compile_graph
 
 
-def _copy(module: Any) -> Any:
+def _copy(module: Any, output: Any) -> Any:
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    return torch.fx.GraphModule(module, graph)
+    eager: Any = torch.fx.GraphModule(module, graph)
+    eager.replays = _replays_cuda_graphs(output)
+    return eager
 
 
 def _replays_cuda_graphs(output: Any) -> bool:

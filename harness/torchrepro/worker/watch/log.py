@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
+import glob
 import itertools
 import mmap
 import os
@@ -12,6 +14,14 @@ import threading
 from torchrepro.shared.logs import watch_log
 from torchrepro.shared.logs.watch_log import SLOT, SLOT_COUNT, Activity
 from torchrepro.shared.messages import wire
+
+
+def mark_as_cut_short(folder: str) -> None:
+    """For a process that has no room for a log: the mark goes into the files that are there."""
+    for path in glob.glob(f"{glob.escape(folder)}/*{watch_log.SLOTS}"):
+        with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
+            file.seek(-1, os.SEEK_END)
+            file.write(b"\1")
 
 
 class Log:
@@ -48,6 +58,11 @@ class Log:
         if not faulthandler.is_enabled():
             self._owns_faulthandler = True
             self._keep_fatal_signals()
+
+    def note_crash_of(self, pid: int, signal_name: str) -> None:
+        for slots in glob.glob(f"{glob.escape(self.folder)}/{pid}-*{watch_log.SLOTS}"):
+            with open(slots.removesuffix(watch_log.SLOTS) + watch_log.FATAL, "a") as file:
+                file.write(signal_name + "\n")
 
     def _keep_fatal_signals(self) -> None:
         faulthandler.enable(os.open(self.stem + watch_log.FATAL, os.O_WRONLY | os.O_CREAT), False)

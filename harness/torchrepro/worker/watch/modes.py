@@ -7,8 +7,11 @@ They lie at the bottom, below any mode of the program's own, and are put on and 
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -16,15 +19,33 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrepro.worker.backend import isolation
+from torchrepro.worker.watch import callers
 
 __tracebackhide__ = True
 
-Handler = Callable[[Any, Any, dict[str, Any]], Any]
+Handler = Callable[[Any, Any, dict[str, Any], callers.Caller], Any]
+"""It takes a function, its arguments, its keywords, and the caller through which to run it."""
 
 _C: Any = torch._C
 _INFRASTRUCTURE = list(getattr(getattr(_C, "_TorchDispatchModeKey", 0), "__members__", {}).values())
 _PLAIN = torch.Tensor.__torch_dispatch__
 _SUBCLASSES_UNWRAP = torch.__version__ >= "2.1"
+_DEVICE_MODE_IS_LOWEST = torch.__version__ >= "2.5"
+"""Before that, the mode of `torch.device` must be the highest as its block ends."""
+_HANDS_OVER = torch.overrides.handle_torch_function.__code__
+_DEEPEST_WARNING = 3
+"""In frames above a function of torch's. `nn.Softmax` reaches this far."""
+
+
+def _keys(*names: str) -> list[Any]:
+    return [getattr(_C.DispatchKey, name, name) for name in names]
+
+
+_LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
+_AUTOCASTS = _keys("AutocastCPU", "AutocastCUDA")
+_MODE_KEYS = _keys("Python", "PythonTLSSnapshot")
+_is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 
 
 class OperatorMode(TorchDispatchMode):
@@ -37,14 +58,42 @@ class OperatorMode(TorchDispatchMode):
         return False  # Skipping would import the compiler into every program.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _SUBCLASSES_UNWRAP and any(each.__torch_dispatch__ is not _PLAIN for each in types):
+        is_traced = is_tracing()
+        is_wrapped = any(each.__torch_dispatch__ is not _PLAIN for each in types)
+        if is_wrapped and _SUBCLASSES_UNWRAP and not is_traced:
             return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
         with _C.DisableTorchFunction():  # That layer has had this call already.
-            if is_tracing():
+            if is_traced:
                 return func(*args, **(kwargs or {}))
-            result = self._handler(func, args, kwargs or {})
-            isolation.count_writes(func, args)
-            return result
+            caller = functools.partial(_as_alone, callers.like(sys._getframe().f_back))
+            return self._handler(func, args, kwargs or {}, caller)
+
+
+def _as_alone(caller: callers.Caller, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Inside a mode torch skips every layer above it, though a kernel's own calls rely on some."""
+    keys = [key for key in _LAZY_BITS if _is_excluded(key)]
+    if _may_autocast_inside(operator) and hasattr(_C, "_RestorePythonTLSSnapshot"):
+        with _C._RestorePythonTLSSnapshot():
+            keys += [key for key in _AUTOCASTS if not _is_excluded(key)]
+    for key in keys:
+        _C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    try:
+        is_plain = type(operator) is torch._ops.OpOverload
+        result = caller(operator._op if is_plain else operator, args, kwargs)
+    finally:
+        for key in keys:
+            _C._dispatch_tls_set_dispatch_key_excluded(key, True)
+    isolation.count_writes(operator, args)
+    return result
+
+
+@functools.cache
+def _may_autocast_inside(operator: Any) -> bool:
+    """An operator's own rule for autocast turns it off for the kernel."""
+    name = operator.name() if hasattr(operator, "name") else "aten::"
+    if name.startswith("aten::") or not _C._dispatch_has_kernel(name):
+        return False
+    return not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _AUTOCASTS)
 
 
 class FunctionMode(TorchFunctionMode):
@@ -53,9 +102,25 @@ class FunctionMode(TorchFunctionMode):
         self._handler = handler
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") == "__get__" or is_tracing():
-            return func(*args, **(kwargs or {}))
-        return self._handler(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") == "__get__":
+            return func(*args, **kwargs)
+        frame = sys._getframe().f_back
+        if frame is None or frame.f_code is not _HANDS_OVER or frame.f_back is None:
+            return self._handler(func, args, kwargs, callers.like(frame))
+        kwargs = _with_dropped(func, frame.f_back, args, kwargs)
+        return self._handler(func, args, kwargs, callers.like(frame.f_back.f_back, _DEEPEST_WARNING))
+
+
+def _with_dropped(function: Any, frame: FrameType, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A few functions forget an argument as they hand over to a mode, as `l1_loss` its weight."""
+    code = frame.f_code
+    count = code.co_argcount + code.co_kwonlyargcount
+    if not isinstance(function, FunctionType) or function.__code__ is not code:
+        return kwargs
+    taken = min(len(args), code.co_argcount)
+    dropped = [name for name in code.co_varnames[taken:count] if name not in kwargs]
+    return {**kwargs, **{k: frame.f_locals[k] for k in dropped if frame.f_locals[k] is not None}}
 
 
 def is_tracing() -> bool:
@@ -91,8 +156,8 @@ class _Stack:
 
     def add(self, ours: list[Any]) -> None:
         modes = self.take()
-        # torch insists that the mode of `set_default_device` is the lowest.
-        at = 1 if modes and type(modes[0]).__name__ == "DeviceContext" else 0
+        has_device = bool(modes) and type(modes[0]).__name__ == "DeviceContext"
+        at = int(has_device and _DEVICE_MODE_IS_LOWEST)
         self.put([*modes[:at], *ours, *modes[at:]])
 
 
@@ -113,13 +178,14 @@ _FUNCTIONS = _Stack(
 def put_on(ours: Sequence[Any]) -> None:
     """The caller must hold them: torch 2.6 frees a mode as it pops it, if nothing else does."""
     for stack in (_OPERATORS, _FUNCTIONS):
-        stack.add([each for each in ours if isinstance(each, stack.ours)])
+        if own := [each for each in ours if isinstance(each, stack.ours)]:
+            stack.add(own)
 
 
 def take_off(*, operators: bool = True, functions: bool = True) -> Callable[[], None]:
     """The result puts back what was there."""
     stacks = [*[_OPERATORS] * operators, *[_FUNCTIONS] * functions]
-    removed = [(stack, stack.remove_ours()) for stack in stacks]
+    removed = [(stack, stack.remove_ours()) for stack in stacks if stack.length()]
 
     def put_back() -> None:
         for stack, ours in removed:
@@ -127,6 +193,36 @@ def take_off(*, operators: bool = True, functions: bool = True) -> Callable[[], 
                 stack.add(ours)
 
     return put_back
+
+
+@contextlib.contextmanager
+def only(ours: Sequence[Any]) -> Iterator[None]:
+    """With these of the watch's modes on, and no other of them."""
+    put_back = take_off()
+    put_on(ours)
+    try:
+        yield
+    finally:
+        take_off()
+        put_back()
+
+
+def past_operators(caller: callers.Caller, function: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a function with the operator mode off, so that torch takes the path that it takes alone."""
+    if not _OPERATORS.length():
+        return caller(function, args, kwargs)
+    ours = _OPERATORS.remove_ours()
+    try:
+        return caller(function, args, kwargs)
+    finally:
+        _OPERATORS.add(ours)
+
+
+def mend_keys() -> None:
+    """A compiled function ends by restoring the dispatch keys that it had while ours was off."""
+    if _OPERATORS.length() and hasattr(_C, "_dispatch_tls_set_dispatch_key_included"):
+        for key in _MODE_KEYS:
+            _C._dispatch_tls_set_dispatch_key_included(key, True)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,8 @@ class LiveCall:
     place: Callable[[], CallSite]
     eager: Any = None
     """For a compiled graph, the `GraphModule` that it was made from."""
+    is_whole: bool = False
+    """For a function that runs with no operator shown, as it would take other kernels then."""
     note: Call | None = None
     """What an observer leaves on a function, and `Watch.note` gives back in its backward pass."""
 
@@ -32,12 +34,15 @@ class LiveCall:
     def name(self) -> str:
         return short_name(self.function)
 
-    def run(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
-
 
 class Observer:
-    """`operator`, `function` and `graph` return what the program is to get: `proceed()`."""
+    """`operator`, `function` and `graph` return what the program is to get: `proceed()`.
+
+    If a method raises, the call is written down as unseen, and the program goes on.
+    """
+
+    samples = False
+    """Whether calls that differ only in their sizes from earlier ones may run unseen."""
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
         """A call below autograd, in the forward pass, the backward pass or an optimizer."""
@@ -54,6 +59,13 @@ class Observer:
     def wants(self, step: int) -> bool:
         """Whether all of this step is to be shown, even the parts that have brought no new call."""
         return False
+
+    def wants_lengths(self, lengths: set[int]) -> bool:
+        """If it samples: whether to show the rest of this step, which has these new sizes."""
+        return True
+
+    def unseen_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        """Before a model's forward runs unseen."""
 
     def loss(self, tensors: Sequence[torch.Tensor]) -> None:
         """Before each outermost `backward()`."""

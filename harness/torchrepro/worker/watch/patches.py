@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import types
 from collections.abc import Callable
@@ -12,7 +13,11 @@ from unittest import mock
 
 import torch
 
+from torchrepro.worker.watch import callers, guard
+
 __tracebackhide__ = True
+
+Around = Callable[..., Any]
 
 is_compiling: Callable[[], bool] = getattr(
     getattr(torch, "compiler", None), "is_dynamo_compiling", bool
@@ -31,9 +36,9 @@ class Patches:
     def __init__(self, undo: contextlib.ExitStack) -> None:
         self._undo = undo
 
-    def around(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Calls go to `around(original, ...)`, except in compiled code, which would take it in."""
-        self.replace(owner, name, functools.partial(_detour, around=around))
+    def around(self, owner: Any, name: str, around: Around, **options: Any) -> None:
+        """The options are those of `detoured`."""
+        self.replace(owner, name, functools.partial(detoured, around=around, **options))
 
     def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)
@@ -41,16 +46,47 @@ class Patches:
         self._undo.enter_context(mock.patch.object(owner, name, stand_in))
 
 
-def _detour(original: Any, around: Callable[..., Any]) -> Any:
+def detoured(
+    original: Any,
+    around: Around,
+    *,
+    skips: Callable[[Any], Any] | None = None,
+    between_graphs: bool = False,
+) -> Any:
+    """The program's calls go to `around(original, ...)`, under the guard.
+
+    Those do not whose first argument it `skips`, nor those in a compiled function, unless they run
+    eagerly and `between_graphs` is set.
+    """
+    name = getattr(original, "__name__", "a call")
+
     def detour(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or compiled.depth:
+        if is_compiling() or (compiled.depth and not between_graphs):
             return original(*args, **kwargs)
-        return around(original, *args, **kwargs)
+        if compiled.depth:  # The compiler would take in the watch's own frames.
+            hook = torch._C._dynamo.eval_frame.set_eval_frame(None)
+            try:
+                run = functools.partial(_with_the_compiler, hook, original)
+                return guard.guarded(name, around, run, *args, **kwargs)
+            finally:
+                torch._C._dynamo.eval_frame.set_eval_frame(hook)
+        caller = callers.like(sys._getframe().f_back)
+        if skips and skips(args[0]):
+            return caller(original, args, kwargs)
+        return guard.guarded(name, around, lambda *a, **k: caller(original, a, k), *args, **kwargs)
 
     return detour
 
 
-DETOUR_CODE = _detour(None, print).__code__
+def _with_the_compiler(hook: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    torch._C._dynamo.eval_frame.set_eval_frame(hook)
+    try:
+        return run(*args, **kwargs)
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(None)
+
+
+DETOUR_CODE = detoured(None, print).__code__
 
 
 def is_detour(function: Any) -> bool:

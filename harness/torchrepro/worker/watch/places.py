@@ -12,10 +12,9 @@ from collections.abc import Iterable, Iterator
 from enum import Enum
 from types import FrameType, TracebackType
 
-import torchrepro
 from torchrepro.shared.logs.watch_log import CallSite, Failure
+from torchrepro.worker.watch.callers import PACKAGE, is_stand_in
 
-_PACKAGE = os.path.dirname(torchrepro.__file__) + os.sep
 _OPERATORS_FILE = os.path.join("torch", "_ops.py")
 _MOST_CHARACTERS = 4000
 
@@ -75,8 +74,13 @@ class Places:
 
 def stack(frame: FrameType | None, until: FrameType | None = None) -> Iterator[Line]:
     while frame is not None and frame is not until:
-        yield frame.f_code.co_filename, frame.f_lineno
+        if not is_stand_in(frame.f_code):
+            yield frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
+
+
+def is_users(file: str) -> bool:
+    return _owner(file) is _Owner.USER
 
 
 def message(error: BaseException) -> str:
@@ -100,7 +104,7 @@ def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:
     was_own = False
     while entry is not None:
         code = entry.tb_frame.f_code
-        is_own = code.co_filename.startswith(_PACKAGE)
+        is_own = code.co_filename.startswith(PACKAGE) or is_stand_in(code)
         if is_own and kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
             kept.pop()
         elif was_own and kept and kept[-1].tb_frame.f_code is code:
@@ -115,8 +119,8 @@ def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:
 
 @functools.cache
 def _owner(file: str) -> _Owner:
-    torch_file = getattr(sys.modules.get("torch"), "__file__", None) or _PACKAGE
-    if file.startswith((_PACKAGE, os.path.dirname(torch_file) + os.sep, "<frozen ", "<eval_with")):
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None) or PACKAGE
+    if file.startswith((PACKAGE, os.path.dirname(torch_file) + os.sep, "<frozen ", "<eval_with")):
         return _Owner.FRAMEWORK
     if "site-packages" in file or "dist-packages" in file:
         return _Owner.LIBRARY

@@ -1,8 +1,4 @@
-"""A model's forward, a `backward()` and an optimizer's step: the parts of a step that repeat.
-
-Under the modes a step is several times slower. So once a region has run without a new call, it runs
-with them off, except in the steps that an observer wants. All other code is always seen.
-"""
+"""A model's forward, a `backward()` and an optimizer's step: the parts of a step that repeat."""
 
 from __future__ import annotations
 
@@ -12,88 +8,95 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import Optimizer
 
-from torchrepro.shared.logs.watch_log import Settings
+from torchrepro.shared.logs.watch_log import CallSite, Settings
 from torchrepro.worker.tensors.trees import tensors_in
-from torchrepro.worker.watch import modes, patches
+from torchrepro.worker.watch import guard, modes, patches, signatures
 from torchrepro.worker.watch.observer import Observer
+from torchrepro.worker.watch.pace import Pace
 from torchrepro.worker.watch.patches import Patches
 from torchrepro.worker.watch.signatures import KnownModel, outline, switches
-from torchrepro.worker.watch.steps import Steps, StepsDone
+from torchrepro.worker.watch.steps import Steps
 
 __tracebackhide__ = True
 
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-# These visit every parameter in Python, which would cost a short step more than its kernels.
-_PARAMETER_LOOPS = (
-    (Optimizer, "zero_grad"),
-    (nn.Module, "zero_grad"),
-    (nn.utils, "clip_grad_norm_"),
-    (getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "unscale_"),
-)
 graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+_nodes_made = getattr(torch._C._autograd, "_get_sequence_nr", int)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []
+        self.has_modes = False
+        self.is_seen = False
         self.is_unseen = False
+        """Outside a region, it is neither."""
+        self.is_repeat = False
+        """Whether the region that it is in, or was in last, had run before."""
+        self.model: KnownModel | None = None
         self.updates = 0
+        self.nodes_before = 0
 
 
 class Regions:
-    def __init__(self, settings: Settings, observers: Sequence[Observer]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        observers: Sequence[Observer],
+        place: Callable[[], CallSite],
+        end: Callable[[], None],
+    ) -> None:
         self.step = 0
         self.watched_steps = 0
-        self.unseen_runs = 0
-        self.new_call_count = 0
-        self.was_stopped = False
+        self.has_scaler = False
+        self.has_strayed = False
+        """Whether this backward pass follows an unseen forward that may have taken a new branch."""
         self.backward_frame: FrameType | None = None
-        self.models: weakref.WeakKeyDictionary[nn.Module, KnownModel] = weakref.WeakKeyDictionary()
+        self.models: dict[int, KnownModel] = {}
+        """By id, since a module need not be hashable."""
+        self.missed: dict[Hashable, CallSite] = {}
+        """The regions and lines that have run only under the program's profiler."""
+        self.thread = _Thread()
+        self.steps = Steps()
         self._settings = settings
         self._observers = observers
-        self._steps = Steps()
-        self._thread = _Thread()
+        self._place, self._end = place, end
         self._numbers = itertools.count()
-        self._quiet: set[Hashable] = set()
         self._forwards: set[Hashable] = set()
         self._inferred: set[int] = set()
-        self._begun = (0, 0)
-        self._is_wanted = False
+        self._node_counts: set[int] = set()
 
-    def start(self, undo: contextlib.ExitStack) -> None:
-        self._patches = patch = Patches(undo)
+    def start(
+        self, undo: contextlib.ExitStack, ours: Sequence[Any], spent_s: Callable[[], float]
+    ) -> None:
+        """`ours` are the modes, the function mode last. `spent_s` gives the time of all checks."""
+        self._modes, self._spent_s = ours, spent_s
+        asks = [each.wants_lengths for each in self._observers if each.samples]
+        self.pace = Pace((lambda lengths: any(ask(lengths) for ask in asks)) if asks else None)
+        patch = Patches(undo)
         call = "_call_impl" if hasattr(nn.Module, "_wrapped_call_impl") else "__call__"
-        patch.around(nn.Module, call, self._forward)
-        patch.around(torch.autograd, "backward", self._backward)
-        patch.around(Optimizer, "__init__", self._made_optimizer)
-        for owner, name in _PARAMETER_LOOPS:
-            patch.around(owner, name, self._parameter_loop)
-        kinds = [Optimizer]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-            if getattr(vars(kind).get("step"), "hooked", False):  # It has instances already.
-                self._watch_updates(kind)
+        patch.around(nn.Module, call, self.forward, skips=self._is_passed_on)
+        patch.around(torch.autograd, "backward", self._backward, between_graphs=True)
         self._ask_observers()
 
     @property
-    def is_unseen(self) -> bool:
-        return self._thread.is_unseen
+    def unseen_runs(self) -> int:
+        return self.pace.unseen_runs
 
     @property
     def is_inside(self) -> bool:
-        return bool(self._thread.modules or self._thread.updates or self.backward_frame)
+        return bool(self.thread.modules or self.thread.updates or self.backward_frame)
 
     def module_name(self) -> str | None:
-        stack = self._thread.modules
-        model = self.models.get(stack[0]) if stack else None
+        stack = self.thread.modules
+        model = self.models.get(id(stack[0])) if stack else None
         if model is None:
             return None
         if id(stack[-1]) not in model.names:
@@ -105,157 +108,201 @@ class Regions:
         if self._inferred:
             self._count_step()
 
-    def _forward(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        thread = self._thread
-        if thread.is_unseen:
-            return original(module, *args, **kwargs)
-        is_outermost = not thread.modules and graph_task() == -1 and not modes.is_tracing()
-        # Under a function mode these layers would leave their fused path.
-        is_fused = isinstance(module, _FAST_PATHS) and not module.training
-        hides = is_fused and not self._settings.every_function
-        put_back = modes.take_off(operators=False) if hides else None
-        thread.modules.append(module)
+    @contextlib.contextmanager
+    def seen(self, *, functions: bool = True) -> Iterator[None]:
+        """Whatever the thread and the region, calls are shown inside, as if for the first time."""
+        thread = self.thread
+        before = thread.is_seen, thread.is_unseen, thread.is_repeat, thread.has_modes
+        thread.is_seen = thread.has_modes = True
+        thread.is_unseen = thread.is_repeat = False
         try:
+            with modes.only(self._modes if functions else self._modes[:-1]):
+                yield
+        finally:
+            thread.is_seen, thread.is_unseen, thread.is_repeat, thread.has_modes = before
+
+    @contextlib.contextmanager
+    def replaying(self, module: nn.Module) -> Iterator[None]:
+        thread = self.thread
+        outer = thread.modules, thread.model
+        thread.modules, thread.model = [module], self._model_of(module)
+        try:
+            with self.seen(), guard.as_the_program():
+                yield
+        finally:
+            thread.modules, thread.model = outer
+
+    def _is_passed_on(self, module: nn.Module) -> bool:
+        thread, pace = self.thread, self.pace
+        if not (thread.is_unseen and pace.samples):
+            return thread.is_unseen
+        return pace.is_lean and not (thread.model and thread.model.is_new(module))
+
+    def forward(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        thread = self.thread
+        if modes.is_tracing():
+            return original(module, *args, **kwargs)
+        is_outermost = not (thread.modules or thread.is_unseen) and graph_task() == -1
+        with contextlib.ExitStack() as undo:
+            if is_outermost and not thread.has_modes:  # The thread is older than the watch.
+                undo.enter_context(self.seen())
+            elif thread.model and thread.model.is_new(module) and not modes.is_profiling():
+                thread.model.ran(module)
+                if thread.is_unseen:
+                    self.pace.checks_lengths = True
+                    undo.enter_context(self.seen())
+            # Under a function mode these layers would leave their fused path.
+            is_fused = isinstance(module, _FAST_PATHS) and not module.training
+            if is_fused and not self._settings.every_function:
+                undo.callback(modes.take_off(operators=False))
+            thread.modules.append(module)
+            undo.callback(thread.modules.pop)
             if is_outermost:
+                undo.callback(setattr, thread, "model", None)
                 return self._model(module, lambda: original(module, *args, **kwargs), args, kwargs)
             return original(module, *args, **kwargs)
-        finally:
-            thread.modules.pop()
-            if put_back:
-                put_back()
 
-    def _model(self, module: nn.Module, run: Callable[[], Any], *given: Any) -> Any:
-        with modes.none_at_all():
-            model = self.models.get(module)
-            if model is None:
-                model = self.models[module] = KnownModel(module, next(self._numbers))
-            inputs = outline(given)
-            signature = (model.state(), module.training, switches(), inputs)
-            if signature not in self._quiet:
-                model.refresh(module)
-        if not model.parameters:  # A loss or a transform is no model.
+    def _model_of(self, module: nn.Module) -> KnownModel:
+        if id(module) not in self.models:
+            self.models[id(module)] = KnownModel(module, next(self._numbers))
+            weakref.finalize(module, self.models.pop, id(module), None).atexit = False
+        return self.models[id(module)]
+
+    def _model(self, module: nn.Module, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        model = self._model_of(module)
+        self.thread.model = model
+        # A frozen TorchScript module has neither parameters nor a mode.
+        is_training = getattr(module, "training", False)
+        if not self.pace.is_steady or not self.thread.is_repeat:
+            model.refresh(module)
+        if not model.layers:  # A loss or a transform is no model.
             return run()
-        if model.number in self._inferred:
-            self._steps.inferred()
-            self._next_step()
-        self._stop_if_done()
+        self.begin_inference(model.number)
+        given = (*args, *kwargs.values())
+        signature = (model.state(), is_training, switches(), outline(given), *kwargs)
         self._forwards.add(signature)
-        result = self._region(signature, run, has_layers=True)
-        with modes.none_at_all():
-            learns = self._steps.trains and any(x.requires_grad for x in tensors_in(result))
-            if not learns:
-                if not (module.training and torch.is_grad_enabled()):
-                    self._inferred.add(model.number)
-                for observer in self._observers:
-                    observer.output(module, result)
+        sizes = signatures.sizes(given, with_numbers=self.pace.lengths_vary)
+        before = functools.partial(self.tell, "unseen_forward", module, args, kwargs)
+        result = self.run(signature, run, sizes, before_unseen=before)
+        if not (self.steps.trains and any(x.requires_grad for x in tensors_in(result))):
+            if not (is_training and torch.is_grad_enabled()):
+                self.end_inference(model.number)
+            self.tell("output", module, result)
         return result
 
+    def begin_inference(self, model: int) -> None:
+        """Before what may be one. A step of inference lasts until its model is called again."""
+        if model in self._inferred:
+            self.steps.inferred()
+            self._next_step()
+        self._stop_if_done()
+
+    def end_inference(self, model: int) -> None:
+        self._inferred.add(model)
+
     def _backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        thread = self.thread
         is_nested = self.backward_frame is not None or graph_task() != -1
-        if is_nested or self._thread.is_unseen or modes.is_tracing():
+        if is_nested or thread.is_unseen or modes.is_tracing():
             return original(tensors, *args, **kwargs)
         self._stop_if_done()
         self.backward_frame = sys._getframe()
         try:
-            with modes.none_at_all():
-                losses = tensors_in(tensors)
-                signature = (frozenset(self._forwards), outline(losses))
-                for observer in self._observers:
-                    observer.loss(losses)
+            losses = tensors_in(tensors)
+            self.tell("loss", losses)
+            # Autograd's count of nodes gives away a branch that nothing else has seen.
+            count, thread.nodes_before = _nodes_made() - thread.nodes_before, _nodes_made()
+            is_blind = self.pace.is_lean and not (self.pace.was_all_seen or self.pace.lengths_vary)
+            self.has_strayed = is_blind and count not in self._node_counts
+            if self.has_strayed:
+                self._node_counts.add(count)
+                self.pace.news += 1
+            signature = (frozenset(self._forwards), outline(losses))
             self._forwards.clear()
             self._inferred.clear()
             run = functools.partial(original, tensors, *args, **kwargs)
-            result = self._region(signature, run, has_layers=True)
+            sizes = signatures.sizes(tuple(losses), with_numbers=False)
+            result = self.run(signature, run, sizes, has_layers=True)
         finally:
-            self.backward_frame = None
-        self._counted(self._steps.went_backward)
+            self.backward_frame, self.has_strayed = None, False
+        self.counted(self.steps.went_backward)
         return result
 
-    def _made_optimizer(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        self._steps.made(optimizer)
-        self._watch_updates(type(optimizer))
-
-    def _watch_updates(self, kind: Any) -> None:
-        if not patches.is_detour(kind.step):
-            self._patches.around(kind, "step", self._update)
-
-    def _update(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        thread = self._thread
-        if thread.updates or thread.is_unseen or modes.is_tracing():
-            return original(optimizer, *args, **kwargs)
-        with modes.none_at_all():
-            for observer in self._observers:
-                observer.before_update(optimizer)
-        thread.updates += 1
-        try:
-            if any(map(callable, (*args, *kwargs.values()))):  # A closure has regions of its own.
-                result = original(optimizer, *args, **kwargs)
-            else:
-                sizes = tuple(len(group["params"]) for group in optimizer.param_groups)
-                signature = (weakref.ref(optimizer), sizes)
-                result = self._region(signature, lambda: original(optimizer, *args, **kwargs))
-        finally:
-            thread.updates -= 1
-        with modes.none_at_all():
-            for observer in self._observers:
-                observer.after_update(optimizer)
-        self._counted(lambda: self._steps.updated(optimizer))
-        return result
-
-    def _parameter_loop(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._thread.is_unseen or modes.is_tracing():
-            return original(*args, **kwargs)
-        caller = sys._getframe(2)
-        signature = (caller.f_code, caller.f_lineno, len(self.models), self.step > 0)
-        return self._region(signature, lambda: original(*args, **kwargs))
-
-    def _region(
-        self, signature: Hashable, run: Callable[[], Any], *, has_layers: bool = False
+    def run(
+        self,
+        signature: Hashable,
+        run: Callable[[], Any],
+        sizes: tuple[int, ...] = (),
+        *,
+        has_layers: bool = False,
+        before_unseen: Callable[[], None] | None = None,
     ) -> Any:
-        before = self.new_call_count
-        if self._is_wanted or signature not in self._quiet or before != self._begun[0]:
-            result = run()
-            (self._quiet.add if before == self.new_call_count else self._quiet.discard)(signature)
+        """Only a forward pass has `before_unseen`."""
+        pace, thread = self.pace, self.thread
+        if patches.compiled.depth:
+            return run()
+        if not thread.has_modes:
+            with self.seen():
+                return self.run(signature, run, sizes, has_layers=has_layers)
+        region, thread.is_repeat = pace.enter(signature, sizes)
+        if modes.is_profiling():
+            if not thread.is_repeat:
+                self.missed[region] = self._place()
+        elif not (region.is_quiet and pace.is_steady):
+            before, outer, thread.is_seen = pace.news, thread.is_seen, True
+            self.missed.pop(region, None)
+            try:
+                result = run()
+            finally:
+                thread.is_seen = outer
+            region.is_quiet = before == pace.news
             return result
-        self.unseen_runs += 1
-        put_back = modes.take_off(functions=not (has_layers and self._settings.every_function))
-        self._thread.is_unseen = True
+        pace.unseen_runs += 1
+        if before_unseen:
+            before_unseen()
+        has_layers |= bool(before_unseen)
+        looks_out = bool(before_unseen) and pace.samples and not pace.is_lean
+        shows_functions = looks_out or (has_layers and self._settings.every_function)
+        put_back = modes.take_off(functions=not shows_functions)
+        thread.is_unseen = True
         try:
             return run()
         finally:
-            self._thread.is_unseen = False
+            thread.is_unseen = False
             put_back()
 
-    def _counted(self, count: Callable[[], None]) -> None:
-        before = self._steps.taken
+    def tell(self, event: str, *details: Any) -> None:
+        """An observer's own operators would land in the program's profile."""
+        if not modes.is_profiling():
+            with modes.none_at_all():
+                for observer in self._observers:
+                    getattr(observer, event)(*details)
+
+    def counted(self, count: Callable[[], None]) -> None:
+        before = self.steps.taken
         count()
-        if self._steps.taken != before:
+        if self.steps.taken != before:
             self._next_step()
 
     def _count_step(self) -> None:
-        self.watched_steps += self.unseen_runs == self._begun[1]
+        self.watched_steps += self.pace.was_all_seen
         self.step += 1
         self._inferred.clear()
 
     def _next_step(self) -> None:
         self._count_step()
         self._forwards.clear()
-        self._begun = (self.new_call_count, self.unseen_runs)
+        busy_s = guard.thread.busy_s - self._spent_s()
+        self.pace.begin_step(busy_s, is_on_a_gpu=torch.cuda.is_initialized())
         self._ask_observers()
 
     def _ask_observers(self) -> None:
         with modes.none_at_all():
             answers = [observer.wants(self.step) for observer in self._observers]
-        self._is_wanted = self._settings.every_call or any(answers)
+        self.pace.is_wanted = self._settings.every_call or any(answers)
 
     def _stop_if_done(self) -> None:
         """Asked as a region starts, so that the last step has printed all its output."""
         limit = self._settings.steps
-        is_main = threading.current_thread() is threading.main_thread()
-        if limit is not None and is_main and self._steps.taken >= limit:
-            self.end_program()
-
-    def end_program(self) -> NoReturn:
-        self.was_stopped = True
-        raise StepsDone
+        if limit is not None and self.steps.taken >= limit:
+            self._end()

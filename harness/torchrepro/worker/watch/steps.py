@@ -7,7 +7,7 @@ from typing import Any
 
 
 class StepsDone(SystemExit):
-    """Ends the program quietly. A training loop's own `except Exception` lets it through."""
+    """Leaves a block quietly. A training loop's own `except Exception` lets it through."""
 
 
 class Steps:
@@ -15,7 +15,7 @@ class Steps:
 
     def __init__(self) -> None:
         self._optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._backwards = self._forwards = 0
+        self.updates = self._backwards = self._forwards = 0
 
     @property
     def taken(self) -> int:
@@ -34,6 +34,7 @@ class Steps:
 
     def updated(self, optimizer: Any) -> None:
         self._optimizers[optimizer] = self._optimizers.get(optimizer, 0) + 1
+        self.updates += 1
 
     def went_backward(self) -> None:
         self._backwards += 1

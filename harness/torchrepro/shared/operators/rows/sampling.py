@@ -1,7 +1,7 @@
 """Which made-up inputs are valid for each operator, and which operators share their faults."""
 
 from torchrepro.shared.operators.rows.kinds import ATTENTION, BAG_BACKWARD
-from torchrepro.shared.operators.traits import Traits
+from torchrepro.shared.operators.traits import Rerouted, Traits
 
 _READS_ITS_FORWARD = """_{flash,efficient,cudnn}_attention_backward _ctc_loss_backward
     {mkldnn_rnn_layer,_cudnn_rnn,_thnn_fused_gru_cell}_backward _thnn_fused_lstm_cell_backward_impl
@@ -24,6 +24,7 @@ _NOT_FUZZED = """view{,_as,_copy,_as_complex} contiguous grid_sampler{,_2d,_3d} 
     unsafe_{split,chunk} torch::{pca,svd}_lowrank data detach {requires,retain}_grad is_nonzero
     is_{complex,conj,neg,signed,floating_point,inference,leaf,coalesced,distributed} retains_grad
     sparse_{dim,mask,resize,resize_and_clear} resize_as_sparse"""
+_VALUES_ONLY = "linalg_{svdvals,eigvals{,h},cond,matrix_{norm,rank}} nuclear_norm max_pool1d"
 
 _ALIASES = {
     "div": "torch::__{,i,r}truediv__",
@@ -72,6 +73,11 @@ ROWS = [
     (_ORDERED, Traits(needs="an order")),
     (_JOINS_ROWS, Traits(joins_rows=True)),
     (_TAKES_OUT, Traits(takes_out=True)),
+    (_VALUES_ONLY, Traits(rerouted=Rerouted.WITHOUT_GRADIENT)),
+    ("{,linalg_}norm", Traits(rerouted=Rerouted.AS_SPECTRAL_NORM)),
+    ("bilinear pinverse linalg_{pinv,polar}", Traits(rerouted=Rerouted.UNDER_AUTOCAST)),
+    ("{,cum}prod {,linalg_}det linalg_eig", Traits(rerouted=Rerouted.IN_GRADIENT)),
+    ("masked_fill", Traits(rerouted=Rerouted.IN_VALUE_GRADIENT)),
     (_NOT_FUZZED, Traits(is_fuzzed=False)),
     *((names, Traits(alias_of=name)) for name, names in _ALIASES.items()),
     *((names, Traits(runs_kernel_of=name)) for name, names in _RUN_THE_KERNEL_OF.items()),

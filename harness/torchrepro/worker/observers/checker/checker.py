@@ -114,12 +114,12 @@ class Checker(Observer):
             raise
         finally:
             inside.function = outer
-        if inside.computed == computed:
+        if inside.computed == computed and not call.is_whole:
             return result
         with self._watch.unseen():
             self._registry.met(call, result)
             is_sound = inside.doubtful == doubtful
-            if is_sound and _is_composite(call, result, inside.computed - computed):
+            if call.is_whole or (is_sound and _is_composite(call, result, inside.computed - computed)):
                 self._check_whole(call)
         return result
 

@@ -1,0 +1,1 @@
+"""Where work escapes the modes: following it there, or else naming it as a gap."""

@@ -1,0 +1,147 @@
+"""Noticing kernels that do not pass through torch's dispatcher, and formulas that nobody checks."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.machinery
+import inspect
+import os
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchrepro.shared.calls.reasons import Reason
+from torchrepro.worker.tensors.trees import tensors_in
+from torchrepro.worker.watch import guard, imports, modes
+from torchrepro.worker.watch.calls import NotSeen
+from torchrepro.worker.watch.patches import Patches
+
+__tracebackhide__ = True
+
+_TRITON = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
+_FUSED = ("prim::TensorExprGroup", "prim::CudaFusionGroup", "prim::oneDNNFusionGroup")
+
+
+def notice(undo: contextlib.ExitStack, not_seen: NotSeen, is_covered: Callable[[], bool]) -> None:
+    """`is_covered` says whether an operator is running, which answers for its own kernels."""
+    kernels, patch = _Kernels(Patches(undo), not_seen, is_covered), Patches(undo)
+    for module, name in _TRITON.items():
+        undo.callback(imports.after_import(module, functools.partial(kernels.triton, module, name)))
+    for runner in vars(getattr(torch._C, "_aoti", contextlib)).values():
+        for name in ("run", "boxed_run"):
+            if isinstance(runner, type) and name in vars(runner):
+                patch.around(runner, name, kernels.packaged)
+    for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        patch.around(kind, "__call__", kernels.scripted)
+    patch.around(torch.cuda.CUDAGraph, "replay", kernels.replayed)
+    for name in ("apply", "apply_boxed"):
+        if hasattr(torch.autograd.function.BackwardCFunction, name):
+            patch.around(torch.autograd.function.BackwardCFunction, name, kernels.custom_backward)
+    if hasattr(torch._ops, "HigherOrderOperator"):
+        patch.around(torch._ops.HigherOrderOperator, "__call__", kernels.higher_order)
+    patch.around(importlib.machinery.ExtensionFileLoader, "exec_module", kernels.loading)
+    for loaded in list(sys.modules.values()):
+        guard.attempt("an extension", kernels.extension, loaded)
+
+
+class _Kernels:
+    def __init__(self, patch: Patches, not_seen: NotSeen, is_covered: Callable[[], bool]) -> None:
+        self._patch, self._not_seen, self._is_covered = patch, not_seen, is_covered
+        self._script_runs: Counter[str] = Counter()
+
+    def _outside(self, name: str, what: str) -> None:
+        if not (self._is_covered() or modes.is_tracing()):
+            self._not_seen(name, Reason.OUTSIDE_DISPATCHER, what)
+
+    def triton(self, module: str, name: str) -> None:
+        kind = getattr(sys.modules[module], name, None)
+        if hasattr(kind, "run"):
+            self._patch.around(kind, "run", self._launched)
+
+    def _launched(self, original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_torchs = kernel.fn.__module__.startswith("torch.")
+        if not (is_torchs or kwargs.get("warmup")):
+            self._outside(kernel.fn.__name__, "a Triton kernel")
+        # The interpreter moves the tensors with operators that a real launch does not have.
+        with modes.only([]):
+            return original(kernel, *args, **kwargs)
+
+    def packaged(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._outside("AOTInductor", "a compiled package")
+        return original(*args, **kwargs)
+
+    def scripted(self, original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """TorchScript's operators are seen, until it fuses some after its first runs."""
+        result = original(script, *args, **kwargs)
+        self._script_runs[script.name] += 1
+        runs = self._script_runs[script.name]
+        if runs < 8 or not runs & (runs - 1):
+            graph = torch._C._last_executed_optimized_graph()
+            if graph is not None and any(graph.findNode(kind) for kind in _FUSED):
+                self._outside(script.name, "a kernel that TorchScript fused")
+        return result
+
+    def replayed(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._not_seen("CUDA graph", Reason.GRAPH_REPLAY)
+        return original(*args, **kwargs)
+
+    def custom_backward(self, original: Any, node: Any, /, *args: Any) -> Any:
+        """Its operators are seen, but right operators can make a wrong formula."""
+        function = node._forward_cls
+        if not (function.__module__.startswith("torch.") or modes.is_tracing()):
+            code = getattr(inspect.unwrap(function.backward), "__code__", None)
+            line = (code.co_filename, code.co_firstlineno) if code else None
+            self._not_seen(function.__name__, Reason.CUSTOM_BACKWARD, line=line)
+        return original(node, *args)
+
+    def higher_order(self, original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Each refuses a mode for which it has no rule."""
+        if not modes.is_tracing():
+            self._not_seen(operator.name(), Reason.HIGHER_ORDER)
+        with modes.only([]):
+            return original(operator, *args, **kwargs)
+
+    def loading(self, original: Any, loader: Any, module: Any) -> None:
+        original(loader, module)
+        self.extension(module)
+
+    def extension(self, module: Any) -> None:
+        if type(module) is types.ModuleType and _takes_tensors(module):
+            self._wrap_members(module, module.__name__)
+
+    def _wrap_members(self, owner: Any, home: str) -> None:
+        for name, value in list(vars(owner).items()):
+            if name.startswith("__") and name != "__call__":
+                continue
+            if isinstance(owner, type):
+                is_function = type(value).__name__ == "instancemethod"  # pybind11's methods.
+            else:
+                is_function = isinstance(value, types.BuiltinFunctionType)
+            if is_function:
+                self._patch.around(owner, name, functools.partial(self._extended, f"{home}.{name}"))
+            elif isinstance(value, type) and value.__module__ == home:
+                self._wrap_members(value, f"{home}.{name}")
+            elif isinstance(value, types.ModuleType) and value.__name__ == f"{home}.{name}":
+                self._wrap_members(value, value.__name__)
+
+    def _extended(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if tensors_in((args, kwargs, result)):
+            self._outside(name, "a function of an extension")
+        return result
+
+
+def _takes_tensors(module: types.ModuleType) -> bool:
+    """Whether it is a compiled module that is linked with torch's Python bindings."""
+    path = vars(module).get("__file__")
+    if not isinstance(path, str) or not path.endswith(".so"):
+        return False
+    if path.startswith(os.path.dirname(torch.__file__) + os.sep) or "functorch" in module.__name__:
+        return False
+    return hasattr(ctypes.CDLL(path, os.RTLD_NOLOAD), "THPVariableClass")

@@ -1,0 +1,203 @@
+"""Handing each operator, function and compiled graph to the observers, or passing it on unseen."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.logs.watch_log import CallSite, Settings
+from torchrepro.worker.ops.functions import short_name
+from torchrepro.worker.tensors.trees import tensors_in
+from torchrepro.worker.watch import guard, modes, nodes, rerouted, signatures
+from torchrepro.worker.watch.callers import Caller
+from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
+from torchrepro.worker.watch.regions import Regions
+
+__tracebackhide__ = True
+
+NotSeen = Callable[..., None]
+"""`Watch.not_seen`."""
+
+_RUN_A_BACKWARD_PASS = ("backward", "grad")
+_MOST_LINES = 200_000
+
+
+class _Thread(threading.local):
+    within: str | None = None
+    operators = 0
+    compiled = 0
+
+
+class Calls:
+    def __init__(self, regions: Regions, place: Callable[[], CallSite], not_seen: NotSeen) -> None:
+        self.is_on = False
+        self._regions, self._place, self._not_seen = regions, place, not_seen
+        self._thread = _Thread()
+        self._lines: set[Hashable] = set()
+        """Each function that has run watched, with its line and the outline of its arguments."""
+        self._node_kinds: set[str] = set()
+
+    def start(self, observers: Sequence[Observer], settings: Settings) -> list[Any]:
+        """Gives the modes that the observers need, the function mode last."""
+        self._operators, self._functions, self._graphs = (
+            [
+                getattr(each, name)
+                for each in reversed(observers)
+                if getattr(type(each), name) is not getattr(Observer, name)
+            ]
+            for name in ("operator", "function", "graph")
+        )
+        self.is_on, self.shows_functions = True, bool(self._functions)
+        self._keeps_kernels = self.shows_functions and not settings.every_function
+        ours: list[Any] = [modes.OperatorMode(self._operator)] if self._operators else []
+        if self._operators or self._functions:  # The function mode also gives backward its lines.
+            ours.append(modes.FunctionMode(self._function))
+        return ours
+
+    @property
+    def within(self) -> str | None:
+        """The public function that this thread is in."""
+        return self._thread.within
+
+    @property
+    def is_in_an_operator(self) -> bool:
+        return bool(self._thread.operators)
+
+    def _operator(self, operator: Any, args: Any, kwargs: dict[str, Any], caller: Caller) -> Any:
+        run = functools.partial(caller, operator, args, kwargs)
+        if not self.is_on or modes.is_profiling():
+            return run()
+        call = LiveCall(operator, args, kwargs, self._place)
+        return guard.guarded(call.name, functools.partial(self._show_operator, call), run)
+
+    def _show_operator(self, call: LiveCall, proceed: Proceed) -> Any:
+        if (node := nodes.current()) is not None and node.name() not in self._node_kinds:
+            self._node_kinds.add(node.name())
+            if nodes.PLACE not in node.metadata and self._regions.has_strayed:
+                self._not_seen(node.name(), Reason.LATE_BRANCH)
+        self._thread.operators += 1
+        try:
+            return _shown(self._operators, call, proceed)
+        finally:
+            self._thread.operators -= 1
+
+    def _function(self, function: Any, args: Any, kwargs: dict[str, Any], caller: Caller) -> Any:
+        """A quiet step pays for each line of this, up to the guard."""
+        if not self.is_on or guard.thread.is_busy:
+            return caller(function, args, kwargs)
+        thread, pace = self._regions.thread, self._regions.pace
+        line = _line(function, args, kwargs, caller) if pace.samples else None
+        is_quiet = thread.is_unseen or (pace.is_lean and not thread.is_seen and pace.is_steady)
+        if is_quiet and line in self._lines:
+            pace.lookouts += 1
+            return modes.past_operators(caller, function, args, kwargs)
+        modes.mend_keys()
+        name = short_name(function)
+        if name in _RUN_A_BACKWARD_PASS or modes.is_tracing():
+            return caller(function, args, kwargs)
+        call = LiveCall(function, args, kwargs, self._place)
+
+        def run() -> Any:
+            if call.is_whole:
+                return modes.past_operators(caller, function, args, kwargs)
+            return caller(function, args, kwargs)
+
+        return guard.guarded(name, functools.partial(self._meet_function, call, line), run)
+
+    def _meet_function(self, call: LiveCall, line: Hashable, proceed: Proceed) -> Any:
+        regions = self._regions
+        is_new = line is not None and line not in self._lines
+        if modes.is_profiling():
+            call.is_whole = True
+            result = proceed()
+            if is_new and tensors_in(result) and line not in regions.missed:
+                regions.missed[line] = self._place()
+            return result
+        if is_new:
+            if len(self._lines) > _MOST_LINES:
+                self._lines.clear()
+            self._lines.add(line)
+            regions.missed.pop(line, None)
+            regions.pace.news += 1
+            if regions.thread.is_unseen:
+                with regions.seen(functions=False):
+                    return self._show_function(call, proceed)
+        return self._show_function(call, proceed)
+
+    def _show_function(self, call: LiveCall, proceed: Proceed) -> Any:
+        thread = self._thread
+        learns = torch.is_grad_enabled() and not self._regions.thread.is_unseen
+        earlier = nodes.of((call.args, call.kwargs)) if learns else []
+        call.is_whole = self._keeps_kernels and rerouted.in_forward(call)
+        outer, thread.within = thread.within, call.name
+        try:
+            result = _shown(self._functions, call, proceed)
+            for node in nodes.made(result, earlier) if learns else ():
+                node.metadata.update({nodes.PLACE: self._place(), nodes.NOTE: call.note})
+                if self._keeps_kernels and (call.is_whole or rerouted.in_backward(call)):
+                    node.register_prehook(_leave_modes)
+            return result
+        finally:
+            thread.within = outer
+
+    def begin_compiled(self, function: int) -> None:
+        """A compiled function that takes parameters stands for a model, if none has called it."""
+        self._thread.compiled = -function
+        if not self._regions.is_inside:
+            self._regions.begin_inference(-function)
+
+    def graph(self, compiled: Any, eager: Any, args: Sequence[Any]) -> Any:
+        call = LiveCall(compiled, args, {}, self._place, eager)
+        show = functools.partial(self._show_graph, call)
+        return guard.guarded("torch.compile", show, functools.partial(compiled, *args))
+
+    def _show_graph(self, call: LiveCall, proceed: Proceed) -> Any:
+        regions, earlier = self._regions, nodes.of(call.args)
+        is_alone = not regions.is_inside
+        if is_alone:
+            data = tuple(each for each in call.args if not isinstance(each, torch.nn.Parameter))
+            sizes = signatures.sizes(data, with_numbers=False)
+            _, regions.thread.is_repeat = regions.pace.enter(call.eager, sizes)
+        if modes.is_profiling():
+            if call.eager not in self._lines:
+                regions.missed[call.eager] = self._place()
+            result = proceed()
+        else:
+            self._lines.add(call.eager)
+            regions.missed.pop(call.eager, None)
+            result = _shown(self._graphs, call, proceed)
+        made = list(nodes.made(result, earlier))
+        for node in made:
+            if node.name().startswith("CompiledFunction"):
+                node.register_prehook(_leave_modes)
+        if is_alone and not (made and regions.steps.trains):
+            # Before torch 2.5 a graph holds the model's layers, and later it takes their weights.
+            if len(data) < len(call.args) or next(call.eager.parameters(), None) is not None:
+                regions.end_inference(self._thread.compiled)
+        return result
+
+
+def _shown(handlers: Sequence[Callable[..., Any]], call: LiveCall, proceed: Proceed) -> Any:
+    for handler in handlers:
+        proceed = functools.partial(handler, call, proceed)
+    return proceed()
+
+
+def _line(function: Any, args: Any, kwargs: dict[str, Any], caller: Caller) -> Hashable:
+    """None for a call that cannot be told again, which the guard then deals with."""
+    try:
+        with torch._C.DisableTorchFunction():
+            given = (*args, *kwargs.values()) if kwargs else args
+            return caller, hash(function), signatures.outline(given, has_options=True)
+    except Exception:
+        return None
+
+
+def _leave_modes(gradients: Any) -> None:
+    """For one node: autograd restores the thread's state after each."""
+    modes.take_off()
