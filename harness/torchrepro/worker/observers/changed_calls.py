@@ -81,7 +81,7 @@ class CallChanger:
             undo.callback(modes.take_off)
             yield
 
-    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any], _: object) -> Any:
         if short_name(function) not in named_axes.FORMS or functions.is_overload(function):
             return function(*args, **kwargs)
         call, workaround = _NamedCall(function, args, kwargs), self._workaround

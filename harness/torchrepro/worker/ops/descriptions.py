@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Number
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from torchrepro.worker.tensors.plain import as_real, why_not_plain
 from torchrepro.worker.tensors.trees import named_tensors
 
 _SIMPLE = frozenset([int, bool, str, type(None)])
-_VALUES = (numbers.Number, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_VALUES = (Number, torch.dtype, torch.device, torch.layout, torch.memory_format)
 # These give a call its structure, and say nothing of its data.
 _KEPT_WHOLE = (
     "batch_sizes",

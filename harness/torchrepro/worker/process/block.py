@@ -23,22 +23,22 @@ def watched(
     """`variables` are for the processes that the block starts. A limit leaves the block quietly."""
     import torch  # noqa: F401
 
-    process = WatchedProcess.of_a_block(folder, settings)
-    error: BaseException | None = None
-    try:
-        with contextlib.ExitStack() as undo:
-            for name, value in variables.items():
-                undo.callback(_restore, name, os.environ.get(name))
-                os.environ[name] = value
+    with contextlib.ExitStack() as undo:
+        for name, value in variables.items():
+            undo.callback(_restore, name, os.environ.get(name))
+            os.environ[name] = value
+        process = WatchedProcess.of_a_block(folder, settings)
+        error: BaseException | None = None
+        try:
             process.start()
             yield
-    except StepsDone:
-        pass
-    except BaseException as raised:
-        error = raised
-        raise
-    finally:
-        process.end(error)
+        except StepsDone:
+            pass
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            process.end(error)
 
 
 def _restore(name: str, value: str | None) -> None:

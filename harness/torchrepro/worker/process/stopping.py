@@ -50,7 +50,9 @@ def end_all(log: Log) -> NoReturn:
 
 def _wait_for_the_other_ranks(folder: str) -> None:
     group = sys.modules.get("torch.distributed")
-    ranks = group.get_world_size() if group and group.is_available() and group.is_initialized() else 1
+    ranks = (
+        group.get_world_size() if group and group.is_available() and group.is_initialized() else 1
+    )
     ranks = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE") or ranks))
     os.symlink(".", os.path.join(folder, f"{_MARK}{os.getpid()}"))
     deadline = time.monotonic() + _LONGEST_WAIT_S

@@ -159,8 +159,8 @@ class Calls:
     def _show_graph(self, call: LiveCall, proceed: Proceed) -> Any:
         regions, earlier = self._regions, nodes.of(call.args)
         is_alone = not regions.is_inside
+        data = tuple(each for each in call.args if not isinstance(each, torch.nn.Parameter))
         if is_alone:
-            data = tuple(each for each in call.args if not isinstance(each, torch.nn.Parameter))
             sizes = signatures.sizes(data, with_numbers=False)
             _, regions.thread.is_repeat = regions.pace.enter(call.eager, sizes)
         if modes.is_profiling():
@@ -175,10 +175,10 @@ class Calls:
         for node in made:
             if node.name().startswith("CompiledFunction"):
                 node.register_prehook(_leave_modes)
-        if is_alone and not (made and regions.steps.trains):
-            # Before torch 2.5 a graph holds the model's layers, and later it takes their weights.
-            if len(data) < len(call.args) or next(call.eager.parameters(), None) is not None:
-                regions.end_inference(self._thread.compiled)
+        # Before torch 2.5 a graph holds the model's layers, and later it takes their weights.
+        has_weights = len(data) < len(call.args) or any(True for _ in call.eager.parameters())
+        if is_alone and has_weights and not (made and regions.steps.trains):
+            regions.end_inference(self._thread.compiled)
         return result
 
 

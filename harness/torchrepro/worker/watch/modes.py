@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrepro.worker.backend import isolation
-from torchrepro.worker.watch import callers
+from torchrepro.worker.watch import callers, places
 
 __tracebackhide__ = True
 
@@ -30,8 +30,7 @@ _C: Any = torch._C
 _INFRASTRUCTURE = list(getattr(getattr(_C, "_TorchDispatchModeKey", 0), "__members__", {}).values())
 _PLAIN = torch.Tensor.__torch_dispatch__
 _SUBCLASSES_UNWRAP = torch.__version__ >= "2.1"
-_DEVICE_MODE_IS_LOWEST = torch.__version__ >= "2.5"
-"""Before that, the mode of `torch.device` must be the highest as its block ends."""
+_DEFAULT_DEVICE_IS_LOWEST = torch.__version__ >= "2.5"
 _HANDS_OVER = torch.overrides.handle_torch_function.__code__
 _DEEPEST_WARNING = 3
 """In frames above a function of torch's. `nn.Softmax` reaches this far."""
@@ -105,11 +104,15 @@ class FunctionMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") == "__get__":
             return func(*args, **kwargs)
-        frame = sys._getframe().f_back
-        if frame is None or frame.f_code is not _HANDS_OVER or frame.f_back is None:
-            return self._handler(func, args, kwargs, callers.like(frame))
-        kwargs = _with_dropped(func, frame.f_back, args, kwargs)
-        return self._handler(func, args, kwargs, callers.like(frame.f_back.f_back, _DEEPEST_WARNING))
+        frame, depth = sys._getframe().f_back, 1
+        if frame is not None and frame.f_code is _HANDS_OVER and frame.f_back is not None:
+            kwargs = _with_dropped(func, frame.f_back, args, kwargs)
+            frame, depth = frame.f_back.f_back, _DEEPEST_WARNING
+        try:
+            return self._handler(func, args, kwargs, callers.like(frame, depth))
+        except Exception as error:
+            places.hide_own_frames(error)
+            raise
 
 
 def _with_dropped(function: Any, frame: FrameType, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -156,9 +159,14 @@ class _Stack:
 
     def add(self, ours: list[Any]) -> None:
         modes = self.take()
-        has_device = bool(modes) and type(modes[0]).__name__ == "DeviceContext"
-        at = int(has_device and _DEVICE_MODE_IS_LOWEST)
+        at = int(bool(modes) and _must_be_lowest(modes[0]))
         self.put([*modes[:at], *ours, *modes[at:]])
+
+
+def _must_be_lowest(mode: Any) -> bool:
+    """That of `set_default_device` must. That of `with torch.device` must end as the highest."""
+    is_default = type(mode).__name__ == "DeviceContext" and hasattr(mode, "old_device")
+    return is_default and _DEFAULT_DEVICE_IS_LOWEST
 
 
 _OPERATORS = _Stack(
@@ -208,7 +216,7 @@ def only(ours: Sequence[Any]) -> Iterator[None]:
 
 
 def past_operators(caller: callers.Caller, function: Any, args: Any, kwargs: Any) -> Any:
-    """Runs a function with the operator mode off, so that torch takes the path that it takes alone."""
+    """Runs a function with the operator mode off, so that torch takes its usual path."""
     if not _OPERATORS.length():
         return caller(function, args, kwargs)
     ours = _OPERATORS.remove_ours()

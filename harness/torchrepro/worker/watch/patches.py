@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from torchrepro.worker.watch import callers, guard
+from torchrepro.worker.watch import callers, guard, places
 
 __tracebackhide__ = True
 
@@ -71,11 +71,20 @@ def detoured(
             finally:
                 torch._C._dynamo.eval_frame.set_eval_frame(hook)
         caller = callers.like(sys._getframe().f_back)
-        if skips and skips(args[0]):
-            return caller(original, args, kwargs)
-        return guard.guarded(name, around, lambda *a, **k: caller(original, a, k), *args, **kwargs)
+        try:
+            if skips and skips(args[0]):
+                return caller(original, args, kwargs)
+            run = functools.partial(_through, caller, original)
+            return guard.guarded(name, around, run, *args, **kwargs)
+        except Exception as error:
+            places.hide_own_frames(error)
+            raise
 
     return detour
+
+
+def _through(caller: callers.Caller, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return caller(run, args, kwargs)
 
 
 def _with_the_compiler(hook: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from torchrepro.shared.logs.watch_log import CallSite, Failure
 from torchrepro.worker.watch.callers import PACKAGE, is_stand_in
 
 _OPERATORS_FILE = os.path.join("torch", "_ops.py")
+_HANDS_OVER = "handle_torch_function"
 _MOST_CHARACTERS = 4000
 
 Line = tuple[str, int]
@@ -105,10 +106,9 @@ def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:
     while entry is not None:
         code = entry.tb_frame.f_code
         is_own = code.co_filename.startswith(PACKAGE) or is_stand_in(code)
-        if is_own and kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
-            kept.pop()
-        elif was_own and kept and kept[-1].tb_frame.f_code is code:
-            kept[-1] = entry  # A function of torch's, which the function mode has called again.
+        was_handed_over = len(kept) > 1 and kept[-1].tb_frame.f_code.co_name == _HANDS_OVER
+        if was_handed_over and kept[-2].tb_frame.f_code is code:
+            kept[-2:] = [entry]  # A function of torch's, which the function mode has called again.
         elif not is_own and not (was_own and code.co_filename.endswith(_OPERATORS_FILE)):
             kept.append(entry)
         was_own, entry = is_own, entry.tb_next

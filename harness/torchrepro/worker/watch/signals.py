@@ -11,7 +11,6 @@ import functools
 import signal
 import sys
 from typing import Any
-from unittest import mock
 
 from torchrepro.worker.watch import guard
 
@@ -41,11 +40,11 @@ def hold_back(undo: contextlib.ExitStack) -> None:
 
     change_all(_patient)
     undo.callback(change_all, _plain)
-    stand_ins = {
-        "signal": lambda number, handler: _plain(install(number, _patient(handler))),
-        "getsignal": lambda number: _plain(installed(number)),
-    }
-    undo.enter_context(mock.patch.multiple(native, **stand_ins))
+    undo.callback(vars(native).update, signal=install, getsignal=installed)
+    vars(native).update(
+        signal=lambda number, handler: _plain(install(number, _patient(handler))),
+        getsignal=lambda number: _plain(installed(number)),
+    )
 
 
 def _patient(handler: Any) -> Any:

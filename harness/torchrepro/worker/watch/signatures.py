@@ -73,15 +73,15 @@ def switches() -> Hashable:
     )
 
 
-def outline(value: Any, *, has_options: bool = False, depth: int = _DEEPEST) -> Hashable:
+def outline(value: Any, *, has_options: bool = False, depth: int = _DEEPEST) -> Any:
     """All but the sizes. Only a function of torch's `has_options`: a model's strings are data."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, torch.Tensor):
         return _of_tensor(value)
     if value is None or kind is bool:
         return value
     if has_options and (kind in _OPTIONS or (kind is int and abs(value) <= _LARGEST_OPTION)):
-        return value  # type: ignore[no-any-return]
+        return value
     if depth and isinstance(value, (tuple, list, dict)):
         items = value.values() if isinstance(value, dict) else value
         found = [outline(each, has_options=has_options, depth=depth - 1) for each in items]
@@ -101,7 +101,7 @@ def _of_tensor(tensor: torch.Tensor) -> Hashable:
 
 
 def sizes(value: Any, *, with_numbers: bool, depth: int = _DEEPEST) -> tuple[int, ...]:
-    """Of its tensors. Of a list, or an object such as a key-value cache, the first stands for all."""
+    """Of its tensors. In a list, or an object such as a cache, the first stands for all."""
     if isinstance(value, torch.Tensor):
         return () if value.is_nested else tuple(each for each in value.shape if type(each) is int)
     if type(value) is int:

@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs import watch_log
 from torchrepro.shared.logs.watch_log import CallSite, Settings
-from torchrepro.worker.watch import guard, inner_functions, modes, nodes, places, signals
+from torchrepro.worker.watch import callers, guard, inner_functions, modes, nodes, places, signals
 from torchrepro.worker.watch.blind_spots import kernels, threads
 from torchrepro.worker.watch.calls import Calls
 from torchrepro.worker.watch.compiler import CompilerWatch
@@ -104,6 +105,7 @@ class Watch:
             self.write(watch_log.Unseen(what, Unchecked(reason, detail), place))
 
     def start(self, *, is_block: bool) -> None:
+        prefix = os.path.realpath(sys.prefix)
         self.write(watch_log.TorchLoaded(str(torch.__version__), sys.executable, prefix))
         for name, options in self.settings.observers.items():
             module = importlib.import_module(f"torchrepro.worker.observers.{name}")
@@ -175,7 +177,10 @@ class Watch:
             return original(*args, **kwargs)
 
     def _failed(self, what: str, error: Exception) -> None:
-        self.not_seen(what, Reason.WATCH_FAILED, type(error).__name__)
+        files = [(e.f_code.co_filename, line) for e, line in traceback.walk_tb(error.__traceback__)]
+        file, line = [each for each in files if each[0].startswith(callers.PACKAGE)][-1]
+        where = f"{file.removeprefix(callers.PACKAGE)}:{line}"
+        self.not_seen(what, Reason.WATCH_FAILED, f"{type(error).__name__} at {where}")
 
 
 def _past_the_modes(original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -119,7 +119,9 @@ class Checker(Observer):
         with self._watch.unseen():
             self._registry.met(call, result)
             is_sound = inside.doubtful == doubtful
-            if call.is_whole or (is_sound and _is_composite(call, result, inside.computed - computed)):
+            if call.is_whole or (
+                is_sound and _is_composite(call, result, inside.computed - computed)
+            ):
                 self._check_whole(call)
         return result
 

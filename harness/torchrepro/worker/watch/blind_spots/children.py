@@ -101,7 +101,9 @@ class Children:
         for at, word in enumerate(words):
             if _PYTHON.fullmatch(os.path.basename(word)) and _runs_unwatched(words, at):
                 place = self._places.of(places.stack(sys._getframe()))
-                self._log.write(watch_log.Unseen("python", Unchecked(Reason.UNWATCHED_PROCESS), place))
+                self._log.write(
+                    watch_log.Unseen("python", Unchecked(Reason.UNWATCHED_PROCESS), place)
+                )
 
     def _kill(self, original: Any, pid: int, number: int) -> None:
         if number and pid != os.getpid():

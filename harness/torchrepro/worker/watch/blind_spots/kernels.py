@@ -82,7 +82,7 @@ class _Kernels:
         self._script_runs[script.name] += 1
         runs = self._script_runs[script.name]
         if runs < 8 or not runs & (runs - 1):
-            graph = torch._C._last_executed_optimized_graph()
+            graph: Any = torch._C._last_executed_optimized_graph()
             if graph is not None and any(graph.findNode(kind) for kind in _FUSED):
                 self._outside(script.name, "a kernel that TorchScript fused")
         return result
