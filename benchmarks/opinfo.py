@@ -90,8 +90,8 @@ def measure(info, sample):
     answer = report.for_json(found)
     left = (e for e in answer["coverage"]["unchecked"] if e["reason"] != Reason.EMPTY.value)
     reasons = [f"{e['operator']}: {e['reason']}" for e in left]
-    if answer["findings"]:
-        return {"outcome": FAULTY, "findings": answer["findings"], "sample": sample.summary()}
+    if faults := answer["findings"] + answer["harmless"]:
+        return {"outcome": FAULTY, "findings": faults, "sample": sample.summary()}
     if found.trouble:
         return {"outcome": UNCHECKED, "reasons": [f"the watch: {found.trouble}"]}
     is_empty = any(each and not any(x.numel() for x in each) for each in (given[:1], results))

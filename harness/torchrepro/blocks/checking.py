@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torchrepro.features.check import answers, checking, report
+from torchrepro.features.check import accepting, answers, checking, findings, report
 from torchrepro.model.errors import Exit
 from torchrepro.model.programs import watched_runs
 from torchrepro.model.programs.checks import Checked
@@ -47,7 +47,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether calls were checked, and none is faulty."""
+        """Whether calls were checked, none is faulty, and no gap is left."""
         return self._checked.status is Exit.OK
 
     def __repr__(self) -> str:
@@ -61,6 +61,7 @@ def check(
     steps: int | None = None,
     every_call: bool = False,
     save_tensors: bool = False,
+    expectations: str | os.PathLike[str] | None = None,
 ) -> Iterator[Report]:
     """Check each operator that the block calls, and print the answer. An exception propagates.
 
@@ -71,6 +72,7 @@ def check(
     block.refuse_if_watched()
     request, found = checking.CheckRequest(Path(out), steps, every_call, save_tensors), Report()
     call_files.check_folder(Path(out))
+    known = accepting.Expectations(Path(expectations) if expectations else None)
     with watching.scratch_folder() as folder:
         variables = watching.prepare(folder, request.settings, os.environ)
         try:
@@ -79,5 +81,6 @@ def check(
         finally:
             processes = watching.read(folder, checking.ENTRIES)
             ending = watched_runs.ending(processes, 0)
-            found._checked = checking.finish(_PROGRAM, processes, ending, Interpreter(), Path(out))
+            checked = findings.finish(_PROGRAM, processes, ending, Interpreter(), Path(out))
+            found._checked = known.weigh(checked)
             print(found, file=sys.stderr)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 from torchrepro.cli import options
-from torchrepro.features.check import answers, checking, gate_answers, report
+from torchrepro.features.check import accepting, answers, checking, gate_answers, report
 from torchrepro.model.errors import UserError
 from torchrepro.model.programs.commands import FORMS, split
 from torchrepro.services import call_files, commands, stack_names
@@ -19,6 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=options.count, metavar="N", help="stop the program after this many steps")
     add("--every-call", action="store_true", help="check every call of every step; slow")
     add("--save-tensors", action="store_true", help="save the values that a fault needs")
+    add("--expectations", type=Path, metavar="FILE", help="findings and gaps that do not count")
+    add("--accept", action="store_true", help="add this run's findings and gaps to that file")
     options.add_findings_folder(parser)
     options.add_forms(parser)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help=FORMS)
@@ -38,6 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
     if names[2:]:
         raise UserError("name one stack, or two: the old one and then the new")
     call_files.check_folder(arguments.out)
+    known = accepting.Expectations(arguments.expectations, accepts=arguments.accept)
     interpreters = [stack_names.interpreter(each, options.say) for each in names]
     request = checking.CheckRequest(
         arguments.out,
@@ -53,13 +57,14 @@ def main(arguments: argparse.Namespace) -> int:
         gate = checking.on_two_stacks(
             interpreters[0], interpreters[1], command, request, options.say
         )
+        gate = known.weigh_gate(gate)
         status, data, answer = (
             gate.status,
             gate_answers.for_json(gate),
             gate_answers.of_gate(gate, words),
         )
     else:
-        found = checking.on_one_stack(interpreters[0], command, request)
+        found = known.weigh(checking.on_one_stack(interpreters[0], command, request))
         status, data, answer = found.status, report.for_json(found), answers.of_check(found, words)
     if arguments.json:
         options.print_json(data)

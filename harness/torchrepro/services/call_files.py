@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import shutil
 import tempfile
@@ -44,9 +45,13 @@ def write(
         content = findings.render(name, found, origin, operator or found.call.name, saved)
         content = machine.redactor().source(content)
         if not path.exists() and not tensors.exists():
-            files.replace_text(path, content)
-            if values_file:
-                shutil.move(values_file, tensors)
+            with contextlib.ExitStack() as unless_whole:
+                if values_file:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    unless_whole.callback(tensors.unlink, missing_ok=True)
+                    shutil.move(values_file, tensors)
+                files.replace_text(path, content)
+                unless_whole.pop_all()
             return path
         if not values_file and path.is_file() and path.read_bytes() == content.encode():
             return path

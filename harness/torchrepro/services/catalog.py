@@ -16,6 +16,9 @@ from torchrepro.model.cells.records import Run
 from torchrepro.model.errors import UserError
 from torchrepro.model.known import acceptance, expectations
 from torchrepro.model.known.expectations import Expectation
+from torchrepro.model.programs import accepted_checks
+from torchrepro.model.programs.accepted_checks import Accepted
+from torchrepro.model.programs.checks import Checked
 from torchrepro.services import files, locks
 from torchrepro.services.case_files import candidates, is_case_file
 from torchrepro.shared.messages.stacks import Mode
@@ -115,11 +118,28 @@ def accept(run: Run, path: Path) -> list[Expectation]:
     with files.explained(path, "cannot be written"), locks.rewriting(path):
         # Another `accept` may have added to the file since it was read above.
         entries = acceptance.accepted(run, read_expectations(path))
-        before = files.read_text(path, files.MOST_TOML_BYTES)
-        content = f"{before.rstrip()}\n\n{acceptance.as_toml(entries)}".strip() + "\n"
-        expectations.parse(files.parse_toml(content, path), str(path))
-        files.replace_text(path, content)
+        _append(path, acceptance.as_toml(entries))
     return entries
+
+
+def read_accepted(path: Path) -> Accepted:
+    return accepted_checks.parse(files.read_toml(path), str(path))
+
+
+def accept_check(checked: Checked, path: Path) -> Accepted:
+    """As `accept`, for a check's findings and gaps. The result is all that the file now holds."""
+    if accepted_checks.new_in(checked, Accepted()).toml:
+        with files.explained(path, "cannot be written"), locks.rewriting(path):
+            if tables := accepted_checks.new_in(checked, read_accepted(path)).toml:
+                _append(path, tables)
+    return read_accepted(path) if path.exists() else Accepted()
+
+
+def _append(path: Path, tables: str) -> None:
+    before = files.read_text(path, files.MOST_TOML_BYTES)
+    content = f"{before.rstrip()}\n\n{tables}".strip() + "\n"
+    expectations.parse(files.parse_toml(content, path), str(path))
+    files.replace_text(path, content)
 
 
 def expectations_in(folder: Path) -> tuple[Expectation, ...]:

@@ -81,18 +81,24 @@ def prepare(folder: Path, settings: Settings, variables: Mapping[str, str]) -> d
 
 def read(folder: Path, kinds: Iterable[type] = ()) -> tuple[Process, ...]:
     """In the order in which they last wrote."""
-    known = {kind.__name__: kind for kind in (*watch_log.ENTRIES, *kinds)}
+    known = (*watch_log.ENTRIES, *kinds)
     logs = sorted(folder.glob("*" + watch_log.LOG), key=lambda path: path.stat().st_mtime_ns)
     return tuple(filter(None, (_process(path, known) for path in logs)))
 
 
-def _process(log: Path, kinds: Mapping[str, type]) -> Process | None:
+def entries_in(log: Path, kinds: Iterable[type]) -> list[Any]:
+    known = {kind.__name__: kind for kind in kinds}
     entries: list[Any] = []
     for line in log.read_bytes().splitlines():
         with contextlib.suppress(ValueError):  # A kill or a full disk can cut the last line.
             fields = json.loads(line)
-            if fields["type"] in kinds:
-                entries.append(codec.decode(kinds[fields["type"]], fields))
+            if fields["type"] in known:
+                entries.append(codec.decode(known[fields["type"]], fields))
+    return entries
+
+
+def _process(log: Path, kinds: Iterable[type]) -> Process | None:
+    entries = entries_in(log, kinds)
     if not entries:
         return None
     slots = log.with_suffix(watch_log.SLOTS).read_bytes()

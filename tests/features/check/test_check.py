@@ -133,4 +133,4 @@ def test_a_compiled_region_with_dropout_is_checked_without_it(project):
     body = "torch.compile(lambda x, at: F.dropout(x[at.view(-1)]))(torch.randn(8), torch.arange(4))"
     result, found = check(project, body)
     assert result.status == 0 and found["coverage"]["checked"] == 2
-    assert {each["reason"] for each in found["coverage"]["unchecked"]} == {"random"}
+    assert {each["why"] for each in found["coverage"]["unchecked"]} == {"drawn", "dropout"}

@@ -51,7 +51,7 @@ def test_a_sound_step_is_clean_and_undisturbed(device, tmp_path):
             checked = train(device)
     assert checked == alone
     assert report.ok and not report.findings and report.coverage["checked"] > 40
-    assert {each["reason"] for each in report.coverage["unchecked"]} == {"random"}
+    assert {each["why"] for each in report.coverage["unchecked"]} == {"drawn"}
     assert not (tmp_path / "findings").exists()
 
 
@@ -149,7 +149,7 @@ def test_a_write_outside_the_output_is_a_fault(tmp_path):
     memory = torch.randn(16)
 
     def overruns(result):
-        memory.data[-1] = 7
+        result.data.as_strided((9,), (1,))[-1] = 7
         return result
 
     with spoilt("tanh_", overruns), torchrepro.check(tmp_path) as report:
@@ -182,7 +182,7 @@ def test_calls_that_cannot_be_checked_are_never_a_pass(tmp_path):
         with torchrepro.check(tmp_path) as report:
             torch.ops.mine.twice(torch.randn(3))
     reasons = {each["operator"]: each["reason"] for each in report.coverage["unchecked"]}
-    assert reasons == {"randn": "random", "twice": "a custom operator"}
+    assert reasons == {"randn": "random, and within its support", "twice": "a custom operator"}
     assert (report.status, report.ok) == (125, False)
 
 

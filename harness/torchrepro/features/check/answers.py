@@ -9,17 +9,29 @@ from dataclasses import dataclass, field
 from torchrepro.model import text
 from torchrepro.model.call_cases import findings as cases
 from torchrepro.model.cells import modes
-from torchrepro.model.programs.checks import Checked, Coverage, Finding, WaivedRuns
-from torchrepro.shared.logs.check_log import Cause, Level, NonFinite
+from torchrepro.model.programs.checks import Checked, Finding
+from torchrepro.model.programs.coverage import Coverage, UncheckedCalls, WaivedRuns
+from torchrepro.shared.logs.check_log import Cause, Level, NonFinite, Origin, Reach
 from torchrepro.shared.logs.watch_log import CallSite
 
 _MOST_NAMED = 4
 _CAUSES = {
     Cause.KERNEL: "{} made it from finite inputs, and its kernel is wrong",
-    Cause.MATHEMATICS: "{} made it from finite inputs, and rightly: exact arithmetic does too",
+    Cause.MATHEMATICS: "{} made it, and rightly: float64 does too",
     Cause.GIVEN: "it came in with the data, a weight or a constant, and {} first read it",
     Cause.UNJUDGED: "{} made it from finite inputs, but could not be judged",
-    Cause.UNKNOWN: "it was made in a step that ran unchecked; run again with --every-call",
+    Cause.UNKNOWN: "it was made in a part of the step that ran unchecked",
+}
+_REMEDIES = {
+    Cause.KERNEL: "avoid that kernel, as its finding says",
+    Cause.MATHEMATICS: "keep its inputs inside its domain, with a clamp or a small epsilon",
+    Cause.GIVEN: "look for it in that step's batch and in the weights that were loaded",
+    Cause.UNJUDGED: "run again with --every-call, or compute that line in float32",
+    Cause.UNKNOWN: "run again with --every-call",
+}
+_REACHES = {
+    Reach.PADDING: "no loss or gradient; they lie in rows that are wholly masked",
+    Reach.NOTHING: "no loss or output; each is masked or overwritten",
 }
 
 Rows = list[tuple[str, str]]
@@ -45,16 +57,21 @@ def of_check(checked: Checked, stack_words: Sequence[str] = ()) -> Answer:
     verdict += f" among {coverage.checked:,} checked"
     if left := coverage.calls - coverage.checked:
         verdict += f" ({left:,} unchecked)"
-    if checked.doubt and not count:
-        verdict = f"nothing can be said, as {checked.doubt}"
     items = of_findings(checked.findings, stack_words)
-    if checked.non_finite:
-        items.append(_of_non_finite(checked.non_finite))
+    spoilt = checked.non_finite
+    is_red = bool(count or (spoilt and spoilt.is_failure))
+    if spoilt:
+        items.append(of_non_finite(spoilt))
+    if is_red and not count:
+        verdict = f"{items[0].title}; {verdict}"
+    elif checked.doubt and not is_red:
+        verdict = f"nothing can be said, as {checked.doubt}"
+    items += of_findings(checked.harmless, stack_words, "harmless: ")
     remarks = [("so far", f"no faulty call among {coverage.checked:,} checked")]
-    remarks = remarks if checked.doubt and coverage.checked and not count else []
-    if checked.doubt and count:
+    remarks = remarks if checked.doubt and coverage.checked and not is_red else []
+    if checked.doubt and is_red:
         remarks.append(("incomplete", checked.doubt))
-    remarks += [*_reached(checked), *unchecked(coverage), *_extent(checked)]
+    remarks += [*accepted(checked), *unchecked(coverage), *_reached(checked), *_extent(checked)]
     return Answer(f"{checked.program}{_on(checked)}: {verdict}", items, remarks)
 
 
@@ -72,7 +89,9 @@ def versions(checked: Checked) -> str:
     return f"torch {stack.torch}" + (f" with cuDNN {stack.cudnn}" if stack.cudnn else "")
 
 
-def of_findings(findings: Sequence[Finding], stack_words: Sequence[str]) -> list[Item]:
+def of_findings(
+    findings: Sequence[Finding], stack_words: Sequence[str], label: str = ""
+) -> list[Item]:
     groups: dict[tuple[str, str | None], list[Finding]] = {}
     for each in findings:
         groups.setdefault((each.operator, each.known.case if each.known else None), []).append(each)
@@ -81,7 +100,7 @@ def of_findings(findings: Sequence[Finding], stack_words: Sequence[str]) -> list
         name = (
             "compiled " if first.level is Level.GRAPH and first.investigation else ""
         ) + first.operator
-        title = f"{name} {cases.symptom(first.judgement)}"
+        title = f"{label}{name} {cases.symptom(first.judgement)}"
         items.append(Item(title, first.place, list(_rows(first, others, stack_words))))
     return items
 
@@ -94,8 +113,10 @@ def _rows(
         yield "in", context
     if others:
         yield "also at", some([each.place.line for each in others])
-    if detail := finding.judgement.detail or finding.judgement.error:
-        yield "what", detail.strip().splitlines()[0].partition("; worst")[0]
+    if detail := finding.detail:
+        yield "what", detail.strip().splitlines()[0]
+    if finding.reach is not Reach.UNKNOWN:
+        yield "reaches", _REACHES.get(finding.reach, finding.reach.value)
     if found and found.trigger:
         yield "when", cases.trigger(found)
     if known:
@@ -109,8 +130,10 @@ def _rows(
         yield "again", shlex.join(["torchrepro", "run", finding.case, mode, *stack_words])
         if found.needs_values and not finding.values_file:
             yield "note", "the fault needs the program's own values; --save-tensors saves them"
-        elif finding.case_fails is False or not (found.reproduces or found.needs_values):
+        elif finding.case_fails is False:
             yield "note", "the case passes alone, so the fault needs more of the program"
+    if finding.case_error:
+        yield "note", f"its case could not be written to {finding.case_error}"
 
 
 def context_of(place: CallSite, step: int | None, ranks: Sequence[int] = ()) -> str:
@@ -124,12 +147,36 @@ def context_of(place: CallSite, step: int | None, ranks: Sequence[int] = ()) -> 
     return ", ".join(str(each) for each in parts if each)
 
 
-def _of_non_finite(found: NonFinite) -> Item:
+def of_non_finite(found: NonFinite) -> Item:
     origin = found.origin
-    rows = [("why", _CAUSES[origin.cause].format(origin.operator or "an operator"))]
-    if context := origin.place and context_of(origin.place, None):
-        rows.append(("in", context))
-    return Item(f"{found.what} became {found.value} in step {found.step + 1}", origin.place, rows)
+    why = _CAUSES[origin.cause].format(origin.operator or "an operator")
+    if origin.dtype:
+        why = (
+            f"{origin.operator} overflows {origin.dtype}, which cannot hold {origin.magnitude:.1e}"
+        )
+    rows = [("why", why), ("in", context_of(origin.place, None) if origin.place else "")]
+    title = f"{found.what.value} became {found.value} in step {found.step + 1}"
+    if found.is_recovered:
+        title += ", and the GradScaler recovered"
+    rows.append(("remedy", remedy(origin)))
+    return Item(title, origin.place, [each for each in rows if each[1]])
+
+
+def remedy(origin: Origin) -> str:
+    if origin.dtype == "float16":
+        return (
+            "compute this line in float32 or bfloat16, outside autocast, or scale its inputs down"
+        )
+    if origin.dtype:
+        return "scale or clamp its inputs, or work with their logarithms"
+    return _REMEDIES[origin.cause]
+
+
+def accepted(checked: Checked) -> Iterator[tuple[str, str]]:
+    names = [f"{each.operator} at {each.place.line}" for each in checked.accepted]
+    names += [_named(each) for each in checked.coverage.unchecked if each.is_accepted]
+    if names:
+        yield "accepted", some(names)
 
 
 def _reached(checked: Checked) -> Iterator[tuple[str, str]]:
@@ -147,17 +194,25 @@ def unchecked(coverage: Coverage) -> Iterator[tuple[str, str]]:
     waived: dict[str, list[WaivedRuns]] = {}
     for own in coverage.waived:
         waived.setdefault(own.reason, []).append(own)
+    groups: dict[tuple[str, str], list[str]] = {}
+    for each in coverage.gaps:
+        groups.setdefault(("gap", each.why.words), []).append(_named(each))
+    for each in coverage.unchecked:
+        if not (each.why.reason.is_gap or each.why.reason.is_waiver):
+            groups.setdefault(("unchecked", each.why.words), []).append(each.operator)
+    for (label, words), names in list(groups.items())[: 2 * _MOST_NAMED]:
+        yield label, f"{some(names)}: {words}"
+    if len(groups) > 2 * _MOST_NAMED:
+        yield "", "and more, which --json lists"
     for reason, alike in waived.items():
         runs = text.counted(sum(each.runs for each in alike), "run")
         yield "waived", f"{runs} of {some([each.operator for each in alike])}: {reason}"
-    by_reason: dict[str, list[str]] = {}
-    for each in coverage.unchecked:
-        if each.reason not in waived:
-            by_reason.setdefault(each.reason, []).append(each.operator)
-    for reason, operators in list(by_reason.items())[: 2 * _MOST_NAMED]:
-        yield "unchecked", f"{some(operators)}: {reason}"
-    if len(by_reason) > 2 * _MOST_NAMED:
-        yield "unchecked", "and more, which --json lists"
+    if coverage.gaps:
+        yield "next", "to live with these gaps, run again with --accept"
+
+
+def _named(row: UncheckedCalls) -> str:
+    return f"{row.operator} at {row.place.line}" if row.place else row.operator
 
 
 def _extent(checked: Checked) -> Iterator[tuple[str, str]]:

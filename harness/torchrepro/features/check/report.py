@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchrepro.features.check.answers import Answer, Item, Rows
+from torchrepro.features.check.answers import Answer, Item, Rows, remedy
 from torchrepro.model import markdown, text
 from torchrepro.model.call_cases import findings as cases
 from torchrepro.model.programs.checks import Checked, Finding
+from torchrepro.model.programs.coverage import Coverage
 from torchrepro.shared.codec import encode
+from torchrepro.shared.logs.check_log import NonFinite
 from torchrepro.shared.logs.watch_log import CallSite
 
 FORMAT = 1
@@ -55,7 +57,6 @@ def _table(rows: Rows, indent: str) -> list[str]:
 
 
 def for_json(checked: Checked) -> dict[str, Any]:
-    non_finite = checked.non_finite
     return {
         "format": FORMAT,
         "program": checked.program,
@@ -65,21 +66,47 @@ def for_json(checked: Checked) -> dict[str, Any]:
         "devices": list(checked.devices),
         "ending": checked.ending.words,
         "findings": [finding_for_json(each) for each in checked.findings],
-        "non_finite": non_finite
-        and {
-            "what": non_finite.what,
-            "value": non_finite.value,
-            "step": non_finite.step + 1,
-            "cause": non_finite.origin.cause.value,
-            "operator": non_finite.origin.operator,
-            **place_for_json(non_finite.origin.place),
-        },
+        "harmless": [finding_for_json(each) for each in checked.harmless],
+        "accepted": [finding_for_json(each) for each in checked.accepted],
+        "non_finite": checked.non_finite and _non_finite(checked.non_finite),
         "reached": sorted(each.known.case for each in checked.reached),
-        "coverage": encode(checked.coverage),
+        "coverage": _coverage(checked.coverage),
         "steps": checked.steps,
         "watched_steps": checked.watched_steps,
         "processes": checked.processes,
     }
+
+
+def _non_finite(found: NonFinite) -> dict[str, Any]:
+    origin = found.origin
+    return {
+        "what": found.what.value,
+        "value": found.value,
+        "step": found.step + 1,
+        "cause": origin.cause.value,
+        "operator": origin.operator,
+        **place_for_json(origin.place),
+        "dtype": origin.dtype,
+        "magnitude": origin.magnitude,
+        "remedy": remedy(origin),
+        "recovered": found.is_recovered,
+    }
+
+
+def _coverage(coverage: Coverage) -> dict[str, Any]:
+    rows = [
+        {
+            "operator": each.operator,
+            "reason": each.why.words,
+            "why": each.why.reason.key,
+            "calls": each.calls,
+            "gap": each.why.reason.is_gap,
+            "line": each.place and each.place.line,
+            "accepted": each.is_accepted,
+        }
+        for each in coverage.unchecked
+    ]
+    return {**encode(coverage), "unchecked": rows}
 
 
 def place_for_json(place: CallSite | None) -> dict[str, Any]:
@@ -95,7 +122,8 @@ def finding_for_json(finding: Finding) -> dict[str, Any]:
         "backward": finding.place.backward,
         "outcome": finding.judgement.outcome.value,
         "symptom": cases.symptom(finding.judgement),
-        "detail": finding.judgement.detail or finding.judgement.error,
+        "detail": finding.detail,
+        "reaches": finding.reach.value,
         "step": None if finding.step is None else finding.step + 1,
         "ranks": list(finding.ranks),
         "trigger": cases.trigger(found) if found and found.trigger else None,

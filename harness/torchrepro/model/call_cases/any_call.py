@@ -110,7 +110,7 @@ def _define_shared(found: Draft, name: str, variable: str) -> None:
 def _values(call: Call, name: str, maker: str) -> ValuesCode | None:
     """None stands for plain normal values."""
     draw = input_domains.of(call, name)
-    if draw.shape is input_domains.Shape.NORMAL and draw.high == 1 and maker == "make":
+    if draw == input_domains.Draw(input_domains.Shape.NORMAL) and maker == "make":
         return None
     return functools.partial(expressions.drawn, draw, call.tensors[name], maker)
 

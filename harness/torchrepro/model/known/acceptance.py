@@ -25,11 +25,11 @@ def accepted(run: Run, already: Sequence[Expectation]) -> list[Expectation]:
     return [dataclasses.replace(entry, modes=tuple(sorted(each))) for entry, each in modes.items()]
 
 
-def as_toml(entries: Sequence[Expectation]) -> str:
+def as_toml(entries: Sequence[object], table: str = "known") -> str:
     tables = []
     for entry in entries:
         pairs = [f"{key} = {_value(value)}" for key, value in encode(entry).items() if value]
-        tables.append("\n".join(["[[known]]", *pairs, ""]))
+        tables.append("\n".join([f"[[{table}]]", *pairs, ""]))
     return "\n".join(tables)
 
 
@@ -38,8 +38,8 @@ def _entry(cell: Cell, stack: Stack, run_id: str) -> Expectation:
     return Expectation(
         cell.case,
         variant=(cell.variant,),
-        torch=_pin(stack.torch),
-        cudnn=_pin(stack.cudnn) if on_gpu else None,
+        torch=pin(stack.torch),
+        cudnn=pin(stack.cudnn) if on_gpu else None,
         gpu=stack.gpu if on_gpu else None,
         cpu=None if on_gpu else stack.cpu_isa,
         outcome=cell.outcome,
@@ -50,7 +50,7 @@ def _entry(cell: Cell, stack: Stack, run_id: str) -> Expectation:
     )
 
 
-def _pin(version: str | None) -> str | None:
+def pin(version: str | None) -> str | None:
     try:
         return f"=={Version(version).base_version}" if version else None
     except InvalidVersion:

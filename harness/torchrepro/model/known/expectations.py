@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from packaging.specifiers import InvalidSpecifier
 
@@ -20,7 +20,11 @@ from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.suggestions import unknown
 
+T = TypeVar("T")
+
 _LONGEST_NOTE = 4000
+_TABLES = ("known", "finding", "gap")
+"""The first is for cells, and the others are for `check`."""
 
 
 @dataclass(frozen=True)
@@ -88,28 +92,45 @@ def unweighed(cell: Cell) -> Cell:
 
 
 def parse(document: Mapping[str, Any], file: str) -> tuple[Expectation, ...]:
+    return entries_of(document, file, "known", Expectation, _check)
+
+
+def entries_of(
+    document: Mapping[str, Any], file: str, table: str, kind: type[T], check: Callable[[T], None]
+) -> tuple[T, ...]:
+    """One of the file's tables. `check` raises `DecodeError` for an entry that makes no sense."""
     for key in document:
-        if key != "known":
-            raise UserError(f"{file}: {unknown('table', key, ['known'])}")
-    entries = document.get("known", [])
+        if key not in _TABLES:
+            raise UserError(f"{file}: {unknown('table', key, _TABLES)}")
+    entries = document.get(table, [])
     if not isinstance(entries, list):
-        raise UserError(f"{file}: start each entry with [[known]], in double brackets")
+        raise UserError(f"{file}: start each entry with [[{table}]], in double brackets")
     found = []
     for number, entry in enumerate(entries, 1):
         try:
-            found.append(_checked(decode(Expectation, entry, strict=True)))
+            found.append(decode(kind, entry, strict=True))
+            _check_filled(found[-1])
+            check(found[-1])
         except DecodeError as error:
-            raise UserError(f"{file}: [[known]] entry {number}: {error}") from None
+            raise UserError(f"{file}: [[{table}]] entry {number}: {error}") from None
     return tuple(found)
 
 
-def _checked(entry: Expectation) -> Expectation:
-    for field in dataclasses.fields(entry):
-        value = getattr(entry, field.name)
-        if field.name != "reason" and (
-            value == () or (isinstance(value, str) and not value.strip())
-        ):
-            raise DecodeError(f"{field.name} is empty; fill it in or leave it out")
+def check_ranges(torch: str | None, cudnn: str | None) -> None:
+    for name, wanted in (("torch", torch), ("cudnn", cudnn)):
+        try:
+            specifiers(wanted or "")
+        except InvalidSpecifier:
+            raise DecodeError(f"{name}: {wanted!r} is no range, such as '>=2.5,<2.7'") from None
+
+
+def _check_filled(entry: object) -> None:
+    for name, value in vars(entry).items():
+        if name != "reason" and (value == () or (isinstance(value, str) and not value.strip())):
+            raise DecodeError(f"{name} is empty; fill it in or leave it out")
+
+
+def _check(entry: Expectation) -> None:
     if entry.exact and entry.signature is None:
         raise DecodeError("exact needs a signature")
     for name in entry.modes or ():
@@ -117,12 +138,7 @@ def _checked(entry: Expectation) -> Expectation:
             raise DecodeError(unknown("mode", name, [*modes.MODES, *modes.DEVICES]))
     if entry.outcome is not None and not entry.outcome.failed:
         raise DecodeError(f"outcome {entry.outcome.value!r} is no failure, so it cannot be known")
-    for name, wanted in (("torch", entry.torch), ("cudnn", entry.cudnn)):
-        try:
-            specifiers(wanted or "")
-        except InvalidSpecifier:
-            raise DecodeError(f"{name}: {wanted!r} is no range, such as '>=2.5,<2.7'") from None
-    return entry
+    check_ranges(entry.torch, entry.cudnn)
 
 
 def _is_named(hardware: str | None, wanted: str | None) -> bool:

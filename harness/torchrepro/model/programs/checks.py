@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchrepro.model.advisories.recognising import Known
 from torchrepro.model.errors import Exit
+from torchrepro.model.programs import coverage
+from torchrepro.model.programs.coverage import Coverage
 from torchrepro.model.programs.watched_runs import Ending, Process
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
-from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs import check_log, watch_log
-from torchrepro.shared.logs.check_log import COMPILED, Cause, Level, NewCall, NonFinite
+from torchrepro.shared.logs.check_log import Cause, Level, NewCall, NonFinite, Reach
 from torchrepro.shared.logs.lockstep_log import Warned
 from torchrepro.shared.logs.watch_log import Activity, CallSite
 from torchrepro.shared.messages.outcomes import Outcome
@@ -36,38 +36,20 @@ class Finding:
     case: str | None = None
     case_fails: bool | None = None
     """Whether the case failed in a new interpreter, if it was run."""
+    case_error: str | None = None
+    """Why its case could not be written."""
     known: Known | None = None
+    reach: Reach = Reach.UNKNOWN
+
+    @property
+    def detail(self) -> str | None:
+        """It may be posted, so it holds no element's value."""
+        return self.judgement.extent or self.judgement.detail or self.judgement.error
 
     @property
     def subject(self) -> str:
         """The name that two releases share, though they make it of other operators."""
         return self.place.within or self.operator
-
-
-@dataclass(frozen=True)
-class UncheckedCalls:
-    operator: str
-    reason: str
-    calls: int = 0
-    """0 for a part of the program whose calls were not even seen."""
-
-
-@dataclass(frozen=True)
-class WaivedRuns:
-    operator: str
-    waiver: str
-    reason: str
-    runs: int
-
-
-@dataclass(frozen=True)
-class Coverage:
-    calls: int = 0
-    checked: int = 0
-    floating: int = 0
-    floating_checked: int = 0
-    unchecked: tuple[UncheckedCalls, ...] = ()
-    waived: tuple[WaivedRuns, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -85,7 +67,7 @@ class Checked:
     ending: Ending = field(default_factory=Ending)
     findings: tuple[Finding, ...] = ()
     non_finite: NonFinite | None = None
-    coverage: Coverage = Coverage()
+    coverage: Coverage = field(default_factory=Coverage)
     steps: int = 0
     watched_steps: int = 0
     processes: int = 0
@@ -94,6 +76,13 @@ class Checked:
     """What went wrong in the checking itself."""
     met: tuple[check_log.Met, ...] = ()
     reached: tuple[Reached, ...] = ()
+    harmless: tuple[Finding, ...] = ()
+    accepted: tuple[Finding, ...] = ()
+
+    @property
+    def faults(self) -> tuple[Finding, ...]:
+        """With those that do not count."""
+        return (*self.findings, *self.harmless, *self.accepted)
 
     @property
     def doubt(self) -> str | None:
@@ -108,22 +97,27 @@ class Checked:
     def gap(self) -> str | None:
         if self.stack is None:
             return "it never imported torch"
+        if gaps := self.coverage.gaps:
+            where = f" at {gaps[0].place.line}" if gaps[0].place else ""
+            more = f", with {len(gaps) - 1} more" if gaps[1:] else ""
+            return f"{gaps[0].operator}{where} went unchecked{more}"
         if not self.coverage.checked:
             return (
                 "none of its calls could be checked"
                 if self.coverage.calls
                 else "it called no operator"
             )
-        cause = self.non_finite and self.non_finite.origin.cause
-        if self.non_finite and cause in (Cause.UNKNOWN, Cause.UNJUDGED):
-            return f"{self.non_finite.what} became {self.non_finite.value}, and the cause is open"
+        found = self.non_finite
+        is_open = found and found.origin.cause in (Cause.UNKNOWN, Cause.UNJUDGED)
+        if found and is_open and not (found.is_failure or found.is_recovered):
+            return f"{found.what.value} became {found.value}, and the cause is open"
         return None
 
     @property
     def status(self) -> Exit:
         if self.ending.interrupted:
             return Exit.INTERRUPTED
-        if self.findings:
+        if self.findings or (self.non_finite and self.non_finite.is_failure):
             return Exit.FAILED
         return Exit.UNKNOWN if self.doubt else Exit.OK
 
@@ -132,22 +126,33 @@ def gather(program: str, processes: Sequence[Process], ending: Ending) -> Checke
     calls = [each for process in processes for each in process.all(NewCall)]
     met = tuple(each for process in processes for each in process.all(check_log.Met))
     described = [*(each.call for each in calls if each.call), *(each.call for each in met)]
-    non_finite = [each for process in processes for each in process.all(NonFinite)]
+    faults = _merged([each for process in processes for each in _findings(process, ending.status)])
     ends = [each.ended for each in processes if each.ended]
     return Checked(
         program,
         _stack(processes),
         tuple(sorted({each.device for each in described})),
         ending,
-        _merged([each for process in processes for each in _findings(process, ending.status)]),
-        min(non_finite, key=lambda e: (e.origin.cause is Cause.UNKNOWN, e.step), default=None),
-        _coverage(processes),
+        tuple(each for each in faults if not each.reach.is_harmless),
+        _first_non_finite(processes),
+        coverage.of(processes),
         max((each.steps for each in ends), default=0),
         max((each.watched_steps for each in ends), default=0),
         sum(bool(each.all(NewCall)) for each in processes),
         tuple(dict.fromkeys(each for process in processes for each in process.all(Warned))),
         next((each for process in processes for each in _troubles(process, ending.status)), None),
         met,
+        harmless=tuple(each for each in faults if each.reach.is_harmless),
+    )
+
+
+def _first_non_finite(processes: Sequence[Process]) -> NonFinite | None:
+    """Ranks pass theirs to each other, so the first to know a cause has made it."""
+    latest = {(p.pid, e.what, e.step): e for p in processes for e in p.all(NonFinite)}.values()
+    return min(
+        latest,
+        key=lambda e: (not e.is_failure, e.origin.cause is Cause.UNKNOWN, e.step),
+        default=None,
     )
 
 
@@ -162,6 +167,7 @@ def _stack(processes: Sequence[Process]) -> Stack | None:
 def _findings(process: Process, status: int) -> Iterator[Finding]:
     calls = {each.number: each for each in process.all(NewCall)}
     later = {each.number: each for each in process.all(check_log.Investigated)}
+    reaches = {(each.operator, each.line): each.reach for each in process.all(check_log.Traced)}
     ranks = () if process.rank is None else (process.rank,)
     for each in process.all(check_log.Found):
         entry, looked = calls[each.number], later.get(each.number)
@@ -173,6 +179,7 @@ def _findings(process: Process, status: int) -> Iterator[Finding]:
             each.step,
             each.call,
             each.function,
+            reach=reaches.get((entry.operator, each.place.line), Reach.UNKNOWN),
         )
         if looked:
             finding = replace(
@@ -205,44 +212,9 @@ def _merged(findings: Sequence[Finding]) -> tuple[Finding, ...]:
         first = merged.setdefault((each.operator, each.place.line), each)
         best = each if each.investigation and not first.investigation else first
         ranks = tuple(sorted({*first.ranks, *each.ranks}))
-        merged[each.operator, each.place.line] = replace(best, ranks=ranks)
+        reach = min(first.reach, each.reach, key=list(Reach).index)
+        merged[each.operator, each.place.line] = replace(best, ranks=ranks, reach=reach)
     return tuple(merged.values())
-
-
-def _coverage(processes: Sequence[Process]) -> Coverage:
-    calls: dict[str, NewCall] = {}
-    reasons: dict[str, Unchecked | None] = {}
-    waived: Counter[tuple[str, Reason]] = Counter()
-    for process in processes:
-        own = {each.number: each for each in process.all(NewCall)}
-        calls.update({each.identity: each for each in own.values()})
-        waived.update((own[e.number].operator, e.reason) for e in process.all(check_log.Waived))
-        for each in process.all(check_log.Judged):
-            identity = own[each.number].identity
-            if identity not in reasons or each.unchecked is None:
-                reasons[identity] = each.unchecked
-    unfinished = Unchecked(Reason.UNFINISHED)
-    left = {key: why.words for key in calls if (why := reasons.get(key, unfinished))}
-    counts = Counter((calls[key].operator, why) for key, why in left.items())
-    unseen = dict.fromkeys(each for process in processes for each in process.all(watch_log.Unseen))
-    floating = {key for key, each in calls.items() if _is_floating(each)}
-    return Coverage(
-        len(calls),
-        len(calls) - len(left),
-        len(floating),
-        len(floating - left.keys()),
-        (
-            *(UncheckedCalls(*pair, count) for pair, count in counts.most_common()),
-            *(UncheckedCalls(each.what, each.why.words) for each in unseen),
-        ),
-        tuple(WaivedRuns(name, e.key, e.value, n) for (name, e), n in waived.most_common()),
-    )
-
-
-def _is_floating(entry: NewCall) -> bool:
-    if entry.call is None or entry.operator == COMPILED or not entry.call.tensors:
-        return True
-    return any(each.is_float for each in entry.call.tensors.values())
 
 
 def _troubles(process: Process, status: int) -> Iterator[str]:
@@ -254,5 +226,3 @@ def _troubles(process: Process, status: int) -> Iterator[str]:
     calls = {each.number: each for each in process.all(NewCall)}
     for entry in _in_flight(process, calls, Activity.CHECKING) if death else ():
         yield f"a process was {death} while {entry.operator} at {entry.place.line} was checked"
-    if death and not process.is_main and not process.in_flight:
-        yield f"a child process was {death}"

@@ -51,7 +51,7 @@ class Gate:
     @functools.cached_property
     def changes(self) -> list[Divergence]:
         """The first at each line, but for those of a call that is faulty on either stack."""
-        findings = [*self.old.findings, *self.new.findings]
+        findings = [*self.old.faults, *self.new.faults]
         first: dict[str, Divergence] = {}
         for each in self.followed.divergences if self.followed else ():
             if not any(_explains(finding, each) for finding in findings):
@@ -98,7 +98,7 @@ def _explains(finding: Finding, divergence: Divergence) -> bool:
 
 
 def _at_the_same_place(finding: Finding, other: Checked) -> Finding | None:
-    for each in other.findings:
+    for each in (*other.findings, *other.accepted):
         is_same = each.subject == finding.subject or each.operator == finding.operator
         if is_same and each.place.line == finding.place.line:
             return each

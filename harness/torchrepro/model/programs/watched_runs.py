@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torchrepro.shared.logs.watch_log import Activity, Began, Ended, Failure, TorchLoaded
+from torchrepro.shared.logs.check_log import NewCall
+from torchrepro.shared.logs.watch_log import (
+    Activity,
+    Began,
+    Dismissed,
+    Ended,
+    Failure,
+    ThreadRaised,
+    TorchLoaded,
+)
 
 T = TypeVar("T")
 
@@ -55,6 +64,10 @@ class Process:
             return None
         if self.is_main and -status in _FATAL:
             return death(status)
+        return self.fatal_signal
+
+    @property
+    def fatal_signal(self) -> str | None:
         first = self.fatal.partition("\n")[0].removeprefix("Fatal Python error: ")
         return f"killed: {first}" if first else None
 
@@ -66,21 +79,22 @@ class Ending:
     failure: Failure | None = None
     interrupted: bool = False
     stopped: bool = False
+    casualty: str | None = None
+    """A thread or a child process that ended badly, as the rest of a sentence about "it"."""
 
     @property
     def is_clean(self) -> bool:
-        return not (self.status or self.failure or self.interrupted)
+        return not (self.status or self.failure or self.interrupted or self.casualty)
 
     @property
     def words(self) -> str:
         if self.interrupted:
             return "was interrupted"
         if self.failure:
-            where = f" at {self.failure.place.line}" if self.failure.place else ""
-            return f"raised{where}: {self.failure.message.splitlines()[0]}"
+            return _raised(self.failure)
         if self.status:
             return ("was " if self.status < 0 else "") + death(self.status)
-        return "was stopped" if self.stopped else "ran to its end"
+        return self.casualty or ("was stopped" if self.stopped else "ran to its end")
 
 
 def ending(processes: Sequence[Process], status: int, *, interrupted: bool = False) -> Ending:
@@ -92,14 +106,41 @@ def ending(processes: Sequence[Process], status: int, *, interrupted: bool = Fal
     if failure is None or _is_relayed(failure):
         # A launcher only says that a rank has failed. The first rank to fail has the real error.
         failure = failures[0] if failures and failure else None
-    if main and not main.failure and status < 0:
-        status = 0  # The program had ended, so this is from looking into a finding.
+    if stopped := [end for _, end in ends if end.stopped]:  # The watch has killed the others.
+        status = 0 if status == -signal.SIGKILL else status
+        failure = failure or next((end.failure for end in stopped if end.failure), None)
     return Ending(
         status,
         failure,
         interrupted or bool(main and main.interrupted),
-        any(end.stopped for _, end in ends),
+        bool(stopped),
+        next(_casualties(processes, bool(stopped)), None),
     )
+
+
+def _casualties(processes: Sequence[Process], was_stopped: bool) -> Iterator[str]:
+    """A child that never used torch may be a probe that is meant to fail."""
+    dismissed = {each.pid for process in processes for each in process.all(Dismissed)}
+    for process in processes:
+        yield from (f"had a thread that {_raised(e.failure)}" for e in process.all(ThreadRaised))
+        end, has_worked = process.ended, bool(process.all(NewCall))
+        if process.is_main or not (has_worked or process.torch or (end and end.status)):
+            continue
+        if process.fatal_signal:
+            yield f"had a child process that was {process.fatal_signal}"
+        elif end and end.failure:
+            yield f"had a child process that {_raised(end.failure)}"
+        elif not has_worked or process.pid in dismissed:
+            continue
+        elif end and end.status:
+            yield f"had a child process that {death(end.status)}"
+        elif not end and not was_stopped:
+            yield "had a child process that was killed, or is still running"
+
+
+def _raised(failure: Failure) -> str:
+    where = f" at {failure.place.line}" if failure.place else ""
+    return f"raised{where}: {failure.message.splitlines()[0]}"
 
 
 def death(status: int) -> str:

@@ -148,7 +148,7 @@ class Connection:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    env=_with_defaults(self._interpreter.environment()),
+                    env=with_defaults(self._interpreter.environment()),
                     pass_fds=[listener.fileno()],
                     start_new_session=True,  # Ctrl-C reaches its clients, who then hang up.
                 )
@@ -178,7 +178,7 @@ class Connection:
         return StackError(f"{self._interpreter.python}: {cause}")
 
 
-def _with_defaults(variables: dict[str, str]) -> dict[str, str]:
+def with_defaults(variables: dict[str, str]) -> dict[str, str]:
     # An idle OpenMP thread spins for milliseconds, on a core that another cell is waiting for.
     spins = {} if "OMP_WAIT_POLICY" in variables else {"GOMP_SPINCOUNT": "10000"}
     return {BYTECODE: str(cache.root() / "bytecode"), **spins, **variables}

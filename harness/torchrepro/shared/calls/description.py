@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any, Optional
 
 from torchrepro.shared.operators import formats, named_axes, names
@@ -15,6 +16,21 @@ from torchrepro.shared.operators.traits import Family, Traits
 ALIGNMENT = 16
 """The bytes that a vector load needs an address to be a multiple of."""
 _IN_PLACE = re.compile(r".*[^_]_$|__(setitem|i(add|sub|mul|truediv|pow|mod))__$")
+
+
+class Spot(Enum):
+    """Each value is the rest of a sentence about the tensor."""
+
+    ELEMENT = "holds {:.2g}"
+    ROW = "has a wholly masked row"
+    START = "masks the first half of each row"
+
+
+@dataclass(frozen=True)
+class Pattern:
+    spot: Spot
+    value: str
+    """A number as text, since JSON holds no NaN."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +43,10 @@ class Values:
     """The very values in row-major order, repeated to fill the shape. Complex ones take two."""
     had_non_finite: bool = False
     """Whether the real values held NaN or Inf, which the range leaves out."""
+    seen: tuple[Pattern, ...] = ()
+    """Those that the real values had."""
+    pattern: Optional[Pattern] = None
+    """The one that made-up values are given."""
 
 
 @dataclass(frozen=True)

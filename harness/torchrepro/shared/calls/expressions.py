@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from torchrepro.shared.calls.description import Layout
+from torchrepro.shared.calls.description import Layout, Spot
 from torchrepro.shared.calls.input_domains import Draw, Shape
 from torchrepro.shared.operators import formats
 from torchrepro.shared.operators.named_axes import StandIn
@@ -55,6 +56,14 @@ def argument(value: Any, variables: Mapping[str, str], device: str) -> str:
 def drawn(draw: Draw, layout: Layout, maker: str, sizes: Sequence[str]) -> str:
     """Dense values of these sizes, which have yet to be cast to the layout's dtype."""
     shape, count = tupled(sizes), " * ".join(sizes) or "1"
+    if draw.pattern:
+        plain = drawn(replace(draw, pattern=None), layout, maker, sizes)
+        value = literal(float(draw.pattern.value))
+        if draw.pattern.spot is Spot.ROW:
+            return f"({plain}).index_fill(-2, torch.tensor(0), {value})"
+        if draw.pattern.spot is Spot.START:
+            return f"({plain}).index_fill(-1, torch.arange({sizes[-1]} // 2), {value})"
+        return f"({plain}).flatten().index_fill(0, torch.tensor(0), {value}).view({shape})"
     is_wide = layout.dtype in ("float64", "complex64", "complex128")
     how = f"{shape}, dtype=torch.{layout.dtype}" if is_wide else shape
     if draw.shape is Shape.NORMAL:

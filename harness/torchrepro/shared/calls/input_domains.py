@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
-from torchrepro.shared.calls.description import Call, Layout, tensor_names
+from torchrepro.shared.calls.description import Call, Layout, Pattern, Spot, tensor_names
 from torchrepro.shared.operators.formats import COMPLEX
 from torchrepro.shared.operators.traits import Family, Traits
 
@@ -36,6 +36,7 @@ class Draw:
     low: float = 0.0
     high: float = 1.0
     items: tuple[Any, ...] = ()
+    pattern: Pattern | None = None
 
 
 _POSITIVE_NAMES = re.compile(
@@ -50,8 +51,11 @@ def of(call: Call, name: str) -> Draw:
     if layout.values and layout.values.items:
         return Draw(Shape.ITEMS, items=layout.values.items)
     parameter = next((k for k, v in call.arguments.items() if name in tensor_names(v)), name)
+    pattern = layout.values.pattern if layout.values else None
+    if pattern and pattern.spot is not Spot.ELEMENT:  # The rest of the mask hides nothing.
+        return Draw(Shape.ITEMS, items=(0.0 if layout.is_float else True,), pattern=pattern)
     if layout.is_float:
-        return _of_floats(call.traits, parameter, layout)
+        return replace(_of_floats(call.traits, parameter, layout), pattern=pattern)
     return _of_whole_numbers(call, parameter, name)
 
 

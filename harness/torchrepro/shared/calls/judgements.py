@@ -41,6 +41,8 @@ class Judgement:
     overflows: bool = False
     """Whether finite inputs gave NaN or Inf, as they do in exact arithmetic."""
     error: Optional[str] = None
+    extent: str = ""
+    """`detail` without any element's value, for text that may be posted."""
 
     @property
     def checked(self) -> bool:
@@ -94,3 +96,10 @@ class Investigation:
     trigger: tuple[str, ...] = ()
     workarounds: tuple[str, ...] = ()
     """Those that were tried, and gave right values."""
+    is_complete: bool = True
+    """False if it is only the call as the program made it."""
+
+    @property
+    def passes_alone(self) -> bool:
+        """Whether a new process gives right results, even for its real values."""
+        return self.is_complete and not (self.reproduces or self.needs_values)

@@ -25,6 +25,7 @@ class Reason(Enum):
 
     # Gaps: the call was seen, and not judged.
     RANDOM = "random"
+    UNCONFIRMED = "it {} once, and was right on copies of its inputs"
     COLLECTIVE = "a collective"
     CUSTOM_OPERATOR = "a custom operator"
     FOREIGN_GRAPH = "its graph has a collective or a custom operator"
@@ -45,6 +46,9 @@ class Reason(Enum):
     NO_VALUES = "it works on {}, which hold no values"
     RAISED = "it raised"
     LOOP = "a backward formula calls it on many more shapes, and is checked as a whole"
+    DRAWN = "random, and within its support"
+    DROPOUT = "it has dropout, and is checked with that off"
+    PARTS_ONLY = "its operators were checked, but not their combination: {}"
     SAMPLED = "it differs only in a length from calls that were checked"
 
     # Its values agree with the reference, but that proves nothing.

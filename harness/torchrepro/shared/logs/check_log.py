@@ -13,6 +13,7 @@ from torchrepro.shared.logs.watch_log import CallSite
 
 COMPILED = "torch.compile"
 """In place of an operator's name, for a graph."""
+JOB_LOG = ".entries"
 
 
 class Level(Enum):
@@ -89,6 +90,38 @@ class Investigated:
     """The last two are for a graph: the part of it that is still wrong when compiled alone."""
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """Work on copies, for a process of its own once the program has ended."""
+
+    file: str
+    """That process adds its entries to a file of this name with `JOB_LOG` after it."""
+
+
+class Reach(Enum):
+    """How far a call's wrong elements were seen to get, the worst first."""
+
+    LOSS = "the loss"
+    GRADIENT = "a gradient"
+    WEIGHTS = "a weight or a buffer"
+    OUTPUT = "an output"
+    UNKNOWN = "unknown"
+    PADDING = "padding"
+    """They lie in rows that are wholly masked, and reach no loss or gradient."""
+    NOTHING = "nothing"
+
+    @property
+    def is_harmless(self) -> bool:
+        return self in (Reach.PADDING, Reach.NOTHING)
+
+
+@dataclass(frozen=True)
+class Traced:
+    operator: str
+    line: str
+    reach: Reach
+
+
 class Cause(Enum):
     KERNEL = "kernel"
     MATHEMATICS = "mathematics"
@@ -105,15 +138,32 @@ class Origin:
     cause: Cause
     operator: Optional[str] = None
     place: Optional[CallSite] = None
+    dtype: Optional[str] = None
+    magnitude: Optional[float] = None
+    """If it is an overflow: the dtype, and to two digits the size that does not fit it."""
+
+
+class Carrier(Enum):
+    LOSS = "the loss"
+    GRADIENT = "a gradient"
+    OUTPUT = "the model's output"
 
 
 @dataclass(frozen=True)
 class NonFinite:
-    what: str
-    """`the loss`, `a gradient` or `the model's output`."""
+    """A later entry for the same step and carrier replaces it."""
+
+    what: Carrier
     value: str
     step: int
     origin: Origin
+    is_recovered: bool = False
+    """Whether a `GradScaler` skipped its updates, and training went on."""
+
+    @property
+    def is_failure(self) -> bool:
+        """An output may be meant to hold NaN. A gradient counts once an optimizer is given it."""
+        return self.what is not Carrier.OUTPUT and not self.is_recovered
 
 
-ENTRIES = (NewCall, Judged, Waived, Found, Met, UsedGpu, Investigated, NonFinite)
+ENTRIES = (NewCall, Judged, Waived, Found, Met, UsedGpu, Investigated, Deferred, Traced, NonFinite)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchrepro.shared.operators import names
-from torchrepro.shared.operators.rows import judging, kinds, sampling
+from torchrepro.shared.operators.rows import draws, judging, kinds, sampling
 from torchrepro.shared.operators.traits import Family, Kind, Traits
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
@@ -32,7 +32,7 @@ def _expanded(pattern: str) -> Iterator[str]:
 
 def _merged() -> dict[str, dict[str, Any]]:
     table: dict[str, dict[str, Any]] = {}
-    for patterns, row in (*kinds.ROWS, *judging.ROWS, *sampling.ROWS):
+    for patterns, row in (*kinds.ROWS, *judging.ROWS, *sampling.ROWS, *draws.ROWS):
         given = {k: v for k, v in vars(row).items() if v != getattr(Traits, k)}
         for key in {key for pattern in patterns.split() for key in _expanded(pattern)}:
             own = table.setdefault(key, {})

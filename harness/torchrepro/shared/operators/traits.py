@@ -122,6 +122,8 @@ class Traits:
     dropout: tuple[int, str] | None = None
     """The position and name of the argument that holds its chance of dropping an element."""
     draws_mask: bool = False
+    support: str | None = None
+    """The test of `judge/draws.py` that its random values must pass."""
     reads_only_shape: bool = False
     rerouted: Rerouted | None = None
     """When this function takes other kernels under a dispatch mode than it does alone."""

@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
@@ -36,6 +37,43 @@ _HAVE_A_PRECISION = (
     *(f"backends.cudnn{part}" for part in ("", ".conv", ".rnn")),
     *(f"backends.mkldnn{part}" for part in ("", ".conv", ".rnn", ".matmul")),
 )
+
+
+class _Hold(threading.local):
+    flags = generators = False
+
+
+_hold = _Hold()
+
+
+@contextlib.contextmanager
+def held(is_on: bool, *, generators: bool = True) -> Iterator[None]:
+    """Inside, this thread leaves alone the settings that a program's other threads would feel."""
+    before = _hold.flags, _hold.generators
+    _hold.flags, _hold.generators = is_on, is_on and generators
+    try:
+        yield
+    finally:
+        _hold.flags, _hold.generators = before
+
+
+def are_held() -> bool:
+    return _hold.flags
+
+
+def are_generators_held() -> bool:
+    return _hold.generators
+
+
+@contextlib.contextmanager
+def waiting_allowed() -> Iterator[None]:
+    """A program may have asked torch to refuse every wait for its GPU."""
+    mode = torch.cuda.get_sync_debug_mode() if torch.cuda.is_initialized() else 0
+    with contextlib.ExitStack() as undo:
+        if mode:
+            torch._C._cuda_set_sync_debug_mode(0)
+            undo.callback(torch._C._cuda_set_sync_debug_mode, mode)
+        yield
 
 
 @dataclass(frozen=True)
@@ -130,6 +168,9 @@ def as_in_a_call(wanted: Flags, device: str) -> Iterator[None]:
 @contextlib.contextmanager
 def deterministic_algorithms(is_on: bool) -> Iterator[None]:
     """torch's public switch would import its compiler, which takes seconds."""
+    if are_held():
+        yield
+        return
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(is_on, warn_only=False)
@@ -152,10 +193,11 @@ def _of_tf32(owners: Iterable[str], old_owner: str, is_on: bool) -> list[Setting
 @contextlib.contextmanager
 def on_autocast(decide: Callable[[bool], bool]) -> Iterator[None]:
     """Inside, `decide` is told whether each autocast region is enabled, and says whether it is."""
-    enter = torch.autocast.__enter__
+    enter, thread, is_held = torch.autocast.__enter__, threading.get_ident(), are_held()
 
     def enter_as_decided(self: Any) -> Any:
-        self._enabled = decide(self._enabled)
+        if not is_held or threading.get_ident() == thread:
+            self._enabled = decide(self._enabled)
         return enter(self)
 
     with mock.patch.object(torch.autocast, "__enter__", enter_as_decided):
@@ -167,9 +209,10 @@ def uncompiled() -> Iterator[None]:
     """Inside, `torch.compile` and TorchScript's fusers leave a function's operators as they are."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        if hasattr(torch, "compile"):
+        if hasattr(torch, "compile") and not are_held():
             undo.enter_context(mock.patch.object(torch, "compile", _as_it_is))
-        if dynamo := sys.modules.get("torch._dynamo"):  # For functions that are compiled already.
+        # This is for functions that are compiled already.
+        if (dynamo := sys.modules.get("torch._dynamo")) and not are_held():
             if hasattr(getattr(torch, "compiler", None), "set_stance"):
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             else:
@@ -341,7 +384,7 @@ def _attention(allowed: Mapping[str, bool]) -> list[Setting]:
 @contextlib.contextmanager
 def _temporarily(settings: Iterable[Setting]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        for setting in settings:
+        for setting in () if are_held() else settings:
             undo.callback(setting.apply().apply)
         yield
 

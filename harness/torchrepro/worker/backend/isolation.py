@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -41,6 +42,7 @@ def isolated() -> Iterator[None]:
         if torch.are_deterministic_algorithms_enabled():  # The judge's own operators would raise.
             undo.enter_context(flags.deterministic_algorithms(False))
         undo.enter_context(_without_warnings())
+        undo.enter_context(flags.waiting_allowed())
         yield
 
 
@@ -62,18 +64,23 @@ def differentiating() -> Iterator[None]:
         yield
 
 
+def generators(device: torch.device) -> list[torch.Generator]:
+    found = [torch.default_generator]
+    if device.type == "cuda":
+        found.append(torch.cuda.default_generators[device.index or 0])
+    return found
+
+
 @contextlib.contextmanager
 def same_generators(device: torch.device) -> Iterator[list[bool]]:
     """Puts torch's generators back. The list then says whether anything drew from them."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
-    states = [each.get_state() for each in generators]
+    own = [] if flags.are_generators_held() else generators(device)
+    states = [each.get_state() for each in own]
     has_drawn: list[bool] = []
     try:
         yield has_drawn
     finally:
-        for generator, state in zip(generators, states):
+        for generator, state in zip(own, states):
             if not torch.equal(generator.get_state(), state):
                 generator.set_state(state)
                 has_drawn.append(True)
@@ -110,11 +117,21 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()
 
 
+class _InThisThread:
+    """In a warning filter, it takes the place of the pattern for the message."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, _: str) -> bool:
+        return threading.get_ident() == self._thread
+
+
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
     """`catch_warnings` would make Python forget which warnings the program has shown already."""
     filters: Any = warnings.filters
-    ignored = ("ignore", None, Warning, None, 0)
+    ignored = ("ignore", _InThisThread() if flags.are_held() else None, Warning, None, 0)
     filters.insert(0, ignored)
     try:
         yield

@@ -41,8 +41,10 @@ def of_call(call: OpCall) -> Judgement | None:
 
 
 def of_tensors(tensors: Iterable[torch.Tensor]) -> Judgement | None:
-    why = next(filter(None, map(why_not_plain, tensors)), None)
-    return unchecked(Reason.NOT_PLAIN, why) if why else None
+    for each in tensors:
+        if why := why_not_plain(each):
+            return unchecked(Reason.NO_VALUES if each.is_meta else Reason.NOT_PLAIN, why)
+    return None
 
 
 def of_writes(call: OpCall) -> Judgement | None:

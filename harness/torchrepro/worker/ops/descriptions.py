@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
 from typing import Any
 
 import torch
 
-from torchrepro.shared.calls.description import ALIGNMENT, Call, Flags, Layout, Values
+from torchrepro.shared.calls import patterns
+from torchrepro.shared.calls.description import (
+    ALIGNMENT,
+    Call,
+    Flags,
+    Layout,
+    Pattern,
+    Spot,
+    Values,
+)
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
-from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.ops import arguments, functions
 from torchrepro.worker.ops.arguments import NotRecordable as NotRecordable
-from torchrepro.worker.tensors import storages
+from torchrepro.worker.tensors import masks, storages
 from torchrepro.worker.tensors.plain import as_real, why_not_plain
 from torchrepro.worker.tensors.trees import named_tensors
 
@@ -178,11 +188,25 @@ def _values(name: str, tensor: torch.Tensor) -> Values | None:
     real = as_real(tensor)
     if name.startswith(_KEPT_WHOLE):
         return Values(items=tuple(real.reshape(-1).tolist()))
+    seen = tuple(_patterns(name, real))
     if not real.is_floating_point():
-        return Values(float(real.min()), float(real.max()))
+        return Values(*patterns.coarse(float(real.min()), float(real.max()), most=None), seen=seen)
     low, high = float(real.min()), float(real.max())
-    if had_non_finite := not abs(low) + abs(high) < 1e308:
+    if had_non_finite := not (math.isfinite(low) and math.isfinite(high)):
         real = real[real.isfinite()]
         low, high = (float(real.min()), float(real.max())) if real.numel() else (0.0, 0.0)
-    low, high = (max(min(float(f"{each:.4g}"), 1e308), -1e308) for each in (low, high))
-    return Values(low, high, had_non_finite=had_non_finite)
+    low, high = patterns.coarse(low, high, most=min(torch.finfo(tensor.dtype).max, 1e308))
+    return Values(low, high, had_non_finite=had_non_finite, seen=seen)
+
+
+def _patterns(name: str, real: torch.Tensor) -> Iterator[Pattern]:
+    if name in masks.NAMES and real.dim() > 1:
+        is_masked = masks.hidden(real)
+        value = repr(masks.filling(real))
+        if is_masked.all(-1).any():
+            yield Pattern(Spot.ROW, value)
+        if is_masked[..., 0].any():
+            yield Pattern(Spot.START, value)
+    elif real.is_floating_point() and not magnitudes.is_finite(real):
+        tests = {"nan": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
+        yield from (Pattern(Spot.ELEMENT, text) for text, test in tests.items() if test(real).any())

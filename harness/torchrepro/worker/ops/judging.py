@@ -13,7 +13,7 @@ import torch
 from torchrepro.shared.calls.description import Call, is_in_place
 from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
-from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome, OutputError
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases import exceptions
@@ -51,6 +51,7 @@ class Pending:
         self._copies: dict[int, torch.Tensor] = {}
         self._around: dict[str, storages.GuardBytes] = {}
         self._layouts: Call | None = None
+        self.verdicts: list[OutputVerdict] = []
         if self._refusal is None and (written := _written(self._live)):
             try:
                 with isolation.isolated():
@@ -107,7 +108,7 @@ class Pending:
             right = FunctionCall(live.operator.function, args, dict(items[len(args) :]), values)
             run = FunctionRun(right, function_call.results_in(result), after, right, live.name)
             return _of_function(run, self._budget)
-        found = operator.judge(live, before, result, self._budget)
+        found = self.verdicts = operator.judge(live, before, result, self._budget)
         results = tensors_in(operator_results.named(live, result))
         return _judgement(found, operator.values_read(before), results)
 
@@ -201,7 +202,7 @@ def _raising(run: Callable[[], Any], device: torch.device) -> Any:
     try:
         result = run()
         if device.type == "cuda":
-            torch.cuda.synchronize(device)
+            torch.cuda.current_stream(device).synchronize()
     except Exception as error:
         raise _Raised from error
     return result
@@ -297,13 +298,21 @@ def _judgement(
 ) -> Judgement:
     if pipeline.has_fault(found):
         result = mismatch_report.result(found, None, checked=True)
-        return Judgement(Outcome.WRONG, None, result.faults, result.message or "")
+        extent = "\n".join(map(_extent, result.errors))
+        return Judgement(Outcome.WRONG, None, result.faults, result.message or "", extent=extent)
     if not any(each.comparison.got.numel() for each in found):
         return unchecked(Reason.EMPTY)
     reasons = (each.unchecked for each in found if each.unchecked)
     why = max(reasons, key=lambda each: each.reason.is_waiver, default=None)
     overflows = not all(map(_is_finite, results)) and all(map(_is_finite, inputs))
     return Judgement(Outcome.INCONCLUSIVE if why else Outcome.PASS, why, overflows=overflows)
+
+
+def _extent(error: OutputError) -> str:
+    if error.first_wrong is None:
+        return f"{error.name} {error.fault}: {error.detail}"
+    where = f"{error.wrong:,} wrong, the first at {list(error.first_wrong.index)}"
+    return f"{error.name} {error.fault}: {where}"
 
 
 def _is_finite(value: Any) -> bool:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from torchrepro.shared.calls import reduction_passes, workarounds
+from torchrepro.shared.calls import patterns, reduction_passes, workarounds
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.calls.reduction_passes import CallReducer, ReductionPass
 from torchrepro.shared.messages.outcomes import FaultKind, Outcome
 from torchrepro.shared.reduce import Reducer
 from torchrepro.shared.same_failure import Sameness, same_failure
-from torchrepro.worker.ops import judging
+from torchrepro.worker.ops import judging, rebuilding
 
 Judge = Callable[[Call, int], Judgement]
 """It gets the seed of the made-up values."""
@@ -32,30 +32,67 @@ def investigate(
     seconds: float = 10.0,
     judge: Judge | None = None,
     first_passes: Sequence[ReductionPass] = (),
+    has_patterns: bool = False,
 ) -> Investigation:
-    """`values` are its real ones. No new trial starts after `seconds`."""
+    """`values` are its real ones. No new trial starts after `seconds`.
+
+    With `has_patterns`, made-up values may be given a pattern that the real ones had.
+    """
     made_up = judge or _judge
     real = functools.partial(_judge, seed=0, values=values)
     seeds = () if call.traits.needs == "its forward pass" else dict.fromkeys((0, seed, 1))
+    starts = [(call, each) for each in seeds]
+    starts += [(each, 0) for each in patterns.planted(call)] if has_patterns and seeds else []
     found = _UNUSABLE
-    for each in seeds:
-        if (found := made_up(call, each)).outcome.failed:
+    for start, each in starts:
+        if (found := made_up(start, each)).outcome.failed:
             own = functools.partial(_with_seed, made_up, each)
-            advice = _advice(call, found, real if values and real(call).outcome.failed else own)
-            reducer = _reduced(call, found, own, seconds, [*first_passes, *reduction_passes.ALL])
+            passes = [*first_passes, *reduction_passes.ALL]
+            reducer = _reduced(start, found, own, seconds, passes)
             least, judgement = reducer.best, reducer.result
+            trials = [(call, real) if values and real(call).outcome.failed else (start, own)]
             trigger = list(reduction_passes.conditions(least))
+            if judge is None:  # Another judge takes no values.
+                trials.append((least, _keeping_values(least, each)))
+                trigger = _conditions(*trials[-1])
+            trigger += patterns.conditions(least) if patterns.use_ordinary_values in passes else ()
             if shapes := reduction_passes.shapes(least):
                 trigger.append(f"{'smallest' if reducer.is_complete else 'seen'} with {shapes}")
             if each and same_failure(judgement, made_up(least, 0), Sameness.SIMILAR):
                 each = 0
+            advice = _advice(found, trials)
             return Investigation(least, judgement, each, True, False, tuple(trigger), advice)
     if not values or not (found := real(call)).outcome.failed:
         return Investigation(call, found)
     reducer = _reduced(call, found, real, seconds, reduction_passes.KEEPING_SIZES)
     needs = (*reduction_passes.conditions(reducer.best), "the program's own values")
-    advice = _advice(call, found, real)
+    advice = _advice(found, [(call, real), (reducer.best, real)])
     return Investigation(reducer.best, reducer.result, 0, False, True, needs, advice)
+
+
+def _keeping_values(call: Call, seed: int) -> Callable[[Call], Judgement]:
+    """Judges changes of a call on its own made-up values. Another layout would draw others."""
+    values = rebuilding.rebuild(call, seed=seed).values()
+
+    def judge(changed: Call) -> Judgement:
+        fits = all(values[name].shape == each.shape for name, each in changed.tensors.items())
+        return _judge(changed, seed, values if fits and is_faithful else None)
+
+    is_faithful = _judge(call, seed, values).outcome.failed
+    return judge
+
+
+def _conditions(call: Call, judge: Callable[[Call], Judgement]) -> list[str]:
+    """A tensor may be expanded only as a way to repeat its values."""
+    repeating = []
+    for name, layout in call.tensors.items():
+        if (
+            layout.is_expanded
+            and judge(dense := call.with_tensor(name, layout.dense())).outcome.failed
+        ):
+            call = dense
+            repeating.append(f"{name} repeats its values")
+    return [*reduction_passes.conditions(call), *repeating]
 
 
 def _reduced(
@@ -80,18 +117,21 @@ def _signs_of_misuse(found: Judgement) -> set[FaultKind]:
     return {each.kind for each in found.faults} & {FaultKind.SHAPE, FaultKind.NAN}
 
 
-def _advice(call: Call, failure: Judgement, judge: Callable[[Call], Judgement]) -> tuple[str, ...]:
-    """The cheapest workarounds that give right values."""
+def _advice(
+    failure: Judgement, trials: Sequence[tuple[Call, Callable[[Call], Judgement]]]
+) -> tuple[str, ...]:
+    """The cheapest workarounds that give right values, in the call as it was and in its case."""
     found: list[str] = []
     for each in workarounds.Workaround:
-        changed = workarounds.applied(each, call)
+        changed = [(workarounds.applied(each, call), call, judge) for call, judge in trials]
         # A part gets other values, which may be right by luck.
         may_be_luck = each in workarounds.PARTS and failure.outcome is Outcome.WRONG
         is_needless = each is workarounds.Workaround.SIXTEEN_PARTS and found
-        if changed == call or may_be_luck or is_needless:
+        if may_be_luck or is_needless or any(new == old for new, old, _ in changed):
             continue
-        if len(found) < _MOST_WORKAROUNDS and judge(changed).outcome is Outcome.PASS:
-            found.append(each.advice(call))
+        is_right = (judge(new).outcome is Outcome.PASS for new, _, judge in changed)
+        if len(found) < _MOST_WORKAROUNDS and all(is_right):
+            found.append(each.advice(trials[0][0]))
     return tuple(found)
 
 

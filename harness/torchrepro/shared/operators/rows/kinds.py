@@ -116,5 +116,9 @@ ROWS = [
     ("scaled_dot_product_attention", Traits(dropout=(4, "dropout_p"))),
     ("torch::multi_head_attention_forward", Traits(dropout=(10, "dropout_p"))),
     ("bernoulli native_dropout", Traits(draws_mask=True)),
-    ("rand{,n,int}_like", Traits(reads_only_shape=True)),
+    (
+        """rand{,n,int}_like is_{floating_point,complex}
+        torch::{__len__,__hash__,element_size,ndimension,nelement,get_device,register_hook}""",
+        Traits(reads_only_shape=True),
+    ),
 ]

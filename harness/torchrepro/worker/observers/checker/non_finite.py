@@ -1,165 +1,144 @@
-"""Noticing NaN or Inf in a loss, a gradient or an output, and knowing which call made it.
-
-Many are harmless, such as a mask's. So each is followed from storage to storage, and reported
-only when it arrives.
-"""
+"""Noticing NaN or Inf in a loss, a gradient or an output, and whether training recovers from it."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchrepro.shared.logs.check_log import Cause, NonFinite, Origin
-from torchrepro.worker.tensors.plain import is_plain
+from torchrepro.shared.logs.check_log import Carrier, Cause, NonFinite, Origin
+from torchrepro.worker.backend import flags
+from torchrepro.worker.observers.checker import origins
+from torchrepro.worker.observers.checker.company import OtherThreads
+from torchrepro.worker.observers.checker.origins import Origins, State
+from torchrepro.worker.observers.checker.replays import Forward
 from torchrepro.worker.watch.watch import Watch
 
 _HUNTED_STEPS = 2
-_MOST_MARKS = 4096
-
-
-class State(IntEnum):
-    FINITE = 0
-    INF = 1
-    NAN = 2
+_MOST_FORWARDS = 4
+"""Kept for a replay. Each holds a batch."""
+_MOST_REPLAYS = 20
+_OPEN = (Cause.UNKNOWN, Cause.UNJUDGED)
 
 
 @dataclass(frozen=True)
 class _Probe:
     """A number on its way from the GPU, which is not waited for."""
 
-    what: str
+    what: Carrier
     step: int
-    least: State
     value: torch.Tensor
     arrived: Any
+    forwards: list[Forward]
 
 
 class Tracker:
-    def __init__(self, watch: Watch) -> None:
-        self.is_done = False
-        """After one has been explained, the weights are spoilt and the rest is its echo."""
+    def __init__(self, watch: Watch, found: Origins, threads: OtherThreads) -> None:
         self.hunts_until = -1
-        self._watch = watch
-        self._origins: dict[int, tuple[StorageWeakRef, Origin]] = {}
+        self._watch, self._origins, self._threads = watch, found, threads
         self._probes: deque[_Probe] = deque()
+        self._forwards: deque[Forward] = deque(maxlen=_MOST_FORWARDS)
+        self._replays = 0
+        self._of_output: NonFinite | None = None
+        self._of_training: NonFinite | None = None
+        self._lead = 0.0
+        """By how many the losses since `_of_training` that were not finite outnumber the others."""
 
-    def inherited(
-        self, inputs: Sequence[tuple[torch.Tensor, State]], made: State, here: Origin
-    ) -> Origin | None:
-        """The origin of a call's NaN or Inf, or None if the call itself is that."""
-        for tensor, state in sorted(inputs, key=lambda each: -each[1]):
-            if state is State.FINITE:
-                break
-            origin = self._origin(tensor) or self._unmarked(here)
-            if state >= made or origin.cause is not Cause.GIVEN:
-                return origin
-        return None
+    @property
+    def is_done(self) -> bool:
+        """After one has been explained, the weights are spoilt and the rest is its echo."""
+        found = self._of_training
+        return bool(
+            found and found.origin.cause not in _OPEN and not self._watch.regions.has_scaler
+        )
 
-    def mark(self, tensor: torch.Tensor, origin: Origin) -> None:
-        if len(self._origins) > _MOST_MARKS:
-            self._origins = {k: v for k, v in self._origins.items() if not v[0].expired()}
-        reference = StorageWeakRef(_storage(tensor))  # It also keeps the address from reuse.
-        self._origins[reference.cdata] = (reference, origin)
+    def keep(self, forward: Forward) -> None:
+        self._forwards.append(forward)
 
-    def look(
-        self, what: str, tensors: Sequence[torch.Tensor], least: State, *, waits: bool
-    ) -> None:
-        tensors = readable(tensors)
+    def next_step(self) -> None:
+        self._forwards.clear()
+
+    def look(self, what: Carrier, tensors: Sequence[torch.Tensor], *, waits: bool) -> None:
+        tensors = origins.readable(tensors)
         if self.is_done or not tensors:
             return
-        if not waits and all(each.is_cuda for each in tensors):
-            self._send_probes(what, tensors, least)
-            self.collect(waits=False)
+        is_later = not waits and all(each.is_cuda for each in tensors)
+        self.collect(waits=not is_later)
+        if is_later:
+            self._send_probes(what, tensors)
             return
-        worst, at = max((state, -at) for at, state in enumerate(states(tensors)))
-        if worst >= least:
-            origin = self._origin(tensors[-at]) or self._unmarked(Origin(Cause.GIVEN))
-            self._report(what, worst, self._watch.step, origin)
+        worst, at = max((state, -at) for at, state in enumerate(origins.states(tensors)))
+        origin = self._origins.of(tensors[-at]) if worst else Origin(Cause.UNKNOWN)
+        self._note(what, worst, self._watch.step, origin, list(self._forwards))
+
+    def before_update(self) -> None:
+        """The loss has all but arrived, since the whole backward pass is queued behind it."""
+        self.collect(waits=True)
+        if self._of_training and self._lead <= 0 and self._watch.regions.has_scaler:
+            self._watch.write(replace(self._of_training, is_recovered=True))
+            self._of_training = None
 
     def collect(self, *, waits: bool) -> None:
         while self._probes and (waits or self._probes[0].arrived.query()):
             probe = self._probes.popleft()
-            probe.arrived.synchronize()
-            state = _state(probe.value.item())
-            if state >= probe.least and not self.is_done:
-                self._report(probe.what, state, probe.step, Origin(Cause.UNKNOWN))
+            with flags.waiting_allowed():
+                probe.arrived.synchronize()
+            state = origins.state_of(probe.value.item())
+            self._note(probe.what, state, probe.step, Origin(Cause.UNKNOWN), probe.forwards)
 
     def forked(self) -> None:
         self._probes.clear()
 
-    def _send_probes(self, what: str, tensors: Sequence[torch.Tensor], least: State) -> None:
-        for group in _groups(tensors):
+    def _send_probes(self, what: Carrier, tensors: Sequence[torch.Tensor]) -> None:
+        # A gradient's answer comes after the update, when a replay would meet other weights.
+        forwards = [] if what is Carrier.GRADIENT else list(self._forwards)
+        for group in origins.groups(tensors):
             with torch.cuda.device(tensors[group[0]].device), torch.no_grad():
-                largest = _largest([tensors[at] for at in group]).max()
+                largest = origins.largest([tensors[at] for at in group]).max()
                 value = largest.to("cpu", non_blocking=True)  # This goes to pinned memory.
                 arrived = torch.cuda.Event()
                 arrived.record()
-            self._probes.append(_Probe(what, self._watch.step, least, value, arrived))
+            self._probes.append(_Probe(what, self._watch.step, value, arrived, forwards))
 
-    def _report(self, what: str, state: State, step: int, origin: Origin) -> None:
-        self.is_done = origin.cause is not Cause.UNKNOWN
-        if self.is_done or self.hunts_until < 0:
+    def _note(
+        self, what: Carrier, state: State, step: int, origin: Origin, forwards: list[Forward]
+    ) -> None:
+        is_output = what is Carrier.OUTPUT
+        first = self._of_output if is_output else self._of_training
+        if what is Carrier.LOSS:
+            self._lead = (self._lead if first else 0) + (1 if state else -1)
+        elif state and not is_output:
+            self._lead = math.inf  # No scaler has stopped it.
+        if state < (State.NAN if is_output else State.INF):  # Masked logits are infinite.
+            return
+        if first is None:
             self.hunts_until = self._watch.step + _HUNTED_STEPS
-            value = "NaN" if state is State.NAN else "Inf"
-            self._watch.write(NonFinite(what, value, step, origin))
+            found = NonFinite(what, "NaN" if state is State.NAN else "Inf", step, origin)
+            self._write(found)  # The replay may crash.
+            if origin.cause is Cause.UNKNOWN and self._replays < _MOST_REPLAYS:
+                self._replays += 1
+                self._write(replace(found, origin=self._replayed(what, forwards)))
+        elif first.origin.cause in _OPEN and origin.cause is not Cause.UNKNOWN:
+            self._write(replace(first, origin=origin))
 
-    def _origin(self, tensor: torch.Tensor) -> Origin | None:
-        marked = self._origins.get(_storage(tensor)._cdata)
-        return marked[1] if marked else None
+    def _replayed(self, what: Carrier, forwards: list[Forward]) -> Origin:
+        for forward in [] if self._threads.are_at_work else forwards:  # They would feel it.
+            with self._origins.replaying():
+                results = forward.again(self._watch, backward=what is Carrier.GRADIENT)
+                results = origins.readable(results)
+                if found := [e for e, state in zip(results, origins.states(results)) if state]:
+                    return self._origins.of(found[0])
+        return Origin(Cause.UNKNOWN)
 
-    def _unmarked(self, here: Origin) -> Origin:
-        return Origin(Cause.UNKNOWN) if self._watch.regions.unseen_runs else here
-
-
-def readable(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [
-        each
-        for each in tensors
-        if is_plain(each) and each.is_floating_point() and each.element_size() > 1 and each.numel()
-    ]
-
-
-def states(tensors: Sequence[torch.Tensor]) -> list[State]:
-    """Of readable tensors, with one wait for each device and dtype."""
-    found = [State.FINITE] * len(tensors)
-    for group in _groups(tensors):
-        with torch.no_grad():
-            values = _largest([tensors[at] for at in group]).tolist()
-        for at, value in zip(group, values):
-            found[at] = _state(value)
-    return found
-
-
-def has_constant(arguments: Sequence[Any]) -> bool:
-    return any(isinstance(each, float) and not math.isfinite(each) for each in arguments)
-
-
-def _groups(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
-    groups: dict[object, list[int]] = {}
-    for at, each in enumerate(tensors):
-        groups.setdefault((each.device, each.dtype), []).append(at)
-    return list(groups.values())
-
-
-def _largest(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Each one's largest magnitude, which cannot overflow as a sum can, and keeps a NaN."""
-    if tensors[0].is_cuda:
-        return torch.stack(torch._foreach_norm(tensors, math.inf))
-    ends = torch.stack([end for each in tensors for end in (each.amin(), each.amax())])
-    return ends.view(-1, 2).abs().amax(1)
-
-
-def _state(value: float) -> State:
-    return State.NAN if math.isnan(value) else State.INF if math.isinf(value) else State.FINITE
-
-
-_storage: Callable[[torch.Tensor], Any] = getattr(
-    torch.Tensor, "untyped_storage", lambda tensor: tensor.storage().untyped()
-)
+    def _write(self, found: NonFinite) -> None:
+        if found.what is Carrier.OUTPUT:
+            self._of_output = found
+        else:
+            self._of_training = found
+        if found.origin.cause not in _OPEN:
+            self.hunts_until = -1
+        self._watch.write(found)

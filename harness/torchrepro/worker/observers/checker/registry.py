@@ -6,21 +6,24 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from torchrepro.shared.calls.description import Call
-from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.calls.judgements import Investigation, Judgement, unchecked
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.check_log import Level
 from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.backend import probe
-from torchrepro.worker.ops import descriptions, reducing
+from torchrepro.worker.observers.checker import deferred
+from torchrepro.worker.ops import descriptions
 from torchrepro.worker.ops.arguments import NotRecordable
+from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch.observer import LiveCall
 from torchrepro.worker.watch.watch import Watch
 
@@ -28,8 +31,6 @@ _MOST_LINES = 20
 """For one operator."""
 _MOST_INVESTIGATED = 2
 _MOST_FUNCTIONS = 100_000
-_MOST_KEPT_BYTES = 2 << 30
-_INVESTIGATING_S = 240.0
 
 Values = Mapping[str, torch.Tensor]
 
@@ -38,12 +39,16 @@ Values = Mapping[str, torch.Tensor]
 class SeenCall:
     number: int
     operator: str
+    level: Level
     call: Call | None
     is_checked: bool = False
     is_judged: bool = False
     is_faulty: bool = False
     is_declined: bool = False
     """No run of it can be judged."""
+    is_draw: bool = False
+    has_dropout: bool = False
+    """Its function is judged in its place, with that off."""
     is_suspect: bool = False
     """It made NaN or Inf in a run that was not judged, so its next run is."""
 
@@ -56,13 +61,10 @@ class CallRegistry:
         self._numbers = itertools.count()
         self._entries: dict[int, check_log.NewCall] = {}
         self._lines: dict[str, set[str]] = {}
-        self._later: list[Callable[[], None]] = []
         self._investigated: Counter[str] = Counter()
-        self._kept_bytes = 0
         self._inherited: set[int] = set()
         self._functions: dict[Hashable, Call | None] = {}
         self._met: set[int] = set()
-        self._return_many: set[str] = set()
 
     def add(
         self, key: Hashable, name: str, level: Level, place: CallSite, described: Call | str
@@ -71,7 +73,7 @@ class CallRegistry:
         call = None if isinstance(described, str) else described
         text = call.identity if call else f"{name} {described}"
         identity = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
-        known = self.known[key] = SeenCall(next(self._numbers), name, call)
+        known = self.known[key] = SeenCall(next(self._numbers), name, level, call)
         entry = check_log.NewCall(known.number, name, level, place, identity, call)
         self._entries[known.number] = entry
         self._watch.write(entry)
@@ -91,13 +93,11 @@ class CallRegistry:
                 self._functions[key] = descriptions.describe(*given)
         return self._functions.get(key)
 
-    def met(self, call: LiveCall, result: object = None) -> None:
+    def met(self, call: LiveCall) -> None:
         """Notes a function that has computed something."""
         if call.note is not None and id(call.note) not in self._met:
             self._met.add(id(call.note))
             self.note_call(call.note, call.place())
-            if not isinstance(result, torch.Tensor):
-                self._return_many.add(call.note.operator)
 
     def note_call(self, call: Call, place: CallSite, operators: tuple[str, ...] = ()) -> None:
         self._watch.write(check_log.Met(call, place, operators))
@@ -116,13 +116,18 @@ class CallRegistry:
         known.is_faulty |= judgement.outcome.failed
         if judgement.reason and judgement.reason.is_waiver:
             self._watch.write(check_log.Waived(known.number, judgement.reason))
-        if not (known.is_judged if judgement.unchecked else known.is_checked):
-            known.is_judged, known.is_checked = True, not judgement.unchecked
-            self._watch.write(check_log.Judged(known.number, judgement.unchecked))
+        known.is_judged |= judgement.reason is not Reason.RAISED  # Its next run may return.
+        known.is_checked |= not judgement.unchecked
+        self._watch.write_once(check_log.Judged(known.number, judgement.unchecked))
 
     def is_new_line(self, known: SeenCall, place: CallSite) -> bool:
         lines = self._lines.get(known.operator, ())
         return place.line not in lines and len(lines) < _MOST_LINES
+
+    def fault_at(self, known: SeenCall, place: CallSite) -> tuple[str, str]:
+        """The finding that a faulty run belongs to, even if its own line was one too many."""
+        lines = self._lines[known.operator]
+        return known.operator, place.line if place.line in lines else min(lines)
 
     def found(
         self,
@@ -146,58 +151,48 @@ class CallRegistry:
 
     def forked(self) -> None:
         self._inherited = set(self._entries)
-        self._later.clear()
 
     def investigate_later(
         self,
         known: SeenCall,
         judgement: Judgement,
         call: Call,
-        values: Callable[[], Values],
+        values: Values,
         function: Call | None = None,
     ) -> None:
-        """Shrinking runs a faulty kernel on other shapes, which might crash the program."""
         if self._investigated[known.operator] >= _MOST_INVESTIGATED:
             return
         self._investigated[known.operator] += 1
-        self._watch.write(check_log.Investigated(known.number, Investigation(call, judgement)))
-        size = sum(each.count for each in call.tensors.values()) * 4
-        kept = None
-        if self._kept_bytes + size <= _MOST_KEPT_BYTES:
-            self._kept_bytes += size
-            kept = {name: each.detach().to("cpu", copy=True) for name, each in values().items()}
+        first = Investigation(call, judgement, is_complete=False)
+        self._watch.write(check_log.Investigated(known.number, first))
+        has_room = deferred.has_room(self._watch.folder, list(values.values()))
+        kept = deferred.on_the_host(values) if has_room else None
+        self._defer(
+            deferred.CallJob(known.number, call, judgement, kept, function, self._save_tensors)
+        )
 
-        def investigate() -> None:
-            # A case of the public function reads better, and runs on other releases too.
-            result = reducing.investigate(self._as_it_returned(function)) if function else None
-            if result is None or not result.reproduces:
-                own = call if call.is_overload else self._as_it_returned(call)
-                result = reducing.investigate(own, values=kept)
-            if not result.judgement.outcome.failed:
-                return
-            saved = self.saved(known, result, kept)
-            self._watch.write(check_log.Investigated(known.number, result, saved))
+    def investigate_graph_later(
+        self, known: SeenCall, graph: Any, args: Sequence[Any], judgement: Judgement | None
+    ) -> None:
+        """With no `judgement`, it is yet to be judged."""
+        job = deferred.graph_job(
+            graph,
+            args,
+            number=known.number,
+            judgement=judgement,
+            place=self._entries[known.number].place,
+            root=self._watch.settings.root,
+            saves_tensors=self._save_tensors,
+        )
+        is_kept = deferred.has_room(self._watch.folder, tensors_in(args)) and self._defer(job)
+        if not (is_kept or judgement):
+            self.judged(known, unchecked(Reason.TOO_LARGE))
 
-        self.later(investigate)
-
-    def _as_it_returned(self, function: Call) -> Call:
-        """Of a call that was described before it had returned."""
-        return replace(function, returns_one=function.operator not in self._return_many)
-
-    def saved(self, known: SeenCall, result: Investigation, values: Values | None) -> str | None:
-        if not (self._save_tensors and values and not result.reproduces):
-            return None
-        path = f"{self._watch.log.stem}-{known.number}.pt"
-        torch.save(dict(values), path)
-        return path
-
-    def later(self, work: Callable[[], None]) -> None:
-        self._later.append(work)
-
-    def finish(self) -> None:
-        deadline = time.monotonic() + _INVESTIGATING_S
-        while self._later and time.monotonic() < deadline:
-            self._later.pop(0)()
+    def _defer(self, job: deferred.CallJob | deferred.GraphJob) -> bool:
+        path = f"{self._watch.log.stem}-{next(self._numbers)}.job"
+        if is_saved := deferred.save(job, path):
+            self._watch.write(check_log.Deferred(path))
+        return is_saved
 
 
 @functools.cache

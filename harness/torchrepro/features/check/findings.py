@@ -1,0 +1,111 @@
+"""Making a watched run's findings ready to use: looked into, recognised, and written as cases."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from torchrepro.model.advisories.recognising import Sighted
+from torchrepro.model.cells import modes
+from torchrepro.model.errors import UserError
+from torchrepro.model.known import triggers
+from torchrepro.model.programs import checks
+from torchrepro.model.programs.checks import Checked, Finding, Reached
+from torchrepro.model.programs.watched_runs import Ending, Process
+from torchrepro.services import call_files, deferred_work, known_calls
+from torchrepro.services.execution.runner import Runner
+from torchrepro.services.interpreter import Interpreter
+from torchrepro.shared.messages.stacks import Stack
+from torchrepro.shared.operators.table import plain_name
+
+_MOST_CASES_RUN = 5
+
+
+def finish(
+    program: str,
+    processes: Sequence[Process],
+    ending: Ending,
+    interpreter: Interpreter,
+    out: Path | None,
+) -> Checked:
+    """The scratch folder must still be there. With no `out`, no case is written."""
+    if not ending.interrupted:
+        processes = deferred_work.done(processes, interpreter)
+    checked = checks.gather(program, processes, ending)
+    stack = checked.stack
+    if stack is None:
+        return checked
+    faults = _sharing_investigations(checked.faults)
+    faults = [_recognised(each, stack) for each in faults]
+    if out is not None:
+        origin = f"Found by torchrepro check in {program}, on torch {stack.torch}."
+        faults = _with_cases(faults, out, origin)
+        with contextlib.suppress(KeyboardInterrupt):
+            faults = faults if ending.interrupted else _tried_alone(faults, interpreter)
+    calls = [(each.call, set(map(plain_name, each.operators))) for each in checked.met]
+    met = known_calls.reached(calls, stack).values()
+    return replace(
+        checked,
+        findings=tuple(faults[: len(checked.findings)]),
+        harmless=tuple(faults[len(checked.findings) :]),
+        reached=tuple(Reached(known, checked.met[at].place) for at, known in met),
+    )
+
+
+def _sharing_investigations(findings: Sequence[Finding]) -> list[Finding]:
+    """Only an operator's first few findings were looked into. The others share a case."""
+    first = {each.operator: each.investigation for each in reversed(findings) if each.investigation}
+    return [replace(e, investigation=e.investigation or first.get(e.operator)) for e in findings]
+
+
+def _recognised(finding: Finding, stack: Stack) -> Finding:
+    """A call that is right in a new process has no fault of this release, however alike."""
+    found = finding.investigation
+    call = finding.function or finding.call or (found.call if found else None)
+    if call is None or (found and found.passes_alone):
+        return finding
+    is_smallest = found and found.reproduces and found.trigger and not found.call.is_overload
+    smallest = found.call if found and is_smallest else None
+    operators = triggers.names_in(call.source or "") if call.compiled else set()
+    is_extreme = any(map(triggers.has_extreme_values, [call, finding.call or call]))
+    sighted = Sighted(call, finding.judgement, smallest, operators, is_extreme)
+    return replace(finding, known=known_calls.match(sighted, stack))
+
+
+def _with_cases(findings: Sequence[Finding], out: Path, origin: str) -> list[Finding]:
+    written: dict[int, dict[str, str]] = {}
+    for each in findings:
+        if (found := each.investigation) and id(found) not in written:
+            try:
+                path = call_files.write(
+                    out, found, origin, operator=each.operator, values_file=each.values_file
+                )
+                written[id(found)] = {"case": str(path)}
+            except OSError as error:  # The finding matters more than its case.
+                written[id(found)] = {"case_error": f"{out}: {error.strerror}"}
+    return [replace(each, **written.get(id(each.investigation), {})) for each in findings]  # type: ignore[arg-type]
+
+
+def _tried_alone(findings: Sequence[Finding], interpreter: Interpreter) -> list[Finding]:
+    wanted = {
+        each.case: modes.of_call(found.call)
+        for each in findings
+        if each.case and (found := each.investigation)
+        if found.reproduces or each.values_file or not found.is_complete
+    }
+    fails = {}
+    with contextlib.suppress(UserError), Runner(interpreter) as runner:
+        for case, mode in list(wanted.items())[:_MOST_CASES_RUN]:
+            fails[case] = call_files.run_alone(runner, Path(case), mode).outcome.failed
+    return [_as_its_case_is(each, fails.get(each.case or "")) for each in findings]
+
+
+def _as_its_case_is(finding: Finding, fails: bool | None) -> Finding:
+    """A case that passes bears out no trigger and no workaround."""
+    found = finding.investigation
+    if found and fails is False:
+        found = replace(found, trigger=(), workarounds=())
+    is_passing = bool(finding.case and found and found.passes_alone)
+    return replace(finding, investigation=found, case_fails=False if is_passing else fails)

@@ -1,0 +1,255 @@
+"""A finding is confirmed on copies, followed to what it reaches, and given a true case."""
+
+import io
+import json
+import math
+import re
+import threading
+
+import pytest
+import torch
+from packaging.version import Version
+from torch import nn
+from torch.nn import functional as F
+
+import spoiling
+import torchrepro
+from checking_support import first_look, reasons
+from spoiling import spoilt
+from torchrepro.shared.calls import patterns
+
+pytestmark = pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+needs_the_faults = pytest.mark.skipif(
+    Version(torch.__version__) >= Version("2.17"), reason="no run shows the faults in this release"
+)
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+def once(change):
+    changes = [change]
+    return lambda y: changes.pop()(y) if changes else y
+
+
+def test_a_fault_that_does_not_show_on_copies_is_a_gap():
+    with spoilt("tanh", once(spoiling.scaled(1.03))), first_look(every_call=True) as answer:
+        for _ in range(2):
+            torch.ones(4).tanh()
+    assert (answer["status"], answer["findings"]) == (125, [])
+    assert reasons(answer) == {"tanh": "unconfirmed"}
+
+
+def test_another_writer_is_not_taken_for_the_kernel():
+    shared, neighbour = torch.ones(4).share_memory_(), torch.ones(16)
+
+    def writes_to(tensor):
+        return once(lambda y: (tensor.data[-1].fill_(7), y)[1])
+
+    with (
+        spoilt("tanh", writes_to(shared)),
+        spoilt("sin_", writes_to(neighbour)),
+        first_look() as answer,
+    ):
+        shared.tanh()
+        neighbour[:8].sin_()
+    assert (shared[-1], neighbour[-1]) == (7, 7)
+    assert answer["status"] == 0 and not reasons(answer)
+
+
+def test_other_threads_keep_their_flags_and_their_random_numbers():
+    seen, drawn, stop = set(), [], threading.Event()
+
+    def other():
+        while not stop.wait(0.0002):
+            flags = torch.backends.mkldnn.enabled, torch.backends.cuda.flash_sdp_enabled()
+            seen.add((*flags, torch.get_default_dtype()))
+            drawn.append(torch.rand(()).item())
+
+    layer, q = nn.Conv2d(4, 4, 3), torch.ones(1, 2, 64, 8, requires_grad=True)
+    torch.manual_seed(0)
+    with first_look() as answer:
+        thread = threading.Thread(target=other)
+        thread.start()
+        for size in (8, 9, 10):
+            layer(torch.ones(2, 4, size, size)).sum().backward()
+            torch.arange(size) / 3
+        F.scaled_dot_product_attention(q, q, q).sum().backward()
+        stop.set()
+        thread.join()
+    torch.manual_seed(0)
+    assert drawn == [torch.rand(()).item() for _ in drawn] != []
+    assert seen == {(True, True, torch.float32)} and answer["status"] == 0
+
+
+def first_row_wrong(y):
+    y = y.clone()
+    y[0] += 1
+    return y
+
+
+KEEP = torch.tensor([0.0, 1, 1])[:, None]
+held = []
+
+
+def overwritten(y):
+    y[0] = 0
+    held.append(y)
+    return y
+
+
+def saved(y):
+    torch.save(y, io.BytesIO())
+    return y[1:]
+
+
+@pytest.mark.parametrize(
+    ("use", "reaches"),
+    [
+        (lambda y: y[1:], "nothing"),
+        (lambda y: F.dropout(F.layer_norm(y @ torch.ones(4, 5), [5]).cumsum(1)) * KEEP, "nothing"),
+        (overwritten, "nothing"),
+        (lambda y: y, "the loss"),
+        (lambda y: y.softmax(0)[1:], "the loss"),
+        (lambda y: y[1:] + y.argmax(), "unknown"),
+        (lambda y: (y.tolist(), y[1:])[1], "an output"),
+        (lambda y: (y.sum().item(), y[1:])[1], "an output"),
+        (lambda y: (y.sum(), y[1:])[1], "an output"),
+        (lambda y: (held.append(y), y[1:])[1], "an output"),
+        (saved, "an output"),
+    ],
+)
+def test_wrong_elements_are_harmless_only_if_masked_or_overwritten(use, reaches):
+    x = torch.randn(3, 4, requires_grad=True)
+    with spoilt("sin", first_row_wrong), first_look() as answer:
+        use(x.sin()).square().sum().backward()
+    held.clear()
+    (found,) = answer["findings"] + answer["harmless"]
+    is_harmless = reaches == "nothing"
+    assert (bool(answer["harmless"]), answer["status"]) == (is_harmless, 0 if is_harmless else 1)
+    assert found["reaches"] == reaches
+
+
+def test_wrong_elements_that_reach_only_a_gradient_or_are_never_masked_count():
+    x, scale = torch.randn(3, 4), torch.ones(3, 1, requires_grad=True)
+    with spoilt("sin", first_row_wrong), first_look() as answer:
+        (x.sin() * (scale * KEEP).detach().requires_grad_()).sum().backward()
+        x.sin().isfinite().all().item()
+    assert len(answer["findings"]) == 2 and not answer["harmless"]
+
+
+def attend_with_padding(device, dtype, first_row):
+    """The program holds and prints the padding rows, as one that keeps its logits does."""
+    q, k, v = (torch.randn(2, 2, 16, 16, device=device, dtype=dtype) for _ in range(3))
+    allowed = torch.ones(2, 1, 16, 16, device=device, dtype=torch.bool).tril()
+    allowed[0, :, :, :3] = False
+    y = F.scaled_dot_product_attention(q.requires_grad_(), k, v, allowed)
+    held.append(y)
+    y[:, :, first_row:].float().square().mean().backward()
+    return y[0, :, :3].abs().max().item()
+
+
+def fills_zero_rows(y):
+    return torch.where((y == 0).all(-1, keepdim=True), 0.5, y)
+
+
+@pytest.mark.parametrize(("first_row", "status"), [(3, 0), (0, 1)])
+def test_wholly_masked_rows_count_only_if_the_loss_reads_them(first_row, status):
+    with spoilt(ATTENTION, fills_zero_rows), first_look() as answer:
+        assert attend_with_padding("cpu", torch.float32, first_row) == 0.5
+    held.clear()
+    (found,) = answer["findings"] + answer["harmless"]
+    assert (answer["status"], found["reaches"]) == (status, "the loss" if status else "padding")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first_row", [3, 0])
+def test_the_padding_rows_of_a_real_kernel_count_only_if_the_loss_reads_them(first_row):
+    with first_look() as answer:
+        is_wrong = attend_with_padding("cuda", torch.bfloat16, first_row) != 0
+    held.clear()
+    assert answer["status"] == (is_wrong and not first_row)
+    assert bool(answer["harmless"]) == (is_wrong and bool(first_row))
+
+
+@pytest.mark.long
+def test_a_fault_that_needs_a_masks_pattern_gets_a_case_that_makes_it_up(project, tmp_path):
+    change = "lambda y: y + (y == 0).all(-1, keepdim=True)"
+    python = spoiling.python_that_runs(f"spoiling.spoil({ATTENTION!r}, {change})", tmp_path)
+    project.write(
+        "train.py",
+        "import torch\nq = torch.randn(2, 2, 16, 16)\nallowed = torch.rand(16, 16) < 0.9\n"
+        "allowed[5] = False\n"
+        "torch.nn.functional.scaled_dot_product_attention(q, q + 1, q * 2, allowed)",
+    )
+    result = project.cli("check", "--json", "--python", str(python), "--", "train.py")
+    (found,) = json.loads(result.out)["findings"]
+    assert "attn_mask has a wholly masked row" in found["trigger"]
+    assert found["case_fails"] and not found["needs_values"] and not found["advisory"]
+
+
+@needs_the_faults
+@pytest.mark.long
+def test_a_case_and_the_json_hold_no_value_of_the_program(tmp_path):
+    q = torch.tensor([86421.0, math.nan, 97531.0, 86421.0]).view(1, 1, 1, 4)
+    with torchrepro.check(tmp_path) as report:
+        F.scaled_dot_product_attention(q, torch.ones(1, 1, 2, 4), torch.full((1, 1, 2, 4), 7531.0))
+        q.flatten()[2:, None].expand(2, 3).median(1)
+    assert [each["case_fails"] for each in report.findings] == [True, True]
+    assert "query holds nan" in report.findings[0]["trigger"]
+    posted = [json.dumps(report.to_json()), *(each.read_text() for each in tmp_path.iterdir())]
+    assert not re.search(r"8\.?642|9\.?753|7\.?531", "".join(posted).replace(str(tmp_path), ""))
+
+
+@pytest.mark.parametrize(
+    ("given", "most", "expected"),
+    [
+        ((0.02, 0.97), 1e38, (2**-6, 1)),
+        ((-7351.0, -1.1), 1e38, (-8192, -1)),
+        ((4242.0, 4242.0), 1e38, (4096, 4096)),
+        ((-65504.0, 0.0), 65504, (-65504, 0)),
+        ((1313, 9001), None, (1, 8192)),
+        ((-5, 0), None, (-4, 0)),
+    ],
+)
+def test_a_range_is_coarse_and_stays_in_its_domain(given, most, expected):
+    assert patterns.coarse(*given, most=most) == expected
+
+
+@needs_the_faults
+@pytest.mark.long
+def test_a_layout_that_only_repeats_values_is_no_trigger_and_a_copy_no_workaround(tmp_path):
+    torch.manual_seed(0)
+    table, upstream = (
+        torch.ones(2, dtype=torch.half, requires_grad=True),
+        torch.randn(2, 9999).half(),
+    )
+    with torchrepro.check(tmp_path) as report:
+        table[torch.arange(2)[:, None].expand(2, 9999)].backward(upstream)
+    (found,) = report.findings
+    assert "expanded" not in found["trigger"] and "float16" in found["trigger"]
+    assert found["workarounds"][0] == "float32 for this call" and found["case_fails"]
+
+
+@needs_the_faults
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["no folder", "pool", "_exit"])
+def test_a_finding_survives(project, how):
+    project.write(
+        "train.py",
+        """\
+import multiprocessing, os, sys, torch
+def work():
+    torch.arange(2.0)[:, None].expand(2, 3).median(1)
+if sys.argv[1] == "pool":
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(work)
+    sys.exit()
+work()
+if sys.argv[1] == "_exit":
+    os._exit(0)
+open("findings", "w").close()  # No case can be written into a file.
+""",
+    )
+    result = project.cli("check", "--json", "--", "train.py", how)
+    (found,) = json.loads(result.out)["findings"]
+    assert (result.status, found["advisory"]) == (1, "median_expanded")
+    assert "expanded" in found["trigger"] and bool(found["case_fails"]) == (how != "no folder")
