@@ -1,5 +1,7 @@
 """Rewrite cases/durations.json, by which a run orders its cells and tells the time left.
 
+Only the case files that it lists keep their verdicts from run to run.
+
 python tools/derive_durations.py RUN.jsonl    # a timed run with cold caches
 """
 
@@ -14,13 +16,14 @@ from torchrepro.shared.messages.progress import Phase
 
 
 def main() -> None:
-    # Making a CUDA context is mostly waiting for the driver, and falls on any cell.
-    seconds = {
-        cell.label: round((cell.duration_s or 0) - cell.phases_s.get(Phase.CONTEXT.value, 0), 1)
-        for cell in store.read_run(Path(sys.argv[1])).cells
-    }
-    long = {label: each for label, each in sorted(seconds.items()) if each > LONG_CELL_S}
-    (catalog.shipped("cases") / "durations.json").write_text(json.dumps(long, indent=0) + "\n")
+    files: dict[str, dict[str, float]] = {}
+    for cell in sorted(store.read_run(Path(sys.argv[1])).cells, key=lambda each: each.label):
+        long = files.setdefault(cell.source_hash or "", {})
+        # Making a CUDA context is mostly waiting for the driver, and falls on any cell.
+        seconds = round((cell.duration_s or 0) - cell.phases_s.get(Phase.CONTEXT.value, 0), 1)
+        if seconds > LONG_CELL_S:
+            long[cell.label] = seconds
+    (catalog.shipped("cases") / "durations.json").write_text(json.dumps(files, indent=0) + "\n")
 
 
 if __name__ == "__main__":

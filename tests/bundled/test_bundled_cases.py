@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 
 import pytest
 from consistency import PROBED, inconsistencies, missing_metadata
@@ -22,6 +23,17 @@ FILES = catalog.bundled()
 
 def test_the_cases_their_advisories_and_the_published_runs_agree(bundled_cases, published):
     assert list(inconsistencies(bundled_cases, published)) == []
+
+
+def test_a_case_reads_nothing_that_could_outdate_its_kept_verdict():
+    allowed = {*sys.stdlib_module_names, "torch", "torchvision", "torchrepro"} - {"os", "importlib"}
+    for name, path in FILES.items():
+        source = path.read_text()
+        assert (
+            set(re.findall(r"^ *(?:from|import) (\w+)[\w.]*(?: import| as|$)", source, re.M))
+            <= allowed
+        ), name
+        assert "make.data" in source or not re.search(r"\b(open|load|read_\w+)\(", source), name
 
 
 def test_every_inconsistency_is_reported(bundled_cases):

@@ -61,6 +61,24 @@ def test_a_planted_return_of_a_fixed_bug_is_red_until_it_is_accepted(project):
     assert project.cli("compare", "latest~2", "latest").status == 1
 
 
+def test_only_a_case_as_it_was_shipped_keeps_its_verdict(project):
+    def is_judged_again():
+        for _ in range(2):
+            assert project.cli("run", "cases", *QUICK, "-k", "reported").status == 0
+        return any("reference" in each.phases_s for each in project.runs()[-1].cells)
+
+    (path,) = checkout(project, "lstm_double_backward_onednn")
+    assert not is_judged_again()
+    path.write_text(path.read_text() + "# An edited case may import a helper.\n")
+    assert is_judged_again()
+
+
+def test_a_run_says_that_it_selected_nothing_or_found_nothing_to_resume(project):
+    checkout(project, "lstm_double_backward_onednn")
+    assert "no cell was selected" in project.cli("run", "cases", *QUICK, "-k", "zzz").out
+    assert "not resumed: no earlier run" in project.cli("run", "cases", *QUICK, "--resume").out
+
+
 @pytest.mark.parametrize("folder", ["mine", "cases/norm", "cases/mine"])
 def test_a_users_namesake_gets_no_advisory(project, folder):
     bundled = catalog.bundled()["group_norm_large_mean"]

@@ -24,7 +24,7 @@ class Progress:
 
     def add(self, share: float, *, is_kept: bool) -> None:
         """For each cell that ends, with its expected share of the run's time."""
-        self._cells += 1
+        self._cells += share > 0  # A cell that is skipped has none.
         self._kept += share * is_kept
         self._done += share * (not is_kept)
         elapsed = time.monotonic() - self._began

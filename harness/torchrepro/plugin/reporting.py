@@ -171,7 +171,10 @@ class RunReporter:
 
     def _resumed(self) -> list[str]:
         if not isinstance(self._writer, resumed.ResumedWriter):
-            return []
+            is_new = self._writer is not None and self._config.option.repro_resume
+            return (
+                ["not resumed: no earlier run had this stack and these options"] if is_new else []
+            )
         counts = {
             "dropped, since their cases are gone": self._dropped,
             "of cases that have changed, and not selected": self._plan and self._plan.outdated,
@@ -235,6 +238,8 @@ class RunReporter:
             footer.append(self._where_the_table_is())
         if self._problem:
             footer.append(f"error: {self._problem[0]}")
+        elif self._is_cli and self._plan and not self._plan.cells and not self._rows:
+            footer.append("no cell was selected, so nothing was checked")
         if self._stack is None:
             return [text.printable(line) for line in footer]
         cells, strict = [cell for _, cell in self._rows], self._config.option.repro_strict

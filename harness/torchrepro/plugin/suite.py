@@ -188,9 +188,10 @@ class Suite:
     def run(self, job: Job, cell_id: CellId, path: Path) -> Cell:
         """In a shared process, if the options and the cell allow that."""
         option, runner = self.config.option, self.runner
-        # A user's case may read any file, so nothing shows that its right values are unchanged.
+        # A new or edited case may read any file, so its right values may have changed unseen.
         is_bundled = advisory_files.is_bundled(path)
-        job = dataclasses.replace(job, keeps_verdict=is_bundled)
+        is_as_shipped = is_bundled and job.case.source_hash in catalog.durations()
+        job = dataclasses.replace(job, keeps_verdict=is_as_shipped)
         if option.repro_isolate or not (option.repro_share or is_bundled):
             return runner.run(job)
         advisory, expected = self.advisory(path, job.case.name), self.expectations(path.parent)
@@ -208,7 +209,8 @@ class Suite:
     def seconds(self, job: Job) -> float:
         if self.runner.machine.obstacle(job.variant, job.mode):
             return 0.0
-        return scheduling.seconds(job.id, job.variant, job.mode, catalog.durations())
+        durations = catalog.durations().get(job.case.source_hash, {})
+        return scheduling.seconds(job.id, job.variant, job.mode, durations)
 
     def share_of_the_run(self, item: SuiteItem) -> float:
         return item.seconds / self._seconds if self._seconds else 0.0

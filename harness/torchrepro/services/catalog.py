@@ -64,10 +64,9 @@ def bundled() -> dict[str, Path]:
 
 
 @functools.cache
-def durations() -> dict[str, float]:
-    """The seconds of the long bundled cells, by which a run is ordered."""
-    found: dict[str, float] = json.loads((shipped("cases") / "durations.json").read_bytes())
-    return found
+def durations() -> dict[str, dict[str, float]]:
+    """For the hash of each case file as it was shipped, the seconds of its long cells."""
+    return dict(json.loads((shipped("cases") / "durations.json").read_bytes()))
 
 
 def case_files(folder: Path) -> list[Path]:

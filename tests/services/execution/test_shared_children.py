@@ -65,6 +65,9 @@ LEAKS = {
     "nn.modules.module.register_module_forward_hook(print)": "global hooks",
     "os.kept = torch.library.Library('mine', 'FRAGMENT'); os.kept.define('f() -> ()')": "library",
     "F.relu = F.gelu": "functional.relu",
+    "torch.optim.SGD.step = print": "SGD.step",
+    "torch.distributions.Distribution.set_default_validate_args(False)": "_validate_args",
+    "torch.__future__.set_swap_module_params_on_conversion(True)": "__future__",
     "torch._dynamo.config.specialize_int ^= True": "dynamo.config",
     "torch.compile(lambda x: x + 1, backend='eager')(x)": "dynamo",
     "os.environ['LEFT'] = '1'": "os.environ",
@@ -82,6 +85,11 @@ def test_what_cannot_be_put_back_ends_the_process(share, body, name):
     assert cell.outcome is Outcome.PASS, cell.message
     assert name in ", ".join(cell.left_changed)
     assert is_gone(pid(cell))
+
+
+def test_making_an_optimizer_changes_nothing(share):
+    cell = share("torch.optim.RMSprop([x.clone().requires_grad_()]).step()")
+    assert (cell.outcome, cell.left_changed) == (Outcome.PASS, ())
 
 
 def test_the_rest_is_put_back(project, share):

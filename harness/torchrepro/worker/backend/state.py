@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
 
 from torchrepro.worker.backend import flags
 
@@ -39,16 +38,12 @@ _VALUES = (
     "_dynamo.convert_frame.FRAME_COUNTER",
     "_dynamo.utils.counters",
 )
-_PATCHABLE = {
-    "torch": torch,
-    "torch.Tensor": torch.Tensor,
-    "torch.nn": nn,
-    "torch.nn.Module": nn.Module,
-    "torch.nn.functional": nn.functional,
-    "torch.autograd": torch.autograd,
-    "torch.linalg": torch.linalg,
-}
-_BOOKKEEPING = ("__warningregistry__", "__slotnames__", "_GLOBAL_DEVICE_CONTEXT")
+# Their functions can be replaced, and they and their classes hold switches in plain attributes.
+_NAMESPACES = (
+    *("__future__", "amp", "autograd", "distributions", "fft", "linalg", "nn", "nn.functional"),
+    *("nn.init", "nn.utils", "optim", "optim.lr_scheduler", "special", "utils.data"),
+)
+_BOOKKEEPING = ("__warningregistry__", "__slotnames__", "__annotations__", "_GLOBAL_DEVICE_CONTEXT")
 _HOLD_GLOBAL_HOOKS = ("torch.nn.modules.module", "torch.optim.optimizer")
 
 
@@ -64,11 +59,27 @@ def snapshot() -> dict[str, object]:
         "torch.library": _registrations,
     }
     found: dict[str, object] = {name: flags.reading(read) for name, read in readers.items()}
-    for owner_name, owner in _PATCHABLE.items():
+    for owner_name, owner in _patchable().items():
         for name, value in list(vars(owner).items()):
             if not isinstance(value, ModuleType) and name not in _BOOKKEEPING:
-                found[f"{owner_name}.{name} itself"] = id(value)
+                found[f"{owner_name}.{name} itself"] = id(_as_defined(name, value))
     return {**found, **flags.snapshot()}
+
+
+@functools.cache
+def _patchable() -> dict[str, object]:
+    owners: dict[str, object] = {"torch": torch, "torch.Tensor": torch.Tensor}
+    for path in _NAMESPACES:
+        owners[f"torch.{path}"] = module = _at(path)
+        for name, value in vars(module).items():
+            if isinstance(value, type) and value.__module__.startswith("torch."):
+                owners[f"torch.{path}.{name}"] = value
+    return owners
+
+
+def _as_defined(name: str, value: Any) -> object:
+    """torch wraps an optimizer's `step` for its profiler when the first one of a class is made."""
+    return value.__wrapped__ if name == "step" and getattr(value, "hooked", False) else value
 
 
 def _at(path: str) -> Any:
