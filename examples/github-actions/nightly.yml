@@ -4,6 +4,8 @@
 # Attach a self-hosted runner only to a private repository that does not run workflows from fork pull
 # requests. A pull request can change any workflow, so in a public one anybody's fork could run its
 # code on that machine. A fork of a public repository is public: push your clone to a new one.
+# In a private repository Pages needs a paid plan, and its site is still public, except with access
+# control on GitHub Enterprise Cloud.
 name: nightly
 
 on:
@@ -33,8 +35,8 @@ jobs:
         run: |
           echo "::error::Forks can run code on this runner. Use it only in a private repository."
           exit 1
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: pip install .
@@ -50,7 +52,7 @@ jobs:
           fi
 
       - id: pages
-        uses: actions/configure-pages@v5
+        uses: actions/configure-pages@v6
 
       - id: nightly
         continue-on-error: true # A red night is published too, and fails the last step.
@@ -65,11 +67,11 @@ jobs:
           git -c user.name=nightly -c user.email=nightly@example.org commit -m "Add a night"
           git push origin nightly-results
 
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: site
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
 
       - name: Fail unless the night was clean
         if: steps.nightly.outcome != 'success'

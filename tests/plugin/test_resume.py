@@ -119,3 +119,13 @@ def test_the_ladder_script_goes_on_past_a_rung_that_cannot_run(project):
     result = project.finish(project.start("run_ladder", "two.toml", env={"PYTHONPATH": path}))
     assert result.status != 0
     assert ["1.2: exit status" in result.out, "1.1: exit status" in result.out] == [True, True]
+
+
+def test_a_cell_runs_again_once_a_file_that_it_imports_has_changed(project):
+    project.write("lib/scales.py", "SCALE = 1")
+    body = "sys.path.append('lib')\nimport scales\ny = y * scales.SCALE"
+    project.case(counting("scaled", body))
+    for status, names in ((0, ["scaled"]), (0, []), (1, ["scaled"])):
+        if status:
+            project.write("lib/scales.py", "SCALE = -1")
+        assert (project.cli(*RESUME, "case_mine.py").status, ran(project)) == (status, names)

@@ -10,6 +10,7 @@ from torchrepro.model.programs import command_results, commands
 from torchrepro.services import command_runs
 from torchrepro.services import commands as command_files
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.workspaces import Workspace
 
 FAIL = "def fail():\n    raise ValueError('the real error')\n"
 REAL = ("error", "ValueError: the real error", "helper.py:2")
@@ -24,7 +25,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def ran(*words, timeout=None):
-    return command_runs.run(Interpreter(), commands.parse(words), timeout, print)
+    command = commands.parse(words)
+    return command_runs.run(Interpreter(), command, Workspace.of(command), timeout, print)
 
 
 def told(ended):

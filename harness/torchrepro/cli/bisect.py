@@ -27,7 +27,7 @@ from torchrepro.services.interpreter import Interpreter
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     parser.usage = "%(prog)s CASE [options]\n       %(prog)s [options] -- COMMAND..."
-    parser.epilog = f"COMMAND is {commands.FORMS}, and runs in the working folder."
+    parser.epilog = f"COMMAND is {commands.FORMS}."
     add("case", nargs="?", metavar="CASE", help="a bundled case's name, a file or a pytest id")
     for flag, read in (("--python", _interpreter), ("--env", environments.find)):
         text = "repeated, oldest first; or once, as the base of a range"
@@ -45,15 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     over("--cudnn", metavar="A..B", help="every cuDNN release from A to B, under one torch")
     over("--ladder", metavar="NAME", help="a ladder, by name or file")
     add("--conda", action="store_true", help="take --torch from conda-forge's CPU builds")
-    add(
-        "--with",
-        dest="packages",
-        action="append",
-        default=[],
-        type=environments.requirement,
-        metavar="REQUIREMENT",
-        help="a package to lay beside each version; repeated",
-    )
+    options.add_packages(parser)
+    options.add_copy_folder(parser)
     options.add_modes(parser)
     add(
         "--slower",
@@ -91,12 +84,13 @@ def main(arguments: argparse.Namespace) -> int:
         for name in ("slower", "repeat", "scan", "restart", "timeout", "seed")
     }
     given["compiled_modes"] = modes.select(arguments.mode, compiled=True)
-    given["packages"] = tuple(arguments.packages)
+    given |= {"packages": tuple(arguments.packages), "copies_folder": arguments.copy_folder}
     found = bisect(BisectRequest(subject, tuple(rungs), selector, chosen, **given), options.say)
     if arguments.json:
         options.print_json(report.for_json(found))
     else:
-        print(report.for_markdown(found, shlex.join(["torchrepro", "bisect", *arguments.words])))
+        again = shlex.join(["torchrepro", "bisect", *arguments.words])
+        options.print_markdown(report.for_markdown(found, again))
     return Exit.OK if any(flip.confirmed for flip in found.flips) else Exit.UNKNOWN
 
 

@@ -53,6 +53,31 @@ def add_stacks(group: argparse._ActionsContainer) -> None:
         )
 
 
+def add_packages(parser: argparse.ArgumentParser) -> None:
+    """`packages` gets the requirements of both options."""
+    from torchrepro.services import environments
+
+    for flag, metavar, read, what in (
+        ("--with", "REQUIREMENT", lambda word: [environments.requirement(word)], "a package"),
+        ("--with-requirements", "FILE", environments.requirements_in, "a file of packages"),
+    ):
+        words = f"{what} to lay beside each torch; repeated"
+        parser.add_argument(
+            flag,
+            dest="packages",
+            action="extend",
+            default=[],
+            type=read,
+            metavar=metavar,
+            help=words,
+        )
+
+
+def add_copy_folder(parser: argparse.ArgumentParser) -> None:
+    words = "run in copies of the working folder, where user namespaces are not allowed"
+    parser.add_argument("--copy-folder", action="store_true", help=words)
+
+
 def add_findings_folder(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",

@@ -18,7 +18,7 @@ from torchrepro.model.cells.records import Cell, Header, by_id
 from torchrepro.model.known import expectations
 from torchrepro.model.running import resuming
 from torchrepro.plugin import benchmarks
-from torchrepro.services import catalog
+from torchrepro.services import catalog, imported_files
 from torchrepro.services.case_files import candidates
 from torchrepro.services.execution.runner import CaseFileError, Runner
 from torchrepro.services.history import resumed, store
@@ -45,6 +45,12 @@ def writer(config: pytest.Config, folder: Path, stack: Stack) -> store.RunWriter
     return resumed.ResumedWriter(path, store.read_run(path))
 
 
+def is_outdated(cell: Cell, path: Path) -> bool:
+    """Whether its case's file, or one that this imported, has changed."""
+    is_same = cell.source_hash == catalog.source_hash(path)
+    return not (is_same and imported_files.are_unchanged(cell.imports_hash, str(path)))
+
+
 class EarlierCells:
     """The cells of the run that is being continued, as they were seen. Without one, it is empty."""
 
@@ -57,7 +63,9 @@ class EarlierCells:
 
     def standing(self, cell: CellId, case: CaseInfo) -> Cell | None:
         found = self._cells.get(cell)
-        return found if found and resuming.stands(found, case) else None
+        if found is None or not resuming.stands(found, case):
+            return None
+        return found if imported_files.are_unchanged(found.imports_hash, case.path) else None
 
     def others(
         self, selected: Collection[CellId], collected: Collection[Path]

@@ -26,7 +26,7 @@ from torchrepro.model.known.expectations import Expectation
 from torchrepro.model.running import run_options, scheduling, sharing
 from torchrepro.plugin import PASSED_OVER, PAYLOAD, benchmarks
 from torchrepro.plugin.reporting import Plan, RunReporter, results_folder, shown_path
-from torchrepro.plugin.resuming import EarlierCells
+from torchrepro.plugin.resuming import EarlierCells, is_outdated
 from torchrepro.services import advisory_files, catalog, environments, files, locks
 from torchrepro.services.case_files import is_helper
 from torchrepro.services.execution.runner import Job, Runner, Settings
@@ -291,7 +291,7 @@ class Suite:
         return dataclasses.replace(
             plan,
             carried=tuple(self.weigh(cell, path) for cell, path in others),
-            outdated=sum(cell.source_hash != catalog.source_hash(path) for cell, path in others),
+            outdated=sum(is_outdated(cell, path) for cell, path in others),
         )
 
     @pytest.hookimpl(wrapper=True)

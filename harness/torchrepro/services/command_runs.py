@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import os
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +17,12 @@ import psutil
 from torchrepro.model.errors import StackError
 from torchrepro.model.programs.command_results import CommandRun
 from torchrepro.model.programs.commands import Command
-from torchrepro.services import launching, watching
+from torchrepro.services import launching
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.workspaces import Workspace, scratch_folder
 from torchrepro.shared.messages import wire
-from torchrepro.shared.messages.endings import ENDINGS, Ended, GpuUsed
+from torchrepro.shared.messages.endings import ENDINGS, Ended, GpuUsed, TorchImported
+from torchrepro.shared.messages.progress import Imported
 from torchrepro.shared.messages.tasks import Probed
 
 _RUN_MAIN = "__import__('torchrepro.worker.process.endings', fromlist=['_']).run_main()"
@@ -34,50 +37,63 @@ class Ran:
     seconds: float
     probed: Probed | None
     """None if torch never loaded. Its stack names a GPU only if the command used one."""
+    imported: Mapping[str, str]
+    """The digests of the user's own files."""
 
 
 def run(
-    interpreter: Interpreter, command: Command, timeout: float | None, say: Callable[[str], None]
+    interpreter: Interpreter,
+    command: Command,
+    workspace: Workspace,
+    timeout: float | None,
+    say: Callable[[str], None],
 ) -> Ran:
-    words = [interpreter.python, *command.python_options, "-c", _RUN_MAIN, *command.program_words]
-    with watching.scratch_folder() as folder, open(folder / "output", "a+b") as output:
+    with (
+        scratch_folder() as folder,
+        workspace.fresh(folder) as view,
+        open(folder / "output", "a+b") as output,
+    ):
         endings = folder / "endings"
         endings.touch()
         started = time.monotonic()
-        try:
-            process = subprocess.Popen(
-                words,
-                env=_variables(interpreter, endings),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-        except OSError as error:
-            raise StackError(f"{interpreter.python}: cannot be run: {error.strerror}") from None
+        process = launching.start(
+            interpreter,
+            command,
+            _variables(interpreter, endings),
+            folder,
+            python_words=[*command.python_options, "-c", _RUN_MAIN, *command.program_words],
+            view=view,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
         try:
             status = _wait(process, timeout, say)
         finally:
             _stop(process)
         seconds = time.monotonic() - started
         output.seek(max(output.seek(0, os.SEEK_END) - _KEPT_BYTES, 0))
-        printed = output.read().decode(errors="replace")
-        messages = _read(endings)
+        # The files of a copy are known by the names of the user's own.
+        printed = output.read().decode(errors="replace").replace(view.cwd, os.getcwd())
+        copy, own = (json.dumps(each)[1:-1] for each in (view.cwd, os.getcwd()))
+        messages = _read(endings.read_text(errors="replace").replace(copy, own))
+    prefixes = {each.prefix for each in messages if isinstance(each, TorchImported)}
+    if others := prefixes and prefixes - {launching.prefix(interpreter)}:
+        raise StackError(f"the command picks an interpreter of its own, in {min(others)}")
     ended = tuple(each for each in messages if isinstance(each, Ended))
     probed = next((each for each in messages if isinstance(each, Probed)), None)
     gpu = next((each for each in messages if isinstance(each, GpuUsed)), None)
     if probed and gpu:
         probed = dataclasses.replace(probed, stack=dataclasses.replace(probed.stack, **vars(gpu)))
-    return Ran(CommandRun(status, ended, printed, command.is_pytest), seconds, probed)
+    imported = {k: v for e in messages if isinstance(e, Imported) for k, v in e.files.items()}
+    return Ran(CommandRun(status, ended, printed, command.is_pytest), seconds, probed, imported)
 
 
 def _variables(interpreter: Interpreter, endings: Path) -> dict[str, str]:
     variables = interpreter.environment()
     variables |= {name: os.environ[name] for name in _PYTEST_SETTINGS if name in os.environ}
-    # A `python` that the command starts must be the one under test, too.
-    leading = {"PYTHONPATH": launching.STARTUP, "PATH": Path(interpreter.python).parent}
-    for name, folder in leading.items():
-        variables[name] = os.pathsep.join(filter(None, [str(folder), variables.get(name)]))
     return variables | {
+        "PYTHONPATH": launching.leading(launching.STARTUP, variables.get("PYTHONPATH")),
         "TORCHREPRO_ENTRY": "endings",
         ENDINGS: str(endings),
         "PYTHONFAULTHANDLER": "1",
@@ -114,9 +130,9 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _read(path: Path) -> list[object]:
+def _read(lines: str) -> list[object]:
     messages = []
-    for line in path.read_bytes().splitlines():
+    for line in lines.encode().splitlines():
         with contextlib.suppress(ValueError):  # A kill can cut the last line.
             messages.append(wire.loads(line))
     return messages

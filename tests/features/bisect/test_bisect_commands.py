@@ -14,8 +14,16 @@ from wheel_support import wheel
 HEAD = (
     "import os, sys, time, torch\n"
     "place = int(os.environ['PLACE'])\n"
-    "open('log', 'a').write(str(place))\n"
+    "outside = os.environ['OUTSIDE']\n"
+    "open(outside + '/log', 'a').write(str(place))\n"
 )
+
+
+@pytest.fixture(autouse=True)
+def outside(tmp_path_factory, monkeypatch):
+    """A folder in which what a try writes does last."""
+    monkeypatch.setenv("OUTSIDE", str(folder := tmp_path_factory.mktemp("outside")))
+    return folder
 
 
 def ladder(project, count, broken=()):
@@ -38,11 +46,11 @@ def names(flip):
     return flip["kind"], flip["before"]["name"], flip["after"]["name"]
 
 
-def runs(project):
-    return (project.path / "log").read_text()
+def runs(outside):
+    return (outside / "log").read_text()
 
 
-def test_a_test_with_a_package_and_a_helper_is_followed_in_three_runs(project):
+def test_a_test_with_a_package_and_a_helper_is_followed_in_three_runs(project, outside):
     wheel(project.path, "scales", "1.0", {"scales.py": "SCALE = 2"})
     model = "from scales import SCALE\ndef f(x): return x.view(-1 if place < 1 else 5) * SCALE"
     project.write("model.py", HEAD + model)
@@ -56,11 +64,11 @@ def test_a_test_with_a_package_and_a_helper_is_followed_in_three_runs(project):
     words = ["--with", "scales-1.0-py3-none-any.whl", "--json", "tests/test_model.py"]
     result = project.cli("bisect", *ladder(project, 2), *words)
     found = json.loads(result.out)
-    assert (result.status, names(found), runs(project)) == (0, ("break", "./v0", "./v1"), "101")
+    assert (result.status, names(found), runs(outside)) == (0, ("break", "./v0", "./v1"), "101")
     assert found["variant"] == "tests/test_model.py::test_scale"
     assert found["also_changed"] == ["tests/test_model.py::test_value"]
     assert found["after"]["message"].startswith("RuntimeError: shape '[5]' is invalid")
-    assert found["after"]["location"].startswith("model.py:5   def f(x)")
+    assert found["after"]["location"].startswith("model.py:6   def f(x)")
     released = (ROOT / "tests/surface/released/bisect_keys.txt").read_text().split()
     assert {key for key in released if key.isidentifier()} <= found.keys()
 
@@ -87,7 +95,7 @@ def test_a_plain_script_that_exits_shows_the_error_behind_it(project):
     source = "try:\n    torch.ones(2).view(2 + place)\nexcept Exception:\n    sys.exit(1)"
     project.write("train.py", HEAD + source)
     result = project.cli("bisect", *ladder(project, 2), "train.py", "--mode", "cpu-native")
-    assert "at train.py:5   torch.ones" in result.out
+    assert "at train.py:6   torch.ones" in result.out
     assert "RuntimeError: shape '[3]' is invalid" in result.out
 
 
@@ -107,10 +115,40 @@ def test_a_version_that_skips_the_test_is_not_taken_to_pass(project):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("source", ["open('made', 'x')", "assert len(open('log').read()) > 1"])
-def test_what_an_earlier_run_left_is_not_blamed_on_a_version(project, source):
+@pytest.mark.parametrize(
+    "source", ["open(outside + '/made', 'x')", "assert len(open(outside + '/log').read()) > 1"]
+)
+def test_what_an_earlier_run_left_elsewhere_is_not_blamed_on_a_version(project, source):
     status, found = bisected(project, f"{source}\n", 2)
     assert (status, any(each["confirmed"] for each in found["flips"])) == (125, False)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "subject",
+    [
+        ["--", "train.py"],
+        ["--copy-folder", "--", "train.py"],
+        ["--", "sh", "-c", "PYTHONPATH=. python train.py"],
+        ["train.py", "--mode", "cpu-native"],
+    ],
+)
+def test_one_try_leaves_nothing_for_the_next(project, subject):
+    source = "if not os.path.exists('cached.pt'): torch.save(place, 'cached.pt')\n"
+    project.write("train.py", f"{HEAD}{source}assert torch.load('cached.pt') < 1")
+    found = json.loads(project.cli("bisect", *ladder(project, 3), "--json", *subject).out)
+    assert (names(found), found["confirmed"]) == (("break", "./v0", "./v1"), True)
+    assert found["after"]["location"].startswith("train.py:6   assert")
+    assert not (project.path / "cached.pt").exists()
+
+
+@pytest.mark.long
+def test_a_report_holds_no_token_and_no_home_folder(project):
+    project.write("train.py", HEAD + "assert not place, sys.argv")
+    words = ["--", "train.py", "--hub-token", "not-a-real-one", "--data", "/home/ada/notes"]
+    result = project.cli("bisect", *ladder(project, 2), *words, env={"HOME": "/home/ada"})
+    assert "train.py --hub-token <secret> --data ~/notes" in result.out
+    assert "not-a-real-one" not in result.out and "/home/ada" not in result.out
 
 
 @pytest.mark.long
@@ -124,18 +162,23 @@ def test_a_scan_a_hang_and_a_slowdown(project):
 
 
 @pytest.mark.long
-def test_it_resumes_after_ctrl_c_and_leaves_no_process(project):
+@pytest.mark.parametrize(("limit", "runs_of_newest"), [("1", 1), ("1 + 1", 3)])
+def test_it_resumes_after_ctrl_c_unless_an_imported_file_has_changed(
+    project, outside, limit, runs_of_newest
+):
     waits = "if place == 1 and not os.path.exists('go'):\n"
-    waits += "    open('pid', 'w').write(str(os.getpid())); time.sleep(600)\n"
-    project.write("train.py", f"{HEAD}{waits}assert not place")
+    waits += "    open(outside + '/pid', 'w').write(str(os.getpid())); time.sleep(600)\n"
+    project.write("train.py", f"{HEAD}{waits}import helper\nassert place < helper.LIMIT")
+    project.write("helper.py", "LIMIT = 1")
     words = ["bisect", *ladder(project, 3), "--", "train.py"]
-    process, pid = project.start("torchrepro", *words), project.path / "pid"
+    process, pid = project.start("torchrepro", *words), outside / "pid"
     wait_for(lambda: pid.exists() and pid.read_text(), 300)
     process.send_signal(signal.SIGINT)
     assert (project.finish(process).status, is_gone(int(pid.read_text()))) == (130, True)
     project.write("go", "")
-    assert "breaks in `./v1`" in project.cli(*words).out
-    assert runs(project).count("2") == 1
+    project.write("helper.py", f"LIMIT = {limit}")
+    assert f"breaks in `./v{eval(limit)}`" in project.cli(*words).out
+    assert runs(outside).count("2") == runs_of_newest
 
 
 def test_a_package_that_every_version_lacks_is_named(project):

@@ -76,3 +76,34 @@ def test_a_wheel_that_is_built_again_is_installed_again(beside, tmp_path):
 def test_a_bad_requirement(word, message):
     with pytest.raises(UserError, match=message):
         environments.requirement(word)
+
+
+def test_a_requirements_file_gives_all_but_the_stack(tmp_path):
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more/base.txt").write_text("Torch==2.4\nnvidia-cublas-cu12\n-r last.txt\n")
+    (tmp_path / "more/last.txt").write_text("six ; python_version > '3'")
+    lines = [
+        "# pins",
+        "-r more/base.txt",
+        "torchvision==0.19  # models",
+        "timm==1 \\",
+        " --hash=a:b",
+    ]
+    (tmp_path / "all.txt").write_text("\r\n".join(lines), "utf-8-sig")
+    found = environments.requirements_in(str(tmp_path / "all.txt"))
+    assert found == ['six; python_version > "3"', "torchvision", "timm==1"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-r all.txt", "all.txt: includes itself"),
+        ("-r gone.txt", "gone.txt: cannot be read"),
+        ("--index-url=https://example.org", "all.txt:2: --index-url is not followed"),
+        ("two words", "all.txt:2: two words: is no requirement"),
+    ],
+)
+def test_a_bad_requirements_file(tmp_path, line, message):
+    (tmp_path / "all.txt").write_text(f"six\n{line}\n")
+    with pytest.raises(UserError, match=message):
+        environments.requirements_in(str(tmp_path / "all.txt"))

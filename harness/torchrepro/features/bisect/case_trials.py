@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torchrepro.features.bisect.results import VersionResult
@@ -16,11 +18,15 @@ from torchrepro.model.cells.records import Cell
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.programs import command_results
-from torchrepro.services import catalog, environments
+from torchrepro.model.programs.commands import Command, Form
+from torchrepro.services import case_files, catalog, environments
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.pairs import Pair
 from torchrepro.services.execution.runner import Job, Runner, Settings
+from torchrepro.services.workspaces import Workspace
+from torchrepro.shared import folder_view
+from torchrepro.shared.codec import encode
 from torchrepro.shared.messages.case_info import CaseInfo
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.suggestions import unknown
@@ -34,6 +40,7 @@ class CaseTrials(Trials):
     def __init__(self, request: BisectRequest, path: Path, say: Progress) -> None:
         super().__init__(request, catalog.source_hash(path), say)
         self._path = path
+        self._workspace = _workspace(path, is_copied=request.copies_folder)
         self._runners: dict[Environment, Runner] = {}
         self._problems: dict[Environment, str] = {}
         self._cases: dict[str, CaseInfo] = {}
@@ -104,15 +111,16 @@ class CaseTrials(Trials):
     def _time_pair(
         self, rungs: Sequence[Environment], cell_id: CellId, rounds: int, *, fresh: bool
     ) -> Pair:
-        sides = []
-        for rung in rungs:
-            if not (runner := self._runner(rung)):
-                raise StackError(f"{rung.name} no longer runs: {self._problems[rung]}")
-            runner.settings = self._settings(fresh=fresh, timed=True)
-            sides.append(pairs.Side(runner, self._job(cell_id)))
-        if pairs.devices_for(sides) and not sides[0].job.case.is_script:
-            return pairs.time_in_turn(sides, rounds)
-        return Pair(tuple(side.runner.run(side.job) for side in sides), is_interleaved=True)
+        with contextlib.ExitStack() as views:
+            sides = []
+            for rung in rungs:
+                if not (runner := self._runner(rung)):
+                    raise StackError(f"{rung.name} no longer runs: {self._problems[rung]}")
+                runner.settings = self._settings(fresh=fresh, timed=True)
+                sides.append(pairs.Side(runner, views.enter_context(self._job(cell_id))))
+            if pairs.devices_for(sides) and not sides[0].job.case.is_script:
+                return pairs.time_in_turn(sides, rounds)
+            return Pair(tuple(side.runner.run(side.job) for side in sides), is_interleaved=True)
 
     def _able_runner(self, rung: Environment, cell_id: CellId) -> Runner | str:
         least = self._cases[cell_id.case].variant(cell_id.variant).min_torch
@@ -122,20 +130,25 @@ class CaseTrials(Trials):
             return f"needs torch {least} or newer"  # This needs no build.
         return self._runner(rung) or self._problems[rung]
 
-    def _job(self, cell_id: CellId) -> Job:
+    @contextlib.contextmanager
+    def _job(self, cell_id: CellId) -> Iterator[Job]:
+        """For one try, which leaves nothing in the user's folders."""
         case = self._cases[cell_id.case]
         variant = case.variant(cell_id.variant)
         if self._request.slower:
             variant = dataclasses.replace(variant, control=None)  # Another version is its control.
-        return Job(case, variant, MODES[cell_id.mode])
+        with self._workspace.fresh() if self._workspace else contextlib.nullcontext() as view:
+            more = {folder_view.VARIABLE: json.dumps(encode(view))} if view else {}
+            variant = dataclasses.replace(variant, env={**variant.env, **more})
+            yield Job(case, variant, MODES[cell_id.mode])
 
     def _settings(self, *, fresh: bool, timed: bool) -> Settings:
         request = self._request
         return Settings(timed=timed, fresh=fresh, timeout=request.timeout, seed=request.seed)
 
     def _run(self, runner: Runner, cell_id: CellId, *, fresh: bool) -> Cell:
-        job = self._job(cell_id)
-        cell = runner.run(job, self._settings(fresh=fresh, timed=False))
+        with self._job(cell_id) as job:
+            cell = runner.run(job, self._settings(fresh=fresh, timed=False))
         if job.case.is_script and command_results.is_failed_import(cell.message or ""):
             return dataclasses.replace(cell, outcome=Outcome.INCONCLUSIVE, signature=None)
         return cell
@@ -168,3 +181,15 @@ class CaseTrials(Trials):
     def _nothing_runs(self) -> UserError:
         name, problem = next((rung.name, problem) for rung, problem in self._problems.items())
         return StackError(f"none of the versions can be run. {name}: {problem}")
+
+
+def _workspace(path: Path, *, is_copied: bool) -> Workspace | None:
+    """A case makes its own inputs and needs no files, so only a plain script is ever refused."""
+    if path in catalog.bundled().values():
+        return None
+    try:
+        return Workspace.of(Command(Form.SCRIPT, str(path)), is_copied=is_copied)
+    except StackError:
+        if case_files.is_case_file(path):
+            return None
+        raise

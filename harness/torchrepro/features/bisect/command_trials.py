@@ -10,7 +10,6 @@ import dataclasses
 import linecache
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from torchrepro.features.bisect import results
 from torchrepro.features.bisect.results import WHOLE_COMMAND, VersionResult
@@ -23,12 +22,13 @@ from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.programs import command_results
 from torchrepro.model.programs.commands import Command
-from torchrepro.services import command_runs, environments
+from torchrepro.services import command_runs, environments, imported_files
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.pairs import Pair
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.workspaces import Workspace
 from torchrepro.shared.messages.endings import Ended
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.progress import Timing
@@ -44,6 +44,7 @@ class CommandTrials(Trials):
     def __init__(self, request: BisectRequest, command: Command, say: Progress) -> None:
         super().__init__(request, _fingerprint(command), say)
         self._command = command
+        self._workspace = Workspace.of(command, is_copied=request.copies_folder)
         # What gave no answer is tried again: the missing package may be there now.
         self.saved.seen = {key: run for key, run in self.saved.seen.items() if run.cell}
         self._interpreters: dict[Environment, Interpreter] = {}
@@ -161,7 +162,8 @@ class CommandTrials(Trials):
             self._interpreters[rung] = environments.with_packages(base, rung, packages, self._say)
         interpreter = self._interpreters[rung]
         self._say(f"  running on {rung.name}")
-        ran = command_runs.run(interpreter, self._command, self._request.timeout, self._say)
+        timeout = self._request.timeout
+        ran = command_runs.run(interpreter, self._command, self._workspace, timeout, self._say)
         whole = command_results.whole(ran.run)
         stack, torch_folder = None, None
         if ran.probed:
@@ -172,7 +174,8 @@ class CommandTrials(Trials):
         cells = [self._cell(variant, each, torch_folder) for variant, each in endings.items()]
         cells = [dataclasses.replace(each, duration_s=ran.seconds) for each in cells]
         timing = Timing(ran.seconds, ran.seconds, samples_s=(ran.seconds,))
-        cells[0] = dataclasses.replace(cells[0], timing=timing)
+        imports_hash = imported_files.remember(ran.imported)
+        cells[0] = dataclasses.replace(cells[0], timing=timing, imports_hash=imports_hash)
         if stack is None and any(each.outcome.ran for each in cells):
             stack = self._stack(rung)
         return VersionResult(rung.name, stack, tuple(cells))
@@ -215,10 +218,6 @@ def _narrowed(run: VersionResult, cell_id: CellId) -> VersionResult:
 
 def _fingerprint(command: Command) -> str:
     """What is saved holds only for this folder, and until a file that the command names changes."""
-    paths = [Path(word.partition("::")[0]) for word in command.program_words]
-    changed = [each.stat().st_mtime_ns for each in paths if _is_source(each)]
+    paths = [word.partition("::")[0].rpartition("=")[2] for word in command.program_words]
+    changed = [os.stat(each).st_mtime_ns for each in paths if os.path.isfile(each)]
     return f"{os.getcwd()} {changed}"
-
-
-def _is_source(path: Path) -> bool:
-    return path.suffix == ".py" and os.path.isfile(path)

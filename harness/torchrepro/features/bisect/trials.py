@@ -19,7 +19,7 @@ from torchrepro.model.cells.records import Cell
 from torchrepro.model.changes.paired_times import LOOKS, TimedPair, calm
 from torchrepro.model.environments import Environment
 from torchrepro.model.programs.commands import Command
-from torchrepro.services import environments
+from torchrepro.services import environments, imported_files
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution.pairs import Pair
 from torchrepro.shared.codec import encode
@@ -50,6 +50,7 @@ class BisectRequest:
     """More modes, for a compiled case."""
     packages: tuple[str, ...] = ()
     """Requirements to lay beside each version."""
+    copies_folder: bool = False
 
 
 def versions_between(
@@ -77,7 +78,12 @@ class Trials(ABC):
         question["subject"] = str(request.subject)
         question["selector"] = request.selector and str(request.selector)
         self.saved = SavedProgress([question, source_hash, JUDGE_VERSION])
-        if request.restart:
+        case = "" if isinstance(request.subject, Command) else str(request.subject)
+        keys = {cell.imports_hash for each in self.saved.seen.values() for cell in each.cells}
+        is_edited = not all(imported_files.are_unchanged(each, case) for each in keys)
+        if is_edited:
+            say("an imported file has changed, so the unfinished bisect starts again")
+        if request.restart or is_edited:
             self.saved.discard()
         if self.saved.seen:
             say("resuming an unfinished bisect; --restart forgets it")

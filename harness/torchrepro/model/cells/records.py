@@ -89,6 +89,8 @@ class Cell:
     when_shared: SharedResult | None = None
     left_changed: tuple[str, ...] = ()
     """What it changed for good in a process that it could have shared, which therefore ended."""
+    imports_hash: str | None = None
+    """Of the user's own files that it imported, if there are any."""
 
     @property
     def id(self) -> CellId:

@@ -1,9 +1,10 @@
 """Environments, built on demand and cached."""
 
 from torchrepro.model.text import Progress
-from torchrepro.services.environments.additions import requirement, with_packages
+from torchrepro.services.environments.additions import packages_of, requirement, with_packages
 from torchrepro.services.environments.building import available, prepare
 from torchrepro.services.environments.lookup import find, find_ladder, listed
+from torchrepro.services.environments.requirement_files import requirements_in
 
 __all__ = [
     "Progress",
@@ -11,7 +12,9 @@ __all__ = [
     "find",
     "find_ladder",
     "listed",
+    "packages_of",
     "prepare",
     "requirement",
+    "requirements_in",
     "with_packages",
 ]

@@ -54,9 +54,13 @@ def requirement(word: str) -> str:
         raise UserError(f"{word}: is no requirement, such as einops or 'einops>=0.7'") from None
     if (file := _file(parsed)) and not os.path.isfile(file):
         raise UserError(f"{word}: no such file")
-    if _STACK.fullmatch(canonicalize_name(parsed.name)):
+    if is_of_the_stack(parsed.name):
         raise UserError(f"{word}: is part of the stack under test, which --with does not change")
     return str(parsed)
+
+
+def is_of_the_stack(package: str) -> bool:
+    return bool(_STACK.fullmatch(canonicalize_name(package)))
 
 
 def with_packages(
@@ -65,7 +69,7 @@ def with_packages(
     """The interpreter, with what it lacks of `requirements`. Its own files are not touched."""
     if not requirements:
         return interpreter
-    installed = _installed(interpreter, say)
+    installed = packages_of(interpreter, say)
     wanted = list(map(Requirement, dict.fromkeys(requirements)))
     unmet = [each for each in wanted if not _is_met(each, installed)]
     if not unmet:
@@ -75,7 +79,7 @@ def with_packages(
     pins = [
         f"{name}=={version}"
         for name, version in kept.items()
-        if _STACK.fullmatch(name) or name in _BUILT_TOGETHER
+        if is_of_the_stack(name) or name in _BUILT_TOGETHER
     ]
 
     def install(folder: Path) -> None:
@@ -100,7 +104,7 @@ def with_packages(
     return dataclasses.replace(interpreter, env={**interpreter.env, "PYTHONPATH": path})
 
 
-def _installed(interpreter: Interpreter, say: Progress) -> dict[str, str]:
+def packages_of(interpreter: Interpreter, say: Progress) -> dict[str, str]:
     """The interpreter is asked, since uv does not see what PYTHONPATH and .pth files add."""
     doing = f"listing the packages of {interpreter.python}"
     listed = call([interpreter.python, "-c", _LIST], doing, say, env=interpreter.environment())

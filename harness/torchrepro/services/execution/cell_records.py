@@ -13,11 +13,11 @@ from torchrepro.model.cells.failures import Failure
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.cells.redaction import Redactor
 from torchrepro.model.errors import UserError
-from torchrepro.services import files
+from torchrepro.services import files, imported_files
 from torchrepro.services.execution.supervision import WAITING, Limits, Transcript
 from torchrepro.shared.messages.case_info import CaseInfo
 from torchrepro.shared.messages.outcomes import Outcome, Result
-from torchrepro.shared.messages.progress import FirstCall, Kernels, Phase, Remarks, Timing
+from torchrepro.shared.messages.progress import FirstCall, Imported, Kernels, Phase, Remarks, Timing
 from torchrepro.shared.messages.server import CHANNEL_LOST
 from torchrepro.shared.messages.tasks import Tidied
 
@@ -41,6 +41,7 @@ def to_cell(
     remarks = transcript.last(Remarks) or Remarks()
     first = transcript.last(FirstCall)
     tidied = transcript.last(Tidied) or Tidied()
+    imported = transcript.last(Imported) or Imported({})
     cell = dataclasses.replace(
         blank,
         outcome=result.outcome,
@@ -56,6 +57,7 @@ def to_cell(
         warnings=remarks.warnings,
         precision=result.precision or (first.precision if first else None),
         shared=transcript.is_shared,
+        imports_hash=imported_files.remember(imported.files, case.path),
         left_changed=tidied.left,
         timing=transcript.last(Timing),
         duration_s=round(sum(s for phase, s in transcript.phases_s.items() if phase != WAITING), 3),

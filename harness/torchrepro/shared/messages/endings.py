@@ -39,3 +39,9 @@ class GpuUsed:
     gpu: str
     capability: str
     driver: Optional[str]
+
+
+@dataclass(frozen=True)
+class TorchImported:
+    prefix: str
+    """The process's `sys.prefix`, with its links resolved."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -108,3 +109,15 @@ class Reporter(Protocol):
 
     def enter(self, phase: Phase, device: str | None = None, room: Room = Room.BESIDE) -> None:
         """Start a phase with a new time limit, once the runner has a turn on `device`."""
+
+
+@dataclass(frozen=True)
+class Imported:
+    """The user's own files that a process has imported, each with its digest."""
+
+    files: Mapping[str, str]
+
+    @staticmethod
+    def digest(path: str) -> str:
+        with open(path, "rb") as file:
+            return hashlib.sha256(file.read()).hexdigest()[:16]

@@ -29,6 +29,7 @@ from torchrepro.worker.backend import flags, memory, probe
 from torchrepro.worker.cases import compiling, exceptions, loading, scripts
 from torchrepro.worker.process import cell
 from torchrepro.worker.process.channel import Channel
+from torchrepro.worker.process.imported_files import ImportedFiles
 from torchrepro.worker.process.tenancy import Tenancy
 
 
@@ -45,9 +46,12 @@ def work(descriptor: int) -> None:
     faulthandler.register(signal.SIGUSR1, all_threads=False)  # The runner asks where it hangs.
     channel = Channel(descriptor)
     task = channel.receive()
-    if isinstance(task, CellTask) and task.shares:
-        _run_cells(channel, task)
-        return
+    if isinstance(task, CellTask):
+        pid = os.getpid()  # A fork that spoke on the channel would be ended.
+        imported = ImportedFiles(lambda each: channel.send(each) if os.getpid() == pid else None)
+        if task.shares:
+            _run_cells(channel, task, imported)
+            return
     if isinstance(task, FuzzTask):
         from torchrepro.worker.process import fuzzing
 
@@ -67,7 +71,7 @@ def work(descriptor: int) -> None:
     _finish(channel)
 
 
-def _run_cells(channel: Channel, task: CellTask) -> None:
+def _run_cells(channel: Channel, task: CellTask, imported: ImportedFiles) -> None:
     resident = memory.private_bytes()
     if task.mode.device == "cuda":
         # torch registers kernels as CUDA starts, which must not count as the first cell's doing.
@@ -83,6 +87,7 @@ def _run_cells(channel: Channel, task: CellTask) -> None:
         if left:
             return
         task = channel.receive()
+        imported.send()  # This cell may use a module that an earlier one has loaded.
 
 
 def _finish(channel: Channel) -> None:

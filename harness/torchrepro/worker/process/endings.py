@@ -16,9 +16,10 @@ import warnings
 from collections.abc import Iterator
 
 from torchrepro.shared.messages import wire
-from torchrepro.shared.messages.endings import ENDINGS, Ended, Frame
+from torchrepro.shared.messages.endings import ENDINGS, Ended, Frame, TorchImported
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.cases import compiler_errors, script_checks
+from torchrepro.worker.process.imported_files import ImportedFiles
 from torchrepro.worker.watch import imports
 
 PLUGINS = "PYTEST_PLUGINS"
@@ -30,6 +31,7 @@ _FILE = os.environ.get(ENDINGS, os.devnull)
 
 def main() -> None:
     """Called as each interpreter starts."""
+    IMPORTED.add(sys.argv[0])
     imports.after_import("torch", _note_stack)
     imports.after_import("pytest", _join_pytest)
     atexit.register(_note_uncaught)
@@ -65,6 +67,9 @@ def note(message: object) -> None:
         file.write(wire.dumps(message))
 
 
+IMPORTED = ImportedFiles(note)
+
+
 def _note_uncaught() -> None:
     error = getattr(sys, "last_value", None)
     if error is not None and "pytest" not in sys.modules:  # pytest keeps its last failure there.
@@ -80,6 +85,7 @@ def _note_stack() -> None:
         with contextlib.suppress(Exception):
             note(probe.gpu_in_use())
 
+    note(TorchImported(os.path.realpath(sys.prefix)))
     toolchain.find_conda()
     torch.cuda._lazy_call(note_gpu)
     with contextlib.suppress(OSError), warnings.catch_warnings():

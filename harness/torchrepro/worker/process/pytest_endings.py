@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from torchrepro.shared.messages.endings import Ended
 from torchrepro.shared.messages.outcomes import Outcome
-from torchrepro.worker.process.endings import LONGEST, PLUGINS, ending_of, note
+from torchrepro.worker.process.endings import IMPORTED, LONGEST, PLUGINS, ending_of, note
 
 
 def pytest_configure() -> None:
@@ -15,6 +16,16 @@ def pytest_configure() -> None:
     others = [each for each in os.environ.pop(PLUGINS, "").split(",") if each != __name__]
     if any(others):
         os.environ[PLUGINS] = ",".join(others)
+
+
+def pytest_collection_finish(session: Any) -> None:
+    """pytest reads the tests' files and each conftest.py by itself."""
+    for module in list(sys.modules.values()):
+        if (
+            getattr(module, "__dict__", {}).get("__loader__")
+            is session.config.pluginmanager.rewrite_hook
+        ):
+            IMPORTED.add(module.__file__ or "")
 
 
 def pytest_runtest_logstart(nodeid: str) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import json
 import os
 import selectors
 import shutil
@@ -18,6 +19,7 @@ import sys
 import traceback
 from typing import NoReturn
 
+from torchrepro.shared import codec, folder_view
 from torchrepro.shared.messages import wire
 from torchrepro.shared.messages.server import COMPILES_ON, Exited, Ready, Spawn, Started
 from torchrepro.worker.process import descendants
@@ -151,6 +153,8 @@ class Server:
         os.close(output)
         os.environ.update(request.env)
         os.chdir(request.cwd)
+        if view := os.environ.pop(folder_view.VARIABLE, None):
+            codec.decode(folder_view.FolderView, json.loads(view)).enter()
         if request.fresh or not self._can_fork:
             os.set_inheritable(channel, True)
             os.execv(sys.executable, [sys.executable, "-u", _BOOT, "child", str(channel)])
