@@ -105,7 +105,6 @@ def serve(pipe, device):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     table = operators()
-    gc.freeze()  # The watch looks through all objects each time that it starts.
     pipe.send([name for name, each in table.items() if each.supported_dtypes(device)])
     for name, dtype_name, turn, after in iter(pipe.recv, None):
         info, dtype, samples = table[name], getattr(torch, dtype_name), []
@@ -114,6 +113,8 @@ def serve(pipe, device):
         if dtype in info.supported_dtypes(device):
             with contextlib.suppress(Exception):  # Some need a package that the stack lacks.
                 samples.extend(info.sample_inputs(device, dtype, requires_grad=learns))
+        gc.collect()
+        gc.freeze()  # The watch looks through all other objects each time that it starts.
         numbers = random.Random(0).sample(range(len(samples)), len(samples))
         for number in sorted(numbers[ROUNDS[turn]]):
             if number > after:
