@@ -43,6 +43,19 @@ def attention_that_sees_one_key():
         y.backward(torch.randn_like(y))
 
 
+def norms_of_equal_values():
+    x = torch.linspace(1, 9, 8).view(8, 1, 1).expand(8, 8, 7).contiguous()
+    for dtype in (torch.float32, torch.bfloat16):
+        F.layer_norm(x.to(dtype), [7])
+        F.group_norm(x.to(dtype), 2)
+        F.batch_norm(x.transpose(0, 1).contiguous().to(dtype), None, None, training=True)
+
+
+def gradients_that_finite_differences_cannot_see():
+    torch.special.ndtr(torch.tensor(-8.4, requires_grad=True)).backward()
+    F.layer_norm(torch.full((1,), 7.3, requires_grad=True), [1], torch.full((1,), 5.1)).backward()
+
+
 def gradient_of_an_exponential_that_overflows():
     torch.full((8,), 11.2).half().requires_grad_().exp().backward(torch.ones(8).half())
 
@@ -78,6 +91,8 @@ def tf32_inside_other_operators():
         bias_gradient_of_a_norm_before_a_norm,
         softmax_over_rows_that_are_all_masked,
         attention_that_sees_one_key,
+        norms_of_equal_values,
+        gradients_that_finite_differences_cannot_see,
         gradient_of_an_exponential_that_overflows,
         pytest.param(sums_in_float16, marks=on_a_gpu),
         pytest.param(tf32_inside_other_operators, marks=on_a_gpu),
@@ -117,3 +132,23 @@ def test_zeros_among_the_terms_of_a_product_earn_it_no_allowance():
     rows = F.one_hot(torch.arange(8), 8192).float()
     args = [rows, torch.rand(8192, 8).round(decimals=2) + 1]
     assert judged.as_graph(torch.mm, args, lambda a, b: (a @ b) * 1.0002) == "wrong"
+
+
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+def test_a_norm_of_equal_values_may_be_off_by_a_few_roundings_of_its_terms_and_no_more():
+    args = [torch.ones(4, 8), [8]]  # Its terms are 316, and one rounding of them is 2e-5.
+    with spoiling.spoilt("native_layer_norm", lambda y: y + 3e-4):
+        assert judged.as_operators(F.layer_norm, args) == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("function", "value", "verdict"),
+    [
+        (torch.log, -1.0, "right"),
+        (torch.neg, torch.nan, "right"),
+        (F.silu, -torch.inf, "nan_in_reference"),
+        (torch.special.erfcx, torch.nan, "nan_in_reference"),
+    ],
+)
+def test_a_nan_in_float64_too_is_right_only_where_ieee_754_asks_for_it(function, value, verdict):
+    assert judged.as_operators(function, [torch.tensor([value, 2.0])]) == verdict

@@ -73,6 +73,8 @@ class Noise(Enum):
     """On a CPU it keeps running sums in its input's type, even if that has 16 bits."""
     CHANNEL_SUMS = auto()
     """It subtracts each channel's mean gradient. CUDA rounds the partial sums that threads swap."""
+    CENTRING = auto()
+    """It scales an element and its mean apart, so even equal ones need not cancel."""
     ROW_SUM = auto()
     """Fused attention forms the row sums of this gradient in another way."""
     ATTENTION_WEIGHTS = auto()
@@ -99,7 +101,7 @@ class Noise(Enum):
     FIRST_ARGUMENT = auto()
     """Each result is a difference of two terms of the size of its first argument."""
     NARROW_ENDS = auto()
-    """It rounds the ends of its range to its result's type."""
+    """It rounds the ends of its range, or of its input's, to its result's type."""
     QUICK_EXP = auto()
     GATE = auto()
     """cuDNN's recurrent layers use a quick form of it."""

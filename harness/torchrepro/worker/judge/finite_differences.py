@@ -133,6 +133,8 @@ class _GradientProbe:
                     return _Difference(middle.new_full((1,), math.nan).real, 0.0)
                 terms.append(_dot(upstream, (result - middle) / step))
                 sizes.append(_dot(upstream, middle).norm().item())
+                if torch.equal(result, middle):  # It may be what is left of terms near 1.
+                    sizes.append(upstream.norm().item())
         return _Difference(torch.cat(terms), _NOISE * sum(sizes))
 
 

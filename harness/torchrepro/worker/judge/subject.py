@@ -97,6 +97,8 @@ class Subject:
     kernels: KernelPrecision
     options = Options()
     extra = ExtraRoundoff()
+    explains_nan = False
+    """Whether its reference makes NaN only where IEEE 754 does, and so shares no fault in that."""
     observed: Collection[str] = ()
     """The formats in which it is known to have worked, beside those of its outputs."""
     inputs: Named = MappingProxyType({})

@@ -166,7 +166,7 @@ class TolerancePolicy:
         right = want.values
         if comparison.allowance is None or not right.numel():
             return None
-        if not callable(self._options.reference) and magnitudes.has_nan(right):
+        if not self._subject.explains_nan and magnitudes.has_nan(right):
             return Unchecked(Reason.NAN_IN_REFERENCE)
         if magnitudes.has_nan(comparison.got) and not magnitudes.has_nan(right):
             return Unchecked(Reason.ROUNDS_TO_NAN)

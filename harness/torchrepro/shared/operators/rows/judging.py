@@ -159,7 +159,7 @@ ROWS = [
         "_log_softmax_backward_data binary_cross_entropy_with_logits",
         Traits(noise=(Noise.FIRST_ARGUMENT,)),
     ),
-    ("linspace logspace arange", Traits(noise=(Noise.NARROW_ENDS,))),
+    ("linspace logspace arange logit", Traits(noise=(Noise.NARROW_ENDS,))),
     (
         "{_,_log_,_safe_,_masked_}softmax _{,log_}softmax_backward_data",
         Traits(noise=(Noise.QUICK_EXP,)),
@@ -167,6 +167,7 @@ ROWS = [
     (f"{_SCATTERS} {BAG_BACKWARD}", Traits(noise=(Noise.SCATTERED_SUM,))),
     ("native_layer_norm_backward _adaptive_avg_pool3d", Traits(noise=(Noise.NARROW_SUM,))),
     ("native_batch_norm_backward", Traits(noise=(Noise.CHANNEL_SUMS,))),
+    ("native_{batch,layer,group}_norm _native_batch_norm_legit", Traits(noise=(Noise.CENTRING,))),
     ("_softmax_backward_data", Traits(noise=(Noise.ROW_SUM,))),
     ("_safe_softmax _softmax_backward_data", Traits(noise=(Noise.ATTENTION_WEIGHTS,))),
     ("_linalg_{svd,eigh} linalg_pinv", Traits(noise=(Noise.ITERATION,))),

@@ -125,6 +125,25 @@ def _channel_sums(work: KernelRun, result: Rounded) -> Size:
     return mean * (bool(given["train"]) * work.of_sums(gradient.numel() / max(mean.numel(), 1)))
 
 
+def _centring(work: KernelRun, result: Rounded) -> Size:
+    """Noise on its input shows this too, unless the elements that share a mean are all equal."""
+    given = work.call.arguments
+    x, weight = given["input"], given["weight"]
+    if result.size.shape != x.shape or x.is_complex() or given.get("training") is False:
+        return 0.0
+    if shape := given.get("normalized_shape"):
+        rows, axes = x.flatten(-len(shape)), [-1]
+    elif "group" in given:
+        rows, axes = x.reshape(len(x), given["group"], -1), [-1]
+    else:
+        rows, axes = x, [0, *range(2, x.dim())]
+    variance = rows.var(axes, unbiased=False, keepdim=True)
+    scaled = (rows * (variance + given["eps"]).rsqrt()).reshape(x.shape)
+    if weight is not None and weight.numel():
+        scaled = scaled * (weight if shape else weight.reshape(-1, *[1] * (x.dim() - 2)))
+    return magnitudes.finite_size(scaled) * work.computed
+
+
 def _convolution(work: KernelRun, result: Rounded) -> Size:
     given, size = work.call.arguments, result.size
     noise: Size = 0.0
@@ -202,6 +221,7 @@ def inner_product(work: KernelRun, result: Rounded) -> Size:
 SIZES: dict[Noise, Callable[[KernelRun, Rounded], Size]] = {
     Noise.NARROW_SUM: _narrow_sum,
     Noise.CHANNEL_SUMS: _channel_sums,
+    Noise.CENTRING: _centring,
     Noise.CONVOLUTION: _convolution,
     Noise.ERF_TAIL: _erf_tail,
     Noise.FIRST_ARGUMENT: _first_argument,

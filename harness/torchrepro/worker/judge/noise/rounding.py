@@ -30,7 +30,13 @@ _FUNCTION = 5.0
 _PARTIAL, _SCATTERED, _TRUNCATED = 0.6, 2.5, 1.5
 _TERMS_FOR_A_HALF_SUM = 16
 """A tensor core adds this many products at once, before it rounds its running sum."""
-_BLURS_ZEROS = {Noise.DIFFERENCE_OF_SQUARES, Noise.CHANNEL_SUMS, Noise.ROW_SUM, Noise.SPECTRUM}
+_BLURS_ZEROS = {
+    Noise.DIFFERENCE_OF_SQUARES,
+    Noise.CHANNEL_SUMS,
+    Noise.ROW_SUM,
+    Noise.SPECTRUM,
+    Noise.CENTRING,
+}
 """A sound kernel can reach a zero of these results through terms that cancel."""
 
 
@@ -137,7 +143,8 @@ class Rounding:
     def _on_constants(self, work: KernelRun) -> OpCall:
         call, dtype = work.call, getattr(torch, work.stored, None)
         # A factor keeps the kernel's precision, but a term may be rounded like the tensor.
-        narrow = ["exponent", "start", "end", *["other"] * ("alpha" in call.operator.parameters)]
+        narrow = ["exponent", "start", "end", "eps"]
+        narrow += ["other"] * ("alpha" in call.operator.parameters)
         changes: dict[str, Any] = {}
         for name, value in call.arguments.items():
             if type(value) is float and dtype and widening.rounded_number(value, dtype) != value:

@@ -15,7 +15,7 @@ from torchrepro.shared.operators.traits import Family, Kind, Traits
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
 from torchrepro.worker.judge.calls.op_call import OpCall
-from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.noise import perturbed_runs, rounding
 from torchrepro.worker.judge.noise.perturbed_runs import PerturbedRuns
 from torchrepro.worker.judge.noise.rounding import KernelPrecision
@@ -96,6 +96,7 @@ class WideRun(DispatchMode):
         super().__init__()
         self.is_fit = True
         """Whether every operator gave float64 values that no cross-check disputes."""
+        self.explains_nan = True
         self.calls_a_replaced_kernel = False
         self.work = 0
         self._kernels = kernels
@@ -109,6 +110,7 @@ class WideRun(DispatchMode):
 
     def run(self, call: OpCall, kernel: Callable[[OpCall], Any]) -> Any:
         formula = formulas.of(call)
+        self.explains_nan = self.explains_nan and _follows_ieee(call)
         returned = (formula or kernel)(call)
         results = [*tensors_in(returned), *([] if tensors_in(returned) else call.written)]
         if call.kind is Kind.CONSTANT or not results:
@@ -145,6 +147,15 @@ class WideRun(DispatchMode):
             return frozenset()
         gates = [MATRIX] if self._kernels.approximates_gates else []
         return frozenset([*self._families, *gates, flags.matmul_format(self._kernels.device)])
+
+
+def _follows_ieee(call: OpCall) -> bool:
+    """Some elementary functions are formulas, which may multiply an infinity by zero."""
+    if call.kind is Kind.FUNCTION:
+        return all(not e.is_complex() and magnitudes.is_finite(e) for e in call.floats)
+    return call.kind in _EXACT or (
+        call.kind is Kind.BASIC and not any(map(torch.is_complex, call.floats))
+    )
 
 
 class _BoundedEvaluation(Evaluation):

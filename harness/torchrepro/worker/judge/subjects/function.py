@@ -89,6 +89,7 @@ class FunctionSubject(CallSubject):
         except Exception:  # The full reference keeps real dtypes and devices.
             return None
         self.extra = run.extra(is_recurrent=self._is_recurrent)
+        self.explains_nan = run.explains_nan
         self._wide = (before, results) if run.is_fit else None
         if run.calls_a_replaced_kernel or not run.is_fit:
             return None

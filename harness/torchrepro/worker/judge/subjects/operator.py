@@ -73,7 +73,7 @@ class OperatorSubject(CallSubject):
         convolves = place != HOST and call.traits.family is Family.CONVOLUTION
         with flags.plain_kernels() if convolves else contextlib.nullcontext():
             returned = run.run(wide, lambda each: widening.run(each, self._device))
-        self.extra = run.extra()
+        self.extra, self.explains_nan = run.extra(), run.explains_nan
         right = {k: v for k, v in operator_results.named(wide, returned).items() if tensors_in(v)}
         if run.calls_a_replaced_kernel or not run.is_fit:
             return None

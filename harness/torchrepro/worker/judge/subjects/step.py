@@ -54,6 +54,7 @@ class StepSubject(Subject):
         self.notes: list[str] = []
         self.precision: str | None = None
         self.options = subject.options
+        self.explains_nan = callable(self.options.reference)
         self._reporter = reporter
         self._subject = subject
         self.kernels = _kernel_precision(subject, make, observed)

@@ -10,6 +10,8 @@ from torchrepro.worker.judge.calls.op_call import OpCall
 
 def compute(call: OpCall) -> torch.Tensor:
     upstream, points, *others, _ = call.tensors
+    if not upstream.numel():
+        return torch.zeros_like(points)
     if others:
         return _shares(upstream, points.unsqueeze(-2) - others[0].unsqueeze(-3)).sum(-2)
     first, second = torch.triu_indices(len(points), len(points), 1, device=points.device)
