@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
-Formula = Literal["attention", "distances", "embeddings", "norms", "optimizers", "recurrent"]
+Formula = Literal[
+    "attention", "distances", "embeddings", "norms", "optimizers", "recurrent", "scaling"
+]
 
 
 class Kind(Enum):

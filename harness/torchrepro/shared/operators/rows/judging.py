@@ -131,6 +131,7 @@ ROWS = [
     ("_embedding_bag_{,dense_}backward", Traits(formula="embeddings")),
     ("cudnn_batch_norm{,_backward}", Traits(formula="norms")),
     (OPTIMIZER, Traits(formula="optimizers")),
+    ("_amp_{foreach_non_finite_check_and_unscale,update_scale}", Traits(formula="scaling")),
     (RNN, Traits(formula="recurrent")),
     # Given float64, cuDNN's attention returns garbage, and the others raise.
     (f"{INNER_ATTENTION} _cudnn_ctc_loss", Traits(has_float64_form=False)),

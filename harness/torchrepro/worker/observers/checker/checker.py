@@ -464,7 +464,7 @@ class Checker(Observer):
         inputs = [*before, *zip(read, origins.states(read))]
         here = Origin(Cause.GIVEN, known.operator, call.place())
         origin = self._origins.inherited(inputs, made, here)
-        if origin is None and made is State.INF and origins.has_constant(given):
+        if origin is None and origins.has_constant(given, made):
             origin = here
         if origin is None and judgement is None:
             if written or call.eager:

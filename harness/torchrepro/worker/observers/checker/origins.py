@@ -118,8 +118,8 @@ def states(tensors: Sequence[torch.Tensor]) -> list[State]:
     return found
 
 
-def has_constant(arguments: Sequence[Any]) -> bool:
-    return any(isinstance(each, float) and not math.isfinite(each) for each in arguments)
+def has_constant(arguments: Sequence[Any], state: State) -> bool:
+    return any(isinstance(each, float) and state_of(each) is state for each in arguments)
 
 
 def groups(tensors: Sequence[torch.Tensor]) -> list[list[int]]:

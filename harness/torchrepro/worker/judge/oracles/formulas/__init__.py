@@ -17,6 +17,7 @@ from torchrepro.worker.judge.oracles.formulas import (
     norms,
     optimizers,
     recurrent,
+    scaling,
 )
 
 Formula = Callable[[OpCall], Any]
@@ -28,6 +29,7 @@ _MODULES = {
     "norms": norms,
     "optimizers": optimizers,
     "recurrent": recurrent,
+    "scaling": scaling,
 }
 
 
@@ -39,7 +41,7 @@ def of(call: OpCall) -> Formula | None:
     if given.get("scale_grad_by_freq") is False or given.get("p", math.inf) != math.inf:
         return None
     written = call.operator.written
-    is_usual_form = bool(written) == (module == "optimizers") and "out" not in written
+    is_usual_form = bool(written) == call.traits.updates_its_state and "out" not in written
     return _MODULES[module].compute if is_usual_form else None
 
 
