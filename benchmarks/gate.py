@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchrepro.features.check import following
+from torchrepro.features.check.programs import Program
 from torchrepro.model.programs import commands
 from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.services.interpreter import Interpreter
@@ -44,7 +45,7 @@ def main():
     new = replace(Interpreter.named(given.new), env={"SPOIL": given.spoil or "0"})
     command = commands.parse([str(PROGRAM), given.device, given.dtype, given.steps])
     started = time.monotonic()
-    found = following.follow(old, new, command, EVERY_STEP)
+    found = following.follow(Program(old, command), Program(new, command), EVERY_STEP)
     print(
         f"{given.dtype} on {given.device}, {time.monotonic() - started:.0f} s: "
         f"{found.follower.calls:,} of {found.lead.calls:,} calls compared in {found.lead.steps} "
@@ -52,6 +53,8 @@ def main():
     )
     if doubt := found.doubt(Ending(), Ending()):
         print("in doubt:", doubt)
+    for gap in {(each.operator, each.why.words) for each in found.not_compared()}:
+        print("not compared:", *gap)
     for each in () if given.spoil else found.divergences:
         site = each.blamed
         print(f"  {site.operator} in {site.place.module}: {each.name} {each.fault.words}")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torchrepro.model.environments import Environment
 from torchrepro.model.text import Progress
 from torchrepro.services.interpreter import Interpreter
 
@@ -19,10 +21,14 @@ class StackName:
         return self.environment or self.python or ""
 
 
-def interpreter(name: StackName, say: Progress) -> Interpreter:
+def interpreter(name: StackName, say: Progress, packages: Sequence[str] = ()) -> Interpreter:
     """An environment is built if it is not there yet."""
-    if name.environment is None:
+    if name.environment is None and not packages:
         return Interpreter.named(name.python)
     from torchrepro.services import environments
 
-    return environments.prepare(environments.find(name.environment), say)
+    if name.environment is None:
+        found, base = Environment(name.python or "current"), Interpreter.named(name.python)
+    else:
+        base = environments.prepare(found := environments.find(name.environment), say)
+    return environments.with_packages(base, found, packages, say)

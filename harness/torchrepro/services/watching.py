@@ -19,6 +19,7 @@ from torchrepro.model.programs import watched_runs
 from torchrepro.model.programs.commands import Command, Form
 from torchrepro.model.programs.watched_runs import Ending, Process
 from torchrepro.services import launching
+from torchrepro.services.execution import machine
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.services.workspaces import scratch_folder as scratch_folder
 from torchrepro.shared import codec
@@ -69,7 +70,14 @@ def run(
 
     status, interrupted = _wait(child, wait_for_launcher if command.form is Form.PROGRAM else wait)
     processes = (*read(folder, kinds), *unwatched.values())
-    return processes, watched_runs.ending(processes, status, interrupted=interrupted)
+    return processes, _redacted(watched_runs.ending(processes, status, interrupted=interrupted))
+
+
+def _redacted(ending: Ending) -> Ending:
+    """An error may quote anything that the program was given."""
+    redact = machine.redactor().text
+    failure = ending.failure and replace(ending.failure, message=redact(ending.failure.message))
+    return replace(ending, failure=failure, casualty=ending.casualty and redact(ending.casualty))
 
 
 def prepare(folder: Path, settings: Settings, variables: Mapping[str, str]) -> dict[str, str]:

@@ -28,4 +28,5 @@ class Expectations:
         return accepted_checks.weigh(checked, self._known)
 
     def weigh_gate(self, gate: Gate) -> Gate:
-        return replace(gate, old=self.weigh(gate.old), new=self.weigh(gate.new))
+        new = self.weigh(gate.new)
+        return replace(gate, old=accepted_checks.weigh(gate.old, self._known), new=new)

@@ -71,6 +71,8 @@ def of_check(checked: Checked, stack_words: Sequence[str] = ()) -> Answer:
     remarks = remarks if checked.doubt and coverage.checked and not is_red else []
     if checked.doubt and is_red:
         remarks.append(("incomplete", checked.doubt))
+    if checked.other_python:
+        remarks.insert(0, ("python", f"the command picked its own: {checked.other_python}"))
     remarks += [*accepted(checked), *unchecked(coverage), *_reached(checked), *_extent(checked)]
     return Answer(f"{checked.program}{_on(checked)}: {verdict}", items, remarks)
 

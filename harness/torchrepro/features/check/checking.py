@@ -1,19 +1,19 @@
-"""Running a program under the checker, and making each of its findings ready to use."""
+"""Running a program under the checker."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchrepro.features.check import findings, following
+from torchrepro.features.check import findings
+from torchrepro.features.check.programs import Program
+from torchrepro.model.programs import checks
 from torchrepro.model.programs.checks import Checked
-from torchrepro.model.programs.commands import Command
-from torchrepro.model.programs.gates import Gate
-from torchrepro.services import watching
+from torchrepro.services import launching
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.workspaces import scratch_folder
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.lockstep_log import Warned
 from torchrepro.shared.logs.watch_log import Settings
@@ -37,29 +37,16 @@ class CheckRequest:
         return Settings(observers, self.steps, self.every_call, os.getcwd())
 
 
-def on_one_stack(interpreter: Interpreter, command: Command, request: CheckRequest) -> Checked:
+def on_one_stack(program: Program, request: CheckRequest) -> Checked:
     output = sys.stderr if request.keeps_stdout else None
-    with watching.scratch_folder() as folder:
-        processes, ending = watching.run(
-            interpreter, command, request.settings, folder, kinds=ENTRIES, stdout=output
-        )
-        return findings.finish(command.name, processes, ending, interpreter, request.out)
-
-
-def on_two_stacks(
-    old: Interpreter,
-    new: Interpreter,
-    command: Command,
-    request: CheckRequest,
-    say: Callable[[str], None],
-) -> Gate:
-    say(f"torchrepro: checking {command.name} on the old stack")
-    before = on_one_stack(old, command, replace(request, out=None))
-    if before.ending.interrupted:
-        return Gate(before, Checked(command.name, ending=before.ending))
-    say(f"torchrepro: checking {command.name} on the new stack")
-    after = on_one_stack(new, command, request)
-    if after.ending.interrupted or not (before.coverage.calls and after.coverage.calls):
-        return Gate(before, after)
-    say("torchrepro: following both runs from one seed")
-    return Gate(before, after, following.follow(old, new, command, request.steps))
+    interpreter = program.interpreter
+    with scratch_folder() as folder:
+        processes, ending = program.watch(request.settings, folder, kinds=ENTRIES, stdout=output)
+        torches, own = checks.working_torches(processes), launching.prefix(interpreter)
+        other = next((each.python for each in torches if each.prefix != own), None)
+        if other and os.path.exists(other):
+            interpreter = Interpreter(other)
+        found = findings.finish(program.command.name, processes, ending, interpreter, request.out)
+    if (releases := sorted({each.version for each in torches}))[1:]:
+        found = replace(found, trouble=f"its processes work with torch {' and '.join(releases)}")
+    return replace(found, other_python=other)

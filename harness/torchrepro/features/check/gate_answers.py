@@ -20,6 +20,7 @@ from torchrepro.shared.messages.outcomes import FaultKind
 CHANGED = "changed"
 _MOST_NAMED = 4
 _MOST_ERROR_LINES = 6
+_OTHER_DATA = "its inputs vary from run to run, so both stacks were given the same ones"
 _PARTS = {
     Part.INPUT: "gets other inputs",
     Part.RESULT: "gives another result",
@@ -34,29 +35,33 @@ _DIFFERENCES = {
 
 
 def of_gate(gate: Gate, stack_words: Sequence[str] = ()) -> Answer:
+    items = [_of_ending(gate.new.ending)] if gate.now_fails else []
+    items += answers.of_findings(gate.new_faults, stack_words)
+    items += map(_of_divergence, gate.changes)
+    if gate.new.non_finite and gate.new.non_finite.is_failure:
+        items.append(answers.of_non_finite(gate.new.non_finite))
+    remarks = [*_packages(gate), *_other_changes(gate), *answers.accepted(gate.new)]
+    remarks += answers.unchecked(gate.new.coverage)
+    if gate.status is Exit.FAILED and gate.doubt and not gate.now_fails:
+        remarks.insert(0, ("incomplete", gate.doubt))
+    stacks = f" from {answers.versions(gate.old)} to {answers.versions(gate.new)}"
+    stacks = stacks if gate.old.stack and gate.new.stack else ""
+    return Answer(f"{gate.new.program}{stacks}: {_verdict(gate)}", items, remarks)
+
+
+def _verdict(gate: Gate) -> str:
+    if gate.status is Exit.OK:
+        results = "the same results" if gate.has_same_results else "no change in what was compared"
+        return f"safe: no new fault among {gate.new.coverage.checked:,} calls, and {results}"
+    if gate.status is not Exit.FAILED:
+        return f"nothing can be said, as {gate.doubt}"
     counts = {
         "it now fails": gate.now_fails,
+        "it now turns to NaN or Inf": gate.now_non_finite,
         text.counted(len(gate.new_faults), "new faulty call"): gate.new_faults,
         f"results change at {text.counted(len(gate.changes), 'line')}": gate.changes,
     }
-    verdict = "not safe: " + ", ".join(words for words, holds in counts.items() if holds)
-    if not any(counts.values()):
-        verdict = (
-            f"safe: no new fault among {gate.new.coverage.checked:,} calls, and the same results"
-        )
-        if gate.status is not Exit.OK:
-            verdict = f"nothing can be said, as {gate.doubt or 'it was interrupted'}"
-    items = [_of_ending(gate.new.ending)] if gate.now_fails else []
-    items += [
-        *answers.of_findings(gate.new_faults, stack_words),
-        *map(_of_divergence, gate.changes),
-    ]
-    remarks = [*_other_changes(gate), *answers.unchecked(gate.new.coverage)]
-    if any(counts.values()) and gate.doubt and not gate.now_fails:
-        remarks.insert(0, ("incomplete", gate.doubt))
-    stacks = f" from {answers.versions(gate.old)} to {answers.versions(gate.new)}"
-    stacks = stacks if gate.old.stack or gate.new.stack else ""
-    return Answer(f"{gate.new.program}{stacks}: {verdict}", items, remarks)
+    return "not safe: " + ", ".join(words for words, holds in counts.items() if holds)
 
 
 def symptom(divergence: Divergence) -> str:
@@ -88,6 +93,21 @@ def _of_divergence(divergence: Divergence) -> Item:
     return Item(f"{site.operator} {symptom(divergence)}", site.place, [e for e in rows if e[1]])
 
 
+def _packages(gate: Gate) -> Iterator[tuple[str, str]]:
+    """torch's own libraries move with it."""
+    changes = sorted(gate.packages, key=lambda each: each.name.startswith(("nvidia-", "cuda-")))
+    rows = {
+        "packages": [f"{e.name} {e.old} to {e.new}" for e in changes if e.old and e.new],
+        "only old": [each.name for each in changes if not each.new],
+        "only new": [each.name for each in changes if not each.old],
+    }
+    for start in range(0, len(rows["packages"]), _MOST_NAMED):
+        yield "" if start else "packages", ", ".join(rows["packages"][start : start + _MOST_NAMED])
+    yield from ((k, answers.some(rows[k])) for k in ("only old", "only new") if rows[k])
+    if not changes:
+        yield "packages", "the same on both stacks"
+
+
 def _other_changes(gate: Gate) -> Iterator[tuple[str, str]]:
     def faults(findings: Sequence[Finding]) -> str:
         return answers.some([f"{each.operator} at {each.place.line}" for each in findings])
@@ -95,9 +115,11 @@ def _other_changes(gate: Gate) -> Iterator[tuple[str, str]]:
     if gate.fixed:
         yield "fixed", faults(gate.fixed)
     if not gate.old.ending.is_clean and gate.new.ending.is_clean:
-        yield "fixed", f"on the old stack it {gate.old.ending.words}"
-    if both := [each for each in gate.new.findings if not gate.is_new(each)]:
+        yield "before", f"on the old stack it {gate.old.ending.words}"
+    if both := [each for each in gate.new.findings if gate.is_on_both(each)]:
         yield "faulty on both", faults(both)
+    if gate.new.harmless:
+        yield "harmless", faults(gate.new.harmless)
     for warning in gate.new_warnings[:_MOST_NAMED]:
         where = f" at {warning.line}" if warning.line else ""
         yield "new warning", f"{warning.category}{where}: {' '.join(warning.text.split())}"
@@ -111,18 +133,14 @@ def _other_changes(gate: Gate) -> Iterator[tuple[str, str]]:
     for slow in followed.slower()[:_MOST_NAMED]:
         times = f"{text.seconds(slow.reading.old)} to {text.seconds(slow.reading.new)}"
         yield "slower", f"{slow.site.operator} at {slow.site.place.line}: {times}"
-    if followed.random:
-        yield (
-            "not compared",
-            f"{answers.some(followed.random)}: the stacks draw other random numbers",
-        )
-    for reason in dict.fromkeys(each.unchecked for each in followed.unsettled if each.unchecked):
-        calls = (e.divergence.blamed for e in followed.unsettled if e.unchecked is reason)
-        names = list(dict.fromkeys(f"{each.operator} at {each.place.line}" for each in calls))
-        yield (
-            "waived" if reason.is_waiver else "not compared",
-            f"{answers.some(names)}: {reason.value}",
-        )
+    groups: dict[str, dict[str, None]] = {}
+    for check in followed.unsettled:
+        site, reason = check.divergence.blamed, check.unchecked
+        if reason and (check.divergence.is_from_outside or not reason.is_gap):
+            why = _OTHER_DATA if reason.is_gap else reason.value
+            groups.setdefault(why, {})[f"{site.operator} at {site.place.line}"] = None
+    for why, names in groups.items():
+        yield "not compared", f"{answers.some(list(names))}: {why}"
     if followed.follower.calls:
         steps = f" in {text.counted(followed.lead.steps, 'step')}" if followed.lead.steps else ""
         more = "; --steps follows more" if followed.lead.is_cut else ""
@@ -141,6 +159,7 @@ def for_json(gate: Gate) -> dict[str, Any]:
         "doubt": gate.doubt,
         "old": report.for_json(gate.old),
         "findings": [*ending, *findings, *map(_divergence, gate.changes)],
+        "packages": encode(gate.packages),
         "fixed": [report.finding_for_json(each) for each in gate.fixed],
         "warnings": encode(gate.new_warnings),
         "backends": [

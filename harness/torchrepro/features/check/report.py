@@ -63,6 +63,7 @@ def for_json(checked: Checked) -> dict[str, Any]:
         "status": int(checked.status),
         "doubt": checked.doubt,
         "stack": encode(checked.stack),
+        "other_python": checked.other_python,
         "devices": list(checked.devices),
         "ending": checked.ending.words,
         "findings": [finding_for_json(each) for each in checked.findings],

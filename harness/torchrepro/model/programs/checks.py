@@ -78,6 +78,8 @@ class Checked:
     reached: tuple[Reached, ...] = ()
     harmless: tuple[Finding, ...] = ()
     accepted: tuple[Finding, ...] = ()
+    other_python: str | None = None
+    """The interpreter that the command picked in place of the one that it was given."""
 
     @property
     def faults(self) -> tuple[Finding, ...]:
@@ -156,8 +158,14 @@ def _first_non_finite(processes: Sequence[Process]) -> NonFinite | None:
     )
 
 
+def working_torches(processes: Sequence[Process]) -> list[watch_log.TorchLoaded]:
+    """A launcher may import a torch that does none of the work."""
+    working = [each for each in processes if each.all(NewCall)] or processes
+    return [each for process in working for each in process.all(watch_log.TorchLoaded)]
+
+
 def _stack(processes: Sequence[Process]) -> Stack | None:
-    version = next((each.torch for each in processes if each.torch), None)
+    version = next((each.version for each in working_torches(processes)), None)
     used = [each for process in processes for each in process.all(check_log.UsedGpu)]
     if version is None or not used:
         return Stack(version) if version else None

@@ -67,7 +67,7 @@ def of(processes: Sequence[Process]) -> Coverage:
         len(calls) - len(left),
         len(floating),
         len(floating - left.keys()),
-        _grouped(rows),
+        grouped(rows),
         tuple(WaivedRuns(name, e.key, e.value, n) for (name, e), n in waived.most_common()),
     )
 
@@ -82,7 +82,7 @@ def _settled(answers: Sequence[Unchecked | None]) -> Unchecked | None:
     return max(reasons, key=lambda e: e.reason.is_gap, default=Unchecked(Reason.UNFINISHED))
 
 
-def _grouped(rows: Sequence[UncheckedCalls]) -> tuple[UncheckedCalls, ...]:
+def grouped(rows: Sequence[UncheckedCalls]) -> tuple[UncheckedCalls, ...]:
     groups: dict[tuple[str, Unchecked], UncheckedCalls] = {}
     for each in rows:
         first = groups.get((each.operator, each.why), replace(each, calls=0))

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from torchrepro.model.changes import time_changes
 from torchrepro.model.changes.time_changes import Clock, Reading
+from torchrepro.model.programs.coverage import UncheckedCalls
 from torchrepro.model.programs.watched_runs import Ending, Process
+from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs.lockstep_log import (
+    UNORDERED,
     CallTimes,
-    Counts,
     Divergence,
     LocatedCall,
     NoiseCheck,
+    NoWork,
+    OutOfRoom,
     Part,
+    Visit,
 )
-from torchrepro.shared.logs.watch_log import WatchFailed
+from torchrepro.shared.logs.watch_log import Ended, Unseen, WatchFailed
 from torchrepro.shared.messages.outcomes import FaultKind
 
 T = TypeVar("T")
@@ -28,6 +35,8 @@ _LEAST_RATIO = 1.5
 _LEAST_LOST_S = 1e-4
 _LEAST_SHARE_OF_TIME = 0.01
 _ENOUGH_STEPS = 2
+_OWN_GAPS = (Reason.OTHER_DRAWS, Reason.READ_BY_LIBRARY, Reason.NOT_PLAIN, Reason.WATCH_FAILED)
+"""Each stack's own check has named the others."""
 
 
 @dataclass(frozen=True)
@@ -38,21 +47,22 @@ class FollowedRun:
     def all(self, kind: type[T]) -> list[T]:
         return [entry for process in self.processes for entry in process.all(kind)]
 
-    @property
-    def calls(self) -> int:
-        return sum(each.calls for each in self.all(Counts))
+    @functools.cached_property
+    def visits(self) -> list[Visit]:
+        return self.all(Visit)
 
     @property
-    def results(self) -> int:
-        return sum(each.results for each in self.all(Counts))
+    def calls(self) -> int:
+        """Those that the lead recorded, or that the follower compared on equal inputs."""
+        return sum(each.is_call and each.is_compared for each in self.visits)
 
     @property
     def steps(self) -> int:
-        return max((each.steps for each in self.all(Counts)), default=0)
+        return max((each.steps for each in self.all(Ended)), default=0)
 
     @property
     def is_cut(self) -> bool:
-        return any(each.is_cut for each in self.all(Counts))
+        return bool(self.all(OutOfRoom))
 
 
 @dataclass(frozen=True)
@@ -74,26 +84,65 @@ class Followed:
     follower: FollowedRun
     divergences: tuple[Divergence, ...] = ()
     """Those that every control confirmed, in the order in which they came."""
-    undecided: tuple[Divergence, ...] = ()
-    """Those that a control never reached."""
     unsettled: tuple[NoiseCheck, ...] = ()
     """Those that a control could neither confirm nor put down to rounding."""
 
-    @property
-    def random(self) -> list[str]:
-        return sorted({name for each in self.follower.all(Counts) for name in each.random})
+    def after_control(self, checks: Sequence[NoiseCheck]) -> Followed:
+        """Until the last control, `divergences` are only suspects."""
+        by_id = {each.divergence.id: each for each in checks}
+        # Labels that are drawn anew in each run can agree by chance, but not every time.
+        unrepeatable = {_kind(e.divergence) for e in checks if _is_unrepeatable(e)}
+        ruled = [
+            by_id.get(each.id, NoiseCheck(each, False, Reason.UNREPEATABLE))
+            for each in self.divergences
+        ]
+        confirmed = (each.divergence for each in ruled if each.is_confirmed)
+        return replace(
+            self,
+            divergences=tuple(each for each in confirmed if _kind(each) not in unrepeatable),
+            unsettled=(*self.unsettled, *(each for each in ruled if each.unchecked)),
+        )
 
-    @property
-    def nan_from(self) -> int | None:
-        steps = (each.nan_from for each in self.lead.all(Counts))
-        return min((each for each in steps if each is not None), default=None)
+    def not_compared(self) -> list[UncheckedCalls]:
+        """Data from outside torch that varies is no gap, since the follower took the lead's."""
+        unseen = (each for run in (self.lead, self.follower) for each in run.all(Unseen))
+        rows = [UncheckedCalls(e.what, e.why, e.place) for e in unseen if e.why.reason in _OWN_GAPS]
+        sites = [(each.site, Reason.UNMATCHED) for each in self._unmatched()]
+        for each in self.unsettled:
+            if each.unchecked and each.unchecked.is_gap and not each.divergence.is_from_outside:
+                sites.append((each.divergence.blamed, each.unchecked))
+        return rows + [UncheckedCalls(at.operator, Unchecked(why), at.place) for at, why in sites]
+
+    def _unmatched(self) -> Iterator[Visit]:
+        """What the user's code sees must be compared; with no such code, what a library reads."""
+        compared = [each for each in self.follower.visits if each.is_compared]
+        keys, lines = {(e.process, e.key) for e in compared}, {_line(e.site) for e in compared}
+        has_own = any(each.is_own for each in self.lead.visits)
+        was_stopped = self.lead.ending.stopped
+        for run, other in ((self.follower, self.lead), (self.lead, self.follower)):
+            idle = {(each.operator, each.line) for each in other.all(NoWork)}
+            other_ended_early = other.is_cut or not other.ending.is_clean
+            for process in run.processes:
+                visits = [e for e in process.all(Visit) if (e.is_own if has_own else e.is_read)]
+                left = [e for e in visits if (e.process, e.key) not in keys]
+                tail = itertools.takewhile(lambda e: (e.process, e.key) not in keys, visits[::-1])
+                start_of_tail = len(left) - len(list(tail))
+                for number, each in enumerate(left):
+                    is_late = number >= start_of_tail or each.process == UNORDERED
+                    # A stop finds other threads and processes at any point of their loops.
+                    is_in_a_loop = was_stopped and _line(each.site) in lines
+                    is_beyond_the_end = is_late and (other_ended_early or is_in_a_loop)
+                    if not is_beyond_the_end and _line(each.site) not in idle:
+                        yield each
 
     def doubt(self, old: Ending, new: Ending) -> str | None:
         """Why finding no difference would prove nothing, given how each stack's own run ended."""
         for name, run, alone in (("old", self.lead, old), ("new", self.follower, new)):
             if failed := run.all(WatchFailed):
                 return f"following failed on the {name} stack: {failed[0].message.splitlines()[-1]}"
-            if not _ends_alike(run, alone):
+            if any(each.is_cut_short for each in run.processes):
+                return "the temporary folder filled up while the runs were followed"
+            if not _ends_alike(run.ending, alone):
                 return f"while it was followed on the {name} stack, the program {run.ending.words}"
         lead, follower = self.lead, self.follower
         if not follower.calls:
@@ -104,17 +153,12 @@ class Followed:
             return (
                 "its first step does not fit in the temporary folder; set TMPDIR or a smaller batch"
             )
-        met, made = (
-            (follower.results, lead.results) if lead.results else (follower.calls, lead.calls)
-        )
-        if met < _LEAST_SHARE * made:
-            return f"the runs went different ways: {met:,} of {made:,} results could be compared"
-        seen = sum(each.seen for each in follower.all(Counts))
-        if not old.is_clean and lead.steps < _ENOUGH_STEPS and lead.calls < _LEAST_SHARE * seen:
+        met, made = follower.calls, lead.calls
+        if met < _LEAST_SHARE * made and not any(each.is_own for each in lead.visits):
+            return f"the runs went different ways: {met:,} of {made:,} calls could be compared"
+        seen = sum(each.is_call for each in follower.visits)
+        if not old.is_clean and lead.steps < _ENOUGH_STEPS and made < _LEAST_SHARE * seen:
             return f"on the old stack the program {old.words}"
-        if self.undecided:
-            line = self.undecided[0].blamed.place.line
-            return f"values differ at {line}, but a second run on the old stack went another way"
         return None
 
     def backends(self) -> list[Backends]:
@@ -150,37 +194,21 @@ class Followed:
         return [(old[key], each) for key, each in new.items() if key in old]
 
 
-def after_control(
-    suspects: Sequence[Divergence], noise_checks: Sequence[NoiseCheck]
-) -> tuple[list[Divergence], list[Divergence]]:
-    """The suspects that a control confirmed, and those that it did not reach."""
-    by_id = {each.divergence.id: each for each in noise_checks}
-    # Labels that are drawn anew in each run can agree by chance, but not every time.
-    unrepeatable = {
-        _kind(each.divergence)
-        for each in noise_checks
-        if not each.is_confirmed
-        and (each.divergence.part, each.divergence.fault.kind) == (Part.INPUT, FaultKind.DIFFERS)
-    }
-    left = [each for each in suspects if _kind(each) not in unrepeatable]
-    ruled = [by_id[each.id] for each in left if each.id in by_id]
-    confirmed = [each.divergence for each in ruled if each.is_confirmed]
-    return confirmed, [each for each in left if each.id not in by_id]
+def _is_unrepeatable(check: NoiseCheck) -> bool:
+    found = check.divergence
+    is_label = (found.part, found.fault.kind) == (Part.INPUT, FaultKind.DIFFERS)
+    return not check.is_confirmed and (is_label or check.unchecked is Reason.UNREPEATABLE)
+
+
+def _line(site: LocatedCall) -> tuple[str, str]:
+    return site.operator, site.place.line
 
 
 def _kind(divergence: Divergence) -> tuple[object, ...]:
-    return (
-        divergence.site.operator,
-        divergence.site.place.line,
-        divergence.part,
-        divergence.name,
+    return _line(divergence.site), divergence.part, divergence.name
+
+
+def _ends_alike(followed: Ending, alone: Ending) -> bool:
+    return followed.is_clean or (
+        not alone.is_clean and (followed.stopped or followed.is_like(alone))
     )
-
-
-def _ends_alike(run: FollowedRun, alone: Ending) -> bool:
-    """A rank may fail once another has been stopped, and pytest may count a stop as a failure."""
-    ending = run.ending
-    if ending.is_clean or ending.stopped:
-        return True
-    places = [each.failure and each.failure.place for each in (ending, alone)]
-    return not alone.is_clean and places[0] == places[1]

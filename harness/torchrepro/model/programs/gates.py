@@ -3,17 +3,48 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+import re
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from torchrepro.model.cells import signatures
 from torchrepro.model.cells.failures import Failure
 from torchrepro.model.changes import transitions
 from torchrepro.model.changes.transitions import Behaviour, Transition
 from torchrepro.model.errors import Exit
+from torchrepro.model.programs import coverage
 from torchrepro.model.programs.checks import Checked, Finding
 from torchrepro.model.programs.followed_runs import Followed
+from torchrepro.model.programs.watched_runs import Ending
+from torchrepro.shared.logs.check_log import Level
 from torchrepro.shared.logs.lockstep_log import Divergence, Part, Warned
 from torchrepro.shared.messages.outcomes import Outcome
+
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.SIGINT)
+_NO_SUCH_COMMAND = 127
+"""A shell's status."""
+# A module that a package has lost, such as torch._six, has a dot in its name.
+_NOT_INSTALLED = re.compile(
+    r"No module named '?(\w+)(?![\w.])|No package metadata was found for (\S+)"
+)
+
+
+@dataclass(frozen=True)
+class PackageChange:
+    name: str
+    old: str | None
+    new: str | None
+
+
+def changed_packages(old: Mapping[str, str], new: Mapping[str, str]) -> tuple[PackageChange, ...]:
+    changes = (PackageChange(each, old.get(each), new.get(each)) for each in sorted({*old, *new}))
+    return tuple(each for each in changes if each.old != each.new)
+
+
+def is_followed(finding: Finding) -> bool:
+    """Whether the runs in lockstep would show it, if it changed a result."""
+    return finding.level is not Level.GRAPH and finding.judgement.outcome is Outcome.WRONG
 
 
 @dataclass(frozen=True)
@@ -22,11 +53,35 @@ class Gate:
     new: Checked
     followed: Followed | None = None
     """None if the runs could not be followed."""
+    packages: tuple[PackageChange, ...] = ()
+    old_cases: frozenset[str] = frozenset()
+    """The cases of the new stack's findings that are wrong on the old stack too."""
 
-    def is_new(self, finding: Finding) -> bool:
+    def after_following(self, followed: Followed) -> Gate:
+        """What could not be compared joins the new stack's gaps, and is accepted as they are."""
+        rows = coverage.grouped([*self.new.coverage.unchecked, *followed.not_compared()])
+        new = replace(self.new, coverage=replace(self.new.coverage, unchecked=rows))
+        return replace(self, new=new, followed=followed)
+
+    @property
+    def stray(self) -> str | None:
+        """An interpreter that did the work in place of a stack, so that nothing is compared."""
+        return self.old.other_python or self.new.other_python
+
+    def is_on_both(self, finding: Finding) -> bool:
         before = _at_the_same_place(finding, self.old)
         then = _behaviour(before) if before else Behaviour(Outcome.PASS)
-        return transitions.between(then, _behaviour(finding)) in transitions.NEW_FAILURES
+        is_worse = transitions.between(then, _behaviour(finding)) in transitions.NEW_FAILURES
+        return not is_worse or finding.case in self.old_cases
+
+    def is_new(self, finding: Finding) -> bool:
+        """An old stack that ended before the finding's line says nothing of it."""
+        is_reached = self.old.ending.is_clean or finding.place.line in self._lines_of_the_lead
+        return is_reached and not self.stray and not self.is_on_both(finding)
+
+    @functools.cached_property
+    def _lines_of_the_lead(self) -> set[str]:
+        return {e.site.place.line for e in self.followed.lead.visits} if self.followed else set()
 
     @property
     def new_faults(self) -> list[Finding]:
@@ -36,27 +91,53 @@ class Gate:
     def fixed(self) -> list[Finding]:
         """A run that ended early may only not have got as far."""
         gone = [each for each in self.old.findings if not _at_the_same_place(each, self.new)]
-        return gone if self.new.ending.is_clean else []
+        return gone if self.new.ending.is_clean and not self.stray else []
 
     @property
     def now_fails(self) -> bool:
         """Whether the program ends badly where it did not, other than in a faulty call."""
         old, new = self.old.ending, self.new.ending
-        if new.is_clean or new.interrupted or old.interrupted:
+        if new.is_clean or self.is_interrupted or self.stray or self._obstacle(new):
             return False
         if any(each.judgement.outcome is not Outcome.WRONG for each in self.new_faults):
             return False
+        if self.fails_on_both:
+            return False
         return old.is_clean or self.new.coverage.calls < self.old.coverage.calls // 2
+
+    @property
+    def fails_on_both(self) -> bool:
+        """The lead is a second run on the old stack, which may meet what the first has left."""
+        olds = [self.old.ending, *([self.followed.lead.ending] if self.followed else [])]
+        return any(not each.is_clean and each.is_like(self.new.ending) for each in olds)
+
+    @property
+    def now_non_finite(self) -> bool:
+        """Whether the loss turns to NaN or Inf where it did not."""
+        is_known = self.old.ending.is_clean and not self.stray
+        return is_known and _is_spoilt(self.new) and not _is_spoilt(self.old)
 
     @functools.cached_property
     def changes(self) -> list[Divergence]:
         """The first at each line, but for those of a call that is faulty on either stack."""
-        findings = [*self.old.faults, *self.new.faults]
         first: dict[str, Divergence] = {}
         for each in self.followed.divergences if self.followed else ():
-            if not any(_explains(finding, each) for finding in findings):
+            if not any(_explains(e, each) for e in (*self.old.faults, *self._faults_of_the_new)):
                 first.setdefault(each.blamed.place.line, each)
         return list(first.values())
+
+    @property
+    def _faults_of_the_new(self) -> list[Finding]:
+        """One whose case is wrong on both stacks may still be new to this program."""
+        return [each for each in self.new.faults if each.case not in self.old_cases]
+
+    @property
+    def has_same_results(self) -> bool:
+        """Whether all of them were compared, and none differs by more than rounding."""
+        found = self.followed
+        if found is None or found.divergences or found.unsettled or found.not_compared():
+            return False
+        return self.old.ending.is_clean and not found.lead.is_cut
 
     @property
     def new_warnings(self) -> list[Warned]:
@@ -68,13 +149,57 @@ class Gate:
 
     @property
     def doubt(self) -> str | None:
-        if why := self.new.doubt:
-            return f"on the new stack {why}"
-        if why := self.old.trouble or self.old.gap:
-            return f"on the old stack {why}"
+        old, new = self.old, self.new
+        if self.is_interrupted:
+            return "it was interrupted"
+        if self.stray:
+            return f"the command picks an interpreter of its own: {self.stray}"
+        for name, checked in (("old", old), ("new", new)):
+            if why := self._obstacle(checked.ending):
+                return f"on the {name} stack {why}"
+        if self.fails_on_both:
+            return f"on both stacks it {new.ending.words}"
+        if not old.coverage.calls or old.trouble:
+            return f"on the old stack {old.doubt}"
+        if new.trouble or not new.ending.is_clean or not new.coverage.calls:
+            return f"on the new stack {new.doubt}"
         if self.followed is None:
             return "the two runs were not followed"
-        return self.followed.doubt(self.old.ending, self.new.ending)
+        return self.followed.doubt(old.ending, new.ending) or self._open_question() or new.gap
+
+    def _open_question(self) -> str | None:
+        assert self.followed
+        old, new, lead = self.old, self.new, self.followed.lead
+        if _is_spoilt(old) and _is_spoilt(new):
+            return "it turns to NaN or Inf on both stacks, which would hide any change"
+        has_fewer_steps = 2 * max(new.steps, lead.steps) < old.steps and not lead.is_cut
+        if has_fewer_steps or 2 * new.coverage.calls < old.coverage.calls:
+            return "its later runs did far less than the first; it may resume from another folder"
+        for each in new.findings:
+            where = f"{each.operator} at {each.place.line}"
+            if not self.is_new(each) and not self.is_on_both(each):
+                return f"{where} is faulty, and the old stack did not get as far"
+            has_changed = any(_explains(each, e) for e in self.followed.divergences)
+            if has_changed and not self.is_new(each):
+                return f"{where} is faulty on both stacks, and gives other values on each"
+        return "it turns to NaN or Inf" if _is_spoilt(new) and not self.now_non_finite else None
+
+    def _obstacle(self, ending: Ending) -> str | None:
+        """Why a bad end is not its stack's doing."""
+        if ending.status in _FROM_OUTSIDE:
+            return f"it {ending.words}, as by a scheduler or for want of memory"
+        failure, hint = ending.failure, "; --with adds a package"
+        if failure is None:
+            return f"a command is missing{hint}" if ending.status == _NO_SUCH_COMMAND else None
+        kind, _, said = failure.message.partition(":")
+        if kind not in ("ImportError", "ModuleNotFoundError", "PackageNotFoundError"):
+            return None
+        if found := _NOT_INSTALLED.search(failure.message + failure.traceback):
+            return f"{found[1] or found[2]} is missing{hint}"
+        # A library may look for a package before it imports it, and then name it in its own words.
+        words = set(re.findall(r"[a-z\d-]+", said.lower().replace("_", "-")))
+        gone = (e.name for e in self.packages if e.name in words and not (e.old and e.new))
+        return next((f"{each} is missing{hint}" for each in gone), None)
 
     @property
     def is_interrupted(self) -> bool:
@@ -85,16 +210,23 @@ class Gate:
     def status(self) -> Exit:
         if self.is_interrupted:
             return Exit.INTERRUPTED
-        is_worse = self.new_faults or self.now_fails or self.changes
+        is_worse = self.new_faults or self.now_fails or self.now_non_finite or self.changes
         found = Transition.BROKE if is_worse else Transition.STILL_PASSES
         return transitions.safety([found], is_complete=not self.doubt)
 
 
 def _explains(finding: Finding, divergence: Divergence) -> bool:
-    """A result comes from one call. Gradients and weights come from any call of their line."""
-    is_one_call = divergence.part is Part.RESULT and not divergence.origin
-    is_same_call = not is_one_call or finding.subject == divergence.blamed.operator
-    return is_same_call and finding.place.line == divergence.blamed.place.line
+    """Only a fault of the very call does. An update is one call, made of many operators."""
+    site = divergence.blamed
+    is_update = divergence.part is Part.WEIGHTS and not finding.place.backward
+    is_same_call = is_update or finding.subject == site.operator
+    # A fault of the backward pass changes no result of the forward pass.
+    is_early = finding.place.backward and divergence.part is Part.RESULT and not divergence.origin
+    return is_same_call and not is_early and finding.place.line == site.place.line
+
+
+def _is_spoilt(checked: Checked) -> bool:
+    return bool(checked.non_finite and checked.non_finite.is_failure)
 
 
 def _at_the_same_place(finding: Finding, other: Checked) -> Finding | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from torchrepro.model.cells import signatures
 from torchrepro.shared.logs.check_log import NewCall
 from torchrepro.shared.logs.watch_log import (
     Activity,
@@ -86,6 +87,14 @@ class Ending:
     def is_clean(self) -> bool:
         return not (self.status or self.failure or self.interrupted or self.casualty)
 
+    def is_like(self, other: Ending) -> bool:
+        """Whether both are one failure, though two releases may word it differently."""
+        if self.failure and other.failure:
+            places = [each.place and each.place.line for each in (self.failure, other.failure)]
+            kinds = [each.message.partition(":")[0] for each in (self.failure, other.failure)]
+            return places[0] == places[1] and kinds[0] == kinds[1]
+        return signatures.of_message(self.words) == signatures.of_message(other.words)
+
     @property
     def words(self) -> str:
         if self.interrupted:
@@ -103,6 +112,9 @@ def ending(processes: Sequence[Process], status: int, *, interrupted: bool = Fal
     main = next((end for each, end in ends if each.is_main), None)
     failures = [end.failure for _, end in ends if end.failure]
     failure = main.failure if main else None
+    if status and not any(each.is_main for each in processes):  # A shell passes on only a status.
+        failure = failures[-1] if failures else None
+        status = 128 - status if status - 128 in signal.valid_signals() else status
     if failure is None or _is_relayed(failure):
         # A launcher only says that a rank has failed. The first rank to fail has the real error.
         failure = failures[0] if failures and failure else None

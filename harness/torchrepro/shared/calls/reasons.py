@@ -39,6 +39,9 @@ class Reason(Enum):
     TOO_LARGE = "too large to check in the memory that is free"
     JUDGE_FAILED = "its reference could not be computed ({})"
     UNREPEATABLE = "the old stack gives other values from run to run"
+    UNMATCHED = "only one of the two runs computes it"
+    OTHER_DRAWS = "the stacks draw other random numbers"
+    READ_BY_LIBRARY = "a library reads other values from it, which no line of the program sees"
     LATER_CALL = "a later call {}"
 
     # There is nothing to judge, or other calls stand for it.

@@ -40,6 +40,10 @@ class LockstepPlan:
     strength: float = 1.0
     """Of a control's rounding noise."""
 
+    @property
+    def run(self) -> str:
+        return f"{self.role.value}-{self.strength}"
+
 
 @dataclass(frozen=True)
 class LocatedCall:
@@ -89,6 +93,11 @@ class Divergence:
     def blamed(self) -> LocatedCall:
         return self.origin or self.site
 
+    @property
+    def is_from_outside(self) -> bool:
+        """Whether it is data that the program brought into torch, and no operator's result."""
+        return self.part is Part.INPUT and not self.operators
+
 
 @dataclass(frozen=True)
 class Suspects:
@@ -106,22 +115,33 @@ class NoiseCheck:
 
 
 @dataclass(frozen=True)
-class Counts:
-    """How far one process got."""
+class Visit:
+    """The lead or the follower has reached a point. It is written at once, to outlive a kill."""
 
-    calls: int
-    """The calls that the lead recorded, or that the follower compared on equal inputs."""
-    results: int
-    """The same for what the user's own code sees, and for losses and weights."""
-    steps: int
-    seen: int = 0
-    """The calls that the follower made, whether or not the lead had."""
-    is_cut: bool = False
-    """Whether it ran out of room, and so stopped the program."""
-    random: tuple[str, ...] = ()
-    """The functions that differed after a draw which could not be replayed."""
-    nan_from: Optional[int] = None
-    """The first step whose loss was NaN or Inf."""
+    process: str
+    key: str
+    site: LocatedCall
+    is_compared: bool
+    """Always true for the lead."""
+    is_call: bool = False
+    """Whether it is the result of one function call."""
+    is_own: bool = False
+    """Whether the user's code sees its tensors, or they are a loss or weights."""
+    is_read: bool = False
+    """Whether a library takes its values out of torch."""
+
+
+@dataclass(frozen=True)
+class NoWork:
+    """A function ran no operator, as `contiguous` may on one stack and not on the other."""
+
+    operator: str
+    line: str
+
+
+@dataclass(frozen=True)
+class OutOfRoom:
+    """The lead has stored as much as it may, and so stops the program."""
 
 
 @dataclass(frozen=True)
@@ -141,4 +161,7 @@ class Warned:
     line: Optional[str] = None
 
 
+ENTRIES = (Divergence, NoiseCheck, Visit, NoWork, OutOfRoom, CallTimes)
 SUSPECTS_FILE = "suspects.json"
+UNORDERED = "unordered"
+"""The one name of all threads and workers of pools, which take their work in any order."""

@@ -10,22 +10,25 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from torchrepro.shared.logs.lockstep_log import LocatedCall, LockstepPlan, Part
+from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.logs.lockstep_log import LocatedCall, LockstepPlan, NoWork, Part
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.operators.traits import Family, Kind
 from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.observers.following import locations, operators, seeds, tensors
 from torchrepro.worker.observers.following.gradients import Edge
+from torchrepro.worker.observers.following.locations import SourceLocation
 from torchrepro.worker.observers.following.operators import CallSpan
 from torchrepro.worker.observers.following.roles import SyncPoint
-from torchrepro.worker.observers.following.trace import ProcessTrace
+from torchrepro.worker.observers.following.trace import ProcessTrace, UnorderedTrace
 from torchrepro.worker.watch import modes, regions
 from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
 from torchrepro.worker.watch.patches import Patches
@@ -35,47 +38,57 @@ __tracebackhide__ = True
 
 Tensors = dict[str, torch.Tensor]
 
-_READERS = ("numpy", "tolist", "__array__", "__reduce_ex__", "__dlpack__")
-"""They hand values to the program with no operator."""
+_READERS = ("item", "numpy", "tolist", "__array__", "__reduce_ex__", "__dlpack__", "__repr__")
+"""They hand values to the program, most of them with no operator."""
 _LARGEST_TABLE = 1 << 16
 """A larger tensor is not compared whole each time that a row of it is read or written."""
 _OPTIONS = (int, float, complex, str, slice, torch.dtype)
 
 
+class _Thread(threading.local):
+    span: CallSpan | None = None
+    update_key = ""
+
+
 class Following(Observer):
     def __init__(self, watch: Watch, plan: LockstepPlan) -> None:
         self._watch, self._plan = watch, plan
-        self._trace = ProcessTrace(watch, plan)
-        self._span: CallSpan | None = None
+        self._start()
         self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._update_key = ""
         self._seeds = seeds.Seeds(watch.rank)
         self._undo = contextlib.ExitStack()
         call = "_call_impl" if hasattr(nn.Module, "_wrapped_call_impl") else "__call__"
         Patches(self._undo).around(nn.Module, call, self._layer)
 
+    def _start(self) -> None:
+        self._ordered = ProcessTrace(self._watch, self._plan)
+        self._unordered = UnorderedTrace(self._watch, self._plan)
+        self._thread = _Thread()
+
+    @property
+    def _trace(self) -> ProcessTrace:
+        return self._unordered if locations.is_unordered() else self._ordered
+
     def wants(self, step: int) -> bool:
-        self._trace.gradients.forget_leaves()
+        self._ordered.gradients.forget_leaves()
         return True
 
     def forked(self) -> None:
-        self._trace, self._span = ProcessTrace(self._watch, self._plan), None
+        self._start()
         self._seeds.forked()
 
     def close(self, interrupted: bool) -> None:
         self._undo.close()
-        self._trace.close()
+        self._ordered.close()
+        self._unordered.close()
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
-        # Autograd's own threads are dummies to Python. The program's others keep no order.
-        kinds: Any = (threading._MainThread, threading._DummyThread)  # type: ignore[attr-defined]
-        is_ours = isinstance(threading.current_thread(), kinds)
-        if not is_ours or not hasattr(call.function, "_schema"):
+        if not hasattr(call.function, "_schema"):
             return proceed()
         invocation = OpCall.bind(call.function, call.args, call.kwargs)
         if invocation.kind is Kind.VIEW:
             return proceed()
-        return operators.run(self._trace, self._span, invocation, proceed)
+        return operators.run(self._trace, self._thread.span, invocation, proceed)
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
         if not self._is_open() or (location := locations.current()).is_in_algorithm:
@@ -83,17 +96,21 @@ class Following(Observer):
         with torch._C.DisableTorchFunction():
             given = tensors.of_arguments(call.args, call.kwargs)
             is_table = any(each.numel() > _LARGEST_TABLE for each in given.values())
-        if is_table and traits_of(call.name).family is Family.INDEXING:
+            if call.name in _READERS and not given and location.caller is None:
+                self._note_unread(call)
+        # Other threads may be writing other rows of the same tensor.
+        is_shared = call.name == "__setitem__" and locations.is_unordered()
+        if is_shared or (is_table and traits_of(call.name).family is Family.INDEXING):
             return proceed()
         return self._follow(call.name, location, given, _options(call.args, call.kwargs), proceed)
 
     def loss(self, losses: Sequence[torch.Tensor]) -> None:
         found = tensors.named(losses[0] if len(losses) == 1 else losses, "loss")
-        self._meet_own(self._trace.key("loss"), Part.LOSS, "backward", found)
+        self._meet_own(self._trace.call_key(found.values(), "loss"), Part.LOSS, "backward", found)
 
     def before_update(self, optimizer: Any) -> None:
         name, weights = f"{type(optimizer).__name__}.step", _weights(optimizer)
-        self._update_key = key = self._trace.key(name)
+        self._thread.update_key = key = self._trace.call_key(weights.values(), name)
         found = dict(weights)
         for each, weight in weights.items():
             found.update(tensors.named(weight.grad, f"gradient of {each}"))
@@ -101,7 +118,7 @@ class Following(Observer):
 
     def after_update(self, optimizer: Any) -> None:
         name, weights = f"{type(optimizer).__name__}.step", _weights(optimizer)
-        key = self._update_key
+        key = self._thread.update_key
         self._meet_own(f"{key}.weights", Part.WEIGHTS, name, weights, before=key)
         state = {each: optimizer.state.get(weight) for each, weight in weights.items()}
         site = self._trace.locate(name)
@@ -109,15 +126,19 @@ class Following(Observer):
         self._trace.meet(SyncPoint(f"{key}.state", Part.RESULT, site, found, decides=False))
 
     def _is_open(self) -> bool:
-        is_main = threading.current_thread() is threading.main_thread()
-        return is_main and self._span is None and self._watch.regions.backward_frame is None
+        is_forward = self._watch.regions.backward_frame is None or locations.is_unordered()
+        return is_forward and self._thread.span is None and not locations.is_autograds_thread()
+
+    def _note_unread(self, call: LiveCall) -> None:
+        """The program reads a tensor of a kind whose values cannot be stored."""
+        if call.args and isinstance(call.args[0], torch.Tensor) and not call.args[0].is_meta:
+            self._watch.not_seen(call.name, Reason.NOT_PLAIN, tensors.kind_of(call.args[0]))
 
     def _meet_own(
         self, key: str, part: Part, operator: str, found: Tensors, before: str | None = None
     ) -> None:
-        if threading.current_thread() is threading.main_thread():
-            site = self._trace.locate(operator)
-            self._trace.meet(SyncPoint(key, part, site, found, True, is_own=True, before=before))
+        site = self._trace.locate(operator)
+        self._trace.meet(SyncPoint(key, part, site, found, True, is_own=True, before=before))
 
     def _layer(self, original: Any, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A library's layer may change its inner calls, but not what it gives the user's code."""
@@ -130,13 +151,14 @@ class Following(Observer):
             return proceed()
         with self._watch.unseen():
             given = tensors.of_arguments(args, kwargs)
-            if is_fused or layer not in self._layers:  # Later, the optimizer's step has met them.
+            # After its first call, the optimizer's step has met its weights.
+            if is_fused or layer not in self._layers or locations.is_unordered():
                 self._layers.add(layer)
                 for each, weight in layer.named_parameters():
                     given.update(tensors.named(weight, each))
         if is_fused:  # Its functions are not shown, so it is followed as one.
             return self._follow(name, location, given, _options(args, kwargs), proceed)
-        key = self._trace.key(location.line, name)
+        key = self._trace.call_key(given.values(), location.line, name)
         self._meet_own(key, Part.INPUT, name, given)
         result = proceed()
         with self._watch.unseen():
@@ -145,39 +167,37 @@ class Following(Observer):
         return result
 
     def _follow(
-        self,
-        name: str,
-        location: locations.SourceLocation,
-        given: Tensors,
-        options: str,
-        proceed: Proceed,
+        self, name: str, location: SourceLocation, given: Tensors, options: str, proceed: Proceed
     ) -> Any:
         trace, is_own = self._trace, location.caller is None
+        is_ordered = trace is self._ordered
         if trace.peer.has_ended():
             self._watch.end_program()
         with torch._C.DisableTorchFunction():
             shapes = tuple((each, tuple(tensor.shape)) for each, tensor in given.items())
             edges = Edge.all_of(given) if torch.is_grad_enabled() else {}
         # The user's code is the same on both stacks. A library's call is known by its arguments.
-        identity = (
-            (location.line, name)
-            if is_own
-            else (location.line, name, location.caller, shapes, options)
-        )
-        key = trace.key(*identity)
-        site: Callable[[], LocatedCall] = functools.cache(functools.partial(trace.locate, name))
+        is_known = is_own and is_ordered
+        identity = (location.line, name, *(() if is_known else (location.caller, shapes, options)))
+        # A call that runs no operator keeps its place in the order, and costs no hashing.
+        early = trace.key(*identity) if is_ordered else None
+        site = functools.cache(functools.partial(trace.locate, name))
 
-        def begin() -> bool:
-            return trace.meet(SyncPoint(key, Part.INPUT, site(), given, is_own, is_own))
+        def begin() -> tuple[str, bool]:
+            key = early or trace.call_key(given.values(), *identity)
+            is_read = name in _READERS and not is_own
+            point = SyncPoint(key, Part.INPUT, site(), given, is_own, is_own, is_read=is_read)
+            return key, trace.meet(point)
 
-        self._span = span = CallSpan(f"{key}.result", begin)
+        self._thread.span = span = CallSpan(begin)
         try:
             if name in _READERS:
                 span.start()
             result = proceed()
         finally:
-            self._span = None
+            self._thread.span = None
         if span.has_same_inputs is None:
+            self._note_no_work(trace, site() if is_own else None, None if given else result)
             return result
         with isolated():
             found = tensors.named(result, "result")
@@ -187,22 +207,20 @@ class Following(Observer):
                     found[each] = tensor
             learns = any(each.requires_grad for each in found.values())
             for each, edge in edges.items() if learns else ():
-                trace.gradients.read(edge, key, site(), each, is_own=is_own)
-        is_same = span.has_same_inputs
-        trace.meet(
-            SyncPoint(
-                span.result_key,
-                Part.RESULT,
-                site(),
-                found,
-                is_same,
-                is_own,
-                span.draws,
-                options,
-            )
-        )
+                if is_ordered or edge.node:  # Any thread's backward pass may reach a leaf.
+                    trace.gradients.read(edge, span.key, site(), each, is_own=is_own)
+        point = SyncPoint(span.result_key, Part.RESULT, site(), found, span.has_same_inputs, is_own)
+        trace.meet(replace(point, draws=span.draws, options=options))
         trace.timings.add((location.line, name, shapes), site, span.stopwatch)
         return result
+
+    def _note_no_work(self, trace: ProcessTrace, own: LocatedCall | None, made: Any) -> None:
+        """What a function `made` from no tensor is data, whatever lay in its memory before."""
+        if own:
+            self._watch.write_once(NoWork(own.operator, own.place.line))
+        with torch._C.DisableTorchFunction():
+            for each in tensors.named(made, "result").values():
+                trace.provenances.agreed(each)
 
 
 def _weights(optimizer: Any) -> Tensors:

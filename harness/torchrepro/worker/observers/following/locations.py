@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import inspect
+import multiprocessing
 import os
 import sys
+import threading
 from types import FrameType
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ _WRAPPERS = (
 )
 # These reach one result by other steps in each release, so only that result is compared.
 _ALGORITHMS = (_TORCH + "optim" + os.sep, _TORCH + "nn/init.py")
+_POOLS = ("multiprocessing.pool", "concurrent.futures.process", "loky.process_executor")
 
 
 class SourceLocation(NamedTuple):
@@ -41,7 +44,7 @@ def current() -> SourceLocation:
     while caller.f_back and _is_wrapper(caller):
         caller = caller.f_back
     own: FrameType | None = caller
-    while own and not _is_users(own.f_code.co_filename):
+    while own and not places.is_users(own.f_code.co_filename):
         own = own.f_back
     line = (os.path.basename(own.f_code.co_filename), own.f_lineno) if own else ()
     file = caller.f_code.co_filename
@@ -52,13 +55,22 @@ def current() -> SourceLocation:
     )
 
 
+def is_autograds_thread() -> bool:
+    """Python knows the threads that it did not start as dummies."""
+    return isinstance(threading.current_thread(), threading._DummyThread)
+
+
+def is_unordered() -> bool:
+    """Whether this is a thread or a pool's worker, whose share of the work is left to chance."""
+    if threading.current_thread() is not threading.main_thread() and not is_autograds_thread():
+        return True
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    return str(getattr(target, "__module__", "")).endswith(_POOLS)
+
+
 def is_users_layer(layer: torch.nn.Module) -> bool:
     code = getattr(inspect.unwrap(inspect.getattr_static(type(layer), "forward")), "__code__", None)
-    return code is not None and _is_users(code.co_filename)
-
-
-def _is_users(file: str) -> bool:
-    return places._owner(file) is places._Owner.USER
+    return code is not None and places.is_users(code.co_filename)
 
 
 def _is_wrapper(frame: FrameType) -> bool:
@@ -87,6 +99,20 @@ class Keys:
         stem = f"{self.period(step)}.{store.digest(identity)}"
         self._seen[stem] += 1
         return f"{stem}.{self._seen[stem]}"
+
+
+class UnorderedKeys(Keys):
+    """Counts over all threads and workers, and through all steps."""
+
+    def __init__(self, folder: str, run: str) -> None:
+        self._folder, self._run = folder, run
+
+    def period(self, step: int) -> str:
+        return "0"
+
+    def next(self, step: int, *identity: object) -> str:
+        stem = f"0.{store.digest(identity)}"
+        return f"{stem}.{store.count(self._folder, self._run, stem)}"
 
 
 def period_of(key: str) -> str:

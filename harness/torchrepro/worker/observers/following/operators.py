@@ -17,7 +17,7 @@ from torchrepro.worker.observers.following import locations, rng_replay, tensors
 from torchrepro.worker.observers.following.provenance import Provenance
 from torchrepro.worker.observers.following.roles import UNREPLAYED
 from torchrepro.worker.observers.following.timings import Stopwatch
-from torchrepro.worker.observers.following.trace import ProcessTrace
+from torchrepro.worker.observers.following.trace import ProcessTrace, UnorderedTrace
 from torchrepro.worker.tensors.trees import tensors_in
 
 
@@ -25,9 +25,9 @@ from torchrepro.worker.tensors.trees import tensors_in
 class CallSpan:
     """The operators that one function call is made of, which each release may choose otherwise."""
 
-    result_key: str
-    begin: Callable[[], bool]
+    begin: Callable[[], tuple[str, bool]]
     """Meets the inputs. It waits for the first operator, since a view has no values to compare."""
+    key: str = ""
     has_same_inputs: bool | None = None
     draws: int = 0
     written: set[int] = field(default_factory=set)
@@ -35,7 +35,11 @@ class CallSpan:
 
     def start(self) -> None:
         if self.has_same_inputs is None:
-            self.has_same_inputs = self.begin()
+            self.key, self.has_same_inputs = self.begin()
+
+    @property
+    def result_key(self) -> str:
+        return f"{self.key}.result"
 
 
 def run(
@@ -51,7 +55,7 @@ def run(
     returned = stopwatch.run(call, proceed)
     made = {id(each): each for each in (*tensors_in(returned), *call.written)}
     results = [each for each in made.values() if tensors.is_plain(each)]
-    is_replayed = _settle(trace, call, results) if results else None
+    is_replayed = _settle(trace, span, call, results) if results else None
     if call.kind is Kind.CONSTANT:
         provenance = Provenance()
     own = Provenance(
@@ -69,7 +73,9 @@ def run(
     return returned
 
 
-def _settle(trace: ProcessTrace, call: OpCall, results: list[torch.Tensor]) -> bool | None:
+def _settle(
+    trace: ProcessTrace, span: CallSpan | None, call: OpCall, results: list[torch.Tensor]
+) -> bool | None:
     """Give results that torch leaves open the lead's values. For a draw, whether that could be."""
     if call.draws_dropout and not call.traits.is_backward:
         return False
@@ -79,7 +85,8 @@ def _settle(trace: ProcessTrace, call: OpCall, results: list[torch.Tensor]) -> b
     is_draw = call.kind is Kind.RANDOM
     if not is_draw and not rng_replay.is_free_choice(call):
         return None
-    key = trace.key(locations.current().line, *rng_replay.identity(call, results))
+    within = span.key if span and isinstance(trace, UnorderedTrace) else locations.current().line
+    key = trace.key(within, *rng_replay.identity(call, results))
     with isolated():
         theirs = trace.peer.exchange(key, results)
         if theirs is not None and theirs is not results:

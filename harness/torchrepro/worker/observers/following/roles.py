@@ -18,17 +18,18 @@ from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.codec import decode
 from torchrepro.shared.logs.lockstep_log import (
     SUSPECTS_FILE,
-    Counts,
     Divergence,
     LocatedCall,
     LockstepPlan,
     NoiseCheck,
+    OutOfRoom,
     Part,
     Role,
     Suspects,
+    Visit,
 )
 from torchrepro.shared.messages.outcomes import Fault
-from torchrepro.worker.judge.compare import magnitudes, mismatch_report, precision
+from torchrepro.worker.judge.compare import mismatch_report, precision
 from torchrepro.worker.judge.subjects.meeting import measured_verdict, quick_verdict
 from torchrepro.worker.observers.following import locations, store
 from torchrepro.worker.observers.following.provenance import Provenance, Provenances
@@ -61,6 +62,8 @@ class SyncPoint:
     """For a call's result, its arguments that are no tensors."""
     before: str | None = None
     """For an update, the key of the point that held the same tensors before it."""
+    is_read: bool = False
+    """Whether a library takes these tensors' values out of torch."""
 
 
 @dataclass
@@ -71,13 +74,13 @@ class SyncResult:
 
 
 class Peer:
-    def __init__(self, plan: LockstepPlan, provenances: Provenances, watch: Watch) -> None:
+    def __init__(
+        self, plan: LockstepPlan, name: str, provenances: Provenances, watch: Watch
+    ) -> None:
         self._plan, self._provenances, self._watch = plan, provenances, watch
-        self._name = store.claim_name(plan.folder, f"{plan.role.value}-{plan.strength}")
-        stem = os.path.join(plan.folder, self._name)
+        self._name, stem = name, os.path.join(plan.folder, name)
         self._index, self._values = Index(stem + ".index"), Values(stem + ".values")
         self._taken, self._diverged = Index(stem + ".taken"), Values(stem + ".diverged")
-        self._calls = self._results = 0
         self._end = self._index.get(_END)
         self._asked = 0
 
@@ -103,21 +106,24 @@ class Peer:
             return bool(self._watch.step >= self._end["step"])
         return bool(self._asked > 2 * self._end["asked"])
 
-    def counts(self) -> Counts:
-        return Counts(self._calls, self._results, self._watch.step)
-
-    def _count(self, point: SyncPoint) -> None:
-        self._calls += point.draws is not None
-        self._results += point.is_own and point.part is not Part.INPUT
+    def _visit(self, point: SyncPoint, *, is_compared: bool) -> None:
+        is_call = point.draws is not None
+        # A data loader reads ahead by chance, and its batches are compared where they arrive.
+        counts = torch.utils.data.get_worker_info() is None
+        is_own, is_read = counts and point.is_own, counts and point.is_read
+        if is_call or is_own or is_read:
+            visit = Visit(self._name, point.key, point.site, is_compared, is_call, is_own, is_read)
+            self._watch.write(visit)
 
 
 class Lead(Peer):
-    def __init__(self, plan: LockstepPlan, provenances: Provenances, watch: Watch) -> None:
-        super().__init__(plan, provenances, watch)
+    def __init__(
+        self, plan: LockstepPlan, name: str, provenances: Provenances, watch: Watch
+    ) -> None:
+        super().__init__(plan, name, provenances, watch)
         self._room = min(_MOST_STORED, shutil.disk_usage(plan.folder).free // 2 - _SPARE_DISK)
         self._work = self._step = 0
         self._is_cut = False
-        self._nan_from: int | None = None
 
     def meet(self, point: SyncPoint) -> SyncResult:
         own = point.tensors.values()
@@ -134,10 +140,7 @@ class Lead(Peer):
         for each in own:
             self._provenances.agreed(each)
             self._work += each.numel() * each.element_size()
-        self._count(point)
-        is_loss = point.part is Part.LOSS and self._nan_from is None
-        if is_loss and not all(magnitudes.is_finite(each.abs().double()) for each in own):
-            self._nan_from = self._watch.step
+        self._visit(point, is_compared=True)
         return SyncResult(True)
 
     def exchange(self, key: str, own: list[torch.Tensor]) -> list[torch.Tensor] | None:
@@ -155,20 +158,12 @@ class Lead(Peer):
             self._is_cut = True
             end = {"step": step, "asked": self._asked, "is_between_steps": is_between_steps}
             self._index.put(_END, end)
+            self._watch.write(OutOfRoom())
         return self._is_cut
-
-    def counts(self) -> Counts:
-        return replace(super().counts(), is_cut=self._is_cut, nan_from=self._nan_from)
 
 
 class Follower(Peer):
-    def __init__(self, plan: LockstepPlan, provenances: Provenances, watch: Watch) -> None:
-        super().__init__(plan, provenances, watch)
-        self._random: set[str] = set()
-        self._seen = 0
-
     def meet(self, point: SyncPoint) -> SyncResult:
-        self._seen += point.draws is not None
         entry = self._index.entry(point.key)
         met = SyncResult(entry is not None)
         is_compared = False
@@ -180,12 +175,8 @@ class Follower(Peer):
                 met.agrees = False
                 if point.part is not Part.INPUT:
                     self._provenances.drifted(tensor, point.site)
-        if entry and is_compared and point.decides:
-            self._count(point)
+        self._visit(point, is_compared=is_compared and (point.decides or point.is_read))
         return met
-
-    def counts(self) -> Counts:
-        return replace(super().counts(), seen=self._seen, random=tuple(sorted(self._random)))
 
     def _compare(self, point: SyncPoint, entry: LeadRecord, name: str, met: SyncResult) -> bool:
         """Whether the tensor has the lead's values, or is to be given them."""
@@ -197,7 +188,7 @@ class Follower(Peer):
             before = self._before(point, name)
             kind = quick_verdict(tensor.detach(), theirs, coarsest, before).verdict.fault
             if kind and _is_random(point, entry, provenance):
-                self._random.update([point.site.operator] if point.draws is not None else [])
+                self._watch.not_seen(point.site.operator, Reason.OTHER_DRAWS)
             elif kind and point.decides:
                 is_from_same_inputs = point.draws is not None
                 divergence = Divergence(
@@ -217,6 +208,8 @@ class Follower(Peer):
                 )
                 self._watch.write(divergence)
             elif kind:
+                if point.is_read:
+                    self._watch.not_seen(point.site.operator, Reason.READ_BY_LIBRARY)
                 if point.part is not Part.INPUT:
                     self._provenances.drifted(tensor, point.site)
                 return False
@@ -241,8 +234,10 @@ class Follower(Peer):
 class Control(Peer):
     """It takes over the lead's values just where the follower did, so its noise adds up as far."""
 
-    def __init__(self, plan: LockstepPlan, provenances: Provenances, watch: Watch) -> None:
-        super().__init__(plan, provenances, watch)
+    def __init__(
+        self, plan: LockstepPlan, name: str, provenances: Provenances, watch: Watch
+    ) -> None:
+        super().__init__(plan, name, provenances, watch)
         with open(os.path.join(plan.folder, SUSPECTS_FILE)) as file:
             everyone = decode(Suspects, json.load(file)).divergences
         self._suspects = {each.id: each for each in everyone if each.process == self._name}
@@ -275,6 +270,8 @@ class Control(Peer):
             return NoiseCheck(suspect, False, Reason.UNREPEATABLE)
         again = point.tensors[suspect.name].detach()
         old = self._values.get(entry.tensors[suspect.name], again.device)
+        if suspect.is_from_outside and not Contents(again).equals(entry.tensors[suspect.name]):
+            return NoiseCheck(suspect, False, Reason.UNREPEATABLE)
         new = self._diverged.get(suspect.stored, again.device)
         found = measured_verdict(suspect.name, new, old, again, suspect.precision)
         if found is None:

@@ -1,10 +1,10 @@
-"""One process's files in the folder that the runs share."""
+"""The files in the folder that the runs share."""
 
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import hashlib
-import itertools
 import json
 import math
 import multiprocessing
@@ -26,14 +26,25 @@ def digest(value: object) -> str:
 def claim_name(folder: str, run: str) -> str:
     """A name that this process has in every run: by its rank, its parents and its arguments."""
     variables = [os.environ.get(name) for name in ("RANK", "PYTEST_XDIST_WORKER")]
-    stem = digest((variables, multiprocessing.current_process().name, sys.argv[1:]))
-    for number in itertools.count():
-        try:
-            with open(os.path.join(folder, f"{stem}-{number}.{run}"), "x"):
-                return f"{stem}-{number}"
-        except FileExistsError:
-            continue
-    raise AssertionError
+    words = [os.path.basename(each) for each in sys.argv]
+    stem = digest((variables, multiprocessing.current_process().name, words))
+    return f"{stem}-{count(folder, run, stem)}"
+
+
+def count(folder: str, run: str, stem: str) -> int:
+    """How often the threads and processes of this run have asked for `stem`."""
+    return _append(os.path.join(folder, f"{stem}.{run}"), b".") + 1
+
+
+def _append(path: str, data: Any) -> int:
+    """Its offset. The file is opened each time, since a process can be killed at any moment."""
+    with open(path, "ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        offset = file.seek(0, os.SEEK_END)
+        file.write(data)
+        file.flush()
+        fcntl.flock(file, fcntl.LOCK_UN)  # A fork by another thread would keep it past the close.
+    return offset
 
 
 class Contents:
@@ -60,10 +71,8 @@ class Values:
 
     def put(self, contents: Contents) -> StoredTensor:
         if contents.digest not in self._offsets:
-            with open(self._path, "ab") as file:
-                file.write(contents.data)
-            self._offsets[contents.digest] = self.size
-            self.size += contents.size
+            self._offsets[contents.digest] = _append(self._path, contents.data)
+            self.size = self._offsets[contents.digest] + contents.size
         offset = self._offsets[contents.digest]
         return StoredTensor(offset, contents.shape, contents.dtype, contents.digest)
 
@@ -103,8 +112,7 @@ class Index:
         return key in self._lines
 
     def put(self, key: str, value: Any = None) -> None:
-        with open(self._path, "a") as file:  # A process can be killed at any time.
-            file.write(f"{key} {json.dumps(value, default=vars)}\n")
+        _append(self._path, f"{key} {json.dumps(value, default=vars)}\n".encode())
 
     def get(self, key: str) -> Any:
         return json.loads(self._lines.get(key, "null"))

@@ -22,6 +22,11 @@ def is_plain(value: object) -> bool:
     return isinstance(value, torch.Tensor) and plain.is_plain(value) and value.dtype in _DTYPES
 
 
+def kind_of(tensor: torch.Tensor) -> str:
+    """What one that is not plain is, in the plural."""
+    return plain.why_not_plain(tensor) or f"{type(tensor).__name__} of {tensor.dtype}"
+
+
 def named(value: Any, name: str) -> dict[str, torch.Tensor]:
     """The plain tensors in a value, through its lists and dicts."""
     return {k: v for k, v in named_tensors(name, value, "{}[{}]".format, 4) if is_plain(v)}

@@ -1,14 +1,16 @@
-"""One process's way through the program: its side, its keys and its tensors' provenances."""
+"""One way through the program: its side, its keys and its tensors' provenances."""
 
 from __future__ import annotations
 
 import functools
+import threading
+from collections.abc import Iterable
 
 import torch
 
-from torchrepro.shared.logs.lockstep_log import LocatedCall, LockstepPlan, Part
+from torchrepro.shared.logs.lockstep_log import UNORDERED, LocatedCall, LockstepPlan, Part
 from torchrepro.worker.backend.isolation import isolated
-from torchrepro.worker.observers.following import locations, roles, tensors
+from torchrepro.worker.observers.following import locations, roles, store, tensors
 from torchrepro.worker.observers.following.gradients import Gradients, Readers
 from torchrepro.worker.observers.following.provenance import Provenances
 from torchrepro.worker.observers.following.roles import Peer, SyncPoint
@@ -17,9 +19,12 @@ from torchrepro.worker.watch.watch import Watch
 
 
 class ProcessTrace:
+    """That of a process's main thread, whose calls are known by their order."""
+
     def __init__(self, watch: Watch, plan: LockstepPlan) -> None:
         self._watch, self._plan = watch, plan
         self._keys = locations.Keys()
+        self._lock = threading.RLock()
         self.provenances = Provenances()
         self.gradients = Gradients(self._meet_gradient)
         self.timings = Timings()
@@ -27,7 +32,13 @@ class ProcessTrace:
     @functools.cached_property
     def peer(self) -> Peer:
         """Made at the first call, since only then does a spawned process know its name."""
-        return roles.PEERS[self._plan.role](self._plan, self.provenances, self._watch)
+        return roles.PEERS[self._plan.role](self._plan, self._name(), self.provenances, self._watch)
+
+    def _name(self) -> str:
+        return store.claim_name(self._plan.folder, self._plan.run)
+
+    def call_key(self, inputs: Iterable[torch.Tensor], *identity: object) -> str:
+        return self.key(*identity)
 
     @property
     def step(self) -> int:
@@ -46,17 +57,15 @@ class ProcessTrace:
         """Whether its tensors now hold the lead's values."""
         if not point.tensors:
             return True
-        with isolated():
+        with self._lock, isolated():
             met = self.peer.meet(point)
             for name, values in met.theirs.items():
                 tensors.overwrite(point.tensors[name], values)
         return met.agrees
 
     def close(self) -> None:
-        if "peer" in vars(self):
-            self._watch.write(self.peer.counts())
-            for work in self.timings:
-                self._watch.write(work)
+        for times in self.timings:
+            self._watch.write(times)
 
     def _meet_gradient(self, readers: Readers, gradient: torch.Tensor) -> torch.Tensor | None:
         with isolated():
@@ -81,3 +90,22 @@ class ProcessTrace:
             tensors.overwrite(other, theirs)
             self.provenances.agreed(other)
         return other
+
+
+class UnorderedTrace(ProcessTrace):
+    """That of other threads and of pools, whose calls are known by the values of their inputs.
+
+    Those are the same bits in each run, since every result is taken over from the lead.
+    """
+
+    def __init__(self, watch: Watch, plan: LockstepPlan) -> None:
+        super().__init__(watch, plan)
+        self._keys = locations.UnorderedKeys(plan.folder, plan.run)
+
+    def _name(self) -> str:
+        return UNORDERED
+
+    def call_key(self, inputs: Iterable[torch.Tensor], *identity: object) -> str:
+        with isolated():
+            contents = [(each.shape, each.digest) for each in map(store.Contents, inputs)]
+        return self.key(contents, *identity)
