@@ -3,8 +3,10 @@
 import io
 import json
 import math
+import os
 import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -171,16 +173,19 @@ def test_the_padding_rows_of_a_real_kernel_count_only_if_the_loss_reads_them(fir
 
 
 @pytest.mark.long
-def test_a_fault_that_needs_a_masks_pattern_gets_a_case_that_makes_it_up(project, tmp_path):
+def test_a_fault_that_needs_a_masks_pattern_gets_a_case_that_makes_it_up(project):
     change = "lambda y: y + (y == 0).all(-1, keepdim=True)"
-    python = spoiling.python_that_runs(f"spoiling.spoil({ATTENTION!r}, {change})", tmp_path)
+    project.write("sitecustomize.py", f"import spoiling\nspoiling.spoil({ATTENTION!r}, {change})")
+    paths = [project.path, Path(spoiling.__file__).parent, os.environ["PYTHONPATH"]]
     project.write(
         "train.py",
         "import torch\nq = torch.randn(2, 2, 16, 16)\nallowed = torch.rand(16, 16) < 0.9\n"
         "allowed[5] = False\n"
         "torch.nn.functional.scaled_dot_product_attention(q, q + 1, q * 2, allowed)",
     )
-    result = project.cli("check", "--json", "--python", str(python), "--", "train.py")
+    result = project.cli(
+        "check", "--json", "--", "train.py", env={"PYTHONPATH": ":".join(map(str, paths))}
+    )
     (found,) = json.loads(result.out)["findings"]
     assert "attn_mask has a wholly masked row" in found["trigger"]
     assert found["case_fails"] and not found["needs_values"] and not found["advisory"]

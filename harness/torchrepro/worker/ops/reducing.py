@@ -53,8 +53,9 @@ def investigate(
             trials = [(call, real) if values and real(call).outcome.failed else (start, own)]
             trigger = list(reduction_passes.conditions(least))
             if judge is None:  # Another judge takes no values.
-                trials.append((least, _keeping_values(least, each)))
-                trigger = _conditions(*trials[-1])
+                kept = _keeping_values(least, each)
+                trials.append((least, kept))
+                trigger = _conditions(least, judgement, kept)
             trigger += patterns.conditions(least) if patterns.use_ordinary_values in passes else ()
             if shapes := reduction_passes.shapes(least):
                 trigger.append(f"{'smallest' if reducer.is_complete else 'seen'} with {shapes}")
@@ -72,24 +73,21 @@ def investigate(
 
 def _keeping_values(call: Call, seed: int) -> Callable[[Call], Judgement]:
     """Judges changes of a call on its own made-up values. Another layout would draw others."""
-    values = rebuilding.rebuild(call, seed=seed).values()
+    values = rebuilding.rebuild(call, seed=seed).live.tensors
 
     def judge(changed: Call) -> Judgement:
         fits = all(values[name].shape == each.shape for name, each in changed.tensors.items())
-        return _judge(changed, seed, values if fits and is_faithful else None)
+        return _judge(changed, seed, values if fits else None)
 
-    is_faithful = _judge(call, seed, values).outcome.failed
     return judge
 
 
-def _conditions(call: Call, judge: Callable[[Call], Judgement]) -> list[str]:
+def _conditions(call: Call, failure: Judgement, judge: Callable[[Call], Judgement]) -> list[str]:
     """A tensor may be expanded only as a way to repeat its values."""
     repeating = []
     for name, layout in call.tensors.items():
-        if (
-            layout.is_expanded
-            and judge(dense := call.with_tensor(name, layout.dense())).outcome.failed
-        ):
+        dense = call.with_tensor(name, layout.dense())
+        if layout.is_expanded and same_failure(failure, judge(dense), Sameness.SIMILAR):
             call = dense
             repeating.append(f"{name} repeats its values")
     return [*reduction_passes.conditions(call), *repeating]
