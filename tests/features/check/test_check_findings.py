@@ -18,7 +18,13 @@ import spoiling
 import torchrepro
 from checking_support import first_look, reasons
 from spoiling import spoilt
+from torchrepro.model.advisories.recognising import Sighted
+from torchrepro.services import known_calls
 from torchrepro.shared.calls import patterns
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
+from torchrepro.shared.messages.stacks import Stack
+from torchrepro.worker.ops import descriptions
 
 pytestmark = pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
 needs_the_faults = pytest.mark.skipif(
@@ -177,15 +183,15 @@ def test_a_fault_that_needs_a_masks_pattern_gets_a_case_that_makes_it_up(project
     change = "lambda y: y + (y == 0).all(-1, keepdim=True)"
     project.write("sitecustomize.py", f"import spoiling\nspoiling.spoil({ATTENTION!r}, {change})")
     paths = [project.path, Path(spoiling.__file__).parent, os.environ["PYTHONPATH"]]
+    # The warm server of the other tests has the sound kernel.
+    variables = {"PYTHONPATH": ":".join(map(str, paths)), "TORCHREPRO_SESSION": "spoilt"}
     project.write(
         "train.py",
         "import torch\nq = torch.randn(2, 2, 16, 16)\nallowed = torch.rand(16, 16) < 0.9\n"
         "allowed[5] = False\n"
         "torch.nn.functional.scaled_dot_product_attention(q, q + 1, q * 2, allowed)",
     )
-    result = project.cli(
-        "check", "--json", "--", "train.py", env={"PYTHONPATH": ":".join(map(str, paths))}
-    )
+    result = project.cli("check", "--json", "--", "train.py", env=variables)
     (found,) = json.loads(result.out)["findings"]
     assert "attn_mask has a wholly masked row" in found["trigger"]
     assert found["case_fails"] and not found["needs_values"] and not found["advisory"]
@@ -258,3 +264,20 @@ open("findings", "w").close()  # No case can be written into a file.
     (found,) = json.loads(result.out)["findings"]
     assert (result.status, found["advisory"]) == (1, "median_expanded")
     assert "expanded" in found["trigger"] and bool(found["case_fails"]) == (how != "no folder")
+
+
+@pytest.mark.parametrize(
+    ("release", "kind", "name"),
+    [
+        ("2.14.1", FaultKind.LACKS_NAN, "sdpa_nan_query"),
+        ("2.14.1", FaultKind.OFF, None),
+        ("1.12.0", FaultKind.LACKS_NAN, None),
+    ],
+)
+def test_an_advisory_is_named_only_if_its_symptom_and_its_dates_fit(release, kind, name):
+    q = torch.full((1, 1, 2, 4), math.nan)
+    call = descriptions.describe(F.scaled_dot_product_attention, (q, q + 0, q + 0), {})
+    fault = Fault("output", kind, 0 if kind is FaultKind.OFF else None)
+    sighted = Sighted(call, Judgement(Outcome.WRONG, faults=(fault,)), None, (), True, True)
+    known = known_calls.match(sighted, Stack(release))
+    assert (known and known.case) == name

@@ -69,8 +69,10 @@ def _recognised(finding: Finding, stack: Stack) -> Finding:
     is_smallest = found and found.reproduces and found.trigger and not found.call.is_overload
     smallest = found.call if found and is_smallest else None
     operators = triggers.names_in(call.source or "") if call.compiled else set()
-    is_extreme = any(map(triggers.has_extreme_values, [call, finding.call or call]))
-    sighted = Sighted(call, finding.judgement, smallest, operators, is_extreme)
+    # A function may hand its operator extreme values of its own, as it does for a boolean mask.
+    has_values = any(each.values for each in call.tensors.values())
+    is_extreme = triggers.has_extreme_values(call if has_values else finding.call or call)
+    sighted = Sighted(call, finding.judgement, smallest, operators, is_extreme, is_a_programs=True)
     return replace(finding, known=known_calls.match(sighted, stack))
 
 

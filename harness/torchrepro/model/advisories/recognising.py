@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from torchrepro.model.known import triggers
 from torchrepro.model.known.triggers import Trigger
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
-from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.outcomes import Fault, Outcome
 from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.operators.table import plain_name
 
@@ -28,6 +29,9 @@ _TELLING = re.compile(
 _TAKEN_FOR = {"expanded": "sliced", "oddly strided in an axis of size 1": "channels_last"}
 """A kernel that takes a sliced tensor for a dense one takes an expanded one for that too, and
 torch guesses a memory format from the strides of all axes."""
+_STRAYING = frozenset(["sliced", "expanded"])
+_FEW_ORDERS = 2
+"""The powers of ten by which other sizes and values move one fault's error."""
 _FEW_FAULTS = 5
 _GARBAGE = (Outcome.WRONG, Outcome.CRASH)
 
@@ -60,6 +64,8 @@ class Sighted:
     operators: Collection[str] = ()
     """Those of a compiled part."""
     has_extreme_values: bool = False
+    is_a_programs: bool = False
+    """A user acts on the name, so the advisory's symptom and its dates must bear it out too."""
 
 
 def match(
@@ -77,8 +83,11 @@ def match(
         ):
             continue
         alike = [each for each in _ranges(advisory, trigger) if _fails_alike(each, sighted)]
+        versions = Versions.of(stack, sighted.call.mode)
+        if sighted.is_a_programs:
+            alike = [e for e in alike if _bears_out(e, trigger, sighted.judgement, versions)]
         if alike:
-            known = _known(advisory, alike, Versions.of(stack, sighted.call.mode))
+            known = _known(advisory, alike, versions)
             if not known.status.is_absent:
                 found.append((known.status.is_present, _likeness(trigger, sighted), known))
     return max(found, key=lambda each: each[:2])[2] if found else None
@@ -214,6 +223,24 @@ def _fails_alike(found: Range, sighted: Sighted) -> bool:
         if is_alike and not (only_gradients and is_forward):
             return _has_mode(found, sighted.call)
     return False
+
+
+def _bears_out(found: Range, trigger: Trigger, judgement: Judgement, versions: Versions) -> bool:
+    """Whether it had begun by this release, and left values that were wrong in the same way."""
+    if not any(each.versions.is_at_most(versions) for each in found.failures):
+        return False
+    published = [fault for each in found.failures if each.failure for fault in each.failure.faults]
+    reads_stray_memory = not _STRAYING.isdisjoint(trigger.traits)
+
+    def is_alike(one: Fault, other: Fault) -> bool:
+        is_huge = max(one.order or 0, other.order or 0) > 0
+        is_any_garbage = reads_stray_memory or is_huge or one.order is other.order is None
+        if one.is_garbage and other.is_garbage and is_any_garbage:
+            return True
+        return one.kind is other.kind and abs((one.order or 0) - (other.order or 0)) <= _FEW_ORDERS
+
+    pairs = list(itertools.product(published, judgement.faults))
+    return not pairs or any(is_alike(*each) for each in pairs)
 
 
 def _known(advisory: Advisory, found: Sequence[Range], versions: Versions) -> Known:

@@ -26,6 +26,8 @@ def symptom(judgement: Judgement) -> str:
 
 
 def trigger(found: Investigation) -> str:
+    if not (found.reproduces or found.trigger):
+        return "unknown"
     return "; ".join(found.trigger) or "any sizes and layouts that were tried"
 
 
