@@ -12,7 +12,7 @@ from torchrepro.features.dashboard.history import stack_runs
 from torchrepro.model.cells.records import Run
 from torchrepro.model.errors import UserError
 from torchrepro.model.summaries import comparison_report
-from torchrepro.model.summaries.comparison import Comparison, compare
+from torchrepro.model.summaries.comparison import RunComparison, compare
 from torchrepro.services import advisory_files, catalog
 from torchrepro.services.history import archive, store
 
@@ -73,7 +73,7 @@ def main(arguments: argparse.Namespace) -> int:
     return comparison.move.status
 
 
-def _of_runs(arguments: argparse.Namespace) -> Comparison:
+def _of_runs(arguments: argparse.Namespace) -> RunComparison:
     if len(arguments.names) != 2:
         raise UserError("name two runs, OLD and NEW, or two stacks with --python or --env")
     for flag in (*(f"--{name}" for name in _OF_A_RUN), "-k", "--patience"):
@@ -92,7 +92,7 @@ def _find(name: str, results: Path) -> Run:
         raise
 
 
-def _of_stacks(arguments: argparse.Namespace) -> Comparison:
+def _of_stacks(arguments: argparse.Namespace) -> RunComparison:
     if len(arguments.stacks) != 2:
         raise UserError("give --python or --env twice in all: the old stack, and then the new")
     if arguments.no_timing and arguments.fail_on_slower:

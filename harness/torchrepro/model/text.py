@@ -39,6 +39,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
+def at_most(count: int, lines: Sequence[str]) -> list[str]:
+    """The first lines, and then one that counts the rest."""
+    rest = len(lines) - count
+    return [*lines[:count], f"and {rest:,} more"] if rest > 0 else list(lines)
+
+
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     """Left-aligned columns, two spaces apart."""
     cleaned = [[printable(each).replace("\n", " ") for each in row] for row in rows]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import os
 import re
 import warnings
@@ -65,13 +66,13 @@ def is_case_file(path: Path) -> bool:
 
 def is_helper(path: Path) -> bool:
     """Whether a neighbouring `case_*.py` imports it, so that it need hold no case of its own."""
-    return any(path.stem in _imports(parsed(each)) for each in path.parent.glob("case_*.py"))
+    return any(path.stem in imports(parsed(each)) for each in path.parent.glob("case_*.py"))
 
 
 def _reaches_case(path: Path, tree: ast.Module, folder: Path, seen: set[Path]) -> bool:
     """Whether it takes `case` from torchrepro, itself or through the user's own modules."""
     seen.add(path)
-    names = list(_imports(tree))
+    names = list(imports(tree))
     if "torchrepro" in names:
         source = files.decoded(path.read_bytes(), errors="replace")
         if "torchrepro.*" in names or _SAYS_CASE.search(source):
@@ -91,23 +92,30 @@ def _imports_of_decorators(tree: ast.Module, functions: list[ast.FunctionDef]) -
     used = {
         re.split(r"\W", ast.unparse(each))[0] for node in functions for each in node.decorator_list
     }
-    imports: list[ast.stmt] = [
+    found: list[ast.stmt] = [
         node
         for node in ast.walk(tree)
         if isinstance(node, (ast.Import, ast.ImportFrom))
         and used
         and any((each.asname or each.name).partition(".")[0] in {*used, "*"} for each in node.names)
     ]
-    return ast.Module(imports, [])
+    return ast.Module(found, [])
 
 
-def _imports(tree: ast.Module) -> Iterator[str]:
-    """The dotted name of each module that the code may import, and of its packages."""
-    for node in ast.walk(tree):
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
+def imports(tree: ast.AST) -> Iterator[str]:
+    """The dotted name of each module that the code may import as it runs, and of its packages."""
+    waiting = [tree]
+    for node in waiting:
+        if isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test):
+            waiting += node.orelse
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
             for alias in node.names:
-                parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
-                yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
+                name = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".")
+                yield from itertools.accumulate(name.split("."), "{}.{}".format)
+        else:
+            waiting += (
+                each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr)
+            )
 
 
 def parsed(path: Path, code: str | None = None) -> ast.Module:

@@ -2,16 +2,15 @@
 
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 from support import STACK
 from torchrepro.features.fuzz import confirming
-from torchrepro.features.fuzz.plans import ConfirmedFault
 from torchrepro.features.fuzz.schedule import Schedule
 from torchrepro.model.cells.modes import MODES
+from torchrepro.model.changes.nights import FuzzFinding
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, Values
 from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES, Judgement
@@ -67,7 +66,7 @@ def test_one_layout_that_is_refused_in_other_words_has_one_cause():
     ],
 )
 def test_which_leads_an_earlier_finding_stands_for(earlier, lead, advisories):
-    finding = ConfirmedFault("batch_norm", "", Outcome.WRONG, "", "cpu-onednn", earlier[0], Path())
+    finding = FuzzFinding("batch_norm", "", Outcome.WRONG, "", "cpu-onednn", earlier[0], "")
     found = confirming.absorbed([replace(finding, advisory=earlier[1])], lead)
     assert (found and [each.advisory for each in found]) == advisories
 

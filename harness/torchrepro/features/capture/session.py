@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchrepro.features.capture import casefile, explanation, reading
+from torchrepro.model import text
 from torchrepro.model.advisories import symptoms
 from torchrepro.model.call_cases import recorded
 from torchrepro.model.errors import UserError
@@ -103,7 +104,5 @@ def _similar_cases(failure: FailedCall | None) -> list[str]:
         found = [case for case in found if case.family == family]
         found = [case for case in found if name in case.name] or found
     found.sort(key=lambda case: (name not in case.name, case.family != family))
-    shown = [f"{case.name}: {' '.join(case.trigger.split())}" for case in found[:_MOST_SIMILAR]]
-    return (
-        [*shown, f"and {len(found) - _MOST_SIMILAR} more"] if len(found) > _MOST_SIMILAR else shown
-    )
+    lines = [f"{case.name}: {' '.join(case.trigger.split())}" for case in found]
+    return text.at_most(_MOST_SIMILAR, lines)

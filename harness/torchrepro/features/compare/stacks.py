@@ -19,7 +19,7 @@ from torchrepro.model.changes.paired_times import PairedTimes
 from torchrepro.model.environments import name_of
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.summaries import comparison
-from torchrepro.model.summaries.comparison import Comparison
+from torchrepro.model.summaries.comparison import RunComparison
 from torchrepro.model.text import Progress
 from torchrepro.services import advisory_files, catalog, locks, stack_names
 from torchrepro.services.execution import pairs
@@ -41,7 +41,7 @@ class CompareRequest:
     longest_s: float = racing.LONGEST_S
 
 
-def compare_in_turn(request: CompareRequest, say: Progress) -> Comparison:
+def compare_in_turn(request: CompareRequest, say: Progress) -> RunComparison:
     store.ensure_writable(request.results)
     locks.ensure_writable()
     with contextlib.ExitStack() as held:
@@ -118,7 +118,7 @@ class _Recording:
         return store.read_run(self.writer.path)
 
 
-def _run(request: CompareRequest, runners: Sequence[Runner], say: Progress) -> Comparison:
+def _run(request: CompareRequest, runners: Sequence[Runner], say: Progress) -> RunComparison:
     both = [_Recording(*each, request) for each in zip(runners, request.stacks, strict=True)]
     keys = list(both[0].listed | both[1].listed)
     if not keys:

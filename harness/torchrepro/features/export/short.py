@@ -13,7 +13,7 @@ from torchrepro.features.export import plain_torch, sources, trial
 from torchrepro.features.export.plain_torch import NeedsFullForm
 from torchrepro.features.export.sources import Preamble
 from torchrepro.model.cells.records import Cell
-from torchrepro.services import advisory_files, catalog, files
+from torchrepro.services import advisory_files, case_files, catalog, files
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.messages.case_info import CaseInfo
 from torchrepro.shared.messages.outcomes import Outcome, OutputError
@@ -194,11 +194,8 @@ def _needed(module: ast.Module, roots: Sequence[ast.stmt], path: Path) -> list[a
         if not more:
             break
         kept += more
-    for name in (
-        name for node in (*kept, *roots) for n in ast.walk(node) for name in sources.imported(n)
-    ):
-        top = name.partition(".")[0]
-        if top == "torchrepro" or sources.neighbour(top, path):
+    for name in case_files.imports(ast.Module([*kept, *roots], [])):
+        if name == "torchrepro" or sources.neighbour(name, path):
             raise NeedsFullForm
     return [each for each in bare if each in kept]
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchrepro.services import files
+from torchrepro.services import case_files, files
 from torchrepro.services.execution.connection import BOOT
 from torchrepro.services.execution.runner import Job
 from torchrepro.shared.messages.tasks import FlagCode
@@ -71,34 +70,16 @@ def is_main_guard(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and "__name__" in names_in([node.test])
 
 
-def imported(node: ast.AST) -> list[str]:
-    """The dotted names that an import statement asks for."""
-    if isinstance(node, ast.Import):
-        return [each.name for each in node.names]
-    if isinstance(node, ast.ImportFrom):
-        return [f"{node.module}.{each.name}" for each in node.names]
-    return []
-
-
 def imported_modules(source: str, case_path: Path) -> dict[str, str]:
     """The sources of the harness's and the user's own modules that `source` needs, by name."""
     found: dict[str, str] = {}
     waiting = [source]
     for text in waiting:
-        for name in _needed_at_run_time(ast.parse(text)):
+        for name in case_files.imports(ast.parse(text)):
             if name not in found and (path := _own_module(name) or neighbour(name, case_path)):
                 found[name] = files.read_source(path)
                 waiting.append(found[name])
     return dict(sorted(found.items()))
-
-
-def _needed_at_run_time(node: ast.AST) -> Iterator[str]:
-    """Each imported name and the packages above it."""
-    for name in imported(node):
-        yield from itertools.accumulate(name.split("."), "{}.{}".format)
-    is_for_types = isinstance(node, ast.If) and "TYPE_CHECKING" in names_in([node.test])
-    for child in getattr(node, "orelse", []) if is_for_types else ast.iter_child_nodes(node):
-        yield from _needed_at_run_time(child)
 
 
 def _own_module(name: str) -> Path | None:

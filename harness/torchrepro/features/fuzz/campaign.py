@@ -15,7 +15,8 @@ from pathlib import Path
 
 from torchrepro.features.fuzz import catalogue, confirming, schedule
 from torchrepro.features.fuzz.children import Children
-from torchrepro.features.fuzz.plans import WORKER_GIB, ConfirmedFault, FuzzPlan, FuzzTally
+from torchrepro.features.fuzz.plans import WORKER_GIB, FuzzPlan, FuzzTally
+from torchrepro.model.changes.nights import FuzzFinding
 from torchrepro.model.errors import StackError
 from torchrepro.model.text import Progress
 from torchrepro.services.execution.runner import Runner
@@ -219,9 +220,9 @@ class _Campaign:
             self._tally.doubts.pop(first_cause, None)
         return findings is not None
 
-    def _announce(self, finding: ConfirmedFault) -> None:
+    def _announce(self, finding: FuzzFinding) -> None:
         self._tally.findings.append(finding)
-        self._say(f"found: {finding.operator} {finding.symptom} ({finding.case})")
+        self._say(f"found: {finding.headline} ({finding.case})")
 
 
 def _ending(transcript: Transcript) -> Outcome | None:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchrepro.features.fuzz.children import Children
-from torchrepro.features.fuzz.plans import ConfirmedFault
 from torchrepro.model.advisories.recognising import Sighted
 from torchrepro.model.call_cases import findings
 from torchrepro.model.cells import modes, signatures
+from torchrepro.model.changes.nights import FuzzFinding
 from torchrepro.model.known import triggers
 from torchrepro.services import call_files, known_calls
 from torchrepro.services.execution.runner import CaseFileError, Runner
@@ -80,16 +80,16 @@ def confirm(runner: Runner, shrunk: Shrunk) -> Outcome:
 
 def keep(
     folder: Path, shrunk: Shrunk, outcome: Outcome, stack: Stack, advisory: str | None
-) -> ConfirmedFault:
+) -> FuzzFinding:
     found = shrunk.investigation
-    return ConfirmedFault(
+    return FuzzFinding(
         found.call.name,
         findings.trigger(found),
         outcome,
         findings.symptom(found.judgement),
         shrunk.mode.name,
         shrunk.cause,
-        _write(folder, found, stack),
+        str(_write(folder, found, stack)),
         advisory,
         found.workarounds,
     )
@@ -108,7 +108,7 @@ def advisory(
     return known.case if known else None
 
 
-def absorbed(earlier: Sequence[ConfirmedFault], lead: Lead) -> list[ConfirmedFault] | None:
+def absorbed(earlier: Sequence[FuzzFinding], lead: Lead) -> list[FuzzFinding] | None:
     """`earlier` with all that a lead adds to them, or None if it is a finding of its own."""
     cause, known = lead
     if any(each.advisory == known if known else each.cause == cause for each in earlier):

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchrepro.model.cells import modes
+from torchrepro.model.changes.nights import FuzzFinding
 from torchrepro.model.errors import Exit, StackError
 from torchrepro.services.execution.machine import Machine
 from torchrepro.shared.messages.case_info import VariantInfo
 from torchrepro.shared.messages.fuzzing import Round
-from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.stacks import Mode
 
 DEFAULT_SECONDS = 600.0
@@ -34,19 +34,6 @@ class FuzzPlan:
     huge: bool = False
 
 
-@dataclass(frozen=True)
-class ConfirmedFault:
-    operator: str
-    trigger: str
-    outcome: Outcome
-    symptom: str
-    mode: str
-    cause: str
-    case: Path
-    advisory: str | None = None
-    workarounds: tuple[str, ...] = ()
-
-
 @dataclass
 class FuzzTally:
     calls: int = 0
@@ -58,7 +45,7 @@ class FuzzTally:
     operators: set[str] = field(default_factory=set)
     kernels: set[str] = field(default_factory=set)
     gpus: set[str] = field(default_factory=set)
-    findings: list[ConfirmedFault] = field(default_factory=list)
+    findings: list[FuzzFinding] = field(default_factory=list)
     failing_calls: Counter[str] = field(default_factory=Counter)
     """By cause."""
     doubts: dict[str, str] = field(default_factory=dict)

@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchrepro.features.fuzz.plans import ConfirmedFault, FuzzPlan, FuzzTally
+from torchrepro.features.fuzz.plans import FuzzPlan, FuzzTally
 from torchrepro.model import text
+from torchrepro.model.changes.nights import FuzzFinding
 from torchrepro.shared.codec import encode
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.stacks import Stack
@@ -37,12 +38,10 @@ def for_terminal(tally: FuzzTally, plan: FuzzPlan, stack: Stack, stack_words: Se
         f"torch {stack.torch}, {devices}: {answer} in {extent(tally.calls, len(tally.operators))}"
     ]
     for each in new:
-        lines += ["", f"  {each.operator} {each.symptom}"]
+        lines += ["", f"  {each.headline}"]
         lines += text.table(list(_details(each, stack_words)), "    ")
     if known:
-        rows = [
-            [f"{e.operator} {e.symptom}"[:60], f"known as {e.advisory}", str(e.case)] for e in known
-        ]
+        rows = [[each.headline[:60], f"known as {each.advisory}", each.case] for each in known]
         lines += ["", *text.table(rows, "  ")]
     lines += ["", *_remarks(tally, plan)]
     return text.printable("\n".join(lines))
@@ -62,7 +61,7 @@ def for_json(tally: FuzzTally, plan: FuzzPlan, stack: Stack) -> dict[str, Any]:
         "operators": len(tally.operators),
         "kernels": len(tally.kernels),
         "findings": [
-            {**encode(each), "case": str(each.case), "calls": tally.failing_calls[each.cause] or 1}
+            {**encode(each), "calls": tally.failing_calls[each.cause] or 1}
             for each in _in_order(tally)
         ],
         "unconfirmed": [{"cause": cause, "reason": why} for cause, why in tally.doubts.items()],
@@ -71,16 +70,16 @@ def for_json(tally: FuzzTally, plan: FuzzPlan, stack: Stack) -> dict[str, Any]:
     }
 
 
-def _in_order(tally: FuzzTally) -> list[ConfirmedFault]:
+def _in_order(tally: FuzzTally) -> list[FuzzFinding]:
     """Silent faults come first."""
     return sorted(tally.findings, key=lambda e: (e.outcome is not Outcome.WRONG, e.operator))
 
 
-def _details(finding: ConfirmedFault, stack_words: Sequence[str]) -> Iterator[list[str]]:
+def _details(finding: FuzzFinding, stack_words: Sequence[str]) -> Iterator[list[str]]:
     yield ["when", finding.trigger]
     if finding.workarounds:
         yield ["way round", "; ".join(finding.workarounds)]
-    words = ["torchrepro", "run", str(finding.case), f"--mode={finding.mode}", *stack_words]
+    words = ["torchrepro", "run", finding.case, f"--mode={finding.mode}", *stack_words]
     yield ["again", shlex.join(words)]
 
 

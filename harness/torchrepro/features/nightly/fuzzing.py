@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
 from torchrepro.features.fuzz import campaign, plans
 from torchrepro.features.nightly.plans import FuzzBudget, NightPlan
-from torchrepro.model.changes.nights import FuzzFinding, Fuzzing, JobReport, JobStatus
+from torchrepro.model.changes.nights import (
+    FuzzFinding,
+    Fuzzing,
+    JobReport,
+    JobStatus,
+    NightlyFinding,
+)
 from torchrepro.model.errors import UserError
 from torchrepro.model.text import Progress
 from torchrepro.services.execution import machine
@@ -26,7 +33,7 @@ def perform(
     def store(tally: plans.FuzzTally, *, always: bool = False) -> None:
         nonlocal so_far
         if always or len(tally.findings) > len(so_far.findings):
-            found = tuple(_of(each, earlier) for each in tally.findings)
+            found = tuple(_for_the_report(each, earlier) for each in tally.findings)
             counts = tally.calls, len(tally.operators)
             so_far = Fuzzing(budget.seed, round(tally.seconds, 1), *counts, found)
             nights.write(plan.results, replace(report, fuzz=so_far))
@@ -66,16 +73,8 @@ def _earlier_causes(plan: NightPlan, report: JobReport) -> set[str]:
     }
 
 
-def _of(finding: plans.ConfirmedFault, earlier: Collection[str]) -> FuzzFinding:
-    return FuzzFinding(
-        finding.operator,
-        finding.trigger,
-        finding.outcome.value,
-        finding.symptom,
-        finding.mode,
-        finding.cause,
-        finding.case.name,
-        finding.case.read_text(encoding="utf-8"),
-        finding.advisory,
-        new=not finding.advisory and finding.cause not in earlier,
-    )
+def _for_the_report(finding: FuzzFinding, earlier: Collection[str]) -> NightlyFinding:
+    path = Path(finding.case)
+    is_new = not finding.advisory and finding.cause not in earlier
+    named = replace(finding, case=path.name)
+    return NightlyFinding(**vars(named), source=path.read_text(encoding="utf-8"), new=is_new)

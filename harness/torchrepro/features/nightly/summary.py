@@ -67,7 +67,5 @@ def _fuzzing(fuzz: Fuzzing, folder: str) -> Iterator[str]:
     done, older = extent(fuzz.calls, fuzz.operators), len(fuzz.findings) - len(fuzz.new)
     done += f", {older} known or found before" if older else ""
     yield f"fuzz --seed {fuzz.seed}: {fuzz.problem or done}"
-    for each in fuzz.new[:_MOST_FINDINGS]:
-        yield f"  {each.headline}, when {each.trigger} ({folder}/{each.case})"
-    if len(fuzz.new) > _MOST_FINDINGS:
-        yield f"  and {len(fuzz.new) - _MOST_FINDINGS} more"
+    new = [f"{each.headline}, when {each.trigger} ({folder}/{each.case})" for each in fuzz.new]
+    yield from (f"  {line}" for line in text.at_most(_MOST_FINDINGS, new))

@@ -9,6 +9,7 @@ from enum import Enum
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import Exit
+from torchrepro.shared.messages.outcomes import Outcome
 
 FORMAT = 1
 
@@ -58,26 +59,31 @@ class ChangedCell:
 
 @dataclass(frozen=True)
 class FuzzFinding:
-    """A fault that the night's fuzzing confirmed."""
+    """A fault that fuzzing confirmed."""
 
     operator: str
     trigger: str
-    outcome: str
+    outcome: Outcome
     symptom: str
     mode: str
     cause: str
     """Equal for findings that are taken to be one fault, also on another night."""
     case: str
-    """The name of its case file."""
-    source: str
-    """The text of that file, so that a report can be copied by itself."""
+    """The path of its case file. A night's report has only the name."""
     advisory: str | None = None
-    new: bool = False
-    """No advisory covers it, and no earlier night of this environment and place found it."""
+    workarounds: tuple[str, ...] = ()
 
     @property
     def headline(self) -> str:
         return f"{self.operator} {self.symptom}"
+
+
+@dataclass(frozen=True)
+class NightlyFinding(FuzzFinding):
+    source: str = ""
+    """The text of its case file, so that a report can be copied by itself."""
+    new: bool = False
+    """No advisory covers it, and no earlier night of this environment and place found it."""
 
 
 @dataclass(frozen=True)
@@ -86,12 +92,12 @@ class Fuzzing:
     seconds: float
     calls: int = 0
     operators: int = 0
-    findings: tuple[FuzzFinding, ...] = ()
+    findings: tuple[NightlyFinding, ...] = ()
     problem: str | None = None
     """Why the fuzzing says nothing, or ended early."""
 
     @property
-    def new(self) -> list[FuzzFinding]:
+    def new(self) -> list[NightlyFinding]:
         return [each for each in self.findings if each.new]
 
 

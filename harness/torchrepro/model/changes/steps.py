@@ -23,7 +23,7 @@ _MEDIAN_ERROR = 1.25  # A median's standard error, against a mean's.
 
 
 @dataclass(frozen=True)
-class Step:
+class LevelShift:
     at: int
     """The first point of the new level."""
     before: float
@@ -35,7 +35,7 @@ class Step:
         return self.after / self.before
 
 
-def find(times: Sequence[float], spread: float = 0.0) -> list[Step]:
+def find(times: Sequence[float], spread: float = 0.0) -> list[LevelShift]:
     """`spread` is the log of the ratio of the quartiles within the newest runs' own samples."""
     if len(times) < 2:
         return []
@@ -46,7 +46,7 @@ def find(times: Sequence[float], spread: float = 0.0) -> list[Step]:
         edges[1:1] = _splits(_without_spikes(logs), noise, 0, len(logs))
     levels = _merge_alike(logs, edges, noise)
     steps = [
-        Step(at, math.exp(before), math.exp(after))
+        LevelShift(at, math.exp(before), math.exp(after))
         for at, (before, after) in zip(edges[1:], itertools.pairwise(levels), strict=False)
     ]
     return steps + _fresh_jump(logs, edges[-2], spread)
@@ -121,7 +121,7 @@ def _strength(a: list[float], b: list[float], noise: float) -> float:
     return (bottom - top) / max(_LEAST_STEP, _SIGMAS * error)
 
 
-def _fresh_jump(logs: list[float], start: int, spread: float) -> list[Step]:
+def _fresh_jump(logs: list[float], start: int, spread: float) -> list[LevelShift]:
     """The newest run or two, if they lie beyond anything that this level has done before."""
     for at in range(max(len(logs) - SETTLED + 1, start + 1), len(logs)):
         past, fresh = logs[start:at], logs[at:]
@@ -130,5 +130,5 @@ def _fresh_jump(logs: list[float], start: int, spread: float) -> list[Step]:
         level = median(past)
         least = max(_LEAST_JUMP, 2 * spread, _SIGMAS * _noise(past))
         if min(fresh) > level + least or max(fresh) < level - least:
-            return [Step(at, math.exp(level), math.exp(median(fresh)), settled=False)]
+            return [LevelShift(at, math.exp(level), math.exp(median(fresh)), settled=False)]
     return []

@@ -77,7 +77,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     old: Header
     new: Header
     changes: tuple[Change, ...]
@@ -95,7 +95,7 @@ class Comparison:
     def of(self, kind: ChangeKind) -> list[Change]:
         return [change for change in self.changes if change.kind is kind]
 
-    def failing_on_slower(self) -> Comparison:
+    def failing_on_slower(self) -> RunComparison:
         return replace(self, move=replace(self.move, slower_fails=True))
 
 
@@ -104,7 +104,7 @@ def compare(
     new: Run,
     paired: Mapping[CellId, PairedTimes | str] | None = None,
     advisories: Advisories | None = None,
-) -> Comparison:
+) -> RunComparison:
     """`paired` has the cells that were to be timed in turn: their times, or why there are none.
 
     `advisories` stand in for the old run where it lacks a cell that has a known failure.
@@ -142,7 +142,7 @@ def compare(
     changes = sorted(changes + timings.changes, key=lambda each: list(ChangeKind).index(each.kind))
     still_failing = sum(a.outcome.failed and b.outcome.failed for a, b in both)
     slower = sum(each.kind is ChangeKind.SLOWER for each in changes)
-    return Comparison(
+    return RunComparison(
         old.header,
         new.header,
         tuple(changes),

@@ -7,7 +7,7 @@ from typing import Any
 from torchrepro.model import markdown, text
 from torchrepro.model.changes import paired_times
 from torchrepro.model.changes.time_changes import Reading
-from torchrepro.model.summaries.comparison import Change, ChangeKind, Comparison
+from torchrepro.model.summaries.comparison import Change, ChangeKind, RunComparison
 from torchrepro.shared.codec import encode
 
 _TITLES = {
@@ -29,7 +29,7 @@ _PAIRED = "Every ratio, from samples taken in turn"
 _PAIRED_COLUMNS = ["Cell", "Time", "Old", "New", "Ratio", "95% interval", "Pairs", "Verdict"]
 
 
-def for_terminal(comparison: Comparison) -> str:
+def for_terminal(comparison: RunComparison) -> str:
     stack = [[name, old, "->", new] for name, old, new in _stack_rows(comparison)]
     parts = [
         [f"old  {comparison.old.id}", f"new  {comparison.new.id}"],
@@ -44,7 +44,7 @@ def for_terminal(comparison: Comparison) -> str:
     return text.printable("\n\n".join("\n".join(part) for part in parts))
 
 
-def for_markdown(comparison: Comparison) -> str:
+def for_markdown(comparison: RunComparison) -> str:
     ids = f"{markdown.code(comparison.old.id)} to {markdown.code(comparison.new.id)}"
     parts = [f"## torchrepro: {ids}", f"**{comparison.move.conclusion}**"]
     stack = _stack_rows(comparison)
@@ -59,7 +59,7 @@ def for_markdown(comparison: Comparison) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def for_json(comparison: Comparison) -> dict[str, Any]:
+def for_json(comparison: RunComparison) -> dict[str, Any]:
     move = comparison.move
     return {
         "verdict": move.verdict,
@@ -89,11 +89,11 @@ def for_json(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _stack_rows(comparison: Comparison) -> list[list[str]]:
+def _stack_rows(comparison: RunComparison) -> list[list[str]]:
     return [[name, old or "none", new or "none"] for name, (old, new) in comparison.stack.items()]
 
 
-def _sections(comparison: Comparison) -> list[tuple[str, list[list[str]], str]]:
+def _sections(comparison: RunComparison) -> list[tuple[str, list[list[str]], str]]:
     sections = []
     for kind, title in _TITLES.items():
         if changes := comparison.of(kind):
@@ -114,7 +114,7 @@ def _range(interval: tuple[float, float] | None) -> str:
     return "{:.2f} to {:.2f}".format(*interval) if interval else ""
 
 
-def _paired_rows(comparison: Comparison) -> list[list[str]]:
+def _paired_rows(comparison: RunComparison) -> list[list[str]]:
     return [
         [
             cell.label,

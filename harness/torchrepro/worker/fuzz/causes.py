@@ -91,7 +91,8 @@ def _oddity(call: Call) -> str:
 def _role_that_matters(call: Call, passes: Callable[[Call], bool]) -> str:
     """A kernel tends to treat alike all of its results, all of its vectors, or all of the rest."""
     odd: dict[str, dict[str, Layout]] = {}
-    # Where two layouts are needed, channels_last only picks the kernel that misreads the other.
+    # A channels_last tensor is blamed last. If a fault needs it and a second odd layout, it has
+    # only chosen the kernel, which then misreads the second tensor.
     named = call_changes.layouts(call).items()
     for name, layout in sorted(named, key=lambda each: each[1].oddities == ("channels_last",)):
         if layout.oddities:

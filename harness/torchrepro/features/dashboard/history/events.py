@@ -16,7 +16,7 @@ from torchrepro.features.dashboard.history.histories import CellHistory, StackHi
 from torchrepro.model import text
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.changes import moves, steps, time_changes, transitions
-from torchrepro.model.changes.steps import Step
+from torchrepro.model.changes.steps import LevelShift
 from torchrepro.model.changes.time_changes import Clock, Reading
 from torchrepro.model.changes.transitions import Behaviour, Transition
 from torchrepro.services.history import summaries
@@ -149,7 +149,7 @@ def _undo(found: list[Event], *kinds: EventKind) -> list[Event]:
     ]
 
 
-def steps_of(history: StackHistory, clock: Clock = Clock.WALL) -> dict[CellId, list[Step]]:
+def steps_of(history: StackHistory, clock: Clock = Clock.WALL) -> dict[CellId, list[LevelShift]]:
     """Timings are compared only while the case, its threads and its processor stay the same."""
     processors = [run.header.stack.processor for run in history.runs]
     mixed = len(set(processors)) > 1
@@ -171,13 +171,13 @@ def _times(series: CellHistory, clock: Clock) -> Sequence[float]:
 class _TimeEvents:
     """Steps as events. One that both clocks show in the same run is one event."""
 
-    def __init__(self, history: StackHistory, wall: Mapping[CellId, Sequence[Step]]) -> None:
+    def __init__(self, history: StackHistory, wall: Mapping[CellId, Sequence[LevelShift]]) -> None:
         self._history = history
         self._steps = {Clock.WALL: wall, Clock.KERNELS: steps_of(history, Clock.KERNELS)}
         self._timings = functools.cache(lambda at: summaries.timings(history.runs[at].path))
 
     def of(self, cell: CellId) -> Iterator[Event]:
-        by_run: dict[int, dict[Clock, tuple[Step, Step | None]]] = defaultdict(dict)
+        by_run: dict[int, dict[Clock, tuple[LevelShift, LevelShift | None]]] = defaultdict(dict)
         for clock, found in self._steps.items():
             for step, following in itertools.zip_longest(found[cell], found[cell][1:]):
                 by_run[step.at][clock] = step, following
@@ -185,7 +185,7 @@ class _TimeEvents:
             yield from self._at(cell, at, by_run[at])
 
     def _at(
-        self, cell: CellId, at: int, moved: Mapping[Clock, tuple[Step, Step | None]]
+        self, cell: CellId, at: int, moved: Mapping[Clock, tuple[LevelShift, LevelShift | None]]
     ) -> Iterator[Event]:
         series = self._history.cells[cell]
         readings = [Reading(c, step.before, step.after, True) for c, (step, _) in moved.items()]
@@ -220,7 +220,7 @@ class _TimeEvents:
 
 
 def of_stack(
-    history: StackHistory, found: Mapping[CellId, Sequence[Step]], with_past: StackHistory
+    history: StackHistory, found: Mapping[CellId, Sequence[LevelShift]], with_past: StackHistory
 ) -> list[Event]:
     """`found` has the steps in wall time. `with_past` may start with the runs of the row before."""
     in_time = _TimeEvents(with_past, found if with_past is history else steps_of(with_past))
@@ -241,7 +241,7 @@ def _comparable(times: Sequence[float], bases: Sequence[object]) -> list[list[in
     return list(groups.values())
 
 
-def _steps(series: CellHistory, clock: Clock, runs: list[int]) -> list[Step]:
+def _steps(series: CellHistory, clock: Clock, runs: list[int]) -> list[LevelShift]:
     newest = runs[-steps.SETTLED :] if clock is Clock.WALL else []
     spread = max((math.log(series.high[at] / series.low[at]) for at in newest), default=0)
     found = steps.find(list(map(_times(series, clock).__getitem__, runs)), spread)

@@ -19,7 +19,7 @@ from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.cells.records import StackId, main_versions
 from torchrepro.model.changes.nights import JobReport, JobStatus
-from torchrepro.model.changes.steps import Step
+from torchrepro.model.changes.steps import LevelShift
 from torchrepro.services.history.archive import Archive, DamagedFile
 from torchrepro.services.history.store import parse_time
 from torchrepro.shared.messages.stacks import Stack
@@ -41,7 +41,7 @@ class StackStatus:
     """Whether its nightly picks out only a small part of the bundled suite."""
     unfinished_job: JobReport | None
     """The newest nightly job, if it did not finish."""
-    steps: Mapping[CellId, Sequence[Step]]
+    steps: Mapping[CellId, Sequence[LevelShift]]
     events: Sequence[Event]
 
     @property

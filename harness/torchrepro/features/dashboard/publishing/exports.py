@@ -149,7 +149,7 @@ def _fuzz_row(cause: FuzzCause) -> dict[str, Any]:
     return {
         "operator": finding.operator,
         "trigger": finding.trigger,
-        "outcome": finding.outcome,
+        "outcome": finding.outcome.value,
         "symptom": finding.symptom,
         "mode": finding.mode,
         "advisory": finding.advisory,

@@ -41,10 +41,7 @@ class FeedItem:
     def lines(self) -> list[str]:
         """Those with an answer of bisect come first, so that a long list does not cut them off."""
         groups = sorted(self.groups, key=lambda group: not group.triage)
-        found = [*self.notes, *map(_line, groups)]
-        if len(found) > _MOST_LINES:
-            found[_MOST_LINES:] = [f"and {len(found) - _MOST_LINES:,} more"]
-        return found
+        return text.at_most(_MOST_LINES, [*self.notes, *map(_line, groups)])
 
 
 def _line(group: EventGroup) -> str:

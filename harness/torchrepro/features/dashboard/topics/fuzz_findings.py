@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.history.overview import Overview, StackStatus
-from torchrepro.model.changes.nights import FuzzFinding, Fuzzing
+from torchrepro.model.changes.nights import Fuzzing, NightlyFinding
 from torchrepro.services.history.summaries import RunSummary
 
 
@@ -21,7 +21,7 @@ class FuzzNight:
 
 @dataclass(frozen=True)
 class FuzzCause:
-    finding: FuzzFinding
+    finding: NightlyFinding
     """As it was last found."""
     nights: Sequence[FuzzNight]
     """Oldest first."""
