@@ -1,7 +1,5 @@
 """`torchrepro accept`: a run's failures as the user's own expectations."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """`torchrepro advisories`: the known faults of a release. It needs no torch."""
 
-from __future__ import annotations
-
 import argparse
 
 from torchrepro.cli import options

@@ -1,7 +1,5 @@
 """`torchrepro capture`: a script's operator calls as a case file."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

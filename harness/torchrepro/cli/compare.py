@@ -1,7 +1,5 @@
 """`torchrepro compare`: what changed between two runs, or between two stacks that it runs."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

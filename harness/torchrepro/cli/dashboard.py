@@ -1,7 +1,5 @@
 """`torchrepro dashboard`: results files in, a static site out."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

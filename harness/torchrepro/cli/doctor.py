@@ -1,7 +1,5 @@
 """`torchrepro doctor`: the stack, and what is wrong with it."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 import textwrap

@@ -1,7 +1,5 @@
 """`torchrepro env`: list, build and prune environments."""
 
-from __future__ import annotations
-
 import argparse
 import time
 

@@ -1,7 +1,5 @@
 """`torchrepro export`: a failing case as a standalone script and a bug report."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

@@ -1,7 +1,5 @@
 """`torchrepro fuzz`: look for faults that nobody has reported."""
 
-from __future__ import annotations
-
 import argparse
 import signal
 import sys

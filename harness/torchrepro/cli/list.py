@@ -1,7 +1,5 @@
 """`torchrepro list`: the cases."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 import textwrap

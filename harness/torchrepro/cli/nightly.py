@@ -1,7 +1,5 @@
 """`torchrepro nightly`: the suite on every listed environment, then the dashboard."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`torchrepro shrink`: the smallest form of a failing case, and its workarounds."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 from pathlib import Path

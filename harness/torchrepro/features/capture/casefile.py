@@ -1,7 +1,5 @@
 """A recording as an ordinary case file: one function for each distinct call."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence

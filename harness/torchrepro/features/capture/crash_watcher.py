@@ -1,7 +1,5 @@
 """Writes the case file if a notebook's kernel dies inside `capture()`: its stdin then closes."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 from pathlib import Path

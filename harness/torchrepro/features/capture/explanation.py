@@ -1,7 +1,5 @@
 """A recording in plain words: what failed, and the facts that may say why."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Sequence

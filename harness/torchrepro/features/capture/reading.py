@@ -1,7 +1,5 @@
 """What the log of a captured program says, however the program ended."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """One capture from start to end: running the program, and the files that it leaves."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

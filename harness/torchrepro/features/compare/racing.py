@@ -1,7 +1,5 @@
 """Timing one cell on two stacks, with new pairs of processes until its ratio is known."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import time

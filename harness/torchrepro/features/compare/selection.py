@@ -1,7 +1,5 @@
 """The cells that a comparison runs, as one stack lists them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path

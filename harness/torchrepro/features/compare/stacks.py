@@ -1,7 +1,5 @@
 """Two stacks that run the same cells in turn, each into a run of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Users' text in the places where it could be taken for something else."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import re

@@ -1,7 +1,5 @@
 """Building the site."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A case with the worker's own source round it, so that it is run and judged exactly as a cell."""
 
-from __future__ import annotations
-
 import ast
 import re
 from pathlib import Path

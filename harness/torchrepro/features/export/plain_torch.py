@@ -4,8 +4,6 @@ An input's dtype and `requires_grad` are never worked out here: the real `Make` 
 worker reports what it gave. Any other use of `make` is written only where it is one call of torch.
 """
 
-from __future__ import annotations
-
 import ast
 import copy
 import json

@@ -1,7 +1,5 @@
 """A case as a few lines of plain torch, for a bug report. `full.py` takes what this cannot."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import re

@@ -1,7 +1,5 @@
 """The parts of an exported script: its preamble, a case's file, and the modules that it needs."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

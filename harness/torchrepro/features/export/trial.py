@@ -1,7 +1,5 @@
 """Running an exported script as a stranger would, and whether it failed as its cell did."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from dataclasses import dataclass, replace

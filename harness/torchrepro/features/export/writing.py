@@ -1,7 +1,5 @@
 """Choosing the shortest script that reproduces a cell, and writing it with its report."""
 
-from __future__ import annotations
-
 import contextlib
 import shlex
 import shutil

@@ -1,7 +1,5 @@
 """One run: workers take rounds until the time is up, and look into each new cause at once."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import dataclasses

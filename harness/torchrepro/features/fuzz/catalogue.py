@@ -1,7 +1,5 @@
 """The operators to fuzz, and the folder of samples from which their calls start."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path

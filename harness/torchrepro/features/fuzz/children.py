@@ -1,7 +1,5 @@
 """A worker's long-lived children, one on each fork server, replaced when they die."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

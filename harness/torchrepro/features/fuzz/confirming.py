@@ -1,7 +1,5 @@
 """From a suspect to a finding: shrinking it, running its case anew, and telling it from others."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

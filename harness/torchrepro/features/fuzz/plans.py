@@ -1,7 +1,5 @@
 """What a fuzzing run is asked to do, and what it has done."""
 
-from __future__ import annotations
-
 import os
 import secrets
 from collections import Counter

@@ -1,7 +1,5 @@
 """A fuzzing run as progress, as an answer in a terminal, and as JSON."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -4,8 +4,6 @@ Each stream's rounds follow from the seed and from that stream's own past, so th
 and their speed change only how far each stream gets.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 import random

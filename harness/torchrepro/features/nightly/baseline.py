@@ -1,7 +1,5 @@
 """What a run is held against: each cell's last result on the same environment and hardware."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping

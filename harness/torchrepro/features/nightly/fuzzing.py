@@ -1,7 +1,5 @@
 """A job's fuzzing, and which of its findings no earlier night had."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path

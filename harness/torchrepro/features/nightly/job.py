@@ -1,7 +1,5 @@
 """A night's jobs: each is an environment's run, its comparison with the last, and its report."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

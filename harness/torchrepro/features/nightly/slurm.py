@@ -1,7 +1,5 @@
 """A nightly on a cluster: one Slurm job for each environment and GPU type."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math

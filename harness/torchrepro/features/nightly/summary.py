@@ -1,7 +1,5 @@
 """How a night reads in a terminal, or in cron's mail."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from torchrepro.features.fuzz.report import extent

@@ -1,7 +1,5 @@
 """Looking into a new failure: is it real, and which version brought it?"""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """What `shrink` found, for a terminal and as JSON."""
 
-from __future__ import annotations
-
 import json
 import shlex
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Shrinking one failing cell, and the edge of each of its sizes."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 from typing import Any

@@ -4,8 +4,6 @@ torch's own bisector reruns a function in one process, which a crash would end. 
 used from here, with a new cell for each try.
 """
 
-from __future__ import annotations
-
 import bisect
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Trying the usual workarounds for a failure, at the size that the user has."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

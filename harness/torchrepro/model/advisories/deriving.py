@@ -1,7 +1,5 @@
 """From published runs to advisories: which results count, where several speak of one cell."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence

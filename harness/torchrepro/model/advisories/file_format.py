@@ -1,7 +1,5 @@
 """The generated file: JSON, with a line for each thing that a variant did on one hardware."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import json

@@ -1,7 +1,5 @@
 """Which advisories bear on the versions that someone names."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The ranges of releases that have a fault, and where another release stands against them."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """How advisories read: in a terminal, and as JSON."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -5,8 +5,6 @@ They are matched as whole words, in text that has only lower-case letters, digit
 spaces, and in which `conv2d` is `conv 2d`.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum
 

@@ -4,8 +4,6 @@
 a port of `search`, which one table of examples holds equal to this one.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Whether a bundled cell's failure is known, has come back or is new, or presumed without a run."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence

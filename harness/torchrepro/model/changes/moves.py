@@ -3,8 +3,6 @@
 The dashboard's moves.js has a port of `status` and `conclusion`, which takes the tables from here.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ The unit is a pair of processes, not a sample. One process's samples share its m
 its autotuned kernels, so more of them say nothing of how processes differ.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """The search over versions. It knows nothing of stacks: only places, and answers about them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from enum import Enum
 

@@ -1,7 +1,5 @@
 """Steps in a history of timings: binary segmentation of their logarithms, robust to bad nights."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator

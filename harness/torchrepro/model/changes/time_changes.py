@@ -3,8 +3,6 @@
 The dashboard's compare.js has a port of `reading`, `noise_threshold` and `leading`.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The short answer at the end of a run, which fits one screen whatever the run's size."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass

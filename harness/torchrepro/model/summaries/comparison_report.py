@@ -1,7 +1,5 @@
 """A comparison for a terminal, for a pull request, and for a program."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchrepro.model import markdown, text

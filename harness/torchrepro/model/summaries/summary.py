@@ -1,7 +1,5 @@
 """How cells read in a terminal: one failure, and the closing table."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections import Counter, defaultdict

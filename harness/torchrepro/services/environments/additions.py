@@ -1,7 +1,5 @@
 """Packages laid beside an interpreter's own, in a folder of the cache that leads its path."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

@@ -1,7 +1,5 @@
 """From an environment's description to a verified interpreter."""
 
-from __future__ import annotations
-
 import dataclasses
 import platform
 import time

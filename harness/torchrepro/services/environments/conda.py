@@ -1,7 +1,5 @@
 """conda-forge's builds of torch, through micromamba."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Running an installer: progress while it works, and one clear message if it fails."""
 
-from __future__ import annotations
-
 import re
 import subprocess
 import time

@@ -1,7 +1,5 @@
 """Finding environment files: the user's own `environments/` first, then the shipped ones."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A project's requirements file, as the packages to lay beside each torch under test."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Wheels, through uv."""
 
-from __future__ import annotations
-
 import configparser
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Attempts that left no run. `latest` meets them, so that it never names an older run instead."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterator

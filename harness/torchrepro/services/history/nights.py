@@ -1,7 +1,5 @@
 """Nightly reports on disk: one small file for each job, beside the runs, merged by copying."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The result store: one append-only JSON Lines file for each run."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """What changed from run to run on one stack."""
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import functools

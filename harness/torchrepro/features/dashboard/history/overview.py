@@ -1,7 +1,5 @@
 """The whole picture: how each stack stands, and what has happened on it."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence

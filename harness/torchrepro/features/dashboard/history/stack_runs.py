@@ -1,7 +1,5 @@
 """A row of the dashboard as one run, so that `compare` can be asked what the site was asked."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from torchrepro.features.dashboard import names

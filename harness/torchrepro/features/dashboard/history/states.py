@@ -1,7 +1,5 @@
 """How a cell stands today, what a stack's cells add up to, and whether its hardware has gone."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence

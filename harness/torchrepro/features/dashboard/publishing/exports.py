@@ -1,7 +1,5 @@
 """The site's data for users' tools, as JSON and CSV. New columns go at the end."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

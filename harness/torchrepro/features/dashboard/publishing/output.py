@@ -1,7 +1,5 @@
 """Writing a site into a folder that may hold a user's own files."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

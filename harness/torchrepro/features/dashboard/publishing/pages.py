@@ -1,7 +1,5 @@
 """Every file of the site, from its templates."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """All that the site says of one case."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections import defaultdict

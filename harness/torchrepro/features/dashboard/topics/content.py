@@ -1,7 +1,5 @@
 """All that the site has to say, worked out once for its pages, its feed and its data."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta

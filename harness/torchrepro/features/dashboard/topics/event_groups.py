@@ -1,7 +1,5 @@
 """Events gathered for reading: one group for each case, stack, run and kind."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Each fault across the releases: from the bundled advisories, and from the site's own runs."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What each run changed, as the feed and the pages both tell it."""
 
-from __future__ import annotations
-
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What the nightly's fuzzing has found, one entry for each cause."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass

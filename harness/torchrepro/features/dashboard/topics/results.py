@@ -1,7 +1,5 @@
 """A cell's newest result on one stack, its case's source, and how to see it again."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections import defaultdict

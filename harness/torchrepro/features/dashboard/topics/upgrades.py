@@ -1,7 +1,5 @@
 """Which stacks are newer than which, and what changes from each release to the next."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
