@@ -15,7 +15,7 @@ from torchrepro.model.known import triggers
 from torchrepro.model.known.triggers import Trigger
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
-from torchrepro.shared.messages.outcomes import Fault, Outcome
+from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.operators.table import plain_name
 
@@ -235,7 +235,8 @@ def _bears_out(found: Range, trigger: Trigger, judgement: Judgement, versions: V
     def is_alike(one: Fault, other: Fault) -> bool:
         is_huge = max(one.order or 0, other.order or 0) > 0
         is_any_garbage = reads_stray_memory or is_huge or one.order is other.order is None
-        if one.is_garbage and other.is_garbage and is_any_garbage:
+        has_strayed = other.is_garbage or other.kind is FaultKind.OUTSIDE
+        if one.is_garbage and has_strayed and is_any_garbage:
             return True
         return one.kind is other.kind and abs((one.order or 0) - (other.order or 0)) <= _FEW_ORDERS
 
