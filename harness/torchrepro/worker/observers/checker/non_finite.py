@@ -66,6 +66,8 @@ class Tracker:
         tensors = origins.readable(tensors)
         if self.is_done or not tensors:
             return
+        if what is Carrier.LOSS and any(each.numel() > 1 for each in tensors):
+            what = Carrier.OUTPUT  # A test, or a stage of a pipeline, brings its own gradient.
         is_later = not waits and all(each.is_cuda for each in tensors)
         self.collect(waits=not is_later)
         if is_later:

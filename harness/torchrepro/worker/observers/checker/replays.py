@@ -30,6 +30,8 @@ class Forward:
         """Its results, or with `backward` its gradients. Nothing, if it cannot run unnoticed."""
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return []  # A collective would wait for other ranks.
+        if any(map(_is_compiled, self._given[0].modules())):
+            return []  # Its copy would be compiled anew.
         try:
             return self._run(watch, backward)
         except Exception:
@@ -65,6 +67,10 @@ class Forward:
         for each in module.parameters():
             shared[id(each)] = nn.Parameter(each.detach(), each.requires_grad)
         return copy.deepcopy(self._given, shared)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or bool(vars(module).get("_compiled_call_impl"))
 
 
 @contextlib.contextmanager
