@@ -71,7 +71,7 @@ def healthy(given):
         (output, found), (alone, _) = run(words), run(words, checked=False)
         coverage = found["coverage"]
         is_equal = said(alone, "losses") and said(output, "losses") == said(alone, "losses")
-        draws = [each for each in coverage["unchecked"] if each["reason"] == "random"]
+        draws = [each for each in coverage["unchecked"] if each["why"] == "drawn"]
         reasons = [
             "{operator} x{calls}: {reason:.80}".format(**each)
             for each in coverage["unchecked"]
