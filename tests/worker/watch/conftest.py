@@ -1,0 +1,33 @@
+import json
+import subprocess
+
+import pytest
+
+from support import Project
+from torchrepro.services import stack_names
+
+OLD = [pytest.param(f"conda-{e}", marks=pytest.mark.long) for e in ("2.4.1", "2.6.0", "2.9.1")]
+
+
+class Stack:
+    """Runs a program alone or under `check`, on one release of torch."""
+
+    def __init__(self, name, folder):
+        self.name, self.project = name, Project(folder)
+        named = stack_names.StackName(environment=None if name == "current" else name)
+        self.python = stack_names.interpreter(named, print).python
+
+    def alone(self, *words):
+        command = [self.python, *map(str, words)]
+        return subprocess.run(command, cwd=self.project.path, capture_output=True, text=True)
+
+    def check(self, *words, options=()):
+        """The program's output is the result's `err`."""
+        stack = f"--python={self.python}"
+        result = self.project.cli("check", stack, "--json", *options, "--", *words)
+        return result, json.loads(result.out)
+
+
+@pytest.fixture(scope="session", params=["current", *OLD])
+def stack(request, tmp_path_factory):
+    return Stack(request.param, tmp_path_factory.mktemp("project"))

@@ -1,0 +1,134 @@
+"""Work is followed wherever it can be, and is otherwise named as a gap with its line."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import torchrepro
+from torchrepro.worker.watch import pace
+
+PROGRAMS = Path(__file__).with_name("elusive_programs.py")
+
+
+def gaps(found):
+    """By operator, the comment that ends its line."""
+    lines = PROGRAMS.read_text().splitlines()
+    return {
+        each["operator"]: lines[int(each["line"].rpartition(":")[2]) - 1].partition("  # ")[2]
+        for each in found["coverage"]["unchecked"]
+        if each["gap"]
+    }
+
+
+def names(report):
+    return [each["operator"] for each in report.coverage["unchecked"] if each["gap"]]
+
+
+def test_threads_children_branches_and_formulas(stack):
+    parts = ("threads", "late_branches", "custom_backward", "profiled", "children")
+    result, found = stack.check(PROGRAMS, *parts)
+    assert (result.status, found["ending"]) == (125, "ran to its end")
+    assert gaps(found) == {
+        **dict.fromkeys(["in_the_main_thread", "in_an_older_pool", "in_a_late_branch"], ""),
+        "thread": "older thread",
+        "Double": "custom backward",
+        "torch.profiler": "profiled",
+        "python": "isolated",
+    }
+
+
+@pytest.mark.long
+def test_the_compilers_surroundings(stack):
+    _, found = stack.check(PROGRAMS, "threads", "after_a_compiled_call", "higher_order")
+    assert gaps(found).items() >= {"after_a_compiled_call": "", "cond": "higher order"}.items()
+
+
+@pytest.mark.long
+def test_a_wrong_compiled_graph_is_found(stack):
+    body = """\
+    import torch
+    def careless(graph, inputs):
+        return torch._dynamo.disable(lambda *given: [each * 1.03 for each in graph(*given)])
+    x = torch.randn(64)
+    torch.compile(lambda x: x.cos() * 3)(x)
+    torch.compile(lambda x: x.sin() * 3, backend=careless)(x)
+    """
+    result, found = stack.check(stack.project.write("compiled.py", body))
+    assert (result.status, found["ending"]) == (1, "ran to its end")
+    assert [each["line"] for each in found["findings"]] == ["compiled.py:6"]
+
+
+@pytest.mark.parametrize("late", ["layer", "function"])
+def test_a_late_branch_is_noticed_where_quiet_steps_can_afford_no_mode(late, monkeypatch, tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x, is_late):
+            y = super().forward(x)
+            return y if not is_late[0] else self.rare(y) if late == "layer" else y.sinh()
+
+    class Rare(nn.Module):
+        def forward(self, x):
+            return x + torch.ops.late.zeros(x.detach())
+
+    monkeypatch.setattr(pace, "_GRACE_S", -1)
+    model, x = Model(2, 2), torch.ones(2)
+    model.rare = Rare()
+    with torch.library._scoped_library("late", "DEF") as library:
+        library.define("zeros(Tensor x) -> Tensor")
+        library.impl("zeros", torch.zeros_like, "CPU")
+        with torchrepro.check(tmp_path) as report:
+            for step in range(12):
+                model(x, [step // 10]).sum().backward()
+    assert names(report) == ["zeros" if late == "layer" else "SinhBackward0"]
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="it needs Triton")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_triton_launch_is_a_gap(project, device):
+    body = f"""\
+    import torch, triton, triton.language as tl
+    @triton.jit
+    def negate(x):
+        tl.store(x, -tl.load(x))
+    x = torch.ones(1, device="{device}")
+    negate[(1,)](x)
+    assert x.item() == -1
+    """
+    variables = {"TRITON_INTERPRET": int(device == "cpu")}
+    result = project.cli("check", "--", project.write("launch.py", body), env=variables)
+    assert result.status == 125 and "negate" in result.out and "launch.py:6" in result.out
+
+
+@pytest.mark.gpu
+def test_a_graph_replay_and_a_fused_script_are_gaps(tmp_path):
+    @torch.jit.script
+    def fusable(x):
+        return (x * 2 + 1).tanh() * x
+
+    x, graph = torch.ones(64, device="cuda"), torch.cuda.CUDAGraph()
+    with torchrepro.check(tmp_path) as report:
+        with torch.cuda.graph(graph):
+            x.exp()
+        graph.replay()
+        for _ in range(4):
+            fusable(x)
+    assert names(report) == ["CUDA graph", "fusable"]
+
+
+@pytest.mark.long
+def test_an_extension_and_a_compiled_package_are_gaps(project):
+    body = """\
+    import torch, torch._inductor
+    from torch.utils import cpp_extension
+    source = "void clear(at::Tensor x) { *x.data_ptr<float>() = 0; }"
+    x = torch.ones(2)
+    cpp_extension.load_inline("mine", source, functions="clear", build_directory=".").clear(x)
+    exported = torch.export.export(torch.nn.Tanh(), (x,))
+    torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(exported))(x)
+    """
+    result = project.cli("check", "--", project.write("outside.py", body))
+    assert result.status == 125
+    assert all(each in result.out for each in ("mine.clear", "outside.py:5", "outside.py:7"))
