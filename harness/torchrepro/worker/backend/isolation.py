@@ -7,13 +7,15 @@ import functools
 import re
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils import _python_dispatch
 
 from torchrepro.worker.backend import flags
+
+T = TypeVar("T")
 
 _C: Any = torch._C
 # Inside a dispatch mode, torch skips every layer above that mode.
@@ -44,6 +46,34 @@ def isolated() -> Iterator[None]:
         undo.enter_context(_without_warnings())
         undo.enter_context(flags.waiting_allowed())
         yield
+
+
+def quietly(work: Callable[[], T]) -> T:
+    """Inside `isolated`. Warnings from C++ wait for the innermost of torch's bindings to return.
+
+    For a direct call of an operator that is the program's own call, which would show them. So the
+    work is done inside another: `torch.Size` asks each of its items for an integer.
+    """
+    item = _Item(work)
+    items: Any = [item]
+    torch.Size(items)
+    if item.errors:
+        raise item.errors.pop()
+    return item.results.pop()
+
+
+class _Item(Generic[T]):
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = work
+        self.results: list[T] = []
+        self.errors: list[BaseException] = []
+
+    def __index__(self) -> int:
+        try:
+            self.results.append(self._work())
+        except BaseException as error:
+            self.errors.append(error)
+        return 0
 
 
 def usual_dispatch() -> contextlib.AbstractContextManager[None]:

@@ -280,7 +280,7 @@ def _function_call(
 def _safely(judge: Callable[[], Judgement]) -> Judgement:
     try:
         with isolation.isolated():
-            return judge()
+            return isolation.quietly(judge)
     except Exception as error:
         return _failure(error)
 

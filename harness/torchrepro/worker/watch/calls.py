@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import UninitializedTensorMixin
 
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.watch_log import CallSite, Settings
@@ -183,6 +184,9 @@ class Calls:
 
 
 def _shown(handlers: Sequence[Callable[..., Any]], call: LiveCall, proceed: Proceed) -> Any:
+    # A lazy module's parameter has no values yet, and raises when it is asked for its shape.
+    if any(isinstance(each, UninitializedTensorMixin) for each in call.args):
+        return proceed()
     for handler in handlers:
         proceed = functools.partial(handler, call, proceed)
     return proceed()

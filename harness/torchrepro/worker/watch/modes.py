@@ -64,11 +64,10 @@ class OperatorMode(TorchDispatchMode):
         with _C.DisableTorchFunction():  # That layer has had this call already.
             if is_traced:
                 return func(*args, **(kwargs or {}))
-            caller = functools.partial(_as_alone, callers.like(sys._getframe().f_back))
-            return self._handler(func, args, kwargs or {}, caller)
+            return self._handler(func, args, kwargs or {}, _as_alone)
 
 
-def _as_alone(caller: callers.Caller, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _as_alone(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Inside a mode torch skips every layer above it, though a kernel's own calls rely on some."""
     keys = [key for key in _LAZY_BITS if _is_excluded(key)]
     if _may_autocast_inside(operator) and hasattr(_C, "_RestorePythonTLSSnapshot"):
@@ -77,8 +76,7 @@ def _as_alone(caller: callers.Caller, operator: Any, args: Any, kwargs: dict[str
     for key in keys:
         _C._dispatch_tls_set_dispatch_key_excluded(key, False)
     try:
-        is_plain = type(operator) is torch._ops.OpOverload
-        result = caller(operator._op if is_plain else operator, args, kwargs)
+        result = operator(*args, **kwargs)
     finally:
         for key in keys:
             _C._dispatch_tls_set_dispatch_key_excluded(key, True)

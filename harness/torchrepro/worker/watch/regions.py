@@ -100,8 +100,7 @@ class Regions:
         if model is None:
             return None
         if id(stack[-1]) not in model.names:
-            root = type(stack[0]).__name__
-            model.names = {id(each): name for name, each in stack[0].named_modules(prefix=root)}
+            model.names = {id(each): name for name, each in signatures.named_layers(stack[0])}
         return model.names.setdefault(id(stack[-1]), type(stack[-1]).__name__)
 
     def close(self) -> None:

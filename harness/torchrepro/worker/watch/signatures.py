@@ -37,7 +37,7 @@ class KnownModel:
         self.refresh(module)
 
     def refresh(self, module: nn.Module) -> None:
-        layers = list(module.modules())
+        layers = [each for _, each in named_layers(module)]
         self.layers = [weakref.ref(each) for each in layers if _has_parameters(each)]
         self._idle = set(map(id, layers[1:])) - self._ran
 
@@ -56,6 +56,18 @@ class KnownModel:
         alive = [p for each in layers for p in each._parameters.values() if p is not None]
         kinds = [(each.dtype, each.device) for each in alive[:1]]
         return self.number, sum([each.requires_grad for each in alive]), *kinds
+
+
+def named_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """As `named_modules`, which needs each to be hashable."""
+    found, seen = [(type(model).__name__, model)], {id(model), id(None)}
+    for path, layer in found:
+        inner: Any = layer._modules
+        for name, each in inner.items():
+            if id(each) not in seen:
+                seen.add(id(each))
+                found.append((f"{path}.{name}", each))
+    return found
 
 
 def _has_parameters(layer: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import inspect
 import math
 import re
 import textwrap
@@ -25,6 +26,7 @@ from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch.places import Places
 
 _CALLS = ("call_function", "call_method")
+_PURE_PACKAGES = ("torch", "einops")
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _NARROWING_S = 150.0
 
@@ -44,9 +46,19 @@ def is_self_contained(module: fx.GraphModule) -> bool:
 
 def has_foreign_operator(module: fx.GraphModule) -> bool:
     """A collective or a custom operator may do more than compute, so it must run only once."""
-    packets = (getattr(node.target, "overloadpacket", node.target) for node in module.graph.nodes)
-    names = (vars(each).get("_qualified_op_name") for each in packets if hasattr(each, "__dict__"))
-    return any(name and not name.startswith(("aten::", "prims::", "profiler::")) for name in names)
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    return any(_is_foreign(node) for graph in graphs for node in graph.nodes)
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    """A DTensor's methods hide collectives, and an `allow_in_graph` function anything."""
+    if hasattr(node.meta.get("example_value"), "device_mesh"):
+        return True
+    if inspect.isfunction(node.target):
+        return node.target.__module__.partition(".")[0] not in _PURE_PACKAGES
+    packet = getattr(node.target, "overloadpacket", node.target)
+    name = getattr(packet, "__dict__", {}).get("_qualified_op_name")
+    return bool(name) and not name.startswith(("aten::", "prims::", "profiler::"))
 
 
 def without_dropout(module: fx.GraphModule) -> fx.GraphModule | None:
