@@ -6,15 +6,18 @@ import pytest
 from support import Project
 from torchrepro.services import stack_names
 
-OLD = [pytest.param(f"conda-{e}", marks=pytest.mark.long) for e in ("2.4.1", "2.6.0", "2.9.1")]
+OLD = [pytest.param(each, marks=pytest.mark.long) for each in ("2.4.1", "2.6.0", "2.9.1")]
+ENVIRONMENT = 'source = "conda"\ntorch = "{}"\npython = "3.12"\n'
+"""With a later Python, torch 2.4 refuses to compile."""
 
 
 class Stack:
     """Runs a program alone or under `check`, on one release of torch."""
 
     def __init__(self, name, folder):
-        self.name, self.project = name, Project(folder)
-        named = stack_names.StackName(environment=None if name == "current" else name)
+        self.project = Project(folder)
+        file = self.project.write("old.toml", ENVIRONMENT.format(name))
+        named = stack_names.StackName(environment=None if name == "current" else str(file))
         self.python = stack_names.interpreter(named, print).python
 
     def alone(self, *words):

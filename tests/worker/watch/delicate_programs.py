@@ -172,14 +172,17 @@ def a_signal_whose_handler_raises():
         states.append(torch.is_grad_enabled())
         raise TimeoutError
 
+    def work_until_it_rings(attempt):
+        for size in range(100_000):
+            torch.ones(size % 50 + 2, 7 + attempt).cumsum(0)
+            assert len(states) == attempt
+
     before = signal.signal(signal.SIGALRM, ring)
     is_installed = signal.getsignal(signal.SIGALRM) is ring
     for attempt in range(3):
         with contextlib.suppress(TimeoutError):
             signal.setitimer(signal.ITIMER_REAL, 0.02)
-            for size in range(100_000):
-                torch.ones(size % 50 + 2, 7 + attempt).cumsum(0)
-                assert len(states) == attempt
+            work_until_it_rings(attempt)
     signal.signal(signal.SIGALRM, before)
     return is_installed, states
 
@@ -187,12 +190,6 @@ def a_signal_whose_handler_raises():
 def dear(function):
     """It imports the compiler or starts a process group, so only `--long` runs it."""
     return program(function) if "all" in sys.argv else function
-
-
-@dear
-def export():
-    model, x = nn.Linear(3, 2), torch.ones(1, 3)
-    return [str(torch.export.export(model, (x,), strict=each).graph) for each in (False, True)]
 
 
 @dear
@@ -241,6 +238,12 @@ def sharded_parameters():
     found = bits(model.weight.grad.to_local())
     distributed.destroy_process_group()
     return found
+
+
+@dear
+def export():
+    model, x = nn.Linear(3, 2), torch.ones(1, 3)
+    return [str(torch.export.export(model, (x,), strict=each).graph) for each in (False, True)]
 
 
 if __name__ == "__main__":

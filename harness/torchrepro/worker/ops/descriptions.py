@@ -80,6 +80,8 @@ def check_plain(tensor: torch.Tensor) -> None:
     """Raises `NotRecordable` for a tensor that is more than strides over memory."""
     if what := why_not_plain(tensor):
         raise NotRecordable(what)
+    if not torch._C._has_storage(tensor):
+        raise NotRecordable("tensors under vmap")
 
 
 def by_parameter(

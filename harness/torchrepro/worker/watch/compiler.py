@@ -10,7 +10,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,8 +35,8 @@ class CompilerWatch:
     def start(self, undo: contextlib.ExitStack) -> None:
         undo.callback(imports.after_import("torch._inductor", toolchain.suit_conda))
         was_loaded = "torch._dynamo" in sys.modules
-        patch = functools.partial(self._patch, Patches(undo), was_loaded)
-        undo.callback(imports.after_import("torch._dynamo", patch))
+        patch = functools.partial(guard.attempt, _NAME, self._patch, Patches(undo), was_loaded)
+        undo.callback(imports.after_import("torch._dynamo", patch, _as_at_a_programs_start))
 
     def _patch(self, patch: Patches, was_loaded: bool) -> None:
         if not hasattr(torch, "compile"):
@@ -118,6 +118,13 @@ class CompilerWatch:
             return run
 
         return compile_graph
+
+
+@contextlib.contextmanager
+def _as_at_a_programs_start() -> Iterator[None]:
+    """The judge may be the first to import the compiler, which then tries out a function mode."""
+    with modes.none_at_all(), getattr(torch._C, "_EnableTorchFunction", contextlib.nullcontext)():
+        yield
 
 
 def _copy(module: Any, output: Any) -> Any:

@@ -14,9 +14,14 @@ from collections.abc import Callable
 from typing import Any
 
 
-def after_import(name: str, then: Callable[[], None]) -> Callable[[], None]:
-    """Call `then` once the module has loaded, or now if it has. The result cancels that."""
-    finder = _Finder(name, then)
+def after_import(
+    name: str, then: Callable[[], None], during: Callable[[], Any] = contextlib.nullcontext
+) -> Callable[[], None]:
+    """Call `then` once the module has loaded, or now if it has. The result cancels that.
+
+    The module loads inside `during()`.
+    """
+    finder = _Finder(name, then, during)
     if name in sys.modules:
         then()
     else:
@@ -25,9 +30,9 @@ def after_import(name: str, then: Callable[[], None]) -> Callable[[], None]:
 
 
 class _Finder:
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
+    def __init__(self, name: str, then: Callable[[], None], during: Callable[[], Any]) -> None:
         self._name = name
-        self._then = then
+        self._then, self._during = then, during
         self._searching = False
 
     def remove(self) -> None:
@@ -46,7 +51,8 @@ class _Finder:
             load = spec.loader.exec_module
 
             def load_and_act(module: types.ModuleType) -> None:
-                load(module)
+                with self._during():
+                    load(module)
                 if module.__name__ == name and self in sys.meta_path:
                     self.remove()
                     self._then()

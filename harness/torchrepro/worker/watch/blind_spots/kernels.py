@@ -32,7 +32,8 @@ def notice(undo: contextlib.ExitStack, not_seen: NotSeen, is_covered: Callable[[
     """`is_covered` says whether an operator is running, which answers for its own kernels."""
     kernels, patch = _Kernels(Patches(undo), not_seen, is_covered), Patches(undo)
     for module, name in _TRITON.items():
-        undo.callback(imports.after_import(module, functools.partial(kernels.triton, module, name)))
+        then = functools.partial(guard.attempt, "Triton", kernels.triton, module, name)
+        undo.callback(imports.after_import(module, then))
     for runner in vars(getattr(torch._C, "_aoti", contextlib)).values():
         for name in ("run", "boxed_run"):
             if isinstance(runner, type) and name in vars(runner):
