@@ -40,7 +40,7 @@ class Calls:
         self._regions, self._place, self._not_seen = regions, place, not_seen
         self._thread = _Thread()
         self._lines: set[Hashable] = set()
-        """Each function that has run watched, with its line and the outline of its arguments."""
+        """Each line that has run watched: alone, with its arguments' outline, and with sizes."""
         self._node_kinds: set[str] = set()
 
     def start(self, observers: Sequence[Observer], settings: Settings) -> list[Any]:
@@ -71,10 +71,15 @@ class Calls:
 
     def _operator(self, operator: Any, args: Any, kwargs: dict[str, Any], caller: Caller) -> Any:
         run = functools.partial(caller, operator, args, kwargs)
-        if not self.is_on or modes.is_profiling():
+        if not self.is_on or modes.is_profiling() or self._follows_unseen_work():
             return run()
         call = LiveCall(operator, args, kwargs, self._place)
         return guard.guarded(call.name, functools.partial(self._show_operator, call), run)
+
+    def _follows_unseen_work(self) -> bool:
+        """In a quiet backward pass, only the calls that were shown have their gradients shown."""
+        node = nodes.current() if self._regions.thread.is_unseen else None
+        return node is not None and nodes.PLACE not in node.metadata
 
     def _show_operator(self, call: LiveCall, proceed: Proceed) -> Any:
         if (node := nodes.current()) is not None and node.name() not in self._node_kinds:
@@ -92,9 +97,15 @@ class Calls:
         if not self.is_on or guard.thread.is_busy:
             return caller(function, args, kwargs)
         thread, pace = self._regions.thread, self._regions.pace
-        line = _line(function, args, kwargs, caller) if pace.samples else None
-        is_quiet = thread.is_unseen or (pace.is_lean and not thread.is_seen and pace.is_steady)
-        if is_quiet and line in self._lines:
+        is_quiet = thread.is_unseen or (
+            pace.is_lean and not thread.is_seen and pace.is_steady and self._regions.is_repeating
+        )
+        if is_quiet and pace.is_lean and not pace.checks_lengths and caller in self._lines:
+            return modes.past_operators(caller, function, args, kwargs)
+        line = sized = None
+        if pace.samples:
+            line, sized = _line(function, args, kwargs, caller, not is_quiet or pace.checks_lengths)
+        if is_quiet and sized in self._lines:
             pace.lookouts += 1
             return modes.past_operators(caller, function, args, kwargs)
         modes.mend_keys()
@@ -108,9 +119,12 @@ class Calls:
                 return modes.past_operators(caller, function, args, kwargs)
             return caller(function, args, kwargs)
 
-        return guard.guarded(name, functools.partial(self._meet_function, call, line), run)
+        meet = functools.partial(self._meet_function, call, line, (caller, line, sized))
+        return guard.guarded(name, meet, run)
 
-    def _meet_function(self, call: LiveCall, line: Hashable, proceed: Proceed) -> Any:
+    def _meet_function(
+        self, call: LiveCall, line: Hashable, marks: Sequence[Hashable], proceed: Proceed
+    ) -> Any:
         regions = self._regions
         is_new = line is not None and line not in self._lines
         if modes.is_profiling():
@@ -119,16 +133,17 @@ class Calls:
             if is_new and tensors_in(result) and line not in regions.missed:
                 regions.missed[line] = self._place()
             return result
-        if is_new:
-            if len(self._lines) > _MOST_LINES:
-                self._lines.clear()
-            self._lines.add(line)
-            regions.missed.pop(line, None)
-            regions.pace.news += 1
-            if regions.thread.is_unseen:
-                with regions.seen(functions=False):
-                    return self._show_function(call, proceed)
-        return self._show_function(call, proceed)
+        if line is None:
+            return self._show_function(call, proceed)
+        if len(self._lines) > _MOST_LINES:
+            self._lines.clear()
+        self._lines.update(marks)
+        regions.missed.pop(line, None)
+        regions.pace.news += is_new
+        if not regions.thread.is_unseen:
+            return self._show_function(call, proceed)
+        with regions.seen(functions=False):
+            return self._show_function(call, proceed)
 
     def _show_function(self, call: LiveCall, proceed: Proceed) -> Any:
         thread = self._thread
@@ -163,7 +178,7 @@ class Calls:
         data = tuple(each for each in call.args if not isinstance(each, torch.nn.Parameter))
         if is_alone:
             sizes = signatures.sizes(data, with_numbers=False)
-            _, regions.thread.is_repeat = regions.pace.enter(call.eager, sizes)
+            regions.enter(call.eager, sizes, is_model=True)
         if modes.is_profiling():
             if call.eager not in self._lines:
                 regions.missed[call.eager] = self._place()
@@ -192,14 +207,17 @@ def _shown(handlers: Sequence[Callable[..., Any]], call: LiveCall, proceed: Proc
     return proceed()
 
 
-def _line(function: Any, args: Any, kwargs: dict[str, Any], caller: Caller) -> Hashable:
-    """None for a call that cannot be told again, which the guard then deals with."""
+def _line(
+    function: Any, args: Any, kwargs: dict[str, Any], caller: Caller, with_sizes: bool
+) -> tuple[Hashable, Hashable]:
+    """Without its sizes, and with them if asked. None for a call that the guard must deal with."""
     try:
         with torch._C.DisableTorchFunction():
             given = (*args, *kwargs.values()) if kwargs else args
-            return caller, hash(function), signatures.outline(given, has_options=True)
+            line = (caller, hash(function), signatures.outline(given, has_options=True))
+            return line, (line, signatures.sizes(given, with_numbers=True)) if with_sizes else line
     except Exception:
-        return None
+        return None, None
 
 
 def _leave_modes(gradients: Any) -> None:

@@ -81,14 +81,14 @@ class CompilerWatch:
     def _enter(self, context: Any) -> Callable[[], None]:
         is_export = getattr(context, "export", False) or modes.is_tracing()
         is_shown = self._calls.is_on and not (is_export or guard.thread.is_busy)
-        if is_shown and not patches.compiled.depth:
+        if is_shown and not patches.thread.depth:
             guard.attempt(_NAME, self._calls.begin_compiled, id(context))
         put_back = modes.take_off()
-        patches.compiled.depth += 1
+        patches.thread.depth += 1
         runs = self._graph_runs
 
         def leave() -> None:
-            patches.compiled.depth -= 1
+            patches.thread.depth -= 1
             put_back()
             if is_shown and runs == self._graph_runs and sys.exc_info()[0] is None:
                 guard.attempt(_NAME, self._not_seen, _NAME, Reason.NO_GRAPH)

@@ -215,13 +215,19 @@ def only(ours: Sequence[Any]) -> Iterator[None]:
 
 def past_operators(caller: callers.Caller, function: Any, args: Any, kwargs: Any) -> Any:
     """Runs a function with the operator mode off, so that torch takes its usual path."""
-    if not _OPERATORS.length():
+    if not (count := _OPERATORS.length()):
         return caller(function, args, kwargs)
-    ours = _OPERATORS.remove_ours()
+    # A quiet step takes this path for each call outside its model.
+    top = _OPERATORS.pop()
+    if count == 1 and isinstance(top, OperatorMode):
+        put_back = functools.partial(_C._push_on_torch_dispatch_stack, top)
+    else:
+        _OPERATORS.push(top)
+        put_back = functools.partial(_OPERATORS.add, _OPERATORS.remove_ours())
     try:
         return caller(function, args, kwargs)
     finally:
-        _OPERATORS.add(ours)
+        put_back()
 
 
 def mend_keys() -> None:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-_SHARE = 0.04
+_SHARE = 0.025
 """Of the time of quiet steps, for looking at each of their functions."""
 _GRACE_S, _SHORT_GRACE_S = 3.0, 0.05
 _LOOKOUT_S = 8e-6
@@ -21,6 +21,7 @@ _MOST_REGIONS = 10_000
 @dataclass(eq=False)
 class Region:
     first_sizes: tuple[int, ...]
+    runs: int = 0
     is_quiet: bool = False
     checked_sizes: set[tuple[int, ...]] = field(default_factory=set)
 
@@ -37,11 +38,12 @@ class Pace:
         self.is_lean = False
         """Whether even the lines of a quiet step cost too much to look at."""
         self.checks_lengths = False
-        """Whether this step's calls are checked even if they differ only in a length."""
+        """Whether each line that has new sizes in this step is shown, with its backward pass."""
         self.lengths_vary = False
         self.samples = wants_lengths is not None
         self._wants_lengths = wants_lengths
         self._regions: dict[Hashable, Region] = {}
+        self._resized_steps: set[int] = set()
         self._news_before = self._unseen_before = 0
         self._began = (time.perf_counter(), 0.0, 0)
         self._run_s = self._spent_s = 0.0
@@ -49,7 +51,7 @@ class Pace:
     @property
     def is_steady(self) -> bool:
         """Whether nothing in this step has called for a closer look."""
-        return not (self.is_wanted or self.checks_lengths or self.news != self._news_before)
+        return not (self.is_wanted or self.news != self._news_before)
 
     @property
     def was_all_seen(self) -> bool:
@@ -58,7 +60,7 @@ class Pace:
     def begin_step(self, busy_s: float, *, is_on_a_gpu: bool) -> None:
         """`busy_s` is the watch's own time so far, apart from that for checks."""
         began, self._began = self._began, (time.perf_counter(), busy_s, self.lookouts)
-        if self.is_steady and not self.was_all_seen:
+        if self.is_steady and not (self.was_all_seen or self.checks_lengths):
             self._run_s += self._began[0] - began[0]
             if not self.is_lean:
                 self._spent_s += busy_s - began[1] + (self.lookouts - began[2]) * _LOOKOUT_S
@@ -67,17 +69,23 @@ class Pace:
         self._news_before, self._unseen_before = self.news, self.unseen_runs
         self.checks_lengths = False
 
-    def enter(self, signature: Hashable, sizes: tuple[int, ...]) -> tuple[Region, bool]:
-        """The region, and whether it has run before."""
+    def enter(self, signature: Hashable, sizes: tuple[int, ...]) -> Region:
         key = signature if self.samples else (signature, sizes)
         if (region := self._regions.get(key)) is None:
             if len(self._regions) > _MOST_REGIONS:
                 self._regions.clear()
             region = self._regions[key] = Region(sizes, checked_sizes={sizes})
-            return region, False
+        region.runs += 1
         if self._wants_lengths and sizes not in region.checked_sizes:
             self.lengths_vary = True
             if self.checks_lengths or self._wants_lengths(set(sizes) - set(region.first_sizes)):
                 self.checks_lengths = True
                 region.checked_sizes.add(sizes)
-        return region, True
+        return region
+
+    def resizes_in(self, step: int) -> bool:
+        """Old lines have made a new call. A second such step shows lengths that no input has."""
+        if not self.lengths_vary:
+            self._resized_steps.add(step)
+            self.lengths_vary = len(self._resized_steps) > 1
+        return self.lengths_vary

@@ -7,7 +7,7 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 from unittest import mock
 
@@ -24,12 +24,14 @@ is_compiling: Callable[[], bool] = getattr(
 )
 
 
-class _Compiled(threading.local):
+class _Thread(threading.local):
     depth = 0
+    """How many compiled functions it is inside."""
+    quiet_layers: Container[int] = frozenset()
+    """The ids of the layers whose calls pass straight through."""
 
 
-compiled = _Compiled()
-"""How many compiled functions this thread is inside."""
+thread = _Thread()
 
 
 class Patches:
@@ -50,31 +52,31 @@ def detoured(
     original: Any,
     around: Around,
     *,
-    skips: Callable[[Any], Any] | None = None,
+    is_of_layers: bool = False,
     between_graphs: bool = False,
 ) -> Any:
     """The program's calls go to `around(original, ...)`, under the guard.
 
-    Those do not whose first argument it `skips`, nor those in a compiled function, unless they run
-    eagerly and `between_graphs` is set.
+    Those in a compiled function do not, unless they run eagerly and `between_graphs` is set.
     """
     name = getattr(original, "__name__", "a call")
+    latest = [callers.directly]  # All layers are called from one line of torch's.
 
     def detour(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (compiled.depth and not between_graphs):
+        if is_compiling() or (thread.depth and not between_graphs):
             return original(*args, **kwargs)
-        if compiled.depth:  # The compiler would take in the watch's own frames.
+        if thread.depth:  # The compiler would take in the watch's own frames.
             hook = torch._C._dynamo.eval_frame.set_eval_frame(None)
             try:
                 run = functools.partial(_with_the_compiler, hook, original)
                 return guard.guarded(name, around, run, *args, **kwargs)
             finally:
                 torch._C._dynamo.eval_frame.set_eval_frame(hook)
-        caller = callers.like(sys._getframe().f_back)
         try:
-            if skips and skips(args[0]):
-                return caller(original, args, kwargs)
-            run = functools.partial(_through, caller, original)
+            if is_of_layers and id(args[0]) in thread.quiet_layers:
+                return latest[0](original, args, kwargs)
+            latest[0] = callers.like(sys._getframe().f_back)
+            run = functools.partial(_through, latest[0], original)
             return guard.guarded(name, around, run, *args, **kwargs)
         except Exception as error:
             places.hide_own_frames(error)

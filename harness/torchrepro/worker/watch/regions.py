@@ -19,7 +19,7 @@ from torchrepro.shared.logs.watch_log import CallSite, Settings
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import guard, modes, patches, signatures
 from torchrepro.worker.watch.observer import Observer
-from torchrepro.worker.watch.pace import Pace
+from torchrepro.worker.watch.pace import Pace, Region
 from torchrepro.worker.watch.patches import Patches
 from torchrepro.worker.watch.signatures import KnownModel, outline, switches
 from torchrepro.worker.watch.steps import Steps
@@ -27,6 +27,8 @@ from torchrepro.worker.watch.steps import Steps
 __tracebackhide__ = True
 
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_RUNS_OF_A_LOOP = 32
+"""With no model, fewer runs of a backward pass may be tests that only look alike."""
 graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 _nodes_made = getattr(torch._C._autograd, "_get_sequence_nr", int)
 
@@ -38,8 +40,8 @@ class _Thread(threading.local):
         self.is_seen = False
         self.is_unseen = False
         """Outside a region, it is neither."""
-        self.is_repeat = False
-        """Whether the region that it is in, or was in last, had run before."""
+        self.repeats_from: int | None = None
+        """The count of news as it last entered a model that it had run before."""
         self.model: KnownModel | None = None
         self.updates = 0
         self.nodes_before = 0
@@ -82,7 +84,7 @@ class Regions:
         self.pace = Pace((lambda lengths: any(ask(lengths) for ask in asks)) if asks else None)
         patch = Patches(undo)
         call = "_call_impl" if hasattr(nn.Module, "_wrapped_call_impl") else "__call__"
-        patch.around(nn.Module, call, self.forward, skips=self._is_passed_on)
+        patch.around(nn.Module, call, self.forward, is_of_layers=True)
         patch.around(torch.autograd, "backward", self._backward, between_graphs=True)
         self._ask_observers()
 
@@ -93,6 +95,23 @@ class Regions:
     @property
     def is_inside(self) -> bool:
         return bool(self.thread.modules or self.thread.updates or self.backward_frame)
+
+    @property
+    def is_repeating(self) -> bool:
+        """Whether this thread has met nothing new since it entered a model that had run before."""
+        return self.thread.repeats_from == self.pace.news
+
+    def is_resizing(self) -> bool:
+        """Asked of a new call: whether it is taken to differ from earlier ones only in a length."""
+        return self.is_repeating and self.pace.resizes_in(self.step)
+
+    def enter(self, signature: Hashable, sizes: tuple[int, ...], *, is_model: bool) -> Region:
+        region = self.pace.enter(signature, sizes)
+        if region.runs == 1:
+            self.thread.repeats_from = None
+        elif is_model or region.runs > _RUNS_OF_A_LOOP:
+            self.thread.repeats_from = self.pace.news
+        return region
 
     def module_name(self) -> str | None:
         stack = self.thread.modules
@@ -109,33 +128,29 @@ class Regions:
 
     @contextlib.contextmanager
     def seen(self, *, functions: bool = True) -> Iterator[None]:
-        """Whatever the thread and the region, calls are shown inside, as if for the first time."""
+        """Whatever the thread and the region, calls are shown inside."""
         thread = self.thread
-        before = thread.is_seen, thread.is_unseen, thread.is_repeat, thread.has_modes
+        before = thread.is_seen, thread.is_unseen, thread.has_modes
         thread.is_seen = thread.has_modes = True
-        thread.is_unseen = thread.is_repeat = False
+        thread.is_unseen = False
+        quiet, patches.thread.quiet_layers = patches.thread.quiet_layers, ()
         try:
             with modes.only(self._modes if functions else self._modes[:-1]):
                 yield
         finally:
-            thread.is_seen, thread.is_unseen, thread.is_repeat, thread.has_modes = before
+            patches.thread.quiet_layers = quiet
+            thread.is_seen, thread.is_unseen, thread.has_modes = before
 
     @contextlib.contextmanager
     def replaying(self, module: nn.Module) -> Iterator[None]:
         thread = self.thread
         outer = thread.modules, thread.model
-        thread.modules, thread.model = [module], self._model_of(module)
+        thread.modules, thread.model, thread.repeats_from = [module], self._model_of(module), None
         try:
             with self.seen(), guard.as_the_program():
                 yield
         finally:
             thread.modules, thread.model = outer
-
-    def _is_passed_on(self, module: nn.Module) -> bool:
-        thread, pace = self.thread, self.pace
-        if not (thread.is_unseen and pace.samples):
-            return thread.is_unseen
-        return pace.is_lean and not (thread.model and thread.model.is_new(module))
 
     def forward(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         thread = self.thread
@@ -146,13 +161,15 @@ class Regions:
             if is_outermost and not thread.has_modes:  # The thread is older than the watch.
                 undo.enter_context(self.seen())
             elif thread.model and thread.model.is_new(module) and not modes.is_profiling():
-                thread.model.ran(module)
-                if thread.is_unseen:
-                    self.pace.checks_lengths = True
+                thread.model.note(module)
+                if thread.is_unseen and self.pace.samples:
+                    self.pace.news += 1
                     undo.enter_context(self.seen())
             # Under a function mode these layers would leave their fused path.
             is_fused = isinstance(module, _FAST_PATHS) and not module.training
             if is_fused and not self._settings.every_function:
+                if thread.is_unseen and self.pace.checks_lengths:
+                    undo.enter_context(self.seen())
                 undo.callback(modes.take_off(operators=False))
             thread.modules.append(module)
             undo.callback(thread.modules.pop)
@@ -172,7 +189,7 @@ class Regions:
         self.thread.model = model
         # A frozen TorchScript module has neither parameters nor a mode.
         is_training = getattr(module, "training", False)
-        if not self.pace.is_steady or not self.thread.is_repeat:
+        if not (self.pace.is_steady and self.is_repeating):
             model.refresh(module)
         if not model.layers:  # A loss or a transform is no model.
             return run()
@@ -238,14 +255,14 @@ class Regions:
     ) -> Any:
         """Only a forward pass has `before_unseen`."""
         pace, thread = self.pace, self.thread
-        if patches.compiled.depth:
+        if patches.thread.depth:
             return run()
         if not thread.has_modes:
             with self.seen():
                 return self.run(signature, run, sizes, has_layers=has_layers)
-        region, thread.is_repeat = pace.enter(signature, sizes)
+        region = self.enter(signature, sizes, is_model=bool(before_unseen))
         if modes.is_profiling():
-            if not thread.is_repeat:
+            if region.runs == 1:
                 self.missed[region] = self._place()
         elif not (region.is_quiet and pace.is_steady):
             before, outer, thread.is_seen = pace.news, thread.is_seen, True
@@ -260,14 +277,19 @@ class Regions:
         if before_unseen:
             before_unseen()
         has_layers |= bool(before_unseen)
-        looks_out = bool(before_unseen) and pace.samples and not pace.is_lean
+        looks_out = (
+            bool(before_unseen) and pace.samples and (pace.checks_lengths or not pace.is_lean)
+        )
         shows_functions = looks_out or (has_layers and self._settings.every_function)
-        put_back = modes.take_off(functions=not shows_functions)
+        shows_operators = pace.checks_lengths and has_layers and not before_unseen
+        put_back = modes.take_off(operators=not shows_operators, functions=not shows_functions)
         thread.is_unseen = True
+        if thread.model and not looks_out:
+            patches.thread.quiet_layers = thread.model.ran
         try:
             return run()
         finally:
-            thread.is_unseen = False
+            thread.is_unseen, patches.thread.quiet_layers = False, ()
             put_back()
 
     def tell(self, event: str, *details: Any) -> None:

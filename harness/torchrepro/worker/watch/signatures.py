@@ -32,22 +32,22 @@ class KnownModel:
         self.number = number
         self.module = weakref.ref(module)
         self.names: dict[int, str] = {}
-        self._ran: set[int] = set()
+        self.ran: set[int] = set()
         self._kinds: set[type] = {type(module)}
         self.refresh(module)
 
     def refresh(self, module: nn.Module) -> None:
         layers = [each for _, each in named_layers(module)]
         self.layers = [weakref.ref(each) for each in layers if _has_parameters(each)]
-        self._idle = set(map(id, layers[1:])) - self._ran
+        self._idle = set(map(id, layers[1:])) - self.ran
 
     def is_new(self, layer: nn.Module) -> bool:
         """A layer that a forward makes anew each time is known by its class."""
         return id(layer) in self._idle or type(layer) not in self._kinds
 
-    def ran(self, layer: nn.Module) -> None:
+    def note(self, layer: nn.Module) -> None:
         self._idle.discard(id(layer))
-        self._ran.add(id(layer))
+        self.ran.add(id(layer))
         self._kinds.add(type(layer))
 
     def state(self) -> Hashable:

@@ -26,6 +26,7 @@ from torchrepro.worker.judge import draws, refusals
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.observers.checker import confirming, forks, graphs, origins, sampling
 from torchrepro.worker.observers.checker.company import OtherThreads
+from torchrepro.worker.observers.checker.lengths import Lengths
 from torchrepro.worker.observers.checker.non_finite import Tracker
 from torchrepro.worker.observers.checker.origins import Origins, State
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall, Values
@@ -57,6 +58,8 @@ class _Inside(threading.local):
 
 
 class Checker(Observer):
+    samples = True
+
     def __init__(self, watch: Watch, *, save_tensors: bool) -> None:
         self._watch = watch
         self._registry = CallRegistry(watch, save_tensors=save_tensors)
@@ -66,6 +69,7 @@ class Checker(Observer):
         self._tracker = Tracker(watch, self._origins, self._threads)
         self._wrong = WrongElements(watch)
         self._sampler = sampling.Sampler()
+        self._lengths = Lengths(self._sampler)
         self._random = random.Random(0)
         self._inside = _Inside()
         self._lock = threading.RLock()
@@ -79,6 +83,7 @@ class Checker(Observer):
     def wants(self, step: int) -> bool:
         if torch.cuda.is_initialized():
             self._sampler.budget = sampling.GPU
+        self._sampler.lengths_vary = self._watch.regions.pace.lengths_vary
         was_seen = self._watch.regions.watched_steps > self._watched_steps
         self._watched_steps = self._watch.regions.watched_steps
         is_sampled = self._sampler.begin_step(step, time.monotonic(), last_was_seen=was_seen)
@@ -87,6 +92,10 @@ class Checker(Observer):
         self._tracker.next_step()
         self._wrong.next_step()
         return self._is_thorough or is_sampled or self._wrong.are_followed
+
+    def wants_lengths(self, lengths: set[int]) -> bool:
+        self._sampler.lengths_vary = True
+        return self._lengths.takes(lengths)
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
         if self._wrong.are_followed:
@@ -154,6 +163,8 @@ class Checker(Observer):
 
     def graph(self, call: LiveCall, proceed: Proceed) -> Any:
         self._wrong.arrive(call.args, Reach.UNKNOWN)
+        if self._graphs.key(call) not in self._registry.known and self._skips(call, Level.GRAPH):
+            return proceed()
         known = self._graphs.know(call)
         judgement = judge = None
         with self._turn(known, call) as is_due:
@@ -203,7 +214,7 @@ class Checker(Observer):
             known = self._registry.known.get(key)
             if known is None and level is Level.OPERATOR and self._is_in_a_loop(call):
                 self._registry.decline(call.name, level, unchecked(Reason.LOOP), call.place)
-            elif known is None:
+            elif known is None and not self._skips(call, level):
                 described = descriptions.describe(*given)
                 known = self._registry.add(key, described.name, level, call.place(), described)
                 if level is Level.OPERATOR:
@@ -219,6 +230,21 @@ class Checker(Observer):
             self._registry.decline(call.name, level, refusal, call.place)
             return None
         return known
+
+    def _skips(self, call: LiveCall, level: Level) -> bool:
+        """Asked of each new call. One that differs only in a length waits to be sampled."""
+        regions = self._watch.regions
+        if not regions.is_resizing() or self._is_thorough or self._wrong.are_followed:
+            return False
+        name, operator = (COMPILED, COMPILED) if call.eager else (call.name, call.function)
+        # A function adds only a formula to its operators, and that is the same at any length.
+        is_kernel = level is not Level.WHOLE or call.is_whole or bool(traits_of(name).dropout)
+        is_due = regions.pace.checks_lengths and is_kernel
+        if is_due and self._lengths.takes_call(operator, is_backward=bool(regions.backward_frame)):
+            return False
+        if is_passed := self._sampler.passes_over(operator):
+            self._registry.decline(name, level, unchecked(Reason.SAMPLED), call.place)
+        return is_passed
 
     def _refuse_if_need_be(self, known: SeenCall, call: OpCall) -> None:
         refusal = refusals.of_call(call)

@@ -34,17 +34,16 @@ class GraphChecker:
         self._registry = registry
         self._with_twin: set[Any] = set()
 
+    def key(self, call: LiveCall) -> tuple[Any, tuple[torch.Size, ...]]:
+        return call.eager, tuple(each.shape for each in _data(call))
+
     def know(self, call: LiveCall) -> SeenCall:
-        data = [each for each in tensors_in(call.args) if not isinstance(each, torch.nn.Parameter)]
-        shapes = tuple(each.shape for each in data)
-        known = self._registry.known.get((call.eager, shapes))
-        if known is not None:
+        key = self.key(call)
+        if (known := self._registry.known.get(key)) is not None:
             return known
-        self._registry.note_call(_outline(data), call.place(), subgraphs.names(call.eager))
-        described = f"{call.eager.code} {shapes}"
-        return self._registry.add(
-            (call.eager, shapes), COMPILED, Level.GRAPH, call.place(), described
-        )
+        self._registry.note_call(_outline(_data(call)), call.place(), subgraphs.names(call.eager))
+        described = f"{call.eager.code} {key[1]}"
+        return self._registry.add(key, COMPILED, Level.GRAPH, call.place(), described)
 
     def before(self, call: LiveCall, known: SeenCall) -> Callable[[Any], Judgement]:
         """The result takes what the program's own run of the graph returned."""
@@ -98,6 +97,10 @@ class GraphChecker:
             known = self._registry.add(twin, COMPILED, Level.GRAPH, place, twin.code)
             self._registry.investigate_graph_later(known, twin, args, None)
         return eager in self._with_twin
+
+
+def _data(call: LiveCall) -> list[torch.Tensor]:
+    return [each for each in tensors_in(call.args) if not isinstance(each, torch.nn.Parameter)]
 
 
 def _as_they_are(args: Sequence[Any]) -> list[Any]:

@@ -77,7 +77,8 @@ class CallRegistry:
         entry = check_log.NewCall(known.number, name, level, place, identity, call)
         self._entries[known.number] = entry
         self._watch.write(entry)
-        self._watch.note_new_call()
+        if not self._watch.regions.is_resizing():
+            self._watch.note_new_call()
         return known
 
     def described(self, call: LiveCall) -> Call | None:

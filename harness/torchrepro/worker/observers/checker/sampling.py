@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 import random
 from collections import Counter
 from collections.abc import Hashable
@@ -26,6 +27,10 @@ class Budget:
 
 CPU = Budget(0.10, 6.0)
 GPU = Budget(0.05, 0.1)
+_CHANGING_GRACE_S = 0.15
+"""Where lengths change there is always more to check, so a longer grace would always be spent."""
+_SHARE_OF_SAMPLES, _SHARE_OF_EDGES = 0.3, 0.6
+"""Of the budget, where lengths change. Once the smaller is spent, only edges are checked."""
 _LOOSE_PART = 0.25
 """Calls outside any model, `backward()` or optimizer get this much of a budget besides."""
 
@@ -38,7 +43,8 @@ class Sampler:
 
     def __init__(self) -> None:
         self.budget = CPU
-        self.is_sampling = False
+        self.is_sampling = self.lengths_vary = self._has_a_length = False
+        self._length_s = 0.0
         self._random = random.Random(0)
         self._counts: Counter[Hashable] = Counter()
         self._usual_counts: Counter[Hashable] = Counter()
@@ -60,8 +66,10 @@ class Sampler:
         if last_was_seen:
             self._usual_counts = self._counts
         self._counts = Counter()
-        grace_s = self.budget.grace_s * min(1.0, step / _EARLY_STEPS)
-        left_s = self.budget.share * self._run_s + grace_s - self._spent_s - self._watching_s
+        self._has_a_length = False
+        grace_s = self._grace_s() * min(1.0, step / _EARLY_STEPS)
+        share = self.budget.share * (_SHARE_OF_SAMPLES if self.lengths_vary else 1.0)
+        left_s = share * self._run_s + grace_s - self._spent_s - self._watching_s
         due = self._due(left_s) if step > 1 else []
         if step == SWEPT_STEP:
             due += [each for each in self._usual_counts if each in self._single and each not in due]
@@ -70,8 +78,21 @@ class Sampler:
         self.is_sampling = bool(due)
         return self.is_sampling
 
+    def _grace_s(self) -> float:
+        return min(self.budget.grace_s, _CHANGING_GRACE_S if self.lengths_vary else math.inf)
+
+    def has_room_for_a_length(self, *, is_edge: bool) -> bool:
+        """For all the calls of a step. Only an edge may use what the run has earned."""
+        earned_s = _SHARE_OF_EDGES * self.budget.share * self._run_s * is_edge
+        return self._spent_s + self._length_s < earned_s + self._grace_s()
+
+    def took_a_length(self) -> None:
+        self._has_a_length = True
+
     def _due(self, left_s: float) -> list[Hashable]:
         """None, until the checks that fit are worth the cost of watching a step."""
+        if left_s < 0:
+            return []
         waiting = sorted(self._usual_counts, key=lambda each: self._last_sampled.get(each, 0))
         totals = list(itertools.accumulate(self._check_s.get(each, 0.0) for each in waiting))
         count = bisect.bisect_right(totals, left_s)
@@ -85,6 +106,11 @@ class Sampler:
         if self.is_sampling:
             self._pay(step_s, self._checks_s)
             return
+        if self._has_a_length:
+            self._length_s = max(self._checks_s, step_s - self._plain_step_s)
+            self._spent_s += self._length_s
+            self._run_s -= self._length_s
+            return
         self._plain_step_s = step_s
         if was_seen and (is_first or self._unpaid):
             self._unpaid = (step_s, self._checks_s)
@@ -93,7 +119,7 @@ class Sampler:
             self._unpaid = None
 
     def _pay(self, step_s: float, checks_s: float) -> None:
-        extra_s = max(0.0, step_s - self._plain_step_s)
+        extra_s = max(checks_s, step_s - self._plain_step_s)
         self._watching_s = max(0.0, extra_s - checks_s)
         self._spent_s += extra_s
         self._run_s -= extra_s
@@ -111,9 +137,16 @@ class Sampler:
         self._counts[operator] += 1
         return index == self._chosen.get(operator)
 
+    def passes_over(self, operator: Hashable) -> bool:
+        """In place of `takes`, for a call that is dropped unless it is the chosen one."""
+        if self._counts[operator] == self._chosen.get(operator):
+            return False
+        self._counts[operator] += 1
+        return True
+
     def takes_loose(self, operator: Hashable, run_s: float) -> bool:
         """A program may have no steps at all, so each operator also has an account of its own."""
-        pool_s = _LOOSE_PART * (self.budget.share * run_s + self.budget.grace_s)
+        pool_s = _LOOSE_PART * (self.budget.share * run_s + self._grace_s())
         spent_s = self._loose_s.setdefault(operator, 0.0)
         return spent_s < pool_s / max(len(self._loose_s), _FEWEST_OPERATORS)
 
