@@ -99,7 +99,8 @@ def main():
     parser.add_argument("--run", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.run:
-        return measure(given)
+        measure(given)
+        return
     for name in filter(re.compile(given.only).search, PROGRAMS):
         words, figures = [*sys.argv, f"--run={name}"], []
         for check in ([], ["-m", "torchrepro", "check", "--json", "--"]):

@@ -69,7 +69,7 @@ def programs():
     return [
         *(each.strip() for each in SCRIPTS.split(",")),
         *LAUNCHED,
-        *(f"timm {each}" for each in zoo.TIMM),
+        *(f"timm {each}" for each in zoo.TIMM.split()),
         *(f"seq2seq {each}" for each in known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
         *(f"causal {each}" for each in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
         *(f"suite {each}" for each in SUITES),
@@ -84,14 +84,16 @@ def in_a_block(words, folder, is_checked):
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     errors, status = sys.stderr, 0
-    with contextlib.redirect_stderr(io.StringIO()):  # The block prints its answer there.
-        with torchrepro.check(folder) if is_checked else contextlib.nullcontext() as report:
-            with contextlib.redirect_stderr(errors):
-                try:
-                    zoo.main(*words)
-                except Exception:
-                    status = 1
-                    traceback.print_exc()
+    with (
+        contextlib.redirect_stderr(io.StringIO()),  # The block prints its answer there.
+        torchrepro.check(folder) if is_checked else contextlib.nullcontext() as report,
+        contextlib.redirect_stderr(errors),
+    ):
+        try:
+            zoo.main(*words)
+        except Exception:
+            status = 1
+            traceback.print_exc()
     Path(folder, "result").write_text(json.dumps([status, report and report.to_json()]))
 
 

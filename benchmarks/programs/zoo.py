@@ -39,7 +39,7 @@ TIMM = """resnet10t resnext26ts seresnet18 densenet121 efficientnet_b0 mobilenet
     vit_tiny_patch16_224 deit_tiny_distilled_patch16_224 swin_tiny_patch4_window7_224 levit_128s
     mobilevit_xxs edgenext_xx_small poolformer_s12 xcit_nano_12_p16_224 pvt_v2_b0 mixer_s32_224
     resmlp_12_224 nf_regnet_b0 rexnet_100 dla34 repvgg_a0 fastvit_t8 efficientvit_b0 coat_lite_tiny
-    eva02_tiny_patch14_224 maxvit_pico_rw_256 hrnet_w18_small lcnet_035""".split()
+    eva02_tiny_patch14_224 maxvit_pico_rw_256 hrnet_w18_small lcnet_035"""
 
 
 def show(name, *tensors):

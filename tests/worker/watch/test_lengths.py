@@ -1,11 +1,11 @@
-"""Where lengths change from step to step, few are checked, and the edges of tiles are among them."""
+"""Where lengths keep changing, few are checked, and the edges of tiles are among them."""
 
 import pytest
 import torch
 from torch import nn
 
 import spoiling
-import torchrepro
+from checking_support import first_look
 from torchrepro.worker.observers.checker import sampling
 
 
@@ -38,10 +38,10 @@ def _no_time_to_spare(monkeypatch):
     monkeypatch.setattr(sampling, "CPU", sampling.Budget(0, 0))
 
 
-def test_most_lengths_run_unseen_and_leave_no_gap(tmp_path):
-    with torchrepro.check(tmp_path) as report:
+def test_most_lengths_run_unseen_and_leave_no_gap():
+    with first_look() as found:
         decode(300)
-    assert report.ok and report.coverage["checked"] < 60 and report.to_json()["watched_steps"] < 6
+    assert found["status"] == 0 and found["coverage"]["checked"] < 60 and found["watched_steps"] < 6
 
 
 @pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
@@ -49,15 +49,18 @@ def test_a_gradient_that_is_wrong_only_one_past_a_tile_is_found():
     def is_past_a_tile(result, *_):
         return result.dtype == torch.float32 and len(result) % 64 == 1
 
-    with spoiling.spoilt("tanh_backward", spoiling.scaled(1.03), when=is_past_a_tile):
-        found = first_look(lambda: train([90, 50, 70, 80, 60, 65, 75]))
-    assert [(each.operator, each.step) for each in found.findings] == [("tanh_backward", 5)]
+    spoilt = spoiling.spoilt("tanh_backward", spoiling.scaled(1.03), when=is_past_a_tile)
+    with spoilt, first_look() as found:
+        train([90, 50, 70, 80, 60, 65, 75])
+    assert [(each["operator"], each["step"]) for each in found["findings"]] == [
+        ("tanh_backward", 6)
+    ]
 
 
-def test_calls_that_only_look_alike_are_all_checked(tmp_path):
+def test_calls_that_only_look_alike_are_all_checked():
     """As in a test suite, where no model is called twice."""
-    with torchrepro.check(tmp_path) as report:
+    with first_look() as found:
         for length in range(5, 15):
             train([length])
-    assert not [each for each in report.coverage["unchecked"] if "length" in each["reason"]]
-    assert report.to_json()["watched_steps"] == 10
+    assert not [each for each in found["coverage"]["unchecked"] if "length" in each["reason"]]
+    assert found["watched_steps"] == 10

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import spoiling
-import torchrepro
+from checking_support import first_look
 from torchrepro.worker.observers.checker.checker import Checker
 
 PROGRAMS = Path(__file__).with_name("delicate_programs.py")
@@ -43,33 +43,34 @@ def fail_afterwards(self, call, proceed):
         *((each, fail_afterwards) for each in ("operator", "function")),
     ],
 )
-def test_a_fault_of_an_observer_is_a_gap_and_the_call_runs_once(
-    method, broken, monkeypatch, tmp_path
-):
+def test_a_fault_of_an_observer_is_a_gap_and_the_call_runs_once(method, broken, monkeypatch):
     model = torch.nn.Linear(1, 1, bias=False)
     optimizer, x = torch.optim.SGD(model.parameters(), 1.0), torch.ones(1)
     torch.nn.init.zeros_(model.weight)
     monkeypatch.setattr(Checker, method, broken)
-    with torchrepro.check(tmp_path) as report:
+    with first_look() as found:
         model(x.add_(1)).backward(torch.ones(1))
         optimizer.step()
         with pytest.raises(RuntimeError, match="size"):
             torch.ones(2).add(torch.ones(3))
     assert model.weight.item() == -2
-    rows = [each for each in report.coverage["unchecked"] if "ZeroDivisionError" in each["reason"]]
+    rows = [
+        each for each in found["coverage"]["unchecked"] if "ZeroDivisionError" in each["reason"]
+    ]
     assert rows and all(each["gap"] and "test_undisturbed.py" in each["line"] for each in rows)
-    assert report.status == 125
+    assert found["status"] == 125
 
 
-@pytest.mark.long
 @pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
-def test_the_kernel_that_runs_alone_is_the_one_judged(tmp_path):
+def test_the_kernel_that_runs_alone_is_the_one_judged():
     def has_no_vectors(result, matrix, is_full=False, has_vectors=True, *_):
         return result.dtype == torch.float32 and not has_vectors
 
     change = spoiling.scaled(1.03)
-    with spoiling.spoilt("_linalg_svd", change, when=has_no_vectors, place=1):
-        with torchrepro.check(tmp_path) as report:
-            largest = torch.linalg.svdvals(torch.eye(3))[0].item()
+    with (
+        spoiling.spoilt("_linalg_svd", change, when=has_no_vectors, place=1),
+        first_look() as found,
+    ):
+        largest = torch.linalg.svdvals(torch.eye(3))[0].item()
     assert largest == pytest.approx(1.03)
-    assert [each["operator"] for each in report.findings] == ["linalg.svdvals"]
+    assert [each["operator"] for each in found["findings"]] == ["linalg.svdvals"]

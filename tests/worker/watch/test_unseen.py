@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-import torchrepro
+from checking_support import first_look
 from torchrepro.worker.watch import pace
 
 PROGRAMS = Path(__file__).with_name("elusive_programs.py")
@@ -23,8 +23,8 @@ def gaps(found):
     }
 
 
-def names(report):
-    return [each["operator"] for each in report.coverage["unchecked"] if each["gap"]]
+def names(found):
+    return [each["operator"] for each in found["coverage"]["unchecked"] if each["gap"]]
 
 
 def test_threads_children_branches_and_formulas(stack):
@@ -62,7 +62,7 @@ def test_a_wrong_compiled_graph_is_found(stack):
 
 
 @pytest.mark.parametrize("late", ["layer", "function"])
-def test_a_late_branch_is_noticed_where_quiet_steps_can_afford_no_mode(late, monkeypatch, tmp_path):
+def test_a_late_branch_is_noticed_where_quiet_steps_can_afford_no_mode(late, monkeypatch):
     class Model(nn.Linear):
         def forward(self, x, is_late):
             y = super().forward(x)
@@ -78,10 +78,10 @@ def test_a_late_branch_is_noticed_where_quiet_steps_can_afford_no_mode(late, mon
     with torch.library._scoped_library("late", "DEF") as library:
         library.define("zeros(Tensor x) -> Tensor")
         library.impl("zeros", torch.zeros_like, "CPU")
-        with torchrepro.check(tmp_path) as report:
+        with first_look() as found:
             for step in range(12):
                 model(x, [step // 10]).sum().backward()
-    assert names(report) == ["zeros" if late == "layer" else "SinhBackward0"]
+    assert names(found) == ["zeros" if late == "layer" else "SinhBackward0"]
 
 
 @pytest.mark.long
@@ -103,19 +103,19 @@ def test_a_triton_launch_is_a_gap(project, device):
 
 
 @pytest.mark.gpu
-def test_a_graph_replay_and_a_fused_script_are_gaps(tmp_path):
+def test_a_graph_replay_and_a_fused_script_are_gaps():
     @torch.jit.script
     def fusable(x):
         return (x * 2 + 1).tanh() * x
 
     x, graph = torch.ones(64, device="cuda"), torch.cuda.CUDAGraph()
-    with torchrepro.check(tmp_path) as report:
+    with first_look() as found:
         with torch.cuda.graph(graph):
             x.exp()
         graph.replay()
         for _ in range(4):
             fusable(x)
-    assert names(report) == ["CUDA graph", "fusable"]
+    assert names(found) == ["CUDA graph", "fusable"]
 
 
 @pytest.mark.long

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.watch_log import CallSite, Settings
@@ -25,6 +24,7 @@ NotSeen = Callable[..., None]
 """`Watch.not_seen`."""
 
 _RUN_A_BACKWARD_PASS = ("backward", "grad")
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _MOST_LINES = 200_000
 
 
@@ -200,7 +200,7 @@ class Calls:
 
 def _shown(handlers: Sequence[Callable[..., Any]], call: LiveCall, proceed: Proceed) -> Any:
     # A lazy module's parameter has no values yet, and raises when it is asked for its shape.
-    if any(isinstance(each, UninitializedTensorMixin) for each in call.args):
+    if any(isinstance(each, _LAZY) for each in call.args):
         return proceed()
     for handler in handlers:
         proceed = functools.partial(handler, call, proceed)

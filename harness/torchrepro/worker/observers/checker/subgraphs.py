@@ -58,7 +58,7 @@ def _is_foreign(node: fx.Node) -> bool:
         return node.target.__module__.partition(".")[0] not in _PURE_PACKAGES
     packet = getattr(node.target, "overloadpacket", node.target)
     name = getattr(packet, "__dict__", {}).get("_qualified_op_name")
-    return bool(name) and not name.startswith(("aten::", "prims::", "profiler::"))
+    return name is not None and not name.startswith(("aten::", "prims::", "profiler::"))
 
 
 def without_dropout(module: fx.GraphModule) -> fx.GraphModule | None:
