@@ -73,4 +73,4 @@ def test_the_kernel_that_runs_alone_is_the_one_judged():
     ):
         largest = torch.linalg.svdvals(torch.eye(3))[0].item()
     assert largest == pytest.approx(1.03)
-    assert [each["operator"] for each in found["findings"]] == ["linalg.svdvals"]
+    assert [each["operator"] for each in found["findings"]] == ["svdvals"]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from checking_support import first_look
+from torchrepro.worker.observers.checker import sampling
 from torchrepro.worker.watch import pace
 
 PROGRAMS = Path(__file__).with_name("elusive_programs.py")
@@ -73,6 +74,7 @@ def test_a_late_branch_is_noticed_where_quiet_steps_can_afford_no_mode(late, mon
             return x + torch.ops.late.zeros(x.detach())
 
     monkeypatch.setattr(pace, "_GRACE_S", -1)
+    monkeypatch.setattr(sampling, "CPU", sampling.Budget(0, 0))
     model, x = Model(2, 2), torch.ones(2)
     model.rare = Rare()
     with torch.library._scoped_library("late", "DEF") as library:

@@ -113,7 +113,7 @@ class WatchedProcess:
         failure = None
         if error is not None and not isinstance(error, (KeyboardInterrupt, SystemExit)):
             failure = places.Places(self._settings.root).failure(error)
-        elif self._was_stopped and (count := stopping.failed_tests()):
+        elif self._was_stopped and not self._block and (count := stopping.failed_tests()):
             failure = watch_log.Failure(f"{count} of its tests had failed")
         ended = watch_log.Ended(failure, interrupted, self._was_stopped, status=status)
         if self._watch is None:
