@@ -3,8 +3,8 @@
     python benchmarks/opinfo.py [--device cuda] [-k WORD]... [-n WORKERS] [--seconds S] [--resume]
 
 Nobody here wrote these calls, so a finding is a false alarm or a fault of torch: confirm each in
-plain torch. A sample is checked if every call in it is. Each operator's samples are dealt into
-rounds, so that a run which meets its time limit has still covered every operator.
+plain torch. A sample is checked if each of its calls that has right values is. Each operator's
+samples are dealt into rounds, so that a run which meets its time limit has covered every operator.
 """
 
 from __future__ import annotations
@@ -42,6 +42,9 @@ ROUNDS = (slice(6), slice(6, 30), slice(30, 150), slice(150, None))
 SAMPLE_S = 60
 CHECKED, UNCHECKED, FAULTY = "checked", "unchecked", "faulty"
 NOTHING, RAISES, DIED = "nothing to judge", "raises alone", "ended its process"
+
+NO_VALUES = (Reason.EMPTY.value, Reason.DRAWN.value)
+"""An empty call and a random draw have no right values."""
 
 
 def operators():
@@ -88,7 +91,7 @@ def measure(info, sample):
         each.grad = None
     found = checked(lambda: backward(forward(info, sample)[1], upstream))
     answer = report.for_json(found)
-    left = (e for e in answer["coverage"]["unchecked"] if e["reason"] != Reason.EMPTY.value)
+    left = (e for e in answer["coverage"]["unchecked"] if e["reason"] not in NO_VALUES)
     reasons = [f"{e['operator']}: {e['reason']}" for e in left]
     if faults := answer["findings"] + answer["harmless"]:
         return {"outcome": FAULTY, "findings": faults, "sample": sample.summary()}

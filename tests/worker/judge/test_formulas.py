@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+import judging_support as judged
+import spoiling
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.oracles import formulas
+from torchrepro.worker.ops import judging
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -34,3 +37,29 @@ def test_a_bags_gradient_is_scaled_by_each_rows_own_count():
     with Listening():
         y.sum().backward()
     assert [each[:, 0].tolist() for each in found] == [[0, 1, 0, 1]]
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="it needs torch 2.10")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shapes", "ends"),
+    [
+        ([(24, 16), (3, 16, 8)], [8, 8, 24]),
+        ([(24, 16), (3, 16, 8)], [8, 8, 16]),
+        ([(3, 8, 16), (16, 24)], [8, 8, 16]),
+        ([(8, 24), (24, 16)], [8, 8, 24]),
+        ([(3, 8, 16), (3, 16, 8)], None),
+    ],
+)
+def test_a_grouped_product_is_judged_up_to_the_end_of_its_last_group(shapes, ends, dtype):
+    def product(left, right):
+        return torch.nn.functional.grouped_mm(left, right, offs=offsets)
+
+    offsets = ends and torch.tensor(ends, dtype=torch.int32)
+    args = [torch.randn(each).to(dtype) for each in shapes]
+    assert judged.as_operators(product, args) == "right"
+    learning = [each.detach().requires_grad_() for each in args]
+    whole = judging.judge_whole(torch.nn.functional.grouped_mm, learning, {"offs": offsets})
+    assert judged.word(whole) == ("parts_only" if ends and ends[-1] == 16 else "right")
+    with spoiling.spoilt("_grouped_mm", spoiling.scaled(1.05)):
+        assert judged.as_operators(product, args) == "wrong"

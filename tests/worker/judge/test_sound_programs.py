@@ -56,6 +56,17 @@ def gradients_that_finite_differences_cannot_see():
     F.layer_norm(torch.full((1,), 7.3, requires_grad=True), [1], torch.full((1,), 5.1)).backward()
 
 
+def attention_over_values_of_one_sign():
+    for _ in range(8):
+        query, key, value = ((torch.rand(1, 1, e, 32) + 0.3).half() for e in (1, 7, 7))
+        y = F.scaled_dot_product_attention(query.requires_grad_(), key, value)
+        y.backward(torch.randn_like(y))
+
+
+def sinc_at_whole_numbers():
+    torch.sinc(torch.arange(1, 9))
+
+
 def gradient_of_an_exponential_that_overflows():
     torch.full((8,), 11.2).half().requires_grad_().exp().backward(torch.ones(8).half())
 
@@ -93,6 +104,8 @@ def tf32_inside_other_operators():
         attention_that_sees_one_key,
         norms_of_equal_values,
         gradients_that_finite_differences_cannot_see,
+        attention_over_values_of_one_sign,
+        sinc_at_whole_numbers,
         gradient_of_an_exponential_that_overflows,
         pytest.param(sums_in_float16, marks=on_a_gpu),
         pytest.param(tf32_inside_other_operators, marks=on_a_gpu),

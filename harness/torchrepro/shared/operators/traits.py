@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Literal
 
 Formula = Literal[
-    "attention", "distances", "embeddings", "norms", "optimizers", "recurrent", "scaling"
+    "attention", "distances", "embeddings", "groups", "norms", "optimizers", "recurrent", "scaling"
 ]
 
 
@@ -158,6 +158,8 @@ class Traits:
     reads_layout: bool = False
     stores_by_index: str | None = None
     """The argument whose values it stores. Of several for one place, any one may stay."""
+    has_open_tail: bool = False
+    """It leaves the rows or columns beyond the last of its `offs` unwritten."""
     has_open_order: bool = False
     has_pivots: bool = False
     """Libraries measure a complex pivot in two ways, and either gives a right factorisation."""

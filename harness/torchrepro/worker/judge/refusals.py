@@ -65,6 +65,14 @@ def has_open_pivots(traits: Traits, tensors: Sequence[torch.Tensor]) -> bool:
     return traits.has_pivots and any(each.is_complex() for each in tensors)
 
 
+def leaves_a_tail(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the groups of a grouped product end before the axis does that they cut."""
+    ends = [int(each[-1]) for each in tensors if not each.is_floating_point()]
+    left, right = (each for each in tensors if each.dim() > 1)
+    length = len(left) if right.dim() == 3 else right.shape[left.dim() - 2]
+    return any(each < length for each in ends)
+
+
 def _share_elements(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Of views whose spans overlap. Two columns of one matrix share none."""
     if one.element_size() != other.element_size():

@@ -246,6 +246,8 @@ def _run_and_judge(
     tensors, traits = list(given.tensors.values()), traits_of(path or "")
     if refusals.has_open_pivots(traits, tensors):
         return unchecked(Reason.OPEN_ORDER)
+    if traits.has_open_tail and refusals.leaves_a_tail(tensors):
+        return unchecked(Reason.PARTS_ONLY, "it leaves a part of its result unwritten")
     shares = len({storages.identity(each) for each in tensors}) < len(tensors)
     writes = given.is_in_place or "out" in given.kwargs or not path
     run = FunctionRun(

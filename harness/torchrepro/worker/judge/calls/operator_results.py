@@ -23,6 +23,9 @@ def named(call: OpCall, returned: Any) -> Results:
             continue
         if isinstance(value, (list, tuple)):
             found[name] = tensors_in(value)
+        elif call.traits.has_open_tail and call.given("offs") is not None and value.dim() == 2:
+            axis = call.arguments["self"].dim() - 2
+            found[name] = value.narrow(axis, 0, int(call.arguments["offs"][-1]))
         else:
             found[name] = value if isinstance(value, torch.Tensor) else _as_tensor(value)
     for name in call.written_names:

@@ -69,6 +69,8 @@ class Rounding:
             call = self._on_constants(work)
         if call.kind not in (Kind.PRODUCT, Kind.GENERAL):
             return call
+        if traits.is_pointwise and not call.floats:  # It works on whole numbers as on floats.
+            call = call.mapped(torch.Tensor.double)
         fine = work.of_sums()
         if work.is_cuda and Noise.ITERATION in traits.noise:
             fine += kernel_noise.ITERATED / 3 * work.computed
@@ -123,6 +125,8 @@ class Rounding:
         )
         if is_transformed or not _BLURS_ZEROS.isdisjoint(call.traits.noise):
             right = right + noise  # A zero would get none.
+        if Noise.ROW_SUM in call.traits.noise and multiplied != stored:
+            self._on_rows(work, lanes[1:])
         for lane in lanes[1:]:
             if right.is_complex():
                 as_real = torch.view_as_real
@@ -133,6 +137,14 @@ class Rounding:
                 drift = min(terms, running_sums.MOST_TERMS) / _TERMS_FOR_A_HALF_SUM / 128
                 drift *= self.strength * FORMATS[stored].roundoff * self._keys.uniform(-1, 1)
                 lane.add_(result.size * right.sign(), alpha=drift)
+
+    def _on_rows(self, work: KernelRun, lanes: list[torch.Tensor]) -> None:
+        """Fused attention takes a row's sum from its rounded output, and so errs alike along it."""
+        given = work.call.arguments
+        rows = given["grad_output"].sum(given["dim"], keepdim=True)
+        noise = given["output"].abs() * magnitudes.typical(given["grad_output"])
+        for lane in lanes:
+            self._add_noise(lane, rows, noise, FORMATS[work.multiplied].roundoff)
 
     def on_running_sums(self, work: KernelRun, run: running_sums.Run, lanes: list[Any]) -> None:
         """`run` gives a call's results, and `lanes` has those of `work` in each lane."""

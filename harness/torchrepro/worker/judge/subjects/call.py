@@ -103,7 +103,7 @@ class WideRun(DispatchMode):
         self._cross_checks = CrossChecks(kernels.device == "cuda")
         self._families: set[str] = set()
         self._roundings: list[float] = []
-        self._has_formula = False
+        self.has_formula = False
 
     def handle(self, call: OpCall) -> Any:
         return self.run(call, OpCall.run)
@@ -121,7 +121,7 @@ class WideRun(DispatchMode):
         if family := MATRIX if call.traits.is_cudnn_rnn else rounding.product_family(call):
             self._families.add(family)
         if formula:
-            self._has_formula = True
+            self.has_formula = True
             self.calls_a_replaced_kernel |= replaced_kernels.any_is_replaced()
         elif replaced_kernels.is_replaced(call):
             self.calls_a_replaced_kernel = True
@@ -137,8 +137,8 @@ class WideRun(DispatchMode):
         narrow = min(further, _MOST_NARROW_ROUNDINGS)
         return ExtraRoundoff(
             max([chain, *self._roundings]),
-            _ROUNDINGS_OF_A_FORMULA if self._has_formula else narrow,
-            self._has_formula or is_recurrent,
+            _ROUNDINGS_OF_A_FORMULA if self.has_formula else narrow,
+            self.has_formula or is_recurrent,
         )
 
     def product_formats(self) -> frozenset[str]:
@@ -147,6 +147,13 @@ class WideRun(DispatchMode):
             return frozenset()
         gates = [MATRIX] if self._kernels.approximates_gates else []
         return frozenset([*self._families, *gates, flags.matmul_format(self._kernels.device)])
+
+
+class ByFormulas(DispatchMode):
+    """For a float64 run of operators that have no float64 form."""
+
+    def handle(self, call: OpCall) -> Any:
+        return (formulas.of(call) or OpCall.run)(call)
 
 
 def _follows_ieee(call: OpCall) -> bool:

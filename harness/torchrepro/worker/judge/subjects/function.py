@@ -35,7 +35,13 @@ from torchrepro.worker.judge.subject import (
     Rerun,
     as_output,
 )
-from torchrepro.worker.judge.subjects.call import CallSubject, WideRun, is_no_narrower, on_meta
+from torchrepro.worker.judge.subjects.call import (
+    ByFormulas,
+    CallSubject,
+    WideRun,
+    is_no_narrower,
+    on_meta,
+)
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import as_real
 
@@ -68,6 +74,7 @@ class FunctionSubject(CallSubject):
             self._limit_an_rnn(run.got.values())
         self._changed = storages.unequal(run.after, self.inputs)
         self._wide: tuple[FunctionCall, Named] | None = None
+        self._has_formula = False
         self._aliases: set[tuple[str, str]] = set()
 
     @property
@@ -89,7 +96,7 @@ class FunctionSubject(CallSubject):
         except Exception:  # The full reference keeps real dtypes and devices.
             return None
         self.extra = run.extra(is_recurrent=self._is_recurrent)
-        self.explains_nan = run.explains_nan
+        self.explains_nan, self._has_formula = run.explains_nan, run.has_formula
         self._wide = (before, results) if run.is_fit else None
         if run.calls_a_replaced_kernel or not run.is_fit:
             return None
@@ -143,7 +150,8 @@ class FunctionSubject(CallSubject):
             words = "it shares memory with {}, unlike in eager"
             return [broken(name, FaultKind.ALIASING, words.format(e)) for name, e in strays]
         if self._wide and run.operator and not self._traits.skips_gradcheck:
-            return finite_differences.wrong_gradients(*self._wide)
+            with ByFormulas() if self._has_formula else contextlib.nullcontext():
+                return finite_differences.wrong_gradients(*self._wide)
         return []
 
     @functools.cached_property
