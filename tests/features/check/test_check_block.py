@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import spoiling
 import torchrepro
+from checking_support import first_look
 from spoiling import spoilt
 from torchrepro.worker.observers.checker import sampling
 
@@ -75,21 +76,19 @@ def test_a_wrong_update_in_place_is_named(tmp_path):
     assert [each["operator"] for each in report.findings] == ["addcdiv_"]
 
 
-def test_a_fault_that_starts_late_is_found_by_every_call(tmp_path):
+def test_a_fault_that_starts_late_is_found_by_every_call():
     now = []
 
     def from_step_three(result):
         return result * 1.03 if now[-1] >= 2 else result
 
-    with spoilt("gelu", from_step_three), torchrepro.check(tmp_path, every_call=True) as report:
+    with spoilt("gelu", from_step_three), first_look(every_call=True) as report:
         train(steps=4, before_step=now.append)
-    assert [(each["operator"], each["step"]) for each in report.findings] == [("gelu", 3)]
+    assert [(each["operator"], each["step"]) for each in report["findings"]] == [("gelu", 3)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_late_fault_of_a_large_call_is_found_in_a_short_run_with_no_budget(
-    tmp_path, monkeypatch, device
-):
+def test_a_late_fault_of_a_large_call_is_found_in_a_short_run_with_no_budget(monkeypatch, device):
     for name in ("CPU", "GPU"):
         monkeypatch.setattr(sampling, name, sampling.Budget(0, 0))
     model, step = nn.Sequential(nn.Linear(1, 512), nn.GELU()).to(device), 0
@@ -97,12 +96,12 @@ def test_a_late_fault_of_a_large_call_is_found_in_a_short_run_with_no_budget(
     def from_step_twenty(result):
         return result * 1.03 if 20 <= step < 40 else result
 
-    with spoilt("gelu", from_step_twenty, device), torchrepro.check(tmp_path) as report:
+    with spoilt("gelu", from_step_twenty, device), first_look() as report:
         while (step := step + 1) < 40:
             model.zero_grad()
             model(torch.ones(1100, 1, device=device)).sum().backward()
-    assert [each["operator"] for each in report.findings] == ["gelu"]
-    assert report.findings[0]["step"] == sampling.SWEPT_STEP + 1
+    assert [each["operator"] for each in report["findings"]] == ["gelu"]
+    assert report["findings"][0]["step"] == sampling.SWEPT_STEP + 1
 
 
 def test_a_foreach_write_to_a_view_keeps_its_version_and_gradient(tmp_path):
@@ -135,26 +134,26 @@ def test_a_waived_run_is_counted_though_its_call_was_right_before(tmp_path):
     assert report.ok and not report.coverage["unchecked"] and "2 runs of exp" in repr(report)
 
 
-def test_a_compiled_graph_that_is_three_percent_off_is_named(tmp_path):
+def test_a_compiled_graph_that_is_three_percent_off_is_named():
     def backend(graph, _):
         return lambda *inputs: [too_large(each) for each in graph(*inputs)]
 
     x = torch.randn(64, 64).bfloat16()
-    with torchrepro.check(tmp_path) as report:
+    with first_look() as report:
         torch.compile(torch.exp, backend=backend)(x)
-    assert report.status == 1 and len(report.findings) == 1
+    assert report["status"] == 1 and len(report["findings"]) == 1
 
 
-def test_a_write_outside_the_output_is_a_fault(tmp_path):
+def test_a_write_outside_the_output_is_a_fault():
     memory = torch.randn(16)
 
     def overruns(result):
         result.data.as_strided((9,), (1,))[-1] = 7
         return result
 
-    with spoilt("tanh_", overruns), torchrepro.check(tmp_path) as report:
+    with spoilt("tanh_", overruns), first_look() as report:
         memory[:8].tanh_()
-    (found,) = report.findings
+    (found,) = report["findings"]
     assert found["operator"] == "tanh_" and "outside" in found["symptom"]
 
 
@@ -168,11 +167,11 @@ def test_an_overflow_of_the_mathematics_is_placed_and_blames_no_kernel(tmp_path)
     assert found["line"].endswith(line) and not report.findings
 
 
-def test_a_kernel_that_makes_nan_is_blamed_for_the_loss(tmp_path):
-    with spoilt("gelu", lambda y: y * math.nan), torchrepro.check(tmp_path) as r:
+def test_a_kernel_that_makes_nan_is_blamed_for_the_loss():
+    with spoilt("gelu", lambda y: y * math.nan), first_look() as report:
         train(steps=1)
-    found = r.to_json()["non_finite"]
-    assert (found["operator"], found["cause"], r.status) == ("gelu", "kernel", 1)
+    found = report["non_finite"]
+    assert (found["operator"], found["cause"], report["status"]) == ("gelu", "kernel", 1)
 
 
 def test_calls_that_cannot_be_checked_are_never_a_pass(tmp_path):

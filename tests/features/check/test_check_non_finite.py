@@ -105,3 +105,10 @@ def test_the_scalers_own_kernels_are_judged(kernel):
     with spoiling.spoilt(kernel, spoiling.scaled(1.03)), first_look() as answer:
         train("cpu", lambda _: 1.0, steps=1, scale=4.0)
     assert [each["operator"] for each in answer["findings"]] == [kernel]
+
+
+def test_an_origin_is_kept_through_a_random_operator():
+    with first_look() as answer:
+        large = torch.full((8,), 100.0, requires_grad=True).exp()
+        torch.native_dropout(large, 0.01, True)[0].sum().backward()
+    assert (answer["non_finite"]["operator"], answer["non_finite"]["dtype"]) == ("exp", "float32")

@@ -100,7 +100,8 @@ def _tried_alone(findings: Sequence[Finding], interpreter: Interpreter) -> list[
     fails = {}
     with contextlib.suppress(UserError), Runner(interpreter) as runner:
         for case, mode in list(wanted.items())[:_MOST_CASES_RUN]:
-            fails[case] = call_files.run_alone(runner, Path(case), mode).outcome.failed
+            outcome = call_files.run_alone(runner, Path(case), mode).outcome
+            fails[case] = outcome.failed if outcome.ran else None
     return [_as_its_case_is(each, fails.get(each.case or "")) for each in findings]
 
 

@@ -18,6 +18,8 @@ from torchrepro.worker.ops import judging, rebuilding
 
 Judge = Callable[[Call, int], Judgement]
 """It gets the seed of the made-up values."""
+Trial = tuple[Call, Callable[[Call], Judgement]]
+"""A faulty call, and what judges its changes."""
 
 _MOST_WORKAROUNDS = 2
 """More would not fit the line of an answer."""
@@ -50,7 +52,9 @@ def investigate(
             passes = [*first_passes, *reduction_passes.ALL]
             reducer = _reduced(start, found, own, seconds, passes)
             least, judgement = reducer.best, reducer.result
-            trials = [(call, real) if values and real(call).outcome.failed else (start, own)]
+            trials: list[Trial] = [
+                (call, real) if values and real(call).outcome.failed else (start, own)
+            ]
             trigger = list(reduction_passes.conditions(least))
             if judge is None:  # Another judge takes no values.
                 kept = _keeping_values(least, each)
@@ -115,9 +119,7 @@ def _signs_of_misuse(found: Judgement) -> set[FaultKind]:
     return {each.kind for each in found.faults} & {FaultKind.SHAPE, FaultKind.NAN}
 
 
-def _advice(
-    failure: Judgement, trials: Sequence[tuple[Call, Callable[[Call], Judgement]]]
-) -> tuple[str, ...]:
+def _advice(failure: Judgement, trials: Sequence[Trial]) -> tuple[str, ...]:
     """The cheapest workarounds that give right values, in the call as it was and in its case."""
     found: list[str] = []
     for each in workarounds.Workaround:

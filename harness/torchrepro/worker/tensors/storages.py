@@ -39,6 +39,10 @@ def span(tensor: torch.Tensor) -> range:
     return range(start, start + (last + 1) * tensor.element_size())
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    return bool(tensor.numel() and not of(tensor).nbytes())
+
+
 def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether their spans do. Interleaved views may still share no element."""
     if identity(one) != identity(other):

@@ -8,23 +8,28 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.calls.reasons import Reason
-from torchrepro.shared.logs.check_log import Cause, Origin
+from torchrepro.shared.logs.check_log import COMPILED, Cause, Origin
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
+from torchrepro.worker.tensors.trees import tensors_in
+from torchrepro.worker.watch.observer import LiveCall
 from torchrepro.worker.watch.watch import Watch
+
+Explanation = tuple[Optional[Judgement], Sequence[OutputVerdict]]
+Filter = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 _MOST_MARKS = 4096
 
@@ -49,7 +54,38 @@ class Origins:
             return here or Origin(Cause.GIVEN)
         return origin
 
-    def inherited(
+    def follower(
+        self, call: LiveCall, written: Sequence[torch.Tensor], tracked: Filter
+    ) -> Callable[..., Any]:
+        """Made before a call runs. It takes the call's result, and marks its NaN and Inf.
+
+        Its `explain` has the call judged, and is asked only if the call made them itself.
+        """
+        written = tracked(written)
+        before = list(zip(written, states(written)))
+
+        def follow(result: Any, explain: Callable[[], Explanation], is_wrong: bool = False) -> Any:
+            outputs = list({id(e): e for e in (*written, *tracked(tensors_in(result)))}.values())
+            found = states(outputs)
+            if not (made := max(found, default=State.FINITE)):
+                return result
+            tensors = [each for each, state in zip(outputs, found) if state]
+            given, changed = (*call.args, *call.kwargs.values()), set(map(id, written))
+            read = [each for each in tracked(tensors_in(given)) if id(each) not in changed]
+            here = Origin(Cause.GIVEN, COMPILED if call.eager else call.name, call.place())
+            origin = self._inherited([*before, *zip(read, states(read))], made, here)
+            if is_wrong:
+                origin = replace(here, cause=Cause.KERNEL)
+            elif origin is None and any(type(e) is float and state_of(e) is made for e in given):
+                origin = here
+            origin = origin or _explained(here, *explain(), tensors)
+            for each in tensors:
+                self._mark(each, origin)
+            return result
+
+        return follow
+
+    def _inherited(
         self, inputs: Sequence[tuple[torch.Tensor, State]], made: State, here: Origin
     ) -> Origin | None:
         """The origin of a call's NaN or Inf, or None if the call itself is that."""
@@ -60,7 +96,7 @@ class Origins:
                 return origin
         return None
 
-    def mark(self, tensor: torch.Tensor, origin: Origin) -> None:
+    def _mark(self, tensor: torch.Tensor, origin: Origin) -> None:
         if len(self._marks) > _MOST_MARKS:
             self._marks = {k: v for k, v in self._marks.items() if not v[0].expired()}
         reference = StorageWeakRef(storages.of(tensor))  # It also keeps the address from reuse.
@@ -75,13 +111,15 @@ class Origins:
             self.is_replaying = False
 
 
-def explained(
+def _explained(
     here: Origin,
     judgement: Judgement | None,
     verdicts: Sequence[OutputVerdict],
     outputs: Sequence[torch.Tensor],
 ) -> Origin:
-    """For a call that made NaN or Inf itself, and is not known to be wrong."""
+    """For a call that made NaN or Inf itself."""
+    if judgement is not None and judgement.outcome.failed:
+        return replace(here, cause=Cause.KERNEL)
     is_right = judgement is not None and (
         judgement.checked or judgement.overflows or judgement.reason is Reason.NAN_IN_REFERENCE
     )
@@ -100,11 +138,8 @@ def explained(
 
 
 def readable(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [
-        each
-        for each in tensors
-        if is_plain(each) and each.is_floating_point() and each.element_size() > 1 and each.numel()
-    ]
+    floats = [e for e in tensors if is_plain(e) and e.is_floating_point() and e.element_size() > 1]
+    return [each for each in floats if each.numel() and not storages.is_freed(each)]
 
 
 def states(tensors: Sequence[torch.Tensor]) -> list[State]:
@@ -116,10 +151,6 @@ def states(tensors: Sequence[torch.Tensor]) -> list[State]:
         for at, value in zip(group, values):
             found[at] = state_of(value)
     return found
-
-
-def has_constant(arguments: Sequence[Any], state: State) -> bool:
-    return any(isinstance(each, float) and state_of(each) is state for each in arguments)
 
 
 def groups(tensors: Sequence[torch.Tensor]) -> list[list[int]]:

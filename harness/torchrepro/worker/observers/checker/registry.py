@@ -31,6 +31,8 @@ _MOST_LINES = 20
 """For one operator."""
 _MOST_INVESTIGATED = 2
 _MOST_FUNCTIONS = 100_000
+_PASSING = (Reason.RAISED, Reason.NO_VALUES)
+"""These say nothing of the call's next run."""
 
 Values = Mapping[str, torch.Tensor]
 
@@ -117,7 +119,7 @@ class CallRegistry:
         known.is_faulty |= judgement.outcome.failed
         if judgement.reason and judgement.reason.is_waiver:
             self._watch.write(check_log.Waived(known.number, judgement.reason))
-        known.is_judged |= judgement.reason is not Reason.RAISED  # Its next run may return.
+        known.is_judged |= judgement.reason not in _PASSING
         known.is_checked |= not judgement.unchecked
         self._watch.write_once(check_log.Judged(known.number, judgement.unchecked))
 
