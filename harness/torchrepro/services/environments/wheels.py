@@ -11,7 +11,6 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
-from uv import find_uv_bin
 
 from torchrepro.model import versions
 from torchrepro.model.environments import Environment
@@ -65,7 +64,7 @@ def contents(wheelhouse: str, package: str, version: str) -> dict[str, int]:
 def install_torch(environment: Environment, version: str, folder: Path, say: Progress) -> None:
     doing = f"installing torch {version}"
     python = environment.python or sys.executable
-    command = [find_uv_bin(), "venv", "-q", "--no-project", "--python", python, str(folder)]
+    command = [_uv(), "venv", "-q", "--no-project", "--python", python, str(folder)]
     call(command, doing, say, env=_variables(environment))
     numpy = "numpy<2" if Version(version).release < (2, 3) else "numpy"
     wanted = [f"torch=={version}", numpy, *environment.packages]
@@ -119,7 +118,7 @@ def _pip(
     **how: str,
 ) -> str:
     command = [
-        find_uv_bin(),
+        _uv(),
         "pip",
         *words,
         "-q",
@@ -158,3 +157,9 @@ def _variables(environment: Environment) -> dict[str, str]:
             if key == "extra-index-url" and not environment.index:
                 variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # As pip reads it.
     return variables
+
+
+def _uv() -> str:
+    from uv import find_uv_bin  # A checkout runs its cases on a machine that lacks uv.
+
+    return find_uv_bin()
