@@ -236,11 +236,13 @@ def test_two_equal_stacks_are_green_and_leave_the_folder_as_it_was(project):
 def test_changes_in_a_thread_a_pool_and_a_child_are_named(project):
     body = """\
 import concurrent.futures, multiprocessing, subprocess, sys
-x, how = torch.linspace(-3, 3, 64), "tanh" if is_new else "none"
-def in_a_thread(n): return F.gelu(x * n, approximate=how).sum().item()
-def in_a_pool(n): return F.gelu(x * n, approximate=how).sum().item()
+x, library = torch.linspace(-3, 3, 64), torch.library.Library("mine", "DEF")
+library.define("act(Tensor x) -> Tensor")
+library.impl("act", torch.sin if is_new else torch.cos, "CPU")
+def in_a_thread(n): return torch.ops.mine.act(x * n).sum().item()
+def in_a_pool(n): return torch.ops.mine.act(x * n).sum().item()
 if sys.argv[1:]:
-    F.gelu(x, approximate=how)
+    torch.ops.mine.act(x)
 else:
     with multiprocessing.get_context("fork").Pool(2) as pool:
         pool.map(in_a_pool, [1, 2, 3])
@@ -249,11 +251,8 @@ else:
 """
     status, found = gate(project, body)
     assert status == 1
-    assert {each["line"] for each in found["findings"]} == {
-        "train.py:6",
-        "train.py:7",
-        "train.py:9",
-    }
+    changed = {each["line"] for each in found["findings"] if each["outcome"] == "changed"}
+    assert changed == {f"train.py:{number}" for number in (8, 9, 11)}
 
 
 @pytest.mark.long
@@ -263,7 +262,7 @@ def test_what_cannot_be_compared_is_a_gap_that_can_be_accepted(project):
 import sys; sys.path.append("site-packages"); import scores
 x = torch.linspace(0, 1, 8)
 x.mul(os.getpid()).sum()
-print(x.sin() if is_new else x.cos())
+x.sin() if is_new else x.cos()
 scores.score(x, 1 + is_new)
 torch.tensor(list(os.urandom(8)), dtype=torch.float).sum()
 """
