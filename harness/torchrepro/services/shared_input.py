@@ -6,6 +6,7 @@ import contextlib
 import os
 import select
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +27,7 @@ class SharedInput:
     @contextlib.contextmanager
     def from_the_start(self) -> Iterator[int]:
         """A descriptor for one run. Nobody could type into the runs that show no output."""
-        if os.isatty(0):
+        if sys.stdin is None or os.isatty(0):
             yield subprocess.DEVNULL
         elif self._start is not None:
             os.lseek(0, self._start, os.SEEK_SET)

@@ -69,8 +69,8 @@ def _try(view: FolderView) -> None:
         if refused := said.read():
             raise StackError(
                 "each run must start from the same files and leave yours alone, but this system "
-                f"refuses {refused}. Allow user namespaces, or pass --copy-folder to run in "
-                "copies of the working folder"
+                f"refuses {refused}. That takes user namespaces, and a folder with no mount inside. "
+                "Or pass --copy-folder, to run in copies of the working folder"
             )
 
 

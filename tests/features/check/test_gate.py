@@ -143,6 +143,7 @@ def test_a_result_of_only_one_run_is_a_gap(lead, follower, ending, lines):
         (None, raised("ModuleNotFoundError: No module named 'timm'"), 125, "timm is missing"),
         (raised("ModuleNotFoundError: No module named 'timm'"), None, 125, "old stack timm is"),
         (None, raised("ImportError: Trainer needs `Accelerate`"), 125, "accelerate is missing"),
+        (raised("OSError: [Errno 75] Value too large"), None, 125, "pass --copy-folder"),
         (None, Ending(127), 125, "a command is missing"),
         (None, Ending(-9), 125, "killed by SIGKILL"),
         (None, Ending(-2, interrupted=True), 130, "it was interrupted"),

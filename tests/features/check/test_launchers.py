@@ -47,7 +47,9 @@ def watched(stack, tmp_path, monkeypatch):
     def run(*words, python=None):
         interpreter, command = Interpreter.named(str(python or stack)), commands.parse(words)
         with watching.scratch_folder() as folder, open("out", "w") as out:
-            _, ending = watching.run(interpreter, command, Settings(root=os.getcwd()), folder, stdout=out)
+            _, ending = watching.run(
+                interpreter, command, Settings(root=os.getcwd()), folder, stdout=out
+            )
         return (tmp_path / "out").read_text().strip(), ending
 
     return run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import re
 import signal
@@ -192,6 +193,8 @@ class Gate:
         if failure is None:
             return f"a command is missing{hint}" if ending.status == _NO_SUCH_COMMAND else None
         kind, _, said = failure.message.partition(":")
+        if kind == "OSError" and f"[Errno {errno.EOVERFLOW}]" in said:  # So an overlay refuses.
+            return "it writes to what another user or group owns; pass --copy-folder"
         if kind not in ("ImportError", "ModuleNotFoundError", "PackageNotFoundError"):
             return None
         if found := _NOT_INSTALLED.search(failure.message + failure.traceback):
