@@ -9,6 +9,7 @@ from torchrepro.model.cells.redaction import Redactor, secrets_in
         ("at /opt/env/lib/conv.py:3", "at conv.py:3"),
         ("no file '/data/my set/x.bin'", "no file 'x.bin'"),
         ("in /home/ada l/work/case.py", "in case.py"),
+        ("in /home/ada l/notes/a.pt, /home/ada l/b.pt", "in a.pt, b.pt"),
         ("ada on node-7 failed", "<name> on <name> failed"),
         ("adaptive pooling, a / b, q/k/v", "adaptive pooling, a / b, q/k/v"),
         (
@@ -19,7 +20,7 @@ from torchrepro.model.cells.redaction import Redactor, secrets_in
     ],
 )
 def test_redaction(said, published):
-    redactor = Redactor(["ada", "node-7"], ["/home/ada l/work"], ["12345678abc"])
+    redactor = Redactor(["ada", "node-7"], ["/home/ada l/work"], ["12345678abc"], ["/home/ada l"])
     assert redactor.text(said) == published
 
 

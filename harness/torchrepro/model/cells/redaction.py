@@ -66,7 +66,7 @@ class Redactor:
         """`folders` are known by name, because a pattern cannot tell where one with spaces ends."""
         self._secrets = sorted(set(secrets), key=len, reverse=True)
         self._homes = _paths(homes)
-        self._folders = _paths([*(each for each in folders if each.count("/") > 1), *homes])
+        self._folders = _paths(each for each in folders if each.count("/") > 1)
         self._names = [
             re.compile(rf"(?<![A-Za-z0-9_]){re.escape(name)}(?![A-Za-z0-9_])")
             for name in sorted(set(names) - _ANYONE, key=len, reverse=True)
@@ -100,6 +100,8 @@ class Redactor:
         text = self._without_secrets(text)
         for folder in self._folders:
             text = folder.sub(lambda found: "" if found[1] else ".", text)
+        for home in self._homes:  # Its name may have spaces, at which the patterns would stop.
+            text = home.sub(r"/home\1", text)
         text = self.answer(text)
         for pattern, stand_in in _FOLDERS:
             text = pattern.sub(stand_in, text)

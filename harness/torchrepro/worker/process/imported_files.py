@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import os
 import tempfile
@@ -22,7 +23,8 @@ class ImportedFiles:
         self._digests: dict[str, str] = {}
 
         def path_stats(loader: Any, path: str) -> Any:
-            self.add(path)
+            with contextlib.suppress(OSError):  # The import then fails as it would have.
+                self.add(path)
             return _path_stats(loader, path)
 
         # The loader calls it for each source file, and it is in no traceback of a failed import.

@@ -6,7 +6,6 @@ import functools
 import linecache
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -15,6 +14,8 @@ from types import FrameType, TracebackType
 from torchrepro.shared.logs.watch_log import CallSite, Failure
 from torchrepro.worker.watch.callers import PACKAGE, is_stand_in
 
+_STANDARD = os.path.dirname(traceback.__file__) + os.sep
+"""sysconfig would import more, and `is_users` is asked during imports."""
 _OPERATORS_FILE = os.path.join("torch", "_ops.py")
 _HANDS_OVER = "handle_torch_function"
 _MOST_CHARACTERS = 4000
@@ -124,5 +125,5 @@ def _owner(file: str) -> _Owner:
         return _Owner.FRAMEWORK
     if "site-packages" in file or "dist-packages" in file:
         return _Owner.LIBRARY
-    is_standard = file.startswith(sysconfig.get_path("stdlib") + os.sep)
+    is_standard = file.startswith(_STANDARD)
     return _Owner.FRAMEWORK if is_standard else _Owner.USER
