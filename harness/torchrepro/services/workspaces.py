@@ -69,7 +69,7 @@ def _try(view: FolderView) -> None:
         if refused := said.read():
             raise StackError(
                 "each run must start from the same files and leave yours alone, but this system "
-                f"refuses {refused}. That takes user namespaces, and a folder with no mount inside. "
+                f"refuses {refused}. That takes user namespaces, and no mount inside the folder. "
                 "Or pass --copy-folder, to run in copies of the working folder"
             )
 

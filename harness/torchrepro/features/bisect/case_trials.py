@@ -40,7 +40,10 @@ class CaseTrials(Trials):
     def __init__(self, request: BisectRequest, path: Path, say: Progress) -> None:
         super().__init__(request, catalog.source_hash(path), say)
         self._path = path
-        self._workspace = _workspace(path, is_copied=request.copies_folder)
+        self._workspace = None
+        if not case_files.is_case_file(path):  # A case makes its own inputs, and keeps no files.
+            script = Command(Form.SCRIPT, str(path))
+            self._workspace = Workspace.of(script, is_copied=request.copies_folder)
         self._runners: dict[Environment, Runner] = {}
         self._problems: dict[Environment, str] = {}
         self._cases: dict[str, CaseInfo] = {}
@@ -132,7 +135,7 @@ class CaseTrials(Trials):
 
     @contextlib.contextmanager
     def _job(self, cell_id: CellId) -> Iterator[Job]:
-        """For one try, which leaves nothing in the user's folders."""
+        """For one try. That of a plain script leaves nothing in the user's folders."""
         case = self._cases[cell_id.case]
         variant = case.variant(cell_id.variant)
         if self._request.slower:
@@ -181,15 +184,3 @@ class CaseTrials(Trials):
     def _nothing_runs(self) -> UserError:
         name, problem = next((rung.name, problem) for rung, problem in self._problems.items())
         return StackError(f"none of the versions can be run. {name}: {problem}")
-
-
-def _workspace(path: Path, *, is_copied: bool) -> Workspace | None:
-    """A case makes its own inputs and needs no files, so only a plain script is ever refused."""
-    if path in catalog.bundled().values():
-        return None
-    try:
-        return Workspace.of(Command(Form.SCRIPT, str(path)), is_copied=is_copied)
-    except StackError:
-        if case_files.is_case_file(path):
-            return None
-        raise
