@@ -212,14 +212,21 @@ def of_case(advisory):
             found = Trigger(
                 advisory.case, variant, *family, operator, ordered(triggers.unusual(call))
             )
+            healthy = [largest(calls[each], operator) for each in calls if each not in variants]
             if family.compiled:
+                spared = set().union(*map(constants, filter(None, healthy))) - constants(call)
+                found = replace(found, edge=ordered(spared))
                 names = {plain_name(each.name) for each in calls[variant] if each.compiled}
                 if names - {*EVERYWHERE, *COMMON}:
                     yield replace(found, operators=ordered(names - set(EVERYWHERE)))
                 continue
-            healthy = (largest(calls[each], operator) for each in calls if each not in variants)
             edge = ordered(edge_of(call, filter(None, healthy)))
             yield replace(found, edge=edge, has_extreme_values=triggers.has_extreme_values(call))
+
+
+def constants(call):
+    plain = (each for each in call.arguments.values() if type(each) in (int, float, str))
+    return set(map(triggers.without, plain))
 
 
 def ordered(words):

@@ -19,8 +19,10 @@ import torchrepro
 from checking_support import first_look, reasons
 from spoiling import spoilt
 from torchrepro.model.advisories.recognising import Sighted
+from torchrepro.model.known import triggers
 from torchrepro.services import known_calls
 from torchrepro.shared.calls import patterns
+from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 from torchrepro.shared.messages.stacks import Stack
@@ -280,4 +282,14 @@ def test_an_advisory_is_named_only_if_its_symptom_and_its_dates_fit(release, kin
     fault = Fault("output", kind, 0 if kind is FaultKind.OFF else None)
     sighted = Sighted(call, Judgement(Outcome.WRONG, faults=(fault,)), None, (), True, True)
     known = known_calls.match(sighted, Stack(release))
+    assert (known and known.case) == name
+
+
+@pytest.mark.parametrize(("axis", "name"), [(0, "compile_attention_softmax_dim"), (-1, None)])
+def test_a_compiled_advisory_is_not_named_for_an_argument_that_spares_its_case(axis, name):
+    source = f"def region(q):\n    return q.matmul(q.transpose(-2, -1)).softmax(dim={axis})\n"
+    call = Call("region", "cpu", {}, {}, compiled=True, source=source)
+    wrong = Judgement(Outcome.WRONG, faults=(Fault("output0", FaultKind.OFF, 0),))
+    sighted = Sighted(call, wrong, None, triggers.names_in(source), is_a_programs=True)
+    known = known_calls.match(sighted, Stack("2.9.1"))
     assert (known and known.case) == name

@@ -137,7 +137,7 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     """Where an operator has many known faults, being that operator's shows too little."""
     call, smallest = sighted.call, sighted.smallest
     if trigger.compiled:
-        return True
+        return not triggers.is_spared(trigger, call.source or "")
     is_set_apart = trigger.has_extreme_values or _shows_its_edge(trigger, smallest or call)
     if is_crowded and not is_set_apart:
         return False
@@ -190,7 +190,7 @@ def _likeness(trigger: Trigger, sighted: Sighted) -> float:
     call = sighted.call
     own = {*sighted.operators, *triggers.unusual(call)}
     theirs = {*trigger.operators, *trigger.traits}
-    has_edge = triggers.has_all(call, trigger.edge)
+    has_edge = trigger.compiled or triggers.has_all(call, trigger.edge)
     return has_edge + len(own & theirs) / max(len(own | theirs), 1)
 
 

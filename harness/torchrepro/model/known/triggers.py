@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -56,6 +58,27 @@ class Triggers:
 def names_in(source: str) -> set[str]:
     words = {plain_name(re.sub(r"_\d+$", "", each)) for each in re.findall(r"[A-Za-z_]\w*", source)}
     return words | ({"setitem"} if re.search(r"\] [-+*]?= ", source) else set())
+
+
+def without(constant: object) -> str:
+    """An item of a compiled fault's edge: with this argument, its operator was right."""
+    return f"not {constant!r}"
+
+
+def is_spared(trigger: Trigger, source: str) -> bool:
+    """Whether each call of its operator there has an argument that made the case healthy."""
+    calls = [
+        {without(value) for each in (*node.args, *node.keywords) for value in _constant(each)}
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Call)
+        if plain_name(ast.unparse(node.func).rpartition(".")[2]) == trigger.operator
+    ]
+    return bool(calls) and all(each.intersection(trigger.edge) for each in calls)
+
+
+def _constant(node: ast.expr | ast.keyword) -> Iterator[object]:
+    with contextlib.suppress(ValueError):
+        yield ast.literal_eval(node.value if isinstance(node, ast.keyword) else node)
 
 
 def oddities(call: Call) -> set[str]:
