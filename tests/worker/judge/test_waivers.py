@@ -119,6 +119,12 @@ def test_a_sum_of_equal_terms_may_be_a_rounding_off_for_each(length, is_equal, e
     assert of_result(aten.sum.dim_IntList, args, lambda y: y * (1 + error)) == verdict
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1.2, "equal_terms"), (1.3, "wrong")])
+def test_fuzz_waives_a_quarter_of_such_a_sum_in_16_bits(factor, verdict):
+    equal = {"dtype": "bfloat16", "values": Values(0.5, 0.5)}
+    assert of_trial(f"x.sum() * {factor}", "x.sum()", **equal) == verdict
+
+
 def test_a_long_bag_of_two_rows_sums_equal_terms():
     indices = Layout((1, 65_535), (65_535, 1), dtype="int64", values=Values(0, 1))
     tensors = {"input": indices, "weight": Layout((2, 2), (2, 1))}
@@ -194,6 +200,13 @@ def test_a_gradient_may_be_lost_only_where_its_result_overflows(place, verdict):
     upstream = [torch.full_like(x, 0.5)]
     found = judging.judge_whole(compiled, [x], {}, upstream=upstream, reference=torch.exp)
     assert word(found) == verdict
+
+
+@pytest.mark.parametrize(("row", "verdict"), [(0, "forced_overflow"), (1, "wrong")])
+def test_a_product_may_be_lost_only_where_its_terms_overflow(row, verdict):
+    args = (torch.tensor([[2e37, -2e37], [0.5, -0.5]]), torch.tensor([[2e38], [1e38]]))
+    lose = torch.tensor([[torch.nan], [0.0]] if row == 0 else [[torch.nan], [torch.nan]])
+    assert of_result(aten.mm.default, args, lambda y: y + lose) == verdict
 
 
 @pytest.mark.parametrize(

@@ -208,5 +208,9 @@ class Traits:
     """`fuzz` takes the faults of operators with one kin for one fault, as they share kernels."""
 
     @property
+    def is_product(self) -> bool:
+        return self.family in (Family.MATRIX, Family.CONVOLUTION)
+
+    @property
     def is_cudnn_rnn(self) -> bool:
         return self.formula == "recurrent" and self.is_gpu_only

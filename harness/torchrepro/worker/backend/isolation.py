@@ -39,7 +39,7 @@ def isolated() -> Iterator[None]:
         if torch.is_inference_mode_enabled():
             undo.enter_context(torch.inference_mode(False))
         undo.enter_context(usual_dispatch())
-        undo.enter_context(_excluded(_AUTOCASTS, True))
+        undo.enter_context(excluded(_AUTOCASTS, True))
         undo.enter_context(torch.no_grad())
         if torch.are_deterministic_algorithms_enabled():  # The judge's own operators would raise.
             undo.enter_context(flags.deterministic_algorithms(False))
@@ -77,7 +77,7 @@ class _Item(Generic[T]):
 
 
 def usual_dispatch() -> contextlib.AbstractContextManager[None]:
-    return _excluded(_SKIPPED_IN_A_MODE, False)
+    return excluded(_SKIPPED_IN_A_MODE, False)
 
 
 @contextlib.contextmanager
@@ -181,7 +181,7 @@ def _without_modes() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _excluded(keys: list[Any], is_excluded: bool) -> Iterator[None]:
+def excluded(keys: list[Any], is_excluded: bool) -> Iterator[None]:
     changed = [key for key in keys if _C._dispatch_tls_is_dispatch_key_excluded(key) != is_excluded]
     for key in changed:
         _C._dispatch_tls_set_dispatch_key_excluded(key, is_excluded)

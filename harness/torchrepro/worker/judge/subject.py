@@ -18,7 +18,7 @@ from torchrepro.worker.cases.spec import Options
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.judge.noise.choices import ChoiceReplayer, Choices
-from torchrepro.worker.judge.noise.rounding import KernelPrecision
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision
 from torchrepro.worker.judge.references.reference import Reference
 from torchrepro.worker.tensors.plain import as_real
 

@@ -16,7 +16,7 @@ import torch
 from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.shared.operators.formats import FORMATS, Format
-from torchrepro.shared.operators.traits import Family, Kind
+from torchrepro.shared.operators.traits import Family, Kind, Traits
 from torchrepro.worker.judge.compare import magnitudes, mismatch_report
 from torchrepro.worker.judge.compare.allowance import WORST_FACTOR
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
@@ -139,7 +139,11 @@ def _is_within_the_fixed_limit(e: Evidence) -> bool:
 
 
 def _sums(e: Evidence) -> bool:
-    return any(each.kind in (Kind.PRODUCT, Kind.GENERAL) for each in e.subject.operators)
+    return any(map(_is_a_sum, e.subject.operators))
+
+
+def _is_a_sum(operator: Traits) -> bool:
+    return operator.kind in (Kind.PRODUCT, Kind.GENERAL)
 
 
 def _wide_roundoff(e: Evidence) -> float:
@@ -217,8 +221,12 @@ def _has_the_right_sum(e: Evidence) -> bool:
 
 
 def _follows_an_overflow(e: Evidence) -> bool:
-    """One of torch's own functions must keep its forward pass in range, if its result is."""
+    """One of torch's own functions must keep its forward pass in range, if its result is.
+
+    A plain product cannot, if the program gave it factors whose terms overflow.
+    """
     is_asked_for = e.found.name.startswith(GRADIENT) or e.subject.noise_model is NoiseModel.SOURCE
+    is_asked_for |= {each.is_product for each in e.subject.operators if _is_a_sum(each)} == {True}
     if not (is_asked_for and e.has(FaultKind.INF, FaultKind.NAN)):
         return False
     # A case may be there to show an overflow inside a formula, so it must return the overflow.

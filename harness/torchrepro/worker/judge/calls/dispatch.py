@@ -14,7 +14,7 @@ from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
 
 _C: Any = torch._C
-_LAZY_BITS = ("Conjugate", "Negative", "ZeroTensor")
+_LAZY_BITS = [getattr(_C.DispatchKey, e, e) for e in ("Conjugate", "Negative", "ZeroTensor")]
 
 
 class DispatchMode(TorchDispatchMode):
@@ -47,7 +47,8 @@ class DispatchMode(TorchDispatchMode):
         if _is_composite(func):  # Only in inference mode does one arrive whole.
             with self:
                 return func.decompose(*args, **(kwargs or {}))
-        with _lazy_bits_resolved():
+        # Inside a mode torch ignores a tensor's conjugate bit, which kernels' own code relies on.
+        with isolation.excluded(_LAZY_BITS, False):
             call = OpCall.bind(func, args, kwargs)
             if self._is_paused:
                 result = call.run()
@@ -68,24 +69,4 @@ class DispatchMode(TorchDispatchMode):
 def _is_composite(func: Any) -> bool:
     if not torch.is_inference_mode_enabled() or not hasattr(func, "decompose"):
         return False
-    name = func._schema.name + (
-        f".{func._schema.overload_name}" if func._schema.overload_name else ""
-    )
-    return name.startswith("aten::") and bool(
-        _C._dispatch_has_kernel(name)
-        and _C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
-    )
-
-
-@contextlib.contextmanager
-def _lazy_bits_resolved() -> Iterator[None]:
-    """Inside a mode torch ignores a tensor's conjugate bit, which kernels' own code relies on."""
-    keys = [getattr(_C.DispatchKey, name, name) for name in _LAZY_BITS]
-    excluded = [key for key in keys if _C._dispatch_tls_is_dispatch_key_excluded(key)]
-    for key in excluded:
-        _C._dispatch_tls_set_dispatch_key_excluded(key, False)
-    try:
-        yield
-    finally:
-        for key in excluded:
-            _C._dispatch_tls_set_dispatch_key_excluded(key, True)
+    return describe(func).is_aten and describe(func).has_kernel("CompositeImplicitAutograd")

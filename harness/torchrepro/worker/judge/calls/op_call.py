@@ -28,12 +28,24 @@ class Operator:
     traits: Traits
     parameters: tuple[str, ...]
     written: tuple[str, ...]
+    outs: tuple[str, ...]
+    """Those of `written` that only take its results."""
     is_foreach: bool
     is_aten: bool
 
     @property
     def kind(self) -> Kind:
         return self.traits.kind
+
+    @property
+    def overload_name(self) -> str:
+        """As the dispatcher knows it, such as `aten::add.Tensor`."""
+        schema = self.function._schema
+        return str(schema.name + (f".{schema.overload_name}" if schema.overload_name else ""))
+
+    def has_kernel(self, key: str) -> bool:
+        has, name = torch._C._dispatch_has_kernel_for_dispatch_key, self.overload_name
+        return torch._C._dispatch_has_kernel(name) and has(name, key)
 
 
 @functools.cache
@@ -54,7 +66,8 @@ def describe(function: Any) -> Operator:
     is_pointwise |= is_foreach and kind is Kind.MOVE and not traits.picks
     traits = replace(traits, kind=kind, is_pointwise=is_pointwise or traits.is_pointwise)
     name = names.base(full) if is_aten else schema.name
-    return Operator(function, name, traits, parameters, written, is_foreach, is_aten)
+    outs = tuple(e.name for e in schema.arguments if e.kwarg_only and e.name in written)
+    return Operator(function, name, traits, parameters, written, outs, is_foreach, is_aten)
 
 
 @dataclass(frozen=True)
@@ -118,6 +131,12 @@ class OpCall:
     @property
     def tensors(self) -> list[torch.Tensor]:
         return tensors_in(list(self.arguments.values()))
+
+    @property
+    def device(self) -> torch.device:
+        """Where it puts its results."""
+        devices = (each.device for each in self.tensors if each.device.type != "cpu")
+        return torch.device(self.arguments.get("device") or next(devices, "cpu"))
 
     @property
     def floats(self) -> list[torch.Tensor]:

@@ -57,8 +57,7 @@ def updated(call: OpCall) -> tuple[str, ...]:
     """The arguments whose new values build on their old ones. The others may hold anything."""
     if call.traits.overwrites:
         return ()
-    outs = _outs(call.operator.function)
-    return tuple(name for name in call.written_names if name not in outs)
+    return tuple(name for name in call.written_names if name not in call.operator.outs)
 
 
 def stored_and_lost(call: OpCall) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -69,7 +68,7 @@ def stored_and_lost(call: OpCall) -> tuple[torch.Tensor, torch.Tensor] | None:
     values, target = given[source], torch.zeros_like(given["self"], dtype=torch.float64)
     numbers = torch.arange(1, values.numel() + 1, dtype=torch.float64, device=values.device)
     numbers = numbers.view(values.shape)
-    marks = {name: target.new_empty(0) for name in _outs(call.operator.function)}
+    marks = {name: target.new_empty(0) for name in call.operator.outs}
     marks.update({"self": target, source: numbers})
     is_lost = ~torch.isin(numbers, call.changed(marks).run().to(numbers))
     if source == "src":  # Only the part of it that the index covers is stored.
@@ -87,14 +86,6 @@ def _is_specified(call: OpCall, place: int) -> bool:
     if place < len(flags) and (flag := flags[place]) and not call.given(flag):
         return False
     return count is None or place < count
-
-
-@functools.cache
-def _outs(function: Any) -> tuple[str, ...]:
-    arguments = function._schema.arguments
-    return tuple(
-        e.name for e in arguments if e.kwarg_only and e.alias_info and e.alias_info.is_write
-    )
 
 
 @functools.cache

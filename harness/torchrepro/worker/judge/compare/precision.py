@@ -32,6 +32,10 @@ def is_coarser(one: str, other: str) -> bool:
     return FORMATS[one].roundoff > FORMATS[other].roundoff
 
 
+def is_narrower(one: torch.dtype, other: torch.dtype) -> bool:
+    return is_float(one) and is_float(other) and is_coarser(of_dtype(one), of_dtype(other))
+
+
 def widest(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128

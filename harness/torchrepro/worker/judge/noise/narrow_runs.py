@@ -13,6 +13,7 @@ from torchrepro.worker.backend.isolation import isolated
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.noise import rounding
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision
 from torchrepro.worker.tensors.plain import is_strided
 from torchrepro.worker.tensors.trees import tensors_in, with_tensors
 
@@ -44,7 +45,7 @@ def with_noise(call: OpCall, strength: float) -> Any:
     if device == "meta":
         return call.run()
     is_cuda = device == "cuda"
-    kernels = rounding.KernelPrecision(device=device, transforms_convolutions=is_cuda)
+    kernels = KernelPrecision(device=device, transforms_convolutions=is_cuda)
     noise = rounding.Rounding(kernels, strength)
     stored, multiplied = precision.of_dtype(call.floats[0].dtype), format_of(call, [])
     returned = None if call.written else call.run()

@@ -19,8 +19,8 @@ from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.compare.magnitudes import TRUE_ZERO
 from torchrepro.worker.judge.noise import choices, rounding
 from torchrepro.worker.judge.noise.choices import ChoiceReplayer
-from torchrepro.worker.judge.noise.kernel_noise import KernelRun
-from torchrepro.worker.judge.noise.rounding import KernelPrecision, Rounding
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision, KernelRun
+from torchrepro.worker.judge.noise.rounding import Rounding
 from torchrepro.worker.judge.noise.shadows import Lineage, Shadows
 from torchrepro.worker.judge.oracles import replaced_kernels, widening
 from torchrepro.worker.judge.oracles.cross_checks import CrossChecks
@@ -85,7 +85,7 @@ class PerturbedRuns:
                 )
             if is_fresh:
                 target = torch.empty_strided(
-                    values[0].shape, values[0].stride(), dtype=dtype, device=device_of(call)
+                    values[0].shape, values[0].stride(), dtype=dtype, device=call.device
                 )
                 is_exact = not precision.is_float(dtype) or not (rounds or held or count > 1)
                 shadows.attach(target, [] if is_exact else values, own)
@@ -156,6 +156,8 @@ class PerturbedRuns:
         floats = [each for each in results if precision.is_float(each.dtype)]
         if any(each.dtype != precision.widest(each.dtype) for each in floats):
             lineage |= Lineage(doubts=frozenset([f"{call.name} has no float64 form"]))
+        if self._kernels.overflows and call.traits.is_product and not call.written:
+            _lose_overflowing_terms(call, floats, tensors_in(run(lanes[0].mapped(torch.abs))))
         if not floats or len(lanes) == 1:
             return [first], lineage
         dtype = call.written[0].dtype if call.written else widening.result_dtypes(call, floats)[0]
@@ -175,7 +177,7 @@ class PerturbedRuns:
         return returned, lineage
 
     def _run(self, call: OpCall, lane: OpCall) -> Any:
-        result = widening.run(lane, device_of(call))
+        result = widening.run(lane, call.device)
         if call.kind is Kind.CAST and not self._rounds(call):
             _round_really(call, lane, result)
         return result
@@ -290,12 +292,13 @@ def cancelled_size(call: OpCall, result: torch.Tensor, *, is_measured: bool = Fa
     return usual if magnitudes.rms(result) < share * usual else 0.0
 
 
-def device_of(call: OpCall) -> torch.device:
-    """Where the real operator would put its results."""
-    if device := call.arguments.get("device"):
-        return torch.device(device)
-    devices = (each.device for each in call.tensors)
-    return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+def _lose_overflowing_terms(
+    call: OpCall, results: list[torch.Tensor], sizes: list[torch.Tensor]
+) -> None:
+    """`sizes` are the results for the factors' magnitudes. Kernels sum in at least float32."""
+    for result, size in zip(results, sizes):
+        most = torch.finfo(torch.promote_types(call.floats[0].dtype, torch.float32)).max
+        result.masked_fill_(size > most, math.nan)
 
 
 def _results(call: OpCall, returned: Any) -> list[torch.Tensor]:

@@ -18,8 +18,7 @@ from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.noise import kernel_noise, running_sums
-from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision as KernelPrecision
-from torchrepro.worker.judge.noise.kernel_noise import KernelRun, Rounded, Size
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision, KernelRun, Rounded, Size
 from torchrepro.worker.judge.noise.shadows import CONVOLUTION, MATRIX
 from torchrepro.worker.judge.oracles import widening
 from torchrepro.worker.tensors.trees import map_tensors

@@ -17,7 +17,6 @@ from torchrepro.worker.tensors.trees import map_tensors, tensors_in, with_tensor
 Way = Callable[[OpCall], Any]
 
 _C: Any = torch._C
-_KEYS = {"cpu": "CPU", "cuda": "CUDA"}
 _GENERIC = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _TORCH_S_OWN = {f"aten/{name}/CUDA" for name in PYTHON_KERNELS if hasattr(torch, "_native")}
 _EQUAL = 1e-9
@@ -25,7 +24,7 @@ _harmless: set[str] = set()
 
 
 def is_replaced(call: OpCall) -> bool:
-    return _is_replaced(call.operator.function, _device(call))
+    return _is_replaced(call.operator.function, call.device.type)
 
 
 def any_is_replaced() -> bool:
@@ -35,7 +34,7 @@ def any_is_replaced() -> bool:
 def _reread_registrations() -> bool:
     """Whether any of them replaces a kernel. The others are remembered, as there are thousands."""
     new = torch.library._impls - _harmless
-    keys = (*_KEYS.values(), *_GENERIC)
+    keys = ("CPU", "CUDA", *_GENERIC)
     replacing = {
         e for e in new if e.startswith("aten/") and e.rpartition("/")[2] in keys
     } - _TORCH_S_OWN
@@ -60,10 +59,6 @@ def alternative_kernel(call: OpCall) -> Way | None:
     return agreeing
 
 
-def _device(call: OpCall) -> str:
-    return "cuda" if any(each.is_cuda for each in call.tensors) else "cpu"
-
-
 def _is_replaced(function: Any, device: str) -> bool:
     return not torch.library._impls.isdisjoint(_registrations(function, device))
 
@@ -71,21 +66,18 @@ def _is_replaced(function: Any, device: str) -> bool:
 @functools.cache
 def _registrations(function: Any, device: str) -> frozenset[str]:
     """As `torch.library` notes them."""
-    name = _name(function).replace("::", "/")
-    names = {f"{name}{end}/{key}" for key in (_KEYS[device], *_GENERIC) for end in ("", ".default")}
+    name = describe(function).overload_name.replace("::", "/")
+    names = {
+        f"{name}{end}/{key}" for key in (device.upper(), *_GENERIC) for end in ("", ".default")
+    }
     return frozenset(names - _TORCH_S_OWN) if name.startswith("aten/") else frozenset()
 
 
-def _name(function: Any) -> str:
-    schema = function._schema
-    return str(schema.name + (f".{schema.overload_name}" if schema.overload_name else ""))
-
-
 def _ways(call: OpCall) -> Iterator[Way]:
-    function, device = call.operator.function, _device(call)
+    function, device = call.operator.function, call.device.type
     if device == "cuda" and not _is_replaced(function, "cpu"):
         yield _on_the_cpu
-    if _C._dispatch_has_kernel_for_dispatch_key(_name(function), _GENERIC[0]):
+    if call.operator.has_kernel(_GENERIC[0]):
         yield _by_the_generic_kernel
     for sibling in _siblings(function):
         if not _is_replaced(sibling, device):
@@ -123,11 +115,8 @@ def _by_the_generic_kernel(call: OpCall) -> Any:
 
 
 def _inputs(function: Any) -> list[tuple[str, str]]:
-    arguments = function._schema.arguments
-    is_out = (
-        each.kwarg_only and each.alias_info and each.alias_info.is_write for each in arguments
-    )
-    return [(each.name, str(each.type)) for each, out in zip(arguments, is_out) if not out]
+    outs = describe(function).outs
+    return [(e.name, str(e.type)) for e in function._schema.arguments if e.name not in outs]
 
 
 @functools.cache

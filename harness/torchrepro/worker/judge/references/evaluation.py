@@ -8,6 +8,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -16,7 +17,7 @@ from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.noise import choices
-from torchrepro.worker.judge.noise.perturbed_runs import PerturbedRuns, device_of
+from torchrepro.worker.judge.noise.perturbed_runs import PerturbedRuns
 from torchrepro.worker.judge.noise.shadows import UNTOUCHED, CannotShadow, Lineage
 from torchrepro.worker.judge.oracles import formulas
 from torchrepro.worker.tensors.plain import is_strided
@@ -53,8 +54,8 @@ class Evaluation(DispatchMode):
         with contextlib.ExitStack() as undo:
             undo.enter_context(flags.on_autocast(self._meet_autocast))
             for name in ("tolist", "numpy"):  # These read memory without calling an operator.
-                undo.callback(delattr, torch.Tensor, name)
-                setattr(torch.Tensor, name, self._noting_formats(getattr(torch.Tensor, name)))
+                noting = self._noting_formats(getattr(torch.Tensor, name))
+                undo.enter_context(mock.patch.object(torch.Tensor, name, noting))
             with self:
                 yield
 
@@ -87,7 +88,7 @@ class Evaluation(DispatchMode):
         layout = call.arguments.get("layout") or torch.strided
         if layout is not torch.strided or not all(map(is_strided, tensors)):
             raise CannotShadow("it uses sparse, nested or quantized tensors")
-        if call.traits.is_about_dtypes or device_of(call).type == "meta":
+        if call.traits.is_about_dtypes or call.device.type == "meta":
             return call.run()
         self._calls += 1
         if self._calls > self._most_calls:

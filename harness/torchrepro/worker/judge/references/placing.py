@@ -8,7 +8,7 @@ import torch
 
 from torchrepro.worker.backend import flags, memory
 from torchrepro.worker.judge.compare import precision
-from torchrepro.worker.judge.noise.rounding import KernelPrecision
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision
 
 HOST = torch.device("cpu")
 BYTES_PER_ELEMENT = 40

@@ -14,13 +14,13 @@ from unittest import mock
 import torch
 
 from torchrepro.shared.messages.progress import Phase, Reporter
-from torchrepro.worker.backend import flags, threads
+from torchrepro.worker.backend import flags, isolation, threads
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.subject import Subject, host_turn
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.noise.choices import ChoiceReplayer
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision
 from torchrepro.worker.judge.noise.perturbed_runs import PerturbedRuns
-from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.noise.shadows import Lineage, Shadows
 from torchrepro.worker.judge.oracles.cross_checks import CrossChecks
 from torchrepro.worker.judge.references.evaluation import Evaluation, NeedsTheDevice
@@ -173,17 +173,16 @@ def _on_copies(reporter: Reporter, request: ReferenceRequest) -> Reference:
     make = subject.make(is_reference=True)
     with _independent(threads.half_of_the_idle_cores()), flags.on_autocast(lambda _: False):
         step = subject.set_up(make, is_reference=True)
-        before = _generator_states(subject.reference_device)
-        with _narrowing_casts() as casts:
+        device = torch.device(subject.reference_device)
+        with _narrowing_casts() as casts, isolation.same_generators(device) as has_drawn:
             for _ in range(request.calls):
                 returned = step()
-        is_random = before != _generator_states(subject.reference_device)
         named = outputs.named(returned)
     right = {}
     for name, tensor in named.items():
         is_narrow = casts or tensor.dtype != precision.widest(tensor.dtype)
         doubts = ["not float64 in the reference"] if is_narrow else []
-        lineage = Lineage(doubts=frozenset(doubts), is_random=is_random)
+        lineage = Lineage(doubts=frozenset(doubts), is_random=bool(has_drawn))
         right[name] = RightValues(outputs.real(tensor), None, lineage)
     return Reference(right, is_shadowed=False, depends_on_mode=make.depends_on_mode)
 
@@ -217,13 +216,6 @@ def _independent(thread_count: int) -> Iterator[None]:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(thread_count)
         yield
-
-
-def _generator_states(device: str) -> list[Any]:
-    states = [torch.get_rng_state()]
-    if device == "cuda":
-        states.append(torch.cuda.get_rng_state())
-    return [state.tolist() for state in states]
 
 
 def _save(reference: Reference, path: str) -> None:

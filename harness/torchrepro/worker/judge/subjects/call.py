@@ -17,8 +17,8 @@ from torchrepro.worker.judge.calls.dispatch import DispatchMode
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.noise import perturbed_runs, rounding
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision
 from torchrepro.worker.judge.noise.perturbed_runs import PerturbedRuns
-from torchrepro.worker.judge.noise.rounding import KernelPrecision
 from torchrepro.worker.judge.noise.shadows import MATRIX, Lineage, Shadows
 from torchrepro.worker.judge.oracles import formulas, replaced_kernels
 from torchrepro.worker.judge.oracles.cross_checks import CrossChecks
@@ -187,9 +187,8 @@ class _BoundedEvaluation(Evaluation):
 
 def is_no_narrower(dtype: torch.dtype, than: torch.dtype | None) -> bool:
     """For a result whose dtype no meta kernel states. A wider one earns no looser limit."""
-    if than is None or not (precision.is_float(dtype) and precision.is_float(than)):
-        return than is not None and precision.is_float(dtype) == precision.is_float(than)
-    return not precision.is_coarser(precision.of_dtype(dtype), precision.of_dtype(than))
+    is_alike = than is not None and precision.is_float(dtype) == precision.is_float(than)
+    return is_alike and not (than and precision.is_narrower(dtype, than))
 
 
 def on_meta(tensor: torch.Tensor) -> torch.Tensor:

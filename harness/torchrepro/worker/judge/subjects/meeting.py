@@ -10,7 +10,7 @@ from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.worker.judge import pipeline
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
-from torchrepro.worker.judge.noise.rounding import KernelPrecision
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision
 from torchrepro.worker.judge.noise.shadows import Lineage
 from torchrepro.worker.judge.references.reference import Reference, RightValues
 from torchrepro.worker.judge.subject import (
@@ -76,9 +76,7 @@ class MeetingSubject(Subject):
     def may_have(self, name: str, dtype: torch.dtype, right: Reference) -> bool:
         """Releases differ in their types. Only a narrower one changes a program's numbers."""
         old = self._want.dtype
-        if not (old and precision.is_float(dtype) and precision.is_float(old)):
-            return True
-        return not precision.is_coarser(precision.of_dtype(dtype), precision.of_dtype(old))
+        return not (old and precision.is_narrower(dtype, old))
 
 
 def quick_verdict(

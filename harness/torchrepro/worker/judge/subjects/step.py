@@ -30,7 +30,7 @@ from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.judge.later_calls import LaterCalls
 from torchrepro.worker.judge.measurements import Measurements
 from torchrepro.worker.judge.noise.choices import ChoiceRecorder, Choices
-from torchrepro.worker.judge.noise.rounding import KernelPrecision
+from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision
 from torchrepro.worker.judge.pipeline import Examination, Verdicts
 from torchrepro.worker.judge.references import reference
 from torchrepro.worker.judge.references.reference import Reference, ReferenceRequest
@@ -123,7 +123,7 @@ class StepSubject(Subject):
         want = right.outputs[name]
         if self.kernels.has_formulas and want.dtype and precision.is_float(want.dtype):
             own, written = precision.of_dtype(dtype), precision.of_dtype(want.dtype)
-            if precision.is_float(dtype) and precision.is_coarser(own, written):
+            if precision.is_narrower(dtype, want.dtype):
                 if own in ((want.lineage.inputs & self._given) or self._given):
                     return True
                 if written == "float64" and self.rerun.outputs and dtype in self._named_dtypes:

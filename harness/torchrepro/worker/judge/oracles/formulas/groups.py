@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from torchrepro.worker.judge.calls.op_call import OpCall
 
 
-def compute(call: OpCall) -> torch.Tensor:
+def compute(call: OpCall) -> Any:
     left, right, offsets = call.arguments["self"], call.arguments["mat2"], call.given("offs")
     if dtype := call.given("out_dtype"):
         wide = torch.promote_types(dtype, left.dtype)
