@@ -30,10 +30,11 @@ def test_cells_that_autotune_come_first_and_together():
 def test_a_cell_is_expected_to_take_what_it_took_or_what_its_kind_does():
     def seconds(mode, variant=PLAIN):
         cell = CellId("case", "reported", mode)
-        return scheduling.seconds(cell, variant, MODES[mode], {"case[reported-cpu-onednn]": 7})
+        return scheduling.seconds(cell, variant, MODES[mode], {"case[reported-cpu-onednn]": 7}, 4)
 
     heavy = seconds("cpu-native", replace(PLAIN, heavy=True))
     assert seconds("cpu-native") < seconds("cpu-compile") < seconds("cpu-onednn") == 7 < heavy
+    assert seconds("cpu-onednn", replace(PLAIN, control=ControlInfo("twin", 2, "time"))) == 4 * 7
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 import pytest
 
 from torchrepro.worker.backend import device_time
-from torchrepro.worker.backend.device_time import Launch
+from torchrepro.worker.backend.device_time import DeviceTime, Launch
 
 ADD = "void at::native::elementwise<4, at::native::Add<float> >(int, float*)"
 PRODUCTS = """
@@ -38,9 +38,29 @@ def test_long_steps_and_those_of_many_operators_are_profiled_less():
     assert [device_time.calls_for(*each, in_full=False) for each in steps] == [5, 1, 1, 1, 0]
 
 
-def test_a_profile_is_taken_again_only_if_most_calls_were_held_up():
-    takes = ([1.0, 1.001, 1.5, 1.002, 2.0], [1.0, 1.02, 1.5, 1.002, 2.0])
-    assert [device_time.DeviceTime(each, {}).is_steady for each in takes] == [True, False]
+STEADY = DeviceTime([0.01, 0.01001, 0.015, 0.01002, 0.02], {})
+HELD_UP = DeviceTime([0.01, 0.0102, 0.015, 0.01002, 0.02], {})
+BESIDE_A_NEIGHBOUR = STEADY._replace(was_calm=False)
+ONE_CALL = DeviceTime([0.03], {})
+
+
+@pytest.mark.parametrize(
+    ("takes", "step_s", "again"),
+    [
+        ([], 2, True),
+        ([STEADY], 0.01, False),
+        ([HELD_UP], 0.01, True),
+        ([BESIDE_A_NEIGHBOUR, HELD_UP], 0.01, True),
+        ([BESIDE_A_NEIGHBOUR, STEADY], 0.01, False),
+        ([HELD_UP] * 3, 0.01, False),
+        ([DeviceTime([1e-5] * 5, {}, was_calm=False)], 0.01, False),
+        ([ONE_CALL], 0.03, True),
+        ([ONE_CALL] * 2, 0.03, False),
+        ([ONE_CALL], 2, False),
+    ],
+)
+def test_a_profile_is_taken_again_if_a_neighbour_may_have_cut_in(takes, step_s, again):
+    assert device_time.needs_another(takes, step_s) is again
 
 
 @pytest.mark.gpu

@@ -210,7 +210,8 @@ class Suite:
         if self.runner.machine.obstacle(job.variant, job.mode):
             return 0.0
         durations = catalog.durations().get(job.case.source_hash, {})
-        return scheduling.seconds(job.id, job.variant, job.mode, durations)
+        workers = getattr(self.config, "workerinput", {}).get("workercount", 1)
+        return scheduling.seconds(job.id, job.variant, job.mode, durations, workers)
 
     def share_of_the_run(self, item: SuiteItem) -> float:
         return item.seconds / self._seconds if self._seconds else 0.0

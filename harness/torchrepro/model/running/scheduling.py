@@ -31,12 +31,12 @@ C = TypeVar("C", bound=Scheduled)
 
 
 def seconds(
-    cell: CellId, variant: VariantInfo, mode: Mode, durations: Mapping[str, float]
+    cell: CellId, variant: VariantInfo, mode: Mode, durations: Mapping[str, float], workers: int
 ) -> float:
-    """About how long a cell takes. `durations` has the long ones of a published run."""
-    if cases.is_heavy(variant, mode.device):
-        return _HEAVY_S
-    return durations.get(cell.label, _COMPILED_S if mode.compiled else _EAGER_S)
+    """About how much of the workers' time a cell takes. `durations` has a published run's."""
+    usual = _COMPILED_S if mode.compiled or variant.control else _EAGER_S
+    own = _HEAVY_S if cases.is_heavy(variant, mode.device) else durations.get(cell.label, usual)
+    return own * workers if variant.control else own  # It has its device alone.
 
 
 def sort_key(case: CaseInfo, variant: VariantInfo, mode: Mode, seconds: float) -> float:

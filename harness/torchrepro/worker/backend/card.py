@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import time
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -15,7 +16,7 @@ from torchrepro.shared.messages.progress import Phase, Reporter, Room
 # An idle card answers in about 25 us, and one that another process uses in 250 us or more (H200).
 _IDLE_ANSWER_S = 1e-4
 _ANSWERS = 6
-_PATIENCE_OF_TUNING_S = 0.1
+_PATIENCE_OF_TUNING_S, _PATIENCE_AGAIN_S = 0.1, 1.0
 PATIENCE_S = 3.0
 
 
@@ -37,6 +38,27 @@ def wait_until_idle(patience_s: float = PATIENCE_S) -> bool:
         if time.perf_counter() > deadline:
             return False
     return True
+
+
+class Turns:
+    """For the profiles of one step. After a disturbed one it waits longer, and then goes alone."""
+
+    def __init__(self, reporter: Reporter, room: Room, patience_s: float) -> None:
+        self._reporter, self._room, self._patience_s = reporter, room, patience_s
+        self._disturbed = 0
+        self.was_calm = True
+
+    @contextlib.contextmanager
+    def next(self) -> Iterator[None]:
+        self._disturbed += not self.was_calm
+        room = Room.ALONE if self._disturbed > 1 else self._room
+        self._reporter.enter(Phase.TIMING, "cuda", room)
+        was_idle = wait_until_idle(max(self._patience_s, self._disturbed * _PATIENCE_AGAIN_S))
+        try:
+            yield
+            self.was_calm = was_idle and is_idle()
+        finally:
+            self._reporter.enter(Phase.TRACE)
 
 
 class Autotuning(contextlib.ExitStack):

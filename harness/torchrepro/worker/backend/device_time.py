@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrepro.shared.messages.progress import KEPT_KERNELS
-from torchrepro.worker.backend import kernels
+from torchrepro.shared.messages.progress import KEPT_KERNELS, LONG_STEP_S
+from torchrepro.worker.backend import card, kernels
 
 _FULL_BUDGET_S, _BRIEF_BUDGET_S = 0.3, 0.06
 _TRIES = 3
@@ -31,7 +31,10 @@ _LONGEST_NAME = 160
 _HOST_COPY = re.compile(r"Memcpy (HtoD|DtoH|HtoH)")
 _WORDY = re.compile(r"^void |\(anonymous namespace\)::|\b(?:at|c10|native|std)::")
 
-Turn = Callable[[], contextlib.AbstractContextManager[None]]
+_SHORT_KERNELS_S = 1e-4
+"""Below this a step's kernels vary by some percent on an idle card too."""
+
+Turn = contextlib.AbstractContextManager[None]
 """Holds the card while a step's calls are profiled. Reading the profile needs no turn."""
 
 
@@ -45,6 +48,8 @@ class DeviceTime(NamedTuple):
     """The sum of the kernels, for each call."""
     longest: dict[str, float]
     """The median time for a call of each of the few longest kernels."""
+    was_calm: bool = True
+    """Whether the card was idle before and after. A busy neighbour slows every call alike."""
 
     @property
     def is_steady(self) -> bool:
@@ -62,24 +67,36 @@ def prepare() -> bool:
     if torch.profiler.ProfilerActivity.CUDA not in torch.profiler.supported_activities():
         return False
     step = functools.partial(torch.ones, 1, device="cuda")
-    return any(_launches(step, 1, margin, contextlib.nullcontext) for margin in _MARGINS_S)
+    return any(_launches(step, 1, margin, contextlib.nullcontext()) for margin in _MARGINS_S)
 
 
 def measure(
-    step: Callable[[], object], step_s: float, operators: int, turn: Turn, in_full: bool
+    step: Callable[[], object], step_s: float, operators: int, turns: card.Turns, in_full: bool
 ) -> DeviceTime | None:
     """None if the profiler gives nothing, or not the same kernels for each call."""
     calls = calls_for(step_s, operators, in_full=in_full)
     if not calls or not prepare():
         return None
-    found: list[DeviceTime] = []
+    takes: list[DeviceTime] = []
     margins = list(_MARGINS_S)
-    while margins and len(found) < _TRIES and not any(each.is_steady for each in found):
-        if taken := by_call(_launches(step, calls, margins[0], turn), calls):
-            found.append(taken)
+    while margins and needs_another(takes, step_s):
+        if take := by_call(_launches(step, calls, margins[0], turns.next()), calls):
+            takes.append(take._replace(was_calm=turns.was_calm))
         else:
             del margins[0]
-    return min(found, key=lambda each: statistics.median(each.samples), default=None)
+    return min(takes, key=lambda each: statistics.median(each.samples), default=None)
+
+
+def needs_another(takes: list[DeviceTime], step_s: float) -> bool:
+    """A single call cannot show that a neighbour cut in, so it is profiled twice."""
+    if not takes or len(takes) >= _TRIES:
+        return not takes
+    if step_s > LONG_STEP_S:
+        return False
+    if min(takes[0].samples) < _SHORT_KERNELS_S:
+        return len(takes) == 1 and not takes[0].is_steady
+    is_sound = any(each.is_steady and each.was_calm for each in takes)
+    return not is_sound or sum(len(each.samples) for each in takes) == 1
 
 
 def calls_for(step_s: float, operators: int, *, in_full: bool) -> int:
@@ -135,7 +152,7 @@ def _launches(step: Callable[[], object], calls: int, margin_s: float, turn: Tur
         return []
     try:
         time.sleep(margin_s)
-        with turn():
+        with turn:
             for _ in range(calls):
                 step()
                 torch.cuda.synchronize()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import random
 import statistics
@@ -93,8 +92,8 @@ def measure(
     if device == "cuda":
         # A neighbour cuts into a step's kernels only once these have run for a time slice.
         patience_s = card.PATIENCE_S if task.in_full else min(50 * timing.median_s, card.PATIENCE_S)
-        turn = functools.partial(_turn_on_the_gpu, reporter, room, patience_s)
-        on_gpu = device_time.measure(step, timing.median_s, earlier.operators, turn, task.in_full)
+        turns = card.Turns(reporter, room, patience_s)
+        on_gpu = device_time.measure(step, timing.median_s, earlier.operators, turns, task.in_full)
     reporter.enter(Phase.TRACE, "cpu" if device == "cpu" else None)
     if on_gpu is None:
         return timing
@@ -104,16 +103,6 @@ def measure(
         device_samples_s=tuple(map(_rounded, on_gpu.samples)),
         kernels_s={name: _rounded(seconds) for name, seconds in on_gpu.longest.items()},
     )
-
-
-@contextlib.contextmanager
-def _turn_on_the_gpu(reporter: Reporter, room: Room, patience_s: float) -> Iterator[None]:
-    reporter.enter(Phase.TIMING, "cuda", room)
-    card.wait_until_idle(patience_s)
-    try:
-        yield
-    finally:
-        reporter.enter(Phase.TRACE)
 
 
 def _sample_calmly(step: Step, device: str, budget: Budget) -> Samples:
