@@ -29,7 +29,8 @@ SIZES = {
         decoder_attention_heads num_key_value_heads num_local_experts n_routed_experts
         num_encoder_attention_heads num_decoder_attention_heads attention_heads""",
     8: """head_dim d_kv d_head kv_channels qk_rope_head_dim qk_nope_head_dim v_head_dim rotary_dim
-        kv_lora_rank q_lora_rank state_size dim_head""",
+        kv_lora_rank q_lora_rank state_size dim_head mamba_n_heads mamba_d_head mamba_d_state
+        mamba_chunk_size chunk_size""",
     1: "n_group topk_group first_k_dense_replace pad_token_id",
     99: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
     3: "bos_token_id eos_token_id decoder_start_token_id forced_eos_token_id",
@@ -62,17 +63,25 @@ def train(model, loss_of):
     show("the weights", *model.parameters())
 
 
-def small(name):
-    import transformers
-
-    usual = transformers.AutoConfig.for_model(name).to_dict()
+def smaller(usual):
     sizes = {key: size for size, keys in SIZES.items() for key in keys.split() if key in usual}
     if "qk_rope_head_dim" in sizes:
         sizes.pop("head_dim", None)
     for key, value in usual.items():
         if isinstance(value, list) and len(value) == usual.get("num_hidden_layers"):
             sizes[key] = [value[0], value[-1]]
-    return transformers.AutoConfig.for_model(name, **sizes)
+        elif isinstance(value, dict) and "model_type" in value:
+            sizes[key] = {**value, **smaller(value)}
+    if usual.get("is_encoder_decoder"):
+        sizes["decoder_start_token_id"] = 3
+    return sizes
+
+
+def small(name):
+    import transformers
+
+    usual = transformers.AutoConfig.for_model(name).to_dict()
+    return transformers.AutoConfig.for_model(name, **smaller(usual))
 
 
 def language_model(name, device, kind="AutoModelForCausalLM"):
