@@ -90,6 +90,11 @@ def after_a_compiled_call():
     torch.autograd.grad(y, x, ones)
 
 
+def between_graphs():
+    eagerly = torch._dynamo.disable(lambda x: mark("between_graphs", x))
+    torch.compile(lambda x: eagerly(x * 2) * 3, backend="eager")(torch.ones(1))  # graph break
+
+
 def higher_order():
     x = torch.ones(1)
     torch.ops.higher_order.cond(x > 0, lambda a: (a + 1,), lambda a: (-a,), (x,))  # higher order

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 
 from checking_support import first_look
@@ -43,8 +44,12 @@ def test_threads_children_branches_and_formulas(stack):
 
 @pytest.mark.long
 def test_the_compilers_surroundings(stack):
-    _, found = stack.check(PROGRAMS, "threads", "after_a_compiled_call", "higher_order")
+    parts = ("threads", "after_a_compiled_call", "between_graphs", "higher_order")
+    _, found = stack.check(PROGRAMS, *parts)
     assert gaps(found).items() >= {"after_a_compiled_call": "", "cond": "higher order"}.items()
+    is_seen = Version(found["stack"]["torch"]) >= Version("2.12")
+    assert ("between_graphs" in gaps(found)) == is_seen
+    assert gaps(found).get("torch.compile") == (None if is_seen else "graph break")
 
 
 @pytest.mark.long

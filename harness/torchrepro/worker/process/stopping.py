@@ -37,7 +37,8 @@ def end_all(log: Log) -> NoReturn:
             stream.flush()  # type: ignore[union-attr]
     with contextlib.suppress(OSError):
         _wait_for_the_other_ranks(log.folder)
-    others = _processes_of(log.folder)
+    pids = map(int, filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()))
+    others = [pid for pid in pids if pid != os.getpid() and is_of_the_program(pid, log.folder)]
     for pid in others:
         log.write(watch_log.Dismissed(pid))
     # All are halted first, since a parent would react to the end of its child.
@@ -62,12 +63,9 @@ def _wait_for_the_other_ranks(folder: str) -> None:
         time.sleep(0.02)
 
 
-def _processes_of(folder: str) -> list[int]:
-    """The others that were started with this run's folder, which is unique, in their variables."""
+def is_of_the_program(pid: int, folder: str) -> bool:
+    """Whether it was started with this run's folder, which is unique, among its variables."""
     mark = os.fsencode(f"{watch_log.FOLDER_VARIABLE}={folder}")
-    found = []
-    for name in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
-        with contextlib.suppress(OSError), open(f"/proc/{name}/environ", "rb") as file:
-            if mark in file.read().split(b"\0") and int(name) != os.getpid():
-                found.append(int(name))
-    return found
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        return mark in file.read().split(b"\0")
+    return False

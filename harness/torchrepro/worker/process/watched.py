@@ -71,7 +71,7 @@ class WatchedProcess:
         return found
 
     def follow_to_the_end(self) -> None:
-        if self._log.is_main:
+        if self._log.is_main and not stopping.is_of_the_program(os.getppid(), self._log.folder):
             from torchrepro.worker.process import descendants
 
             descendants.die_with_parent()
@@ -108,7 +108,8 @@ class WatchedProcess:
         if self._has_ended:
             return
         self._has_ended = True
-        self._undo.close()
+        if self._block:  # A whole program may yet end its workers, as Python exits.
+            self._undo.close()
         interrupted = isinstance(error, KeyboardInterrupt)
         failure = None
         if error is not None and not isinstance(error, (KeyboardInterrupt, SystemExit)):

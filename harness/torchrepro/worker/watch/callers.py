@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -21,8 +22,7 @@ PACKAGE = os.path.dirname(torchrepro.__file__) + os.sep
 Caller = Callable[[Any, Any, Any], Any]
 """It takes a function, its arguments and its keywords."""
 
-_MOST_CALLERS = 50_000
-_callers: dict[tuple[int, int, int], tuple[Caller, CodeType]] = {}
+_callers: dict[tuple[int, int, int], tuple[Caller, weakref.ref[CodeType]]] = {}
 
 # It must be one line, as only the number of its first line is replaced.
 directly: Caller = lambda run, args, kwargs, __tracebackhide__=True: run(*args, **kwargs)  # type: ignore[misc]  # noqa: E731
@@ -35,8 +35,6 @@ def like(frame: FrameType | None, depth: int = 1) -> Caller:
     code = frame.f_code
     key = (id(code), frame.f_lasti, depth)  # Hashing a code object walks all its constants.
     if key not in _callers:
-        if len(_callers) > _MOST_CALLERS:
-            _callers.clear()
         own = directly.__code__.replace(
             co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=frame.f_lineno or 0
         )
@@ -44,8 +42,13 @@ def like(frame: FrameType | None, depth: int = 1) -> Caller:
         if depth > 1:
             outer = [like(each) for each in _frames(frame.f_back, depth - 1)]
             caller = functools.partial(_through, [caller, *outer])
-        _callers[key] = (caller, code)
+        _callers[key] = (caller, weakref.ref(code, functools.partial(_callers.pop, key)))
     return _callers[key][0]
+
+
+def forget() -> None:
+    """Each holds the globals of a module of the program's."""
+    _callers.clear()
 
 
 def of_the_watch() -> Caller:

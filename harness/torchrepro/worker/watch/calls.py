@@ -60,6 +60,10 @@ class Calls:
             ours.append(modes.FunctionMode(self._function))
         return ours
 
+    def stop(self) -> None:
+        self.is_on = False
+        self._lines.clear()
+
     @property
     def within(self) -> str | None:
         """The public function that this thread is in."""
@@ -190,7 +194,7 @@ class Calls:
         made = list(nodes.made(result, earlier))
         for node in made:
             if node.name().startswith("CompiledFunction"):
-                node.register_prehook(_leave_modes)
+                node.register_prehook(_uncompiled(_leave_modes))
         # Before torch 2.5 a graph holds the model's layers, and later it takes their weights.
         has_weights = len(data) < len(call.args) or any(True for _ in call.eager.parameters())
         if is_alone and has_weights and not (made and regions.steps.trains):
@@ -218,6 +222,12 @@ def _line(
             return line, (line, signatures.sizes(given, with_numbers=True)) if with_sizes else line
     except Exception:
         return None, None
+
+
+@functools.cache
+def _uncompiled(hook: Any) -> Any:
+    """A backward pass may run inside a compiled function."""
+    return torch._dynamo.disable(hook)
 
 
 def _leave_modes(gradients: Any) -> None:

@@ -1,6 +1,6 @@
-"""Watching `torch.compile`: the modes come off inside it, and each graph is shown as a whole.
+"""Watching `torch.compile`: each graph is shown as a whole, with the modes off inside it.
 
-Under a mode the compiler would fall back to eager code, and its kernels would go unchecked.
+The compiler would trace a function mode, and older ones fall back to eager code under any mode.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ class CompilerWatch:
             return
         from torch._dynamo import eval_frame, output_graph
 
-        eval_frame.skip_code(patches.DETOUR_CODE)
+        for code in (patches.DETOUR_CODE, modes.OperatorMode.__torch_dispatch__.__code__):
+            eval_frame.skip_code(code)
         context = eval_frame.OptimizeContext
         patch.replace(context, "__call__", self._decorating)
         patch.replace(output_graph.OutputGraph, "call_user_compiler", self._compiling)
@@ -83,7 +84,7 @@ class CompilerWatch:
         is_shown = self._calls.is_on and not (is_export or guard.thread.is_busy)
         if is_shown and not patches.thread.depth:
             guard.attempt(_NAME, self._calls.begin_compiled, id(context))
-        put_back = modes.take_off()
+        put_back = modes.take_off(operators=not (is_shown and modes.SEES_BETWEEN_GRAPHS))
         patches.thread.depth += 1
         runs = self._graph_runs
 
@@ -91,15 +92,19 @@ class CompilerWatch:
             patches.thread.depth -= 1
             put_back()
             if is_shown and runs == self._graph_runs and sys.exc_info()[0] is None:
-                guard.attempt(_NAME, self._not_seen, _NAME, Reason.NO_GRAPH)
+                self._ran_eagerly(Reason.NO_GRAPH)
 
         return leave
+
+    def _ran_eagerly(self, reason: Reason) -> None:
+        if not modes.SEES_BETWEEN_GRAPHS:
+            guard.attempt(_NAME, self._not_seen, _NAME, reason)
 
     def _compiling(self, original: Any) -> Any:
         def compile_graph(output: Any, module: Any, *rest: Any, **named: Any) -> Any:
             # A backend may change the graph in place.
             eager = None if output.export else guard.attempt(_NAME, _copy, module, output)
-            compiled = original(output, module, *rest, **named)
+            compiled = _in_a_graph(original, output, module, *rest, **named)
             if eager is None:
                 return compiled
             breaks = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
@@ -109,8 +114,8 @@ class CompilerWatch:
                 if not self._calls.is_on or modes.is_tracing():
                     return compiled(*args)
                 if breaks:
-                    guard.attempt(_NAME, self._not_seen, _NAME, Reason.BETWEEN_GRAPHS)
-                return self._calls.graph(compiled, eager, args)
+                    self._ran_eagerly(Reason.BETWEEN_GRAPHS)
+                return _in_a_graph(self._calls.graph, compiled, eager, args)
 
             # The compiler would unwrap a function that has its marks, and so leave this one out.
             marks = vars(compiled) if isinstance(compiled, types.FunctionType) else {}
@@ -118,6 +123,16 @@ class CompilerWatch:
             return run
 
         return compile_graph
+
+
+def _in_a_graph(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    put_back, outer = modes.take_off(), patches.thread.is_in_a_graph
+    patches.thread.is_in_a_graph = True
+    try:
+        return run(*args, **kwargs)
+    finally:
+        patches.thread.is_in_a_graph = outer
+        put_back()
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrepro.worker.backend import isolation
-from torchrepro.worker.watch import callers, places
+from torchrepro.worker.watch import callers, patches, places
 
 __tracebackhide__ = True
 
@@ -31,6 +31,9 @@ _INFRASTRUCTURE = list(getattr(getattr(_C, "_TorchDispatchModeKey", 0), "__membe
 _PLAIN = torch.Tensor.__torch_dispatch__
 _SUBCLASSES_UNWRAP = torch.__version__ >= "2.1"
 _DEFAULT_DEVICE_IS_LOWEST = torch.__version__ >= "2.5"
+_CAN_LOOK_BACK = hasattr(getattr(_C, "_RestorePythonTLSSnapshot", None), "__enter__")
+SEES_BETWEEN_GRAPHS = torch.__version__ >= "2.12"
+"""Whether the compiler's guards ignore an operator mode. Older ones would compile at each call."""
 _HANDS_OVER = torch.overrides.handle_torch_function.__code__
 _DEEPEST_WARNING = 3
 """In frames above a function of torch's. `nn.Softmax` reaches this far."""
@@ -56,7 +59,20 @@ class OperatorMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping would import the compiler into every program.
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not patches.thread.depth:
+            return self._dispatch(func, types, args, kwargs)
+        hook = _C._dynamo.eval_frame.set_eval_frame(None)
+        try:
+            return self._dispatch(func, types, args, kwargs)
+        finally:
+            _C._dynamo.eval_frame.set_eval_frame(hook)
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         is_traced = is_tracing()
         is_wrapped = any(each.__torch_dispatch__ is not _PLAIN for each in types)
         if is_wrapped and _SUBCLASSES_UNWRAP and not is_traced:
@@ -70,7 +86,7 @@ class OperatorMode(TorchDispatchMode):
 def _as_alone(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Inside a mode torch skips every layer above it, though a kernel's own calls rely on some."""
     keys = [key for key in _LAZY_BITS if _is_excluded(key)]
-    if _may_autocast_inside(operator) and hasattr(_C, "_RestorePythonTLSSnapshot"):
+    if _CAN_LOOK_BACK and _may_autocast_inside(operator):
         with _C._RestorePythonTLSSnapshot():
             keys += [key for key in _AUTOCASTS if not _is_excluded(key)]
     for key in keys:

@@ -27,6 +27,8 @@ is_compiling: Callable[[], bool] = getattr(
 class _Thread(threading.local):
     depth = 0
     """How many compiled functions it is inside."""
+    is_in_a_graph = False
+    """Whether it is compiling one, or running one."""
     quiet_layers: Container[int] = frozenset()
     """The ids of the layers whose calls pass straight through."""
 
@@ -38,9 +40,8 @@ class Patches:
     def __init__(self, undo: contextlib.ExitStack) -> None:
         self._undo = undo
 
-    def around(self, owner: Any, name: str, around: Around, **options: Any) -> None:
-        """The options are those of `detoured`."""
-        self.replace(owner, name, functools.partial(detoured, around=around, **options))
+    def around(self, owner: Any, name: str, around: Around, *, is_of_layers: bool = False) -> None:
+        self.replace(owner, name, lambda original: _detoured(original, around, is_of_layers))
 
     def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)
@@ -48,22 +49,16 @@ class Patches:
         self._undo.enter_context(mock.patch.object(owner, name, stand_in))
 
 
-def detoured(
-    original: Any,
-    around: Around,
-    *,
-    is_of_layers: bool = False,
-    between_graphs: bool = False,
-) -> Any:
+def _detoured(original: Any, around: Around, is_of_layers: bool) -> Any:
     """The program's calls go to `around(original, ...)`, under the guard.
 
-    Those in a compiled function do not, unless they run eagerly and `between_graphs` is set.
+    Those in a compiled graph do not, nor a layer's between graphs, which the compiler may take up.
     """
     name = getattr(original, "__name__", "a call")
     latest = [callers.directly]  # All layers are called from one line of torch's.
 
     def detour(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (thread.depth and not between_graphs):
+        if is_compiling() or (thread.depth and (is_of_layers or thread.is_in_a_graph)):
             return original(*args, **kwargs)
         if thread.depth:  # The compiler would take in the watch's own frames.
             hook = torch._C._dynamo.eval_frame.set_eval_frame(None)
@@ -97,7 +92,7 @@ def _with_the_compiler(hook: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any
         torch._C._dynamo.eval_frame.set_eval_frame(None)
 
 
-DETOUR_CODE = detoured(None, print).__code__
+DETOUR_CODE = _detoured(None, print, False).__code__
 
 
 def is_detour(function: Any) -> bool:

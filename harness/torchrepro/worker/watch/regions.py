@@ -85,7 +85,7 @@ class Regions:
         patch = Patches(undo)
         call = "_call_impl" if hasattr(nn.Module, "_wrapped_call_impl") else "__call__"
         patch.around(nn.Module, call, self.forward, is_of_layers=True)
-        patch.around(torch.autograd, "backward", self._backward, between_graphs=True)
+        patch.around(torch.autograd, "backward", self._backward)
         self._ask_observers()
 
     @property

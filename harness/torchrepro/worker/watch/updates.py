@@ -32,8 +32,8 @@ class Updates:
     def start(self) -> None:
         patch = self._patches
         patch.around(Optimizer, "__init__", self._made_optimizer)
-        patch.around(_SCALER, "scale", self._scale, between_graphs=True)
-        patch.around(_SCALER, "step", self._scaled_update, between_graphs=True)
+        patch.around(_SCALER, "scale", self._scale)
+        patch.around(_SCALER, "step", self._scaled_update)
         for owner, name in _PARAMETER_LOOPS:
             patch.around(owner, name, self._parameter_loop)
         kinds = [Optimizer]
@@ -49,7 +49,7 @@ class Updates:
 
     def _watch_updates(self, kind: Any) -> None:
         if not patches.is_detour(kind.step):
-            self._patches.around(kind, "step", self._update, between_graphs=True)
+            self._patches.around(kind, "step", self._update)
 
     def _update(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread = self._regions.thread

@@ -139,7 +139,8 @@ class Watch:
             observer.raised(error)
 
     def stop(self) -> None:
-        self._calls.is_on = False
+        self._calls.stop()
+        callers.forget()
         modes.take_off()
         self._undo.close()
         self.regions.close()
