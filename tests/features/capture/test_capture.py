@@ -2,6 +2,7 @@
 
 import io
 import math
+import multiprocessing.pool
 import pickle
 import re
 import runpy
@@ -335,6 +336,12 @@ def test_scripting_tracing_pickling_and_subclasses_work_as_before(out, capsys):
         assert pickle.dumps([F.conv2d, F.avg_pool2d]) == plain
     assert any(seen)
     assert "not recorded  calls on tensors under torch.func" in capsys.readouterr().err
+
+
+def test_a_thread_that_the_watch_could_not_follow_is_named(tmp_path, capsys):
+    with multiprocessing.pool.ThreadPool(1) as pool, torchrepro.capture(tmp_path / "case_m.py"):
+        pool.apply(torch.exp, [torch.ones(2).sin()])
+    assert "not recorded  thread: a thread that ran unwatched" in capsys.readouterr().err
 
 
 @pytest.mark.long

@@ -1,7 +1,7 @@
 """What the log of a captured program says, however the program ended."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +9,8 @@ from torchrepro.model import text
 from torchrepro.model.programs.recordings import CallEnding, FailedCall, PlacedCall, Recording
 from torchrepro.model.programs.watched_runs import Process
 from torchrepro.services import watching
-from torchrepro.shared.logs import capture_log
+from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.logs import capture_log, watch_log
 from torchrepro.shared.logs.capture_log import CaptureSettings, Pass, PassFailed, Recorded
 
 _REQUESTS_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP")
@@ -44,10 +45,20 @@ def read(
         error=None if is_explained or was_forced else raised[-1].error if raised else death,
         last=log.call_in(process.finished_last) if process.finished_last in log.passes else None,
         stopped=stopped,
-        unseen=tuple(each.what for each in process.all(capture_log.NotRecorded)),
+        unseen=tuple(_not_recorded(process)),
         left_out=sum(each.is_over_limit for each in process.all(Recorded)),
         is_cut_short=process.is_cut_short,
     )
+
+
+def _not_recorded(process: Process) -> Iterator[str]:
+    """What the recorder left out, and what the watch could not show it."""
+    yield from (each.what for each in process.all(capture_log.NotRecorded))
+    for each in process.all(watch_log.Unseen):
+        if each.why.reason is not Reason.CUSTOM_BACKWARD:  # Its operators are recorded.
+            yield f"{each.what}: {each.why.words}"
+    for failed in process.all(watch_log.WatchFailed):
+        yield f"torchrepro itself failed: {failed.message.splitlines()[-1]}"
 
 
 class _Log:
