@@ -17,7 +17,7 @@ from packaging.version import Version
 import spoiling
 from support import step_case, wait_for
 from torchrepro.features.fuzz import confirming
-from torchrepro.features.fuzz.children import Children
+from torchrepro.features.fuzz.children import FuzzChildren
 from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job
 from torchrepro.shared.calls import stack_errors
@@ -188,7 +188,7 @@ def test_a_stale_plan_of_cudnn_is_confirmed_after_the_dense_call(runner):
     upstream = {"0": Layout((2, 2), (1, 2), device="cuda")}
     call = replace(call, order=1, gradients=upstream, returns_one=True)
     suspect = Suspect(encode(call), 0, encode(Judgement(Outcome.WRONG)), "")
-    with contextlib.closing(Children(runner)) as children:
+    with contextlib.closing(FuzzChildren(runner)) as children:
         shrunk = confirming.shrink(children, suspect, 2)
     assert shrunk.investigation.call.name == "conv_transpose1d_after_dense"
     assert confirming.confirm(runner, shrunk) is Outcome.WRONG

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torchrepro.features.fuzz import catalogue, confirming, schedule
-from torchrepro.features.fuzz.children import Children
+from torchrepro.features.fuzz.children import FuzzChildren
 from torchrepro.features.fuzz.plans import WORKER_GIB, FuzzPlan, FuzzTally
 from torchrepro.model.changes.nights import FuzzFinding
 from torchrepro.model.errors import StackError
@@ -62,7 +62,7 @@ class _Campaign:
         self._tries: Counter[confirming.Lead] = Counter()
         self._claimed: set[confirming.Lead] = set()
         """Those that have a finding, or that a worker is looking into."""
-        self._workers: list[Children] = []
+        self._workers: list[FuzzChildren] = []
         self._stopped = threading.Event()
         self._failed_starts = 0
         self._has_failed_itself = False
@@ -99,7 +99,7 @@ class _Campaign:
 
     def _work(self, number: int) -> None:
         own = Runner(self._runner.interpreter, session=self._runner.session)
-        with own, contextlib.closing(Children(own, number)) as children:
+        with own, contextlib.closing(FuzzChildren(own, number)) as children:
             self._workers.append(children)
             while not self._is_over():
                 with self._lock:
@@ -109,7 +109,7 @@ class _Campaign:
                 for suspect in self._round(children, stream):
                     self._look_into(own, children, suspect)
 
-    def _round(self, children: Children, stream: schedule.Stream) -> list[Suspect]:
+    def _round(self, children: FuzzChildren, stream: schedule.Stream) -> list[Suspect]:
         """If a call ends the child, a new one takes the round's other steps."""
         mode, plan = stream.modes[0], self._plan
         task = RoundTask(
@@ -166,7 +166,7 @@ class _Campaign:
             self._tally.add(done or Round())
         return done or Round()
 
-    def _look_into(self, runner: Runner, children: Children, suspect: Suspect) -> None:
+    def _look_into(self, runner: Runner, children: FuzzChildren, suspect: Suspect) -> None:
         cause, stack = suspect.cause, self._runner.stack
         call, judgement = decode(Call, suspect.call), decode(Judgement, suspect.judgement)
         lead = (cause, confirming.advisory(call, judgement, stack))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import torchrepro
-from torchrepro.features.fuzz.children import Children
+from torchrepro.features.fuzz.children import FuzzChildren
 from torchrepro.features.fuzz.plans import WORKER_GIB, FuzzPlan
 from torchrepro.model import text
 from torchrepro.model.cells import modes
@@ -55,7 +55,7 @@ def gather(runner: Runner, plan: FuzzPlan, spare: Path, say: Progress) -> Catalo
     """`spare` is an empty folder, for samples that are not kept."""
     folder, notes = spare, []
     others: tuple[str, ...] = ()
-    with contextlib.closing(Children(runner)) as children:
+    with contextlib.closing(FuzzChildren(runner)) as children:
         if plan.like:
             notes = _record(runner, children, plan, plan.like, spare)
         else:
@@ -78,7 +78,7 @@ def gather(runner: Runner, plan: FuzzPlan, spare: Path, say: Progress) -> Catalo
     return Catalogue(folder, found, tuple(notes))
 
 
-def _kept_samples(runner: Runner, children: Children, spare: Path, say: Progress) -> Path:
+def _kept_samples(runner: Runner, children: FuzzChildren, spare: Path, say: Progress) -> Path:
     def build(folder: Path) -> None:
         say(f"reading the samples of torch {runner.stack.torch}")
         _harvest(children, folder)
@@ -94,7 +94,7 @@ def _kept_samples(runner: Runner, children: Children, spare: Path, say: Progress
         return spare
 
 
-def _harvest(children: Children, folder: Path, wanted: tuple[str, ...] = ()) -> tuple[str, ...]:
+def _harvest(children: FuzzChildren, folder: Path, wanted: tuple[str, ...] = ()) -> tuple[str, ...]:
     try:
         return _ask(children, HarvestTask(str(folder), wanted), Harvested).names
     finally:
@@ -102,7 +102,7 @@ def _harvest(children: Children, folder: Path, wanted: tuple[str, ...] = ()) -> 
 
 
 def _record(
-    runner: Runner, children: Children, plan: FuzzPlan, path: Path, folder: Path
+    runner: Runner, children: FuzzChildren, plan: FuzzPlan, path: Path, folder: Path
 ) -> list[str]:
     """A case that fails has still given its calls up to the one that failed."""
     mode = modes.TORCH_DEFAULTS[plan.modes[-1].device]
@@ -120,7 +120,7 @@ def _record(
     return [f"{text.counted(len(stopped), 'case')} of {path.name} stopped early, as {stopped[0]}"]
 
 
-def _ask(children: Children, task: FuzzTask, kind: type[T], mode: Mode = _HOST) -> T:
+def _ask(children: FuzzChildren, task: FuzzTask, kind: type[T], mode: Mode = _HOST) -> T:
     transcript = children.run(task, mode, _LIMIT_S, WORKER_GIB)
     if answer := transcript.last(kind):
         return answer

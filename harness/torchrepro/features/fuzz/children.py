@@ -13,7 +13,7 @@ from torchrepro.shared.messages.progress import Room
 from torchrepro.shared.messages.stacks import Device, Mode
 
 
-class Children:
+class FuzzChildren:
     def __init__(self, runner: Runner, number: int = 0) -> None:
         """`number` chooses the GPU."""
         self._runner = runner

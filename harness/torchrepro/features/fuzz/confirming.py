@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torchrepro.features.fuzz.children import Children
+from torchrepro.features.fuzz.children import FuzzChildren
 from torchrepro.model.advisories.recognising import Sighted
 from torchrepro.model.call_cases import findings
 from torchrepro.model.cells import modes, signatures
@@ -42,7 +42,7 @@ class Shrunk:
     mode: Mode
 
 
-def shrink(children: Children, suspect: Suspect, gib: float) -> Shrunk:
+def shrink(children: FuzzChildren, suspect: Suspect, gib: float) -> Shrunk:
     call, judgement = decode(Call, suspect.call), decode(Judgement, suspect.judgement)
     mode = modes.of_call(call)
     if judgement.outcome is Outcome.TIMEOUT:  # Each trial would take as long as the hang.
