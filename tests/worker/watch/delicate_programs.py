@@ -227,7 +227,7 @@ def a_side_effect_in_a_subgraph():
 
 @dear
 def sharded_parameters():
-    if torch.__version__ < "2.6":
+    if torch.__version__ < "2.9":  # Before that, FSDP2 needs a GPU.
         return None
     from torch import distributed
     from torch.distributed.fsdp import fully_shard

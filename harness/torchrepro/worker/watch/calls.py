@@ -75,7 +75,7 @@ class Calls:
 
     def _operator(self, operator: Any, args: Any, kwargs: dict[str, Any], caller: Caller) -> Any:
         run = functools.partial(caller, operator, args, kwargs)
-        if not self.is_on or modes.is_profiling() or self._follows_unseen_work():
+        if not self.is_on or self._regions.is_profiled or self._follows_unseen_work():
             return run()
         call = LiveCall(operator, args, kwargs, self._place)
         return guard.guarded(call.name, functools.partial(self._show_operator, call), run)
@@ -131,7 +131,7 @@ class Calls:
     ) -> Any:
         regions = self._regions
         is_new = line is not None and line not in self._lines
-        if modes.is_profiling():
+        if regions.is_profiled:
             call.is_whole = True
             result = proceed()
             if is_new and tensors_in(result) and line not in regions.missed:
@@ -183,7 +183,7 @@ class Calls:
         if is_alone:
             sizes = signatures.sizes(data, with_numbers=False)
             regions.enter(call.eager, sizes, is_model=True)
-        if modes.is_profiling():
+        if regions.is_profiled:
             if call.eager not in self._lines:
                 regions.missed[call.eager] = self._place()
             result = proceed()

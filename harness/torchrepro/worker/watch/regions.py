@@ -101,6 +101,11 @@ class Regions:
         """Whether this thread has met nothing new since it entered a model that had run before."""
         return self.thread.repeats_from == self.pace.news
 
+    @property
+    def is_profiled(self) -> bool:
+        """An observer that samples does so because its work is dear, and would fill a profile."""
+        return self.pace.samples and modes.is_profiling()
+
     def is_resizing(self) -> bool:
         """Asked of a new call: whether it is taken to differ from earlier ones only in a length."""
         return self.is_repeating and self.pace.resizes_in(self.step)
@@ -160,7 +165,7 @@ class Regions:
         with contextlib.ExitStack() as undo:
             if is_outermost and not thread.has_modes:  # The thread is older than the watch.
                 undo.enter_context(self.seen())
-            elif thread.model and thread.model.is_new(module) and not modes.is_profiling():
+            elif thread.model and thread.model.is_new(module) and not self.is_profiled:
                 thread.model.note(module)
                 if thread.is_unseen and self.pace.samples:
                     self.pace.news += 1
@@ -261,7 +266,7 @@ class Regions:
             with self.seen():
                 return self.run(signature, run, sizes, has_layers=has_layers)
         region = self.enter(signature, sizes, is_model=bool(before_unseen))
-        if modes.is_profiling():
+        if self.is_profiled:
             if region.runs == 1:
                 self.missed[region] = self._place()
         elif not (region.is_quiet and pace.is_steady):
@@ -294,7 +299,7 @@ class Regions:
 
     def tell(self, event: str, *details: Any) -> None:
         """An observer's own operators would land in the program's profile."""
-        if not modes.is_profiling():
+        if not self.is_profiled:
             with modes.none_at_all():
                 for observer in self._observers:
                     getattr(observer, event)(*details)
