@@ -169,6 +169,9 @@ torch.ones(3).exp()
 if way == "pool":
     with multiprocessing.get_context("fork").Pool(2) as pool:
         pool.map(torch.ones, [1, 2])
+elif way == "loader":
+    data = torch.utils.data.DataLoader(torch.ones(8, 2), 2, num_workers=1, persistent_workers=True)
+    list(data)
 elif way != "abort":
     kind = threading.Thread if way == "thread" else multiprocessing.get_context("fork").Process
     worker = kind(target=work, args=(way,))
@@ -184,6 +187,7 @@ AT_EXIT = "import atexit, os, sys\nif 'abort' in sys.argv: atexit.register(os.ab
         ("killed", 125, "child process that was killed"),
         pytest.param("raises", 125, "child process that raised at", marks=pytest.mark.long),
         pytest.param("thread", 125, "thread that raised at train.py:8", marks=pytest.mark.long),
+        pytest.param("loader", 0, "ran to its end", marks=pytest.mark.long),
         ("abort", 125, "was killed by SIGABRT"),
         pytest.param("pool", 0, "ran to its end", marks=pytest.mark.long),
     ],
@@ -204,3 +208,12 @@ def test_accept_writes_the_file_that_later_checks_read(project):
     result = project.cli("check", "--", "train.py")
     assert result.status == 0 and "accepted" in result.out
     assert "[[gap]]" in (project.path / "expectations.toml").read_text()
+
+
+def test_a_loaders_workers_may_outlive_a_block():
+    with first_look() as answer:
+        data = torch.utils.data.DataLoader(
+            torch.ones(8, 2), 2, num_workers=1, persistent_workers=True
+        )
+        list(data)
+    assert (answer["status"], answer["processes"]) == (0, 2)

@@ -110,6 +110,10 @@ class WatchedProcess:
         self._has_ended = True
         if self._block:  # A whole program may yet end its workers, as Python exits.
             self._undo.close()
+            workers = sys.modules.get("multiprocessing.process")
+            for each in workers.active_children() if workers else ():
+                if each.daemon:  # Such as a DataLoader's, which outlives the block.
+                    self._log.write(watch_log.Dismissed(each.pid))
         interrupted = isinstance(error, KeyboardInterrupt)
         failure = None
         if error is not None and not isinstance(error, (KeyboardInterrupt, SystemExit)):
