@@ -8,13 +8,18 @@ from dataclasses import replace
 
 import pytest
 
-from torchrepro.features.check import gate_answers, report
+from torchrepro.features.check import following, gate_answers, report
+from torchrepro.features.check.programs import Program
+from torchrepro.model.programs import commands
 from torchrepro.model.programs.checks import Checked, Coverage, Finding
 from torchrepro.model.programs.followed_runs import Followed, FollowedRun
 from torchrepro.model.programs.gates import Gate, changed_packages
 from torchrepro.model.programs.watched_runs import Ending, Process
+from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.workspaces import Workspace
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.logs.check_log import Carrier, Cause, NonFinite, Origin
 from torchrepro.shared.logs.lockstep_log import (
     Divergence,
     LocatedCall,
@@ -128,6 +133,7 @@ def test_only_rounding_turns_a_difference_into_the_same_results(check, status):
         ([visit("ones", 1, "again")], [], {}, [1]),
         ([visit("ones", 1, "again")], [], {"stopped": True}, []),
         ([visit("sin", 2)], [], {"stopped": True}, [2]),
+        ([visit("sin", 2)], [], {"interrupted": True}, []),
         ([OutOfRoom()], [visit("sin", 2, is_compared=False)], {}, []),
     ],
 )
@@ -169,6 +175,12 @@ def test_a_fault_is_not_new_where_the_old_stack_never_came_or_fails_its_case():
     assert replace(followed(checked(), new), old_cases={"case_mm.py"}).status == 0
 
 
+def test_a_loss_that_turns_to_nan_is_new_only_where_it_did_not_before():
+    spoilt = replace(checked(), non_finite=NonFinite(Carrier.LOSS, "NaN", 3, Origin(Cause.GIVEN)))
+    pairs = [(checked(), spoilt), (spoilt, spoilt), (spoilt, checked())]
+    assert [followed(*each).status for each in pairs] == [1, 125, 0]
+
+
 def test_runs_that_did_far_less_than_the_first_are_not_safe():
     assert followed(replace(checked(), steps=9), checked()).status == 125
 
@@ -176,6 +188,10 @@ def test_runs_that_did_far_less_than_the_first_are_not_safe():
 def test_another_interpreter_says_nothing_of_either_stack():
     found = followed(checked(), replace(checked(("mm", 1)), other_python="/opt/python"))
     assert (found.status, found.doubt.endswith("of its own: /opt/python")) == (125, True)
+
+
+def test_an_interrupted_lead_leaves_no_gap_to_accept():
+    assert Followed(followed_run(interrupted=True), FollowedRun()).not_compared() == []
 
 
 def test_runs_that_were_not_followed_are_never_safe():
@@ -266,9 +282,12 @@ x.mul(os.getpid()).sum()
 x.sin() if is_new else x.cos()
 scores.score(x, 1 + is_new)
 torch.tensor(list(os.urandom(8)), dtype=torch.float).sum()
+torch.normal(0, 1 + is_new, (8,))
+repr(x.to(torch.float8_e5m2))
 """
     status, found = gate(project, body)
     lines = {"unrepeatable": 6, "unmatched": 7, "read_by_library": 8}
+    lines |= {"other_draws": 10, "not_plain": 11}
     assert (status, gaps(found)) == (125, {(why, f"train.py:{n}") for why, n in lines.items()})
     assert gate(project, body, "--accept")[0] == 0
 
@@ -318,3 +337,27 @@ def loss(mask):
     found = json.loads(result.out)["findings"]
     assert [(each["outcome"], each["line"]) for each in found] == outcomes
     assert result.status == bool(outcomes)
+
+
+@pytest.mark.long
+def test_two_ranks_with_a_prefetching_thread_are_stopped_with_no_gap(project, monkeypatch):
+    source = """
+        import itertools, queue, threading, torch
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+        optimizer, batches = torch.optim.Adam(model.parameters()), queue.Queue(8)
+        def prefetch():
+            for number in itertools.count(torch.distributed.get_rank()):
+                batches.put((torch.arange(8.0) + number).sin())
+        threading.Thread(target=prefetch, daemon=True).start()
+        while True:
+            model(batches.get()).square().mean().backward()
+            optimizer.step()
+    """
+    project.write("train.py", source)
+    monkeypatch.chdir(project.path)
+    command = commands.parse(["torchrun", "--standalone", "--nproc-per-node=2", "train.py"])
+    program = Program(Interpreter(), command, Workspace.of(command))
+    found = following.follow(program, program, 3)
+    assert (found.divergences, found.not_compared(), found.lead.steps) == ((), [], 3)
+    assert found.doubt(Ending(), Ending()) is None

@@ -115,6 +115,8 @@ class Followed:
 
     def _unmatched(self) -> Iterator[Visit]:
         """What the user's code sees must be compared; with no such code, what a library reads."""
+        if not self.follower.visits:  # It never started, which `doubt` says.
+            return
         compared = [each for each in self.follower.visits if each.is_compared]
         keys, lines = {(e.process, e.key) for e in compared}, {_line(e.site) for e in compared}
         has_own = any(each.is_own for each in self.lead.visits)
