@@ -90,7 +90,8 @@ def _remarks(tally: FuzzTally, plan: FuzzPlan) -> Iterator[str]:
     if tally.waived:
         yield "waived: " + ", ".join(f"{n:,} {name}" for name, n in tally.waived.most_common())
     ending = "interrupted after" if tally.is_interrupted else "took"
+    unchecked = text.counted(tally.calls - tally.checked, "call")
     yield (
-        f"--seed {plan.seed} {ending} {tally.seconds:.0f} s; {tally.calls - tally.checked:,} calls "
-        f"were unchecked, and torch refused {tally.refused:,} more"
+        f"--seed {plan.seed} {ending} {tally.seconds:.0f} s; {unchecked} went unchecked, "
+        f"and torch refused {tally.refused:,} more"
     )
