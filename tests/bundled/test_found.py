@@ -21,9 +21,10 @@ SCRIPTS = dict(
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_fails_where_its_case_was_seen_to(name, runner):
     device = "cuda" if "cuda" in SCRIPTS[name] else "cpu"
+    advisory = advisory_files.bundled().by_case.get(name)
     seen = [
         each
-        for each in advisory_files.bundled().by_case[name].failures
+        for each in (advisory.failures if advisory else ())
         if each.mode.startswith(device) and each.versions.torch == release(runner.stack.torch)
     ]
     if not seen or (device == "cuda" and not runner.stack.gpu):

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 import judging_support as judged
 import spoiling
 import torchrepro
+from torchrepro.worker.ops import judging
 
 on_a_gpu = pytest.mark.gpu
 
@@ -165,3 +166,23 @@ def test_a_norm_of_equal_values_may_be_off_by_a_few_roundings_of_its_terms_and_n
 )
 def test_a_nan_in_float64_too_is_right_only_where_ieee_754_asks_for_it(function, value, verdict):
     assert judged.as_operators(function, [torch.tensor([value, 2.0])]) == verdict
+
+
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+def test_autocast_reaches_the_products_inside_a_bilinear_layer():
+    args = [torch.randn(each, requires_grad=True) for each in [(6, 16), (6, 16), (4, 16, 16)]]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert judged.as_composite(F.bilinear, args) == "right"
+    with spoiling.spoilt("_trilinear", spoiling.rounded_to(torch.bfloat16)):
+        assert judged.as_composite(F.bilinear, args) == "wrong"
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.0, "right"), (1e-3, "wrong")])
+def test_a_bicubic_grids_gradient_cancels_beyond_a_repeated_border(error, verdict):
+    torch.manual_seed(0)
+    image, grid = torch.randn(1, 3, 6, 6), torch.rand(1, 8, 8, 2) * 8 - 4
+    args = (torch.randn(1, 3, 8, 8), image, grid, 2, 1, False, [True, True])
+    backward = torch.ops.aten.grid_sampler_2d_backward.default
+    of_image, of_grid = backward(*args)
+    found = judging.before(backward, args, {}).judge((of_image, of_grid + error))
+    assert judged.word(found) == verdict

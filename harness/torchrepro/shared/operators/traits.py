@@ -77,6 +77,8 @@ class Noise(Enum):
     """It subtracts each channel's mean gradient. CUDA rounds the partial sums that threads swap."""
     CENTRING = auto()
     """It scales an element and its mean apart, so even equal ones need not cancel."""
+    CUBIC_WEIGHTS = auto()
+    """The derivatives of its cubic weights add up to zero only to a rounding of each."""
     ROW_SUM = auto()
     """Fused attention forms the row sums of this gradient in another way."""
     ATTENTION_WEIGHTS = auto()
@@ -186,6 +188,8 @@ class Traits:
     """How a call can be cut into independent parts, if it is not pointwise."""
     multiplies: bool = False
     """It calls a matrix product inside, in whatever format the program allows for those."""
+    autocasts_inside: bool = False
+    """Autocast passes it by, and then acts on the matrix products that its kernel calls."""
     is_linear: bool = False
     """Its results are sums of products of its arguments' elements."""
     noise: tuple[Noise, ...] = ()

@@ -155,6 +155,7 @@ ROWS = [
     ),
     # Its rounding
     (f"{_MULTIPLIES} {_FACTORISES}", Traits(multiplies=True)),
+    ("_trilinear affine_grid_generator linalg_polar", Traits(autocasts_inside=True)),
     (_LINEAR, Traits(is_linear=True)),
     (CONVOLUTION, Traits(noise=(Noise.CONVOLUTION,))),
     ("gelu{,_backward}", Traits(noise=(Noise.ERF_TAIL,))),
@@ -171,6 +172,7 @@ ROWS = [
     ("native_layer_norm_backward _adaptive_avg_pool3d", Traits(noise=(Noise.NARROW_SUM,))),
     ("native_batch_norm_backward", Traits(noise=(Noise.CHANNEL_SUMS,))),
     ("native_{batch,layer,group}_norm _native_batch_norm_legit", Traits(noise=(Noise.CENTRING,))),
+    ("grid_sampler_2d_backward", Traits(noise=(Noise.CUBIC_WEIGHTS,))),
     ("_softmax_backward_data", Traits(noise=(Noise.ROW_SUM,))),
     ("_safe_softmax _softmax_backward_data", Traits(noise=(Noise.ATTENTION_WEIGHTS,))),
     ("_linalg_{svd,eigh} linalg_pinv", Traits(noise=(Noise.ITERATION,))),

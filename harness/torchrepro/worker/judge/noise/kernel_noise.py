@@ -28,6 +28,8 @@ _APPROXIMATE_GATE = 128.0  # cuDNN's tanh and sigmoid.
 _APPROXIMATE_ERF = 3.0  # oneDNN's erf is good to 4e-7, and GELU halves that.
 _SATURATED_ERF = 8.0
 """Beyond this argument, GELU's kernels give its limit, so their error grows no further."""
+_CUBIC_POLYNOMIAL = 4.0  # Its terms reach 15, and the grid scales them by half an axis.
+_BICUBIC = 2
 _SWAPPED_SUMS = 32  # The threads of a CUDA warp.
 _MOST_NARROW_TERMS = 1024
 """A 16-bit running sum of more terms loses most of them, which is a fault."""
@@ -144,6 +146,16 @@ def _centring(work: KernelRun, result: Rounded) -> Size:
     return magnitudes.finite_size(scaled) * work.computed
 
 
+def _cubic_weights(work: KernelRun, result: Rounded) -> Size:
+    """The grid's gradient cancels where the pixels are equal, as beyond a repeated border."""
+    given = work.call.arguments
+    if given["interpolation_mode"] != _BICUBIC or result.size.shape != given["grid"].shape:
+        return 0.0
+    upstream = magnitudes.finite_size(given["grad_output"]).sum(1).unsqueeze(-1)
+    pixels = magnitudes.typical(given["input"]) * max(given["input"].shape[2:])
+    return upstream * (pixels * _CUBIC_POLYNOMIAL * work.computed)
+
+
 def _convolution(work: KernelRun, result: Rounded) -> Size:
     given, size = work.call.arguments, result.size
     noise: Size = 0.0
@@ -222,6 +234,7 @@ SIZES: dict[Noise, Callable[[KernelRun, Rounded], Size]] = {
     Noise.NARROW_SUM: _narrow_sum,
     Noise.CHANNEL_SUMS: _channel_sums,
     Noise.CENTRING: _centring,
+    Noise.CUBIC_WEIGHTS: _cubic_weights,
     Noise.CONVOLUTION: _convolution,
     Noise.ERF_TAIL: _erf_tail,
     Noise.FIRST_ARGUMENT: _first_argument,

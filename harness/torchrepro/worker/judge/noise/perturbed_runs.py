@@ -13,7 +13,7 @@ import torch
 
 from torchrepro.shared.operators.formats import FORMATS, HALVES
 from torchrepro.shared.operators.traits import Family, Kind, Noise
-from torchrepro.worker.backend import flags
+from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.compare.magnitudes import TRUE_ZERO
@@ -47,7 +47,7 @@ class PerturbedRuns:
     ) -> None:
         self.shadows = shadows
         self.work = 0
-        self.has_choices = self.depends_on_device = False
+        self.has_choices = self.depends_on_device = self.uses_autocast = False
         self.formats_read_by_python: set[str] = set()
         """The formats of inexact values whose errors the lanes could not follow further."""
         self._kernels = kernels
@@ -214,11 +214,18 @@ class PerturbedRuns:
             )
         if stored != "float32":
             return stored, stored
-        return stored, precision.coarsest(self._kernels.resolved(self._product_formats(family)))
+        return stored, precision.coarsest(
+            self._kernels.resolved(self._product_formats(call, family))
+        )
 
-    def _product_formats(self, family: str) -> frozenset[str]:
+    def _product_formats(self, call: OpCall, family: str) -> frozenset[str]:
         """The case itself may allow matrix products a coarser format, and convolutions use them."""
         asked = flags.matmul_format(self._kernels.device)
+        if call.traits.autocasts_inside and self.uses_autocast:
+            key = f"Autocast{self._kernels.device.upper()}"
+            # A dispatch mode runs with autocast turned off.
+            with isolation.excluded([getattr(torch._C.DispatchKey, key, key)], False):
+                asked = flags.autocast(self._kernels.device) or asked
         self.depends_on_device |= asked != "float32"
         return frozenset([family, asked])
 
@@ -250,7 +257,7 @@ class PerturbedRuns:
             lineage |= Lineage(cancelled=cancelled)
         names = {stored}
         if stored == "float32" and (family := rounding.product_family(call)):
-            names |= self._product_formats(family)
+            names |= self._product_formats(call, family)
         return lineage if names <= lineage.formats else lineage | Lineage(frozenset(names))
 
     def _write_back(self, target: torch.Tensor, values: list[torch.Tensor], own: Lineage) -> None:

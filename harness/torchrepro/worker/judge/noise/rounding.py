@@ -35,6 +35,7 @@ _BLURS_ZEROS = {
     Noise.ROW_SUM,
     Noise.SPECTRUM,
     Noise.CENTRING,
+    Noise.CUBIC_WEIGHTS,
 }
 """A sound kernel can reach a zero of these results through terms that cancel."""
 

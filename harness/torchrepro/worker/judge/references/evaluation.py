@@ -42,7 +42,6 @@ class Evaluation(DispatchMode):
         super().__init__()
         self.runs = runs
         self.shadows = runs.shadows
-        self.uses_autocast = self.has_formulas = False
         self.operators: set[tuple[str, str]] = set()
         self._is_off_device = is_off_device
         self._before_each = before_each
@@ -74,7 +73,7 @@ class Evaluation(DispatchMode):
 
     def _meet_autocast(self, is_enabled: bool) -> bool:
         if is_enabled:  # Each device casts other operators.
-            self.uses_autocast = True
+            self.runs.uses_autocast = True
             self._depend_on_device()
         return is_enabled
 
@@ -96,7 +95,6 @@ class Evaluation(DispatchMode):
         if self._before_each:
             self._before_each()
         if formula := formulas.of(call):
-            self.has_formulas = True
             with isolation.usual_dispatch(), self:
                 return formula(call)
         lineage = functools.reduce(operator.or_, map(self.shadows.lineage, tensors), UNTOUCHED)

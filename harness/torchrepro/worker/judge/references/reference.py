@@ -157,7 +157,7 @@ def collected(
     return Reference(
         right,
         depends_on_device=runs.depends_on_device or cross_checks.asked_the_gpu,
-        uses_autocast=evaluation.uses_autocast,
+        uses_autocast=runs.uses_autocast,
         has_choices=runs.has_choices,
         operators=frozenset(evaluation.operators),
         formats_read_by_python=frozenset(runs.formats_read_by_python),
