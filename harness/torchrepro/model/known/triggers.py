@@ -76,7 +76,7 @@ def is_spared(trigger: Trigger, source: str) -> bool:
     return bool(calls) and all(each.intersection(trigger.edge) for each in calls)
 
 
-def _constant(node: ast.expr | ast.keyword) -> Iterator[object]:
+def _constant(node: Any) -> Iterator[object]:
     with contextlib.suppress(ValueError):
         yield ast.literal_eval(node.value if isinstance(node, ast.keyword) else node)
 
