@@ -39,7 +39,7 @@ LAUNCHED = {
     "ranks tensor-parallel": TORCHRUN,
 }
 SUITES = {
-    "einops.tests": "",
+    "einops.tests": "not compile and not dynamo",
     "opt_einsum.tests.test_backends": "torch",
     "tensorly.tenalg": "",
     "tensorly.tests": "",

@@ -103,6 +103,8 @@ class _Kernels:
 
     def higher_order(self, original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Each refuses a mode for which it has no rule."""
+        if torch._C._are_functorch_transforms_active():  # It is called again below the transform.
+            return original(operator, *args, **kwargs)
         if not modes.is_tracing():
             self._not_seen(operator.name(), Reason.HIGHER_ORDER)
         with modes.only([]):
