@@ -125,6 +125,8 @@ class CallRegistry:
 
     def is_new_line(self, known: SeenCall, place: CallSite) -> bool:
         lines = self._lines.get(known.operator, ())
+        if known.is_faulty and place.backward and not place.within:
+            return False  # Its forward ran unseen, so this is only the line of `backward()`.
         return place.line not in lines and len(lines) < _MOST_LINES
 
     def fault_at(self, known: SeenCall, place: CallSite) -> tuple[str, str]:
