@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 PROGRAMS = {}
+LIBRARY = torch.library.Library("delicate", "DEF")
 
 
 def program(function):
@@ -46,9 +47,8 @@ def a_kernel_that_conjugates_inside():
 
 @program
 def a_custom_operator_under_autocast():
-    library = torch.library.Library("delicate", "DEF")
-    library.define("square(Tensor x) -> Tensor")
-    library.impl("square", lambda x: x @ x, "CPU")
+    LIBRARY.define("square(Tensor x) -> Tensor")
+    LIBRARY.impl("square", lambda x: x @ x, "CPU")
     with torch.autocast("cpu"):
         return str(torch.ops.delicate.square(torch.eye(2)).dtype)
 

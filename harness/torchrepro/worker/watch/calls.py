@@ -165,11 +165,13 @@ class Calls:
         finally:
             thread.within = outer
 
-    def begin_compiled(self, function: int) -> None:
+    def begin_compiled(self, function: int, model: torch.nn.Module | None) -> None:
         """A compiled function that takes parameters stands for a model, if none has called it."""
         self._thread.compiled = -function
         if not self._regions.is_inside:
             self._regions.begin_inference(-function)
+            if model is not None and not (model.training and torch.is_grad_enabled()):
+                self._regions.end_inference(-function)
 
     def graph(self, compiled: Any, eager: Any, args: Sequence[Any]) -> Any:
         call = LiveCall(compiled, args, {}, self._place, eager)

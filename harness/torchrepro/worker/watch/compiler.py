@@ -10,6 +10,7 @@ import functools
 import gc
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,6 +59,9 @@ class CompilerWatch:
     def _decorating(self, original: Any) -> Any:
         def decorate(context: Any, function: Any) -> Any:
             self._hook(context)
+            # `Module.compile`. Older compilers make no graph at all of one of torch's own layers.
+            if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
+                context._torchrepro_model = weakref.ref(owner)
             return original(context, patches.without_detour(function))
 
         return decorate
@@ -83,7 +87,8 @@ class CompilerWatch:
         is_export = getattr(context, "export", False) or modes.is_tracing()
         is_shown = self._calls.is_on and not (is_export or guard.thread.is_busy)
         if is_shown and not patches.thread.depth:
-            guard.attempt(_NAME, self._calls.begin_compiled, id(context))
+            model = vars(context).get("_torchrepro_model", lambda: None)()
+            guard.attempt(_NAME, self._calls.begin_compiled, id(context), model)
         put_back = modes.take_off(operators=not (is_shown and modes.SEES_BETWEEN_GRAPHS))
         patches.thread.depth += 1
         runs = self._graph_runs
