@@ -1,7 +1,5 @@
 """`with torchrepro.check()`: checking a block of code in the process that runs it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

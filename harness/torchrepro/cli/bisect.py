@@ -1,7 +1,5 @@
 """`torchrepro bisect`: the version that broke, fixed or slowed a case or a command."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """`torchrepro check`: is this stack right for my own program?"""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

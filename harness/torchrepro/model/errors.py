@@ -1,7 +1,5 @@
 """The problems that reach a user as one message, and the exit statuses."""
 
-from __future__ import annotations
-
 from enum import IntEnum
 
 

@@ -1,7 +1,5 @@
 """Users' text in Markdown, where it must stay text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

@@ -3,8 +3,6 @@
 Readers call these before they decode, so no other module knows what an older file lacks.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchrepro.model.cells.failures import stored_faults

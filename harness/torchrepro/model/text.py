@@ -1,7 +1,5 @@
 """Numbers, tables and users' words as plain terminal text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 

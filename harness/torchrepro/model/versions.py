@@ -1,7 +1,5 @@
 """Versions and ranges as users write them: `2.5` means any 2.5.x, `2.4..2.6` all between."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import re

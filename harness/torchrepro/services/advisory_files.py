@@ -1,7 +1,5 @@
 """Finding the advisories: all of the bundled ones, or that of one case."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from pathlib import Path

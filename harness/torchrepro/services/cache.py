@@ -4,8 +4,6 @@ A conda environment cannot be moved, so an entry is built in place, and counts o
 record says that it is ready. The record is also what marks a folder as ours to remove.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json

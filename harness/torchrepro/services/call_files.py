@@ -1,7 +1,5 @@
 """A faulty call's case file: writing it under a name that no other file has, and running it."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import shutil

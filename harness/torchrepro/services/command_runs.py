@@ -1,7 +1,5 @@
 """Running a user's command once on a stack, out of sight, to learn how it ends."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """A user's COMMAND, checked against the files that are there."""
 
-from __future__ import annotations
-
 import ast
 import os
 from collections.abc import Sequence

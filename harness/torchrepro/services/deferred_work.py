@@ -1,7 +1,5 @@
 """Doing the work that a watched program's checker left for a process of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import subprocess
 import time

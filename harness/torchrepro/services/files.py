@@ -1,7 +1,5 @@
 """Reading and writing files. All bytes that users hand in become text here."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re

@@ -1,7 +1,5 @@
 """Short names for values, for use in file names."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 

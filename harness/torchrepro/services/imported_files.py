@@ -3,8 +3,6 @@
 A record holds only a key. The paths stay in the cache, since records get published.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Mapping

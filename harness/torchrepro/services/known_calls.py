@@ -1,7 +1,5 @@
 """Holding calls against the bundled faults."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Starting a user's command so that each `python` in it is the stack under test."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

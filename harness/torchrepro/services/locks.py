@@ -1,7 +1,5 @@
 """File locks. The kernel drops them with their holder, so a killed run leaves none behind."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

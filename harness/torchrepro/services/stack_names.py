@@ -1,7 +1,5 @@
 """A stack as a user names it, and its interpreter."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Running a user's command with each of its Python processes watched, and reading their logs."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """A bisect from start to end: the two ends, the search between them, and its confirmation."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """When one step changed both torch and its cuDNN: the old cuDNN under the new torch tells which."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Running a case's cells on the versions of a ladder."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json

@@ -4,8 +4,6 @@ One run gives a cell for the command as a whole and one for each of its pytest t
 always fails hides no other, and one that is skipped is not taken for a pass.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import linecache
 import os

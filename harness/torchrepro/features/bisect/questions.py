@@ -1,7 +1,5 @@
 """The two things that a bisect can follow: a cell's outcome, or its time."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A bisect's answer: Markdown to paste into an upstream issue, or JSON."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchrepro.features.bisect.results import Bisection, Flip, FlipSide

@@ -1,7 +1,5 @@
 """What an unfinished bisect has seen, so that it resumes where it was stopped."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import time

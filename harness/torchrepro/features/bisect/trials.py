@@ -1,7 +1,5 @@
 """What a bisect is asked, and what it needs of the thing that it tries on each version."""
 
-from __future__ import annotations
-
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`--expectations` and `--accept`: the findings and gaps that are listed, and do not count."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A check's answer in words, which the terminal and Markdown then lay out."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Running a program under the checker."""
 
-from __future__ import annotations
-
 import os
 import sys
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Making a watched run's findings ready to use: looked into, recognised, and written as cases."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace

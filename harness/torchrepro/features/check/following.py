@@ -1,7 +1,5 @@
 """The runs that follow a program: a lead on the old stack, a follower on the new, and controls."""
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """The gate's runs: a check on each stack, and then both in lockstep."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import replace
 from pathlib import Path

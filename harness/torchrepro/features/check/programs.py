@@ -1,7 +1,5 @@
 """A user's command on one stack, ready to be watched."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path

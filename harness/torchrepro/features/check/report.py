@@ -1,7 +1,5 @@
 """A check's answer for a terminal, for a pull request, and as JSON."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchrepro.features.check.answers import Answer, Item, Rows, remedy

@@ -1,7 +1,5 @@
 """Which bundled fault a faulty call is, and which ones a program's calls could meet."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence

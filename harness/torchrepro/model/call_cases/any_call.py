@@ -1,7 +1,5 @@
 """The draft of a case for any call, with the values that a rebuilt call draws."""
 
-from __future__ import annotations
-
 import functools
 import keyword
 import re

@@ -1,7 +1,5 @@
 """One call on its way to being a case: its named sizes, set-up lines and step."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Sequence

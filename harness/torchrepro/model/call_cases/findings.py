@@ -1,7 +1,5 @@
 """The case file of a call that was found to be faulty."""
 
-from __future__ import annotations
-
 import re
 
 from torchrepro.model.call_cases import any_call, source

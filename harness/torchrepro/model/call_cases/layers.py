@@ -1,7 +1,5 @@
 """The cases of calls that need more than tensors: a layer with weights, or lengths that fit."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The draft of a case for a recorded call, whose sizes are the case's arguments."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from torchrepro.model.call_cases import any_call, layers

@@ -1,7 +1,5 @@
 """Drafts of cases as a Python file."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re

@@ -1,7 +1,5 @@
 """A tensor's strides as code in terms of its sizes, so that its layout survives shrinking."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 

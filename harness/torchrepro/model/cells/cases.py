@@ -1,7 +1,5 @@
 """How cases are named, and which of their cells run only on request."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import PurePath

@@ -1,7 +1,5 @@
 """Modes: a device and its backend flags."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from torchrepro.model.errors import UserError

@@ -1,7 +1,5 @@
 """What a run leaves behind: its stack, and what each cell was seen to do."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum

@@ -1,7 +1,5 @@
 """Keeping credentials, home paths and the names of people and hosts out of what gets posted."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence

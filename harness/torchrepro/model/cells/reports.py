@@ -1,7 +1,5 @@
 """Reading a cell against its case's report."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from torchrepro.model.cells import signatures

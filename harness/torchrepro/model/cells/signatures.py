@@ -1,7 +1,5 @@
 """The key phrase of an error, equal from run to run, and matching users' phrases against it."""
 
-from __future__ import annotations
-
 import re
 
 _LONGEST = 200

@@ -1,7 +1,5 @@
 """Turning a run's failures into expectations, pinned to its stack."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Sequence

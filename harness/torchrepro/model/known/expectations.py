@@ -1,7 +1,5 @@
 """Known failures. They decide whether a run is red, never what is recorded as seen."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping

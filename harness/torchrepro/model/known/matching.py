@@ -1,7 +1,5 @@
 """Whether an expectation or a published failure covers a failure. No fault may hide another."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

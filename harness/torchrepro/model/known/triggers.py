@@ -1,7 +1,5 @@
 """What a bundled fault needs of a call, and whether another call has that."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import re

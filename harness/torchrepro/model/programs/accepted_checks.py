@@ -1,7 +1,5 @@
 """The findings and gaps of `check` that a team has chosen to live with."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What checking one program on one stack has found, from the logs of its processes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 

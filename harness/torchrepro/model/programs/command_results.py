@@ -1,7 +1,5 @@
 """What one run of a user's command came to: as a whole, and in each of its pytest tests."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A user's COMMAND, as typed after `--`, turned into words for the interpreter under test."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Sequence

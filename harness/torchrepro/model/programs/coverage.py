@@ -1,7 +1,5 @@
 """How much of a program's work was judged, and which of the rest is a gap."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

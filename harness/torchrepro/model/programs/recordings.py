@@ -1,7 +1,5 @@
 """What a capture saw: operator calls without their values, and the one that failed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum, auto
 

@@ -1,7 +1,5 @@
 """Deciding `slow`: a cell against its case's own control variant."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from torchrepro.model import text

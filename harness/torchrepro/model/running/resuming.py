@@ -1,7 +1,5 @@
 """Which run `--resume` continues, and which of its cells still stand."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from torchrepro.model.cells.cases import public_file

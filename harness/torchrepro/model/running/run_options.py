@@ -1,7 +1,5 @@
 """The options of a run: `--NAME` in `torchrepro run`, and `--repro-NAME` under pytest."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 

@@ -1,7 +1,5 @@
 """The order in which parallel workers should take cells, and how long a run has left."""
 
-from __future__ import annotations
-
 import itertools
 import zlib
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Which cells may share a process, and which of their results must be confirmed in their own."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re

@@ -1,7 +1,5 @@
 """From a child's transcript to its cell's record: outcome, message and signature."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import signal

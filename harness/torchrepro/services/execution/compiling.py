@@ -1,7 +1,5 @@
 """The environment of the processes that compile, and the folder in which they keep binaries."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A client's connection to the run's one fork server, which it starts when there is none."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select

@@ -1,7 +1,5 @@
 """Finding the first cell of a CASE that fails, for the commands that start from a failure."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The runner's side of a session's fork server: tasks for its children, and shared answers."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import sys

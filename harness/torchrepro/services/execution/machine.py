@@ -1,7 +1,5 @@
 """The stack under test with its devices, and whether a cell can run on it."""
 
-from __future__ import annotations
-
 import contextlib
 import getpass
 import glob

@@ -1,7 +1,5 @@
 """One runner's long-lived children: at most one for each mode, idle between its cells."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """What a stack keeps from run to run, in folders that are named for all that shapes it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

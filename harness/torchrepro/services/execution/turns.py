@@ -1,7 +1,5 @@
 """Turns on a device, across workers and runs: reserved memory, and room for measuring."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Finding a run to continue, and writing on in its file."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
