@@ -152,7 +152,7 @@ def _cubic_weights(work: KernelRun, result: Rounded) -> Size:
     if given["interpolation_mode"] != _BICUBIC or result.size.shape != given["grid"].shape:
         return 0.0
     upstream = magnitudes.finite_size(given["grad_output"]).sum(1).unsqueeze(-1)
-    pixels = magnitudes.typical(given["input"]) * max(given["input"].shape[2:])
+    pixels: float = magnitudes.typical(given["input"]) * max(given["input"].shape[2:])
     return upstream * (pixels * _CUBIC_POLYNOMIAL * work.computed)
 
 
