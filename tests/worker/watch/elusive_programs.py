@@ -4,6 +4,7 @@ import os
 import queue
 import subprocess
 import sys
+import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -72,13 +73,15 @@ def profiled():
 
 
 def children():
-    """The first child is watched, if it can name the watch. The last needs no watching."""
+    """The first child is watched, if it can name the watch. Only one of the others is a gap."""
     asks = "import sys; sys.exit('torchrepro' not in sys.modules)"
     subprocess.run([sys.executable, "-c", asks], env={"PYTHONPATH": "."}, check=True)
     os.environ["PYTHONPATH"] = "."
     assert os.system(f'{sys.executable} -c "{asks}"') == 0
     subprocess.run([sys.executable, "-I", "-c", "pass"])
     subprocess.run([sys.executable, "-I", __file__])  # isolated
+    headers = sysconfig.get_path("include")  # As Inductor calls its compiler.
+    subprocess.run(["true", f"-I{headers}", "-I", headers, "-E", "kernel.cpp"])
 
 
 def after_a_compiled_call():

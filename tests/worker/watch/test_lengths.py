@@ -57,6 +57,17 @@ def test_a_gradient_that_is_wrong_only_one_past_a_tile_is_found():
     ]
 
 
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+def test_a_short_run_has_its_first_few_lengths_checked():
+    def is_even(result, *_):
+        return result.dtype == torch.float32 and len(result) % 2 == 0
+
+    spoilt = spoiling.spoilt("tanh_backward", spoiling.scaled(1.03), when=is_even)
+    with spoilt, first_look() as found:
+        train([11, 9, 7, 13, 8])
+    assert [each["step"] for each in found["findings"]] == [5]
+
+
 def test_calls_that_only_look_alike_are_all_checked():
     """As in a test suite, where no model is called twice."""
     with first_look() as found:

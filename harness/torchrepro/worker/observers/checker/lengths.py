@@ -9,21 +9,23 @@ from torchrepro.worker.observers.checker.sampling import Sampler
 
 _TILES = (256, 128, 64, 32, 16)
 """Kernels work in such tiles, and go wrong in a last one that is full or nearly empty."""
+_FIRST_STEPS = 4
+"""A short run earns no time for samples, and a fault may need no more than an even length."""
 _MOST_CALLS = 2
 """Of an operator in each pass of a step. Attention has two products."""
 
 
 class Lengths:
-    """Two kinds are checked whatever they cost, as a run has few of either.
+    """Three kinds are checked whatever they cost, as a run has few of each.
 
-    One is twice the longest so far. The other is one past a larger tile than any so far, and so
-    is one past every smaller tile too.
+    They are the first few, one that is twice the longest so far, and one that is one past a larger
+    tile than any so far, and so is one past every smaller tile too.
     """
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._edges: set[tuple[int, int]] = set()
-        self._longest = 0
+        self._longest = self._taken = 0
         self._largest_tile = _TILES[-1]
         self._calls: Counter[Hashable] = Counter()
 
@@ -33,8 +35,10 @@ class Lengths:
         longest = max(lengths, default=0)
         tile = max((tile for tile, offset in edges if offset == 1), default=0)
         is_due = tile > self._largest_tile or longest >= 2 * self._longest
+        is_due |= self._taken < _FIRST_STEPS
         if not (is_due or self._sampler.has_room_for_a_length(is_edge=bool(edges))):
             return False
+        self._taken += 1
         self._edges |= edges
         self._longest = max(self._longest, longest)
         self._largest_tile = max(self._largest_tile, tile)

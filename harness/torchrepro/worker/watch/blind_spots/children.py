@@ -99,7 +99,7 @@ class Children:
         parts = command if isinstance(command, (list, tuple)) else [command]
         words = [word for part in map(os.fsdecode, parts) for word in _words(part)]
         for at, word in enumerate(words):
-            if _PYTHON.fullmatch(os.path.basename(word)) and _runs_unwatched(words, at):
+            if _is_python(word) and _runs_unwatched(words, at):
                 place = self._places.of(places.stack(sys._getframe()))
                 self._log.write(
                     watch_log.Unseen("python", Unchecked(Reason.UNWATCHED_PROCESS), place)
@@ -129,6 +129,12 @@ def _words(part: str) -> list[str]:
     with contextlib.suppress(ValueError):
         return shlex.split(part)
     return [part]
+
+
+def _is_python(word: str) -> bool:
+    """A compiler's command line names Python's folder of headers, alone or in an option."""
+    is_program = not word.startswith("-") and not os.path.isdir(word)
+    return is_program and bool(_PYTHON.fullmatch(os.path.basename(word)))
 
 
 def _runs_unwatched(words: list[str], python: int) -> bool:
