@@ -37,8 +37,8 @@ from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend import flags, kernels
 from torchrepro.worker.cases import outputs
+from torchrepro.worker.cases.loaded_case import LoadedCase
 from torchrepro.worker.cases.spec import Options
-from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
 from torchrepro.worker.judge.compare import magnitudes, precision, verdict
 from torchrepro.worker.judge.later_calls import LaterCalls
@@ -88,7 +88,7 @@ class Trial:
         flags.apply(mode)
         if device == "cuda":
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
-        self.subject = Subject(self.case, {}, Options(threads=1), mode, seed, None)
+        self.subject = LoadedCase(self.case, {}, Options(threads=1), mode, seed, None)
 
     def case(self, make):
         step = self.step(make, self.dtype)

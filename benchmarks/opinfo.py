@@ -30,7 +30,7 @@ import torch
 
 from torchrepro.features.check import checking, report
 from torchrepro.model.programs import checks, watched_runs
-from torchrepro.services import watching
+from torchrepro.services.programs import watching
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.worker.fuzz import harvest
 from torchrepro.worker.process import block

@@ -5,7 +5,7 @@ import os
 
 from torchrepro.features.check import checking, report
 from torchrepro.model.programs import checks, watched_runs
-from torchrepro.services import watching
+from torchrepro.services.programs import watching
 from torchrepro.worker.process import block
 
 

@@ -10,8 +10,8 @@ import spoiling
 from torchrepro.model.cells.modes import MODES
 from torchrepro.worker.backend import kernels
 from torchrepro.worker.cases import outputs
+from torchrepro.worker.cases.loaded_case import LoadedCase
 from torchrepro.worker.cases.spec import Options
-from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.fuzz import trials
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
@@ -57,7 +57,7 @@ def word_of_outputs(found):
 
 
 def of_case(function, calls=1):
-    variant = Subject(function, {}, Options(), MODES["cpu-onednn"], 0, None)
+    variant = LoadedCase(function, {}, Options(), MODES["cpu-onednn"], 0, None)
     make, threads = variant.make(), torch.get_num_threads()
     step = variant.set_up(make)
     later = LaterCalls(outputs.snapshot(step()))

@@ -6,7 +6,7 @@ import pytest
 
 from torchrepro.model.errors import UserError
 from torchrepro.model.programs import commands
-from torchrepro.services.commands import read
+from torchrepro.services.programs.commands import read
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import pytest
 
 from support import Project, is_gone, wait_for
 from torchrepro.model.programs import command_results, commands
-from torchrepro.services import command_runs
-from torchrepro.services import commands as command_files
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.workspaces import Workspace
+from torchrepro.services.programs import command_runs
+from torchrepro.services.programs import commands as command_files
+from torchrepro.services.programs.workspaces import Workspace
 
 FAIL = "def fail():\n    raise ValueError('the real error')\n"
 REAL = ("error", "ValueError: the real error", "helper.py:2")

@@ -12,8 +12,8 @@ import pytest
 
 from torchrepro.model.errors import StackError
 from torchrepro.model.programs import commands
-from torchrepro.services.shared_input import SharedInput
-from torchrepro.services.workspaces import Workspace
+from torchrepro.services.programs.shared_input import SharedInput
+from torchrepro.services.programs.workspaces import Workspace
 
 NOBODY = 65534
 DAMAGE = """

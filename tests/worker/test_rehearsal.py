@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from torchrepro.model.cells.modes import MODES
+from torchrepro.worker.cases.loaded_case import LoadedCase
 from torchrepro.worker.cases.spec import Options
-from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.process import rehearsal
 
 X = torch.ones(1, 1, 4)
@@ -24,5 +24,5 @@ def test_a_rehearsal_stops_before_a_convolution_would_leave_its_plan(work, autot
     def function(make):
         return lambda: ended.append(work())
 
-    subject = Subject(function, {}, Options(), MODES["cpu-native"], 0, None)
+    subject = LoadedCase(function, {}, Options(), MODES["cpu-native"], 0, None)
     assert (rehearsal.autotunes(subject), bool(ended)) == (autotunes, ends)

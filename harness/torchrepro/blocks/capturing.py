@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchrepro.features.capture import crash_watcher, reading, session
-from torchrepro.services import watching
+from torchrepro.services.programs import watching
 from torchrepro.shared.logs.capture_log import CaptureSettings
 from torchrepro.worker.process import block
 

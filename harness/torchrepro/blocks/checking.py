@@ -11,8 +11,9 @@ from torchrepro.features.check import accepting, answers, checking, findings, re
 from torchrepro.model.errors import Exit
 from torchrepro.model.programs import watched_runs
 from torchrepro.model.programs.checks import Checked
-from torchrepro.services import call_files, watching
+from torchrepro.services import call_files
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.programs import watching
 from torchrepro.worker.process import block
 
 _PROGRAM = "the block"

@@ -18,8 +18,8 @@ from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.programs import commands
 from torchrepro.model.programs.commands import Command
 from torchrepro.services import case_files, catalog, environments
-from torchrepro.services import commands as command_files
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.programs import commands as command_files
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,9 @@ from torchrepro.features.check import accepting, answers, checking, gate_answers
 from torchrepro.features.check.programs import Program
 from torchrepro.model.errors import UserError
 from torchrepro.model.programs.commands import FORMS, split
-from torchrepro.services import call_files, commands, stack_names
+from torchrepro.services import call_files, stack_names
 from torchrepro.services.execution import machine
+from torchrepro.services.programs import commands
 from torchrepro.services.stack_names import StackName
 
 

@@ -16,7 +16,7 @@ from torchrepro.model.programs.followed_runs import Followed, FollowedRun
 from torchrepro.model.programs.gates import Gate, changed_packages
 from torchrepro.model.programs.watched_runs import Ending, Process
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.workspaces import Workspace
+from torchrepro.services.programs.workspaces import Workspace
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import Carrier, Cause, NonFinite, Origin

@@ -12,8 +12,8 @@ from uv import find_uv_bin
 from support import Project, is_gone, wait_for
 from torchrepro.model.errors import StackError
 from torchrepro.model.programs import commands
-from torchrepro.services import watching
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.programs import watching
 from torchrepro.shared.logs.watch_log import Settings
 from wheel_support import wheel
 

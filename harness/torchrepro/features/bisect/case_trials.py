@@ -22,7 +22,7 @@ from torchrepro.services.environments import Progress
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.pairs import Pair
 from torchrepro.services.execution.runner import Job, Runner, Settings
-from torchrepro.services.workspaces import Workspace
+from torchrepro.services.programs.workspaces import Workspace
 from torchrepro.shared import folder_view
 from torchrepro.shared.codec import encode
 from torchrepro.shared.messages.case_info import CaseInfo

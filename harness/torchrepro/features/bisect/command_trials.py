@@ -20,13 +20,14 @@ from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.programs import command_results
 from torchrepro.model.programs.commands import Command
-from torchrepro.services import command_runs, environments, imported_files
+from torchrepro.services import environments, imported_files
 from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.pairs import Pair
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.workspaces import Workspace
+from torchrepro.services.programs import command_runs
+from torchrepro.services.programs.workspaces import Workspace
 from torchrepro.shared.messages.endings import Ended
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.progress import Timing

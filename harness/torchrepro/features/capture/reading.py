@@ -8,7 +8,7 @@ from pathlib import Path
 from torchrepro.model import text
 from torchrepro.model.programs.recordings import CallEnding, FailedCall, PlacedCall, Recording
 from torchrepro.model.programs.watched_runs import Process
-from torchrepro.services import watching
+from torchrepro.services.programs import watching
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs import capture_log, watch_log
 from torchrepro.shared.logs.capture_log import CaptureSettings, Pass, PassFailed, Recorded

@@ -16,9 +16,10 @@ from torchrepro.model.errors import UserError
 from torchrepro.model.programs import watched_runs
 from torchrepro.model.programs.commands import Command
 from torchrepro.model.programs.recordings import CallEnding, FailedCall, Recording
-from torchrepro.services import advisory_files, case_files, catalog, files, watching
+from torchrepro.services import advisory_files, case_files, catalog, files
 from torchrepro.services.execution import machine
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.programs import watching
 from torchrepro.shared.codec import encode
 from torchrepro.shared.logs.capture_log import OBSERVER, CaptureSettings
 from torchrepro.shared.logs.watch_log import Settings

@@ -9,9 +9,9 @@ from torchrepro.features.check import findings
 from torchrepro.features.check.programs import Program
 from torchrepro.model.programs import checks
 from torchrepro.model.programs.checks import Checked
-from torchrepro.services import launching
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.workspaces import scratch_folder
+from torchrepro.services.programs import launching
+from torchrepro.services.programs.workspaces import scratch_folder
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.lockstep_log import Warned
 from torchrepro.shared.logs.watch_log import Settings

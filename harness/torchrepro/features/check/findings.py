@@ -12,9 +12,10 @@ from torchrepro.model.known import triggers
 from torchrepro.model.programs import checks
 from torchrepro.model.programs.checks import Checked, Finding, Reached
 from torchrepro.model.programs.watched_runs import Ending, Process
-from torchrepro.services import call_files, deferred_work, known_calls
+from torchrepro.services import call_files, known_calls
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.programs import deferred_work
 from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.operators.table import plain_name
 

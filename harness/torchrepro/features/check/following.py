@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchrepro.features.check.programs import Program
 from torchrepro.model.programs.followed_runs import Followed, FollowedRun
-from torchrepro.services.workspaces import scratch_folder
+from torchrepro.services.programs.workspaces import scratch_folder
 from torchrepro.shared.codec import encode
 from torchrepro.shared.logs import lockstep_log
 from torchrepro.shared.logs.lockstep_log import Divergence, LockstepPlan, NoiseCheck, Role, Suspects

@@ -16,8 +16,8 @@ from torchrepro.model.text import Progress
 from torchrepro.services import call_files, environments
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.shared_input import SharedInput
-from torchrepro.services.workspaces import Workspace, scratch_folder
+from torchrepro.services.programs.shared_input import SharedInput
+from torchrepro.services.programs.workspaces import Workspace, scratch_folder
 from torchrepro.shared.messages.outcomes import Outcome
 
 

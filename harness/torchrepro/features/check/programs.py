@@ -7,10 +7,10 @@ from typing import Any
 
 from torchrepro.model.programs.commands import Command
 from torchrepro.model.programs.watched_runs import Ending, Process
-from torchrepro.services import watching
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.shared_input import SharedInput
-from torchrepro.services.workspaces import Workspace
+from torchrepro.services.programs import watching
+from torchrepro.services.programs.shared_input import SharedInput
+from torchrepro.services.programs.workspaces import Workspace
 from torchrepro.shared.logs.watch_log import Settings
 
 

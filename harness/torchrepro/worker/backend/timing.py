@@ -20,7 +20,7 @@ from torchrepro.worker.backend import card, device_time, threads
 Step = Callable[[], object]
 
 
-class Budget(NamedTuple):
+class Effort(NamedTuple):
     warm_up_s: float
     sample_s: float
     """The least length of a sample. A shorter step is called several times for each."""
@@ -33,8 +33,8 @@ class Budget(NamedTuple):
     """How long it waits for other processes' kernels to end."""
 
 
-FULL = Budget(0.03, 0.001, 0.2, 30, {LONG_STEP_S: 5, 3.0: 3}, 1.0, card.PATIENCE_S)
-BRIEF = Budget(0.001, 0.0004, 0.005, 7, {0.005: 5, LONG_STEP_S: 3}, 0.03, 0.03)
+FULL = Effort(0.03, 0.001, 0.2, 30, {LONG_STEP_S: 5, 3.0: 3}, 1.0, card.PATIENCE_S)
+BRIEF = Effort(0.001, 0.0004, 0.005, 7, {0.005: 5, LONG_STEP_S: 3}, 0.03, 0.03)
 _MOST_WAITING = 0.25
 _TRIES_IN_ROUND = 3
 # A CPU step up to this long often runs on one thread, and trying it beside others costs little.
@@ -63,7 +63,7 @@ def measure(
     reporter: Reporter, step: Step, task: CellTask, host: HostMemory, earlier: EarlierCalls
 ) -> Timing:
     """Steady timings of a step that has been called before."""
-    device, budget = task.mode.device, FULL if task.in_full else BRIEF
+    device, effort = task.mode.device, FULL if task.in_full else BRIEF
     room = Room.ALONE if task.control or task.rounds else Room.MEASURING
     if device == "cuda":
         reporter.enter(Phase.TRACE)
@@ -71,15 +71,15 @@ def measure(
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
     samples = None
-    if device == "cpu" and budget is BRIEF and earlier.quickest_s <= _SHORT_STEP_S:
+    if device == "cpu" and effort is BRIEF and earlier.quickest_s <= _SHORT_STEP_S:
         reporter.enter(Phase.TIMING, device)
-        samples = _sample(step, device, budget)
+        samples = _sample(step, device, effort)
     if samples is None or samples.disturbed:
         reporter.enter(Phase.TIMING, device, room)
         if task.rounds:
             samples = _sample_in_rounds(reporter, step, device, task.rounds)
         else:
-            samples = _sample_calmly(step, device, budget)
+            samples = _sample_calmly(step, device, effort)
     timing = Timing(
         median_s=_rounded(statistics.median(samples.seconds)),
         first_s=_rounded(earlier.first_s),
@@ -105,26 +105,26 @@ def measure(
     )
 
 
-def _sample_calmly(step: Step, device: str, budget: Budget) -> Samples:
+def _sample_calmly(step: Step, device: str, effort: Effort) -> Samples:
     began = time.perf_counter()
     while True:
-        samples = _sample(step, device, budget)
-        if not samples.disturbed or time.perf_counter() - began > budget.retakes_s:
+        samples = _sample(step, device, effort)
+        if not samples.disturbed or time.perf_counter() - began > effort.retakes_s:
             return samples
 
 
-def _sample(step: Step, device: str, budget: Budget) -> Samples:
-    is_busy = device == "cuda" and not card.wait_until_idle(budget.patience_s)
+def _sample(step: Step, device: str, effort: Effort) -> Samples:
+    is_busy = device == "cuda" and not card.wait_until_idle(effort.patience_s)
     start, waited = time.perf_counter(), threads.waited_for_a_core()
     each = spent = _time(step, device, 1)
-    samples = [each] if each > budget.total_s else []  # At that length, earlier calls warmed it.
-    while spent < budget.warm_up_s:
+    samples = [each] if each > effort.total_s else []  # At that length, earlier calls warmed it.
+    while spent < effort.warm_up_s:
         each = _time(step, device, 1)
         spent += each
-    calls = _calls_per_sample(each, budget)
-    fewest = next((count for most, count in budget.fewest_samples.items() if each <= most), 1)
+    calls = _calls_per_sample(each, effort)
+    fewest = next((count for most, count in effort.fewest_samples.items() if each <= most), 1)
     while len(samples) < fewest or (
-        len(samples) < budget.most_samples and sum(samples) * calls < budget.total_s
+        len(samples) < effort.most_samples and sum(samples) * calls < effort.total_s
     ):
         samples.append(_time(step, device, calls))
     return Samples(samples, calls, is_busy or _has_waited(waited, time.perf_counter() - start))
@@ -135,8 +135,8 @@ def _has_waited(before: float, seconds: float) -> bool:
     return threads.waited_for_a_core() - before > _MOST_WAITING * seconds
 
 
-def _calls_per_sample(step_s: float, budget: Budget) -> int:
-    return math.ceil(budget.sample_s / max(step_s, 1e-7))
+def _calls_per_sample(step_s: float, effort: Effort) -> int:
+    return math.ceil(effort.sample_s / max(step_s, 1e-7))
 
 
 def _sample_in_rounds(reporter: Reporter, step: Step, device: str, rounds: int) -> Samples:

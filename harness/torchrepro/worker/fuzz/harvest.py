@@ -24,7 +24,7 @@ from torchrepro.shared.messages.fuzzing import RecordTask
 from torchrepro.shared.operators.names import public
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.cases import loading
-from torchrepro.worker.cases.subject import Subject
+from torchrepro.worker.cases.loaded_case import LoadedCase
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.samples import Sample
 from torchrepro.worker.judge import refusals
@@ -58,7 +58,7 @@ def from_case(task: RecordTask) -> None:
     """Each call is written down before it runs, since it may be the one that crashes."""
     spec = _load(task.path)[task.case]
     arguments, options = next(iter(spec.variants.values()))
-    subject = Subject(spec.function, arguments, options, task.mode, 0, None)
+    subject = LoadedCase(spec.function, arguments, options, task.mode, 0, None)
     step = subject.set_up(subject.make())
 
     def found(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -14,9 +14,9 @@ from torchrepro.shared.messages.progress import Phase, Reporter
 from torchrepro.worker.backend import flags, kernels, memory
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.effects import EffectRecorder, Effects
+from torchrepro.worker.cases.loaded_case import LoadedCase
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.spec import Step
-from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.judge import later_calls
 from torchrepro.worker.judge.compare import mismatch_report
 from torchrepro.worker.judge.later_calls import LaterCalls
@@ -25,7 +25,7 @@ from torchrepro.worker.judge.subjects.step import StepSubject
 
 def fault(
     reporter: Reporter,
-    subject: Subject,
+    subject: LoadedCase,
     compiled: Sequence[Effects],
     observed: kernels.Observed,
     stem: str,
@@ -57,7 +57,7 @@ def fault(
     return result if result.outcome is Outcome.WRONG else None
 
 
-def _is_within_a_tolerance(wrong: Result, subject: Subject) -> bool:
+def _is_within_a_tolerance(wrong: Result, subject: LoadedCase) -> bool:
     """A tolerance names an output, and nothing says which input that is."""
     limits = [each.limit for each in subject.options.tolerance.values()]
     is_drift = all(each.kind is FaultKind.OFF for each in wrong.faults)
@@ -99,7 +99,7 @@ def _inputs_afterwards(calls: Sequence[Effects], names: set[str]) -> dict[str, t
     return {name: every[name] for name in sorted(names)}
 
 
-def _returning(subject: Subject, names: set[str]) -> Subject:
+def _returning(subject: LoadedCase, names: set[str]) -> LoadedCase:
     """The same case, with a step that returns these inputs as its compiled functions left them."""
 
     def function(make: Make, **arguments: Any) -> Step:

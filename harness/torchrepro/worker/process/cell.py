@@ -22,15 +22,15 @@ from torchrepro.worker.backend import card, flags, kernels, timing
 from torchrepro.worker.cases import exceptions, loading, outputs
 from torchrepro.worker.cases.compiling import Compilation
 from torchrepro.worker.cases.exceptions import CaseError
+from torchrepro.worker.cases.loaded_case import LoadedCase, host_turn
 from torchrepro.worker.cases.make import Make, Skipped
 from torchrepro.worker.cases.spec import Step
-from torchrepro.worker.cases.subject import Subject, host_turn
 from torchrepro.worker.judge import side_effects
 from torchrepro.worker.judge.compare import mismatch_report, precision
 from torchrepro.worker.judge.later_calls import MOST_CALLS, LaterCalls
 from torchrepro.worker.judge.subjects.step import StepSubject
 from torchrepro.worker.process import kept_verdicts, rehearsal
-from torchrepro.worker.process.kept_verdicts import Judged
+from torchrepro.worker.process.kept_verdicts import CellVerdict
 
 # A step whose first call takes longer is called again only to be timed. A GPU's first call also
 # loads libraries and autotunes.
@@ -100,7 +100,7 @@ class _Cell:
             result = self._with_side_effects(subject, result)
         self._conclude(result)
 
-    def _judge(self, subject: Subject, calls: LaterCalls, check: StepSubject) -> Judged:
+    def _judge(self, subject: LoadedCase, calls: LaterCalls, check: StepSubject) -> CellVerdict:
         """Where a step's calls differ, its near ties can fall otherwise in the one that records
         them. Such a call proves nothing, so the step is set up and judged anew."""
         found, notes = check.run(calls, self._task.reference_path), check.notes
@@ -115,9 +115,9 @@ class _Cell:
             found = check.run(LaterCalls(first), self._task.reference_path)
             notes = ["its calls differ at near ties, so another was judged too", *check.notes]
         result = mismatch_report.result(found, check.precision, checked=self._checked)
-        return Judged(result, tuple(notes))
+        return CellVerdict(result, tuple(notes))
 
-    def _with_side_effects(self, subject: Subject, passed: Result) -> Result:
+    def _with_side_effects(self, subject: LoadedCase, passed: Result) -> Result:
         if not self._compilation or not (calls := self._compilation.effects.calls):
             return passed
         stem = self._task.reference_path
@@ -133,7 +133,7 @@ class _Cell:
     def _conclude(self, result: Result) -> None:
         self._reporter.send(self._compilation.settle(result) if self._compilation else result)
 
-    def _exercise_compiled(self, subject: Subject) -> tuple[LaterCalls, StepSubject]:
+    def _exercise_compiled(self, subject: LoadedCase) -> tuple[LaterCalls, StepSubject]:
         self._compilation = compilation = Compilation(self._reporter, self._task.change)
         try:
             with compilation.generated.watching():
@@ -174,7 +174,7 @@ class _Cell:
             self.notes.append("the first call ran; a later one failed")
         self._conclude(Result(outcome, message=message, location=raised.location))
 
-    def _load(self) -> Subject:
+    def _load(self) -> LoadedCase:
         task = self._task
         flags.apply(task.mode)
         spec = loading.load(task.path, self._held).get(task.case)
@@ -196,9 +196,9 @@ class _Cell:
         merged = {**loading.defaults(spec.function), **arguments}
         for name, value in task.arguments.items():
             merged[name] = tuple(value) if isinstance(merged.get(name), tuple) else value
-        return Subject(spec.function, merged, options, task.mode, task.seed, task.data)
+        return LoadedCase(spec.function, merged, options, task.mode, task.seed, task.data)
 
-    def _room_for_first_call(self, subject: Subject) -> Room:
+    def _room_for_first_call(self, subject: LoadedCase) -> Room:
         """Loading and compiling need none. Benchmark mode picks kernels by timing them."""
         task = self._task
         if task.control == "first":
@@ -214,7 +214,7 @@ class _Cell:
         is_due = self._task.timed and self._device == "cuda" and room is Room.BESIDE
         return card.Autotuning(self._reporter if is_due and self._compilation else None)
 
-    def _exercise(self, subject: Subject) -> tuple[LaterCalls, StepSubject]:
+    def _exercise(self, subject: LoadedCase) -> tuple[LaterCalls, StepSubject]:
         """Set up, call and time the step. Its tensors are freed on return."""
         reporter, device, room = self._reporter, self._device, self._room_for_first_call(subject)
         reporter.enter(Phase.SET_UP, device)
@@ -266,7 +266,7 @@ class _Cell:
 
     def _repeat(
         self,
-        subject: Subject,
+        subject: LoadedCase,
         step: Step,
         calls: LaterCalls,
         first_s: float,

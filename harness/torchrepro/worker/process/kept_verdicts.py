@@ -23,18 +23,18 @@ _MOST_ELEMENTS = 1 << 28  # More would take seconds to hash.
 
 
 @dataclass(frozen=True)
-class Judged:
+class CellVerdict:
     result: Result
     notes: tuple[str, ...]
 
 
 def kept_or(
-    judge: Callable[[], Judged], path: str | None, calls: LaterCalls, observed: Observed
-) -> Judged:
+    judge: Callable[[], CellVerdict], path: str | None, calls: LaterCalls, observed: Observed
+) -> CellVerdict:
     if path is None or (evidence := _digest(calls, observed)) is None:
         return judge()
     with contextlib.suppress(OSError, ValueError, KeyError), open(path) as file:
-        return decode(Judged, json.load(file)[evidence])
+        return decode(CellVerdict, json.load(file)[evidence])
     judged = judge()
     # What left a cell unchecked, such as a shortage of memory, may be gone by the next run.
     if judged.result.checked:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.backend import flags
-from torchrepro.worker.cases.subject import Subject
+from torchrepro.worker.cases.loaded_case import LoadedCase
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
 from torchrepro.worker.judge.calls.op_call import OpCall
 
@@ -23,7 +23,7 @@ class _UntilAConvolution(DispatchMode):
         return call.run()
 
 
-def autotunes(subject: Subject) -> bool:
+def autotunes(subject: LoadedCase) -> bool:
     """Whether the step has a convolution, which is all that benchmark mode tunes."""
     mode = _UntilAConvolution()
     try:

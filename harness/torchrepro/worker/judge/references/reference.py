@@ -16,7 +16,7 @@ import torch
 from torchrepro.shared.messages.progress import Phase, Reporter
 from torchrepro.worker.backend import flags, isolation, threads
 from torchrepro.worker.cases import outputs
-from torchrepro.worker.cases.subject import Subject, host_turn
+from torchrepro.worker.cases.loaded_case import LoadedCase, host_turn
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.noise.choices import ChoiceReplayer
 from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision
@@ -66,7 +66,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class ReferenceRequest:
-    subject: Subject
+    subject: LoadedCase
     kernels: KernelPrecision
     on_device: bool
     """Whether the case's own code runs on the cell's device. Its operators still do not."""

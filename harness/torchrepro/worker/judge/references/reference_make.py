@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from torchrepro.worker.cases.loaded_case import LoadedCase
 from torchrepro.worker.cases.make import M, Make
-from torchrepro.worker.cases.subject import Subject
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.noise.shadows import Lineage
 from torchrepro.worker.judge.references.evaluation import Evaluation
@@ -15,7 +15,7 @@ from torchrepro.worker.tensors.plain import is_strided
 
 
 class ReferenceMake(Make):
-    def __init__(self, subject: Subject, device: str, evaluation: Evaluation) -> None:
+    def __init__(self, subject: LoadedCase, device: str, evaluation: Evaluation) -> None:
         super().__init__(
             subject.mode.name,
             device,

@@ -18,11 +18,10 @@ from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import outputs
 from torchrepro.worker.cases.exceptions import CaseError
+from torchrepro.worker.cases.loaded_case import LoadedCase, host_turn
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.cases.outputs import Output
 from torchrepro.worker.cases.spec import Step
-from torchrepro.worker.cases.subject import Subject as Variant
-from torchrepro.worker.cases.subject import host_turn
 from torchrepro.worker.judge import later_calls
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
@@ -48,7 +47,7 @@ _NOTES = {
 
 class StepSubject(Subject):
     def __init__(
-        self, reporter: Reporter, subject: Variant, make: Make, observed: kernels.Observed
+        self, reporter: Reporter, subject: LoadedCase, make: Make, observed: kernels.Observed
     ) -> None:
         """`make` and `observed` are those of the cell's own first call."""
         self.notes: list[str] = []
@@ -244,7 +243,9 @@ def _is_fused_form(operator: str, plain: set[Family]) -> bool:
     return traits.is_fused and (traits.family in plain or has_products)
 
 
-def _kernel_precision(subject: Variant, make: Make, observed: kernels.Observed) -> KernelPrecision:
+def _kernel_precision(
+    subject: LoadedCase, make: Make, observed: kernels.Observed
+) -> KernelPrecision:
     formats = [observed.format_in_cudnn(operator) for operator in ("conv", "rnn")]
     if subject.options.precision in ("tf32", "float16", "bfloat16"):
         formats = [subject.options.precision] * 2

@@ -15,9 +15,9 @@ import psutil
 from torchrepro.model.errors import StackError
 from torchrepro.model.programs.command_results import CommandRun
 from torchrepro.model.programs.commands import Command
-from torchrepro.services import launching
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.workspaces import Workspace, scratch_folder
+from torchrepro.services.programs import launching
+from torchrepro.services.programs.workspaces import Workspace, scratch_folder
 from torchrepro.shared.messages import wire
 from torchrepro.shared.messages.endings import ENDINGS, Ended, GpuUsed, TorchImported
 from torchrepro.shared.messages.progress import Imported

@@ -12,11 +12,11 @@ from typing import Any
 
 from torchrepro.model.errors import StackError
 from torchrepro.model.programs.commands import Command, Form
-from torchrepro.services import workspaces
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.programs import workspaces
 from torchrepro.shared.folder_view import FolderView
 
-STARTUP = Path(__file__).parent.parent / "worker" / "startup"
+STARTUP = Path(__file__).parents[2] / "worker" / "startup"
 _PYTHON_SCRIPT = re.compile(rb"#!(.*python|/bin/sh\n'''exec')")  # pip writes either.
 _STAND_IN = """\
 #!/bin/sh

@@ -18,7 +18,7 @@ from torchrepro.worker.cases.spec import CaseFunction, Options, Step
 
 
 @dataclass(frozen=True)
-class Subject:
+class LoadedCase:
     function: CaseFunction
     arguments: Mapping[str, Any]
     options: Options

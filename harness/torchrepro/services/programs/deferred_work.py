@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchrepro.model.programs.watched_runs import Process
-from torchrepro.services import watching
 from torchrepro.services.execution import connection
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.programs import watching
 from torchrepro.shared.logs import check_log
 
 _MOST_S = 240.0

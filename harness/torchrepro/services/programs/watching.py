@@ -16,10 +16,10 @@ import psutil
 from torchrepro.model.programs import watched_runs
 from torchrepro.model.programs.commands import Command, Form
 from torchrepro.model.programs.watched_runs import Ending, Process
-from torchrepro.services import launching
 from torchrepro.services.execution import machine
 from torchrepro.services.interpreter import Interpreter
-from torchrepro.services.workspaces import scratch_folder as scratch_folder
+from torchrepro.services.programs import launching
+from torchrepro.services.programs.workspaces import scratch_folder as scratch_folder
 from torchrepro.shared import codec
 from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.folder_view import FolderView

@@ -1,0 +1,1 @@
+"""Running users' own programs: their commands, their folders and their watched processes."""
