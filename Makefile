@@ -6,8 +6,9 @@ BIN := .venv/bin
 run: .venv/installed-run
 	$(BIN)/pytest -n auto $(ARGS)
 
+# Each worker takes a stretch of neighbouring tests, so that a slow fixture is built only once.
 test: .venv/installed-test
-	$(BIN)/pytest -n auto tests $(ARGS)
+	$(BIN)/pytest -n auto --dist=worksteal tests $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -9,6 +9,8 @@ from support import Project
 from torchrepro.model.cells.modes import MODES
 from torchrepro.services.execution.runner import Job, Runner, Settings
 
+collect_ignore = ["samples"]  # Its case files are stored findings, which fail.
+
 # A shell ignores SIGINT for a job in the background, and the tests' commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
