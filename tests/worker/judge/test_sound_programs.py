@@ -72,6 +72,17 @@ def gradient_of_an_exponential_that_overflows():
     torch.full((8,), 11.2).half().requires_grad_().exp().backward(torch.ones(8).half())
 
 
+def distances_of_points_to_themselves():
+    x = torch.randn(40, 16, requires_grad=True)
+    torch.cdist(x, x).sum().backward()
+
+
+def complex_numbers_and_their_conjugates():
+    for length in (1, 3, 9):
+        z = torch.randn(length, dtype=torch.complex64)
+        (z * z.conj(), z / z, z.mul_(z.conj().clone()))
+
+
 def sums_in_float16():
     if not hasattr(torch._C, "_set_cublas_allow_fp16_accumulation"):
         pytest.skip("the flag came with torch 2.7")
@@ -108,6 +119,8 @@ def tf32_inside_other_operators():
         attention_over_values_of_one_sign,
         sinc_at_whole_numbers,
         gradient_of_an_exponential_that_overflows,
+        distances_of_points_to_themselves,
+        complex_numbers_and_their_conjugates,
         pytest.param(sums_in_float16, marks=on_a_gpu),
         pytest.param(tf32_inside_other_operators, marks=on_a_gpu),
     ],
@@ -186,3 +199,18 @@ def test_a_bicubic_grids_gradient_cancels_beyond_a_repeated_border(error, verdic
     of_image, of_grid = backward(*args)
     found = judging.before(backward, args, {}).judge((of_image, of_grid + error))
     assert judged.word(found) == verdict
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.0, "right"), (3e-6, "wrong")])
+def test_a_number_times_its_conjugate_is_real_to_a_rounding_of_its_size(error, verdict):
+    z = torch.randn(3, dtype=torch.complex64, generator=torch.manual_seed(0))
+    args = (z, z.conj().resolve_conj())
+    pending = judging.before(torch.ops.aten.mul.Tensor, args, {})
+    assert judged.word(pending.judge(torch.mul(*args) * (1 + error * 1j))) == verdict
+
+
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+def test_the_gradient_of_distances_is_checked_beside_its_poles():
+    x = torch.randn(40, 16, generator=torch.manual_seed(0), requires_grad=True)
+    with spoiling.spoilt("masked_fill_.Scalar", spoiling.scaled(1.001)):
+        assert judged.as_composite(lambda x: torch.cdist(x, x), [x]) == "wrong"

@@ -94,6 +94,8 @@ class Noise(Enum):
     DIFFERENCE_OF_SQUARES = auto()
     INNER_PRODUCT = auto()
     """It rounds a product before it adds it to its first argument."""
+    CROSS_TERMS = auto()
+    """Each part of a complex result is a sum of two products, of which it may round only one."""
     EITHER_END = auto()
     """It may start from its second argument too."""
     QUOTIENT = auto()

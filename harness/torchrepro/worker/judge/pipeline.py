@@ -121,20 +121,38 @@ class Examination:
         faulty = (name for name, each in self._found.items() if each.verdict.fault in kinds)
         return [name for name in faulty if not self.policy.is_strict(name)]
 
+    def _replayed(self, lanes: int, is_trusted: bool, strength: float = 1.0) -> Reference | None:
+        """A choice can guard a pole, as `x == 0` does a division by `x`.
+
+        Where rounding kept only the subject off the pole, its choice would send the reference in.
+        """
+        found = self.runs.replayed(lanes, is_trusted, strength)
+        if found is None or not self._right.has_choices:
+            return found
+        outputs = dict(found.outputs)
+        for name in outputs.keys() & self._got.keys():
+            want, plain, got = outputs[name], self._right.outputs[name], self._got[name]
+            is_alike = want.values.shape == plain.values.shape == got.values.shape
+            if is_alike and not magnitudes.is_finite(want.values):
+                is_lost = ~want.values.isfinite() & got.values.isfinite().to(want.values.device)
+                values = torch.where(is_lost, plain.values.to(want.values), want.values)
+                outputs[name] = replace(want, values=values)
+        return replace(found, outputs=outputs)
+
     def _replay_ties(self) -> None:
         """In a large step near ties are the likely cause, and cost far less than a measurement."""
         right = self._right
         self._is_trusted = self._repeats_itself(right)
         is_wide = self.policy.coarsest in ("float32", "float64")
         if right.work > SMALL_WORK and right.has_choices and is_wide:
-            replayed = self.runs.replayed(1, self._is_trusted) or right
+            replayed = self._replayed(1, self._is_trusted) or right
             for name in self._open:
                 self._found[name] = self.policy.quick(name, self._got[name], replayed.outputs[name])
 
     def _measure(self) -> None:
         for lanes in self.runs.lane_counts():
             needs_a_run = lanes > 1 or self._right.has_choices
-            measured = self.runs.replayed(lanes, self._is_trusted) if needs_a_run else self._right
+            measured = self._replayed(lanes, self._is_trusted) if needs_a_run else self._right
             if measured is None:
                 return
             self.measured, self._lanes = measured, lanes
@@ -155,7 +173,7 @@ class Examination:
         strays = [e for e in found if e.verdict.used_as_a_whole <= 1 and e.comparison.allowance]
         if not strays or self._lanes == 1 or self._subject.noise_model is NoiseModel.ONE_RUN:
             return
-        far = self.runs.replayed(self._lanes, self._is_trusted, _STRONGER)
+        far = self._replayed(self._lanes, self._is_trusted, _STRONGER)
         for each in strays:
             want, usual = far and far.outputs[each.name], each.comparison.allowance
             if want and usual and want.values.shape == each.comparison.got.shape:
@@ -166,7 +184,7 @@ class Examination:
     def _doubt_the_replay(self) -> None:
         """One tie that fell otherwise in the recorded run shows only once the rest are replayed."""
         if self._is_trusted and self.measured and not self._repeats_itself(self.measured):
-            self.measured = self.runs.replayed(self._lanes, False) or self.measured
+            self.measured = self._replayed(self._lanes, False) or self.measured
 
     def _measure_own_operators(self) -> None:
         """A formula can be exact where the subject's operators round, so their noise is added.

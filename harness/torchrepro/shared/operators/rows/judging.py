@@ -184,6 +184,7 @@ ROWS = [
     ("_fft_{r2c,c2c,c2r}", Traits(noise=(Noise.SPECTRUM,))),
     ("_euclidean_dist", Traits(noise=(Noise.DIFFERENCE_OF_SQUARES,))),
     ("addcmul addcdiv lerp remainder fmod", Traits(noise=(Noise.INNER_PRODUCT,))),
+    ("mul div", Traits(noise=(Noise.CROSS_TERMS,))),
     ("lerp", Traits(noise=(Noise.EITHER_END,))),
     ("remainder fmod", Traits(noise=(Noise.QUOTIENT,))),
     ("tanh sigmoid", Traits(noise=(Noise.GATE,))),

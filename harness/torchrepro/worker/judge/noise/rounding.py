@@ -125,6 +125,8 @@ class Rounding:
         )
         if is_transformed or not _BLURS_ZEROS.isdisjoint(call.traits.noise):
             right = right + noise  # A zero would get none.
+        if (crossed := _has_cross_terms(call)) is not None:
+            right = right + noise * crossed * (1 + 1j)
         if Noise.ROW_SUM in call.traits.noise and multiplied != stored:
             self._on_rows(work, lanes[1:])
         for lane in lanes[1:]:
@@ -217,6 +219,14 @@ def _of_sums(work: KernelRun, result: Rounded) -> Size:
     if call.kind is Kind.GENERAL and result.before is None and product_family(call) != CONVOLUTION:
         noise += result.typical * max(fine, FORMATS[work.stored].roundoff / 4)
     return noise
+
+
+def _has_cross_terms(call: OpCall) -> torch.Tensor | None:
+    """Where a part of its result can cancel to zero, as in a number times its conjugate."""
+    other = call.arguments.get("other") if Noise.CROSS_TERMS in call.traits.noise else None
+    if not isinstance(other, torch.Tensor) or not other.is_complex():
+        return None
+    return (other.real != 0) & (other.imag != 0)
 
 
 def _spare_factors(call: OpCall) -> list[str]:
