@@ -83,6 +83,29 @@ def complex_numbers_and_their_conjugates():
         (z * z.conj(), z / z, z.mul_(z.conj().clone()))
 
 
+def sorted_by_class(rows, columns):
+    """Each column's first half has one sign, and its second half cancels that."""
+    signs = torch.linspace(1, -1, rows).sign().unsqueeze(1)
+    values = torch.randn(rows, columns) * 0.3 + signs * torch.randn(columns)
+    return values - values.mean(0)
+
+
+def gradients_of_a_batch_that_is_sorted_by_class():
+    upstream, x = sorted_by_class(400, 128), torch.randn(400, 128)
+    weight, bias = (each.requires_grad_() for each in torch.randn(2, 128))
+    F.batch_norm(x, None, None, weight, bias, training=True).backward(upstream)
+    F.layer_norm(x, [128], weight, bias).backward(upstream)
+    F.linear(x * 0.01 + 1, torch.randn(128, 128, requires_grad=True)).backward(upstream)
+    F.embedding(torch.zeros(400).long(), torch.randn(4, 128, requires_grad=True)).backward(upstream)
+
+
+def equal_gradients_of_opposite_samples():
+    x = torch.randn(1, 300, 1, 1)
+    weight = torch.randn(30, 300, 1, 1, requires_grad=True)
+    y = F.conv2d(torch.cat([x, x * -1.0000002]), weight)
+    y.backward(torch.cat([torch.randn(1, 30, 1, 1)] * 2))
+
+
 def sums_in_float16():
     if not hasattr(torch._C, "_set_cublas_allow_fp16_accumulation"):
         pytest.skip("the flag came with torch 2.7")
@@ -121,6 +144,8 @@ def tf32_inside_other_operators():
         gradient_of_an_exponential_that_overflows,
         distances_of_points_to_themselves,
         complex_numbers_and_their_conjugates,
+        gradients_of_a_batch_that_is_sorted_by_class,
+        equal_gradients_of_opposite_samples,
         pytest.param(sums_in_float16, marks=on_a_gpu),
         pytest.param(tf32_inside_other_operators, marks=on_a_gpu),
     ],
@@ -214,3 +239,19 @@ def test_the_gradient_of_distances_is_checked_beside_its_poles():
     x = torch.randn(40, 16, generator=torch.manual_seed(0), requires_grad=True)
     with spoiling.spoilt("masked_fill_.Scalar", spoiling.scaled(1.001)):
         assert judged.as_composite(lambda x: torch.cdist(x, x), [x]) == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("is_sorted", "error", "verdict"),
+    [(True, 2e-3, "right"), (True, 2e-2, "wrong"), (False, 2e-3, "wrong")],
+)
+def test_only_the_order_of_its_terms_earns_a_sum_the_rounding_of_its_partial_sums(
+    is_sorted, error, verdict
+):
+    torch.manual_seed(0)
+    terms = sorted_by_class(4000, 16) + 0.003
+    terms = terms if is_sorted else terms[torch.randperm(4000)]
+    args = (torch.rand(1, 4000) / 100 + 1, terms)
+    got = torch.mm(*args) + terms.abs().mean(0) * torch.randn(16).sign() * error
+    pending = judging.before(torch.ops.aten.mm.default, args, {})
+    assert judged.word(pending.judge(got)) == verdict

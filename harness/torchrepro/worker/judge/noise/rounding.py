@@ -7,6 +7,7 @@ lanes drift apart as sound runs of the step could.
 from __future__ import annotations
 
 import functools
+import math
 import random
 from typing import Any
 
@@ -27,6 +28,8 @@ _FUNCTION = 5.0
 """In roundings of the type in which it computes. CUDA documents 4 units in the last place."""
 # A kernel's partial results, in roundings of its result's type, and TF32's truncated factors.
 _PARTIAL, _SCATTERED, _TRUNCATED = 0.6, 2.5, 1.5
+_DRIFTING = math.sqrt(0.5)
+"""Half the variance of a running sum's noise follows the order of its terms."""
 _TERMS_FOR_A_HALF_SUM = 16
 """A tensor core adds this many products at once, before it rounds its running sum."""
 _BLURS_ZEROS = {
@@ -52,6 +55,7 @@ class Rounding:
         self.strength = strength
         self._kernels = kernels
         self._keys = random.Random(strength)
+        self._draws = torch.Generator().manual_seed(0)
 
     def on_inputs(self, call: OpCall, stored: str, multiplied: str, terms: float) -> OpCall:
         """One lane's call, with the error of sums and constants moved onto its arguments.
@@ -81,10 +85,11 @@ class Rounding:
             coarse = FORMATS[multiplied].roundoff * _TRUNCATED
         left_alone = {*call.written_names, *_spare_factors(call)}
         in_norm, changes = Noise.FACTORISATION in traits.noise, {}
+        drift = fine * _DRIFTING if running_sums.is_one(work) else 0.0
         for name, value in call.arguments.items():
             if name not in left_alone and isinstance(value, (torch.Tensor, list, tuple)):
                 size = fine if name == "grid" else max(fine, coarse)
-                shift = functools.partial(self._shifted, size=size, in_norm=in_norm)
+                shift = functools.partial(self._shifted, size=size, in_norm=in_norm, drift=drift)
                 changes[name] = map_tensors(shift, value)
         return call.changed(changes)
 
@@ -150,7 +155,7 @@ class Rounding:
 
     def on_running_sums(self, work: KernelRun, run: running_sums.Run, lanes: list[Any]) -> None:
         """`run` gives a call's results, and `lanes` has those of `work` in each lane."""
-        for place, noise in running_sums.errors(work, run, lanes[0], self._hashed):
+        for place, noise in running_sums.errors(work, run, lanes[0], self._hashed, self._draws):
             for lane in lanes[1:]:
                 self._add_noise(lane[place], lanes[0][place], noise, work.computed)
 
@@ -166,21 +171,25 @@ class Rounding:
                 changes[name] = value * (1 + self.strength * roundoff * self._keys.uniform(-1, 1))
         return call.changed(changes)
 
-    def _shifted(self, x: torch.Tensor, size: float, in_norm: bool) -> torch.Tensor:
+    def _shifted(self, x: torch.Tensor, size: float, in_norm: bool, drift: float) -> torch.Tensor:
+        """By up to `size`, of which `drift` follows the order of its values."""
         if not precision.is_float(x.dtype):
             return x
         if x.is_complex():
             return torch.view_as_complex(
-                self._shifted(torch.view_as_real(x.resolve_conj()), size, in_norm)
+                self._shifted(torch.view_as_real(x.resolve_conj()), size, in_norm, drift)
             )
         x = x.resolve_neg()
         if in_norm:
             return self._add_noise(
                 x.clone(), x, magnitudes.finite_size(x) + magnitudes.typical(x), size
             )
-        return self._add_noise(
-            x.clone(), x, x if magnitudes.is_finite(x) else magnitudes.finite_size(x), size
-        )
+        finite = x if magnitudes.is_finite(x) else x.nan_to_num(0.0, 0.0, 0.0)
+        moved = self._add_noise(x.clone(), x, finite, math.sqrt(size**2 - drift**2))
+        if drift:
+            spread = self.strength * drift / math.sqrt(3)  # That of uniform noise up to `drift`.
+            moved.addcmul_(running_sums.drift(x, self._draws), finite, value=spread)
+        return moved
 
     def _add_noise(
         self, lane: torch.Tensor, values: torch.Tensor, noise: torch.Tensor, size: float = 1.0

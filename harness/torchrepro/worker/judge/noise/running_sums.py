@@ -1,4 +1,4 @@
-"""The rounding of a running sum that depends on its own terms: their number, and their likeness.
+"""The rounding of a running sum that depends on its own terms: their number, likeness and order.
 
 Equal terms round alike, so the error of their sum grows with its length, and not with the root of
 it. Both are measured by running the operator itself. On ones it counts each element's terms. On
@@ -7,6 +7,7 @@ signs that only equal values share, it gives that count if all are equal, and le
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -30,13 +31,33 @@ _KEEP_THEIR_SIZE = (Family.MATRIX, Family.CONVOLUTION, Family.SCAN)
 """Of other operators, only a result that is smaller than an argument is a long sum."""
 
 
+def is_one(work: KernelRun) -> bool:
+    """In 16 bits, storing a sum costs far more than its float32 roundings do."""
+    return work.call.traits.is_linear and FORMATS[work.stored].bits > 16
+
+
+def drift(x: torch.Tensor, draws: torch.Generator) -> torch.Tensor:
+    """Noise of variance 1 that walks at random along each axis of `x`.
+
+    Rounding a partial sum is like changing all of its terms alike. That costs far more than
+    changing each by itself where they cancel only late, as in a batch that is sorted by class.
+    """
+    axes = [axis for axis, length in enumerate(x.shape) if length > 1]
+    total = x.new_zeros(())
+    for axis in axes:
+        length = x.size(axis)
+        walk = torch.randn(length, generator=draws, dtype=torch.float64, device="cpu").cumsum(0)
+        walk = (walk - walk.mean()) * math.sqrt(6 / (length - 1 / length) / len(axes))
+        total = total + walk.to(x).view(-1, *[1] * (x.dim() - 1 - axis))
+    return total
+
+
 def errors(
-    work: KernelRun, run: Run, results: list[torch.Tensor], hashed: Change
+    work: KernelRun, run: Run, results: list[torch.Tensor], hashed: Change, draws: torch.Generator
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """For the position of each result that is such a sum, its elements' errors in roundings."""
     call, is_scattered = work.call, Noise.SCATTERED_SUM in work.call.traits.noise
-    # In 16 bits, storing the sum costs far more than its float32 roundings do.
-    if not call.traits.is_linear or FORMATS[work.stored].bits <= 16:
+    if not is_one(work):
         return
     read = tensors_in([v for k, v in call.arguments.items() if k not in call.written_names])
     terms = [each for each in read if each.is_floating_point()]
@@ -45,17 +66,21 @@ def errors(
     if not is_scattered and (work.terms < _FEWEST_TERMS or not any(map(magnitudes.repeats, terms))):
         return
 
-    def probed(change: Change, draws: int = _DRAWS) -> list[torch.Tensor]:
+    def probed(change: Change, times: int = _DRAWS) -> list[torch.Tensor]:
         def probe(x: torch.Tensor) -> torch.Tensor:
             if any(x is each for each in terms):
                 return change(x.resolve_neg())
             return torch.zeros_like(x) if x.is_floating_point() else x
 
-        runs = zip(*(run(call.mapped(probe)) for _ in range(draws)))
+        runs = zip(*(run(call.mapped(probe)) for _ in range(times)))
         return [torch.stack(each).double().square_().mean(0).sqrt_() for each in runs]
 
+    def walking(x: torch.Tensor) -> torch.Tensor:
+        moved = x * (hashed(x).sign_() + drift(x, draws)) * math.sqrt(0.5)
+        return moved.nan_to_num_(0.0, 0.0, 0.0)
+
     counts, signs = probed(lambda x: (x != 0).double(), 1), probed(lambda x: hashed(x).sign_())
-    walks = probed(lambda x: magnitudes.finite_size(x).copysign_(hashed(x))) if is_scattered else []
+    walks = probed(walking) if is_scattered else []
     # A mean gives the share of its terms that are not zero, where a sum gives their number.
     wholes = counts if is_scattered else probed(torch.ones_like, 1)
     is_sum = is_scattered or call.traits.family in _KEEP_THEIR_SIZE
