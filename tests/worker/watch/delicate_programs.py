@@ -165,7 +165,7 @@ def a_profile():
 
 @program
 def a_signal_whose_handler_raises():
-    """Nearly all of the time is the judge's, which takes any error for its own."""
+    """It rings inside the judge, which takes any error for its own, and at each border of it."""
     states = []
 
     def ring(*_):
@@ -174,17 +174,17 @@ def a_signal_whose_handler_raises():
 
     def work_until_it_rings(attempt):
         for size in range(100_000):
-            torch.ones(size % 50 + 2, 7 + attempt).cumsum(0)
+            torch.ones(size % 50 + 2, 7 + attempt % 3).cumsum(0)
             assert len(states) == attempt
 
     before = signal.signal(signal.SIGALRM, ring)
     is_installed = signal.getsignal(signal.SIGALRM) is ring
-    for attempt in range(3):
+    for attempt in range(2000):
         with contextlib.suppress(TimeoutError):
-            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            signal.setitimer(signal.ITIMER_REAL, 0.02 if attempt < 3 else 1e-4 + attempt * 1e-7)
             work_until_it_rings(attempt)
     signal.signal(signal.SIGALRM, before)
-    return is_installed, states
+    return is_installed, len(states), all(states)
 
 
 def dear(function):

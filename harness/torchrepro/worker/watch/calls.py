@@ -217,6 +217,7 @@ def _line(
     function: Any, args: Any, kwargs: dict[str, Any], caller: Caller, with_sizes: bool
 ) -> tuple[Hashable, Hashable]:
     """Without its sizes, and with them if asked. None for a call that the guard must deal with."""
+    guard.thread.is_busy = True  # The whole guard would cost a quiet step too much.
     try:
         with torch._C.DisableTorchFunction():
             given = (*args, *kwargs.values()) if kwargs else args
@@ -224,6 +225,9 @@ def _line(
             return line, (line, signatures.sizes(given, with_numbers=True)) if with_sizes else line
     except Exception:
         return None, None
+    finally:
+        guard.thread.is_busy = False
+        guard.release_signals()
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 __tracebackhide__ = True
@@ -21,6 +22,8 @@ class _Thread(threading.local):
     busy_s = 0.0
     since = 0.0
     cover: Any = None
+    replays = 0
+    """How often the watch's own work has entered the program's code again."""
 
     def __init__(self) -> None:
         self.held_back: list[Callable[[], None]] = []
@@ -81,11 +84,24 @@ def attempt(name: str, work: Callable[..., Any], *args: Any) -> Any:
 @contextlib.contextmanager
 def as_the_program() -> Iterator[None]:
     """Within the watch's own work: calls are shown again."""
+    thread.replays += 1
     _leave()
     try:
         yield
     finally:
         _enter()
+        thread.replays -= 1
+
+
+def would_catch(frame: FrameType | None) -> bool:
+    """Whether an error that is raised now, in this frame, would be taken for the watch's own."""
+    is_entering = frame is not None and frame.f_code is _enter.__code__
+    return thread.is_busy or is_entering or bool(thread.replays)
+
+
+def release_signals() -> None:
+    while thread.held_back and not thread.replays:
+        thread.held_back.pop(0)()
 
 
 class _Turn:
@@ -116,8 +132,8 @@ def _leave() -> None:
     thread.cover.__exit__(None, None, None)
     thread.busy_s += time.perf_counter() - thread.since
     thread.is_busy = False
-    while thread.held_back:
-        thread.held_back.pop(0)()
+    if thread.held_back:
+        release_signals()
 
 
 def _is_the_devices(error: Exception) -> bool:

@@ -22,7 +22,7 @@ class _Patient:
         self.handler = handler
 
     def __call__(self, number: int, frame: Any) -> None:
-        if guard.thread.is_busy:
+        if guard.would_catch(frame):
             guard.thread.held_back.append(functools.partial(self.handler, number, frame))
         else:
             self.handler(number, frame)
