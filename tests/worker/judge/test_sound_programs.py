@@ -99,6 +99,13 @@ def gradients_of_a_batch_that_is_sorted_by_class():
     F.embedding(torch.zeros(400).long(), torch.randn(4, 128, requires_grad=True)).backward(upstream)
 
 
+def means_of_what_is_centred_already():
+    for x in (*torch.randn(4, 8, 256), *torch.randn(4, 98, 256), sorted_by_class(2000, 256)):
+        weight = torch.ones(256, requires_grad=True)
+        for _ in range(2):
+            x = F.batch_norm(x, torch.zeros(256), torch.ones(256), weight, training=True)
+
+
 def equal_gradients_of_opposite_samples():
     x = torch.randn(1, 300, 1, 1)
     weight = torch.randn(30, 300, 1, 1, requires_grad=True)
@@ -145,6 +152,7 @@ def tf32_inside_other_operators():
         distances_of_points_to_themselves,
         complex_numbers_and_their_conjugates,
         gradients_of_a_batch_that_is_sorted_by_class,
+        means_of_what_is_centred_already,
         equal_gradients_of_opposite_samples,
         pytest.param(sums_in_float16, marks=on_a_gpu),
         pytest.param(tf32_inside_other_operators, marks=on_a_gpu),
@@ -255,3 +263,12 @@ def test_only_the_order_of_its_terms_earns_a_sum_the_rounding_of_its_partial_sum
     got = torch.mm(*args) + terms.abs().mean(0) * torch.randn(16).sign() * error
     pending = judging.before(torch.ops.aten.mm.default, args, {})
     assert judged.word(pending.judge(got)) == verdict
+
+
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+def test_the_mean_of_a_centred_input_may_be_off_by_roundings_of_its_terms_and_no_more():
+    x = torch.randn(98, 256, generator=torch.manual_seed(0))
+    args = [x - x.mean(0), None, None, None, None, True, 0.1, 1e-5]
+    assert judged.as_operators(torch.native_batch_norm, args) == "right"
+    with spoiling.spoilt("native_batch_norm", lambda mean: mean + 3e-7, place=1):
+        assert judged.as_operators(torch.native_batch_norm, args) == "wrong"

@@ -20,6 +20,9 @@ _MEAN_ERRORS = 9.0
 """About seven standard deviations."""
 _MEAN_SPREADS = 2.2
 _MANY_LANES = 8
+_RESIDUE = 2.0
+"""Values within this many errors of zero are what an earlier rounding left, as of a centred input's
+mean. The same rounding again undoes it, which looks like a scaling."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,10 @@ def measured(
     # Errors that share one cause rise and fall together, and the lanes show by how much.
     mean = (_MEAN_SPREADS * statistics.fmean(means) + 6 * statistics.pstdev(means)) * doubt
     weights = (right / allowed).nan_to_num_(0.0, 0.0, 0.0)
-    gains = [gain(each, weights) for each in errors.div_(allowed).nan_to_num_(0.0, 0.0, 0.0)]
+    errors = errors.div_(allowed).nan_to_num_(0.0, 0.0, 0.0)
+    if magnitudes.rms(weights) <= _RESIDUE * magnitudes.rms(errors):
+        return Allowance(of, mean)
+    gains = [gain(each, weights) for each in errors]
     usual_gain = statistics.fmean(abs(along) / (weight or 1) for along, weight in gains)
     return Allowance(of, mean, max(_MEAN_ERRORS * doubt * usual_gain, FORMATS[coarsest].limit / 2))
 

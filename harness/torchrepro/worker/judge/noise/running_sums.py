@@ -33,7 +33,8 @@ _KEEP_THEIR_SIZE = (Family.MATRIX, Family.CONVOLUTION, Family.SCAN)
 
 def is_one(work: KernelRun) -> bool:
     """In 16 bits, storing a sum costs far more than its float32 roundings do."""
-    return work.call.traits.is_linear and FORMATS[work.stored].bits > 16
+    traits = work.call.traits
+    return (traits.is_linear or traits.family is Family.NORM) and FORMATS[work.stored].bits > 16
 
 
 def drift(x: torch.Tensor, draws: torch.Generator) -> torch.Tensor:
@@ -57,7 +58,7 @@ def errors(
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """For the position of each result that is such a sum, its elements' errors in roundings."""
     call, is_scattered = work.call, Noise.SCATTERED_SUM in work.call.traits.noise
-    if not is_one(work):
+    if not (call.traits.is_linear and is_one(work)):
         return
     read = tensors_in([v for k, v in call.arguments.items() if k not in call.written_names])
     terms = [each for each in read if each.is_floating_point()]
