@@ -243,7 +243,8 @@ def sharded_parameters():
 @dear
 def export():
     model, x = nn.Linear(3, 2), torch.ones(1, 3)
-    return [str(torch.export.export(model, (x,), strict=each).graph) for each in (False, True)]
+    graphs = [torch.export.export(model, (x,), strict=each).graph for each in (False, True)]
+    return [(str(each), [node.stack_trace for node in each.nodes]) for each in graphs]
 
 
 if __name__ == "__main__":

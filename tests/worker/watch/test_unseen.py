@@ -67,6 +67,24 @@ def test_a_wrong_compiled_graph_is_found(stack):
     assert [each["line"] for each in found["findings"]] == ["compiled.py:6"]
 
 
+@pytest.mark.long
+def test_a_function_compiled_ahead_of_time_runs_and_is_a_gap(stack):
+    body = """\
+    import torch
+    def double(x):
+        return x.sin() * 2
+    x = torch.ones(2).exp()
+    if torch.__version__ >= "2.10":
+        torch._dynamo.config.enable_aot_compile = True
+        compiled = torch.compile(double, fullgraph=True)
+        compiled.aot_compile(((x,), {})).save_compiled_function("saved")
+        torch.compiler.load_compiled_function(open("saved", "rb"))(x)
+    """
+    _, found = stack.check(stack.project.write("ahead.py", body))
+    assert found["ending"] == "ran to its end"
+    assert names(found) == ["aot_compile"] * (Version(found["stack"]["torch"]) >= Version("2.10"))
+
+
 @pytest.mark.parametrize("late", ["layer", "function"])
 def test_a_late_branch_is_noticed_where_quiet_steps_can_afford_no_mode(late, monkeypatch):
     class Model(nn.Linear):

@@ -25,6 +25,7 @@ from torchrepro.worker.watch.patches import Patches
 __tracebackhide__ = True
 
 _NAME = "torch.compile"
+_AHEAD_OF_TIME = "torch._dynamo.aot_compile"
 
 
 class CompilerWatch:
@@ -38,23 +39,43 @@ class CompilerWatch:
         was_loaded = "torch._dynamo" in sys.modules
         patch = functools.partial(guard.attempt, _NAME, self._patch, Patches(undo), was_loaded)
         undo.callback(imports.after_import("torch._dynamo", patch, _as_at_a_programs_start))
+        patch = functools.partial(guard.attempt, _NAME, self._patch_ahead_of_time, Patches(undo))
+        undo.callback(imports.after_import(_AHEAD_OF_TIME, patch))
 
     def _patch(self, patch: Patches, was_loaded: bool) -> None:
         if not hasattr(torch, "compile"):
             return
-        from torch._dynamo import eval_frame, output_graph
+        from torch._dynamo import convert_frame, eval_frame, output_graph
 
         for code in (patches.DETOUR_CODE, modes.OperatorMode.__torch_dispatch__.__code__):
             eval_frame.skip_code(code)
         context = eval_frame.OptimizeContext
         patch.replace(context, "__call__", self._decorating)
         patch.replace(output_graph.OutputGraph, "call_user_compiler", self._compiling)
+        if hasattr(convert_frame, "_fullgraph_capture_frame"):  # A strict export's way in.
+            patch.replace(convert_frame, "_fullgraph_capture_frame", _unwatched)
         if was_loaded:  # A notebook's functions compile again, so that their graphs are shown.
             earlier = [each for each in gc.get_objects() if type(each) is context]
             for each in earlier:
                 self._hook(each)
             if earlier:
                 torch._dynamo.reset()
+
+    def _patch_ahead_of_time(self, patch: Patches) -> None:
+        """What `aot_compile` makes can be saved, so it must hold nothing of the watch's."""
+
+        def naming(original: Any) -> Any:
+            def run(*args: Any, **kwargs: Any) -> Any:
+                what = ("aot_compile", Reason.OUTSIDE_DISPATCHER, "a compiled package")
+                guard.attempt(_NAME, self._not_seen, *what)
+                return _unwatched(original)(*args, **kwargs)
+
+            return run
+
+        module = vars(sys.modules[_AHEAD_OF_TIME])
+        patch.replace(sys.modules[_AHEAD_OF_TIME], "aot_compile_fullgraph", _unwatched)
+        for name in module.keys() & {"AOTCompiledFunction", "AOTCompiledModel"}:
+            patch.replace(module[name], "__call__", naming)
 
     def _decorating(self, original: Any) -> Any:
         def decorate(context: Any, function: Any) -> Any:
@@ -128,6 +149,17 @@ class CompilerWatch:
             return run
 
         return compile_graph
+
+
+def _unwatched(original: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        patches.thread.depth += 1
+        try:
+            return _in_a_graph(original, *args, **kwargs)
+        finally:
+            patches.thread.depth -= 1
+
+    return run
 
 
 def _in_a_graph(run: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -84,7 +84,7 @@ class Regions:
         self.pace = Pace((lambda lengths: any(ask(lengths) for ask in asks)) if asks else None)
         patch = Patches(undo)
         call = "_call_impl" if hasattr(nn.Module, "_wrapped_call_impl") else "__call__"
-        patch.around(nn.Module, call, self.forward, is_of_layers=True)
+        patch.around(nn.Module, call, self._layer, is_of_layers=True)
         patch.around(torch.autograd, "backward", self._backward)
         self._ask_observers()
 
@@ -157,7 +157,8 @@ class Regions:
         finally:
             thread.modules, thread.model = outer
 
-    def forward(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _layer(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """An export would record the frame of a function that is named `forward`."""
         thread = self.thread
         if modes.is_tracing():
             return original(module, *args, **kwargs)
