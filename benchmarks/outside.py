@@ -3,8 +3,8 @@
     python benchmarks/outside.py [--device cuda] [--only PATTERN] [--every N] [-n WORKERS] [--again]
 
 It needs transformers, diffusers, timm, peft, accelerate, lightning, torchao, einops, opt_einsum,
-tensorly and scipy. A program must keep its exit, its output and the bits of its results, and each
-test its outcome. Results are added to a file as they come, so a later run goes on from there.
+tensorly, scipy and hypothesis. A program must keep its exit, its output and the bits of its
+results, and each test its outcome. Results are added to a file, so a later run goes on from there.
 """
 
 from __future__ import annotations
@@ -117,7 +117,8 @@ def as_a_command(words, is_checked):
         answer = json.loads(done.stdout) if is_checked and done.stdout else None
         if (tests := Path(folder, "tests.xml")).exists():
             cases = ElementTree.parse(tests).iter("testcase")
-            return True, [f"{outcome(each)} {each.get('name')}" for each in cases], answer
+            lines = [f"{outcome(each)} {each.get('name')}" for each in cases]
+            return any(each.startswith("passed") for each in lines), lines, answer
     has_ended = (answer or {}).get("ending") == "ran to its end" if check else not done.returncode
     output = done.stderr if is_checked else done.stdout + done.stderr
     # A log's lines begin with the time and the process.
