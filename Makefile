@@ -1,7 +1,8 @@
 PYTHON ?= python3
+OLD_TORCH ?= 2.4.1
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-old lint
 
 run: .venv/installed-run
 	$(BIN)/pytest -n auto $(ARGS)
@@ -9,6 +10,10 @@ run: .venv/installed-run
 # Each worker takes a stretch of neighbouring tests, so that a slow fixture is built only once.
 test: .venv/installed-test
 	$(BIN)/pytest -n auto --dist=worksteal tests $(ARGS)
+
+# In one process, so that the environment is built only once. It needs micromamba.
+test-old: .venv/installed-test
+	$(BIN)/pytest --long -k $(OLD_TORCH) tests/worker/watch $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

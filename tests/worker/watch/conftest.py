@@ -6,9 +6,11 @@ import pytest
 from support import Project
 from torchrepro.services import stack_names
 
-OLD = [pytest.param(each, marks=pytest.mark.long) for each in ("2.4.1", "2.6.0", "2.9.1")]
-ENVIRONMENT = 'source = "conda"\ntorch = "{}"\npython = "3.12"\n'
+CONDA = 'source = "conda"\npython = "3.12"\n'
 """With a later Python, torch 2.4 refuses to compile."""
+RELEASES = {"2.4.1": CONDA, "2.6.0": CONDA, "2.9.1": CONDA, "2.11.0": ""}
+"""conda-forge's builds are far smaller than wheels, but it has none of 2.11."""
+OLD = [pytest.param(each, marks=pytest.mark.long) for each in RELEASES]
 
 
 class Stack:
@@ -16,7 +18,7 @@ class Stack:
 
     def __init__(self, name, folder):
         self.project = Project(folder)
-        file = self.project.write("old.toml", ENVIRONMENT.format(name))
+        file = self.project.write("old.toml", f'torch = "{name}"\n{RELEASES.get(name)}')
         named = stack_names.StackName(environment=None if name == "current" else str(file))
         self.python = stack_names.interpreter(named, print).python
 
