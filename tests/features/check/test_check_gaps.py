@@ -155,6 +155,8 @@ def test_an_accepted_finding_covers_no_worse_fault_and_no_other_line(tmp_path):
     assert written.startswith("# ours\n") and written.count("[[finding]]") == 1
     assert run(1.02, accepts=True).status == 0 and (tmp_path / "known.toml").read_text() == written
     assert run(2).status == run(math.nan).status == run(1.01, other_line=True).status == 1
+    (tmp_path / "known.toml").write_text(written.replace(", 0.5", ",\N{NO-BREAK SPACE}0.5"))
+    assert ", 0.5" in written and run(1.01).status == 0
 
 
 ENDS = """\

@@ -25,7 +25,7 @@ class AcceptedFinding:
     operator: str
     file: str | None = None
     code: str | None = None
-    """The text of its line."""
+    """The text of its line. One blank is as good as another."""
     outcome: Outcome | None = None
     faults: tuple[FaultKind, ...] | None = None
     off_by: float | None = None
@@ -37,9 +37,10 @@ class AcceptedFinding:
 
     def covers(self, finding: Finding, stack: Stack) -> bool:
         own = _entry(finding, stack)
-        named = ("operator", "file", "code", "outcome", "signature")
+        named = ("operator", "file", "outcome", "signature")
         return (
             all(getattr(self, name) in (None, getattr(own, name)) for name in named)
+            and (self.code is None or self.code.split() == (own.code or "").split())
             and (self.faults is None or set(own.faults or ()) <= set(self.faults))
             and (self.off_by is None or round((own.off_by or 0) / self.off_by, 6) <= 10)
             and in_range(stack.torch, self.torch)
