@@ -155,6 +155,12 @@ def the_traceback_of_a_caught_error():
 
 
 @program
+def a_script_that_updates_a_view():
+    unit = torch.jit.CompilationUnit("def bump(x):\n    return x.exp().view(-1).add_(1)\n")
+    return bits(unit.bump(torch.ones(2, 2, requires_grad=True)))
+
+
+@program
 def a_profile():
     model, x = nn.Linear(3, 3), torch.ones(2, 3)
     for is_profiled in (False, True):

@@ -35,6 +35,7 @@ _CAN_LOOK_BACK = hasattr(getattr(_C, "_RestorePythonTLSSnapshot", None), "__ente
 SEES_BETWEEN_GRAPHS = torch.__version__ >= "2.12"
 """Whether the compiler's guards ignore an operator mode. Older ones would compile at each call."""
 _HANDS_OVER = torch.overrides.handle_torch_function.__code__
+_OF_ATTRIBUTES = frozenset({"__get__", "__set__", "__delete__"})
 _DEEPEST_WARNING = 3
 """In frames above a function of torch's. `nn.Softmax` reaches this far."""
 
@@ -116,7 +117,8 @@ class FunctionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") == "__get__":
+        # Autograd itself sets an attribute while it holds the lock that `grad_fn` needs.
+        if getattr(func, "__name__", "") in _OF_ATTRIBUTES:
             return func(*args, **kwargs)
         frame, depth = sys._getframe().f_back, 1
         if frame is not None and frame.f_code is _HANDS_OVER and frame.f_back is not None:
