@@ -8,6 +8,7 @@ from torch.nn import functional as F
 import judging_support as judged
 import spoiling
 import torchrepro
+from torchrepro.worker.judge.subjects.call import CallSubject
 from torchrepro.worker.ops import judging
 
 on_a_gpu = pytest.mark.gpu
@@ -106,6 +107,15 @@ def means_of_what_is_centred_already():
             x = F.batch_norm(x, torch.zeros(256), torch.ones(256), weight, training=True)
 
 
+def gradients_of_flat_images_that_cancel_over_the_batch():
+    for dtype, side in ((torch.float32, 64), (torch.bfloat16, 24)):
+        x = (torch.rand(1, 3, 1, 1) + 1).expand(4, 3, side, side).contiguous()
+        y = F.conv2d(x.to(dtype), torch.randn(32, 3, 3, 3).to(dtype).requires_grad_())
+        upstream = torch.randn(4, 32, 1, 1)
+        upstream = (upstream - upstream.mean(0) * 0.99).expand_as(y)
+        y.backward((upstream + (dtype == torch.bfloat16) * torch.randn_like(y) / 3).to(dtype))
+
+
 def equal_gradients_of_opposite_samples():
     x = torch.randn(1, 300, 1, 1)
     weight = torch.randn(30, 300, 1, 1, requires_grad=True)
@@ -153,6 +163,7 @@ def tf32_inside_other_operators():
         complex_numbers_and_their_conjugates,
         gradients_of_a_batch_that_is_sorted_by_class,
         means_of_what_is_centred_already,
+        gradients_of_flat_images_that_cancel_over_the_batch,
         equal_gradients_of_opposite_samples,
         pytest.param(sums_in_float16, marks=on_a_gpu),
         pytest.param(tf32_inside_other_operators, marks=on_a_gpu),
@@ -272,3 +283,44 @@ def test_the_mean_of_a_centred_input_may_be_off_by_roundings_of_its_terms_and_no
     assert judged.as_operators(torch.native_batch_norm, args) == "right"
     with spoiling.spoilt("native_batch_norm", lambda mean: mean + 3e-7, place=1):
         assert judged.as_operators(torch.native_batch_norm, args) == "wrong"
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.0, "unmodelled_rounding"), (0.03, "wrong")])
+def test_a_product_with_no_room_to_be_measured_may_round_as_its_outliers_do(
+    error, verdict, monkeypatch
+):
+    def product(a, b):
+        y = a @ b
+        y[0, 0] += error * y[:, 0].abs().max()
+        return y
+
+    torch.manual_seed(0)
+    args = [torch.randn(2000, 64), torch.randn(64, 128)]
+    args[0][0], args[1][:, 0] = args[0][0] / 100, args[1][:, 0] * 500
+    monkeypatch.setattr(CallSubject, "most_bytes", 0)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert judged.as_graph(torch.mm, args, product) == verdict
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.0, "right"), (1e-3, "wrong")])
+def test_equal_terms_that_cancel_late_are_judged_at_the_size_of_their_partial_sums(error, verdict):
+    torch.manual_seed(0)
+    values = torch.randn(4, 32)
+    terms = (values - values.mean(0) * 0.99).repeat_interleave(900, 0)
+    args = (torch.rand(1, 3600) / 1e6 + 1, terms)
+    pending = judging.before(torch.ops.aten.mm.default, args, {})
+    got = torch.mm(*args) + error * terms.cumsum(0).abs().amax(0)
+    assert judged.word(pending.judge(got)) == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "right"), (1.03, "wrong")])
+def test_a_cpu_adds_a_weights_gradient_in_16_bits_sample_by_sample(factor, verdict):
+    torch.manual_seed(0)
+    shapes = [(128, 16, 6, 6), (128, 8, 8, 8), (16, 8, 3, 3)]
+    options = (None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, False])
+    args = (*(torch.randn(each).bfloat16() for each in shapes), *options)
+    backward = torch.ops.aten.convolution_backward.default
+    with torch.backends.mkldnn.flags(enabled=False):
+        _, of_weight, _ = backward(*args)
+    found = judging.before(backward, args, {}).judge((None, of_weight * factor, None))
+    assert judged.word(found) == verdict

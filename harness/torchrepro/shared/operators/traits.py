@@ -101,7 +101,7 @@ class Noise(Enum):
     QUOTIENT = auto()
     """Its inner product is that of a whole quotient, in at least float32."""
     CONVOLUTION = auto()
-    """It may go through a transform, or add up overlapping windows in its result's type."""
+    """It may go through a transform, or add up windows and samples in its result's type."""
     ERF_TAIL = auto()
     """It adds an error function to 1, which leaves a rounding of 1 in its lower tail."""
     FIRST_ARGUMENT = auto()

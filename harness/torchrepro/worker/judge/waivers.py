@@ -33,7 +33,7 @@ _STRAY = 3.0
 """Among millions of elements, one leaves by chance an allowance that a few lanes gave it."""
 _TIPPED_REACH, _MOST_UNEXPLAINED = 10.0, 0.25
 """Ties that all fall one way partly cancel in a sum, so some elements seem out of their reach."""
-_FEW_ROUNDINGS = 50
+_FEW_ROUNDINGS, _ROUNDINGS_OF_AN_OUTLIER = 50, 4
 _MOST_FROM_EQUAL_TERMS, _MOST_FROM_DRAWN_TERMS = 3e-4, 0.25
 _MOST_IN_ONE_NARROW_ELEMENT = 0.2
 """In 16 bits, a few of many elements are ill-conditioned, and lose most of their digits."""
@@ -135,7 +135,23 @@ def _is_within_the_fixed_limit(e: Evidence) -> bool:
     if model is NoiseModel.SOURCE and not (is_near or e.want.lacks_its_noise):
         return False
     unseen = e.policy.unseen_formats(e.reference)
-    return not e.policy.fixed(name, e.outputs[name], e.want, unseen).verdict.fault
+    fixed = e.policy.fixed(name, e.outputs[name], e.want, unseen)
+    return not fixed.verdict.fault or (e.want.lacks_its_noise and _is_beside_outliers(e, fixed))
+
+
+def _is_beside_outliers(e: Evidence, fixed: OutputVerdict) -> bool:
+    """A product's terms are as large as the outliers of its row or column, even where they cancel.
+
+    Only a measurement shows their size, and a language model's last layer leaves no room for one.
+    """
+    is_stray = fixed.verdict.fault is FaultKind.OFF and fixed.verdict.used_as_a_whole <= 1
+    if not (is_stray and any(each.is_product for each in e.subject.operators)):
+        return False
+    sizes, errors = magnitudes.finite_size(e.want.values), mismatch_report.wrong_elements(fixed)
+    most = _ROUNDINGS_OF_AN_OUTLIER * e.format.roundoff
+    for axis in range(sizes.dim()):
+        errors = errors * (errors > most * sizes.amax(axis, keepdim=True).to(errors))
+    return not errors.any()
 
 
 def _sums(e: Evidence) -> bool:

@@ -170,7 +170,22 @@ def _convolution(work: KernelRun, result: Rounded) -> Size:
     if is_folded and not work.is_cuda:
         count = math.prod(given["weight"].shape[2:])
         noise = noise + (size + result.typical) * of_narrow_sum(work.stored, count)
+    if work.call.traits.is_backward and not work.is_cuda and size.shape == given["weight"].shape:
+        noise = noise + _sum_over_samples(work, result)
     return noise
+
+
+def _sum_over_samples(work: KernelRun, result: Rounded) -> Size:
+    """torch's own CPU kernel adds each sample's share to the weight's gradient, in its type."""
+    given, gradient = work.call.arguments, work.call.arguments["grad_output"]
+    rounding = of_narrow_sum(work.stored, len(gradient))
+    noise = (result.size + result.typical) * (rounding / 2)
+    if given["transposed"] or not rounding:
+        return noise
+    # The samples' means may cancel late. Each share is rounded by itself too.
+    partial = magnitudes.finite_size(gradient.flatten(2).sum(2).cumsum(0)).mean(0)
+    partial *= magnitudes.typical(given["input"]) * (rounding + FORMATS[work.stored].roundoff)
+    return noise + partial.view(-1, *[1] * (noise.dim() - 1))
 
 
 def _erf_tail(work: KernelRun, result: Rounded) -> Size:

@@ -81,14 +81,15 @@ class Rounding:
         coarse = roundoff * (_SCATTERED if Noise.SCATTERED_SUM in traits.noise else _PARTIAL)
         if traits.family in (Family.NORM, Family.SOFTMAX) and not traits.is_backward:
             coarse = 0.0  # These widen their inputs at once.
+        of_partial_sums = max(fine, coarse) if running_sums.is_one(call) else 0.0
         if product_family(call) and multiplied != stored:
             coarse = FORMATS[multiplied].roundoff * _TRUNCATED
         left_alone = {*call.written_names, *_spare_factors(call)}
         in_norm, changes = Noise.FACTORISATION in traits.noise, {}
-        drift = fine * _DRIFTING if running_sums.is_one(work) else 0.0
         for name, value in call.arguments.items():
             if name not in left_alone and isinstance(value, (torch.Tensor, list, tuple)):
                 size = fine if name == "grid" else max(fine, coarse)
+                drift = min(of_partial_sums, size) * _DRIFTING
                 shift = functools.partial(self._shifted, size=size, in_norm=in_norm, drift=drift)
                 changes[name] = map_tensors(shift, value)
         return call.changed(changes)

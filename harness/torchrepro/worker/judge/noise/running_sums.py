@@ -27,14 +27,14 @@ _FEWEST_TERMS, MOST_TERMS = 16, 1 << 14
 _FOR_EACH_EQUAL_TERM = 0.25
 """In roundings. The allowance that this gives just covers the worst case, of one for each term."""
 _DRAWS = 4
+_PARTIAL_SUMS = 3.0
+"""So few draws may show only a part of their size."""
 _KEEP_THEIR_SIZE = (Family.MATRIX, Family.CONVOLUTION, Family.SCAN)
 """Of other operators, only a result that is smaller than an argument is a long sum."""
 
 
-def is_one(work: KernelRun) -> bool:
-    """In 16 bits, storing a sum costs far more than its float32 roundings do."""
-    traits = work.call.traits
-    return (traits.is_linear or traits.family is Family.NORM) and FORMATS[work.stored].bits > 16
+def is_one(call: OpCall) -> bool:
+    return call.traits.is_linear or call.traits.family is Family.NORM
 
 
 def drift(x: torch.Tensor, draws: torch.Generator) -> torch.Tensor:
@@ -58,7 +58,8 @@ def errors(
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """For the position of each result that is such a sum, its elements' errors in roundings."""
     call, is_scattered = work.call, Noise.SCATTERED_SUM in work.call.traits.noise
-    if not (call.traits.is_linear and is_one(work)):
+    # In 16 bits, storing the sum costs far more than its float32 roundings do.
+    if not call.traits.is_linear or FORMATS[work.stored].bits <= 16:
         return
     read = tensors_in([v for k, v in call.arguments.items() if k not in call.written_names])
     terms = [each for each in read if each.is_floating_point()]
@@ -80,8 +81,13 @@ def errors(
         moved = x * (hashed(x).sign_() + drift(x, draws)) * math.sqrt(0.5)
         return moved.nan_to_num_(0.0, 0.0, 0.0)
 
-    counts, signs = probed(lambda x: (x != 0).double(), 1), probed(lambda x: hashed(x).sign_())
-    walks = probed(walking) if is_scattered else []
+    def signed(x: torch.Tensor) -> torch.Tensor:
+        """About 1 in size. Plain signs of a few different values would often cancel exactly."""
+        drawn = hashed(x)
+        return drawn * 2.0**-63 + drawn.sign() / 2
+
+    counts, signs = probed(lambda x: (x != 0).double(), 1), probed(signed)
+    walks, squares = probed(walking), probed(torch.square, 1)
     # A mean gives the share of its terms that are not zero, where a sum gives their number.
     wholes = counts if is_scattered else probed(torch.ones_like, 1)
     is_sum = is_scattered or call.traits.family in _KEEP_THEIR_SIZE
@@ -94,6 +100,10 @@ def errors(
             # Terms that all differ are as alike as the root of their count makes them.
             alike = alike.sub_(count.clamp(min=1).rsqrt()).clamp_(min=0)
             count = count.clamp(max=MOST_TERMS)
-            error = alike * count * magnitudes.finite_size(right) * _FOR_EACH_EQUAL_TERM
+            size = magnitudes.finite_size(right)
+            # Where equal terms cancel late, partial sums outgrow the result and a random walk.
+            excess = walks[place] - size - 2 * squares[place].sqrt()
+            size += _PARTIAL_SUMS * excess.nan_to_num_(0.0, 0.0, 0.0).clamp_(min=0)
+            error = alike * count * size * _FOR_EACH_EQUAL_TERM
             # Indices may send most terms to one element, which the operator's usual noise ignores.
-            yield place, error + walks[place] * count.sqrt() * (1 - alike) / 2 if walks else error
+            yield place, error + is_scattered * walks[place] * count.sqrt() * (1 - alike) / 2
