@@ -161,6 +161,17 @@ def a_script_that_updates_a_view():
 
 
 @program
+def a_trace_that_computes_with_sizes():
+    class Fold(nn.Module):
+        def forward(self, x):
+            return x.reshape(x.shape[0] // 2, -1).sin()
+
+    x = torch.ones(8, 2)
+    traced = torch.jit.trace(nn.Sequential(Fold(), Fold()), x, check_trace=False)
+    return [bits(traced(x)) for _ in range(3)], str(traced.inlined_graph).count("Constant")
+
+
+@program
 def a_profile():
     model, x = nn.Linear(3, 3), torch.ones(2, 3)
     for is_profiled in (False, True):

@@ -35,6 +35,8 @@ _CAN_LOOK_BACK = hasattr(getattr(_C, "_RestorePythonTLSSnapshot", None), "__ente
 SEES_BETWEEN_GRAPHS = torch.__version__ >= "2.12"
 """Whether the compiler's guards ignore an operator mode. Older ones would compile at each call."""
 _HANDS_OVER = torch.overrides.handle_torch_function.__code__
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_takes_numbers = getattr(_C, "_should_allow_numbers_as_tensors", lambda name: True)
 _OF_ATTRIBUTES = frozenset({"__get__", "__set__", "__delete__"})
 _DEEPEST_WARNING = 3
 """In frames above a function of torch's. `nn.Softmax` reaches this far."""
@@ -79,9 +81,28 @@ class OperatorMode(TorchDispatchMode):
         if is_wrapped and _SUBCLASSES_UNWRAP and not is_traced:
             return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
         with _C.DisableTorchFunction():  # That layer has had this call already.
+            args = _with_numbers_wrapped(func, args)
             if is_traced:
                 return func(*args, **(kwargs or {}))
             return self._handler(func, args, kwargs or {}, _as_alone)
+
+
+def _with_numbers_wrapped(operator: Any, args: Any) -> Any:
+    """A tensor that stands for a number, as a traced size does, reaches a mode as that number."""
+    for at in _needs_tensors_at(operator):
+        if at < len(args) and type(args[at]) in _NUMBERS:
+            wrapped = torch.scalar_tensor(args[at], dtype=_NUMBERS[type(args[at])], device="cpu")
+            args = (*args[:at], wrapped, *args[at + 1 :])
+    return args
+
+
+@functools.cache
+def _needs_tensors_at(operator: Any) -> list[int]:
+    """Only the operators of simple arithmetic take such a number back."""
+    schema = getattr(operator, "_schema", None)
+    if schema is None or _takes_numbers(schema.name.removeprefix("aten::")):
+        return []
+    return [at for at, each in enumerate(schema.arguments) if str(each.type) == "Tensor"]
 
 
 def _as_alone(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
