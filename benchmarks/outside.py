@@ -186,6 +186,7 @@ def main():
     path = given.results or Path(tempfile.gettempdir(), f"outside-{given.device}.jsonl")
     results = list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
     os.environ.update(VARIABLES, SCIPY_DEVICE=given.device)
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     FORKS.set_forkserver_preload(["__main__", "timm", "transformers.modeling_utils"])
     latest = {each["program"]: each["verdict"] for each in results}
     done = {k for k, verdict in latest.items() if not given.again or verdict in (PASSED, LEFT_OUT)}
