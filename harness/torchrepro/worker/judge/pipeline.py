@@ -170,7 +170,7 @@ class Examination:
         So where an output is right as a whole, stronger noise shows how far each element can go.
         """
         found = [self._found[name] for name in self._open]
-        strays = [e for e in found if e.verdict.used_as_a_whole <= 1 and e.comparison.allowance]
+        strays = [e for e in found if e.verdict.is_right_as_a_whole and e.comparison.allowance]
         if not strays or self._lanes == 1 or self._subject.noise_model is NoiseModel.ONE_RUN:
             return
         far = self._replayed(self._lanes, self._is_trusted, _STRONGER)

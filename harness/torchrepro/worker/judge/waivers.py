@@ -102,7 +102,7 @@ def _is_like_free_runs(e: Evidence) -> bool:
     if not e.want.lanes or (free := e.runs.free()) is None:
         return False
     own = e.policy.measured(name, e.outputs[name], free.outputs[name]).verdict
-    is_stray = own.fault is FaultKind.OFF and own.used_as_a_whole <= 1 and own.used <= _STRAY
+    is_stray = own.fault is FaultKind.OFF and own.is_right_as_a_whole and own.used <= _STRAY
     return is_stray or not own.fault
 
 
@@ -144,7 +144,7 @@ def _is_beside_outliers(e: Evidence, fixed: OutputVerdict) -> bool:
 
     Only a measurement shows their size, and a language model's last layer leaves no room for one.
     """
-    is_stray = fixed.verdict.fault is FaultKind.OFF and fixed.verdict.used_as_a_whole <= 1
+    is_stray = fixed.verdict.fault is FaultKind.OFF and fixed.verdict.is_right_as_a_whole
     if not (is_stray and any(each.is_product for each in e.subject.operators)):
         return False
     sizes, errors = magnitudes.finite_size(e.want.values), mismatch_report.wrong_elements(fixed)

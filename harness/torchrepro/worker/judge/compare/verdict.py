@@ -45,6 +45,10 @@ class Verdict:
     """The share of its allowance that the output used, by the strictest test."""
 
     @property
+    def is_right_as_a_whole(self) -> bool:
+        return self.used_as_a_whole <= 1
+
+    @property
     def is_plainly_off(self) -> bool:
         return self.used_as_a_whole > 3 or self.used > 30
 
