@@ -70,6 +70,7 @@ def programs():
         *(each.strip() for each in SCRIPTS.split(",")),
         *LAUNCHED,
         *(f"timm {each}" for each in zoo.TIMM.split()),
+        *(f"padded {each}" for each in zoo.PADDED.split()),
         *(f"seq2seq {each}" for each in known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
         *(f"causal {each}" for each in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
         *(f"suite {each}" for each in SUITES),
@@ -135,7 +136,7 @@ def outcome(case):
 def attempt(program, device):
     kind, name = program.split()
     run, words = as_a_command, [*LAUNCHED.get(program, "").split(), str(ZOO), kind, name, device]
-    if kind in ("timm", "causal", "seq2seq"):
+    if kind in ("timm", "padded", "causal", "seq2seq"):
         run, words = forked, [kind, name, device]
     elif kind == "suite":
         words = ["-m", "pytest", "--junitxml=tests.xml", "--pyargs", name, "-k", SUITES[name]]
@@ -147,7 +148,7 @@ def attempt(program, device):
     notes = [f"{'-+'[each in output]} {each}" for each in {*expected} ^ {*output}]
     if not has_ended or answer is None:
         verdict, notes = BROKEN, output[-8:]
-    elif output != expected:
+    elif output != expected and run(words, is_checked=False)[1] == expected:  # Or it varies alone.
         verdict = CHANGED
     elif answer["status"] == 1:
         verdict = ACCUSED

@@ -41,6 +41,7 @@ TIMM = """resnet10t resnext26ts seresnet18 densenet121 efficientnet_b0 mobilenet
     mobilevit_xxs edgenext_xx_small poolformer_s12 xcit_nano_12_p16_224 pvt_v2_b0 mixer_s32_224
     resmlp_12_224 nf_regnet_b0 rexnet_100 dla34 repvgg_a0 fastvit_t8 efficientvit_b0 coat_lite_tiny
     eva02_tiny_patch14_224 maxvit_pico_rw_256 hrnet_w18_small lcnet_035"""
+PADDED = "llama gpt2 qwen2 qwen3 mistral gemma2 phi3 gpt_neox opt falcon mixtral doge inkling_text"
 
 
 def show(name, *tensors):
@@ -100,6 +101,17 @@ def causal(name, device, kind="AutoModelForCausalLM"):
     mask = torch.ones_like(tokens[0])
     mask[0, :3] = 0
     train(model, lambda at: model(tokens[at], attention_mask=mask, labels=tokens[at]).loss)
+    options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
+    show("the text", model.eval().generate(tokens[0], attention_mask=mask, **options))
+
+
+def padded(name, device):
+    """In bfloat16, with a loss that leaves the left padding out."""
+    model = language_model(name, device).bfloat16().train()
+    tokens = torch.randint(5, 99, (STEPS, 2, 24), device=device)
+    mask, labels = torch.ones_like(tokens[0]), tokens.clone()
+    mask[0, :5], labels[:, 0, :6] = 0, -100
+    train(model, lambda at: model(tokens[at], attention_mask=mask, labels=labels[at]).loss)
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
     show("the text", model.eval().generate(tokens[0], attention_mask=mask, **options))
 

@@ -27,7 +27,8 @@ def alarms(runner, path, device, seed, **arguments):
         for mode in modes.select([device])
         if device in variant.devices
     ]
-    assert all(cell.outcome.ran and cell.checked for cell in cells), cells
+    unjudged = [e for e in cells if not (e.outcome.ran and e.checked)]
+    assert not unjudged, [(seed, e.label, e.outcome, e.message, e.notes) for e in unjudged]
     weighed = [weighing.weigh(cell, runner.stack, advisory) for cell in cells]
     return [(cell.label, cell.message) for cell in weighed if cell.is_new_failure]
 

@@ -1,11 +1,13 @@
 """A finding is confirmed on copies, followed to what it reaches, and given a true case."""
 
+import contextlib
 import io
 import json
 import math
 import os
 import re
 import threading
+import warnings
 from pathlib import Path
 
 import pytest
@@ -138,6 +140,17 @@ def test_wrong_elements_are_harmless_only_if_masked_or_overwritten(use, reaches)
     assert found["reaches"] == reaches
 
 
+def test_wrong_elements_may_pass_a_second_faulty_call_and_a_models_cache():
+    model = nn.Linear(4, 4)
+    with spoilt("sin", first_row_wrong), first_look() as answer, torch.no_grad():
+        x = torch.randn(3, 4)
+        for _ in range(2):
+            x = x.sin()
+        model(x)[1:].sum().item()
+        del x
+    assert (answer["status"], [each["reaches"] for each in answer["harmless"]]) == (0, ["nothing"])
+
+
 def test_wrong_elements_that_reach_only_a_gradient_or_are_never_masked_count():
     x, scale = torch.randn(3, 4), torch.ones(3, 1, requires_grad=True)
     with spoilt("sin", first_row_wrong), first_look() as answer:
@@ -170,13 +183,44 @@ def test_wholly_masked_rows_count_only_if_the_loss_reads_them(first_row, status)
     assert (answer["status"], found["reaches"]) == (status, "the loss" if status else "padding")
 
 
+@contextlib.contextmanager
+def masks_made_finite(slope=1.0):
+    """As torch prepares a mask for cuDNN: each kernel is right, and the function is not."""
+
+    def attend(q, k, v, mask=None, *_, **__):
+        if q.dtype == torch.float64 or not torch.backends.cuda.flash_sdp_enabled():
+            added = torch.where(mask, 0, -math.inf).to(q)
+            return torch.ops.aten._scaled_dot_product_attention_math(q, k, v, added)[0]
+        q, added = q * slope + q.detach() * (1 - slope), torch.where(mask, 0, -100.0).to(q)
+        return getattr(torch.ops.aten, ATTENTION)(q, k, v, attn_mask=added)[0]
+
+    name, key = "scaled_dot_product_attention", "CompositeImplicitAutograd"
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl(name, attend, key)
+        torch.library._impls.discard(f"aten/{name}/{key}")
+        yield
+
+
+@pytest.mark.parametrize(
+    ("first_row", "slope", "reaches"), [(3, 1, "padding"), (0, 1, "the loss"), (3, 2, "unknown")]
+)
+def test_the_wrong_elements_of_a_whole_function_are_followed_too(first_row, slope, reaches):
+    with masks_made_finite(slope), first_look() as answer:
+        assert attend_with_padding("cpu", torch.float32, first_row) > 0.1
+    held.clear()
+    (found,) = answer["findings"] + answer["harmless"]
+    assert (found["operator"], found["reaches"]) == ("scaled_dot_product_attention", reaches)
+    assert answer["status"] == (reaches != "padding")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("first_row", [3, 0])
 def test_the_padding_rows_of_a_real_kernel_count_only_if_the_loss_reads_them(first_row):
     with first_look() as answer:
         is_wrong = attend_with_padding("cuda", torch.bfloat16, first_row) != 0
     held.clear()
-    assert answer["status"] == (is_wrong and not first_row)
+    assert answer["status"] == (is_wrong and not first_row), answer
     assert bool(answer["harmless"]) == (is_wrong and bool(first_row))
 
 

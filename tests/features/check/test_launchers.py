@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-from uv import find_uv_bin
 
 from support import Project, is_gone, wait_for
 from torchrepro.model.errors import StackError
@@ -63,10 +62,12 @@ def watched(stack, tmp_path, monkeypatch):
         ["sh", "-c", "export PYTHONPATH=.; python says.py"],
         ["sh", "-c", "PYTHONPATH=. launch"],
         ["-c", "import os; os.system('python says.py')"],
-        [find_uv_bin(), "run", "--offline", "--no-project", "says.py"],
+        ["uv", "run", "--offline", "--no-project", "says.py"],
     ],
 )
 def test_each_python_is_the_stacks_and_is_watched(watched, stack, monkeypatch, words):
+    if words[0] == "uv":
+        words = [pytest.importorskip("uv").find_uv_bin(), *words[1:]]
     monkeypatch.setenv("PYTHON_EXEC", sys.executable)
     monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
     assert watched(*words)[0] == f"{stack} True None"

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -63,3 +65,20 @@ def test_a_grouped_product_is_judged_up_to_the_end_of_its_last_group(shapes, end
     assert judged.word(whole) == ("parts_only" if ends and ends[-1] == 16 else "right")
     with spoiling.spoilt("_grouped_mm", spoiling.scaled(1.05)):
         assert judged.as_operators(product, args) == "wrong"
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(0, "pass"), (1e-3, "wrong")])
+def test_attentions_backward_pass_may_round_large_scores_anew(error, outcome):
+    """CUDA's efficient kernel goes by base 2 in its forward pass, and by base e in this one."""
+    torch.manual_seed(0)
+    q, k, v, upstream = torch.empty(4, 4, 4, 6, 8).uniform_(-9, 9)
+    scores = q @ k.mT * 8**-0.5
+    in_bits = scores * math.log2(math.e)
+    top = in_bits.amax(-1, keepdim=True)
+    sums = top / math.log2(math.e) + (in_bits - top).exp2().sum(-1, keepdim=True).log()
+    y, weights = scores.softmax(-1) @ v, (scores - sums).exp()
+    overload = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    given = (upstream, q, k, v, y, sums[..., 0], 0.0, False)
+    pending, (of_q, of_k, _) = judging.before(overload, given, {}), overload(*given)
+    found = pending.judge((of_q, of_k, weights.mT @ upstream * (1 + error)))
+    assert found.outcome.value == outcome

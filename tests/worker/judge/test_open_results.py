@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import spoiling
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.ops import judging
 from torchrepro.worker.tensors import storages
@@ -91,3 +92,25 @@ def test_the_gaps_of_a_view_that_is_too_long_to_copy_are_watched(monkeypatch, co
     memory[:, :4] = torch.randn(1000, 4)
     memory[500, column] += 1
     assert bool(storages.touched({"out": around})) == is_touched
+
+
+@pytest.mark.parametrize(("is_training", "outcome"), [(False, "pass"), (True, "wrong")])
+def test_a_norms_saved_statistics_are_owed_only_in_training(is_training, outcome):
+    """Outside training CUDA fills them, and the CPU leaves them empty."""
+    x, (weight, mean, variance) = torch.randn(4, 3, requires_grad=True), torch.rand(3, 3)
+    given = (x, weight, None, mean, variance, is_training, 0.1, 1e-5)
+    with spoiling.spoilt("native_batch_norm", lambda y: y + 1, place=1):
+        found = judging.judge_whole(torch.native_batch_norm, given, {})
+    assert found.outcome.value == outcome
+
+
+@pytest.mark.gpu
+def test_results_that_only_cuda_gives_are_judged():
+    x, (weight, mean, variance) = torch.randn(4, 3).cuda(), torch.rand(3, 3).cuda()
+    given = (x.requires_grad_(), weight, None, mean, variance, False, 0.1, 1e-5)
+    assert judging.judge_whole(torch.native_batch_norm, given, {}).checked
+    counted = (torch.tensor([0, 3, 3], dtype=torch.int32).cuda(), 4, 0, 3)
+    pending = judging.before(torch.ops.aten.histc.default, counted, {})
+    assert pending.judge(torch.histc(*counted)).checked
+    pending = judging.before(torch.ops.aten.histc.default, counted, {})
+    assert pending.judge(torch.histc(*counted).flip(0)).outcome is Outcome.WRONG

@@ -232,3 +232,16 @@ def test_the_correlation_of_one_repeated_value_is_no_finding():
     x = Layout((32,), (0,), dtype="complex128")
     call = Call("torch.corrcoef", "cpu", {"input": x}, {"input": {"tensor": "input"}}, positional=1)
     assert not any(trials.judge(call, seed).outcome.failed for seed in range(20))
+
+
+@pytest.mark.parametrize(("base", "verdict"), [(-2.0, "ill_posed"), (2.0, "right")])
+def test_a_result_that_is_nan_owes_no_nan_in_its_gradient(base, verdict):
+    """In bfloat16, the derivative's exponent rounds to -1, which a negative base can take."""
+    x, power = (torch.tensor([each, 3.0], dtype=torch.bfloat16) for each in (base, 0.001))
+    assert word(judging.judge_whole(torch.pow, (x.requires_grad_(), power), {})) == verdict
+
+
+def test_a_finite_result_owes_the_nan_of_its_gradient():
+    x = torch.tensor([0.0, 1.0], requires_grad=True)
+    found = judging.judge_whole(torch.abs, (x,), {}, reference=lambda x: x.square().sqrt())
+    assert word(found) == "wrong"

@@ -74,3 +74,14 @@ def test_the_kernel_that_runs_alone_is_the_one_judged():
         largest = torch.linalg.svdvals(torch.eye(3))[0].item()
     assert largest == pytest.approx(1.03)
     assert [each["operator"] for each in found["findings"]] == ["svdvals"]
+
+
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+def test_a_layer_in_inference_mode_keeps_its_kernel():
+    """`matmul` folds the batch into one product only for a weight that requires a gradient."""
+    layer, x = torch.nn.Linear(6, 6), torch.randn(2, 6, 4).mT
+    with torch.inference_mode(), spoiling.spoilt("bmm", torch.zeros_like):
+        alone = layer(x)
+        with first_look() as found:
+            assert torch.equal(layer(x), alone)
+    assert found["status"] == 0

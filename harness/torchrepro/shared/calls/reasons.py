@@ -73,7 +73,7 @@ class Reason(Enum):
     SHARED_GRADIENT = "a gradient's shares along an expanded axis are left open"
     FORCED_OVERFLOW = "a value on the way to it overflows the dtype that was asked for"
     SLIGHT_ERROR = "its error is slight beside its values"
-    ILL_POSED = "its repeated values make it ill-posed"
+    ILL_POSED = "it is ill-posed, by repeated values or as the gradient of a NaN"
 
     @property
     def key(self) -> str:

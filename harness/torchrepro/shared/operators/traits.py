@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
@@ -212,6 +213,12 @@ class Traits:
     runs_kernel_of: str | None = None
     kin: str | None = None
     """`fuzz` takes the faults of operators with one kin for one fault, as they share kernels."""
+
+    def defines(self, place: int, argument: Callable[[str], object]) -> bool:
+        """Whether the result at `place` has a defined value. `argument` gives one by its name."""
+        flag = self.result_flags[place] if place < len(self.result_flags) else None
+        is_listed = self.defined_results is None or place < self.defined_results
+        return is_listed and (flag is None or bool(argument(flag)))
 
     @property
     def is_product(self) -> bool:

@@ -270,9 +270,19 @@ def _is_slight(e: Evidence) -> bool:
     return is_small and e.found.verdict.worst <= one
 
 
-def _has_repeated_values(e: Evidence) -> bool:
+def _is_ill_posed(e: Evidence) -> bool:
+    """It has repeated values, or is the gradient of a result that is NaN, which has none."""
+    if e.has(FaultKind.LACKS_NAN) and e.found.name.startswith(GRADIENT) and e.subject.operators:
+        results = (v for k, v in e.reference.outputs.items() if not k.startswith(GRADIENT))
+        is_lost = e.want.values.isnan() & ~e.found.comparison.got.isnan().to(e.want.values.device)
+        if any(_are_nan_at(each.values, is_lost) for each in results):
+            return True
     inputs = e.subject.inputs.values() if e.subject.drawn else ()
     return any(size > 1 and not step for x in inputs for size, step in zip(x.shape, x.stride()))
+
+
+def _are_nan_at(values: torch.Tensor, where: torch.Tensor) -> bool:
+    return values.shape == where.shape and bool(values[where].isnan().all())
 
 
 def _is_wrong_in_any_layout(e: Evidence) -> bool:
@@ -296,5 +306,5 @@ WAIVERS = (
     Waiver(Reason.SHARED_GRADIENT, _expanded_axes, _has_the_right_sum),
     Waiver(Reason.FORCED_OVERFLOW, _follows_an_overflow, _is_lost_only_to_the_overflow),
     Waiver(Reason.SLIGHT_ERROR, lambda e: e.subject.drawn, _is_slight),
-    Waiver(Reason.ILL_POSED, _has_repeated_values, _is_wrong_in_any_layout),
+    Waiver(Reason.ILL_POSED, _is_ill_posed, _is_wrong_in_any_layout),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +24,7 @@ from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, mismatch_report
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
-from torchrepro.worker.judge.function_call import FunctionCall
+from torchrepro.worker.judge.function_call import RESULT, FunctionCall
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.subject import Budget, Drawn, Named
 from torchrepro.worker.judge.subjects import operator
@@ -107,7 +108,7 @@ class Pending:
             args = tuple(value for _, value in items[: before.positional])
             right = FunctionCall(live.operator.function, args, dict(items[len(args) :]), values)
             run = FunctionRun(right, function_call.results_in(result), after, right, live.name)
-            return _of_function(run, self._budget)
+            return _of_function(run, self._budget, self.verdicts)
         found = self.verdicts = operator.judge(live, before, result, self._budget)
         results = tensors_in(operator_results.named(live, result))
         return _judgement(found, operator.values_read(before), results)
@@ -130,8 +131,12 @@ def judge_whole(
     *,
     upstream: Sequence[torch.Tensor | None] | None = None,
     reference: Callable[..., Any] | None = None,
+    verdicts: list[OutputVerdict] | None = None,
 ) -> Judgement:
-    """Runs a function on copies of its arguments, with the gradient of those that require one."""
+    """Runs a function on copies of its arguments, with the gradient of those that require one.
+
+    The verdict on each output is added to `verdicts`.
+    """
     wants_grad = torch.is_grad_enabled()
 
     def judge() -> Judgement:
@@ -150,7 +155,8 @@ def judge_whole(
             draw_upstream=lambda _, result: make.cotangent(result),
             upstream={at: each for at, each in enumerate(upstream or ()) if each is not None},
         )
-        return _run_and_judge(given, given.copy_as_laid_out(), reference, Budget())
+        judged = given.copy_as_laid_out()
+        return _run_and_judge(given, judged, reference, Budget(), verdicts=verdicts)
 
     autocasts = {device: flags.autocast(device) for device in ("cpu", "cuda")}
     return _safely(judge)
@@ -234,6 +240,7 @@ def _run_and_judge(
     budget: Budget,
     *,
     is_compiled: bool | None = None,
+    verdicts: list[OutputVerdict] | None = None,
 ) -> Judgement:
     """`given` keeps the arguments as they are, and `judged` is run."""
     is_compiled = reference is not None if is_compiled is None else is_compiled
@@ -250,6 +257,8 @@ def _run_and_judge(
         return unchecked(Reason.PARTS_ONLY, "it leaves a part of its result unwritten")
     shares = len({storages.identity(each) for each in tensors}) < len(tensors)
     writes = given.is_in_place or "out" in given.kwargs or not path
+    argument = descriptions.by_parameter(given.function, given.args, given.kwargs).get
+    places = range(len(got)) if inspect.isbuiltin(given.function) else ()
     run = FunctionRun(
         replace(given, function=reference or given.function),
         got,
@@ -257,15 +266,20 @@ def _run_and_judge(
         None if is_compiled else given,
         None if reference else path,
         keeps_layouts=is_compiled or (shares and writes) or traits.reads_layout,
+        undefined=[f"{RESULT}{at}" for at in places if not traits.defines(at, argument)],
     )
-    return _of_function(run, budget)
+    return _of_function(run, budget, verdicts)
 
 
-def _of_function(run: FunctionRun, budget: Budget) -> Judgement:
+def _of_function(
+    run: FunctionRun, budget: Budget, verdicts: list[OutputVerdict] | None = None
+) -> Judgement:
     with isolation.same_generators(run.right.device) as has_drawn:
         found = pipeline.judge(FunctionSubject(run, budget))
     if has_drawn:
         return unchecked(Reason.RANDOM)
+    if verdicts is not None:
+        verdicts += found
     read = [each for key, each in run.right.tensors.items() if key != "out"]
     return _judgement(found, [*read, *run.right.args], [*run.got.values()])
 

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchrepro.worker.backend import isolation
+from torchrepro.worker.ops.functions import is_composite
 from torchrepro.worker.watch import callers, patches, places
 
 __tracebackhide__ = True
@@ -48,6 +49,7 @@ def _keys(*names: str) -> list[Any]:
 
 _LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
 _AUTOCASTS = _keys("AutocastCPU", "AutocastCUDA")
+_VIEWS = _keys("ADInplaceOrView")
 _MODE_KEYS = _keys("Python", "PythonTLSSnapshot")
 _is_excluded = _C._dispatch_tls_is_dispatch_key_excluded
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
@@ -108,9 +110,9 @@ def _needs_tensors_at(operator: Any) -> list[int]:
 def _as_alone(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Inside a mode torch skips every layer above it, though a kernel's own calls rely on some."""
     keys = [key for key in _LAZY_BITS if _is_excluded(key)]
-    if _CAN_LOOK_BACK and _may_autocast_inside(operator):
+    if _CAN_LOOK_BACK and (layers := _layers_inside(operator)):
         with _C._RestorePythonTLSSnapshot():
-            keys += [key for key in _AUTOCASTS if not _is_excluded(key)]
+            keys += [key for key in layers if not _is_excluded(key)]
     for key in keys:
         _C._dispatch_tls_set_dispatch_key_excluded(key, False)
     try:
@@ -123,12 +125,19 @@ def _as_alone(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _may_autocast_inside(operator: Any) -> bool:
-    """An operator's own rule for autocast turns it off for the kernel."""
-    name = operator.name() if hasattr(operator, "name") else "aten::"
-    if name.startswith("aten::") or not _C._dispatch_has_kernel(name):
-        return False
-    return not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _AUTOCASTS)
+def _layers_inside(operator: Any) -> list[Any]:
+    """Those that act on the calls which an operator makes, as it has no rule of its own for them.
+
+    In inference mode a composite arrives whole. Its views of a weight must still require a
+    gradient, since `matmul` chooses its kernel by that.
+    """
+    name = operator.name() if hasattr(operator, "name") else ""
+    if not (name and _C._dispatch_has_kernel(name)):
+        return []
+    has_rule = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    if name.startswith("aten::"):
+        return _VIEWS if is_composite(operator) and not has_rule(*_VIEWS) else []
+    return [] if any(map(has_rule, _AUTOCASTS)) else _AUTOCASTS
 
 
 class FunctionMode(TorchFunctionMode):

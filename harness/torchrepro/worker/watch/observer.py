@@ -64,8 +64,8 @@ class Observer:
         """If it samples: whether to show the rest of this step, which has these new sizes."""
         return True
 
-    def unseen_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        """Before a model's forward runs unseen."""
+    def before_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        """Before a model's forward pass, shown or not."""
 
     def loss(self, tensors: Sequence[torch.Tensor]) -> None:
         """Before each outermost `backward()`."""

@@ -204,8 +204,9 @@ class Regions:
         signature = (model.state(), is_training, switches(), outline(given), *kwargs)
         self._forwards.add(signature)
         sizes = signatures.sizes(given, with_numbers=self.pace.lengths_vary)
-        before = functools.partial(self.tell, "unseen_forward", module, args, kwargs)
-        result = self.run(signature, run, sizes, before_unseen=before)
+        if not patches.thread.depth:
+            self.tell("before_forward", module, args, kwargs)
+        result = self.run(signature, run, sizes, is_forward=True)
         if not (self.steps.trains and any(x.requires_grad for x in tensors_in(result))):
             if not (is_training and torch.is_grad_enabled()):
                 self.end_inference(model.number)
@@ -257,16 +258,15 @@ class Regions:
         sizes: tuple[int, ...] = (),
         *,
         has_layers: bool = False,
-        before_unseen: Callable[[], None] | None = None,
+        is_forward: bool = False,
     ) -> Any:
-        """Only a forward pass has `before_unseen`."""
         pace, thread = self.pace, self.thread
         if patches.thread.depth:
             return run()
         if not thread.has_modes:
             with self.seen():
                 return self.run(signature, run, sizes, has_layers=has_layers)
-        region = self.enter(signature, sizes, is_model=bool(before_unseen))
+        region = self.enter(signature, sizes, is_model=is_forward)
         if self.is_profiled:
             if region.runs == 1:
                 self.missed[region] = self._place()
@@ -280,14 +280,10 @@ class Regions:
             region.is_quiet = before == pace.news
             return result
         pace.unseen_runs += 1
-        if before_unseen:
-            before_unseen()
-        has_layers |= bool(before_unseen)
-        looks_out = (
-            bool(before_unseen) and pace.samples and (pace.checks_lengths or not pace.is_lean)
-        )
+        has_layers |= is_forward
+        looks_out = is_forward and pace.samples and (pace.checks_lengths or not pace.is_lean)
         shows_functions = looks_out or (has_layers and self._settings.every_function)
-        shows_operators = pace.checks_lengths and has_layers and not before_unseen
+        shows_operators = pace.checks_lengths and has_layers and not is_forward
         put_back = modes.take_off(operators=not shows_operators, functions=not shows_functions)
         thread.is_unseen = True
         if thread.model and not looks_out:

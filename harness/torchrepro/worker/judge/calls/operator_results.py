@@ -80,12 +80,7 @@ def stored_and_lost(call: OpCall) -> tuple[torch.Tensor, torch.Tensor] | None:
 def _is_specified(call: OpCall, place: int) -> bool:
     given = call.arguments
     mask = given.get("output_mask") or given.get("grad_input_mask") or ()
-    if place < len(mask):
-        return bool(mask[place])
-    flags, count = call.traits.result_flags, call.traits.defined_results
-    if place < len(flags) and (flag := flags[place]) and not call.given(flag):
-        return False
-    return count is None or place < count
+    return bool(mask[place]) if place < len(mask) else call.traits.defines(place, call.given)
 
 
 @functools.cache

@@ -77,15 +77,14 @@ def run(call: OpCall, spare: torch.device) -> Any:
     """Run a call on wide tensors. `spare` is the device for an operator that only it has."""
     if call.traits.family is Family.CONVOLUTION:
         return _convolve_in_parts(call)
-    if not call.floats:
-        return _of_whole_numbers(call)
+    kernel = OpCall.run if call.floats else _of_whole_numbers
     try:
-        return call.run()
+        return kernel(call)
     except NotImplementedError:
-        home = call.tensors[0].device
+        home = call.device
         if spare.type == home.type or call.written:
             raise
-        return map_tensors(lambda each: each.to(home), call.mapped(lambda x: x.to(spare)).run())
+        return map_tensors(lambda each: each.to(home), kernel(call.mapped(lambda x: x.to(spare))))
 
 
 def _of_whole_numbers(call: OpCall) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,6 +58,8 @@ class FunctionRun:
     operator: str | None = None
     """The name of torch's own function, whose results depend on no layout."""
     keeps_layouts: bool = False
+    undefined: Collection[str] = ()
+    """The results that each device fills in its own way."""
 
 
 class FunctionSubject(CallSubject):
@@ -166,6 +168,8 @@ class FunctionSubject(CallSubject):
 
     def _paired(self, right: Reference) -> tuple[Outputs, Reference]:
         got = {**self._run.after, **self._run.got}
+        owed = {k: v for k, v in right.outputs.items() if k not in self._run.undefined}
+        right = replace(right, outputs=owed)
         return {k: as_output(got[k], self._place) for k in right.outputs if k in got}, right
 
     def _widened(self, value: Any) -> Any:

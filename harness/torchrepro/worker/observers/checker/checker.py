@@ -144,11 +144,11 @@ class Checker(Observer):
             self._registry.met(call)
             is_sound = inside.doubtful == doubtful
             if call.is_whole:
-                self._check_whole(call, has_checked_parts=False)
+                self._check_whole(call, result, has_checked_parts=False)
             elif inside.dropouts != dropouts:
-                self._check_without_dropout(call, is_sound=is_sound)
+                self._check_without_dropout(call, result, is_sound=is_sound)
             elif is_sound and _is_composite(call, result, inside.computed - computed):
-                self._check_whole(call, has_checked_parts=True)
+                self._check_whole(call, result, has_checked_parts=True)
         return result
 
     def graph(self, call: LiveCall, proceed: Proceed) -> Any:
@@ -173,7 +173,7 @@ class Checker(Observer):
         follow = self._origins.follower(call, [], self._tracked)
         return follow(result, explain, is_wrong=bool(judgement and judgement.outcome.failed))
 
-    def unseen_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    def before_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._tracker.keep(Forward(module, args, kwargs))
 
     def loss(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -200,6 +200,7 @@ class Checker(Observer):
     def close(self, interrupted: bool) -> None:
         with contextlib.suppress(RuntimeError):  # After a CUDA fault, nothing arrives.
             self._tracker.collect(waits=True)
+        self._tracker.next_step()  # Its last batch must not count as one that the program holds.
         self._wrong.close()
 
     def _know(self, call: LiveCall, level: Level) -> SeenCall | None:
@@ -297,14 +298,16 @@ class Checker(Observer):
     def _run_s(self) -> float:
         return time.monotonic() - self._began - self._watch.overhead_s
 
-    def _check_whole(self, call: LiveCall, *, has_checked_parts: bool) -> None:
+    def _check_whole(self, call: LiveCall, result: Any, *, has_checked_parts: bool) -> None:
         known = self._know(call, Level.WHOLE)
         if known is not None:
             with self._turn(known, call) as is_due:
                 if is_due:
-                    self._examiner.judge_whole(call, known, has_checked_parts=has_checked_parts)
+                    self._examiner.judge_whole(
+                        call, known, result, has_checked_parts=has_checked_parts
+                    )
 
-    def _check_without_dropout(self, call: LiveCall, *, is_sound: bool) -> None:
+    def _check_without_dropout(self, call: LiveCall, result: Any, *, is_sound: bool) -> None:
         """Its kernel shows its mask to no one, so the same kernels are judged with none."""
         given = descriptions.by_parameter(call.function, call.args, call.kwargs)
         _, own_name = traits_of(call.name).dropout or (0, "dropout")
@@ -314,7 +317,8 @@ class Checker(Observer):
             return
         items = [(name, 0.0 if name in chances else value) for name, value in given.items()]
         args, kwargs = [value for _, value in items[: len(call.args)]], items[len(call.args) :]
-        self._check_whole(replace(call, args=args, kwargs=dict(kwargs)), has_checked_parts=False)
+        plain = replace(call, args=args, kwargs=dict(kwargs))
+        self._check_whole(plain, result, has_checked_parts=False)
 
     def _tracked(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Reading a GPU's tensor waits for it, so those are read only in some steps."""

@@ -20,12 +20,19 @@ from torchrepro.shared.logs.check_log import Level
 from torchrepro.shared.logs.watch_log import Activity
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
+from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge import draws, refusals
+from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
+from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
+from torchrepro.worker.judge.function_call import results_in
+from torchrepro.worker.judge.subject import Named
 from torchrepro.worker.observers.checker import confirming
 from torchrepro.worker.observers.checker.company import OtherThreads
+from torchrepro.worker.observers.checker.dependence import Untraceable
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall, Values
-from torchrepro.worker.observers.checker.wrong_elements import WrongElements
+from torchrepro.worker.observers.checker.wrong_elements import WrongElements, marks_in
 from torchrepro.worker.ops import descriptions, judging
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
@@ -137,7 +144,9 @@ class Examiner:
                 self.inside.doubtful += 1
                 fault = self._registry.fault_at(known, call.place())
                 bound = OpCall.bind(call.function, call.args, call.kwargs)
-                self._wrong.begin(fault, bound, result, pending.verdicts)
+                results = operator_results.flat(operator_results.named(bound, result))
+                given = {} if bound.traits.is_backward else bound.arguments
+                self._wrong.begin(fault, given, results, pending.verdicts)
         return judgement
 
     def _report(
@@ -176,16 +185,41 @@ class Examiner:
                 self._registry.found(known, call.place(), judgement, known.call)
         return judgement
 
-    def judge_whole(self, call: LiveCall, known: SeenCall, *, has_checked_parts: bool) -> None:
+    def judge_whole(
+        self, call: LiveCall, known: SeenCall, result: Any, *, has_checked_parts: bool
+    ) -> None:
         given = (call.function, call.args, call.kwargs)
+        verdicts: list[OutputVerdict] = []
         with self.checking(known):
-            judgement = judging.judge_whole(*given)
+            judgement = judging.judge_whole(*given, verdicts=verdicts)
             if judgement.outcome.failed:
                 described = descriptions.describe(*given, with_values=True)
                 values = descriptions.tensors_of(*given)
                 judgement = self._report(call, known, judgement, described, values)
             judgement = of_a_combination(judgement) if has_checked_parts else judgement
             self._registry.judged(known, judgement)
+            if judgement.outcome.failed:
+                fault, results = self._registry.fault_at(known, call.place()), results_in(result)
+                verdicts = _past_wrong_results(call, results, verdicts)
+                self._wrong.begin(fault, descriptions.by_parameter(*given), results, verdicts)
+
+
+def _past_wrong_results(
+    call: LiveCall, results: Named, verdicts: list[OutputVerdict]
+) -> list[OutputVerdict]:
+    """Elements that are masked get no gradient, so the function is judged again with none there."""
+    wrong = {each.name: each for each in verdicts if each.verdict.fault}
+    if wrong.keys() <= results.keys() or wrong.keys().isdisjoint(results):
+        return verdicts
+    again: list[OutputVerdict] = []
+    with contextlib.suppress(Untraceable), isolation.isolated():
+        floats = {k: v for k, v in results.items() if precision.is_float(v.dtype)}
+        upstream = {name: Make().cotangent(each) for name, each in floats.items()}
+        for name in wrong.keys() & upstream.keys():
+            upstream[name].masked_fill_(marks_in(wrong[name]).to(upstream[name].device), 0)
+    given = (call.function, call.args, call.kwargs)
+    judging.judge_whole(*given, upstream=list(upstream.values()), verdicts=again)
+    return again
 
 
 def _wait() -> None:

@@ -1,4 +1,4 @@
-"""A model's forward pass that ran unseen, kept so that it can be shown if it made a NaN."""
+"""A model's forward pass, kept so that it can be replayed if it made a NaN that nobody saw."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ They are harmless only if each is masked or overwritten. Whatever cannot be foll
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,10 +18,10 @@ from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend import isolation
-from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import mismatch_report, verdict
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
+from torchrepro.worker.judge.subject import Named
 from torchrepro.worker.observers.checker import dependence
 from torchrepro.worker.observers.checker.dependence import Untraceable
 from torchrepro.worker.tensors import masks, storages
@@ -33,6 +33,7 @@ from torchrepro.worker.watch.watch import Watch
 
 Fault = tuple[str, str]
 """The operator and the line of a finding."""
+Arguments = Mapping[str, Any]
 
 _IDLE_STEPS = 2
 """A result often lives until the next step replaces it. One that lives longer is being kept."""
@@ -78,18 +79,19 @@ class WrongElements:
         )
 
     def begin(
-        self, fault: Fault, call: OpCall, returned: Any, verdicts: Sequence[OutputVerdict]
+        self, fault: Fault, given: Arguments, results: Named, verdicts: Sequence[OutputVerdict]
     ) -> None:
+        """`given` are the arguments of a forward pass, among which may be a mask."""
         if fault in self._settled:
             return
         self._sweep()
         self._open[fault] = self._watch.step
         with self._tracing([fault]):
-            results = operator_results.flat(operator_results.named(call, returned))
-            wrong = [(results[e.name], _wrong(e)) for e in verdicts if e.verdict.fault]
+            wrong = [(results[e.name], marks_in(e)) for e in verdicts if e.verdict.fault]
+            wrong = [(each, marks.to(each.device)) for each, marks in wrong]
             if not wrong or any(each.shape != marks.shape for each, marks in wrong):
                 raise Untraceable
-            if not all(_is_padding(call, marks) for _, marks in wrong):
+            if not all(_is_padding(given, marks) for _, marks in wrong):
                 self._not_padding.add(fault)
             self._mark([(e, marks | self._marks_of(e)) for e, marks in wrong], frozenset([fault]))
 
@@ -185,6 +187,8 @@ class WrongElements:
                 old = self._marked.get(key)
                 own = old.marks if old else marks.new_zeros(count)
                 self._marked[key] = _Marked(StorageWeakRef(storages.of(tensor)), own, source)
+                if old:  # Its marks live on in the new source.
+                    self._unread.discard(old.source)
                 self._unread.add(source)
             if key in self._marked:
                 dependence.view(self._marked[key].marks, tensor).copy_(marks)
@@ -231,7 +235,7 @@ def _faults(marked: Iterable[_Marked]) -> frozenset[Fault]:
     return frozenset(fault for each in marked for fault in each.source.faults)
 
 
-def _wrong(found: OutputVerdict) -> torch.Tensor:
+def marks_in(found: OutputVerdict) -> torch.Tensor:
     """All of it is, if the rest is still off without the elements that are plainly wrong."""
     comparison = found.comparison
     if found.detail or found.verdict.fault is FaultKind.SHAPE:
@@ -241,12 +245,12 @@ def _wrong(found: OutputVerdict) -> torch.Tensor:
     return marks | bool(verdict.judge(replace(comparison, got=mended)).fault)
 
 
-def _is_padding(call: OpCall, marks: torch.Tensor) -> bool:
+def _is_padding(arguments: Arguments, marks: torch.Tensor) -> bool:
     """Whether they all lie in rows of attention that have no key to attend to."""
-    given = tensors_in([call.arguments.get(name) for name in masks.NAMES])
-    if not given or call.traits.is_backward:
+    given = tensors_in([arguments.get(name) for name in masks.NAMES])
+    if not given or "key_padding_mask" in arguments:  # A whole layer has its rows on another axis.
         return False
     is_hidden = masks.hidden(given[0]).to(marks.device)
-    if call.given("is_causal"):
+    if arguments.get("is_causal"):
         is_hidden = is_hidden | is_hidden.new_ones(marks.shape[-2], is_hidden.shape[-1]).triu(1)
     return bool((is_hidden.all(-1, keepdim=True) | ~marks).all())

@@ -36,6 +36,10 @@ def _backward(call: OpCall) -> tuple[Any, ...]:
     dtype = given["query"].dtype
     upstream = _wide(next(iter(given.values())))
     weights = _weights(call, query, key)
+    if dtype is torch.float32:
+        # It divides new exponentials by the forward pass's sums, so the rounding of a large score
+        # does not cancel as it does in a softmax. The factor is 1 but for that rounding.
+        weights = weights * ((query @ key.mT - query @ key.mT) * _scale(call)).nan_to_num().exp()
     of_rows = (upstream * _wide(given["out"])).sum(-1, keepdim=True)
     of_scores = weights * (upstream @ value.mT - of_rows)
     narrow, scale = _rounded(of_scores, dtype), _scale(call)
