@@ -11,7 +11,6 @@ from torchrepro import Make, Step, case
     symptom=("y has NaN", "y off by"),
     workaround="Take the exponential in float32.",
     variants={"reported": {}, "float32": {"dtype": torch.float32}},
-    devices="cpu",
 )
 def matrix_exp_16_bit(make: Make, *, dtype: torch.dtype = torch.bfloat16) -> Step:
     """matrix_exp of one small bfloat16 matrix."""

@@ -7,37 +7,44 @@ import pytest
 from support import ROOT
 from torchrepro.model.advisories import weighing
 from torchrepro.model.cells import modes
+from torchrepro.model.running import sharing
 from torchrepro.services import advisory_files, catalog
-from torchrepro.services.execution.runner import Job, Settings
+from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.shared.messages.outcomes import Outcome
 
 FORUM = ROOT / "cases/forum"
 MNIST = FORUM / "case_mnist_hessian_vector.py"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
-SEEDS = {"cpu": 10, "cuda": 5}
-DEVICES = [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)]
+SEEDS = [
+    *(pytest.param("cpu", seed, marks=pytest.mark.long) for seed in range(10)),
+    *(pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(5)),
+]
 
 
 def alarms(runner, path, device, seed, **arguments):
     (case,) = runner.cases(path)
     advisory = advisory_files.of_case(path, case.name)
-    cells = [
-        runner.run(Job(case, variant, mode, arguments), Settings(timed=False, seed=seed))
-        for variant in case.variants
-        for mode in modes.select([device])
-        if device in variant.devices
+    variants = [each for each in case.variants if device in each.devices]
+    jobs = [
+        Job(case, each, mode, arguments) for each in variants for mode in modes.select([device])
     ]
+    with Runner(settings=Settings(timed=False, seed=seed)) as own:
+        cells = [
+            own.run_shared(each, lambda cell: cell.outcome.failed)
+            if sharing.may_share(each.variant, each.mode, path.read_text(), ())
+            else own.run(each)
+            for each in jobs
+        ]
     unjudged = [e for e in cells if not (e.outcome.ran and e.checked)]
-    assert not unjudged, [(seed, e.label, e.outcome, e.message, e.notes) for e in unjudged]
+    assert not unjudged, [(e.label, e.outcome, e.message, e.notes) for e in unjudged]
     weighed = [weighing.weigh(cell, runner.stack, advisory) for cell in cells]
     return [(cell.label, cell.message) for cell in weighed if cell.is_new_failure]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("device", "seed"), SEEDS)
 @pytest.mark.parametrize("path", catalog.case_files(FORUM), ids=lambda path: path.stem)
-def test_no_false_alarm(runner, path, device):
-    found = {seed: alarms(runner, path, device, seed) for seed in range(SEEDS[device])}
-    assert not any(found.values()), found
+def test_no_false_alarm(runner, path, device, seed):
+    assert alarms(runner, path, device, seed) == []
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def replay(path, device):
 
 def failures(runner, path, modes):
     jobs = [Job(case, case.variants[0], mode) for case in runner.cases(path) for mode in modes]
-    cells = [cell for cell in map(runner.run, jobs) if cell.message != "runs only on cpu"]
+    cells = [runner.run_shared(each, lambda cell: cell.outcome.failed) for each in jobs]
+    cells = [each for each in cells if each.message != "runs only on cpu"]
     print(path.name, len(cells), "cells")
     return [(c.label, c.message) for c in cells if c.outcome.value != "pass" or not c.checked]
 
