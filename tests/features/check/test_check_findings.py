@@ -108,6 +108,13 @@ def overwritten(y):
     return y
 
 
+def routed(y, leak=0.0):
+    """As a mixture of experts: rows are sorted by a score, worked on, and put back."""
+    scores, order = y.sum(1).sort()
+    rows = y[order] * scores[:, None]
+    return (rows + leak * y[0])[order.argsort()]
+
+
 def saved(y):
     torch.save(y, io.BytesIO())
     return y[1:]
@@ -121,7 +128,10 @@ def saved(y):
         (overwritten, "nothing"),
         (lambda y: y, "the loss"),
         (lambda y: y.softmax(0)[1:], "the loss"),
-        (lambda y: y[1:] + y.argmax(), "unknown"),
+        (lambda y: y[1:] + y.argmax(), "the loss"),
+        (lambda y: y[1:] + torch.multinomial(y.softmax(1), 1)[1:], "unknown"),
+        (lambda y: routed(y)[1:], "nothing"),
+        (lambda y: routed(y, leak=1e-5)[1:], "the loss"),
         (lambda y: (y.tolist(), y[1:])[1], "an output"),
         (lambda y: (y.sum().item(), y[1:])[1], "an output"),
         (lambda y: (y.sum(), y[1:])[1], "an output"),

@@ -67,18 +67,46 @@ def test_a_grouped_product_is_judged_up_to_the_end_of_its_last_group(shapes, end
         assert judged.as_operators(product, args) == "wrong"
 
 
-@pytest.mark.parametrize(("error", "outcome"), [(0, "pass"), (1e-3, "wrong")])
-def test_attentions_backward_pass_may_round_large_scores_anew(error, outcome):
-    """CUDA's efficient kernel goes by base 2 in its forward pass, and by base e in this one."""
+class FromStoredSums(torch.autograd.Function):
+    """As CUDA's efficient kernel: by base 2 in its forward pass, and by base e in its backward."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, scale):
+        scores = q @ k.mT * 8**-0.5
+        in_bits = scores * math.log2(math.e)
+        top = in_bits.amax(-1, keepdim=True)
+        sums = top / math.log2(math.e) + (in_bits - top).exp2().sum(-1, keepdim=True).log()
+        ctx.weights = (scores - sums).exp() * scale
+        return scores.softmax(-1) @ v
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return None, None, ctx.weights.mT @ upstream, None
+
+
+@pytest.mark.parametrize(("scale", "outcome"), [(1, "pass"), (1.001, "wrong")])
+def test_attentions_backward_pass_may_round_large_scores_anew(scale, outcome):
     torch.manual_seed(0)
     q, k, v, upstream = torch.empty(4, 4, 4, 6, 8).uniform_(-9, 9)
-    scores = q @ k.mT * 8**-0.5
-    in_bits = scores * math.log2(math.e)
-    top = in_bits.amax(-1, keepdim=True)
-    sums = top / math.log2(math.e) + (in_bits - top).exp2().sum(-1, keepdim=True).log()
-    y, weights = scores.softmax(-1) @ v, (scores - sums).exp()
+    y = FromStoredSums.apply(q, k, v.requires_grad_(), scale)
+    (of_v,) = torch.autograd.grad(y, v, upstream)
     overload = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    given = (upstream, q, k, v, y, sums[..., 0], 0.0, False)
-    pending, (of_q, of_k, _) = judging.before(overload, given, {}), overload(*given)
-    found = pending.judge((of_q, of_k, weights.mT @ upstream * (1 + error)))
+    given = (upstream, q, k, v.detach(), y.detach(), (q @ k.mT * 8**-0.5).logsumexp(-1), 0.0, False)
+    found = judging.before(overload, given, {}).judge((*overload(*given)[:2], of_v))
+    assert found.outcome.value == outcome
+
+    def attend(v):
+        if torch.backends.cuda.flash_sdp_enabled():
+            return FromStoredSums.apply(q, k, v, scale)
+        return torch.nn.functional.scaled_dot_product_attention(q.to(v), k.to(v), v)
+
+    assert judging.judge_whole(attend, (v,), {}).outcome.value == outcome
+
+
+@pytest.mark.parametrize(("scale", "outcome"), [(1.0, "pass"), (1.05, "wrong")])
+def test_a_gpus_attention_is_measured_though_it_also_returns_lengths(scale, outcome):
+    q, k, v = (6 * torch.randn(3, 1, 2, 16, 8)).bfloat16()
+    y = torch.nn.functional.scaled_dot_product_attention(q, k, v) * scale
+    overload = torch.ops.aten._scaled_dot_product_flash_attention.default
+    found = judging.before(overload, (q, k, v), {}).judge((y, *[None] * 8))
     assert found.outcome.value == outcome

@@ -84,6 +84,8 @@ class Noise(Enum):
     """Fused attention forms the row sums of this gradient in another way."""
     ATTENTION_WEIGHTS = auto()
     """Fused attention rounds this result to its inputs' type, though its plain form does not."""
+    STORED_SUM = auto()
+    """Fused attention's backward pass gets this result back from a rounded logarithm of its sum."""
     ITERATION = auto()
     """cuSOLVER's Jacobi methods stop at a tolerance."""
     FACTORISATION = auto()

@@ -175,6 +175,7 @@ ROWS = [
     ("grid_sampler_2d_backward", Traits(noise=(Noise.CUBIC_WEIGHTS,))),
     ("_softmax_backward_data", Traits(noise=(Noise.ROW_SUM,))),
     ("_safe_softmax _softmax_backward_data", Traits(noise=(Noise.ATTENTION_WEIGHTS,))),
+    ("_safe_softmax", Traits(noise=(Noise.STORED_SUM,))),
     ("_linalg_{svd,eigh} linalg_pinv", Traits(noise=(Noise.ITERATION,))),
     (_FACTORISES, Traits(noise=(Noise.FACTORISATION,))),
     (

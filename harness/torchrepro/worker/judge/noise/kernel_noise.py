@@ -33,6 +33,8 @@ _BICUBIC = 2
 _SWAPPED_SUMS = 32  # The threads of a CUDA warp.
 _MOST_NARROW_TERMS = 1024
 """A 16-bit running sum of more terms loses most of them, which is a fault."""
+_MOST_SCORE = 1024
+"""A larger one is a mask's, which is no excuse for losing a row."""
 _MOST_QUOTIENT = 1024
 """A remainder can be computed exactly, so a larger quotient is no excuse for losing it."""
 
@@ -214,6 +216,12 @@ def _row_sum(work: KernelRun, _: Rounded) -> Size:
     return weights * (magnitudes.typical(given["grad_output"]) * work.of_sums())
 
 
+def _stored_sum(work: KernelRun, result: Rounded) -> Size:
+    scores, axis = work.call.arguments["self"], work.call.arguments["dim"]
+    top = magnitudes.finite_size(scores.amax(axis, keepdim=True)).clamp_(max=_MOST_SCORE)
+    return result.size * top * work.computed
+
+
 def _iteration(work: KernelRun, result: Rounded) -> Size:
     own = result.size * (work.of_sums() + ITERATED * work.computed)
     return own + result.typical * ITERATED * work.computed if work.is_cuda else 0.0
@@ -254,6 +262,7 @@ SIZES: dict[Noise, Callable[[KernelRun, Rounded], Size]] = {
     Noise.ERF_TAIL: _erf_tail,
     Noise.FIRST_ARGUMENT: _first_argument,
     Noise.ROW_SUM: _row_sum,
+    Noise.STORED_SUM: _stored_sum,
     Noise.ITERATION: _iteration,
     Noise.LOGARITHM_OF_A_SUM: _logarithm_of_a_sum,
     Noise.SPECTRUM: _spectrum,

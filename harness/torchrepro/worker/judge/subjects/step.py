@@ -117,6 +117,13 @@ class StepSubject(Subject):
         variant = replace(self._subject, function=own, options=options)
         return self._computed(replace(self._request, subject=variant, lanes=lanes))
 
+    @property
+    def most_bytes(self) -> int:
+        """A case that declares much memory gets as much in float64, if that is free."""
+        place = torch.device(self._subject.device if self._request.on_device else "cpu")
+        declared = int(2 * self.options.memory * 2**30)
+        return max(super().most_bytes, min(declared, memory.free_bytes(place) // 2))
+
     def may_have(self, name: str, dtype: torch.dtype, right: Reference) -> bool:
         """A formula may be wider than the step, which owes an input's type or one that it names."""
         want = right.outputs[name]

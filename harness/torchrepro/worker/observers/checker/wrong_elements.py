@@ -51,7 +51,7 @@ class _Source:
 @dataclass(frozen=True)
 class _Marked:
     storage: StorageWeakRef
-    marks: torch.Tensor
+    marks: dependence.Marks
     source: _Source
 
 
@@ -87,13 +87,17 @@ class WrongElements:
         self._sweep()
         self._open[fault] = self._watch.step
         with self._tracing([fault]):
-            wrong = [(results[e.name], marks_in(e)) for e in verdicts if e.verdict.fault]
-            wrong = [(each, marks.to(each.device)) for each, marks in wrong]
-            if not wrong or any(each.shape != marks.shape for each, marks in wrong):
+            found = []
+            for each in (each for each in verdicts if each.verdict.fault):
+                tensor = results[each.name]
+                wrong, old = marks_in(each).to(tensor.device), self._storage_marks(tensor)
+                if tensor.shape != wrong.shape:
+                    raise Untraceable
+                if not _is_padding(given, wrong):
+                    self._not_padding.add(fault)
+                found.append(dependence.of_a_fault(tensor, wrong, each.comparison.right, old))
+            if not self._mark(found, frozenset([fault])):
                 raise Untraceable
-            if not all(_is_padding(given, marks) for _, marks in wrong):
-                self._not_padding.add(fault)
-            self._mark([(e, marks | self._marks_of(e)) for e, marks in wrong], frozenset([fault]))
 
     def through(self, call: LiveCall, proceed: Proceed) -> Proceed:
         """The result runs an operator, and marks what depends on the marks of its inputs."""
@@ -170,30 +174,23 @@ class WrongElements:
             # A test such as `isfinite` hides nothing, though its answer stays the same.
             if is_carried or any(each.is_floating_point() for each in results):
                 self._unread.difference_update(each.source for each in given)
+            if not call.floats:  # What it makes of indices is no result of the program's.
+                self._unread -= {each.source for each in self._among(results).values()}
             for each in given:
                 each.source.step = self._watch.step
         return returned
 
-    def _mark(
-        self, results: list[tuple[torch.Tensor, torch.Tensor]], faults: frozenset[Fault]
-    ) -> bool:
+    def _mark(self, results: list[dependence.Dependent], faults: frozenset[Fault]) -> bool:
         """Whether any element is marked."""
-        faults |= _faults(self._among([each for each, _ in results]).values())
+        faults |= _faults(self._among([each.tensor for each in results]).values())
         source = _Source(faults, self._watch.step, nodes.current() is not None)
-        for tensor, marks in results:
-            key, is_wrong = storages.identity(tensor), bool(marks.any())
-            if is_wrong:
-                count = storages.of(tensor).nbytes() // tensor.element_size()
-                old = self._marked.get(key)
-                own = old.marks if old else marks.new_zeros(count)
-                self._marked[key] = _Marked(StorageWeakRef(storages.of(tensor)), own, source)
-                if old:  # Its marks live on in the new source.
-                    self._unread.discard(old.source)
-                self._unread.add(source)
-            if key in self._marked:
-                dependence.view(self._marked[key].marks, tensor).copy_(marks)
-                if not self._marked[key].marks.any():
-                    del self._marked[key]
+        for each in results:
+            old = self._marked.pop(key := storages.identity(each.tensor), None)
+            if marks := dependence.updated(old.marks if old else None, each):
+                own = source if old is None or each.marks.any() else old.source
+                self._marked[key] = _Marked(StorageWeakRef(storages.of(each.tensor)), marks, own)
+                if own is source:  # Older marks live on in it.
+                    self._unread = self._unread - {old and old.source} | {source}
         self._watch.note_new_call()  # So the rest of this step is shown.
         return source in self._unread
 
@@ -213,10 +210,12 @@ class WrongElements:
         return {key: self._marked[key] for key in keys if key in self._marked}
 
     def _marks_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        marks = self._storage_marks(tensor)
+        return marks.of(tensor) if marks else torch.zeros((), dtype=torch.bool, device="cpu")
+
+    def _storage_marks(self, tensor: torch.Tensor) -> dependence.Marks | None:
         marked = self._marked.get(storages.identity(tensor))
-        if marked is None:
-            return torch.zeros((), dtype=torch.bool, device=tensor.device)
-        return dependence.view(marked.marks, tensor)
+        return marked.marks if marked else None
 
     @contextlib.contextmanager
     def _tracing(self, faults: Iterable[Fault]) -> Iterator[None]:

@@ -27,7 +27,8 @@ def _forward(call: OpCall) -> tuple[Any, ...]:
     query, key, value = _operands(call)
     dtype = call.arguments["query"].dtype
     output = (_rounded(_weights(call, query, key), dtype) @ value).to(dtype)
-    return output, *[None] * (len(call.operator.function._schema.returns) - 1)
+    others = call.operator.function._schema.returns[1:]  # A length among them cannot be None.
+    return output, *(None if str(each.type) == "Tensor" else 0 for each in others)
 
 
 def _backward(call: OpCall) -> tuple[Any, ...]:
