@@ -80,12 +80,19 @@ def measure(given):
         num_hidden_layers=given.layers,
         num_attention_heads=4,
     )
-    model, began = transformers.LlamaForCausalLM(config).to(given.device), []
-    PROGRAMS[given.run](model, given.device, lambda: began.append(now()))
+    model, began, first = transformers.LlamaForCausalLM(config).to(given.device), [], []
+
+    def begin():
+        began.append(now())
+        if given.device == "cuda":
+            first.append(torch.cuda.max_memory_allocated())
+            torch.cuda.reset_peak_memory_stats()
+
+    PROGRAMS[given.run](model, given.device, begin)
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if given.device == "cuda":
         memory = torch.cuda.max_memory_allocated()
-    print("measured", now() - began[0], memory, file=sys.stderr)
+    print("measured", now() - began[0], memory, max([memory, *first]), file=sys.stderr)
 
 
 def main():
@@ -105,12 +112,13 @@ def main():
         words, figures = [*sys.argv, f"--run={name}"], []
         for check in ([], ["-m", "torchrepro", "check", "--json", "--"]):
             done = subprocess.run([sys.executable, *check, *words], capture_output=True, text=True)
-            figures.append(map(float, re.search("measured (.*) (.*)", done.stderr).groups()))
-        (alone_s, watched_s), (alone, watched) = zip(*figures, strict=True)
+            figures.append(map(float, re.search("measured (.*) (.*) (.*)", done.stderr).groups()))
+        (alone_s, watched_s), (alone, watched), peaks = zip(*figures, strict=True)
         found = json.loads(done.stdout)
         print(
             f"{name:9}{alone_s:5.1f} s alone, {watched_s / alone_s:.2f} times as long, "
-            f"{watched / alone:.2f} times the memory; {found['watched_steps']} steps watched, "
+            f"{watched / alone:.2f} times the memory ({peaks[1] / peaks[0]:.2f} with the first step); "
+            f"{found['watched_steps']} steps watched, "
             f"{found['coverage']['checked']} calls checked, exit {found['status']}",
             flush=True,
         )

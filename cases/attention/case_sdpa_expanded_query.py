@@ -19,7 +19,8 @@ def sdpa_expanded_query(make: Make, *, expanded: bool = True) -> Step:
 
     The head's axis then has a stride of 1, and the sequence's a stride of 0.
     """
-    query = make.randn(2, 8, 1, 1).permute(0, 2, 3, 1).expand(2, 1, 4, 8)
+    pooled = make.randn(16, 8, 1, 1)[:2]  # A kernel that reads on meets the same values each time.
+    query = pooled.permute(0, 2, 3, 1).expand(2, 1, 4, 8)
     key, value = make.randn(2, 1, 6, 8), make.randn(2, 1, 6, 8)
     if make.is_reference or not expanded:
         query = query.contiguous()

@@ -70,6 +70,8 @@ class ExtraRoundoff:
     """In a coarser format."""
     is_slow_to_measure: bool = False
     """If so, a result of 32 bits or more gets the limit of a large step."""
+    cancels: bool = False
+    """Whether whole rows cancel to zero, as the gradient of a query that sees one key does."""
 
 
 @dataclass(frozen=True)

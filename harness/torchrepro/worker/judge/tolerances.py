@@ -70,7 +70,7 @@ class TolerancePolicy:
         stored = _stored(got)
         limit = self._quick_limit(precision.coarsest([self.path(want), stored]))
         allowed = _for_cancelled(want, limit) or allowance.for_quick_pass(
-            want.values, want.before, limit, stored
+            want.values, want.before, limit, stored, cancels=self._subject.extra.cancels
         )
         return self._held_to(name, got, want, allowed)
 

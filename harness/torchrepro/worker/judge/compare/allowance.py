@@ -36,6 +36,8 @@ class Allowance:
     overall: float = math.inf
     lost: float = 1.0
     """The share of elements that may be off by over half their own size."""
+    zero: float = -1.0
+    """Right values up to this size have cancelled, and so have no size of their own to lose."""
 
 
 def last_places(stored: str) -> Allowance:
@@ -60,14 +62,15 @@ def fixed(right: torch.Tensor, before: torch.Tensor | None, limit: float, stored
 
 
 def for_quick_pass(
-    right: torch.Tensor, before: torch.Tensor | None, limit: float, stored: str
+    right: torch.Tensor, before: torch.Tensor | None, limit: float, stored: str, *, cancels: bool
 ) -> Allowance:
     """A fixed limit that no tiny element can hide under.
 
     Of values that scatter round zero, about one in `1 / limit` is smaller than its own error.
     More than that may be a fault, and only a measurement can tell.
     """
-    return replace(fixed(right, before, limit, stored), lost=2 * limit)
+    zero = magnitudes.TRUE_ZERO * magnitudes.typical(right) if cancels else -1.0
+    return replace(fixed(right, before, limit, stored), lost=2 * limit, zero=zero)
 
 
 def declared(limit: float, scale: float, *, overall: bool = True) -> Allowance:

@@ -105,7 +105,10 @@ def judge(comparison: Comparison) -> Verdict:
         shares += (share if most <= 1 else share.clamp_(max=_MOST_SHARE)).sum().item()
         sizes = part.error.abs_()
         if allowance.lost < 1:
-            lost += int(torch.count_nonzero(part.size.sub(sizes, alpha=2).clamp_(max=0)))
+            short = part.size.sub(sizes, alpha=2).clamp_(max=0)
+            if allowance.zero >= 0:
+                short.masked_fill_(part.size <= allowance.zero, 0)
+            lost += int(torch.count_nonzero(short))
         squares += magnitudes.sum_of_squares(sizes / scale)
         worst = max(worst, sizes.div_(part.size.add_(scale)).max().item())
         total = part.allowed.sum().item()

@@ -33,6 +33,7 @@ _BICUBIC = 2
 _SWAPPED_SUMS = 32  # The threads of a CUDA warp.
 _MOST_NARROW_TERMS = 1024
 """A 16-bit running sum of more terms loses most of them, which is a fault."""
+_SCALINGS = 2.0  # To base 2 and back, each with a rounded constant.
 _MOST_SCORE = 1024
 """A larger one is a mask's, which is no excuse for losing a row."""
 _MOST_QUOTIENT = 1024
@@ -219,7 +220,7 @@ def _row_sum(work: KernelRun, _: Rounded) -> Size:
 def _stored_sum(work: KernelRun, result: Rounded) -> Size:
     scores, axis = work.call.arguments["self"], work.call.arguments["dim"]
     top = magnitudes.finite_size(scores.amax(axis, keepdim=True)).clamp_(max=_MOST_SCORE)
-    return result.size * top * work.computed
+    return result.size * top * (_SCALINGS * work.computed)
 
 
 def _iteration(work: KernelRun, result: Rounded) -> Size:

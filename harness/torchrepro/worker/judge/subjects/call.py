@@ -103,7 +103,7 @@ class WideRun(DispatchMode):
         self._cross_checks = CrossChecks(kernels.device == "cuda")
         self._families: set[str] = set()
         self._roundings: list[float] = []
-        self.has_formula = False
+        self.has_formula = self._cancels = False
 
     def handle(self, call: OpCall) -> Any:
         return self.run(call, OpCall.run)
@@ -120,6 +120,8 @@ class WideRun(DispatchMode):
             self._roundings.append(rounding.of_long_sums(call, results, self._kernels))
         if family := MATRIX if call.traits.is_cudnn_rnn else rounding.product_family(call):
             self._families.add(family)
+        if call.traits.family in (Family.ATTENTION, Family.SOFTMAX):
+            self._cancels |= call.traits.is_backward
         if formula:
             self.has_formula = True
             self.calls_a_replaced_kernel |= replaced_kernels.any_is_replaced()
@@ -139,6 +141,7 @@ class WideRun(DispatchMode):
             max([chain, *self._roundings]),
             _ROUNDINGS_OF_A_FORMULA if self.has_formula else narrow,
             self.has_formula or is_recurrent,
+            self._cancels,
         )
 
     def product_formats(self) -> frozenset[str]:

@@ -41,8 +41,9 @@ from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import as_real
 from torchrepro.worker.tensors.trees import tensors_in
 
-# In elements. A part's float64 copies take about 0.7 GB on a CPU, and 5 GB on a GPU.
-_MOST_IN_A_PART = {"cpu": 1 << 24, "cuda": 1 << 27}
+# In elements. The float64 copies of such parts take about 0.7 GB and 5 GB.
+_USUAL_PART, _LARGEST_PART = 1 << 24, 1 << 27
+_SHARE_OF_GPU_MEMORY = 0.1
 _MOST_IN_A_SAMPLE = {"cpu": 1 << 20, "cuda": 1 << 23}
 _MOST_WORK_FOR_THE_HOST = 1_000_000_000
 """About 20 s of one core."""
@@ -183,6 +184,14 @@ class _Parts:
     def __init__(self, device: torch.device, budget: Budget) -> None:
         self._device, self._budget = device, budget
 
+    @functools.cached_property
+    def _most_in_a_part(self) -> int:
+        """Fewer parts are quicker on a GPU, so they grow with what the program itself holds."""
+        if self._device == HOST:
+            return _USUAL_PART
+        held = torch.cuda.memory_allocated(self._device) * _SHARE_OF_GPU_MEMORY
+        return min(max(int(held) // placing.BYTES_PER_ELEMENT, _USUAL_PART), _LARGEST_PART)
+
     def judge(self, call: OpCall, got: Results) -> list[OutputVerdict]:
         sampler = self._budget.sampler
         if (count := chunking.length_of_lists(call)) > 1:
@@ -192,8 +201,9 @@ class _Parts:
         results = tensors_in(got)
         elements = sum(each.numel() for each in (*call.tensors, *results))
         elements += 2 * formulas.attention.scores_of(call)
-        most = (_MOST_IN_A_SAMPLE if sampler else _MOST_IN_A_PART)[self._device.type]
-        if elements > most and results and (halves := chunking.halves(call, got)):
+        most = _MOST_IN_A_SAMPLE[self._device.type] if sampler else _USUAL_PART
+        is_large = elements > most and (bool(sampler) or elements > self._most_in_a_part)
+        if is_large and results and (halves := chunking.halves(call, got)):
             return self._of_parts([sampler.choice(halves)] if sampler else halves)
         if placing.fits(elements, self._device):
             try:
@@ -230,7 +240,7 @@ class _Parts:
         sizes = [
             sum(e.numel() for e in tensors_in([each[at] for each in lists])) for at in range(count)
         ]
-        most = _MOST_IN_A_PART[self._device.type] // 2
+        most = self._most_in_a_part // 2
         if not placing.fits(min(2 * sum(sizes), 2 * most), self._device):
             most = placing.spare_bytes(self._device) // (2 * placing.BYTES_PER_ELEMENT)
         for start, stop in chunking.groups(sizes, most):
