@@ -117,7 +117,8 @@ def main():
         found = json.loads(done.stdout)
         print(
             f"{name:9}{alone_s:5.1f} s alone, {watched_s / alone_s:.2f} times as long, "
-            f"{watched / alone:.2f} times the memory ({peaks[1] / peaks[0]:.2f} with the first step); "
+            f"{watched / alone:.2f} times the memory "
+            f"({peaks[1] / peaks[0]:.2f} with the first step); "
             f"{found['watched_steps']} steps watched, "
             f"{found['coverage']['checked']} calls checked, exit {found['status']}",
             flush=True,
