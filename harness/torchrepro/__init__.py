@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torchrepro.services.advisory_files import advisories as advisories
     from torchrepro.worker.cases.make import Make
     from torchrepro.worker.cases.spec import Control, Step, Tolerance, Variant, case
+    from torchrepro.worker.ops.kernels.identities import reference as reference
+    from torchrepro.worker.ops.kernels.judging import kernel_fault as kernel_fault
 
 __version__ = "0.1.0"
 __all__ = ["Control", "Make", "Step", "Tolerance", "Variant", "case"]
@@ -27,6 +29,8 @@ _HOMES = {
     "capture": "torchrepro.blocks.capturing",
     "check": "torchrepro.blocks.checking",
     "case": "torchrepro.worker.cases.spec",
+    "kernel_fault": "torchrepro.worker.ops.kernels.judging",
+    "reference": "torchrepro.worker.ops.kernels.identities",
 }
 
 

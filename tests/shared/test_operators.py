@@ -45,9 +45,9 @@ def test_another_namespace_gets_only_what_its_schema_says():
     library = torch.library.Library("lookalike", "DEF")
     library.define("sum(Tensor self) -> Tensor")
     library.define("add(Tensor(a) self) -> Tensor(a)")
-    assert describe(torch.ops.lookalike.sum.default).traits == Traits()
+    assert describe(torch.ops.lookalike.sum.default).traits == Traits(is_custom=True)
     assert describe(torch.ops.lookalike.add.default).kind is Kind.VIEW
-    assert traits_of("lookalike.sum.default") == Traits()
+    assert traits_of("lookalike.sum.default") == Traits(is_custom=True)
 
 
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str)

@@ -175,13 +175,15 @@ def test_a_kernel_that_makes_nan_is_blamed_for_the_loss():
 
 
 def test_calls_that_cannot_be_checked_are_never_a_pass(tmp_path):
+    count = torch.zeros(1)
     with torch.library._scoped_library("mine", "DEF") as library:
         library.define("twice(Tensor x) -> Tensor")
-        library.impl("twice", lambda x: x * 2, "CPU")
+        library.impl("twice", lambda x: x * count.add_(2), "CPU")
         with torchrepro.check(tmp_path) as report:
             torch.ops.mine.twice(torch.randn(3))
     reasons = {each["operator"]: each["reason"] for each in report.coverage["unchecked"]}
-    assert reasons == {"randn": "random, and within its support", "twice": "a custom operator"}
+    twice = "it writes to a tensor that is not among its arguments, so it is never run twice"
+    assert reasons == {"randn": "random, and within its support", "twice": twice}
     assert (report.status, report.ok) == (125, False)
 
 

@@ -95,10 +95,11 @@ def test_a_kernel_with_dropout_inside_is_judged_without_it():
 
 @pytest.fixture
 def custom():
+    count = torch.zeros(1)
     with torch.library._scoped_library("mine", "DEF") as library:
         for name in ("twice", "thrice"):
             library.define(f"{name}(Tensor x) -> Tensor")
-            library.impl(name, lambda x: x * 2, "CPU")
+            library.impl(name, lambda x: x * count.add_(1), "CPU")
         yield torch.ops.mine
 
 
@@ -115,7 +116,7 @@ def test_one_gap_among_checked_calls_is_named_and_counts_until_it_is_accepted(cu
     assert (report.status, row["operator"], row["gap"]) == (125, "twice", True)
     assert f"twice at {row['line']}" in repr(report) and "test_check_gaps.py:" in row["line"]
     path = tmp_path / "known.toml"
-    path.write_text('[[gap]]\noperator = "twice"\nwhy = "custom_operator"\n')
+    path.write_text('[[gap]]\noperator = "twice"\nwhy = "side_effect"\n')
     assert check(custom.twice, expectations=path).status == 0
     assert check(custom.twice, custom.thrice, expectations=path).status == 125
 

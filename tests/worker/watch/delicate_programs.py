@@ -53,6 +53,24 @@ def a_custom_operator_under_autocast():
         return str(torch.ops.delicate.square(torch.eye(2)).dtype)
 
 
+class Noisy(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.noise = torch.rand_like(x)
+        return x * context.noise
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.mul_(context.noise)
+
+
+@program
+def a_custom_function_that_draws_and_overwrites():
+    x = torch.randn(3, 4, requires_grad=True)
+    Noisy.apply(x).square().sum().backward()
+    return bits(x.grad, torch.rand(1)), x._version
+
+
 @program
 def an_argument_that_torch_does_not_hand_to_modes():
     options = {"weight": torch.rand(4)} if torch.__version__ >= "2.6" else {}

@@ -1,4 +1,4 @@
-"""Work that can escape a watch. `mark` calls a custom operator, which is listed if it is seen."""
+"""Work that can escape a watch. `mark` calls an operator that is a gap if it is seen."""
 
 import os
 import queue
@@ -17,9 +17,10 @@ def mark(name, x=None):
     import torch
 
     LIBRARIES.append(torch.library.Library("marks", "FRAGMENT"))
-    LIBRARIES[-1].define(f"{name}(Tensor x) -> Tensor")
-    LIBRARIES[-1].impl(name, torch.clone, "CPU")
-    return getattr(torch.ops.marks, name)(torch.ones(1) if x is None else x.detach())
+    LIBRARIES[-1].define(f"{name}(Tensor x) -> ()")
+    LIBRARIES[-1].impl(name, lambda x: None, "CPU")
+    getattr(torch.ops.marks, name)(torch.ones(1) if x is None else x.detach())
+    return x
 
 
 def serve():
@@ -57,14 +58,14 @@ def late_branches():
 def custom_backward():
     class Double(torch.autograd.Function):
         @staticmethod
-        def forward(context, x):
-            return x * 2
+        def forward(context, x, double):
+            return double(x)
 
         @staticmethod  # custom backward
         def backward(context, gradient):
-            return gradient
+            return gradient, None
 
-    Double.apply(torch.ones(1, requires_grad=True)).backward()
+    Double.apply(torch.ones(1, requires_grad=True), lambda x: x * 2).backward()
 
 
 def profiled():

@@ -1,6 +1,5 @@
 """Work is followed wherever it can be, and is otherwise named as a gap with its line."""
 
-import importlib.util
 from pathlib import Path
 
 import pytest
@@ -106,25 +105,8 @@ def test_a_late_branch_is_noticed_where_quiet_steps_can_afford_no_mode(late, mon
         with first_look() as found:
             for step in range(12):
                 model(x, [step // 10]).sum().backward()
-    assert names(found) == ["zeros" if late == "layer" else "SinhBackward0"]
-
-
-@pytest.mark.long
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="it needs Triton")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_triton_launch_is_a_gap(project, device):
-    body = f"""\
-    import torch, triton, triton.language as tl
-    @triton.jit
-    def negate(x):
-        tl.store(x, -tl.load(x))
-    x = torch.ones(1, device="{device}")
-    negate[(1,)](x)
-    assert x.item() == -1
-    """
-    variables = {"TRITON_INTERPRET": int(device == "cpu")}
-    result = project.cli("check", "--", project.write("launch.py", body), env=variables)
-    assert result.status == 125 and "negate" in result.out and "launch.py:6" in result.out
+    seen = [*names(found), *(each["operator"] for each in found["kernels"])]
+    assert seen == ["zeros" if late == "layer" else "SinhBackward0"]
 
 
 @pytest.mark.gpu

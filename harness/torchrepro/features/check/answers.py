@@ -9,6 +9,7 @@ from torchrepro.model.call_cases import findings as cases
 from torchrepro.model.cells import modes
 from torchrepro.model.programs.checks import Checked, Finding
 from torchrepro.model.programs.coverage import Coverage, UncheckedCalls, WaivedRuns
+from torchrepro.shared.calls.kernels import Basis
 from torchrepro.shared.logs.check_log import Cause, Level, NonFinite, Origin, Reach
 from torchrepro.shared.logs.watch_log import CallSite
 
@@ -30,6 +31,12 @@ _REMEDIES = {
 _REACHES = {
     Reach.PADDING: "no loss or gradient; they lie in rows that are wholly masked",
     Reach.NOTHING: "no loss or output; each is masked or overwritten",
+}
+_BASES = {
+    Basis.REFERENCE: ("kernels", "held to your reference"),
+    Basis.FORMULA: ("kernels", "held to a well-known formula"),
+    Basis.CONSISTENCY: ("consistent", "tested for consistency only, with no reference"),
+    Basis.SURROGATE: ("surrogate", "a gradient that is not the derivative, taken as meant"),
 }
 
 Rows = list[tuple[str, str]]
@@ -71,7 +78,8 @@ def of_check(checked: Checked, stack_words: Sequence[str] = ()) -> Answer:
         remarks.append(("incomplete", checked.doubt))
     if checked.other_python:
         remarks.insert(0, ("python", f"the command picked its own: {checked.other_python}"))
-    remarks += [*accepted(checked), *unchecked(coverage), *_reached(checked), *_extent(checked)]
+    remarks += [*accepted(checked), *_kernels(checked), *unchecked(coverage)]
+    remarks += [*_reached(checked), *_extent(checked)]
     return Answer(f"{checked.program}{_on(checked)}: {verdict}", items, remarks)
 
 
@@ -92,9 +100,10 @@ def versions(checked: Checked) -> str:
 def of_findings(
     findings: Sequence[Finding], stack_words: Sequence[str], label: str = ""
 ) -> list[Item]:
-    groups: dict[tuple[str, str | None], list[Finding]] = {}
+    groups: dict[tuple[str, object], list[Finding]] = {}
     for each in findings:
-        groups.setdefault((each.operator, each.known.case if each.known else None), []).append(each)
+        cause = each.known.case if each.known else each.judgement.relation
+        groups.setdefault((each.operator, cause), []).append(each)
     items = []
     for first, *others in groups.values():
         name = (
@@ -111,10 +120,16 @@ def _rows(
     found, known = finding.investigation, finding.known
     if context := context_of(finding.place, finding.step, finding.ranks):
         yield "in", context
+    if finding.kernel and finding.kernel.provenance.words:
+        yield "from", finding.kernel.provenance.words
+    if finding.kernel and finding.kernel.evidence and finding.kernel.evidence.name:
+        yield "held to", finding.kernel.evidence.name
     if others:
         yield "also at", some([each.place.line for each in others])
     if detail := finding.detail:
         yield "what", detail.strip().splitlines()[0]
+    if finding.judgement.harm:
+        yield "harms", finding.judgement.harm
     if finding.reach is not Reach.UNKNOWN:
         yield "reaches", _REACHES.get(finding.reach, finding.reach.value)
     if found and found.trigger:
@@ -177,6 +192,14 @@ def accepted(checked: Checked) -> Iterator[tuple[str, str]]:
     names += [_named(each) for each in checked.coverage.unchecked if each.is_accepted]
     if names:
         yield "accepted", some(names)
+
+
+def _kernels(checked: Checked) -> Iterator[tuple[str, str]]:
+    for basis, (label, words) in _BASES.items():
+        own = (e for e in checked.kernels if e.evidence.basis is basis and not e.is_faulty)
+        names = (e.operator + (f" ({e.evidence.name})" if e.evidence.name else "") for e in own)
+        if distinct := list(dict.fromkeys(names)):
+            yield label, f"{some(distinct)}: {words}"
 
 
 def _reached(checked: Checked) -> Iterator[tuple[str, str]]:

@@ -55,7 +55,8 @@ def finish(
 
 def _sharing_investigations(findings: Sequence[Finding]) -> list[Finding]:
     """Only an operator's first few findings were looked into. The others share a case."""
-    first = {each.operator: each.investigation for each in reversed(findings) if each.investigation}
+    looked = (each for each in reversed(findings) if each.investigation and not each.kernel)
+    first = {each.operator: each.investigation for each in looked}
     return [replace(e, investigation=e.investigation or first.get(e.operator)) for e in findings]
 
 
@@ -63,7 +64,7 @@ def _recognised(finding: Finding, stack: Stack) -> Finding:
     """A call that is right in a new process has no fault of this release, however alike."""
     found = finding.investigation
     call = finding.function or finding.call or (found.call if found else None)
-    if call is None or (found and found.passes_alone):
+    if call is None or call.kernel or (found and found.passes_alone):
         return finding
     is_smallest = found and found.reproduces and found.trigger and not found.call.is_overload
     smallest = found.call if found and is_smallest else None

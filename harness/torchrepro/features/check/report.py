@@ -6,7 +6,7 @@ from torchrepro.features.check.answers import Answer, Item, Rows, remedy
 from torchrepro.model import markdown, text
 from torchrepro.model.call_cases import findings as cases
 from torchrepro.model.programs.checks import Checked, Finding
-from torchrepro.model.programs.coverage import Coverage
+from torchrepro.model.programs.coverage import CheckedKernel, Coverage
 from torchrepro.shared.codec import encode
 from torchrepro.shared.logs.check_log import NonFinite
 from torchrepro.shared.logs.watch_log import CallSite
@@ -70,9 +70,21 @@ def for_json(checked: Checked) -> dict[str, Any]:
         "non_finite": checked.non_finite and _non_finite(checked.non_finite),
         "reached": sorted(each.known.case for each in checked.reached),
         "coverage": _coverage(checked.coverage),
+        "kernels": [_kernel(each) for each in checked.kernels],
         "steps": checked.steps,
         "watched_steps": checked.watched_steps,
         "processes": checked.processes,
+    }
+
+
+def _kernel(kernel: CheckedKernel) -> dict[str, Any]:
+    return {
+        "operator": kernel.operator,
+        "line": kernel.place.line,
+        **encode(kernel.provenance),
+        "basis": kernel.evidence.basis.value,
+        "held_to": kernel.evidence.name,
+        "faulty": kernel.is_faulty,
     }
 
 
@@ -133,4 +145,8 @@ def finding_for_json(finding: Finding) -> dict[str, Any]:
         "advisory": known and known.case,
         "found_in": known and known.found_in,
         "fixed_in": known and known.fixed_in,
+        "relation": finding.judgement.relation and finding.judgement.relation.key,
+        "harms": finding.judgement.harm or None,
+        "package": finding.kernel and finding.kernel.provenance.package,
+        "version": finding.kernel and finding.kernel.provenance.version,
     }

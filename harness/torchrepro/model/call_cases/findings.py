@@ -2,7 +2,7 @@
 
 import re
 
-from torchrepro.model.call_cases import any_call, source
+from torchrepro.model.call_cases import any_call, kernels, source
 from torchrepro.model.cells import signatures
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.messages.outcomes import FaultKind, Outcome
@@ -10,6 +10,8 @@ from torchrepro.shared.messages.outcomes import FaultKind, Outcome
 
 def stem(found: Investigation, operator: str | None = None) -> str:
     """What its case is called, but for a number that tells it from others."""
+    if found.call.kernel:
+        return found.call.name.removeprefix("call_") + "_fault"
     name = re.sub(r"\W+", "_", operator or found.call.name).strip("_").lower()
     if found.call.compiled:
         return f"compiled_{name}"
@@ -33,6 +35,9 @@ def render(
     name: str, found: Investigation, origin: str, operator: str, tensors_file: str | None = None
 ) -> str:
     call, judgement = found.call, found.judgement
+    if call.kernel:
+        title = f"{operator} {symptom(judgement)}."
+        return kernels.render(name, found, origin, title, tensors_file)
     watched = tuple(each.output for each in judgement.faults if each.kind is FaultKind.OUTSIDE)
     draft = any_call.draft(
         call,

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from torchrepro.model.advisories.recognising import Known
 from torchrepro.model.errors import Exit
 from torchrepro.model.programs import coverage
-from torchrepro.model.programs.coverage import Coverage
+from torchrepro.model.programs.coverage import CheckedKernel, Coverage
 from torchrepro.model.programs.watched_runs import Ending, Process
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.logs import check_log, watch_log
-from torchrepro.shared.logs.check_log import Cause, Level, NewCall, NonFinite, Reach
+from torchrepro.shared.logs.check_log import Cause, KernelShown, Level, NewCall, NonFinite, Reach
 from torchrepro.shared.logs.lockstep_log import Warned
 from torchrepro.shared.logs.watch_log import Activity, CallSite
 from torchrepro.shared.messages.outcomes import Outcome
@@ -38,6 +38,7 @@ class Finding:
     """Why its case could not be written."""
     known: Known | None = None
     reach: Reach = Reach.UNKNOWN
+    kernel: KernelShown | None = None
 
     @property
     def detail(self) -> str | None:
@@ -78,6 +79,7 @@ class Checked:
     accepted: tuple[Finding, ...] = ()
     other_python: str | None = None
     """The interpreter that the command picked in place of the one that it was given."""
+    kernels: tuple[CheckedKernel, ...] = ()
 
     @property
     def faults(self) -> tuple[Finding, ...]:
@@ -143,6 +145,7 @@ def gather(program: str, processes: Sequence[Process], ending: Ending) -> Checke
         next((each for process in processes for each in _troubles(process, ending.status)), None),
         met,
         harmless=tuple(each for each in faults if each.reach.is_harmless),
+        kernels=coverage.kernels(processes),
     )
 
 
@@ -174,6 +177,7 @@ def _findings(process: Process, status: int) -> Iterator[Finding]:
     calls = {each.number: each for each in process.all(NewCall)}
     later = {each.number: each for each in process.all(check_log.Investigated)}
     reaches = {(each.operator, each.line): each.reach for each in process.all(check_log.Traced)}
+    kernels = {each.number: each for each in process.all(KernelShown)}
     ranks = () if process.rank is None else (process.rank,)
     for each in process.all(check_log.Found):
         entry, looked = calls[each.number], later.get(each.number)
@@ -185,6 +189,7 @@ def _findings(process: Process, status: int) -> Iterator[Finding]:
             each.step,
             each.call,
             each.function,
+            kernel=kernels.get(each.number),
             reach=reaches.get((entry.operator, each.place.line), Reach.UNKNOWN),
         )
         if looked:

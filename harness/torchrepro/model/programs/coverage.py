@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torchrepro.model.programs.watched_runs import Process
+from torchrepro.shared.calls.kernels import Basis, Evidence, Provenance
 from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs import check_log, watch_log
 from torchrepro.shared.logs.check_log import COMPILED, NewCall
@@ -28,6 +29,18 @@ class WaivedRuns:
     waiver: str
     reason: str
     runs: int
+
+
+@dataclass(frozen=True)
+class CheckedKernel:
+    """A custom kernel at one line."""
+
+    operator: str
+    place: CallSite
+    provenance: Provenance
+    evidence: Evidence
+    """The weakest, of all its calls and both passes."""
+    is_faulty: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,23 @@ def of(processes: Sequence[Process]) -> Coverage:
         grouped(rows),
         tuple(WaivedRuns(name, e.key, e.value, n) for (name, e), n in waived.most_common()),
     )
+
+
+def kernels(processes: Sequence[Process]) -> tuple[CheckedKernel, ...]:
+    found: dict[tuple[str, str], CheckedKernel] = {}
+    for process in processes:
+        calls = {each.number: each for each in process.all(NewCall)}
+        faulty = {each.number for each in process.all(check_log.Found)}
+        for each in process.all(check_log.KernelShown):
+            if each.evidence is None:
+                continue
+            call = calls[each.number]
+            own = CheckedKernel(call.operator, call.place, each.provenance, each.evidence)
+            first = found.get(key := (call.operator, call.place.line), own)
+            weakest = min(first.evidence, own.evidence, key=lambda e: list(Basis).index(e.basis))
+            is_faulty = first.is_faulty or each.number in faulty
+            found[key] = replace(first, evidence=weakest, is_faulty=is_faulty)
+    return tuple(found.values())
 
 
 def _settled(answers: Sequence[Unchecked | None]) -> Unchecked | None:

@@ -168,6 +168,18 @@ class Flags:
 
 
 @dataclass(frozen=True)
+class CustomKernel:
+    """How a kernel that is not torch's is judged, in the terms of `kernel_fault`."""
+
+    fresh: Optional[tuple[str, ...]] = None
+    intact: tuple[str, ...] = ()
+    reference: Optional[str] = None
+    """The name of a function in the call's source."""
+    is_interpreted: bool = False
+    """Whether it ran in Triton's interpreter."""
+
+
+@dataclass(frozen=True)
 class Call:
     operator: str
     """An overload such as `aten.add_.Tensor`, a path such as `torch.cumsum`, or `source`'s name."""
@@ -192,6 +204,8 @@ class Call:
     """Whether its result is known to be a single tensor."""
     specified: Optional[tuple[int, ...]] = None
     """The positions of its results that have a defined value, unless all of them do."""
+    kernel: Optional[CustomKernel] = None
+    """If `source` calls a custom kernel."""
 
     @property
     def is_overload(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Optional
 
 from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 
@@ -43,6 +44,10 @@ class Judgement:
     error: Optional[str] = None
     extent: str = ""
     """`detail` without any element's value, for text that may be posted."""
+    relation: Optional[Relation] = None
+    """For a custom kernel, what it owes and has broken."""
+    harm: str = ""
+    """For a fault that needs a reader, who that was."""
 
     @property
     def checked(self) -> bool:
@@ -68,6 +73,8 @@ class Judgement:
             return _ENDS[self.outcome]
         if self.outcome is not Outcome.WRONG:
             return "is right" if self.checked else "could not be checked"
+        if self.relation:
+            return self.relation.value
         if not self.faults:
             return _WORDS[FaultKind.DIFFERS]
         worst = min(self.faults, key=lambda e: (list(FaultKind).index(e.kind), -(e.order or 0)))

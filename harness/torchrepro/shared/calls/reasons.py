@@ -28,6 +28,8 @@ class Reason(Enum):
     UNCONFIRMED = "it {} once, and was right on copies of its inputs"
     COLLECTIVE = "a collective"
     CUSTOM_OPERATOR = "a custom operator"
+    SIDE_EFFECT = "it {}, so it is never run twice"
+    UNFOLLOWED = "it leaves memory unwritten, which could not be followed"
     FOREIGN_GRAPH = "its graph has a collective or a custom operator"
     UNCOPIED_GRAPH = "its graph cannot be copied"
     NOT_PLAIN = "it works on {}"

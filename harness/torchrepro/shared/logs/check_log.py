@@ -8,6 +8,7 @@ from typing import Optional
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
+from torchrepro.shared.calls.kernels import Evidence, Provenance
 from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs.watch_log import CallSite
 
@@ -21,6 +22,8 @@ class Level(Enum):
     WHOLE = "whole"
     """A public function with its gradient."""
     GRAPH = "graph"
+    KERNEL = "kernel"
+    """One pass of a kernel that is not torch's."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,14 @@ class Waived:
 
     number: int
     reason: Reason
+
+
+@dataclass(frozen=True)
+class KernelShown:
+    number: int
+    provenance: Provenance
+    evidence: Optional[Evidence] = None
+    """What it was held to, if it was checked."""
 
 
 @dataclass(frozen=True)
@@ -166,4 +177,7 @@ class NonFinite:
         return self.what is not Carrier.OUTPUT and not self.is_recovered
 
 
-ENTRIES = (NewCall, Judged, Waived, Found, Met, UsedGpu, Investigated, Deferred, Traced, NonFinite)
+ENTRIES = (
+    *(NewCall, Judged, Waived, KernelShown, Found, Met, UsedGpu),
+    *(Investigated, Deferred, Traced, NonFinite),
+)

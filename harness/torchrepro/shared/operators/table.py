@@ -18,6 +18,10 @@ from torchrepro.shared.operators.traits import Family, Kind, Traits
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
 _BOOKKEEPING = ("profiler", "prim")
+_TORCHS = (
+    *("prims", "quantized", "_quantized", "quantization", "sparse", "mkldnn", "mkldnn_prepacked"),
+    *("mkl", "onednn", "inductor", "fsdp", "streams", "debugprims", "_c10d_functional_autograd"),
+)
 _SPATIAL = (Family.CONVOLUTION, Family.POOLING, Family.UNPOOLING, Family.RESAMPLING)
 _PRIVATE = re.compile(r"_(?!_|foreach|fused)|(native|cudnn|mkldnn|slow|thnn)_")
 
@@ -50,7 +54,8 @@ def traits_of(operator: str) -> Traits:
     namespace, name = names.split(operator)
     if namespace not in ("aten", "torch"):
         kind = Kind.VIEW if namespace in _BOOKKEEPING else Kind.GENERAL
-        return Traits(kind, is_collective=namespace in _COLLECTIVES)
+        is_custom = namespace not in (*_COLLECTIVES, *_BOOKKEEPING, *_TORCHS)
+        return Traits(kind, is_collective=namespace in _COLLECTIVES, is_custom=is_custom)
     base = names.base(name)
     row = TABLE.get(f"{namespace}::{base}") or TABLE.get(f"aten::{base}", {})
     # These three follow from the way in which torch names its own operators.

@@ -126,6 +126,8 @@ class Traits:
     is_private: bool = False
     """Only torch itself calls it, so it checks few of its arguments."""
     is_collective: bool = False
+    is_custom: bool = False
+    """Someone other than torch has registered it."""
     is_pointwise: bool = False
     is_fused: bool = False
     """It is one backend's form of what plain operators compute too."""

@@ -56,7 +56,7 @@ def of_writes(call: OpCall) -> Judgement | None:
     for read in tensors_in(given) if written else ():
         for each in written.get(storages.identity(read), ()):
             is_in_place = call.traits.is_pointwise and storages.is_same_view(each, read)
-            if not is_in_place and storages.overlap(each, read) and _share_elements(each, read):
+            if not is_in_place and storages.share_elements(each, read):
                 return unchecked(Reason.OVERLAP)
     return None
 
@@ -71,17 +71,3 @@ def leaves_a_tail(tensors: Sequence[torch.Tensor]) -> bool:
     left, right = (each for each in tensors if each.dim() > 1)
     length = len(left) if right.dim() == 3 else right.shape[left.dim() - 2]
     return any(each < length for each in ends)
-
-
-def _share_elements(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Of views whose spans overlap. Two columns of one matrix share none."""
-    if one.element_size() != other.element_size():
-        return True
-    start = min(each.storage_offset() for each in (one, other))
-    stop = max(storages.span(each).stop for each in (one, other)) // one.element_size()
-    marks = torch.zeros(stop - start, dtype=torch.bool, device=one.device)
-    own, theirs = (
-        marks.as_strided(e.shape, e.stride(), e.storage_offset() - start) for e in (one, other)
-    )
-    own.fill_(True)
-    return bool(theirs.any())

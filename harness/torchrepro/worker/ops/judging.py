@@ -63,7 +63,7 @@ class Pending:
 
     def judge(self, result: Any) -> Judgement:
         refusal = self._refusal or refusals.of_tensors(tensors_in(result))
-        return refusal or _safely(lambda: self._judge(result))
+        return refusal or safely(lambda: self._judge(result))
 
     def values(self) -> dict[str, torch.Tensor]:
         found = descriptions.tensors_of(*self._given)
@@ -111,7 +111,7 @@ class Pending:
             return _of_function(run, self._budget, self.verdicts)
         found = self.verdicts = operator.judge(live, before, result, self._budget)
         results = tensors_in(operator_results.named(live, result))
-        return _judgement(found, operator.values_read(before), results)
+        return of_verdicts(found, operator.values_read(before), results)
 
 
 def before(
@@ -159,7 +159,7 @@ def judge_whole(
         return _run_and_judge(given, judged, reference, Budget(), verdicts=verdicts)
 
     autocasts = {device: flags.autocast(device) for device in ("cpu", "cuda")}
-    return _safely(judge)
+    return safely(judge)
 
 
 def judge_outputs(
@@ -174,7 +174,7 @@ def judge_outputs(
         return refusals.of_tensors(right.tensors.values()) or _of_function(run, Budget())
 
     autocasts = {device: flags.autocast(device) for device in ("cpu", "cuda")}
-    return _safely(judge)
+    return safely(judge)
 
 
 def judge_call(
@@ -201,7 +201,7 @@ def judge_call(
 
 
 class _Raised(BaseException):
-    """The judged call raised, and not the judge. It passes through `_safely`."""
+    """The judged call raised, and not the judge. It passes through `safely`."""
 
 
 def _raising(run: Callable[[], Any], device: torch.device) -> Any:
@@ -281,7 +281,7 @@ def _of_function(
     if verdicts is not None:
         verdicts += found
     read = [each for key, each in run.right.tensors.items() if key != "out"]
-    return _judgement(found, [*read, *run.right.args], [*run.got.values()])
+    return of_verdicts(found, [*read, *run.right.args], [*run.got.values()])
 
 
 def _function_call(
@@ -293,7 +293,7 @@ def _function_call(
     return FunctionCall(function, tuple(args), kwargs or {}, tensors, is_in_place=in_place)
 
 
-def _safely(judge: Callable[[], Judgement]) -> Judgement:
+def safely(judge: Callable[[], Judgement]) -> Judgement:
     try:
         with isolation.isolated():
             return isolation.quietly(judge)
@@ -309,7 +309,7 @@ def _failure(error: Exception) -> Judgement:
     return unchecked(Reason.JUDGE_FAILED, words)
 
 
-def _judgement(
+def of_verdicts(
     found: list[OutputVerdict], inputs: list[Any], results: list[torch.Tensor]
 ) -> Judgement:
     if pipeline.has_fault(found):

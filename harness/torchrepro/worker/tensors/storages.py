@@ -51,6 +51,22 @@ def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
     return max(first.start, second.start) < min(first.stop, second.stop)
 
 
+def share_elements(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Two columns of one matrix share none, though their spans overlap."""
+    if not overlap(one, other):
+        return False
+    if one.element_size() != other.element_size():
+        return True
+    start = min(each.storage_offset() for each in (one, other))
+    stop = max(span(each).stop for each in (one, other)) // one.element_size()
+    marks = torch.zeros(stop - start, dtype=torch.bool, device=one.device)
+    own, theirs = (
+        marks.as_strided(e.shape, e.stride(), e.storage_offset() - start) for e in (one, other)
+    )
+    own.fill_(True)
+    return bool(theirs.any())
+
+
 def is_same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
     described = [(identity(e), e.storage_offset(), e.shape, e.stride()) for e in (one, other)]
     return described[0] == described[1]

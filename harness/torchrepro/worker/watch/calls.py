@@ -15,7 +15,7 @@ from torchrepro.worker.ops.functions import short_name
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import guard, modes, nodes, rerouted, signatures
 from torchrepro.worker.watch.callers import Caller
-from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
+from torchrepro.worker.watch.observer import LiveCall, LiveKernel, Observer, Proceed
 from torchrepro.worker.watch.regions import Regions
 
 __tracebackhide__ = True
@@ -45,15 +45,16 @@ class Calls:
 
     def start(self, observers: Sequence[Observer], settings: Settings) -> list[Any]:
         """Gives the modes that the observers need, the function mode last."""
-        self._operators, self._functions, self._graphs = (
+        self._operators, self._functions, self._graphs, self._kernels = (
             [
                 getattr(each, name)
                 for each in reversed(observers)
                 if getattr(type(each), name) is not getattr(Observer, name)
             ]
-            for name in ("operator", "function", "graph")
+            for name in ("operator", "function", "graph", "kernel")
         )
         self.is_on, self.shows_functions = True, bool(self._functions)
+        self.shows_kernels = bool(self._kernels)
         self._keeps_kernels = self.shows_functions and not settings.every_function
         ours: list[Any] = [modes.OperatorMode(self._operator)] if self._operators else []
         if self._operators or self._functions:  # The function mode also gives backward its lines.
@@ -164,6 +165,10 @@ class Calls:
             return result
         finally:
             thread.within = outer
+
+    def kernel(self, call: LiveKernel, run: Proceed) -> Any:
+        """Inside the guard."""
+        return _shown(self._kernels, call, run)
 
     def begin_compiled(self, function: int, model: torch.nn.Module | None) -> None:
         """A compiled function that takes parameters stands for a model, if none has called it."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from torchrepro.worker.tensors.trees import tensors_in
+from torchrepro.worker.watch import guard
 
 PLACE, NOTE = "torchrepro_place", "torchrepro_note"
 """Keys of a node's metadata."""
@@ -15,6 +17,17 @@ _MOST_NODES = 256
 """A recurrent layer without a fused kernel makes some for each step of its sequence."""
 
 current = getattr(torch._C, "_current_autograd_node", lambda: None)
+count = getattr(torch._C._autograd, "_get_sequence_nr", int)
+"""How many nodes this thread has made."""
+
+
+def hook(name: str, work: Callable[..., Any], *given: Any) -> Callable[..., Any]:
+    """For a node. It runs under the guard, and the compiler leaves it alone."""
+
+    def run(*gradients: Any) -> Any:
+        return guard.attempt(name, work, *given, *gradients)
+
+    return torch._dynamo.disable(run) if "torch._dynamo" in sys.modules else run
 
 
 def of(value: Any) -> list[Any]:

@@ -11,6 +11,9 @@ import torch
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.ops.functions import short_name
+from torchrepro.worker.ops.kernels import identities
+from torchrepro.worker.ops.kernels.identities import KernelKind
+from torchrepro.worker.watch import nodes
 
 Proceed = Callable[[], Any]
 
@@ -35,6 +38,37 @@ class LiveCall:
         return short_name(self.function)
 
 
+class LiveKernel(LiveCall):
+    """A call of a kernel that is not torch's. `function` makes it again, past the watch."""
+
+    def __init__(
+        self,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        place: Callable[[], CallSite],
+        kind: KernelKind,
+        owner: Any,
+    ) -> None:
+        super().__init__(function, args, kwargs, place)
+        self.kind, self.owner = kind, owner
+        self.wants_gradients, self.born = torch.is_grad_enabled(), nodes.count()
+        self.is_owed = False
+        """An observer sets this to be shown the next such call too, even in a quiet step."""
+        self.is_unanswered = False
+        """And this, if the call is left to be a gap."""
+
+    @property
+    def name(self) -> str:
+        return self.owner if isinstance(self.owner, str) else identities.name_of(self.owner)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """Its keywords, without those that only steer a launch."""
+        steering = ("grid", "warmup") if self.kind is KernelKind.LAUNCH else ()
+        return {name: each for name, each in self.kwargs.items() if name not in steering}
+
+
 class Observer:
     """`operator`, `function` and `graph` return what the program is to get: `proceed()`.
 
@@ -54,6 +88,11 @@ class Observer:
 
     def graph(self, call: LiveCall, proceed: Proceed) -> Any:
         """A run of a graph that `torch.compile` made. No operator is shown inside."""
+        return proceed()
+
+    def kernel(self, call: LiveKernel, proceed: Proceed) -> Any:
+        """An `autograd.Function`, a Triton launch, an extension's function, or a callable that has
+        a reference. Those inside it are shown while it proceeds."""
         return proceed()
 
     def wants(self, step: int) -> bool:

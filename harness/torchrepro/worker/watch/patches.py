@@ -40,8 +40,8 @@ class Patches:
     def __init__(self, undo: contextlib.ExitStack) -> None:
         self._undo = undo
 
-    def around(self, owner: Any, name: str, around: Around, *, is_of_layers: bool = False) -> None:
-        self.replace(owner, name, lambda original: _detoured(original, around, is_of_layers))
+    def around(self, owner: Any, name: str, around: Around, **how: Any) -> None:
+        self.replace(owner, name, lambda original: detoured(original, around, **how))
 
     def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)
@@ -49,10 +49,17 @@ class Patches:
         self._undo.enter_context(mock.patch.object(owner, name, stand_in))
 
 
-def _detoured(original: Any, around: Around, is_of_layers: bool) -> Any:
+def detoured(
+    original: Any,
+    around: Around,
+    *,
+    is_of_layers: bool = False,
+    passes: Callable[[Any], object] | None = None,
+) -> Any:
     """The program's calls go to `around(original, ...)`, under the guard.
 
     Those in a compiled graph do not, nor a layer's between graphs, which the compiler may take up.
+    Nor do those whose arguments `passes` accepts, which saves a quiet step the guard.
     """
     name = getattr(original, "__name__", "a call")
     latest = [callers.directly]  # All layers are called from one line of torch's.
@@ -71,6 +78,8 @@ def _detoured(original: Any, around: Around, is_of_layers: bool) -> Any:
             if is_of_layers and id(args[0]) in thread.quiet_layers:
                 return latest[0](original, args, kwargs)
             latest[0] = callers.like(sys._getframe().f_back)
+            if passes and passes(args):
+                return latest[0](original, args, kwargs)
             run = functools.partial(_through, latest[0], original)
             return guard.guarded(name, around, run, *args, **kwargs)
         except Exception as error:
@@ -92,7 +101,7 @@ def _with_the_compiler(hook: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any
         torch._C._dynamo.eval_frame.set_eval_frame(None)
 
 
-DETOUR_CODE = _detoured(None, print, False).__code__
+DETOUR_CODE = detoured(None, print).__code__
 
 
 def is_detour(function: Any) -> bool:

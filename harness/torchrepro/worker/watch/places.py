@@ -12,11 +12,13 @@ from enum import Enum
 from types import FrameType, TracebackType
 
 from torchrepro.shared.logs.watch_log import CallSite, Failure
+from torchrepro.worker.backend import distributions
 from torchrepro.worker.watch.callers import PACKAGE, is_stand_in
 
 _STANDARD = os.path.dirname(traceback.__file__) + os.sep
 """sysconfig would import more, and `is_users` is asked during imports."""
 _OPERATORS_FILE = os.path.join("torch", "_ops.py")
+_TRITON_RUNTIME = os.path.join("", "triton", "runtime", "")
 _HANDS_OVER = "handle_torch_function"
 _MOST_CHARACTERS = 4000
 
@@ -70,7 +72,10 @@ class Places:
     def _name(self, file: str) -> str:
         path = os.path.abspath(file)
         if _owner(file) is _Owner.LIBRARY:
-            return path.rpartition("-packages" + os.sep)[2]
+            _, is_in_site, rest = path.rpartition("-packages" + os.sep)
+            return (
+                rest if is_in_site or not (installed := distributions.of(file)) else installed.path
+            )
         return path[len(self._root) :] if path.startswith(self._root) else os.path.basename(file)
 
 
@@ -123,7 +128,10 @@ def _owner(file: str) -> _Owner:
     torch_file = getattr(sys.modules.get("torch"), "__file__", None) or PACKAGE
     if file.startswith((PACKAGE, os.path.dirname(torch_file) + os.sep, "<frozen ", "<eval_with")):
         return _Owner.FRAMEWORK
+    if _TRITON_RUNTIME in file:
+        return _Owner.FRAMEWORK
     if "site-packages" in file or "dist-packages" in file:
         return _Owner.LIBRARY
-    is_standard = file.startswith(_STANDARD)
-    return _Owner.FRAMEWORK if is_standard else _Owner.USER
+    if file.startswith(_STANDARD):
+        return _Owner.FRAMEWORK
+    return _Owner.LIBRARY if distributions.of(file) else _Owner.USER  # As `pip --target` leaves it.

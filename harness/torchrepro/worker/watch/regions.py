@@ -17,7 +17,7 @@ from torch import nn
 
 from torchrepro.shared.logs.watch_log import CallSite, Settings
 from torchrepro.worker.tensors.trees import tensors_in
-from torchrepro.worker.watch import guard, modes, patches, signatures
+from torchrepro.worker.watch import guard, modes, nodes, patches, signatures
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.pace import Pace, Region
 from torchrepro.worker.watch.patches import Patches
@@ -30,7 +30,6 @@ _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transformer
 _RUNS_OF_A_LOOP = 32
 """With no model, fewer runs of a backward pass may be tests that only look alike."""
 graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
-_nodes_made = getattr(torch._C._autograd, "_get_sequence_nr", int)
 
 
 class _Thread(threading.local):
@@ -234,7 +233,7 @@ class Regions:
             losses = tensors_in(tensors)
             self.tell("loss", losses)
             # Autograd's count of nodes gives away a branch that nothing else has seen.
-            count, thread.nodes_before = _nodes_made() - thread.nodes_before, _nodes_made()
+            count, thread.nodes_before = nodes.count() - thread.nodes_before, nodes.count()
             is_blind = self.pace.is_lean and not (self.pace.was_all_seen or self.pace.lengths_vary)
             self.has_strayed = is_blind and count not in self._node_counts
             if self.has_strayed:

@@ -19,6 +19,7 @@ from torchrepro.shared.logs import watch_log
 from torchrepro.shared.logs.watch_log import CallSite, Settings
 from torchrepro.worker.watch import callers, guard, inner_functions, modes, nodes, places, signals
 from torchrepro.worker.watch.blind_spots import kernels, threads
+from torchrepro.worker.watch.blind_spots.custom_kernels import CustomKernels
 from torchrepro.worker.watch.calls import Calls
 from torchrepro.worker.watch.compiler import CompilerWatch
 from torchrepro.worker.watch.log import Log
@@ -118,7 +119,9 @@ class Watch:
         regions.start(undo, self._modes, lambda: self.overhead_s)
         Updates(regions, patch).start()
         CompilerWatch(self._calls, self.not_seen).start(undo)
-        kernels.notice(undo, self.not_seen, lambda: self._calls.is_in_an_operator)
+        kernels.notice(
+            undo, self.not_seen, CustomKernels(self._calls, regions, self.place, self.not_seen)
+        )
         threads.follow(undo, regions, self._modes, self.not_seen, is_block=is_block)
         if self.settings.every_function and self._calls.shows_functions:
             inner_functions.show(patch)

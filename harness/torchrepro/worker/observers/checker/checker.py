@@ -21,6 +21,7 @@ from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.observers.checker import forks, graphs, origins, sampling
 from torchrepro.worker.observers.checker.company import OtherThreads
 from torchrepro.worker.observers.checker.examining import Examiner, of_a_combination
+from torchrepro.worker.observers.checker.kernels.checker import KernelChecker
 from torchrepro.worker.observers.checker.lengths import Lengths
 from torchrepro.worker.observers.checker.non_finite import Tracker
 from torchrepro.worker.observers.checker.origins import Explanation, Origins
@@ -29,8 +30,10 @@ from torchrepro.worker.observers.checker.replays import Forward
 from torchrepro.worker.observers.checker.wrong_elements import WrongElements
 from torchrepro.worker.ops import descriptions, functions
 from torchrepro.worker.ops.descriptions import NotRecordable
+from torchrepro.worker.ops.kernels import identities
+from torchrepro.worker.ops.kernels.identities import KernelKind
 from torchrepro.worker.tensors.trees import tensors_in
-from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
+from torchrepro.worker.watch.observer import LiveCall, LiveKernel, Observer, Proceed
 from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
@@ -56,6 +59,8 @@ class Checker(Observer):
         self._random = random.Random(0)
         self._examiner = Examiner(watch, self._registry, self._threads, self._wrong)
         self._inside = self._examiner.inside
+        self._kernels = KernelChecker(watch, self._registry, self._examiner)
+        self._unwritten = self._kernels.aftermath.unwritten
         self._lines: set[tuple[int, str]] = set()
         self._calls_by_formula: Counter[tuple[int, Any]] = Counter()
         self._began = time.monotonic()
@@ -74,6 +79,7 @@ class Checker(Observer):
         self._is_thorough = not step or is_hunted or self._watch.settings.every_call
         self._tracker.next_step()
         self._wrong.next_step()
+        self._unwritten.next_step()
         return self._is_thorough or is_sampled or self._wrong.are_followed
 
     def wants_lengths(self, lengths: set[int]) -> bool:
@@ -84,6 +90,11 @@ class Checker(Observer):
         if self._wrong.are_followed:
             with self._examiner.unfelt():
                 proceed = self._wrong.through(call, proceed)
+        proceed = self._kernels.operator(call, proceed)
+        if identities.is_custom_operator(call.function):
+            self._inside.doubtful += 1
+            follow = self._origins.follower(call, _written(call), self._tracked)
+            return follow(proceed(), lambda: (None, ()))
         if not refusals.computes(call.function):
             return proceed()
         self._inside.computed += 1
@@ -120,7 +131,8 @@ class Checker(Observer):
         return follow(result, explain, is_wrong=bool(judgement and judgement.outcome.failed))
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
-        if not traits_of(call.name).has_values:
+        proceed = self._kernels.function(call, proceed)
+        if not traits_of(call.name).has_values or identities.is_custom_operator(call.function):
             return proceed()
         inside = self._inside
         computed, doubtful, dropouts = inside.computed, inside.doubtful, inside.dropouts
@@ -151,7 +163,13 @@ class Checker(Observer):
                 self._check_whole(call, result, has_checked_parts=True)
         return result
 
+    def kernel(self, call: LiveKernel, proceed: Proceed) -> Any:
+        if call.kind is not KernelKind.FUNCTION:
+            self._wrong.arrive([call.args, call.kwargs], Reach.UNKNOWN)
+        return self._kernels.call(call, proceed)
+
     def graph(self, call: LiveCall, proceed: Proceed) -> Any:
+        self._unwritten.arrive(call.args, Reach.UNKNOWN)
         self._wrong.arrive(call.args, Reach.UNKNOWN)
         if self._graphs.key(call) not in self._registry.known and self._skips(call, Level.GRAPH):
             return proceed()
@@ -178,6 +196,7 @@ class Checker(Observer):
 
     def loss(self, tensors: Sequence[torch.Tensor]) -> None:
         self._wrong.arrive(tensors, Reach.LOSS)
+        self._unwritten.arrive(tensors, Reach.LOSS)
         self._tracker.look(Carrier.LOSS, tensors, waits=self._is_thorough)
 
     def output(self, module: torch.nn.Module, result: Any) -> None:
@@ -188,6 +207,7 @@ class Checker(Observer):
     def before_update(self, optimizer: Any) -> None:
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
         self._wrong.arrive(gradients, Reach.GRADIENT)
+        self._unwritten.arrive(gradients, Reach.GRADIENT)
         self._tracker.before_update()
         if getattr(optimizer, "found_inf", None) is None:  # A gradient scaler expects overflows.
             self._tracker.look(Carrier.GRADIENT, gradients, waits=self._is_thorough)
@@ -202,6 +222,7 @@ class Checker(Observer):
             self._tracker.collect(waits=True)
         self._tracker.next_step()  # Its last batch must not count as one that the program holds.
         self._wrong.close()
+        self._unwritten.next_step()
 
     def _know(self, call: LiveCall, level: Level) -> SeenCall | None:
         given = (call.function, call.args, call.kwargs)

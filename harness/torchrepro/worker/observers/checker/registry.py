@@ -59,7 +59,7 @@ class CallRegistry:
     def __init__(self, watch: Watch, *, save_tensors: bool) -> None:
         self.known: dict[Hashable, SeenCall] = {}
         self._watch = watch
-        self._save_tensors = save_tensors
+        self.saves_tensors = save_tensors
         self._numbers = itertools.count()
         self._entries: dict[int, check_log.NewCall] = {}
         self._lines: dict[str, set[str]] = {}
@@ -104,8 +104,14 @@ class CallRegistry:
 
     def note_call(self, call: Call, place: CallSite, operators: tuple[str, ...] = ()) -> None:
         self._watch.write(check_log.Met(call, place, operators))
-        if call.device == "cuda":
+        self.note_device(call.device)
+
+    def note_device(self, device: str) -> None:
+        if device == "cuda":
             self._watch.write_once(_gpu())
+
+    def identity(self, known: SeenCall) -> str:
+        return self._entries[known.number].identity
 
     def decline(
         self, name: str, level: Level, refusal: Judgement, place: Callable[[], CallSite]
@@ -173,7 +179,7 @@ class CallRegistry:
         has_room = deferred.has_room(self._watch.folder, list(values.values()))
         kept = deferred.on_the_host(values) if has_room else None
         self._defer(
-            deferred.CallJob(known.number, call, judgement, kept, function, self._save_tensors)
+            deferred.CallJob(known.number, call, judgement, kept, function, self.saves_tensors)
         )
 
     def investigate_graph_later(
@@ -187,7 +193,7 @@ class CallRegistry:
             judgement=judgement,
             place=self._entries[known.number].place,
             root=self._watch.settings.root,
-            saves_tensors=self._save_tensors,
+            saves_tensors=self.saves_tensors,
         )
         is_kept = deferred.has_room(self._watch.folder, tensors_in(args)) and self._defer(job)
         if not (is_kept or judgement):

@@ -113,7 +113,7 @@ class WrongElements:
                 return proceed
             is_read = any(self._marks_of(each).any() for each in bound.tensors)
             if traits.gives_number:
-                self._kept.update(faults if is_read else ())
+                self._read_out(faults if is_read else ())
                 return proceed
             if is_read and nodes.current() is None:
                 self._settle_gradients(given.values())
@@ -162,6 +162,9 @@ class WrongElements:
         self.settle(self._kept - padding, Reach.OUTPUT)
         self.settle(self._kept, Reach.PADDING)
         self.settle(list(self._open), Reach.NOTHING)
+
+    def _read_out(self, faults: Iterable[Fault]) -> None:
+        self._kept.update(faults)
 
     def _carried(
         self, returned: Any, call: OpCall, given: list[_Marked], probes: dependence.Probes | None

@@ -1,4 +1,4 @@
-"""Noticing kernels that do not pass through torch's dispatcher, and formulas that nobody checks."""
+"""Noticing kernels that do not pass through torch's dispatcher."""
 
 from __future__ import annotations
 
@@ -6,34 +6,28 @@ import contextlib
 import ctypes
 import functools
 import importlib.machinery
-import inspect
 import os
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchrepro.shared.calls.reasons import Reason
-from torchrepro.worker.tensors.trees import tensors_in
-from torchrepro.worker.watch import guard, imports, modes
+from torchrepro.worker.watch import guard, modes
+from torchrepro.worker.watch.blind_spots.custom_kernels import CustomKernels
 from torchrepro.worker.watch.calls import NotSeen
 from torchrepro.worker.watch.patches import Patches
 
 __tracebackhide__ = True
 
-_TRITON = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
 _FUSED = ("prim::TensorExprGroup", "prim::CudaFusionGroup", "prim::oneDNNFusionGroup")
 
 
-def notice(undo: contextlib.ExitStack, not_seen: NotSeen, is_covered: Callable[[], bool]) -> None:
-    """`is_covered` says whether an operator is running, which answers for its own kernels."""
-    kernels, patch = _Kernels(Patches(undo), not_seen, is_covered), Patches(undo)
-    for module, name in _TRITON.items():
-        then = functools.partial(guard.attempt, "Triton", kernels.triton, module, name)
-        undo.callback(imports.after_import(module, then))
+def notice(undo: contextlib.ExitStack, not_seen: NotSeen, custom: CustomKernels) -> None:
+    custom.start(undo)
+    kernels, patch = _Kernels(Patches(undo), not_seen, custom), Patches(undo)
     for runner in vars(getattr(torch._C, "_aoti", contextlib)).values():
         for name in ("run", "boxed_run"):
             if isinstance(runner, type) and name in vars(runner):
@@ -41,9 +35,6 @@ def notice(undo: contextlib.ExitStack, not_seen: NotSeen, is_covered: Callable[[
     for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         patch.around(kind, "__call__", kernels.scripted)
     patch.around(torch.cuda.CUDAGraph, "replay", kernels.replayed)
-    for name in ("apply", "apply_boxed"):
-        if hasattr(torch.autograd.function.BackwardCFunction, name):
-            patch.around(torch.autograd.function.BackwardCFunction, name, kernels.custom_backward)
     if hasattr(torch._ops, "HigherOrderOperator"):
         patch.around(torch._ops.HigherOrderOperator, "__call__", kernels.higher_order)
     patch.around(importlib.machinery.ExtensionFileLoader, "exec_module", kernels.loading)
@@ -52,26 +43,10 @@ def notice(undo: contextlib.ExitStack, not_seen: NotSeen, is_covered: Callable[[
 
 
 class _Kernels:
-    def __init__(self, patch: Patches, not_seen: NotSeen, is_covered: Callable[[], bool]) -> None:
-        self._patch, self._not_seen, self._is_covered = patch, not_seen, is_covered
+    def __init__(self, patch: Patches, not_seen: NotSeen, custom: CustomKernels) -> None:
+        self._patch, self._not_seen = patch, not_seen
+        self._outside, self._extended = custom.outside, custom.extension
         self._script_runs: Counter[str] = Counter()
-
-    def _outside(self, name: str, what: str) -> None:
-        if not (self._is_covered() or modes.is_tracing()):
-            self._not_seen(name, Reason.OUTSIDE_DISPATCHER, what)
-
-    def triton(self, module: str, name: str) -> None:
-        kind = getattr(sys.modules[module], name, None)
-        if hasattr(kind, "run"):
-            self._patch.around(kind, "run", self._launched)
-
-    def _launched(self, original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_torchs = kernel.fn.__module__.startswith("torch.")
-        if not (is_torchs or kwargs.get("warmup")):
-            self._outside(kernel.fn.__name__, "a Triton kernel")
-        # The interpreter moves the tensors with operators that a real launch does not have.
-        with modes.only([]):
-            return original(kernel, *args, **kwargs)
 
     def packaged(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._outside("AOTInductor", "a compiled package")
@@ -91,15 +66,6 @@ class _Kernels:
     def replayed(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._not_seen("CUDA graph", Reason.GRAPH_REPLAY)
         return original(*args, **kwargs)
-
-    def custom_backward(self, original: Any, node: Any, /, *args: Any) -> Any:
-        """Its operators are seen, but right operators can make a wrong formula."""
-        function = node._forward_cls
-        if not (function.__module__.startswith("torch.") or modes.is_tracing()):
-            code = getattr(inspect.unwrap(function.backward), "__code__", None)
-            line = (code.co_filename, code.co_firstlineno) if code else None
-            self._not_seen(function.__name__, Reason.CUSTOM_BACKWARD, line=line)
-        return original(node, *args)
 
     def higher_order(self, original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Each refuses a mode for which it has no rule."""
@@ -132,12 +98,6 @@ class _Kernels:
                 self._wrap_members(value, f"{home}.{name}")
             elif isinstance(value, types.ModuleType) and value.__name__ == f"{home}.{name}":
                 self._wrap_members(value, value.__name__)
-
-    def _extended(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if tensors_in((args, kwargs, result)):
-            self._outside(name, "a function of an extension")
-        return result
 
 
 def _takes_tensors(module: types.ModuleType) -> bool:

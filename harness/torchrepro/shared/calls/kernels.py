@@ -1,0 +1,62 @@
+"""What is said of a kernel that is not torch's. Both sides import this module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Optional
+
+
+class Relation(Enum):
+    """What a kernel owes. Each value says how it fails, as the rest of a sentence about it."""
+
+    REFERENCE = "differs from its reference"
+    FORMULA = "differs from the formula that it computes"
+    DERIVATIVE = "has a backward pass that is not its derivative"
+    LEFT_OUT = "leaves a gradient out"
+    LINEAR = "is not linear in its upstream gradient"
+    CUT = "cuts a gradient"
+    LAYOUT = "gives other results for the same values in other strides"
+    REPEAT = "gives other results when it is called again"
+    UNWRITTEN = "leaves memory unwritten"
+    READS_OUTSIDE = "reads outside its tensors"
+    WRITES_OUTSIDE = "writes outside its tensors"
+    OVERWRITES = "overwrites a tensor behind autograd's back"
+    ROWS = "gives a row other results in another place of the batch"
+    CONFIGURATION = "gives other results in another autotune configuration"
+
+    @property
+    def key(self) -> str:
+        """Its name in JSON."""
+        return self.name.lower()
+
+
+class Basis(Enum):
+    """What a kernel was held to, the weakest first."""
+
+    SURROGATE = "surrogate"
+    CONSISTENCY = "consistency"
+    FORMULA = "formula"
+    REFERENCE = "reference"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    basis: Basis = Basis.CONSISTENCY
+    name: Optional[str] = None
+    """Of the formula, the reference or the kind of surrogate."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a kernel comes from."""
+
+    package: Optional[str] = None
+    version: Optional[str] = None
+    launches: tuple[str, ...] = ()
+    """The Triton functions that it launched."""
+
+    @property
+    def words(self) -> str:
+        release = " ".join(filter(None, (self.package, self.version)))
+        return ", ".join(filter(None, (release, *self.launches)))

@@ -1,0 +1,87 @@
+"""Rows that are independent stay so when the batch is reordered or split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.judge.kernels.kernel_call import UPSTREAM, KernelCall, Run
+from torchrepro.worker.judge.subject import Named
+
+Agree = Callable[[Named, Named], bool]
+
+
+def batch(tensors: Named) -> list[str]:
+    """The tensors whose first axis is the batch. None, if its size could mean anything else."""
+    first = next(iter(tensors.values()), None)
+    if first is None or first.dim() < 2 or len(first) < 2:
+        return []
+    if any(len(first) in each.shape[1:] for each in tensors.values()):
+        return []
+    return [name for name, each in tensors.items() if each.shape[:1] == first.shape[:1]]
+
+
+class Rows:
+    def __init__(self, kernel: KernelCall, base: Run, agree: Agree) -> None:
+        self._kernel, self._base, self._agree = kernel, base, agree
+        self._given = {name: kernel.tensors[name] for name in batch(kernel.tensors)}
+        self._count = len(next(iter(self._given.values()), ()))
+        results = base.results if self._given else {}
+        self._names = [k for k, v in results.items() if v.shape[:1] == (self._count,)]
+        # Whole numbers may point at rows, and a loss's gradient is divided by their number.
+        is_plain = all(each.is_floating_point() for each in kernel.tensors.values())
+        self._is_plain = is_plain and not base.has_drawn and not kernel.fresh.keys() - self._given
+        self._is_plain &= all(k in self._given for k in kernel.tensors if k.startswith(UPSTREAM))
+
+    def rearranged(self) -> Iterator[tuple[Named, Named]]:
+        """Pairs of results that are owed to be equal, if the rows `are_independent`."""
+        if not (self._names and self._is_plain):
+            return
+        yield self._both(lambda each: each.flip(0))
+        if not self._kernel.is_launch and self._kernel.may_resize(self._count):
+            new, old = self._both(lambda each: each[self._count // 2 :])
+            sizes = [sum(map(magnitudes.rms, each.values())) for each in (new, old)]
+            ratio = self._count / (self._count - self._count // 2)
+            if not any(abs(sizes[0] - sizes[1] * ratio**e) < 0.05 * sizes[0] for e in (1, 0.5)):
+                yield new, old  # A kernel may divide by the number of rows.
+
+    def are_independent(self) -> bool:
+        """No row's results depend on its place, or on another row of the first argument."""
+        if not (self._names and self._is_plain):
+            return False
+        same = self._run({k: v[:1].expand_as(v) for k, v in self._given.items()})
+        if not self._agree(same, {k: v[:1].expand_as(v) for k, v in same.items()}):
+            return False
+        half, (name, first) = self._count // 2, next(iter(self._given.items()))
+        for kept, other in ((slice(half), slice(half, None)), (slice(half, None), slice(half))):
+            for changed in ({name: first}, self._given):
+                values = {key: each.clone() for key, each in changed.items()}
+                for each in values.values():
+                    each[other] *= 0.5
+                new = {key: each[kept] for key, each in self._run(values).items()}
+                if not self._agree(new, {key: self._base.results[key][kept] for key in new}):
+                    # It may still read one row of another argument in place of each row's own.
+                    return len(changed) > 1 and self._ignores_a_row()
+        return True
+
+    def _ignores_a_row(self) -> bool:
+        """Whether some argument has a last row that makes no difference, unlike its first."""
+        for name, given in self._given.items():
+            effects = []
+            for row in (0, -1):
+                changed = given.clone()
+                changed[row] *= 0.5
+                effects.append(not self._agree(self._run({name: changed}), self._base.results))
+            if effects == [True, False]:
+                return True
+        return False
+
+    def _both(self, pick: Callable[[torch.Tensor], torch.Tensor]) -> tuple[Named, Named]:
+        new = self._run({name: pick(each) for name, each in self._given.items()})
+        return new, {name: pick(self._base.results[name]) for name in new}
+
+    def _run(self, values: Named) -> Named:
+        results = self._kernel.run(values).results
+        return {name: results[name] for name in self._names}

@@ -1,0 +1,1 @@
+"""Single calls of kernels that are not torch's: naming, describing and judging them."""

@@ -1,0 +1,322 @@
+"""`autograd.Function`s and custom operators that are written in torch, under `check`."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import torchrepro
+from checking_support import first_look, reasons
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def function(name, forward, backward):
+    """`backward` takes the upstream gradient and the arguments. Each call makes a new class."""
+
+    def run(ctx, *args):
+        ctx.save_for_backward(*args)
+        return forward(*args)
+
+    members = {
+        "forward": staticmethod(run),
+        "backward": staticmethod(lambda ctx, g: backward(g, *ctx.saved_tensors)),
+    }
+    return type(name, (torch.autograd.Function,), members)
+
+
+def by_autograd(name, forward, spoil=lambda each: each):
+    def backward(g, *args):
+        with torch.enable_grad():
+            leaves = [each.detach().requires_grad_() for each in args]
+            return tuple(map(spoil, torch.autograd.grad(forward(*leaves), leaves, g)))
+
+    return function(name, forward, backward)
+
+
+def train(kernel, *inputs):
+    y = getattr(kernel, "apply", kernel)(*(each.requires_grad_() for each in inputs))
+    (y * torch.randn_like(y)).sum().backward()
+
+
+def named(found):
+    return {each["operator"]: each["relation"] for each in found["findings"]}
+
+
+def shown(found):
+    return {each["operator"]: (each["basis"], each["held_to"]) for each in found["kernels"]}
+
+
+AWKWARD = {
+    "Kinked": lambda x, w: (x * w - 0.3).abs().cummax(-1).values,
+    "Saturated": lambda x, w: (8 * x).tanh() * w,
+    "Scalar": lambda x, w: (x * w).logsumexp(-1).mean(),
+    "Decaying": lambda x, w: (-0.05 + 0.01 * x).cumsum(-1).exp() * w,
+    "ShiftFree": lambda x, w: (x + w[:1]).softmax(-1),
+    "Oscillating": lambda x, w: (20 * x).sin() + w,
+    "Sorting": lambda x, w: (x + w).sort(-1).values,
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(e, marks=pytest.mark.long) for e in range(1, 9))]
+)
+def test_finite_differences_accuse_no_awkward_function(device, dtype, seed):
+    torch.manual_seed(seed)
+    for name, forward in AWKWARD.items():
+        x, w = torch.randn(12, 40).to(device, dtype), torch.randn(40).to(device, dtype)
+        kernel = by_autograd(name, forward)
+        assert torchrepro.kernel_fault(kernel, x.requires_grad_(), w.requires_grad_()) is None
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("dtype", "spoil"),
+    [
+        (torch.float32, lambda g: g * 1.01),
+        (torch.float32, lambda g: g.index_fill(0, torch.tensor(0, device=g.device), 0)),
+        (torch.float32, lambda g: g.masked_fill(g > 1, torch.nan)),
+        (torch.float16, lambda g: g * 1.03),
+        (torch.bfloat16, lambda g: g * 1.1),
+        (torch.bfloat16, lambda g: g.roll(1, -1)),
+    ],
+)
+def test_a_gradient_just_past_the_limit_is_found(device, dtype, spoil):
+    torch.manual_seed(0)
+    x = torch.randn(48, 100).to(device, dtype).requires_grad_()
+    fault = torchrepro.kernel_fault(by_autograd("Wave", lambda x: x * x.sin(), spoil), x)
+    assert "not its derivative" in fault
+
+
+def test_surrogate_gradients_are_listed_and_their_lookalikes_are_accused():
+    def rounded(x):
+        scale = x.abs().max() / 127
+        return (x / scale).round() * scale
+
+    meant = {
+        function("Round", torch.round, lambda g, x: g): "straight-through",
+        function("Sign", torch.sign, lambda g, x: g * (x.abs() < 1)): "straight-through",
+        function(
+            "Spike", lambda x: (x > 0).float(), lambda g, x: g / (1 + x * x)
+        ): "straight-through",
+        function("Reverse", torch.clone, lambda g, x: -0.3 * g): "reversal",
+        function("Scale", lambda x: x.view_as(x), lambda g, x: g / 4): "scaling",
+        function("Clip", torch.clone, lambda g, x: g.clamp(-0.1, 0.1)): "clipping",
+        function("ClippedSine", torch.sin, lambda g, x: (g * x.cos()).clamp(-0.1, 0.1)): "clipping",
+    }
+    mistaken = [
+        function("Relu", torch.relu, lambda g, x: g),
+        function("Double", lambda x: x * 2, lambda g, x: g),
+        function("Soft", lambda x: x + 0.2 * x.tanh(), lambda g, x: g),
+    ]
+    cube = function("Cube", lambda x: x**3, lambda g, x: g)
+    torch.manual_seed(0)
+    with first_look() as found:
+        train(cube, torch.ones(3))
+        for each in (*meant, *mistaken, function("Int8", rounded, lambda g, x: g)):
+            train(each, torch.randn(8, 32))
+    assert named(found).keys() == {each.__name__ for each in (*mistaken, cube)}
+    listed = {name: kind for name, (basis, kind) in shown(found).items() if basis == "surrogate"}
+    assert listed.items() >= {each.__name__: kind for each, kind in meant.items()}.items()
+
+
+def test_a_formula_holds_a_kernel_that_equals_it_on_gentler_inputs_and_no_variant_of_it():
+    def loss(x, labels, *, cap=None, counts_all=False):
+        total = F.cross_entropy(
+            x if cap is None else cap * (x / cap).tanh(), labels, reduction="sum"
+        )
+        return total / (len(labels) if counts_all else (labels >= 0).sum())
+
+    def with_labels(name, **how):
+        return function(name, lambda *given: loss(*given, **how), None)
+
+    def attend(q, k, v):
+        weights = (q @ k.mT / 4).exp()
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    torch.manual_seed(0)
+    labels, logits = torch.tensor([3, -100, 0, 7]), torch.randn(4, 9) * 10
+    q, k, v = torch.randn(3, 1, 2, 5, 16)
+    with first_look() as found:
+        with_labels("Plain").apply(logits, labels)
+        with_labels("Capped", cap=30).apply(logits, labels)
+        with_labels("CountsAll", counts_all=True).apply(logits, labels)
+        function("Calm", attend, None).apply(q, k, v)
+        function("Overflowing", attend, None).apply(q * 30, k * 30, v)
+        function("Clamped", lambda a, b: F.silu(a.clamp(max=7)) * b, None).apply(logits, logits + 1)
+    assert named(found) == {"CountsAll": "formula", "Overflowing": "formula"}
+    assert shown(found).items() >= {
+        ("Plain", ("formula", "cross entropy")),
+        ("Calm", ("formula", "attention")),
+        ("Capped", ("consistency", None)),
+        ("Clamped", ("consistency", None)),
+    }
+
+
+def test_a_reference_holds_both_passes_of_a_function_an_operator_and_a_module():
+    def plain(x):
+        return x * x.sin()
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return plain(x) * 1.001
+
+    wave = torch.library.custom_op(
+        "kernel_tests::wave",
+        lambda x: plain(x) + 1e-3,
+        mutates_args=(),
+        schema="(Tensor x) -> Tensor",
+    )
+    right, slightly_off = (
+        by_autograd("Right", plain),
+        by_autograd("Off", plain, lambda g: g * 1.001),
+    )
+    layer = Layer()
+    with first_look() as found:
+        for each in (right, slightly_off.apply, wave, layer):
+            assert torchrepro.reference(each, plain) is each
+        for each in (right, slightly_off):
+            train(each, torch.randn(8, 32))
+        wave(torch.randn(8, 32))
+        layer(torch.randn(8, 32))
+    assert named(found) == dict.fromkeys(["Off", "wave", "Layer"], "reference")
+    assert shown(found)["Right"] == ("reference", "plain")
+    assert "forward" not in vars(layer)
+    with pytest.raises(TypeError, match="the reference must be callable"):
+        torchrepro.reference(right, 3)
+
+
+def test_a_custom_operators_backward_and_its_declared_writes_are_checked():
+    def cube(factor):
+        @torch.library.custom_op(f"kernel_tests::cube{factor}", mutates_args=())
+        def made(x: torch.Tensor) -> torch.Tensor:
+            return x**3
+
+        made.register_autograd(
+            lambda ctx, g: g * factor * ctx.saved_tensors[0] ** 2,
+            setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+        )
+        return made
+
+    @torch.library.custom_op("kernel_tests::add_sine", mutates_args=["total"])
+    def add_sine(total: torch.Tensor, x: torch.Tensor) -> None:
+        total += x.sin()
+
+    total, kernels = torch.zeros(3), [cube(3), cube(2)]
+    with first_look() as found:
+        for each in kernels:
+            train(each, torch.randn(8, 32))
+        add_sine(total, torch.ones(3))
+    assert named(found) == {"cube2": "derivative"}
+    assert shown(found).keys() == {"cube3", "cube2", "add_sine"}
+    assert torch.equal(total, torch.ones(3).sin())
+
+
+def test_results_that_change_from_call_to_call_are_found():
+    class Racy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + random.SystemRandom().random()
+
+    assert "called again" in torchrepro.kernel_fault(Racy, torch.randn(8))
+
+
+CALLS = []
+
+
+def test_what_has_side_effects_is_never_run_twice(capsys, tmp_path):
+    state, cache, distributed = torch.zeros(1), {}, torch.distributed
+
+    def reduced(g, x):
+        distributed.all_reduce(g := g.clone())
+        return g
+
+    kernels = [
+        function("Logs", lambda x: x * 2, lambda g, x: CALLS.append(1) or g * 2),
+        function("Prints", lambda x: print("once") or x * 2, lambda g, x: g * 2),
+        function("Counts", lambda x: x * 2, lambda g, x: state.add_(1) * 0 + g * 2),
+        function("Reduces", lambda x: x * 1, reduced),
+        function("Caches", lambda x: x * cache.setdefault("factor", 2), lambda g, x: g * 2),
+    ]
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with first_look() as found:
+            for each in kernels * 2:
+                train(each, torch.ones(3))
+    finally:
+        distributed.destroy_process_group()
+    assert (len(CALLS), state.item(), capsys.readouterr().out) == (2, 2, "once\n" * 2)
+    gaps = {e["operator"]: e["why"] for e in found["coverage"]["unchecked"] if e["gap"]}
+    effects = dict.fromkeys(["Logs", "Prints", "Counts", "Reduces"], "side_effect")
+    assert gaps == {**effects, "allreduce_": "collective"}
+
+
+class Dropping(torch.autograd.Function):
+    """It draws, works in place, and uses its upstream gradient's memory."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        ctx.keeps = torch.rand_like(x) > 0.3
+        return x.mul_(ctx.keeps)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.mul_(ctx.keeps)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_program_is_undisturbed_and_later_steps_run_no_kernel_again(device, monkeypatch):
+    wave = by_autograd("Wave", lambda x: x * x.sin())
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            y = Dropping.apply(super().forward(x))
+            y = checkpoint(lambda y: wave.apply(y.tanh()), y, use_reentrant=False)
+            return checkpoint(wave.apply, y, use_reentrant=True)
+
+    def run(steps):
+        torch.manual_seed(0)
+        model = Model(8, 8, device=device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(steps):
+            model(torch.randn(4, 8, device=device)).square().mean().backward()
+            optimizer.step()
+            runs.append(len(reruns))
+        return model.weight.tolist(), model.weight._version, torch.rand(2, device=device).tolist()
+
+    from torchrepro.worker.judge.kernels.kernel_call import KernelCall
+
+    reruns, runs, original = [], [], KernelCall.run
+    alone = run(6)
+    monkeypatch.setattr(KernelCall, "run", lambda *a, **k: reruns.append(1) or original(*a, **k))
+    with first_look() as found:
+        assert run(6) == alone
+    assert found["status"] == 0 and shown(found).keys() == {"Dropping", "Wave"}
+    assert 0 < runs[-5] == runs[-1]
+
+
+def test_a_backward_pass_that_first_runs_late_is_judged_or_else_a_gap():
+    wrong = function("Wrong", torch.sin, lambda g, x: g)
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return wrong.apply(super().forward(x))
+
+    def run(backwards):
+        model = Model(4, 4)
+        with first_look() as found:
+            for step in range(8 + backwards):
+                y = model(torch.randn(2, 4))
+                if step >= 8:
+                    y.sum().backward()
+        return found
+
+    assert run(0)["status"] == 0
+    assert reasons(run(1))["Wrong"] == "unfinished"
+    assert named(run(2)) == {"Wrong": "derivative"}

@@ -1,0 +1,83 @@
+"""Each oracle, failing and passing, on real Triton kernels: in the interpreter, or on a GPU."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = Path(__file__).with_name("triton_programs.py")
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="it needs Triton")
+
+FAULTY = {
+    "dense derivative": ("Cube", "derivative"),
+    "dense left out": ("Cube", "left_out"),
+    "dense unwritten": ("Cube", "unwritten"),
+    "dense accumulates": ("Cube", "unwritten"),
+    "in_a_larger_buffer reads outside": ("Cube", "reads_outside"),
+    "in_a_larger_buffer writes outside": ("Cube", "writes_outside"),
+    "transposed input strides": ("Cube", "layout"),
+    "transposed upstream strides": ("Cube", "layout"),
+    "summed ignores upstream": ("Cube", "linear"),
+    "after_tanh overwrites input": ("Cube", "overwrites"),
+    "beside_a_residual overwrites upstream": ("Cube", "overwrites"),
+    "bare unwritten": ("cube_kernel", "unwritten"),
+    "filled_in_parts one part": ("cube_kernel", "unwritten"),
+    "beside_autograd cut": ("cube_kernel", "cut"),
+    "layer_norm padding": ("norm_kernel", "formula"),
+    "with_a_reference unbiased": ("fused", "reference"),
+    "rows first row": ("shift_kernel", "rows"),
+    "tuned one block": ("total_kernel", "configuration"),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def answers(request):
+    """Triton reads the variable as it is imported, so the programs have a process of their own."""
+    variables = {
+        **os.environ,
+        "TRITON_INTERPRET": str(int(request.param == "cpu")),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, PROGRAMS, request.param]
+    ran = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    return json.loads(ran.stdout)
+
+
+def test_each_planted_fault_is_named_and_nothing_else_is(answers):
+
+    named = {
+        name: {(each["operator"], each["relation"]) for each in answer["findings"]}
+        for name, answer in answers.items()
+    }
+    assert {k: v for k, v in named.items() if v} == {k: {v} for k, v in FAULTY.items()}
+    statuses = {name: answer["status"] for name, answer in answers.items() if name not in FAULTY}
+    assert {k: v for k, v in statuses.items() if v} == {"counting sound": 125}
+    (gap,) = (each for each in answers["counting sound"]["coverage"]["unchecked"] if each["gap"])
+    assert (gap["operator"], gap["why"]) == ("Counted", "side_effect")
+
+    def finding(name):
+        return answers[name]["findings"][0]
+
+    lines = PROGRAMS.read_text().splitlines()
+    for name in FAULTY:
+        line = lines[int(finding(name)["line"].rpartition(":")[2]) - 1]
+        assert finding(name)["operator"] in line or "kernel[" in line
+    assert finding("after_tanh overwrites input")["harms"].startswith("tanh_backward at ")
+    assert finding("bare unwritten")["harms"].startswith("clone at ")
+    assert finding("beside_autograd cut")["harms"].startswith("mul at ")
+    assert finding("transposed upstream strides")["backward"]
+    assert not finding("transposed input strides")["backward"]
+
+    def shown(name):
+        return {e["operator"]: (e["basis"], e["held_to"]) for e in answers[name]["kernels"]}
+
+    assert shown("dense sound") == {"Cube": ("consistency", None)}
+    assert answers["dense sound"]["kernels"][0]["launches"] == ["cube_kernel"]
+    assert shown("layer_norm sound") == {"norm_kernel": ("formula", "layer norm")}
+    assert shown("layer_norm unbiased") == {"norm_kernel": ("consistency", None)}
+    assert shown("with_a_reference sound")["fused"][0] == "reference"
