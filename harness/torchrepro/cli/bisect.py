@@ -41,6 +41,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     over = parser.add_mutually_exclusive_group().add_argument
     over("--torch", metavar="A..B", help="every torch release from A to B")
     over("--cudnn", metavar="A..B", help="every cuDNN release from A to B, under one torch")
+    over(
+        "--package",
+        nargs=2,
+        metavar=("NAME", "A..B"),
+        help="every release of a package from A to B, under one torch",
+    )
     over("--ladder", metavar="NAME", help="a ladder, by name or file")
     add("--conda", action="store_true", help="take --torch from conda-forge's CPU builds")
     options.add_packages(parser)
@@ -128,11 +134,11 @@ def _rungs(arguments: argparse.Namespace) -> Sequence[Environment]:
     stacks: list[Environment] = arguments.stacks
     if arguments.conda and not arguments.torch:
         raise UserError("--conda goes with --torch A..B")
-    if not (arguments.torch or arguments.cudnn or arguments.ladder):
+    if not (arguments.torch or arguments.cudnn or arguments.package or arguments.ladder):
         if len(stacks) < 2:
             raise UserError(
                 "say what to search: --python or --env twice or more, --torch A..B, "
-                "--cudnn A..B or --ladder NAME"
+                "--cudnn A..B, --package NAME A..B or --ladder NAME"
             )
         if len({each.name for each in stacks}) < len(stacks):
             raise UserError("two of the stacks have one name; name each once")
@@ -142,6 +148,9 @@ def _rungs(arguments: argparse.Namespace) -> Sequence[Environment]:
     if arguments.ladder:
         return environments.find_ladder(arguments.ladder)
     base = stacks[0] if stacks else Environment("current")
+    if arguments.package:
+        package, span = arguments.package
+        return environments.releases(base, package, span, arguments.packages, options.say)
     if arguments.conda:
         base = dataclasses.replace(base, source=Source.CONDA)
     part, words = ("torch", arguments.torch) if arguments.torch else ("cudnn", arguments.cudnn)

@@ -50,6 +50,8 @@ class Environment:
     cudnn: str | None = None
     cudnn_folder: str | None = None
     ladder: Ladder | None = None
+    pinned: str | None = None
+    """`NAME==VERSION`, to lay beside this torch. Only a bisect sets it, and no file."""
 
     def with_torch(self, version: str) -> Environment:
         changes: dict[str, Any] = {"torch": version, "interpreter": None, "ladder": None}
@@ -58,6 +60,9 @@ class Environment:
     def with_cudnn(self, version: str) -> Environment:
         changes: dict[str, Any] = {"cudnn": version, "cudnn_folder": None, "ladder": None}
         return dataclasses.replace(self, name=f"cuDNN {version}", **changes)
+
+    def with_release(self, package: str, version: str) -> Environment:
+        return dataclasses.replace(self, name=f"{package} {version}", pinned=f"{package}=={version}")
 
     def rungs(self) -> list[Environment]:
         ladder = self.ladder or Ladder()
@@ -89,6 +94,8 @@ def parse(document: Mapping[str, Any], name: str, file: str) -> Environment:
             raise DecodeError("the file sets nothing; give it at least a description")
         if "name" in document:
             raise DecodeError("an environment is named by its file; remove the key 'name'")
+        if "pinned" in document:
+            raise DecodeError("'pinned' is no key; name the package under 'packages'")
         for key in ("torch", "cudnn", "python"):
             if type(document.get(key)) in (int, float):
                 raise DecodeError(f"{key}: put the version in quotes, or 2.10 would read as 2.1")

@@ -111,7 +111,7 @@ class CommandTrials(Trials):
         rungs = self._request.rungs
         ends = [self._all_runs(rungs[-1]), self._all_runs(rungs[0])]
         reasons = {signatures.of_message(_whole(each).describe()) for each in ends}
-        needs_builds = all(rung.torch for rung in rungs) and len(rungs) > 2
+        needs_builds = all(rung.torch or rung.pinned for rung in rungs) and len(rungs) > 2
         if needs_builds and not self._request.scan and len(reasons) == 1 and not ends[0].cell:
             raise self._nothing_runs("neither end", ends[0], " --scan tries those between.")
         newest = self._first_answer(rungs[::-1])

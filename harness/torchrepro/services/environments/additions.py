@@ -10,14 +10,20 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.utils import (
+    InvalidName,
+    InvalidWheelFilename,
+    canonicalize_name,
+    parse_wheel_filename,
+)
 from packaging.version import InvalidVersion, Version
 
+from torchrepro.model import versions
 from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.text import Progress
 from torchrepro.services import cache
-from torchrepro.services.environments import wheels
+from torchrepro.services.environments import building, wheels
 from torchrepro.services.environments.installers import call
 from torchrepro.services.interpreter import Interpreter
 
@@ -61,10 +67,45 @@ def is_of_the_stack(package: str) -> bool:
     return bool(_STACK.fullmatch(canonicalize_name(package)))
 
 
+def releases(
+    base: Environment, package: str, span: str, others: Sequence[str], say: Progress
+) -> tuple[Environment, ...]:
+    """`base` with each release of a package in the range `A..B`, oldest first.
+
+    `others` are the requirements that will lie beside each.
+    """
+    name = _searchable(package)
+    first = versions.parse(versions.parse_range(span)[0])
+    for each in map(Requirement, others):
+        if canonicalize_name(each.name) == name and (each.specifier or each.url):
+            raise UserError(f"{each}: --package chooses the version of {name}, so leave this out")
+    found: list[str] = []
+    for version in wheels.available(base, name, say, beside=building.prepare(base, say).python):
+        found.append(version)
+        if Version(Version(version).base_version) < first:
+            break  # Each release costs a look-up.
+    if not found:
+        raise UserError(f"no release of {name} is on offer for this machine; check its name")
+    return tuple(base.with_release(name, each) for each in versions.between(name, span, found))
+
+
+def _searchable(package: str) -> str:
+    try:
+        name = canonicalize_name(package, validate=True)
+    except InvalidName:
+        raise UserError(f"{package!r} is no package's name, such as liger-kernel") from None
+    # torch finds Triton through Python's path, but NVIDIA's libraries through its own.
+    if is_of_the_stack(name) and not name.endswith("triton"):
+        raise UserError(f"{name} cannot be laid beside a torch; search with --torch or --cudnn")
+    return name
+
+
 def with_packages(
     interpreter: Interpreter, environment: Environment, requirements: Sequence[str], say: Progress
 ) -> Interpreter:
     """The interpreter, with what it lacks of `requirements`. Its own files are not touched."""
+    # In one solution with the rest, or a package that depends on it would bring its newest release.
+    requirements = [*requirements, *filter(None, [environment.pinned])]
     if not requirements:
         return interpreter
     installed = packages_of(interpreter, say)

@@ -35,11 +35,16 @@ def newest(environment: Environment, package: str, wanted: str, say: Progress) -
     return found or versions.pick(package, wanted, available(environment, package, say))[-1]
 
 
-def available(environment: Environment, package: str, say: Progress) -> Iterator[str]:
-    """Newest first. uv cannot list versions, but asking it honours all of the user's settings."""
+def available(
+    environment: Environment, package: str, say: Progress, *, beside: str | None = None
+) -> Iterator[str]:
+    """Newest first. uv cannot list versions, but asking it honours all of the user's settings.
+
+    With `beside`, an interpreter, they are those that `install_beside` could take, sources too.
+    """
     clause = ""
     for _ in range(_MOST_VERSIONS):
-        found = _resolve(environment, package + clause, say)
+        found = _resolve(environment, package + clause, say, beside)
         if found is None:
             return
         yield found
@@ -94,12 +99,15 @@ def install_beside(
     _pip(environment, words, doing, say, wheels_only=False, feed="\n".join(constraints))
 
 
-def _resolve(environment: Environment, requirement: str, say: Progress) -> str | None:
+def _resolve(
+    environment: Environment, requirement: str, say: Progress, beside: str | None = None
+) -> str | None:
     words = ["compile", "-", "--no-deps", "--no-header", "--no-annotate"]
-    words += ["--python", sys.executable]
+    words += ["--python", beside or sys.executable]
     words += ["--python-version", environment.python] if environment.python else []
     doing = f"looking up {requirement}"
-    found = _pip(environment, words, doing, say, feed=requirement, tolerate="No solution found")
+    how = {"feed": requirement, "tolerate": "No solution found"}
+    found = _pip(environment, words, doing, say, wheels_only=not beside, **how)
     version = found.partition("==")[2].strip()
     if version and not Requirement(requirement).specifier.contains(version, prereleases=True):
         raise UserError(
