@@ -28,6 +28,8 @@ def script(runner: Runner, job: Job, cell: Cell, preamble: Preamble) -> str:
     function = functions.get(job.case.name)
     if function is None or len(function.decorator_list) != 1 or job.variant.control:
         raise NeedsFullForm
+    if job.variant.ranks > 1:
+        raise NeedsFullForm
     compared = _output_to_compare(job, cell)
     arguments, options = _declared(function, job)
     is_whole = job.mode.compiled and not job.variant.compiled
@@ -43,7 +45,7 @@ def script(runner: Runner, job: Job, cell: Cell, preamble: Preamble) -> str:
         report = Path(folder, "inputs")
         report.touch()
         source = plain_torch.reporting_script(tree, devices, report)
-        trial.run_script(runner, job, source, devices["run"], fresh=bool(job.variant.env))
+        trial.run_script(runner, job, source, devices["run"], fresh=bool(job.variables))
         code = _rewritten(tree, report.read_text(), job, has_formulas="right" in runs)
     attends = bool(_ATTENDS.search(code) or job.variant.needs)
     imports = [line for line in code.split("\n") if line.startswith(("import ", "from "))]

@@ -23,7 +23,7 @@ class Preamble:
     timeout: float | None
 
     def environment(self, more: Mapping[str, str] | None = None) -> list[str]:
-        env = {**(more or {}), **self.job.variant.env}
+        env = {**(more or {}), **self.job.variables}
         if self.job.case.is_script and self.job.mode.device == "cpu":
             env["CUDA_VISIBLE_DEVICES"] = ""  # A plain script picks its own device.
         return ["import os", f"os.environ.update({env!r})"] if env else []

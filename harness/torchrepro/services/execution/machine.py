@@ -79,11 +79,22 @@ class Machine:
             return Obstacle("needs torch 2.0 or newer, for torch.compile")
         if variant.min_torch and not in_range(self.stack.torch, f">={variant.min_torch}"):
             return Obstacle(f"needs torch {variant.min_torch} or newer")
+        if variant.ranks > 1 and mode.compiled:
+            return Obstacle("a case with ranks is not compiled")
         device = max(self.devices(mode.device), key=lambda each: each.total_gib)
-        if (need := variant.memory + CONTEXT_GIB) > device.total_gib:
+        need, count = demand(variant, mode)
+        if count > (has_gpus := len(self.devices(mode.device))):
+            return Obstacle(f"needs a GPU for each of its {count} ranks; there are {has_gpus}")
+        if need > device.total_gib:
             has = f"the {device.name} has {device.total_gib:.0f} GiB"
             return Obstacle(f"needs {need:g} GiB of memory; {has}")
         return None
+
+
+def demand(variant: VariantInfo, mode: Mode) -> tuple[float, int]:
+    """The GiB that a cell needs on each device, and on how many. NCCL takes a GPU for each rank."""
+    gib = variant.memory + CONTEXT_GIB
+    return (gib, variant.ranks) if mode.device == "cuda" else (gib * variant.ranks, 1)
 
 
 def gpu_present(visible: str | None) -> bool:

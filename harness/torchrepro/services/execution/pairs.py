@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torchrepro.model.cells.records import Cell
 from torchrepro.services.execution import turns
-from torchrepro.services.execution.machine import CONTEXT_GIB
+from torchrepro.services.execution.machine import demand
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.messages.progress import ROUND, Room
 from torchrepro.shared.messages.stacks import Device
@@ -36,6 +36,8 @@ class Pair:
 
 def devices_for(sides: Sequence[Side]) -> list[Device]:
     """The devices that both stacks see, and that hold both processes."""
+    if any(demand(side.job.variant, side.job.mode)[1] > 1 for side in sides):
+        return []  # A pair has one device.
     old, new = (side.runner.machine.devices(side.job.mode.device) for side in sides)
     common = [each for each in old if each.identity in (other.identity for other in new)]
     return [each for each in common if each.total_gib >= _gib(sides)]
@@ -53,7 +55,7 @@ def time_in_turn(sides: Sequence[Side], rounds: int) -> Pair:
 
 
 def _gib(sides: Sequence[Side]) -> float:
-    return sum(side.job.variant.memory + CONTEXT_GIB for side in sides)
+    return sum(demand(side.job.variant, side.job.mode)[0] for side in sides)
 
 
 def _conduct(processes: list[_Process], rounds: int) -> Pair:

@@ -23,7 +23,7 @@ from torchrepro.services.case_files import is_case_file
 from torchrepro.services.execution import cell_records, compiling, machine, stack_caches, turns
 from torchrepro.services.execution.connection import ServerLost
 from torchrepro.services.execution.fork_server import DEFAULT_TIMEOUT_S, ForkServer
-from torchrepro.services.execution.machine import CONTEXT_GIB, Machine
+from torchrepro.services.execution.machine import Machine
 from torchrepro.services.execution.shared_children import SharedChildren
 from torchrepro.services.execution.supervision import Limits, Waiter
 from torchrepro.services.hashing import digest
@@ -97,6 +97,16 @@ class Job:
         return CellId(self.case.name, self.variant.name, self.mode.name)
 
     @property
+    def interprets_triton(self) -> bool:
+        """Triton's kernels run on a CPU only in its interpreter."""
+        return self.mode.device == "cpu" and "triton" in self.variant.needs
+
+    @property
+    def variables(self) -> Mapping[str, str]:
+        """Those to set before torch loads."""
+        return {**({"TRITON_INTERPRET": "1"} if self.interprets_triton else {}), **self.variant.env}
+
+    @property
     def time_limit(self) -> float:
         """Only a compiled case has counted the compiler into a limit of its own."""
         own = self.variant.timeout
@@ -124,6 +134,7 @@ class Runner:
         self._server = ForkServer(self.interpreter, self.session)
         self._compile_servers: dict[str, ForkServer] = {}
         self._shared = SharedChildren(self._server)
+        self._import_errors = functools.cache(self.import_error)
 
     def __enter__(self) -> Runner:
         return self
@@ -230,10 +241,13 @@ class Runner:
         limits = Limits(settings.timeout or job.time_limit, most_gib * 2**30)
         redactor = machine.redactor([Path(job.case.path).parent, settings.data or ""])
         fresh = settings.fresh or job.variant.fresh or not self.machine.can_fork
-        server, variables = self.server_for(job.mode), job.variant.env
+        if job.interprets_triton:
+            # The server has loaded Triton without its interpreter. A fork is enough for a skip.
+            fresh = fresh or not any(map(self._import_errors, job.variant.needs))
+        server, variables = self.server_for(job.mode), job.variables
         if job.mode.compiled and not job.variant.compiled:
             variables = {**compiling.for_a_whole_step(), **variables}
-        need = job.variant.memory + CONTEXT_GIB
+        need, count = machine.demand(job.variant, job.mode)
         devices = [each for each in self.machine.devices(job.mode.device) if each.total_gib >= need]
 
         # A shortage of memory beside other cells may be the harness's doing, so a cell that meets
@@ -242,7 +256,7 @@ class Runner:
             shares = shares and gib == need
             preferred = self._shared.device_of(job.mode) if shares else None
             try:
-                own = self._seat(devices, gib, job, preferred)
+                own = self._seat(devices, count, gib, job, preferred)
                 with contextlib.nullcontext(seat) if seat else own as (device, take_turn):
                     env = {**variables, "CUDA_VISIBLE_DEVICES": device.selector}
                     if shares:
@@ -265,12 +279,13 @@ class Runner:
 
     @contextlib.contextmanager
     def _seat(
-        self, devices: Sequence[Device], gib: float, job: Job, preferred: Device | None
+        self, devices: Sequence[Device], count: int, gib: float, job: Job, preferred: Device | None
     ) -> Iterator[tuple[Device, Waiter]]:
-        with turns.reserve(devices, gib, preferred) as device:
+        with turns.reserve_several(devices, count, gib, preferred) as (device, *others):
             named = {"cpu": self.machine.host, job.mode.device: device}
-            with turns.of_cell(named, job.variant.threads) as take_turn:
-                yield device, take_turn
+            selector = ",".join(each.selector for each in (device, *others))
+            with turns.of_cell(named, job.variant.threads, others) as take_turn:
+                yield dataclasses.replace(device, selector=selector), take_turn
 
     @functools.cached_property
     def _verdicts(self) -> Path | None:

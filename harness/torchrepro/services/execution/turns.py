@@ -68,6 +68,21 @@ def reserve(
         yield device
 
 
+@contextlib.contextmanager
+def reserve_several(
+    devices: Sequence[Device], count: int, gib: float, preferred: Device | None = None
+) -> Iterator[list[Device]]:
+    """Only one cell at a time has several, so two never hold half of each other's."""
+    taken: list[Device] = []
+    with contextlib.ExitStack() as held:
+        if count > 1:
+            held.enter_context(locks.locked(locks.machine_folder() / "several"))
+        for _ in range(count):
+            others = [each for each in devices if each not in taken]
+            taken.append(held.enter_context(reserve(others, gib, preferred)))
+        yield taken
+
+
 def _admit(
     devices: Sequence[Device], gib: float, preferred: Device | None, held: contextlib.ExitStack
 ) -> Device | None:
@@ -192,11 +207,18 @@ class Turn:
 
 @contextlib.contextmanager
 def of_cell(
-    devices: Mapping[str, Device], threads: int = 1
+    devices: Mapping[str, Device], threads: int = 1, more_gpus: Sequence[Device] = ()
 ) -> Iterator[Callable[[str | None, Room], None]]:
     """A function that takes one cell's turns. `devices` says which it means by "cpu" or "cuda"."""
-    turn = Turn(threads)
+    turn, more = Turn(threads), {gpu: Turn() for gpu in more_gpus}
+
+    def take(kind: str | None, room: Room) -> None:
+        turn.take(devices[kind] if kind else None, room)
+        for gpu, other in more.items():
+            other.take(gpu if kind == "cuda" else None, room)
+
     try:
-        yield lambda kind, room: turn.take(devices[kind] if kind else None, room)
+        yield take
     finally:
-        turn.release()
+        for each in (turn, *more.values()):
+            each.release()

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
+from torchrepro.shared.messages.stacks import KERNEL_PACKAGES
+
 
 @dataclass(frozen=True)
 class ControlInfo:
@@ -36,6 +38,7 @@ class VariantInfo:
     reaches: Mapping[str, str] = field(default_factory=dict)
     compiled: bool = False
     isolate: bool = False
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,12 @@ class CaseInfo:
     seen: bool = False
     differs: Optional[str] = None
     workaround: Optional[str] = None
+
+    @property
+    def package(self) -> Optional[str]:
+        """The kernel package whose fault this is, if it is not torch's."""
+        needs = (name.partition(".")[0] for variant in self.variants for name in variant.needs)
+        return next((KERNEL_PACKAGES[name] for name in needs if name in KERNEL_PACKAGES), None)
 
     def variant(self, name: str) -> VariantInfo:
         return {each.name: each for each in self.variants}[name]

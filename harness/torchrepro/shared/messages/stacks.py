@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Optional
 
+KERNEL_PACKAGES = {"liger_kernel": "liger-kernel", "fla": "fla-core"}
+"""The packages that bundled cases are about, by their modules. A stack records their releases."""
+PACKAGES = (*KERNEL_PACKAGES.values(), "triton")
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -40,6 +44,16 @@ class Stack:
     cpu: Optional[str] = None
     cpu_isa: Optional[str] = None
     platform: Optional[str] = None
+    liger_kernel: Optional[str] = None
+    fla_core: Optional[str] = None
+    triton: Optional[str] = None
+    """Only beside one of the kernel packages, whose kernels it compiles."""
+
+    @property
+    def packages(self) -> dict[str, str]:
+        """The releases of Triton and of the kernel packages that are installed."""
+        found = {name: getattr(self, name.replace("-", "_")) for name in PACKAGES}
+        return {name: version for name, version in found.items() if version}
 
     @property
     def processor(self) -> str:
@@ -59,6 +73,7 @@ class Stack:
             "CUDA": self.cuda,
             "cuDNN": self.cudnn,
             "oneDNN": self.onednn,
+            **self.packages,
         }
         gpu = f"{self.gpu}, driver {self.driver or 'unknown'}" if self.gpu else "no GPU"
         versions = ", ".join(f"{name} {value}" for name, value in software.items() if value)

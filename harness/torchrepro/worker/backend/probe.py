@@ -13,7 +13,7 @@ import warnings
 import torch
 
 from torchrepro.shared.messages.endings import GpuUsed
-from torchrepro.shared.messages.stacks import Device, Stack
+from torchrepro.shared.messages.stacks import KERNEL_PACKAGES, Device, Stack
 from torchrepro.shared.messages.tasks import Probed
 from torchrepro.worker.backend import smoke
 
@@ -23,6 +23,7 @@ _GIB = 1 << 30
 def probe(*, smoke_test: bool, try_gpus: bool = True) -> Probed:
     config = torch.__config__.show()
     gpus, problem = _gpus() if try_gpus else ([], None)
+    packages = {name.replace("-", "_"): _installed(name) for name in KERNEL_PACKAGES.values()}
     stack = Stack(
         python=platform.python_version(),
         torch=str(torch.__version__),
@@ -36,6 +37,8 @@ def probe(*, smoke_test: bool, try_gpus: bool = True) -> Probed:
         cpu=_cpu(),
         cpu_isa=_search(r"CPU capability usage: (.+)", config),
         platform=f"{platform.system()} {platform.machine()}",
+        triton=_installed("triton") if any(packages.values()) else None,
+        **packages,
     )
     if smoke_test:
         smoke.load_cudnn_parts()

@@ -23,7 +23,25 @@ class CaseError(Exception):
     """The case breaks the harness's rules, so the cell says nothing of the stack."""
 
 
+class RankError(Exception):
+    """What another rank raised, as that rank read it."""
+
+    def __init__(self, raised: Raised, outcomes: dict[bool, Outcome]) -> None:
+        super().__init__(raised, outcomes)
+        self.raised = raised
+        self.outcomes = outcomes
+        """By whether it was in the step."""
+
+
+def of_rank(error: BaseException, rank: int, path: str) -> RankError:
+    raised = describe(error, path)
+    outcomes = {each: outcome_of(error, in_step=each) for each in (False, True)}
+    return RankError(Raised(f"{raised.message}\non rank {rank}", raised.location), outcomes)
+
+
 def outcome_of(error: BaseException, *, in_step: bool) -> Outcome:
+    if isinstance(error, RankError):
+        return error.outcomes[in_step]
     if isinstance(error, Skipped):
         return Outcome.SKIP
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
@@ -36,6 +54,8 @@ def outcome_of(error: BaseException, *, in_step: bool) -> Outcome:
 
 
 def describe(error: BaseException, path: str) -> Raised:
+    if isinstance(error, RankError):
+        return error.raised
     text = str(error)
     location = None
     if isinstance(error, SyntaxError) and error.filename:

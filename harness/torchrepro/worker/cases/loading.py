@@ -96,7 +96,8 @@ def _describe_variant(name: str, arguments: dict[str, Any], options: Options) ->
         control=ControlInfo(**vars(options.control)) if options.control else None,
         reaches=dict(options.reaches),
         compiled=bool(options.compiled),
-        isolate=bool(options.isolate),
+        isolate=bool(options.isolate) or options.ranks > 1 or "triton" in options.needs,
+        ranks=options.ranks,
     )
 
 

@@ -36,6 +36,8 @@ class Make:
     ) -> None:
         self.device = torch.device(device)
         self.data = Path(data) if data else None
+        self.rank = 0
+        """Which of a case's `ranks` this is. Every rank draws the same values."""
         self.notes: list[str] = []
         self.depends_on_mode = False
         self.has_formulas = False

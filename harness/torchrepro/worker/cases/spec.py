@@ -14,6 +14,7 @@ CaseFunction = Callable[..., Step]
 F = TypeVar("F", bound=CaseFunction)
 
 SPEC_ATTRIBUTE = "__torchrepro__"
+_MOST_RANKS = 16
 _WORD = re.compile(r"[\w.+-]+\Z")
 
 
@@ -79,6 +80,7 @@ class Options:
     control: Control | None = None
     reaches: Mapping[str, str] = field(default_factory=dict)
     compiled: bool = False
+    ranks: int = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "devices", _strings(self.devices))
@@ -95,6 +97,10 @@ class Options:
         _one_of("compiled", self.compiled, (False, True))
         _one_of("isolate", self.isolate, (False, True))
         _positive("threads", self.threads)
+        if type(self.ranks) is not int or not 1 <= self.ranks <= _MOST_RANKS:
+            raise ValueError(f"ranks is {self.ranks!r}; it must be from 1 to {_MOST_RANKS}")
+        if self.ranks > 1 and self.compiled:
+            raise ValueError("a case with ranks cannot be compiled=True")
         _positive("memory", self.memory)
         if self.timeout is not None:
             _positive("timeout", self.timeout)

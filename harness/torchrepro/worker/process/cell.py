@@ -29,7 +29,7 @@ from torchrepro.worker.judge import side_effects
 from torchrepro.worker.judge.compare import mismatch_report, precision
 from torchrepro.worker.judge.later_calls import MOST_CALLS, LaterCalls
 from torchrepro.worker.judge.subjects.step import StepSubject
-from torchrepro.worker.process import kept_verdicts, rehearsal
+from torchrepro.worker.process import kept_verdicts, ranks, rehearsal
 from torchrepro.worker.process.kept_verdicts import CellVerdict
 
 # A step whose first call takes longer is called again only to be timed. A GPU's first call also
@@ -74,11 +74,15 @@ class _Cell:
     def run(self, caught: list[warnings.WarningMessage]) -> None:
         self._reporter.enter(Phase.LOAD, host_turn(self._device))
         subject = self._load()
-        if self._device == "cuda":
-            self._reporter.enter(Phase.CONTEXT)
-            torch.cuda.synchronize()
-        exercise = self._exercise_compiled if subject.mode.compiled else self._exercise
-        calls, check = exercise(subject)
+        with contextlib.ExitStack() as group:
+            if subject.options.ranks > 1:
+                where = (self._task.path, self._task.reference_path)
+                subject = group.enter_context(ranks.running(subject, *where))
+            if self._device == "cuda":
+                self._reporter.enter(Phase.CONTEXT)
+                torch.cuda.synchronize()
+            exercise = self._exercise_compiled if subject.mode.compiled else self._exercise
+            calls, check = exercise(subject)
         self.warnings = exceptions.describe_warnings(caught)
         if self._device == "cuda":
             torch.cuda.set_per_process_memory_fraction(1.0)
@@ -185,9 +189,9 @@ class _Cell:
             try:
                 importlib.import_module(name)
             except ModuleNotFoundError as error:
-                if error.name != name.split(".")[0]:
+                if not f"{name}.".startswith(f"{error.name}."):
                     raise
-                raise Skipped(f"needs {name}, which is not installed") from None
+                raise Skipped(f"needs {error.name}, which is not installed") from None
         if options.attention and self._device == "cuda" and not flags.can_pin(options.attention):
             raise Skipped(f"this torch has no {options.attention} attention")
         flags.apply(task.mode, options.attention)

@@ -18,6 +18,7 @@ from torchrepro.model.changes.nights import JobReport
 from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.services.history.archive import Archive
 from torchrepro.services.history.summaries import Basis, RunSummary
+from torchrepro.shared.messages.stacks import PACKAGES
 
 _CLOCKS = 5
 _BLANKS = (None, None, *[math.nan] * _CLOCKS)
@@ -78,6 +79,7 @@ def software(header: Header) -> dict[str, str | None]:
         "driver": stack.driver,
         "oneDNN": stack.onednn,
         "torchvision": stack.torchvision,
+        **{name: stack.packages.get(name) for name in PACKAGES},
         "Python": stack.python,
         "judge": str(header.judge),
     }
