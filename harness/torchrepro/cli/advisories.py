@@ -12,12 +12,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--torch", metavar="V", help="only the faults that this torch has, or may have")
     add("--cudnn", metavar="V", help="likewise for cuDNN; alone, only the faults that need cuDNN")
+    add(
+        "--package",
+        dest="packages",
+        action="append",
+        default=[],
+        nargs=2,
+        metavar=("NAME", "V"),
+        help="likewise for a kernel package, such as liger-kernel; repeated",
+    )
     add("--json", action="store_true", help="print JSON")
 
 
 def main(arguments: argparse.Namespace) -> int:
     advisories = advisory_files.bundled()
-    asked = questions.question(advisories, arguments.torch, arguments.cudnn)
+    asked = questions.question(advisories, arguments.torch, arguments.cudnn, arguments.packages)
     answers = questions.answers(advisories, asked)
     if arguments.json:
         options.print_json(report.for_json(answers))

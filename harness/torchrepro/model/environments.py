@@ -62,7 +62,9 @@ class Environment:
         return dataclasses.replace(self, name=f"cuDNN {version}", **changes)
 
     def with_release(self, package: str, version: str) -> Environment:
-        return dataclasses.replace(self, name=f"{package} {version}", pinned=f"{package}=={version}")
+        return dataclasses.replace(
+            self, name=f"{package} {version}", pinned=f"{package}=={version}"
+        )
 
     def rungs(self) -> list[Environment]:
         ladder = self.ladder or Ladder()

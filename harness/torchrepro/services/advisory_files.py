@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,22 @@ def bundled() -> Advisories:
     return _read_once(catalog.shipped("cases") / FILE)
 
 
-def advisories(torch: str | None = None, cudnn: str | int | None = None) -> list[dict[str, Any]]:
+def advisories(
+    torch: str | None = None,
+    cudnn: str | int | None = None,
+    packages: Mapping[str, str] | None = None,
+) -> list[dict[str, Any]]:
     """The known faults that these versions have or may have, as `advisories --json` lists them.
 
     Raises `ValueError` for a version that no release could have.
     """
-    if isinstance(torch, float) or isinstance(cudnn, float):
+    packages = packages or {}
+    if any(isinstance(each, float) for each in (torch, cudnn, *packages.values())):
         raise ValueError("put a version in quotes, or 2.10 would read as 2.1")
     try:
-        words = (None if each is None else str(each) for each in (torch, cudnn))
-        asked = questions.question(bundled(), *words)
+        torch, cudnn = (None if each is None else str(each) for each in (torch, cudnn))
+        named = [(name, str(version)) for name, version in packages.items()]
+        asked = questions.question(bundled(), torch, cudnn, named)
     except UserError as error:
         raise ValueError(str(error)) from None
     return report.for_json(questions.answers(bundled(), asked))

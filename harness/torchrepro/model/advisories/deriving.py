@@ -35,9 +35,12 @@ def derive(runs: Sequence[Run], bundled: Mapping[str, CaseInfo]) -> Advisories:
     measured = set()
     for run in sorted(runs, key=lambda each: (each.header.started, each.header.id)):
         for cell in run.cells:
-            if cell.case in bundled and _tells(cell, bundled[cell.case]):
-                results[cell.case].append((run.header, cell))
-                measured.add(Versions.of(run.header.stack, cell.mode))
+            case = bundled.get(cell.case)
+            if case and _tells(cell, case):
+                versions = Versions.of(run.header.stack, cell.mode, case.package)
+                if any(versions):  # A package that ran from its source tree has no release.
+                    results[cell.case].append((run.header, cell))
+                    measured.add(versions)
     found = [_advisory(bundled[name], results[name]) for name in sorted(results)]
     return Advisories(
         {each.case: each for each in found if each.sightings},
@@ -60,7 +63,7 @@ def _advisory(case: CaseInfo, results: Sequence[tuple[Header, Cell]]) -> Advisor
         first_run = first_runs.setdefault(cell.source_hash, header.started)
         is_todays = cell.source_hash == case.source_hash
         basis = _Basis(header.judge, is_todays, first_run, cell.source_hash or "")
-        family, sighting = ModeFamily.of(cell.mode), _sighting(header, cell)
+        family, sighting = ModeFamily.of(cell.mode), _sighting(header, cell, case.package)
         # The compile mode allows cuDNN, but has no twin without it to show that cuDNN is blameless.
         if family.compiled and (cell.variant, cell.mode) not in reached_cudnn:
             sighting = sighting.without_cudnn()
@@ -85,7 +88,7 @@ def in_order(sightings: Iterable[Sighting]) -> tuple[Sighting, ...]:
     return tuple(sorted(sightings, key=place))
 
 
-def _sighting(header: Header, cell: Cell) -> Sighting:
+def _sighting(header: Header, cell: Cell, package: str | None) -> Sighting:
     failure = cell.failure
     if failure and not failure.faults:
         failure = dataclasses.replace(failure, phrase=matching.full_signature(cell))
@@ -93,7 +96,7 @@ def _sighting(header: Header, cell: Cell) -> Sighting:
         cell.variant,
         cell.mode,
         hardware_of(header.stack, cell.device),
-        Versions.of(header.stack, cell.mode),
+        Versions.of(header.stack, cell.mode, package),
         header.judge,
         failure,
         cell.matches_report,

@@ -10,7 +10,14 @@ from typing import Any
 
 from torchrepro.model import migrations
 from torchrepro.model.advisories.deriving import in_order
-from torchrepro.model.advisories.records import Advisories, Advisory, Sighting, Versions, release
+from torchrepro.model.advisories.records import (
+    Advisories,
+    Advisory,
+    Release,
+    Sighting,
+    Versions,
+    release,
+)
 from torchrepro.model.cells.failures import Failure
 from torchrepro.model.errors import UserError
 from torchrepro.shared.codec import decode, encode
@@ -29,6 +36,9 @@ class _Line:
     torch: str
     """Releases, with spaces between them."""
     cudnn: str | None = None
+    package: str | None = None
+    releases: str | None = None
+    """Of `package`. `torch` is then empty, so a reader that knows no packages sees no result."""
     matches_report: bool = False
     failure: Failure | None = None
 
@@ -101,11 +111,13 @@ def _lines(advisory: Advisory) -> Iterator[_Line]:
     releases: dict[tuple[_Line, str], list[str]] = defaultdict(list)
     for s in advisory.sightings:
         cudnn = str(s.versions.cudnn) if s.versions.cudnn else None
-        line = _Line(s.variant, (), s.hardware, s.judge, "", cudnn, s.matches_report, s.failure)
-        releases[line, s.mode].append(str(s.versions.torch))
+        seen = (advisory.package, None, s.matches_report, s.failure)
+        line = _Line(s.variant, (), s.hardware, s.judge, "", cudnn, *seen)
+        releases[line, s.mode].append(str(s.versions.order[0]))
     modes: dict[_Line, list[str]] = defaultdict(list)
     for (line, mode), found in releases.items():
-        modes[dataclasses.replace(line, torch=" ".join(found))].append(mode)
+        listed: dict[str, Any] = {"releases" if line.package else "torch": " ".join(found)}
+        modes[dataclasses.replace(line, **listed)].append(mode)
     return (dataclasses.replace(line, modes=tuple(found)) for line, found in modes.items())
 
 
@@ -113,7 +125,8 @@ def _sightings(lines: tuple[_Line, ...]) -> Iterator[Sighting]:
     for line in lines:
         cudnn = release(line.cudnn) if line.cudnn else None
         seen = (line.judge, line.failure, line.matches_report)
-        for mode, torch in itertools.product(line.modes, line.torch.split()):
-            yield Sighting(
-                line.variant, mode, line.hardware, Versions(release(torch), cudnn), *seen
-            )
+        found = [Versions(release(each), cudnn) for each in line.torch.split()]
+        for each in line.releases.split() if line.releases else ():
+            found.append(Versions(None, package=Release(line.package or "", release(each))))
+        for mode, versions in itertools.product(line.modes, found):
+            yield Sighting(line.variant, mode, line.hardware, versions, *seen)

@@ -2,16 +2,18 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from torchrepro.model import versions
 from torchrepro.model.advisories import ranges
 from torchrepro.model.advisories.ranges import Range, Status
-from torchrepro.model.advisories.records import Advisories, Advisory, Versions, release
+from torchrepro.model.advisories.records import Advisories, Advisory, Release, Versions, release
 from torchrepro.model.errors import UserError
+from torchrepro.shared.suggestions import unknown
 
 _MOST_MINORS_AHEAD = 12
 _LONGEST = 100
@@ -25,7 +27,8 @@ class VersionQuery:
     """How the words were read, and what was not measured."""
 
     def status(self, found: Range) -> Status | None:
-        return min(map(found.status, self.asked), key=lambda each: each.rank, default=None)
+        statuses = (found.status(each) for each in self.asked if each.bears_on(found.first))
+        return min(statuses, key=lambda each: each.rank, default=None)
 
 
 @dataclass(frozen=True)
@@ -39,25 +42,37 @@ class AdvisoryAnswer:
         return min(statuses, key=lambda each: each.rank, default=None)
 
 
-def question(advisories: Advisories, torch: str | None, cudnn: str | None) -> VersionQuery:
+def question(
+    advisories: Advisories,
+    torch: str | None,
+    cudnn: str | None,
+    packages: Iterable[Sequence[str]] = (),
+) -> VersionQuery:
     """Raises `UserError` for a word that is no version, or that no release could have."""
-    if torch is None and cudnn is None:
-        return VersionQuery()
     torches, first = _read("torch", torch, advisories.torch)
     cudnns, second = _read("cuDNN", cudnn and _dotted(cudnn), advisories.cudnn)
-    asked = tuple(itertools.starmap(Versions, itertools.product(torches, cudnns)))
-    return VersionQuery(asked, tuple(filter(None, [first, second])))
+    asked, remarks = (
+        [Versions(*each) for each in itertools.product(torches, cudnns)],
+        [first, second],
+    )
+    for name, word in packages:
+        if (package := canonicalize_name(name)) not in advisories.packages:
+            raise UserError(unknown("package with advisories", name, advisories.packages))
+        found, remark = _read(package, word, advisories.packages[package])
+        asked += [Versions(None, package=Release(package, each)) for each in found if each]
+        remarks.append(remark)
+    return VersionQuery(tuple(filter(any, asked)), tuple(filter(None, remarks)))
 
 
 def answers(advisories: Advisories, asked: VersionQuery) -> list[AdvisoryAnswer]:
     """The worst status first, and silent faults before the others.
 
-    A question that names only cuDNN is answered by the faults that need cuDNN.
+    A question is answered by the faults of what it names, so one that names only cuDNN by the
+    faults that need cuDNN.
     """
-    only_cudnn = any(each.torch is None for each in asked.asked)
     found = []
     for advisory in advisories.by_case.values():
-        bearing = [r for r in ranges.of_advisory(advisory) if r.needs_cudnn or not only_cudnn]
+        bearing = [r for r in ranges.of_advisory(advisory) if asked.status(r) or not asked.asked]
         if bearing:
             found.append(AdvisoryAnswer(advisory, tuple((r, asked.status(r)) for r in bearing)))
     return sorted(found, key=lambda a: (a.status.rank if a.status else 0, not a.advisory.is_silent))

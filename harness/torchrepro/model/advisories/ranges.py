@@ -88,7 +88,7 @@ class Range:
         return bool(before and asked.is_at_most(before) and _differ(before, self.first, asked))
 
     def status(self, asked: Versions) -> Status:
-        if asked.torch is None and not self.needs_cudnn:
+        if not asked.bears_on(self.first):
             return Status.UNKNOWN
         if any(each.versions.is_same(asked) for each in self.failures):
             return Status.PRESENT

@@ -17,14 +17,27 @@ from torchrepro.shared.messages.stacks import Stack
 _UNREADABLE = Version("0")
 
 
+class Release(NamedTuple):
+    package: str
+    version: Version
+
+    def __str__(self) -> str:
+        return f"{self.package} {self.version}"
+
+
 class Versions(NamedTuple):
     """The part of a stack that an upgrade changes. A part that is None is left out of account."""
 
     torch: Version | None
     cudnn: Version | None = None
+    package: Release | None = None
+    """For a fault of a package, which has no other part."""
 
     @classmethod
-    def of(cls, stack: Stack, mode: str) -> Versions:
+    def of(cls, stack: Stack, mode: str, package: str | None = None) -> Versions:
+        if package:
+            installed = stack.packages.get(package)
+            return cls(None, package=Release(package, release(installed)) if installed else None)
         uses_cudnn = mode in modes.MODES and modes.MODES[mode].cudnn
         return cls(
             release(stack.torch), release(stack.cudnn) if uses_cudnn and stack.cudnn else None
@@ -40,20 +53,29 @@ class Versions(NamedTuple):
     def is_before(self, other: Versions) -> bool:
         return self.is_at_most(other) and not self.is_same(other)
 
+    def bears_on(self, other: Versions) -> bool:
+        return bool(self._shared(other))
+
     def within(self, other: Versions) -> Versions:
         """Only the parts that `other` has too."""
-        return Versions(self.torch if other.torch else None, self.cudnn if other.cudnn else None)
+        return Versions(
+            other.torch and self.torch, other.cudnn and self.cudnn, other.package and self.package
+        )
 
     @property
     def order(self) -> tuple[Version, Version]:
-        return self.torch or _UNREADABLE, self.cudnn or _UNREADABLE
+        main = self.package.version if self.package else self.torch
+        return main or _UNREADABLE, self.cudnn or _UNREADABLE
 
     def __str__(self) -> str:
-        parts = [f"{self.torch or ''}", f"cuDNN {self.cudnn}" if self.cudnn else ""]
+        parts = [f"{self.package or self.torch or ''}", f"cuDNN {self.cudnn}" if self.cudnn else ""]
         return " with ".join(filter(None, parts))
 
     def _shared(self, other: Versions) -> list[tuple[Version, Version]]:
-        return [(a, b) for a, b in zip(self, other, strict=True) if a and b]
+        pairs = [(self.torch, other.torch), (self.cudnn, other.cudnn)]
+        if self.package and other.package and self.package.package == other.package.package:
+            pairs.append((self.package.version, other.package.version))
+        return [(a, b) for a, b in pairs if a and b]
 
 
 @functools.cache
@@ -105,7 +127,7 @@ class Sighting:
         return self.variant, self.mode, self.hardware
 
     def without_cudnn(self) -> Sighting:
-        return replace(self, versions=Versions(self.versions.torch))
+        return replace(self, versions=self.versions._replace(cudnn=None))
 
     @property
     def is_silent(self) -> bool:
@@ -122,6 +144,12 @@ class Advisory:
     workaround: str | None
     sightings: tuple[Sighting, ...]
     """They are kept for each variant and family of modes that failed somewhere."""
+
+    @property
+    def package(self) -> str | None:
+        """The package by whose releases it goes, if not by torch's."""
+        first = self.sightings[0].versions.package if self.sightings else None
+        return first.package if first else None
 
     @property
     def failures(self) -> list[Sighting]:
@@ -150,3 +178,12 @@ class Advisories:
     torch: tuple[Version, ...] = ()
     cudnn: tuple[Version, ...] = ()
     """The releases that those runs measured, oldest first."""
+
+    @property
+    def packages(self) -> dict[str, list[Version]]:
+        """The measured releases of each package that has an advisory, oldest first."""
+        found: dict[str, list[Version]] = {}
+        seen = {s.versions.package for each in self.by_case.values() for s in each.sightings}
+        for package, version in sorted(filter(None, seen)):
+            found.setdefault(package, []).append(version)
+        return found

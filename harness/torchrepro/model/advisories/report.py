@@ -1,5 +1,6 @@
 """How advisories read: in a terminal, and as JSON."""
 
+import itertools
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torchrepro.model import text
 from torchrepro.model.advisories.questions import AdvisoryAnswer, VersionQuery
 from torchrepro.model.advisories.ranges import Range, Status
-from torchrepro.model.advisories.records import Advisory, Versions
+from torchrepro.model.advisories.records import Advisory
 from torchrepro.model.cells import signatures
 
 _WIDTH = 120
@@ -26,6 +27,7 @@ def for_json(answers: Iterable[AdvisoryAnswer]) -> list[dict[str, Any]]:
             "source": answer.advisory.source,
             "silent": answer.advisory.is_silent,
             "status": answer.status and answer.status.value,
+            "package": answer.advisory.package,
             "trigger": answer.advisory.trigger,
             "workaround": answer.advisory.workaround,
             "ranges": [_range(answer.advisory, *each) for each in answer.ranges],
@@ -37,9 +39,10 @@ def for_json(answers: Iterable[AdvisoryAnswer]) -> list[dict[str, Any]]:
 
 def _range(advisory: Advisory, found: Range, status: Status | None) -> dict[str, Any]:
     def bounds(part: str) -> dict[str, str | None]:
+        around = (found.before, found.first, found.last, found.fixed)
+        parts = (versions and getattr(versions, part) for versions in around)
         before, first, last, fixed = (
-            str(getattr(versions, part)) if versions and getattr(versions, part) else None
-            for versions in (found.before, found.first, found.last, found.fixed)
+            each and str(each.version if part == "package" else each) for each in parts
         )
         return {
             "introduced": first if before not in (None, first) else None,
@@ -50,7 +53,7 @@ def _range(advisory: Advisory, found: Range, status: Status | None) -> dict[str,
         }
 
     return {
-        **bounds("torch"),
+        **bounds("package" if advisory.package else "torch"),
         "status": status and status.value,
         "variant": found.failures[0].variant,
         "device": found.family.device,
@@ -67,11 +70,11 @@ def _range(advisory: Advisory, found: Range, status: Status | None) -> dict[str,
 
 def spared_hardware(advisory: Advisory, found: Range) -> list[str]:
     """Other hardware, which passed on a release that fails."""
-    failed = {(each.variant, each.mode, each.versions.torch) for each in found.failures}
+    failed = {(each.variant, each.mode, each.without_cudnn().versions) for each in found.failures}
     passed = {
         each.hardware
         for each in advisory.sightings
-        if not each.failure and (each.variant, each.mode, each.versions.torch) in failed
+        if not each.failure and (each.variant, each.mode, each.without_cudnn().versions) in failed
     }
     return sorted(passed - set(found.hardware))
 
@@ -103,7 +106,9 @@ def found_in(found: Range) -> str:
 def fixed_in(found: Range) -> str | None:
     """Only the part that changed, so that a fix in cuDNN is not put down to torch."""
     fixed = found.fixed
-    return fixed and str(Versions(None, fixed.cudnn) if fixed.torch == found.last.torch else fixed)
+    if fixed and fixed.torch == found.last.torch:
+        fixed = fixed._replace(torch=None)
+    return fixed and str(fixed)
 
 
 def for_terminal(answers: Sequence[AdvisoryAnswer], asked: VersionQuery, unseen: int) -> str:
@@ -135,7 +140,11 @@ def _headline(answers: Sequence[AdvisoryAnswer], asked: VersionQuery) -> str:
         sum(each.status is status for each in answers)
         for status in (Status.PRESENT, Status.LIKELY_PRESENT, Status.UNKNOWN)
     )
-    stack = " or ".join(("torch " if each.torch else "") + str(each) for each in asked.asked)
+    by_package = itertools.groupby(asked.asked, lambda each: each.package and each.package.package)
+    stack = " with ".join(
+        " or ".join(("torch " if each.torch else "") + str(each) for each in group)
+        for _, group in by_package
+    )
     faults = text.counted(present, "known fault")
     return f"{stack}: {faults} present, {likely} likely present, {unknown} unknown"
 

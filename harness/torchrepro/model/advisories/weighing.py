@@ -54,8 +54,9 @@ def known_failures(
     kinds = {each.outcome for each in known if each.applies(blank, stack)}
     sightings = advisory.sightings_like(cell.variant, ModeFamily.of(cell.mode)) if advisory else []
     failures = [each for each in sightings if each.failure and each.mode == cell.mode]
+    asked = Versions.of(stack, cell.mode, advisory.package if advisory else None)
     for found in ranges.between(failures, [each for each in sightings if not each.failure]):
-        if not found.status(Versions.of(stack, cell.mode)).is_absent:
+        if not found.status(asked).is_absent:
             kinds.update(each.failure.kind for each in found.failures if each.failure)
     return kinds
 
@@ -63,7 +64,7 @@ def known_failures(
 class _Weighing:
     def __init__(self, cell: Cell, stack: Stack, advisory: Advisory, judge: int) -> None:
         self._cell, self._advisory, self._judge = cell, advisory, judge
-        self._versions = Versions.of(stack, cell.mode)
+        self._versions = Versions.of(stack, cell.mode, advisory.package)
         self._setting = (cell.variant, cell.mode, hardware_of(stack, cell.device))
         self._sightings = advisory.sightings_like(cell.variant, ModeFamily.of(cell.mode))
         self._failures = [each for each in self._sightings if each.failure]
@@ -134,12 +135,12 @@ class _Weighing:
         return seen.setting == self._setting and seen.versions.is_same(self._versions)
 
     def _citation(self, showing: Sequence[Sighting]) -> Citation:
-        places = {(each.setting, each.versions.torch) for each in showing}
+        places = {(each.setting, each.without_cudnn().versions) for each in showing}
         found = ranges.nearest(
             (
                 each
                 for each in ranges.of_advisory(self._advisory)
-                if any((s.setting, s.versions.torch) in places for s in each.failures)
+                if any((s.setting, s.without_cudnn().versions) in places for s in each.failures)
             ),
             self._versions,
         )
@@ -178,7 +179,8 @@ class Presumptions:
             for found in self._ranges(cell.case)
             if any(each.setting == setting for each in found.failures)
         ]
-        statuses = [found.status(Versions.of(stack, cell.mode)) for found in bearing]
+        asked = Versions.of(stack, cell.mode, self._advisories[cell.case].package)
+        statuses = [found.status(asked) for found in bearing]
         if any(each.is_present for each in statuses):
             return Presumed.PRESENT
         return Presumed.ABSENT if statuses and all(each.is_absent for each in statuses) else None

@@ -1,7 +1,12 @@
 """Environments, built on demand and cached."""
 
 from torchrepro.model.text import Progress
-from torchrepro.services.environments.additions import packages_of, releases, requirement, with_packages
+from torchrepro.services.environments.additions import (
+    packages_of,
+    releases,
+    requirement,
+    with_packages,
+)
 from torchrepro.services.environments.building import available, prepare
 from torchrepro.services.environments.lookup import find, find_ladder, listed
 from torchrepro.services.environments.requirement_files import requirements_in

@@ -32,7 +32,7 @@ class FaultRow:
     family: ModeFamily
     ranges: Sequence[Range]
     bar: Sequence[Status | None]
-    """One for each of the picture's columns. None stands where cuDNN is beside the point."""
+    """One for each of the picture's columns. None stands where that part is beside the point."""
 
     @property
     def is_silent(self) -> bool:
@@ -119,7 +119,7 @@ class Picture:
 def draw(overview: Overview, cases: Mapping[str, CasePage], bundled: Advisories) -> Picture:
     own = defaultdict(list)
     for status in overview.stacks:
-        for name, sighting in _own_sightings(status.history):
+        for name, sighting in _own_sightings(status.history, bundled):
             own[name].append(sighting)
     measured = {each.versions for found in own.values() for each in found}
     advisories = []
@@ -152,11 +152,11 @@ def _fault(case: CasePage, advisory: Advisory, columns: Sequence[Versions]) -> F
 
 
 def _status(found: Sequence[Range], column: Versions) -> Status | None:
-    statuses = (each.status(column) for each in found if column.torch or each.needs_cudnn)
+    statuses = (each.status(column) for each in found if column.bears_on(each.first))
     return min(statuses, key=lambda each: each.rank, default=None)
 
 
-def _own_sightings(history: StackHistory) -> Iterator[tuple[str, Sighting]]:
+def _own_sightings(history: StackHistory, bundled: Advisories) -> Iterator[tuple[str, Sighting]]:
     """Each cell's last result on each release, by the stack's present judge and source.
 
     Published runs are in the advisories already. Of torch's nightly builds only the newest counts.
@@ -169,6 +169,7 @@ def _own_sightings(history: StackHistory) -> Iterator[tuple[str, Sighting]]:
     }
     is_own = [not archive.is_published(run.header) for run in history.runs]
     for cell, series in history.cells.items() if any(is_own) else ():
+        advisory = bundled.by_case.get(cell.case)
         newest = series.latest(range(len(history.runs))) or 0
         for span in spans.values():
             at = series.latest(span)
@@ -180,7 +181,7 @@ def _own_sightings(history: StackHistory) -> Iterator[tuple[str, Sighting]]:
                     cell.variant,
                     cell.mode,
                     hardware_of(stack, cell.device),
-                    Versions.of(stack, cell.mode),
+                    Versions.of(stack, cell.mode, advisory.package if advisory else None),
                     seen.judge,
                     seen.failure,
                     seen.matches_report,
