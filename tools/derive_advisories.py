@@ -73,6 +73,7 @@ def _failing(found: Iterable[Advisory], device: str, torch: str, cudnn: str | No
     return sum(
         any(s.mode.startswith(device) and s.versions.is_same(asked) for s in each.failures)
         for each in found
+        if not each.package
     )
 
 

@@ -50,6 +50,8 @@ EVERYWHERE = """add sub mul div neg pow clone to float double half contiguous de
     complex""".split()  # noqa: SIM905
 COMMON = ("sum", "mean", "transpose", "dropout", "arange")
 """Nearly every compiled model has these, so alone they tell nothing."""
+NOT_IN_THE_CALL = ("checkpoint_batch_norm_twice", "stft_gradient_odd_offset")
+"""These make an everyday call, and their cause lies round it. Healthy programs would meet them."""
 
 
 class Shapes(Make):
@@ -199,6 +201,9 @@ def call_size(layout):
 
 def of_case(advisory):
     spec = loading.load(str(CASES / advisory.file))[advisory.case]
+    has_ranks = any(options.ranks > 1 for _, options in spec.variants.values())
+    if advisory.package or has_ranks or advisory.case in NOT_IN_THE_CALL:
+        return  # No single call of torch's shows such a fault.
     calls = {variant: calls_of(spec, variant) for variant in spec.variants}
     failing = collections.defaultdict(dict)
     for each in advisory.failures:

@@ -16,7 +16,7 @@ from torchrepro.services import advisory_files, catalog
 from torchrepro.services.execution.runner import Job
 from torchrepro.shared.messages.case_info import CaseInfo, VariantInfo
 from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
-from torchrepro.shared.messages.stacks import Stack
+from torchrepro.shared.messages.stacks import KERNEL_PACKAGES, Stack
 
 FILES = catalog.bundled()
 
@@ -29,9 +29,11 @@ def test_a_case_reads_nothing_that_could_outdate_its_kept_verdict():
     allowed = {*sys.stdlib_module_names, "torch", "torchvision", "torchrepro"} - {"os", "importlib"}
     for name, path in FILES.items():
         source = path.read_text()
+        # A kept verdict is filed under the stack, which holds these packages' releases.
+        packages = KERNEL_PACKAGES.keys() if path.parent.name == "kernels" else set()
         assert (
             set(re.findall(r"^ *(?:from|import) (\w+)[\w.]*(?: import| as|$)", source, re.M))
-            <= allowed
+            <= allowed | packages
         ), name
         assert "make.data" in source or not re.search(r"\b(open|load|read_\w+)\(", source), name
 

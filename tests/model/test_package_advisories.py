@@ -39,7 +39,9 @@ def advisories():
 @pytest.mark.parametrize("torch", ["2.4.0", "2.9.0", "2.14.0"])
 def test_the_packages_release_decides_whatever_the_torch(advisories, torch):
     def weighed(liger, **result):
-        return weighing.weigh(cell("rope", **result), stack(liger, torch), advisories.by_case["rope"])
+        return weighing.weigh(
+            cell("rope", **result), stack(liger, torch), advisories.by_case["rope"]
+        )
 
     known = weighed("0.5.10", **WRONG)
     assert known.expected is Expected.KNOWN

@@ -41,7 +41,10 @@ def test_a_triton_kernel_is_interpreted_on_a_cpu(run_case, variant, outcome):
 @pytest.mark.parametrize(("module", "missing"), [("absent.ops", "absent"), ("json.ops",) * 2])
 def test_a_missing_package_or_module_of_it_is_a_skip(run_case, module, missing):
     cell = run_case(step_case("pass", options=f"needs=({module!r}, 'triton')"))
-    assert (cell.outcome, cell.message) == (Outcome.SKIP, f"needs {missing}, which is not installed")
+    assert (cell.outcome, cell.message) == (
+        Outcome.SKIP,
+        f"needs {missing}, which is not installed",
+    )
 
 
 def test_a_stack_records_the_release_of_a_kernel_package(project, monkeypatch):

@@ -42,7 +42,6 @@ def bisected(project, *words):
 
 
 def test_a_command_is_followed_round_a_release_that_does_not_install(project, offered):
-    """It is quick because it leaves torch alone."""
     project.write("train.py", "import scales\nassert scales.SCALE == 2")
     bisected(project, "--", "train.py")
 
@@ -88,3 +87,12 @@ def test_a_slip_is_explained(project, offered, capsys, words, complaint):
     base = ["--env", str(project.path / "offline.toml")]
     assert cli.main(["bisect", "sdpa_nan_query", *base, "--package", *words.split()]) == 2
     assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_the_release_that_mended_a_real_kernel(project):
+    """It needs a network."""
+    search = ["--package", "liger-kernel", "0.5.2..0.5.4", "--repeat", "1", "--json"]
+    found = json.loads(project.cli("bisect", "liger_rope_row_positions", *search).out)
+    assert (found["kind"], found["after"]["name"]) == ("fix", "liger-kernel 0.5.3")
+    assert found["before"]["stack"]["liger_kernel"] == "0.5.2"
