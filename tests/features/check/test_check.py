@@ -112,7 +112,7 @@ def test_ranks_are_checked_and_reported_once(project, has_the_fault):
     command = ["torchrun", "--standalone", "--nproc-per-node=2", "train.py"]
     _, found = check(project, body, command=command)
     assert [each["ranks"] for each in found["findings"]] == [[0, 1]]
-    assert "a collective" in {each["reason"] for each in found["coverage"]["unchecked"]}
+    assert not any(each["gap"] for each in found["coverage"]["unchecked"])
 
 
 @pytest.mark.long

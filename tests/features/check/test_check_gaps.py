@@ -203,7 +203,7 @@ def test_a_clean_end_is_that_of_every_process_and_thread(project, way, status, w
 
 @pytest.mark.long
 def test_accept_writes_the_file_that_later_checks_read(project):
-    body = "import torch\nx = torch.ones(3).exp()\nx.to_sparse().abs()\n"
+    body = "import torch\nx = torch.ones(3).exp()\ntorch.sparse.softmax(x.to_sparse(), 0)\n"
     project.write("train.py", body)
     assert project.cli("check", "--", "train.py").status == 125
     assert project.cli("check", "--accept", "--", "train.py").status == 0

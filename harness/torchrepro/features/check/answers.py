@@ -9,7 +9,7 @@ from torchrepro.model.call_cases import findings as cases
 from torchrepro.model.cells import modes
 from torchrepro.model.programs.checks import Checked, Finding
 from torchrepro.model.programs.coverage import Coverage, UncheckedCalls, WaivedRuns
-from torchrepro.shared.calls.kernels import Basis
+from torchrepro.shared.calls.kernels import Basis, Relation
 from torchrepro.shared.logs.check_log import Cause, Level, NonFinite, Origin, Reach
 from torchrepro.shared.logs.watch_log import CallSite
 
@@ -37,6 +37,11 @@ _BASES = {
     Basis.FORMULA: ("kernels", "held to a well-known formula"),
     Basis.CONSISTENCY: ("consistent", "tested for consistency only, with no reference"),
     Basis.SURROGATE: ("surrogate", "a gradient that is not the derivative, taken as meant"),
+}
+_OF_STATE: dict[Relation | None, str] = {
+    Relation.STALE_CAST: "leave autocast before the weights change, or give it cache_enabled=False",
+    Relation.WRITTEN_TWICE: "keep that layer out of the checkpoint; torch does this by design",
+    Relation.RECOMPUTED: "keep preserve_rng_state on, and pass other draws and state as arguments",
 }
 
 Rows = list[tuple[str, str]]
@@ -140,6 +145,8 @@ def _rows(
         yield "way round", "; or ".join(found.workarounds)
     elif known and known.workaround:
         yield "way round", f"{known.workaround} (from its report, and not tried here)"
+    elif advice := _OF_STATE.get(finding.judgement.relation):
+        yield "way round", advice
     if found and finding.case:
         mode = f"--mode={modes.of_call(found.call).name}"
         yield "again", shlex.join(["torchrepro", "run", finding.case, mode, *stack_words])

@@ -8,7 +8,7 @@ from typing import Optional
 
 
 class Relation(Enum):
-    """What a kernel owes. Each value says how it fails, as the rest of a sentence about it."""
+    """What a call owes. Each value says how it fails, as the rest of a sentence about it."""
 
     REFERENCE = "differs from its reference"
     FORMULA = "differs from the formula that it computes"
@@ -24,6 +24,9 @@ class Relation(Enum):
     OVERWRITES = "overwrites a tensor behind autograd's back"
     ROWS = "gives a row other results in another place of the batch"
     CONFIGURATION = "gives other results in another autotune configuration"
+    STALE_CAST = "reads an autocast copy of a weight that is out of date"
+    WRITTEN_TWICE = "updates a buffer a second time as a checkpoint is recomputed"
+    RECOMPUTED = "gives other values as a checkpoint is recomputed"
 
     @property
     def key(self) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torchrepro.shared.operators import names
-from torchrepro.shared.operators.rows import draws, judging, kinds, sampling
+from torchrepro.shared.operators.rows import collectives, draws, judging, kinds, sampling
 from torchrepro.shared.operators.traits import Family, Kind, Traits
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
@@ -22,6 +22,7 @@ _TORCHS = (
     *("prims", "quantized", "_quantized", "quantization", "sparse", "mkldnn", "mkldnn_prepacked"),
     *("mkl", "onednn", "inductor", "fsdp", "streams", "debugprims", "_c10d_functional_autograd"),
 )
+_PARTS = (kinds, judging, sampling, draws, collectives)
 _SPATIAL = (Family.CONVOLUTION, Family.POOLING, Family.UNPOOLING, Family.RESAMPLING)
 _PRIVATE = re.compile(r"_(?!_|foreach|fused)|(native|cudnn|mkldnn|slow|thnn)_")
 
@@ -36,7 +37,7 @@ def _expanded(pattern: str) -> Iterator[str]:
 
 def _merged() -> dict[str, dict[str, Any]]:
     table: dict[str, dict[str, Any]] = {}
-    for patterns, row in (*kinds.ROWS, *judging.ROWS, *sampling.ROWS, *draws.ROWS):
+    for patterns, row in (e for part in _PARTS for e in part.ROWS):
         given = {k: v for k, v in vars(row).items() if v != getattr(Traits, k)}
         for key in {key for pattern in patterns.split() for key in _expanded(pattern)}:
             own = table.setdefault(key, {})
@@ -55,7 +56,8 @@ def traits_of(operator: str) -> Traits:
     if namespace not in ("aten", "torch"):
         kind = Kind.VIEW if namespace in _BOOKKEEPING else Kind.GENERAL
         is_custom = namespace not in (*_COLLECTIVES, *_BOOKKEEPING, *_TORCHS)
-        return Traits(kind, is_collective=namespace in _COLLECTIVES, is_custom=is_custom)
+        row = TABLE.get(f"{namespace}::{names.base(name)}", {})
+        return Traits(kind, **row, is_collective=namespace in _COLLECTIVES, is_custom=is_custom)
     base = names.base(name)
     row = TABLE.get(f"{namespace}::{base}") or TABLE.get(f"aten::{base}", {})
     # These three follow from the way in which torch names its own operators.

@@ -67,6 +67,35 @@ class Rerouted(Enum):
     """Only in that of its last argument."""
 
 
+class Exchange(Enum):
+    """Whose tensors a collective takes, whether it cuts them up, and what it makes of them."""
+
+    REDUCE = auto()
+    BROADCAST = auto()
+    GATHER = auto()
+    SCATTER = auto()
+    REDUCE_SCATTER = auto()
+    ALL_TO_ALL = auto()
+
+    @property
+    def is_from_root(self) -> bool:
+        return self in (Exchange.BROADCAST, Exchange.SCATTER)
+
+    @property
+    def cuts(self) -> bool:
+        """Whether a rank gives each other rank another piece."""
+        return self in (Exchange.SCATTER, Exchange.REDUCE_SCATTER, Exchange.ALL_TO_ALL)
+
+    @property
+    def joins(self) -> bool:
+        """Whether a rank gets a piece from each."""
+        return self in (Exchange.GATHER, Exchange.ALL_TO_ALL)
+
+    @property
+    def reduces(self) -> bool:
+        return self in (Exchange.REDUCE, Exchange.REDUCE_SCATTER)
+
+
 class Noise(Enum):
     """Rounding that known kernels add to that of their kind. `judge/noise` sizes each."""
 
@@ -126,6 +155,8 @@ class Traits:
     is_private: bool = False
     """Only torch itself calls it, so it checks few of its arguments."""
     is_collective: bool = False
+    exchange: Exchange | None = None
+    ends_a_collective: bool = False
     is_custom: bool = False
     """Someone other than torch has registered it."""
     is_pointwise: bool = False
@@ -185,6 +216,8 @@ class Traits:
     formula: Formula | None = None
     """The module of `judge/oracles/formulas` that computes it from plain operators."""
     has_float64_form: bool = True
+    dense_form: Literal["the same", "itself", "addmm"] | None = None
+    """What gives its results on sparse tensors, from dense ones."""
     is_bound_to_device: bool = False
     """It takes a workspace from its forward pass, which each device fills in its own way."""
     skips_gradcheck: bool = False

@@ -5,8 +5,9 @@ A wrong backward formula is made of right operators, so a reference that runs it
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,7 @@ from torchrepro.worker.judge.compare.allowance import Allowance
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.judge.compare.verdict import Comparison, judge
 from torchrepro.worker.judge.function_call import FunctionCall, floats_in
+from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import as_real
 
 Named = Mapping[str, torch.Tensor]
@@ -29,6 +31,7 @@ _LIMIT = 1e-3
 _NOISE = 1e-7
 """Relative to the results. It is float64's rounding over the step, with room to spare."""
 _MOST_BEND = 0.01
+_MOST_SUSPECTS = 6
 _DRAWN = 8191
 """A prime, so that a tiled direction does not repeat along any axis."""
 _HUGE = 2.0**52 * _STEP * _LIMIT
@@ -110,16 +113,32 @@ class _GradientProbe:
         back = self._difference({name: first[name] + second[name]}, -_STEP / 4)
         bend = (one[2].terms + other[2].terms - back.terms).norm().item()
         if not bend <= _MOST_BEND * min(abs(each[0] - each[1]) for each in (one, other)):
-            return None
-        claimed, measured = (
-            torch.tensor(e, dtype=torch.float64, device="cpu") for e in zip(one[:2], other[:2])
-        )
-        scale = max(magnitudes.rms(measured), magnitudes.rms(claimed))
-        nothing = Allowance(lambda size, _: torch.full_like(size, scale * 1e-12))
-        comparison = Comparison(claimed, measured, nothing, scale)
-        verdict = judge(comparison)
-        assert verdict.fault is FaultKind.OFF
-        return OutputVerdict(FINITE_DIFFERENCES + name, comparison, verdict, 0.0)
+            return self._gradient_of_the_unread(name, first)
+        return _off(name, *zip(one[:2], other[:2]))
+
+    def _gradient_of_the_unread(self, name: str, direction: Named) -> OutputVerdict | None:
+        """However ties are shared, an element that no result depends on has no gradient.
+
+        It is moved far up and far down, from a point nearby at which nothing is tied.
+        """
+        before, claimed = self._before, self._results[f"grad_{name}"].detach()
+        x = before.tensors[name].detach()
+        untied, sizes = x + _STEP * direction[name], magnitudes.finite_size(claimed)
+
+        def at(values: torch.Tensor) -> FunctionCall:
+            return before.copy(lambda e: (values if e is before.tensors[name] else e).clone())
+
+        nearby = at(untied).run()
+        is_suspect = (nearby[f"grad_{name}"] == 0) & (sizes > _LIMIT * sizes.max())
+        suspects, far = is_suspect.nonzero(), 4 * (float(magnitudes.finite_size(x).max()) + 1)
+        for row in suspects[magnitudes.positions(len(suspects), _MOST_SUSPECTS, x.device)]:
+            moved, index = [untied.clone(), untied.clone()], tuple(row)
+            moved[0][index], moved[1][index] = far, -far
+            with contextlib.suppress(RuntimeError):  # It has left the function's domain.
+                results = (pair for each in moved for pair in at(each).forward().items())
+                if all(storages.is_equal(each, nearby[key].detach()) for key, each in results):
+                    return _off(name, [float(sizes[index])], [0.0])
+        return None
 
     def _difference(self, direction: Named, step: float) -> _Difference:
         before = self._before
@@ -136,6 +155,18 @@ class _GradientProbe:
                 if torch.equal(result, middle):  # It may be what is left of terms near 1.
                     sizes.append(upstream.norm().item())
         return _Difference(torch.cat(terms), _NOISE * sum(sizes))
+
+
+def _off(name: str, claims: Sequence[float], measures: Sequence[float]) -> OutputVerdict:
+    claimed, measured = (
+        torch.tensor(each, dtype=torch.float64, device="cpu") for each in (claims, measures)
+    )
+    scale = max(magnitudes.rms(measured), magnitudes.rms(claimed))
+    nothing = Allowance(lambda size, _: torch.full_like(size, scale * 1e-12))
+    comparison = Comparison(claimed, measured, nothing, scale)
+    verdict = judge(comparison)
+    assert verdict.fault is FaultKind.OFF
+    return OutputVerdict(FINITE_DIFFERENCES + name, comparison, verdict, 0.0)
 
 
 def _dot(gradient: torch.Tensor, change: torch.Tensor) -> torch.Tensor:

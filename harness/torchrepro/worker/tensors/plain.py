@@ -15,6 +15,11 @@ def is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
+def is_sparse(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided or tensor.is_nested or tensor.is_mkldnn
+    return type(tensor) in _TYPES and not is_dense and (tensor.is_cuda or tensor.is_cpu)
+
+
 def why_not_plain(tensor: torch.Tensor) -> str | None:
     """What it is, in the plural. A subclass that leaves operators alone counts as plain here."""
     if type(tensor) not in _TYPES and _C._dispatch_keys(tensor).has(_C.DispatchKey.Python):

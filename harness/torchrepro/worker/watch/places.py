@@ -86,6 +86,10 @@ def stack(frame: FrameType | None, until: FrameType | None = None) -> Iterator[L
         frame = frame.f_back
 
 
+def is_frameworks(file: str) -> bool:
+    return _owner(file) is _Owner.FRAMEWORK
+
+
 def is_users(file: str) -> bool:
     return _owner(file) is _Owner.USER
 

@@ -26,7 +26,9 @@ EMPTY = "empty{,_like,_strided,_permuted} new_empty{,_strided}"
 
 _VIEW = """_unsafe_view _reshape_alias unsafe_{split,split_with_sizes,chunk} lift{,_fresh} detach
     alias resize{,_as} set {,un}squeeze t transpose as_strided record_stream _has_same_storage_numel
-    is_{same_size,pinned,set_to,contiguous} {,sym_}{size,stride,numel,storage_offset} dim
+    is_{same_size,pinned,set_to,contiguous,coalesced} _nnz {sparse,dense}_dim _dim{I,V}
+    _coalesced _sparse_coo_tensor_with_dims_and_tensors
+    {,sym_}{size,stride,numel,storage_offset} dim
     _{add,remove}_batch_dim"""
 _CONSTANT = f"""{EMPTY} {{zeros,ones,full}}{{,_like}} new_{{zeros,ones,full}} eye scalar_tensor
     _efficientzerotensor _new_zeros_with_same_feature_meta"""

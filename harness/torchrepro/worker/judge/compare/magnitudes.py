@@ -85,9 +85,18 @@ def repeats(tensor: torch.Tensor) -> bool:
     return len(sizes.unique()) < 0.9 * len(sizes)
 
 
+def positions(count: int, most: int, device: torch.device) -> torch.Tensor:
+    """At most so many of `count`. Knuth's multiplier spreads them over all axes."""
+    numbers = torch.arange(min(count, most), device=device)
+    return numbers if count <= most else numbers * 2_654_435_761 % count
+
+
+def sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    return tensor.take(positions(tensor.numel(), most, tensor.device))
+
+
 def _sample_of_sizes(tensor: torch.Tensor) -> torch.Tensor:
-    """Of its finite, nonzero elements. Knuth's multiplier spreads the sample over all axes."""
-    if (count := tensor.numel()) > _SAMPLE:
-        tensor = tensor.take(torch.arange(_SAMPLE, device=tensor.device) * 2_654_435_761 % count)
+    """Of its finite, nonzero elements."""
+    tensor = sample(tensor, _SAMPLE) if tensor.numel() > _SAMPLE else tensor
     sizes = finite_size(tensor.reshape(-1) if tensor.is_complex() else tensor.reshape(-1).double())
     return sizes[sizes > 0]

@@ -18,15 +18,18 @@ from torchrepro.shared.logs.check_log import COMPILED, Carrier, Level, Reach
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
-from torchrepro.worker.observers.checker import forks, graphs, origins, sampling
+from torchrepro.worker.observers.checker import forks, graphs, origins, sampling, sparse
 from torchrepro.worker.observers.checker.company import OtherThreads
 from torchrepro.worker.observers.checker.examining import Examiner, of_a_combination
 from torchrepro.worker.observers.checker.kernels.checker import KernelChecker
 from torchrepro.worker.observers.checker.lengths import Lengths
 from torchrepro.worker.observers.checker.non_finite import Tracker
 from torchrepro.worker.observers.checker.origins import Explanation, Origins
+from torchrepro.worker.observers.checker.ranks.collectives import Collectives
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
 from torchrepro.worker.observers.checker.replays import Forward
+from torchrepro.worker.observers.checker.state.casts import CachedCasts
+from torchrepro.worker.observers.checker.state.recomputation import Recomputations
 from torchrepro.worker.observers.checker.wrong_elements import WrongElements
 from torchrepro.worker.ops import descriptions, functions
 from torchrepro.worker.ops.descriptions import NotRecordable
@@ -61,6 +64,9 @@ class Checker(Observer):
         self._inside = self._examiner.inside
         self._kernels = KernelChecker(watch, self._registry, self._examiner)
         self._unwritten = self._kernels.aftermath.unwritten
+        self._collectives = Collectives(watch, self._registry)
+        self._casts = CachedCasts(self._examiner.report_state)
+        self._recomputations = Recomputations(watch, self._examiner.report_state)
         self._lines: set[tuple[int, str]] = set()
         self._calls_by_formula: Counter[tuple[int, Any]] = Counter()
         self._began = time.monotonic()
@@ -80,6 +86,7 @@ class Checker(Observer):
         self._tracker.next_step()
         self._wrong.next_step()
         self._unwritten.next_step()
+        self._casts.next_step()
         return self._is_thorough or is_sampled or self._wrong.are_followed
 
     def wants_lengths(self, lengths: set[int]) -> bool:
@@ -87,6 +94,7 @@ class Checker(Observer):
         return self._lengths.takes(lengths)
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
+        self._collectives.collect(call, is_operator=True)
         if self._wrong.are_followed:
             with self._examiner.unfelt():
                 proceed = self._wrong.through(call, proceed)
@@ -95,10 +103,18 @@ class Checker(Observer):
             self._inside.doubtful += 1
             follow = self._origins.follower(call, _written(call), self._tracked)
             return follow(proceed(), lambda: (None, ()))
+        if describe(call.function).traits.is_collective:
+            self._inside.doubtful += 1
+            return self._collectives.operator(call, proceed)
         if not refusals.computes(call.function):
             return proceed()
         self._inside.computed += 1
         written = _written(call)
+        proceed = self._casts.operator(call, self._inside.function, proceed)
+        proceed = self._recomputations.operator(call, written, proceed)
+        if describe(call.function).traits.dense_form and sparse.has_dense_form(call):
+            self._inside.doubtful += 1  # Its function cannot be run on dense copies.
+            return self._of_sparse(call, proceed)
         self._threads.note(writes=bool(written))
         known = self._know(call, Level.OPERATOR)
         if known is not None and known.has_dropout:
@@ -131,6 +147,7 @@ class Checker(Observer):
         return follow(result, explain, is_wrong=bool(judgement and judgement.outcome.failed))
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
+        self._collectives.collect()
         proceed = self._kernels.function(call, proceed)
         if not traits_of(call.name).has_values or identities.is_custom_operator(call.function):
             return proceed()
@@ -146,6 +163,7 @@ class Checker(Observer):
             raise
         finally:
             inside.function = outer
+        self._casts.returned(result)
         if call.is_whole:  # Its operators ran unseen.
             self._wrong.arrive([call.args, call.kwargs], Reach.UNKNOWN)
         elif inside.computed == computed:
@@ -216,13 +234,26 @@ class Checker(Observer):
         self._examiner.forked()
         self._registry.forked()
         self._tracker.forked()
+        self._collectives.forked()
 
     def close(self, interrupted: bool) -> None:
         with contextlib.suppress(RuntimeError):  # After a CUDA fault, nothing arrives.
             self._tracker.collect(waits=True)
+            self._collectives.close()
         self._tracker.next_step()  # Its last batch must not count as one that the program holds.
         self._wrong.close()
         self._unwritten.next_step()
+
+    def _of_sparse(self, call: LiveCall, proceed: Proceed) -> Any:
+        """These calls have no description, and so no case."""
+        tensors = tensors_in((call.args, call.kwargs))
+        key = (call.function, *((each.layout, each.shape, each.dtype) for each in tensors))
+        known = self._registry.known.get(key)
+        if known is None and self._skips(call, Level.OPERATOR):
+            return proceed()
+        known = known or self._registry.add(key, call.name, Level.OPERATOR, call.place(), str(key))
+        with self._turn(known, call) as is_due:
+            return self._examiner.judge_sparse(call, known, proceed) if is_due else proceed()
 
     def _know(self, call: LiveCall, level: Level) -> SeenCall | None:
         given = (call.function, call.args, call.kwargs)
@@ -242,8 +273,6 @@ class Checker(Observer):
             )
             if level is Level.WHOLE:
                 refusal = of_a_combination(refusal)
-            elif describe(call.function).traits.is_collective:
-                refusal = unchecked(Reason.COLLECTIVE)
             self._registry.decline(call.name, level, refusal, call.place)
             return None
         return known
@@ -350,7 +379,8 @@ class Checker(Observer):
 
 
 def _written(call: LiveCall) -> list[torch.Tensor]:
-    writes = describe(call.function).written
+    operator = describe(call.function)
+    writes = operator.written or operator.traits.updates_statistics
     return OpCall.bind(call.function, call.args, call.kwargs).written if writes else []
 
 

@@ -11,7 +11,7 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import fx
@@ -42,7 +42,12 @@ def has_room(folder: str, tensors: Sequence[torch.Tensor]) -> bool:
     return is_in_memory and size <= shutil.disk_usage(folder).free * _SHARE_OF_THE_DISK
 
 
-def save(job: CallJob | GraphJob, path: str) -> bool:
+class Job(Protocol):
+    def entries(self, path: str) -> Iterator[object]:
+        """For the log of the process that left the job in `path`."""
+
+
+def save(job: Job, path: str) -> bool:
     try:
         with isolation.isolated():
             torch.save(job, path)

@@ -15,6 +15,7 @@ import torch
 from torchrepro.shared.calls import stack_errors
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement, unchecked
+from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import Level
 from torchrepro.shared.logs.watch_log import Activity
@@ -28,7 +29,7 @@ from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.judge.function_call import results_in
 from torchrepro.worker.judge.subject import Named
-from torchrepro.worker.observers.checker import confirming
+from torchrepro.worker.observers.checker import confirming, sparse
 from torchrepro.worker.observers.checker.company import OtherThreads
 from torchrepro.worker.observers.checker.dependence import Untraceable
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall, Values
@@ -180,10 +181,27 @@ class Examiner:
             judgement = refusals.of_tensors(tensors_in(result)) or draws.judge(bound, result)
             if judgement.outcome.failed and self._threads.may_write_to(bound.tensors):
                 judgement = unchecked(Reason.RANDOM)  # Copies would give other numbers.
-            self._registry.judged(known, judgement)
-            if judgement.outcome.failed and self._registry.is_new_line(known, call.place()):
-                self._registry.found(known, call.place(), judgement, known.call)
+            self._note(call, known, judgement)
         return judgement
+
+    def judge_sparse(self, call: LiveCall, known: SeenCall, proceed: Proceed) -> Any:
+        with self.checking(known):
+            pending = sparse.PendingDense(OpCall.bind(call.function, call.args, call.kwargs))
+        result = self.run(call, known, proceed)
+        with self.checking(known):
+            self._note(call, known, pending.judge(result))
+        return result
+
+    def report_state(self, call: LiveCall, relation: Relation, detail: str) -> None:
+        """Of a call that is right for its inputs, and meets or leaves the wrong state."""
+        known = self._registry.known.get(key := (call.name, relation))
+        known = known or self._registry.add(key, call.name, Level.OPERATOR, call.place(), str(key))
+        self._note(call, known, Judgement(Outcome.WRONG, detail=detail, relation=relation))
+
+    def _note(self, call: LiveCall, known: SeenCall, judgement: Judgement) -> None:
+        if judgement.outcome.failed and self._registry.is_new_line(known, call.place()):
+            self._registry.found(known, call.place(), judgement, known.call)
+        self._registry.judged(known, judgement)
 
     def judge_whole(
         self, call: LiveCall, known: SeenCall, result: Any, *, has_checked_parts: bool

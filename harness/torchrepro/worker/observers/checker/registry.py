@@ -178,7 +178,7 @@ class CallRegistry:
         self._watch.write(check_log.Investigated(known.number, first))
         has_room = deferred.has_room(self._watch.folder, list(values.values()))
         kept = deferred.on_the_host(values) if has_room else None
-        self._defer(
+        self.defer(
             deferred.CallJob(known.number, call, judgement, kept, function, self.saves_tensors)
         )
 
@@ -195,11 +195,11 @@ class CallRegistry:
             root=self._watch.settings.root,
             saves_tensors=self.saves_tensors,
         )
-        is_kept = deferred.has_room(self._watch.folder, tensors_in(args)) and self._defer(job)
+        is_kept = deferred.has_room(self._watch.folder, tensors_in(args)) and self.defer(job)
         if not (is_kept or judgement):
             self.judged(known, unchecked(Reason.TOO_LARGE))
 
-    def _defer(self, job: deferred.CallJob | deferred.GraphJob) -> bool:
+    def defer(self, job: deferred.Job) -> bool:
         path = f"{self._watch.log.stem}-{next(self._numbers)}.job"
         if is_saved := deferred.save(job, path):
             self._watch.write(check_log.Deferred(path))

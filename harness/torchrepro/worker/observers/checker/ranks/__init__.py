@@ -1,0 +1,1 @@
+"""Work that several ranks share."""

@@ -1,0 +1,187 @@
+"""Noting a sample of what each rank gives to a collective, and of what it gets back.
+
+Nothing is sent and nothing is waited for, so a dead rank holds up no other. The samples of all
+ranks meet in `exchanges`, once the program has ended.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from torchrepro.shared.calls.judgements import unchecked
+from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.logs.check_log import Level
+from torchrepro.shared.operators.traits import Exchange, Kind
+from torchrepro.worker.backend import isolation
+from torchrepro.worker.judge.calls.op_call import OpCall, describe
+from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.observers.checker.ranks import exchanges
+from torchrepro.worker.observers.checker.ranks.exchanges import Share
+from torchrepro.worker.observers.checker.registry import CallRegistry
+from torchrepro.worker.tensors import storages
+from torchrepro.worker.tensors.plain import is_plain
+from torchrepro.worker.tensors.trees import tensors_in
+from torchrepro.worker.watch.observer import LiveCall, Proceed
+from torchrepro.worker.watch.watch import Watch
+
+_SAMPLED = 512
+_MOST_RUNS = 32
+"""Of one line's. The first step is seen on every rank, so they all note the same ones."""
+
+
+@dataclass
+class _InFlight:
+    share: Share
+    call: OpCall
+    outputs: list[torch.Tensor]
+    work: Any
+    """None for a functional collective, which ends with the operator that waits for its result."""
+    unseen_runs: int
+
+    def meets(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return any(storages.overlap(one, other) for one in self.outputs for other in tensors)
+
+
+class Collectives:
+    def __init__(self, watch: Watch, registry: CallRegistry) -> None:
+        self._watch, self._registry = watch, registry
+        self._runs: Counter[int] = Counter()
+        self._in_flight: list[_InFlight] = []
+        self._shares: list[Share] = []
+
+    def collect(self, call: LiveCall | None = None, *, is_operator: bool = False) -> None:
+        """Before each call of the program's, and so before it can change what has arrived."""
+        if not self._in_flight:
+            return
+        traits = describe(call.function).traits if call and is_operator else None
+        reads = call and traits and traits.kind is not Kind.VIEW and not traits.reads_only_shape
+        given = (
+            list(filter(is_plain, tensors_in((call.args, call.kwargs)))) if call and reads else []
+        )
+        for each in [each for each in self._in_flight if each.work]:
+            is_met = each.meets(given)
+            # On a GPU the program's stream waits, and its thread does not.
+            is_queued = is_met and each.outputs[0].is_cuda and not (traits and traits.is_collective)
+            if (is_done := is_queued or each.work.is_completed()) or is_met:
+                self._end(each, has_arrived=is_done)
+
+    def operator(self, call: LiveCall, proceed: Proceed) -> Any:
+        bound = OpCall.bind(call.function, call.args, call.kwargs)
+        if bound.traits.exchange is None:
+            return self._without_an_exchange(call, bound, proceed)
+        place = call.place()
+        known = self._registry.known.get(key := (call.function, place.line))
+        known = known or self._registry.add(key, call.name, Level.OPERATOR, place, place.line)
+        self._runs[known.number] += 1
+        if self._runs[known.number] > _MOST_RUNS:
+            return proceed()
+        self._registry.judged(known, unchecked(Reason.COLLECTIVE))  # Until the ranks have met.
+        if not all(is_plain(e) and not storages.is_freed(e) for e in bound.tensors):
+            return proceed()
+        with isolation.isolated():
+            share = replace(_share(bound), number=known.number, place=place, step=self._watch.step)
+        result = proceed()
+        boxed = result[-1] if isinstance(result, tuple) else result
+        work = None if tensors_in(boxed) else torch.distributed.Work.unbox(boxed)
+        outputs = _arguments(bound, "out") or tensors_in(bound.given("tensors") or result)
+        self._shares.append(share)
+        if outputs:
+            unseen_runs = self._watch.regions.unseen_runs
+            self._in_flight.append(_InFlight(share, bound, outputs, work, unseen_runs))
+        return result
+
+    def forked(self) -> None:
+        self._in_flight, self._shares = [], []
+
+    def close(self) -> None:
+        self.collect()
+        if self._shares:
+            with isolation.isolated():
+                exchanges.save(self._shares, self._watch.log.stem)
+            self._registry.defer(exchanges.Job(self._watch.log.stem))
+
+    def _without_an_exchange(self, call: LiveCall, bound: OpCall, proceed: Proceed) -> Any:
+        if bound.traits.has_values:
+            self._registry.decline(
+                call.name, Level.OPERATOR, unchecked(Reason.COLLECTIVE), call.place
+            )
+        result = proceed()
+        if bound.traits.ends_a_collective:
+            given = list(filter(is_plain, bound.tensors))
+            for each in [each for each in self._in_flight if each.meets(given)]:
+                self._end(each, has_arrived=True)
+        return result
+
+    def _end(self, ended: _InFlight, *, has_arrived: bool) -> None:
+        self._in_flight = [each for each in self._in_flight if each is not ended]
+        is_intact = ended.unseen_runs == self._watch.regions.unseen_runs
+        if has_arrived and is_intact and not any(map(storages.is_freed, ended.outputs)):
+            share, splits = ended.share, ended.call.given("output_split_sizes")
+            count = len(share.ranks) if share.exchange.joins else 1
+            with isolation.isolated():
+                share.received = _samples(ended.outputs, count, splits)
+
+
+def _share(call: OpCall) -> Share:
+    group, exchange = _group(call), call.traits.exchange
+    assert exchange
+    ranks = tuple(torch.distributed.get_process_group_ranks(group))
+    inputs = _arguments(call, "input") or tensors_in(call.given("tensors"))
+    count, root = len(ranks) if exchange.cuts else 1, call.given("root_rank")
+    return Share(
+        (os.environ.get("MASTER_PORT"), group.group_name, group._get_sequence_number_for_group()),
+        ranks,
+        group.rank(),
+        exchange,
+        call.given("src") if exchange is Exchange.BROADCAST and root is None else root,
+        _reduction(call.given("reduce_op")),
+        _samples(inputs, count, call.given("input_split_sizes")),
+        time.time(),
+    )
+
+
+def _group(call: OpCall) -> Any:
+    given = call.arguments.get("process_group", call.given("group_name"))
+    if isinstance(given, str):
+        return vars(torch.distributed.distributed_c10d)["_resolve_process_group"](given)
+    is_boxed = isinstance(given, torch.ScriptObject)
+    return torch.distributed.ProcessGroup.unbox(given) if is_boxed else given
+
+
+def _reduction(given: Any) -> str | None:
+    if given is None or isinstance(given, str):
+        return given and given.upper()
+    return str(torch.distributed.ReduceOp.RedOpType(given.op()).name)
+
+
+def _arguments(call: OpCall, word: str) -> list[torch.Tensor]:
+    return tensors_in([value for name, value in call.arguments.items() if name.startswith(word)])
+
+
+def _samples(tensors: list[torch.Tensor], count: int, splits: Sequence[int] | None) -> list[Any]:
+    """One for each of `count` ranks, or one of all the tensors together."""
+    if not tensors:
+        return []
+    if count == 1:
+        return [torch.cat([_sample(each, 0, each.numel()) for each in tensors])]
+    if len(tensors) == count:
+        return [_sample(each, 0, each.numel()) for each in tensors]
+    whole = tensors[0]
+    row = whole.numel() // max(len(whole), 1) if splits else 0
+    sizes = [each * row for each in splits] if splits else [whole.numel() // count] * count
+    return [_sample(whole, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
+
+
+def _sample(tensor: torch.Tensor, start: int, size: int) -> torch.Tensor:
+    """By their logical positions, in whatever layout each rank has them."""
+    tensor = tensor.detach()
+    if tensor.is_floating_point() and tensor.element_size() == 1:
+        tensor = tensor.view(torch.uint8)
+    return tensor.take(start + magnitudes.positions(size, _SAMPLED, tensor.device))

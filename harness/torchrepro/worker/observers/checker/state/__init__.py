@@ -1,0 +1,1 @@
+"""Right operators on wrong state."""

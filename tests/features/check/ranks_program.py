@@ -1,0 +1,61 @@
+"""Every kind of collective on two ranks, and DDP. With `spoilt`, each arrives wrong on rank 1."""
+
+import ctypes
+import os
+import sys
+import tempfile
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+
+
+def arrived(rank, *tensors):
+    """A change that no operator makes stands for a fault of the transport."""
+    for each in tensors if rank and "spoilt" in sys.argv else ():
+        ctypes.c_uint8.from_address(each.address + 3).value ^= 1
+
+
+def exchange(rank):
+    def x(*shape, dtype=torch.float32):
+        made = torch.randn(shape or (6, 200)).to(dtype)
+        made.address = made.data_ptr()
+        return made
+
+    dist.all_reduce(y := x())
+    arrived(rank, y)
+    dist.all_reduce(y := x(dtype=torch.bfloat16), dist.ReduceOp.MAX, async_op=True).wait()
+    dist.broadcast(y := x(), 0)
+    arrived(rank, y)
+    dist.reduce(y := x(), 1)
+    arrived(rank, y)
+    dist.all_gather(ys := [x(), x()], x())
+    arrived(rank, *ys)
+    dist.all_gather_into_tensor(y := x(12, 200), x())
+    arrived(rank, y)
+    dist.gather(x(), ys := [x(), x()] if rank else None, 1)
+    arrived(rank, *ys or ())
+    dist.scatter(y := x(), None if rank else [x(), x()], 0)
+    arrived(rank, y)
+    dist.all_to_all_single(y := x(8 if rank else 4, 200), x(), [4 if rank else 2] * 2, [2, 4])
+    arrived(rank, y)
+    functional.all_reduce(x(), "avg", dist.group.WORLD).add(1)
+    functional.reduce_scatter_tensor(x(), "sum", 0, dist.group.WORLD).add(1)
+    dist.all_gather_object([None, None], {"rank": rank})
+    dist.barrier()
+
+
+def work(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    torch.manual_seed(rank)
+    exchange(rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    for _ in range(3):
+        model(torch.randn(2, 4)).sum().backward()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(work, (folder,), 2, start_method="fork")

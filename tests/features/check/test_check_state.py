@@ -1,0 +1,166 @@
+"""Faults that no single dense call shows: of state, of ties, of sparse tensors and of ranks."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import spoiling
+from checking_support import first_look
+from torchrepro.worker.ops import judging
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+RANKS = Path(__file__).with_name("ranks_program.py")
+
+
+def relations(answer):
+    assert answer["status"] == bool(answer["findings"]), answer
+    return [each["relation"] for each in answer["findings"]]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("how", ["optimizer", "data", "no cache", "no change"])
+def test_a_cached_cast_is_a_fault_once_its_weight_has_changed(device, how):
+    layer, x = nn.Linear(4, 4, bias=False).to(device), torch.randn(3, 4, device=device)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.0 if how in ("data", "no change") else 0.1)
+    with first_look() as answer, torch.autocast(device, cache_enabled=how != "no cache"):
+        snapshot = layer.weight.bfloat16()
+        for _ in range(2):
+            (layer(layer(x)).float().sum() + F.mse_loss(layer.weight, snapshot)).backward()
+            optimizer.step()
+            layer.weight.data[0, 0] += how == "data"
+    assert relations(answer) == ["stale_cast"] * (how in ("optimizer", "data"))
+
+
+class Counting(nn.Module):
+    def __init__(self, rate):
+        super().__init__()
+        self.rate, self.calls = rate, torch.zeros(())
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        with torch.no_grad():
+            self.mean.lerp_(x.mean(), self.rate)
+        return x.exp()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "keeps_draws", "found"),
+    [
+        (nn.BatchNorm1d(8), True, ["written_twice"]),
+        (Counting(0.5), True, ["written_twice"]),
+        (Counting(1.0), True, []),
+        (nn.BatchNorm1d(8).eval(), True, []),
+        (nn.Dropout(), True, []),
+        (nn.Dropout(), False, ["recomputed"]),
+    ],
+)
+def test_a_recomputation_must_repeat_its_forward_pass_and_leave_no_trace(
+    device, reentrant, layer, keeps_draws, found
+):
+    block = nn.Sequential(nn.Linear(8, 8), layer, nn.Linear(8, 8)).to(device)
+    x = torch.randn(16, 8, device=device, requires_grad=True)
+    with first_look() as answer:
+        y = checkpoint(block, x, use_reentrant=reentrant, preserve_rng_state=keeps_draws)
+        if not found:
+            y = checkpoint(block[::2], y, use_reentrant=reentrant)
+        y.sum().backward()
+    assert relations(answer) == found
+
+
+def test_a_backward_pass_may_come_after_a_later_batchs_forward_pass():
+    block = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    with first_look() as answer:
+        losses = [checkpoint(block, torch.randn(4, 8), use_reentrant=False).sum()]
+        for _ in range(4):
+            losses.append(checkpoint(block, torch.randn(4, 8), use_reentrant=False).sum())
+            losses.pop(0).backward()
+    assert relations(answer) == []
+
+
+class SharedAmong(torch.autograd.Function):
+    """The maximum of each row's first two, whose gradient goes to its equals among `count`."""
+
+    @staticmethod
+    def forward(ctx, x, count):
+        y = x[:, :2].amax(1, keepdim=True)
+        ctx.shares = ((x == y) & (torch.arange(x.shape[1]) < count)).to(x)
+        return y
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream * ctx.shares / ctx.shares.sum(1, keepdim=True), None
+
+
+@pytest.mark.parametrize(
+    ("function", "is_wrong"),
+    [
+        (lambda x: SharedAmong.apply(x, 2), False),
+        (lambda x: SharedAmong.apply(x, 3), True),
+        (torch.median, False),
+        (lambda x: x.amin(0).relu(), False),
+    ],
+)
+def test_at_a_tie_only_an_element_that_is_read_may_get_a_gradient(function, is_wrong, monkeypatch):
+    monkeypatch.setattr(judging.functions, "path_of", lambda _: "torch.amax")
+    found = judging.judge_whole(function, [torch.ones(5, 4, requires_grad=True)], {})
+    assert (found.checked, found.fails_finite_differences) == (True, is_wrong)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_sparse_program_has_no_gap(device):
+    table = nn.Embedding(20, 4, sparse=True).to(device)
+    optimizer, x = torch.optim.SGD(table.parameters(), 0.1), torch.randn(6, 6, device=device)
+    with first_look() as answer:
+        graph = x.relu().to_sparse()
+        y = torch.sparse.mm((graph * 2 + graph).coalesce(), table(torch.arange(6, device=device)))
+        (y + graph.to_sparse_csr() @ y).sum().backward()
+        optimizer.step()
+    assert answer["status"] == 0, [e for e in answer["coverage"]["unchecked"] if e["gap"]]
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding a previously registered kernel")
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+def test_a_wrong_sparse_kernel_is_named():
+    name, sound = "aten::neg", torch.library.get_kernel("aten::neg", "SparseCPU")
+    graph = torch.randn(6, 6).relu().to_sparse()
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        first_look() as answer,
+    ):
+        library.impl(name, lambda *a: sound.call_boxed(*a) * 1.001, "SparseCPU", with_keyset=True)
+        graph.neg()
+    assert [each["operator"] for each in answer["findings"]] == ["neg"]
+
+
+def test_collectives_are_computed_again_from_what_each_rank_gave(project):
+    answer = json.loads(project.cli("check", "--json", "--", RANKS, "spoilt").out)
+    assert not [each for each in answer["coverage"]["unchecked"] if each["gap"]]
+    lines = RANKS.read_text().splitlines()
+    spoilt = [at for at, each in enumerate(lines) if each.startswith("    arrived(")]
+    found = [int(each["line"].rpartition(":")[2]) for each in answer["findings"]]
+    assert sorted(found) == spoilt
+    assert all("on rank 1 " in each["detail"] for each in answer["findings"])
+
+
+@pytest.mark.gpu
+def test_nccls_collectives_are_judged_on_one_rank(project):
+    project.write(
+        "train.py",
+        "import torch\nstore = f'file://{__file__}.store'\n"
+        "torch.distributed.init_process_group('nccl', store, rank=0, world_size=1)\n"
+        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).cuda())\n"
+        "loss = model(torch.randn(2, 4, device='cuda')).sum()\nloss.backward()\n"
+        "torch.distributed.all_reduce(loss := loss.detach())\nprint(loss.item())\n"
+        "torch.distributed.destroy_process_group()",
+    )
+    result = project.cli("check", "--", "train.py")
+    assert result.status == 0, result.out
