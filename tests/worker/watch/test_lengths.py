@@ -27,15 +27,23 @@ def decode(tokens):
             model(torch.ones(1, 4), cache)
 
 
-def train(lengths):
-    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+def train(lengths, device="cpu"):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(device)
     for length in lengths:
-        model(torch.ones(length, 4)).sum().backward()
+        model(torch.ones(length, 4, device=device)).sum().backward()
 
 
 @pytest.fixture(autouse=True)
 def _no_time_to_spare(monkeypatch):
-    monkeypatch.setattr(sampling, "CPU", sampling.Budget(0, 0))
+    for name in ("CPU", "GPU"):
+        monkeypatch.setattr(sampling, name, sampling.Budget(0, 0))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_backward_pass_is_sampled_too_in_whatever_thread_it_runs(device):
+    with first_look() as found:
+        train(range(100, 70, -1), device)
+    assert found["status"] == 0 and found["coverage"]["checked"] < 70
 
 
 def test_most_lengths_run_unseen_and_leave_no_gap():

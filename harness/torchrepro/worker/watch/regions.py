@@ -32,7 +32,7 @@ _RUNS_OF_A_LOOP = 32
 graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 
 
-class _Thread(threading.local):
+class _Thread:
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []
         self.has_modes = False
@@ -44,6 +44,11 @@ class _Thread(threading.local):
         self.model: KnownModel | None = None
         self.updates = 0
         self.nodes_before = 0
+
+
+class _Own(threading.local):
+    def __init__(self) -> None:
+        self.thread = _Thread()
 
 
 class Regions:
@@ -64,7 +69,8 @@ class Regions:
         """By id, since a module need not be hashable."""
         self.missed: dict[Hashable, CallSite] = {}
         """The regions and lines that have run only under the program's profiler."""
-        self.thread = _Thread()
+        self._own = _Own()
+        self._waiting: _Thread | None = None
         self.steps = Steps()
         self._settings = settings
         self._observers = observers
@@ -86,6 +92,12 @@ class Regions:
         patch.around(nn.Module, call, self._layer, is_of_layers=True)
         patch.around(torch.autograd, "backward", self._backward)
         self._ask_observers()
+
+    @property
+    def thread(self) -> _Thread:
+        """A GPU's backward pass runs in a thread of autograd's, which stands in for its caller."""
+        own = self._own.thread
+        return own if own.has_modes or graph_task() == -1 else self._waiting or own
 
     @property
     def unseen_runs(self) -> int:
@@ -228,7 +240,7 @@ class Regions:
         if is_nested or thread.is_unseen or modes.is_tracing():
             return original(tensors, *args, **kwargs)
         self._stop_if_done()
-        self.backward_frame = sys._getframe()
+        self.backward_frame, self._waiting = sys._getframe(), thread
         try:
             losses = tensors_in(tensors)
             self.tell("loss", losses)
@@ -246,7 +258,7 @@ class Regions:
             sizes = signatures.sizes(tuple(losses), with_numbers=False)
             result = self.run(signature, run, sizes, has_layers=True)
         finally:
-            self.backward_frame, self.has_strayed = None, False
+            self.backward_frame, self._waiting, self.has_strayed = None, None, False
         self.counted(self.steps.went_backward)
         return result
 

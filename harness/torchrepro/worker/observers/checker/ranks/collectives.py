@@ -89,12 +89,15 @@ class Collectives:
             share = replace(_share(bound), number=known.number, place=place, step=self._watch.step)
         result = proceed()
         boxed = result[-1] if isinstance(result, tuple) else result
-        work = None if tensors_in(boxed) else torch.distributed.Work.unbox(boxed)
+        is_functional = bool(tensors_in(boxed))
+        work = None if is_functional or boxed is None else torch.distributed.Work.unbox(boxed)
         outputs = _arguments(bound, "out") or tensors_in(bound.given("tensors") or result)
         self._shares.append(share)
         if outputs:
             unseen_runs = self._watch.regions.unseen_runs
             self._in_flight.append(_InFlight(share, bound, outputs, work, unseen_runs))
+            if work is None and not is_functional:  # NCCL has run it on the program's own stream.
+                self._end(self._in_flight[-1], has_arrived=True)
         return result
 
     def forked(self) -> None:
