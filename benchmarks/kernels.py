@@ -27,7 +27,7 @@ LAYERS = {
     "GatedDeltaNet": {**HEADS, "head_dim": 64, "expand_v": 1},
     "DeltaNet": HEADS,
     "GatedLinearAttention": HEADS,
-    "SimpleGatedLinearAttention": HEADS,
+    "LightNetAttention": {"expand_ratio": 64},
     "MultiScaleRetention": HEADS,
     "LinearAttention": HEADS,
     "HGRNAttention": {},

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torchrepro
 from checking_support import first_look, reasons
+from torchrepro.worker.judge.kernels.kernel_call import KernelCall
+from torchrepro.worker.judge.references import placing
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -290,8 +292,6 @@ def test_the_program_is_undisturbed_and_later_steps_run_no_kernel_again(device, 
             runs.append(len(reruns))
         return model.weight.tolist(), model.weight._version, torch.rand(2, device=device).tolist()
 
-    from torchrepro.worker.judge.kernels.kernel_call import KernelCall
-
     reruns, runs, original = [], [], KernelCall.run
     alone = run(6)
     monkeypatch.setattr(KernelCall, "run", lambda *a, **k: reruns.append(1) or original(*a, **k))
@@ -320,3 +320,62 @@ def test_a_backward_pass_that_first_runs_late_is_judged_or_else_a_gap():
     assert run(0)["status"] == 0
     assert reasons(run(1))["Wrong"] == "unfinished"
     assert named(run(2)) == {"Wrong": "derivative"}
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_call_too_large_to_copy_is_held_to_its_first_and_last_rows(wraps, monkeypatch):
+    def read(x):
+        """As with offsets of 15 bits."""
+        at = torch.arange(x.numel())
+        return x.flatten()[at % 2**15 if wraps else at].view(x.shape)
+
+    kernel = function("Wide", lambda x: read(x).sin(), lambda g, x: g * read(x).cos())
+    summing = by_autograd("Summing", lambda x, w: x * w)
+    monkeypatch.setattr(placing, "fits", lambda elements, device: elements < 2**15)
+    with first_look() as found:
+        train(kernel, torch.randn(1100, 32))
+        train(summing, torch.randn(1100, 32), torch.randn(32))
+    assert named(found) == ({"Wide": "rows"} if wraps else {})
+    assert "Wide" in shown(found) and reasons(found)["Summing"] == "too_large"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", DEVICES)
+def test_kernels_in_a_compiled_region_are_judged_and_so_is_the_region(device):
+    def wave(factor):
+        class Wave(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x * x.sin()
+
+            @staticmethod
+            def backward(ctx, g):
+                (x,) = ctx.saved_tensors
+                return g * (x.sin() + factor * x * x.cos())
+
+        return Wave
+
+    @torch.library.custom_op("kernel_tests::first_rows", mutates_args=())
+    def as_rows(x: torch.Tensor) -> torch.Tensor:
+        return x.as_strided(x.shape, (x.shape[1], 1)) * 2
+
+    as_rows.register_fake(lambda x: x.new_empty(x.shape))
+
+    def careless(graph, inputs):
+        return torch._dynamo.disable(lambda *given: [each * 1.03 for each in graph(*given)])
+
+    def check(region, backend="aot_eager", learns=True):
+        torch._dynamo.reset()
+        x = torch.randn(6, 16, device=device)
+        with first_look() as found:
+            compiled = torch.compile(region, backend=backend, fullgraph=True)
+            train(compiled, x) if learns else compiled(x)
+        return found["status"], named(found)
+
+    right, wrong = wave(1), wave(0.9)
+    assert check(lambda x: right.apply(x * 2).tanh()) == (0, {})
+    assert check(lambda x: wrong.apply(x * 2).tanh()) == (1, {"Wave": "derivative"})
+    assert check(lambda x: right.apply(x * 2).tanh(), careless) == (1, {"torch.compile": None})
+    assert check(lambda x: as_rows(x * 2), learns=False) == (0, {})
+    assert check(lambda x: as_rows(x.t() * 2), learns=False) == (1, {"first_rows": "layout"})

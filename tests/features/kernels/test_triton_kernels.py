@@ -81,3 +81,36 @@ def test_each_planted_fault_is_named_and_nothing_else_is(answers):
     assert shown("layer_norm sound") == {"norm_kernel": ("formula", "layer norm")}
     assert shown("layer_norm unbiased") == {"norm_kernel": ("consistency", None)}
     assert shown("with_a_reference sound")["fused"][0] == "reference"
+
+
+@pytest.mark.gpu
+@pytest.mark.long
+def test_a_launch_in_a_compiled_region_and_an_offset_past_31_bits(project):
+    body = """\
+    import torch, triton
+    import triton.language as tl
+    @triton.jit
+    def cube(x, y, width, SKIP: tl.constexpr, WRAPS: tl.constexpr):
+        at = tl.program_id(0).to(tl.int64) * width + tl.arange(0, 2048)
+        value = tl.load(x + (at % 2147483648 if WRAPS else at))
+        tl.store(y + at, value * value * value, tl.arange(0, 2048) < width - SKIP)
+    def launch(x, skip=0, wraps=False):
+        y = torch.empty_like(x)
+        cube[(x.shape[0],)](x, y, 2048, skip, wraps)
+        return y
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, wraps):
+            return launch(x, 0, wraps)
+    x = torch.randn(5, 2048, device="cuda")
+    torch.compile(lambda x: launch(x + 1).sin())(x)
+    torch.compile(lambda x: launch(x + 2, 3).sin())(x)
+    x = torch.randn(2**20 + 8, 2048, device="cuda", dtype=torch.float16)
+    Cube.apply(x, False)
+    Cube.apply(x, True)
+    """
+    result = project.cli("check", "--json", "--", project.write("large.py", body))
+    found = json.loads(result.out)
+    named = {(each["line"], each["relation"]) for each in found["findings"]}
+    assert named == {("large.py:18", "unwritten"), ("large.py:21", "rows")}
+    assert {each["operator"] for each in found["kernels"]} == {"cube", "Cube"}

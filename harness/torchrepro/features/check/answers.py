@@ -32,6 +32,10 @@ _REACHES = {
     Reach.PADDING: "no loss or gradient; they lie in rows that are wholly masked",
     Reach.NOTHING: "no loss or output; each is masked or overwritten",
 }
+_INTERPRETED = {
+    True: "its source: Triton's interpreter shows the fault too",
+    False: "Triton's compiler or a race: it is right in the interpreter",
+}
 _BASES = {
     Basis.REFERENCE: ("kernels", "held to your reference"),
     Basis.FORMULA: ("kernels", "held to a well-known formula"),
@@ -135,6 +139,8 @@ def _rows(
         yield "what", detail.strip().splitlines()[0]
     if finding.judgement.harm:
         yield "harms", finding.judgement.harm
+    if finding.fails_interpreted is not None:
+        yield "cause", _INTERPRETED[finding.fails_interpreted]
     if finding.reach is not Reach.UNKNOWN:
         yield "reaches", _REACHES.get(finding.reach, finding.reach.value)
     if found and found.trigger:

@@ -16,10 +16,14 @@ from torchrepro.services import call_files, known_calls
 from torchrepro.services.execution.runner import Runner
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.services.programs import deferred_work
+from torchrepro.services.programs.workspaces import scratch_folder
+from torchrepro.shared.calls import call_changes
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.operators.table import plain_name
 
 _MOST_CASES_RUN = 5
+_INTERPRETER_S = 20.0
 
 
 def finish(
@@ -43,6 +47,9 @@ def finish(
         faults = _with_cases(faults, out, origin)
         with contextlib.suppress(KeyboardInterrupt):
             faults = faults if ending.interrupted else _tried_alone(faults, interpreter)
+            faults = [
+                each if ending.interrupted else interpreted(each, interpreter) for each in faults
+            ]
     calls = [(each.call, set(map(plain_name, each.operators))) for each in checked.met]
     met = known_calls.reached(calls, stack).values()
     return replace(
@@ -103,6 +110,26 @@ def _tried_alone(findings: Sequence[Finding], interpreter: Interpreter) -> list[
             outcome = call_files.run_alone(runner, Path(case), mode).outcome
             fails[case] = outcome.failed if outcome.ran else None
     return [_as_its_case_is(each, fails.get(each.case or "")) for each in findings]
+
+
+def interpreted(finding: Finding, interpreter: Interpreter) -> Finding:
+    """Triton's interpreter runs a kernel's source, so it has no fault of the compiler's."""
+    found, shown = finding.investigation, finding.kernel
+    if not (found and found.call.kernel and shown and finding.case_fails):
+        return finding
+    call, kernel = found.call, replace(found.call.kernel, is_interpreted=True)
+    has_triton = shown.provenance.launches or kernel.fresh is not None
+    # It computes with the bits of a bfloat16 as if they were a whole number.
+    dtypes = {call.flags.autocast, *(each.dtype for each in call.tensors.values())}
+    if call.device == "cpu" or not has_triton or "bfloat16" in dtypes or finding.values_file:
+        return finding
+    found = replace(found, call=replace(call_changes.on(call, "cpu"), kernel=kernel))
+    outcome = None
+    with contextlib.suppress(UserError), scratch_folder() as folder, Runner(interpreter) as runner:
+        path, mode = call_files.write(folder, found, ""), modes.of_call(found.call)
+        outcome = call_files.run_alone(runner, path, mode, _INTERPRETER_S).outcome
+    is_known = outcome in (Outcome.PASS, Outcome.WRONG)
+    return replace(finding, fails_interpreted=outcome is Outcome.WRONG if is_known else None)
 
 
 def _as_its_case_is(finding: Finding, fails: bool | None) -> Finding:

@@ -147,6 +147,7 @@ def finding_for_json(finding: Finding) -> dict[str, Any]:
         "fixed_in": known and known.fixed_in,
         "relation": finding.judgement.relation and finding.judgement.relation.key,
         "harms": finding.judgement.harm or None,
+        "fails_interpreted": finding.fails_interpreted,
         "package": finding.kernel and finding.kernel.provenance.package,
         "version": finding.kernel and finding.kernel.provenance.version,
     }

@@ -101,6 +101,8 @@ def advisory(
     first: Call, judgement: Judgement, stack: Stack, smallest: Call | None = None
 ) -> str | None:
     call = smallest or first
+    if call.kernel:
+        return None
     operators = triggers.names_in(call.source or call.name)
     known = known_calls.match(Sighted(first, judgement, smallest, operators), stack)
     return known.case if known else None

@@ -39,6 +39,8 @@ class Finding:
     known: Known | None = None
     reach: Reach = Reach.UNKNOWN
     kernel: KernelShown | None = None
+    fails_interpreted: bool | None = None
+    """Whether its case failed in Triton's interpreter too, if it ran there."""
 
     @property
     def detail(self) -> str | None:

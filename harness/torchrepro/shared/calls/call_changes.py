@@ -35,6 +35,12 @@ def all_dense(call: Call) -> Call:
     return with_layouts(call, {name: each.dense() for name, each in layouts(call).items()})
 
 
+def on(call: Call, device: str) -> Call:
+    tensors = {name: replace(each, device=device) for name, each in call.tensors.items()}
+    gradients = {name: replace(each, device=device) for name, each in call.gradients.items()}
+    return replace(call, device=device, tensors=tensors, gradients=gradients)
+
+
 def at(call: Call, axis: int, size: int) -> Axes:
     """That axis of every tensor in which it has that size."""
     return {

@@ -30,6 +30,7 @@ class Reason(Enum):
     CUSTOM_OPERATOR = "a custom operator"
     SIDE_EFFECT = "it {}, so it is never run twice"
     UNFOLLOWED = "it leaves memory unwritten, which could not be followed"
+    COMPILED_REFERENCE = "its reference is not used inside a compiled graph"
     FOREIGN_GRAPH = "its graph has a collective or a custom operator"
     UNCOPIED_GRAPH = "its graph cannot be copied"
     NOT_PLAIN = "it works on {}"

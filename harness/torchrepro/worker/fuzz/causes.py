@@ -40,6 +40,8 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     def passes(simpler: Call) -> bool:
         return simpler != call and judge(simpler).shows_no_fault
 
+    if call.kernel:
+        return f"{family(call)}: {judgement.words}"
     if found := _ASSERTION.search(judgement.error or ""):
         return f"{call.device} assertion at {found[1]}:{found[2]}"
     can_vary = not (judgement.outcome is Outcome.TIMEOUT or exceptions.gpu_fault())

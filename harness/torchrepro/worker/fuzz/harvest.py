@@ -23,12 +23,16 @@ from torchrepro.shared.calls.description import Call, Values
 from torchrepro.shared.messages.fuzzing import RecordTask
 from torchrepro.shared.operators.names import public
 from torchrepro.shared.operators.table import traits_of
+from torchrepro.worker.backend import isolation
 from torchrepro.worker.cases import loading
 from torchrepro.worker.cases.loaded_case import LoadedCase
 from torchrepro.worker.fuzz import samples
 from torchrepro.worker.fuzz.samples import Sample
 from torchrepro.worker.judge import refusals
+from torchrepro.worker.judge.kernels.kernel_call import KernelCall
 from torchrepro.worker.ops import descriptions
+from torchrepro.worker.ops.kernels import judging as kernel_judging
+from torchrepro.worker.ops.kernels import sources
 
 _DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
@@ -66,7 +70,11 @@ def from_case(task: RecordTask) -> None:
             if call := _described(function, args, kwargs):
                 samples.add(task.folder, [Sample(call)])
 
-    with _recording(found):
+    def found_kernel(kernel: KernelCall, own: Any, intact: Any, reference: Any) -> None:
+        with contextlib.suppress(descriptions.NotRecordable), isolation.isolated():
+            samples.add(task.folder, [Sample(sources.describe(kernel, own, intact, reference))])
+
+    with _recording(found), kernel_judging.recording(found_kernel):
         step()
 
 

@@ -11,6 +11,7 @@ from typing import Callable
 
 import torch
 
+from torchrepro.shared.calls import reduction_passes
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
 from torchrepro.shared.calls.reduction_passes import CallReducer
@@ -30,6 +31,12 @@ def investigate(task: InvestigateTask, send: Callable[[SuspectShrunk], None]) ->
     forked = _ForkedJudge()
     judge = functools.partial(forked, seed=seed)
     judgement = judge(call)
+    if call.kernel:  # It checks few of its sizes, so a smaller call may fail as an invalid one.
+        trigger = (*reduction_passes.conditions(call), f"seen with {reduction_passes.shapes(call)}")
+        if judgement.outcome.failed:
+            seen = Investigation(call, judgement, seed, reproduces=True, trigger=trigger)
+            send(SuspectShrunk(encode(seen), task.suspect.cause))
+        return
     if not judgement.outcome.failed and (second := metamorphic.after_dense(call)):
         forked.end()  # It has a plan for this call's own layout by now.
         call, judgement = second, judge(second)
@@ -100,7 +107,7 @@ class _ForkedJudge:
         while True:
             call, seed = pipe.recv()
             try:
-                if call.compiled or call.operator.endswith(names.PAST_2G):
+                if call.compiled or call.kernel or call.operator.endswith(names.PAST_2G):
                     found = trials.judge(call, seed)
                     pipe.send(True)
                 else:

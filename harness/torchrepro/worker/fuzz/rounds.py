@@ -13,7 +13,7 @@ from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.messages.fuzzing import EFFORT_OF_COMPILING, Round, RoundTask
-from torchrepro.worker.fuzz import batches, layouts, starts, trials
+from torchrepro.worker.fuzz import batches, custom_kernels, layouts, samples, starts, trials
 from torchrepro.worker.fuzz.round_stats import Poisoned, RoundStats, elements
 from torchrepro.worker.fuzz.sampler import Unsuitable
 from torchrepro.worker.fuzz.trials import UnjudgedRun
@@ -21,6 +21,7 @@ from torchrepro.worker.ops import descriptions
 
 _VARIATIONS, _FEW_VARIATIONS, _MOST_VARIATIONS = 6, 3, 14
 _LARGE = 50_000
+_EFFORT_OF_A_KERNEL = 100
 
 
 def play(task: RoundTask, send: Callable[[Round], None]) -> None:
@@ -30,7 +31,21 @@ def play(task: RoundTask, send: Callable[[Round], None]) -> None:
     send(replace(stats.done, running=None))
 
 
+def _play_a_kernel(stats: RoundStats, line: str) -> None:
+    """Its own oracles try other layouts and rows, so each step is one new call."""
+    call = samples.parse(line).call
+    for number in range(_FEW_VARIATIONS):
+        if stats.begins_a_step() and any(e.device == call.device for e in stats.task.modes):
+            stats.announce(other := custom_kernels.near(call, stats.rng(number)))
+            stats.spend(_EFFORT_OF_A_KERNEL)
+            stats.count(other, trials.judge(other, stats.seed))
+
+
 def _play(stats: RoundStats) -> None:
+    lines = samples.lines(stats.task.folder, stats.task.operator) if stats.task.samples_only else []
+    if lines and samples.parse(lines[0]).call.kernel:
+        _play_a_kernel(stats, stats.rng("start").choice(lines))
+        return
     start = starts.draw_start(stats.task, stats.rng("start"), functools.partial(_measure, stats))
     if start is None or (start.is_guess and not _is_valid_on_the_host(stats, start.call)):
         return
@@ -112,12 +127,12 @@ def _is_valid_on_the_host(stats: RoundStats, call: Call) -> bool:
     """On a GPU an index out of range trips an assertion, which costs a process."""
     if call.device == "cpu" or all(each.is_float for each in call.tensors.values()):
         return True
-    error = stats.run(replace(starts.on(call, "cpu"), order=0)).error
+    error = stats.run(replace(call_changes.on(call, "cpu"), order=0)).error
     return error is None or "not implemented for" in error
 
 
 def _measure(stats: RoundStats, call: Call) -> int:
-    found = stats.run(replace(starts.on(call, "cpu"), order=0))
+    found = stats.run(replace(call_changes.on(call, "cpu"), order=0))
     if found.error:
         raise Unsuitable
     return sum(each.numel() for each in found.results.values())

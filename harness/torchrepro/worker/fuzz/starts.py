@@ -83,12 +83,6 @@ def draw_start(task: RoundTask, rng: random.Random, measure: Measure) -> Start |
     return None
 
 
-def on(call: Call, device: str) -> Call:
-    tensors = {name: replace(each, device=device) for name, each in call.tensors.items()}
-    gradients = {name: replace(each, device=device) for name, each in call.gradients.items()}
-    return replace(call, device=device, tensors=tensors, gradients=gradients)
-
-
 def _mode(modes: tuple[Mode, ...], rng: random.Random) -> Mode:
     """Torch's own defaults get the most time, and autotuning, which is slow, the least."""
     weights = [
@@ -112,8 +106,10 @@ def _from(sample: samples.Sample, draw: CallSampler, measure: Measure) -> Start:
     if sample.in_place and draw.chance(0.2):
         call = replace(call, operator=sample.in_place, positional=max(call.positional, 1))
         tensors = {name: replace(e, requires_grad=False) for name, e in call.tensors.items()}
-        return Start(on(replace(call, tensors=tensors), draw.device), is_guess=is_guess)
-    return Start(on(call, draw.device), sample.takes_out, is_guess)
+        return Start(
+            call_changes.on(replace(call, tensors=tensors), draw.device), is_guess=is_guess
+        )
+    return Start(call_changes.on(call, draw.device), sample.takes_out, is_guess)
 
 
 def _grown(call: Call, axes: call_changes.Axes, draw: CallSampler, measure: Measure) -> Call:
@@ -155,7 +151,7 @@ def _near(sample: samples.Sample, draw: CallSampler) -> Start:
         )
     if draw.chance(0.3):
         call = call_changes.retyped(call, draw.dtype)
-    return Start(on(call, draw.device), is_guess=True)
+    return Start(call_changes.on(call, draw.device), is_guess=True)
 
 
 def _with_gradients(call: Call, draw: CallSampler) -> Call:

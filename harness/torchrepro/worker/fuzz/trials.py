@@ -13,6 +13,7 @@ import torch
 from torchrepro.shared.calls import call_changes, stack_errors
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.progress import COMPILING_S
 from torchrepro.shared.operators import names
@@ -22,6 +23,7 @@ from torchrepro.worker.fuzz import layouts
 from torchrepro.worker.judge.subject import Drawn
 from torchrepro.worker.judge.subjects.meeting import quick_verdict
 from torchrepro.worker.ops import judging, rebuilding
+from torchrepro.worker.ops.kernels import judging as kernel_judging
 from torchrepro.worker.tensors import storages
 
 Named = Mapping[str, torch.Tensor]
@@ -73,6 +75,12 @@ def run(
 
 def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
     """The judge's verdict, or `REFUSED` for an error that is no fault."""
+    if call.kernel:
+        with _limited(call, _JUDGING_S):
+            found = kernel_judging.judge_call(call, seed)
+        if fault := exceptions.gpu_fault():
+            return Judgement(Outcome.ERROR, error=f"RuntimeError: {fault}")
+        return REFUSED if found.reason is Reason.JUDGE_FAILED else found
     if call.compiled and run(replace(call, compiled=False), seed, values).error:
         return REFUSED  # Eager mode refuses it too.
 
@@ -141,7 +149,7 @@ def _with_gpu_fault(error: str) -> str:
 @contextlib.contextmanager
 def _limited(call: Call, seconds: float) -> Iterator[None]:
     """No handler could interrupt a kernel, so the signal ends the process."""
-    is_slow = call.compiled or call.operator.endswith(names.PAST_2G)
+    is_slow = call.compiled or call.kernel or call.operator.endswith(names.PAST_2G)
     signal.setitimer(signal.ITIMER_PROF, COMPILING_S if is_slow else seconds)
     try:
         yield

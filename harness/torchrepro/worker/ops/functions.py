@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import linecache
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,8 +73,10 @@ def resolve(path: str) -> Any:
 def defined_by(source: str) -> Any:
     """The function that a text defines last."""
     given = {"torch": torch, "nn": nn, "F": F}
-    names: dict[str, Any] = dict(given)
-    exec(source, names)
+    names: dict[str, Any] = {**given, "__name__": "a_call"}
+    file = f"<call {hash(source)}>"  # Triton reads a kernel's source from its file.
+    linecache.cache[file] = (len(source), None, source.splitlines(True), file)
+    exec(compile(source, file, "exec", dont_inherit=True), names)
     return [each for each in names.values() if inspect.isfunction(each)][-1]
 
 

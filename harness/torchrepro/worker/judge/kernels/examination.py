@@ -16,26 +16,23 @@ from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge import pipeline
-from torchrepro.worker.judge.compare import magnitudes
-from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict, broken
+from torchrepro.worker.judge.compare.mismatch_report import broken
 from torchrepro.worker.judge.function_call import Upstream, floats_in
 from torchrepro.worker.judge.kernels import derivative, matching, surrogates
+from torchrepro.worker.judge.kernels.comparing import Runs, Verdicts
 from torchrepro.worker.judge.kernels.derivative import Derivative
 from torchrepro.worker.judge.kernels.kernel_call import UPSTREAM, KernelCall, Run
 from torchrepro.worker.judge.kernels.rows import Rows
 from torchrepro.worker.judge.kernels.sandbox import unless_refused
 from torchrepro.worker.judge.kernels.well_known import Formula
 from torchrepro.worker.judge.subject import GRADIENT, Named
-from torchrepro.worker.judge.subjects.kernel import TwoRunsSubject
 from torchrepro.worker.tensors import storages
 
-_LANES = 3
 _MOST_CONFIGURATIONS, _CONFIGURATIONS_S = 24, 0.5
 """After the first two, no other is tried once this time is spent. Each may have to compile."""
 _FAINT = 2.0**-12
 """An upstream gradient that is scaled by this stays under any bound at which it is clipped."""
 
-Verdicts = list[OutputVerdict]
 Step = tuple[Relation, Verdicts]
 
 
@@ -68,7 +65,6 @@ class Examination:
     ) -> None:
         """`got` holds the program's own results, and `formulas` those that its forward met."""
         self._got, self._reference, self._formulas = got or {}, reference, formulas
-        self._jittered = functools.cache(self._jitter)
         base, given = kernel.run(), kernel.tensors
         changed = storages.unequal({k: base.after[k] for k in given.keys() - kernel.fresh}, given)
         if not kernel.call.upstream:
@@ -77,6 +73,7 @@ class Examination:
             base.results.update({name: base.after[name] for name in kernel.written})
         overwritten = tuple(name for name in given if name in {*changed} - {*kernel.written})
         self._kernel, self.base, self._result = kernel, base, Result(kernel, base, overwritten)
+        self._runs = Runs(kernel, base)
 
     def run(self) -> Result:
         result = self._result
@@ -89,7 +86,7 @@ class Examination:
 
     def _steps(self) -> Iterator[Step]:
         kernel, base, result = self._kernel, self.base, self._result
-        if not any(each.numel() for each in self._own(base.results).values()):
+        if not any(each.numel() for each in self._runs.own(base.results).values()):
             result.unchecked = Unchecked(Reason.EMPTY)
             return
         poisoned = kernel.run(fresh=True, margins=True)
@@ -98,87 +95,47 @@ class Examination:
         layouts = self._in_dense_layouts()
         yield Relation.WRITES_OUTSIDE, [] if pipeline.has_fault(layouts) else trespasses
         is_exact = True
-        if differing := storages.unequal(self._own(poisoned.results), base.results):
+        if differing := storages.unequal(self._runs.own(poisoned.results), base.results):
             again = kernel.run().results
-            unsteady = storages.unequal(self._own(again), base.results)
+            unsteady = storages.unequal(self._runs.own(again), base.results)
             if not all(again[name].is_floating_point() for name in unsteady):
                 result.unchecked = Unchecked(Reason.OPEN_ORDER)  # As atomic counters leave it.
                 return
             is_exact = not unsteady
-            yield Relation.REPEAT, self._compared(again, lanes=self._steady_lanes)
+            yield Relation.REPEAT, self._runs.compared(again, lanes=self._runs.steady_lanes)
         yield Relation.LAYOUT, layouts
         if differing and (lost := self._lost(poisoned.results, is_exact)):
             beside = kernel.run(margins=True).results
-            yield Relation.READS_OUTSIDE, self._compared(beside)
+            yield Relation.READS_OUTSIDE, self._runs.compared(beside)
             result.unwritten = lost
-        self._hold_the_programs_own()
+        yield Relation.ROWS, self._against_the_programs_own()
         yield from self._of_the_gradient() if kernel.call.upstream else self._of_the_outputs()
         yield Relation.ROWS, self._in_other_rows()
         yield Relation.CONFIGURATION, self._in_other_configurations()
 
-    def _own(self, results: Named) -> dict[str, torch.Tensor]:
-        """Those of the pass that is being examined."""
-        is_backward = bool(self._kernel.call.upstream)
-        return {k: v for k, v in results.items() if k.startswith(GRADIENT) == is_backward}
-
-    def _compared(self, new: Named, old: Named | None = None, lanes: Any = None) -> Verdicts:
-        old, found = self.base.results if old is None else old, []
-        new = {name: each for name, each in self._own(new).items() if name in old}
-        for name in storages.unequal(new, old):
-            own = functools.partial(lanes or self._lanes, name, old[name])
-            subject = TwoRunsSubject(name, new[name], old[name], self.base.coarsest, own)
-            found += pipeline.judge(subject)
-        return found
-
-    def _lanes(self, name: str, old: torch.Tensor) -> list[torch.Tensor]:
-        """Where `old` is the first run's in another order, each error goes with its value."""
-        first = self.base.results[name]
-        lanes = [self._jittered(seed).results[name] for seed in range(_LANES)]
-        if old is first or not first.is_floating_point():
-            return [each for each in lanes if each.shape == old.shape]
-        sizes, order = first.flatten().double().abs().sort()
-        nearest = order[torch.searchsorted(sizes[:-1], old.double().abs().contiguous())]
-        errors = (each.double() - first for each in lanes if each.shape == first.shape)
-        return [old + each.flatten()[nearest] for each in errors]
-
-    def _steady_lanes(self, name: str, old: torch.Tensor) -> list[torch.Tensor]:
-        """A race is in each lane too, so their errors count only up to the fixed limit.
-
-        That does not hold for a result that is all rounding, as its terms cancel.
-        """
-        limit, lanes = FORMATS[self.base.coarsest].limit, self._lanes(name, old)
-        largest = max(map(magnitudes.rms, self._own(self.base.results).values()))
-        if magnitudes.rms(old) <= limit * largest:
-            return lanes
-        most = (magnitudes.finite_size(old.double()) + magnitudes.typical(old)) * limit
-        return [old + (each.double() - old).clamp(-most, most) for each in lanes]
-
-    def _jitter(self, seed: int) -> Run:
-        step, values = 2 * FORMATS[self.base.coarsest].roundoff, {}
-        for at, (name, x) in enumerate(self._kernel.tensors.items()):
-            if x.is_floating_point():
-                values[name] = derivative.nudged(x, step, 100 * seed + at + 10)
-        return self._kernel.run(values)
-
-    def _agree(self, new: Named, old: Named) -> bool:
-        return not pipeline.has_fault(self._compared(new, old))
-
     def _lost(self, poisoned: Named, is_exact: bool) -> dict[str, torch.Tensor]:
         found = {}
-        for name, each in self._own(poisoned).items():
+        for name, each in self._runs.own(poisoned).items():
             first = self.base.results[name]
             if each.shape == first.shape:
                 found[name] = (each != first if is_exact else each.isnan()) & ~first.isnan()
         return {name: each for name, each in found.items() if each.any()}
 
-    def _hold_the_programs_own(self) -> None:
+    def _against_the_programs_own(self) -> Verdicts:
         """All else is shown on copies, and says nothing of a run that had other results."""
         got = {k: v for k, v in self._got.items() if k in self.base.results}
         for name, is_lost in self._result.unwritten.items():
             if name in got and got[name].shape == is_lost.shape:
                 got[name] = torch.where(is_lost, self.base.results[name], got[name])
-        if not self._agree(got, self.base.results):
+        if not pipeline.has_fault(found := self._runs.compared(got)):
+            return []
+        if not self._kernel.is_part:
             self._result.unchecked = Unchecked(Reason.UNCONFIRMED, "gave other results")
+        elif Rows(self._kernel, self.base, self._runs.agree).only_the_last_differ(got):
+            return found
+        else:  # Its sums over the batch cannot be had from a part of it.
+            self._result.unchecked = Unchecked(Reason.TOO_LARGE)
+        return []
 
     def _in_dense_layouts(self) -> Verdicts:
         """Only where the program's own are not. A layout that it never uses cannot harm it."""
@@ -187,7 +144,7 @@ class Examination:
         if is_dense or kernel.is_launch or kernel.written or self.base.has_drawn:
             return []
         dense = unless_refused(lambda: kernel.run(is_dense=True))
-        found = self._compared(dense.results) if dense else []
+        found = self._runs.compared(dense.results) if dense else []
         if pipeline.has_fault(found) and (self._reference or not kernel.call.upstream):
             # A kernel may be written for the very layout that the program gives it.
             held = self._plain()
@@ -239,7 +196,7 @@ class Examination:
             slopes = [each for each in found if each.name.startswith(GRADIENT)]
             covered = len(found) - len(slopes)
             if (
-                len(slopes) < len(self._own(self.base.results))
+                len(slopes) < len(self._runs.own(self.base.results))
                 or max(kernel.call.upstream) >= covered
             ):
                 return []
@@ -260,16 +217,16 @@ class Examination:
         return first
 
     def _slopes(self, gradients: Named | None = None) -> Verdicts:
-        probe = Derivative(self._kernel, self.base, self._jittered(0))
-        claims = self._own(self.base.results) if gradients is None else gradients
+        probe = Derivative(self._kernel, self.base, self._runs.jittered(0))
+        claims = self._runs.own(self.base.results) if gradients is None else gradients
         return [probe.judge(name.removeprefix(GRADIENT), each) for name, each in claims.items()]
 
     def _scaled(self) -> Verdicts:
         """By a power of two, which changes no rounding unless a value leaves its range."""
         factor = -1 if self.base.coarsest == "float16" else -2
         given = {k: v * factor for k, v in self._kernel.tensors.items() if k.startswith(UPSTREAM)}
-        results = self._own(self._kernel.run(given).results)
-        return self._compared({name: each / factor for name, each in results.items()})
+        results = self._runs.own(self._kernel.run(given).results)
+        return self._runs.compared({name: each / factor for name, each in results.items()})
 
     def _is_clipped(self) -> bool:
         """It is right for a faint upstream gradient, and falls short for the program's."""
@@ -279,14 +236,15 @@ class Examination:
         if any(each.verdict.fault or each.unchecked for each in slopes):
             return False
         pairs = (
-            (v / _FAINT, self.base.results[k]) for k, v in self._own(faint.base.results).items()
+            (v / _FAINT, self.base.results[k])
+            for k, v in self._runs.own(faint.base.results).items()
         )
         return all(own.norm() <= 1.01 * whole.norm() for whole, own in pairs)
 
     def _in_other_rows(self) -> Verdicts:
-        rows = Rows(self._kernel, self.base, self._agree)
+        rows = Rows(self._kernel, self.base, self._runs.agree)
         for new, old in unless_refused(lambda: list(rows.rearranged())) or ():
-            found = self._compared(new, old)
+            found = self._runs.compared(new, old)
             if pipeline.has_fault(found) and rows.are_independent():
                 return found
         return []
@@ -301,7 +259,7 @@ class Examination:
             run = unless_refused(functools.partial(self._kernel.run, choice=choice))
             results = run.results if run else {}
             kept = {k: v for k, v in results.items() if k not in self._result.unwritten}
-            if pipeline.has_fault(found := self._compared(kept)):
+            if pipeline.has_fault(found := self._runs.compared(kept)):
                 return found
         return []
 

@@ -52,6 +52,8 @@ class KernelCall:
     """For an argument of a launch, the elements that nothing has written yet."""
     memories: Sequence[torch.Tensor] | None = None
     """The whole storages of a launch, whose sizes and strides are arguments of their own."""
+    is_part: bool = False
+    """Whether it has only the first and the last rows of a call that is too large to copy."""
 
     @property
     def is_launch(self) -> bool:

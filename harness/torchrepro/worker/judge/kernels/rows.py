@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -66,6 +67,15 @@ class Rows:
                     return len(changed) > 1 and self._ignores_a_row()
         return True
 
+    def only_the_last_differ(self, got: Named) -> bool:
+        """Of a large call's own rows. So it is where an offset has outgrown 32 bits."""
+        own = {name: self._base.results[name] for name in self._names if name in got}
+        first, last = (
+            self._agree(*({name: each[name].chunk(2)[half] for name in own} for each in (got, own)))
+            for half in (0, 1)
+        )
+        return first and not last and self._agree(*self._both(lambda each: each.flip(0)))
+
     def _ignores_a_row(self) -> bool:
         """Whether some argument has a last row that makes no difference, unlike its first."""
         for name, given in self._given.items():
@@ -85,3 +95,13 @@ class Rows:
     def _run(self, values: Named) -> Named:
         results = self._kernel.run(values).results
         return {name: results[name] for name in self._names}
+
+
+def ends(tensors: Named) -> torch.Tensor | None:
+    """The first and the last rows of a batch, so many that no other axis has that size."""
+    if not (names := batch(tensors)):
+        return None
+    first, sizes = tensors[names[0]], {size for each in tensors.values() for size in each.shape}
+    half = next(each for each in itertools.count(1) if 2 * each not in sizes)
+    picked = [*range(half), *range(len(first) - half, len(first))]
+    return torch.tensor(picked, device=first.device) if len(first) > 2 * half else None

@@ -17,6 +17,7 @@ from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.observers.checker import subgraphs
+from torchrepro.worker.observers.checker.kernels.compiled import CompiledKernels
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
 from torchrepro.worker.ops import judging
 from torchrepro.worker.tensors import storages
@@ -32,6 +33,7 @@ class GraphChecker:
     def __init__(self, watch: Watch, registry: CallRegistry) -> None:
         self._watch = watch
         self._registry = registry
+        self._kernels = CompiledKernels(watch, registry)
         self._with_twin: set[Any] = set()
 
     def key(self, call: LiveCall) -> tuple[Any, tuple[torch.Size, ...]]:
@@ -48,6 +50,8 @@ class GraphChecker:
     def before(self, call: LiveCall, known: SeenCall) -> Callable[[Any], Judgement]:
         """The result takes what the program's own run of the graph returned."""
         eager, args = call.eager, call.args
+        if self._kernels.takes(eager):
+            return self._kernels.before(call, known)
         if subgraphs.has_foreign_operator(eager):
             judgement = unchecked(Reason.FOREIGN_GRAPH)
         elif subgraphs.is_self_contained(eager) and not eager.replays:

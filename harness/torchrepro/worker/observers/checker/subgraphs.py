@@ -44,10 +44,14 @@ def is_self_contained(module: fx.GraphModule) -> bool:
     return all(node.op not in ("call_module", "get_attr") for node in module.graph.nodes)
 
 
-def has_foreign_operator(module: fx.GraphModule) -> bool:
+def has_foreign_operator(
+    module: fx.GraphModule, but: Callable[[Any], bool] = lambda _: False
+) -> bool:
     """A collective or a custom operator may do more than compute, so it must run only once."""
     graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
-    return any(_is_foreign(node) for graph in graphs for node in graph.nodes)
+    return any(
+        _is_foreign(node) and not but(node.target) for graph in graphs for node in graph.nodes
+    )
 
 
 def _is_foreign(node: fx.Node) -> bool:
@@ -105,8 +109,12 @@ def name_of(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else short_name(node.target)
 
 
+def lines_of(node: fx.Node) -> list[tuple[str, int]]:
+    return [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+
+
 def place_of(node: fx.Node, places: Places) -> CallSite | None:
-    lines = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    lines = lines_of(node)
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     module = re.sub(r"^[LG]\['\w+'\]|_modules\['|'\]", "", paths[-1]).strip(".") if paths else ""
     return places.of(reversed(lines), module or None)

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases.exceptions import CaseError
-from torchrepro.worker.judge.function_call import FunctionCall
+from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
+from torchrepro.worker.judge.function_call import FunctionCall, Upstream
 from torchrepro.worker.judge.kernels import examination, triton_launches
 from torchrepro.worker.judge.kernels.examination import Examination, Result
-from torchrepro.worker.judge.kernels.kernel_call import KernelCall
+from torchrepro.worker.judge.kernels.kernel_call import UPSTREAM, KernelCall
 from torchrepro.worker.judge.kernels.sandbox import SideEffect
 from torchrepro.worker.judge.kernels.well_known import Formula
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.subject import Named
-from torchrepro.worker.ops import judging
+from torchrepro.worker.ops import judging, rebuilding
 from torchrepro.worker.ops.kernels import identities
 from torchrepro.worker.ops.kernels.identities import KernelKind
 from torchrepro.worker.tensors import storages
@@ -32,6 +34,7 @@ from torchrepro.worker.tensors.trees import named_tensors
 
 _TRIES = 3
 """A race inside a kernel does not show in every run."""
+_recorders: list[Callable[..., None]] = []
 
 
 def parameters(own: Any, count: int) -> list[str]:
@@ -120,21 +123,31 @@ def overwritten(names: Collection[str]) -> Judgement:
     return of_tensors(Relation.OVERWRITES, names, "is changed, and autograd is not told")
 
 
+def of_comparison(found: list[OutputVerdict]) -> Judgement:
+    """Results that are equal bit for bit have no verdict."""
+    return judging.of_verdicts(found, [], []) if found else Judgement(Outcome.PASS)
+
+
+def judge_passes(
+    kernel: KernelCall, upstream: Upstream | None, reference: Callable[..., Any] | None
+) -> tuple[Judgement, list[Result]]:
+    """The forward pass, and then the backward pass with `upstream` or made-up gradients."""
+    judgement, forward = judge(kernel, None, reference)
+    if not (forward and forward.base.differentiable and judgement.shows_no_fault):
+        return judgement, [forward] if forward else []
+    kernel = forward.kernel.with_upstream(examination.made_up_upstream(forward.base, upstream))
+    backward, result = judge(kernel, None, reference, forward.formulas)
+    return judgement if backward.outcome is Outcome.PASS else backward, [forward, result or forward]
+
+
 def judge_alone(
     kernel: KernelCall,
-    upstream: Callable[[int, torch.Tensor], torch.Tensor] | None = None,
+    upstream: Upstream | None = None,
     reference: Callable[..., Any] | None = None,
     intact: Collection[str] = (),
 ) -> Judgement:
-    """Both passes. With no program to read them, unwritten elements count, as do `intact` ones."""
-    judgement, forward = judge(kernel, None, reference)
-    results = [forward] if forward else []
-    if forward and forward.base.differentiable and judgement.shows_no_fault:
-        drawn = examination.made_up_upstream(forward.base, upstream)
-        kernel = forward.kernel.with_upstream(drawn)
-        backward, result = judge(kernel, None, reference, forward.formulas)
-        judgement = judgement if backward.outcome is Outcome.PASS else backward
-        results += [result] if result else []
+    """With no program to read them, unwritten elements count, as do changes of `intact` tensors."""
+    judgement, results = judge_passes(kernel, upstream, reference)
     for each in results if judgement.shows_no_fault else ():
         if each.unwritten:
             return unwritten(each)
@@ -160,17 +173,48 @@ def kernel_fault(
     own = identities.owner(kernel)
     function = own.apply if identities.kind_of(own) is KernelKind.FUNCTION else kernel
     given = {at: each for at, each in enumerate(upstream) if each is not None}
-    call = bound(function, own, args, kwargs)
-    with isolation.isolated():
-        found = judge_alone(
-            standing_alone(call, fresh),
-            (lambda at, _: given.get(at)) if given else None,  # type: ignore[arg-type,return-value]
-            reference or identities.references.get(own),
-            intact,
+    call, reference = (
+        bound(function, own, args, kwargs),
+        reference or identities.references.get(own),
+    )
+    if unknown := {*intact, *(fresh or ())} - {*call.tensors, *(f"{UPSTREAM}{at}" for at in given)}:
+        raise CaseError(
+            f"{identities.name_of(own)} has no tensor named {', '.join(sorted(unknown))}"
         )
+    with isolation.isolated():
+        alone = standing_alone(call, fresh)
+        if _recorders:
+            _recorders[-1](alone.with_upstream(given), own, tuple(intact), reference)
+            return None
+        draw = _only(list(map(str, given)), lambda at, _: given[at]) if given else None
+        found = judge_alone(alone, draw, reference, intact)
     if found.unchecked and found.unchecked.reason.is_gap:
         raise CaseError(f"{identities.name_of(own)} could not be judged: {found.unchecked.words}")
     return f"it {found.words}: {found.extent or found.detail}" if found.outcome.failed else None
+
+
+@contextlib.contextmanager
+def recording(found: Callable[..., None]) -> Iterator[None]:
+    """Inside, `kernel_fault` judges nothing, and hands its call to `found`."""
+    _recorders.append(found)
+    try:
+        yield
+    finally:
+        _recorders.pop()
+
+
+def judge_call(call: Call, seed: int) -> Judgement:
+    """Rebuilds a described call of a kernel, with made-up values."""
+    assert call.kernel
+    with isolation.isolated():
+        live, how = rebuilding.rebuild(call, seed=seed).live, call.kernel
+        reference = live.function.__globals__[how.reference] if how.reference else None
+        kernel = standing_alone(replace(live, draw_upstream=None, is_in_place=False), how.fresh)
+        return judge_alone(kernel, _only(call.gradients, live.draw_upstream), reference, how.intact)
+
+
+def _only(places: Collection[str], draw: Any) -> Any:
+    return lambda at, result: draw(at, result) if str(at) in places or not places else None
 
 
 def standing_alone(call: FunctionCall, fresh: Collection[str] | None) -> KernelCall:

@@ -27,55 +27,60 @@ from torchrepro.worker.ops.kernels.identities import KernelKind
 
 _STRUCTURE = re.compile(r"seq_?lens|offsets|indptr|chunk_indices")
 """Such arguments say where sequences end. Made-up ones would send a kernel astray."""
+_CALL = "call_"
 _CONSTANT = re.compile(r"\[?(tl|triton|math|torch\.library)\.")
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 
 
-def describe(kernel: KernelCall, own: Any, intact: tuple[str, ...] = ()) -> Call:
+def describe(kernel: KernelCall, own: Any, intact: tuple[str, ...], plain: Any) -> Call:
     """Raises `NotRecordable` if no text can name the kernel or one of its arguments."""
-    call, imports = kernel.call, _Imports()
-    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", "_", identities.name_of(own)).lower()
-    name = f"call_{name.strip('_').removesuffix('_function')}"
+    call = kernel.call
     given = {**dict(zip(judging.parameters(own, len(call.args)), call.args)), **call.kwargs}
-    callee = imports.name_of(own)
-    if kernel.is_launch:
-        callee += f"[{triton_launches.grid_code(own, given.pop('grid'), given)}]"
-        del given["warmup"]
-    passed = {k: v for k, v in given.items() if _is_passed(v)}
-    words = [key if key in passed else imports.literal(value) for key, value in given.items()]
-    words[len(call.args) :] = map(
-        "{}={}".format, [*given][len(call.args) :], words[len(call.args) :]
+    name, source, passed, reference = _source(own, given, len(call.args), plain)
+    signature = functions.defined_by(f"def {name}({', '.join(passed)}): pass")
+    found = descriptions.describe(
+        signature, [*passed.values()], {}, with_values=True, source=source
     )
-
-    def definition(title: str, function: str) -> str:
-        return f"def {title}({', '.join(passed)}):\n    return {function}({', '.join(words)})\n"
-
-    plain = identities.references.get(own)
-    reference = plain and definition("plain_form", imports.name_of(plain))
-    source = imports.text + (f"{reference}\n\n" if reference else "") + definition(name, callee)
-    signature = functions.defined_by(definition(name, "print"))
-    with torch.set_grad_enabled(True):
-        found = descriptions.describe(
-            signature, [*passed.values()], {}, with_values=True, source="-"
-        )
     for key, layout in found.tensors.items():
-        layout = replace(layout, requires_grad=key in call.differentiated)
+        values = None if key in kernel.fresh else layout.values
         if _STRUCTURE.search(key) and not layout.is_float:
-            layout = replace(layout, values=Values(items=(*call.tensors[key].flatten().tolist(),)))
-        elif layout.values and not layout.is_float:  # Below 0 lie only marks, as of ignored rows.
-            layout = replace(layout, values=replace(layout.values, low=max(layout.values.low, 0)))
-        found = found.with_tensor(
-            key, replace(layout, values=None) if key in kernel.fresh else layout
-        )
+            values = Values(items=(*call.tensors[key].flatten().tolist(),))
+        elif values and not layout.is_float:  # Below 0 lie only marks, as of ignored rows.
+            values = replace(values, low=max(values.low, 0))
+        learns = key in call.differentiated
+        found = found.with_tensor(key, replace(layout, requires_grad=learns, values=values))
     fresh = tuple(kernel.fresh) if kernel.is_launch else None
     return replace(
         found,
-        source=source,
         flags=replace(found.flags, grad=True, autocast=call.autocast),
         gradients={str(at): descriptions.layout(each) for at, each in call.upstream.items()},
         order=int(bool(call.differentiated)),
-        kernel=CustomKernel(fresh, intact, "plain_form" if plain else None, _is_interpreted()),
+        kernel=CustomKernel(fresh, intact, reference, _is_interpreted()),
     )
+
+
+def _source(
+    own: Any, given: dict[str, Any], positional: int, plain: Any
+) -> tuple[str, str, dict[str, Any], str | None]:
+    """A function that makes the call: its name, text and arguments, and its reference's name."""
+    imports = _Imports()
+    callee, reference = imports.name_of(own), plain and imports.name_of(plain)
+    if callee.startswith(_CALL):  # It is such a function already, from an earlier finding's case.
+        return callee, imports.text.rstrip() + "\n", given, reference
+    if identities.kind_of(own) is KernelKind.LAUNCH:
+        callee += f"[{triton_launches.grid_code(own, given.pop('grid'), given)}]"
+        del given["warmup"]
+    passed = {k: v for k, v in given.items() if _is_passed(v)}
+    words = [
+        f"{key}=" * (at >= positional) + (key if key in passed else imports.literal(value))
+        for at, (key, value) in enumerate(given.items())
+    ]
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", "_", identities.name_of(own)).lower()
+    name = name.strip("_").removesuffix("_function")
+    callees = {**({f"plain_{name}": reference} if plain else {}), _CALL + name: callee}
+    parameters, arguments = ", ".join(passed), ", ".join(words)
+    texts = [f"def {k}({parameters}):\n    return {v}({arguments})\n" for k, v in callees.items()]
+    return _CALL + name, imports.text + "\n\n".join(texts), passed, plain and f"plain_{name}"
 
 
 def _is_interpreted() -> bool:
@@ -143,9 +148,8 @@ class _Imports:
     def _bring(self, code: Any, statement: Callable[[str], str]) -> None:
         module = sys.modules.get(code.__module__)
         file = getattr(module, "__file__", None) or ""
-        is_script = (
-            code.__module__ in ("__main__", "__mp_main__") or "<locals>" in code.__qualname__
-        )
+        is_script = code.__module__ == "__main__" or getattr(module, "__spec__", None) is None
+        is_script |= "<locals>" in code.__qualname__
         # A case can import only what is installed, or lies in the working folder.
         is_found = file.startswith(os.path.join(os.getcwd(), code.__module__.partition(".")[0]))
         is_found = is_found or bool(distributions.of(file)) or _is_on_the_path(file)

@@ -191,6 +191,9 @@ class Aftermath:
     ) -> None:
         if not (result.unwritten or result.kernel.fresh) or result.relation:
             return
+        if result.kernel.is_part:
+            self._report_left(seen, known, judging.unwritten(result), None, Reach.UNKNOWN, None)
+            return
         call = self._findings.described(seen, result.kernel) if result.unwritten else None
         report = functools.partial(self._report_left, seen, known, judging.unwritten(result), call)
         marks = [

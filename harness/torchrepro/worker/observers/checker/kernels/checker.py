@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from torchrepro.shared.calls.judgements import Judgement, unchecked
+from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import Level
 from torchrepro.worker.backend import isolation
@@ -27,7 +28,7 @@ from torchrepro.worker.judge.kernels.kernel_call import KernelCall
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.subject import GRADIENT, Named
 from torchrepro.worker.observers.checker.examining import Examiner, of_a_combination
-from torchrepro.worker.observers.checker.kernels import records, side_effects
+from torchrepro.worker.observers.checker.kernels import side_effects
 from torchrepro.worker.observers.checker.kernels.aftermath import Aftermath
 from torchrepro.worker.observers.checker.kernels.findings import Findings
 from torchrepro.worker.observers.checker.kernels.records import Frame, SeenKernel
@@ -182,7 +183,7 @@ class KernelChecker:
         seen.tries += is_due
         functions = [] if is_launch else identities.functions_of(live.owner)
         try:
-            frame.copies = records.copied(call, fresh, is_launch=is_launch)
+            frame.copy(call, fresh, is_launch=is_launch)
         except placing.TooLarge:
             seen.refusal = unchecked(Reason.TOO_LARGE)
         frame.state = side_effects.PythonState(functions, [*live.args])
@@ -193,7 +194,7 @@ class KernelChecker:
             return frame.seen.refusal
         effect = frame.state.effect()
         if frame.is_native and side_effects.has_other_ranks():
-            effect = "has compiled code that may communicate"
+            effect = side_effects.MAY_COMMUNICATE
         elif side_effects.holds_addresses([*kernel.call.args, *kernel.call.kwargs.values()]):
             effect = "is given addresses as numbers"
         return unchecked(Reason.SIDE_EFFECT, effect) if effect else None
@@ -212,7 +213,7 @@ class KernelChecker:
                 seen.refusal = unchecked(Reason.SIDE_EFFECT, "returns nothing")
             elif not all(map(is_plain, results.values())):
                 seen.refusal = unchecked(Reason.NOT_PLAIN, "results that are not plain tensors")
-            got = {k: v.detach() for k, v in {**call.tensors, **results}.items()}
+            got = {k: frame.part(v) for k, v in {**call.tensors, **results}.items()}
             result = self._judge(frame, seen.forward, frame.copies, got)
         if result:
             frame.copies, seen.formulas = result.kernel, result.formulas
@@ -263,7 +264,8 @@ class KernelChecker:
         with self._own_work():
             self.aftermath.before_backward(frame, given)
             if frame.copies:
-                frame.upstream = {at: storages.copier([e])(e.detach()) for at, e in given.items()}
+                parts = {at: frame.part(each) for at, each in given.items()}
+                frame.upstream = {at: storages.copier([e])(e) for at, e in parts.items()}
                 frame.state = side_effects.PythonState(functions, ())
 
     def _after_backward(self, frame: Frame, gradients: Any, upstream: Any) -> Any:
@@ -275,6 +277,7 @@ class KernelChecker:
                 seen.refusal = seen.refusal or self._refusal(frame, kernel)
                 named = list(zip(frame.inputs, gradients)) * (len(frame.inputs) == len(gradients))
                 got = {GRADIENT + k: v for k, v in named if v is not None and k and is_plain(v)}
+                got = {name: frame.part(each) for name, each in got.items()}
                 result = self._judge(frame, self._backward_of(seen), kernel, got)
                 frame.upstream = {}
             elif seen.owes_backward and seen.refusal:
@@ -309,7 +312,8 @@ class KernelChecker:
             frame, known, result.evidence if result and judgement.checked else None
         )
         if result and judgement.outcome.failed:
-            call = self._findings.described(seen, result.kernel)
+            needs_all = result.kernel.is_part and judgement.relation is Relation.ROWS
+            call = None if needs_all else self._findings.described(seen, result.kernel)
             self._findings.report(seen, known, judgement, call, values=result.kernel)
         else:
             self._registry.judged(known, judgement)

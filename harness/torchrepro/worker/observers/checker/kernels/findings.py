@@ -35,11 +35,9 @@ class Findings:
         self._registry.introduce(known)
         self._watch.write_once(check_log.KernelShown(known.number, found, evidence))
 
-    def described(
-        self, seen: SeenKernel, kernel: KernelCall, intact: tuple[str, ...] = ()
-    ) -> Call | None:
+    def described(self, seen: SeenKernel, kernel: KernelCall) -> Call | None:
         with contextlib.suppress(Exception):  # The finding matters more than its case.
-            return sources.describe(kernel, seen.owner, intact)
+            return sources.describe(kernel, seen.owner, (), identities.references.get(seen.owner))
         return None
 
     def report(

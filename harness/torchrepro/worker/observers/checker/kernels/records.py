@@ -14,6 +14,7 @@ from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.function_call import FunctionCall
+from torchrepro.worker.judge.kernels import rows
 from torchrepro.worker.judge.kernels.kernel_call import KernelCall
 from torchrepro.worker.judge.kernels.well_known import Formula
 from torchrepro.worker.judge.references import placing
@@ -77,6 +78,25 @@ class Frame:
     """For each output of its node, the number among the floating-point results."""
     upstream: dict[int, torch.Tensor] = field(default_factory=dict)
     state: Any = None
+    rows: tuple[int, torch.Tensor] | None = None
+    """If only a part of it is judged: the size of its batch, and the rows that were copied."""
+
+    def part(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.rows is None or tensor.shape[:1] != (self.rows[0],):
+            return tensor.detach()
+        return tensor.detach()[self.rows[1].to(tensor.device)]
+
+    def copy(self, call: FunctionCall, fresh: Named, *, is_launch: bool) -> None:
+        """Raises `TooLarge` if not even a part of it would fit."""
+        try:
+            self.copies = copied(call, fresh, is_launch=is_launch)
+        except placing.TooLarge:
+            picked = None if is_launch or fresh else rows.ends(call.tensors)
+            size = len(next(iter(call.tensors.values()))) if picked is not None else 0
+            if picked is None or not KernelCall(call).may_resize(size):
+                raise
+            self.rows = (size, picked)
+            self.copies = replace(copied(call.copy(self.part), {}, is_launch=False), is_part=True)
 
     def put_aside(self) -> None:
         assert self.copies

@@ -27,6 +27,8 @@ from torchrepro.worker.tensors.plain import is_plain, why_not_plain
 from torchrepro.worker.tensors.trees import map_leaves, tensors_in
 from torchrepro.worker.watch.callers import PACKAGE
 
+MAY_COMMUNICATE = "has compiled code that may communicate"
+
 _SIMPLE = (numbers.Number, str, bytes, type(None), enum.Enum, slice, torch.Size, type(Ellipsis))
 _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _OUTLETS = (io.IOBase, socket.socket, logging.Logger, types.GeneratorType)
