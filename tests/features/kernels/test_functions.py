@@ -379,3 +379,59 @@ def test_kernels_in_a_compiled_region_are_judged_and_so_is_the_region(device):
     assert check(lambda x: right.apply(x * 2).tanh(), careless) == (1, {"torch.compile": None})
     assert check(lambda x: as_rows(x * 2), learns=False) == (0, {})
     assert check(lambda x: as_rows(x.t() * 2), learns=False) == (1, {"first_rows": "layout"})
+
+
+@pytest.mark.parametrize("scale", [0, 1e-7, 6e4, torch.inf])
+def test_an_upstream_gradient_out_of_float16s_range_neither_accuses_nor_hides(scale):
+    torch.manual_seed(0)
+    x, upstream = torch.randn(8, 32).half().requires_grad_(), [(torch.rand(8, 32) * scale).half()]
+    right, wrong = (by_autograd("Cube", lambda x: x**3, e) for e in (torch.clone, torch.neg))
+    assert torchrepro.kernel_fault(right, x, upstream=upstream) is None
+    assert "not its derivative" in torchrepro.kernel_fault(wrong, x, upstream=upstream)
+
+
+def test_an_input_that_is_also_handed_on_makes_no_surrogate():
+    class WithResidual(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sin(), x.clone()
+
+        @staticmethod
+        def backward(ctx, g, residual):
+            return g + residual
+
+    assert "derivative" in torchrepro.kernel_fault(WithResidual, torch.randn(9, requires_grad=True))
+
+
+@pytest.mark.long
+def test_torchvisions_compiled_operators_are_judged_and_sound():
+    from torchvision import ops
+
+    torch.manual_seed(0)
+    corners = torch.rand(5, 2) * 8
+    boxes = torch.cat([corners, corners + 3 + torch.rand(5, 2)], 1)
+    with first_look() as found:
+        ops.nms(boxes, torch.rand(5), 0.99)
+        train(lambda x: ops.roi_align(x, [boxes], 3), torch.randn(1, 2, 12, 12))
+        train(lambda x: ops.roi_pool(x, [boxes], 3), torch.randn(1, 2, 12, 12))
+        train(ops.deform_conv2d, *map(torch.randn, [(2, 3, 7, 7), (2, 18, 5, 5), (4, 3, 3, 3)]))
+    assert found["status"] == 0
+    assert shown(found).keys() == {"nms", "roi_align", "roi_pool", "deform_conv2d"}
+
+
+def test_a_backward_formula_whose_forward_was_not_shown_whole_is_a_gap():
+    class Sine(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.sin())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, g: g)
+
+    sine = torch.library.custom_op(
+        "kernel_tests::sine", lambda x: x.sin(), mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    sine.register_autograd(lambda ctx, g: g * 1)
+    y = sine(torch.ones(3, requires_grad=True))
+    with first_look() as found:
+        y.sum().backward()
+        torch.func.grad(Sine.apply)(torch.tensor(1.0))
+    gaps = {name for name, why in reasons(found).items() if why == "custom_backward"}
+    assert gaps == {"Sine", "kernel_tests_sine_default"}

@@ -219,6 +219,28 @@ def tuned(bug):
     assert kernel.best_config.kwargs == {"BLOCK": 64}
 
 
+@program()
+def a_sum_for_each_block(bug):
+    configs = [triton.Config({"BLOCK": size}) for size in (16, 32)]
+
+    @triton.autotune(configs, key=[], do_bench=lambda *args, **kwargs: [1.0] * 3)
+    @triton.jit
+    def sums_kernel(x, y, BLOCK: tl.constexpr):
+        at = tl.program_id(0)
+        tl.store(y + at, tl.sum(tl.load(x + at * BLOCK + tl.arange(0, BLOCK))))
+
+    def sums(x, y):
+        sums_kernel[lambda meta: (64 // meta["BLOCK"],)](x, y)
+        return y[: 64 // sums_kernel.best_config.kwargs["BLOCK"]].sum()
+
+    class Total(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: sums(x, x.new_empty(4)))
+
+    x = noise(64, learns=False)
+    sums(x, x.new_zeros(4))
+    Total.apply(x)
+
+
 COUNTS = torch.zeros(1)
 
 

@@ -35,7 +35,7 @@ def isolated() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(_C.DisableTorchFunction())
         if _C._len_torch_dispatch_stack():
-            undo.enter_context(_without_modes())
+            undo.enter_context(without_modes())
         if torch.is_inference_mode_enabled():
             undo.enter_context(torch.inference_mode(False))
         undo.enter_context(usual_dispatch())
@@ -171,7 +171,7 @@ def _without_warnings() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_modes() -> Iterator[None]:
+def without_modes() -> Iterator[None]:
     modes = [_python_dispatch._pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
     try:
         yield

@@ -13,7 +13,8 @@ from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.messages.fuzzing import EFFORT_OF_COMPILING, Round, RoundTask
-from torchrepro.worker.fuzz import batches, custom_kernels, layouts, samples, starts, trials
+from torchrepro.worker.fuzz import batches, layouts, samples, starts, trials
+from torchrepro.worker.fuzz.generators import custom_kernels
 from torchrepro.worker.fuzz.round_stats import Poisoned, RoundStats, elements
 from torchrepro.worker.fuzz.sampler import Unsuitable
 from torchrepro.worker.fuzz.trials import UnjudgedRun

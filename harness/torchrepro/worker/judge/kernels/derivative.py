@@ -62,16 +62,22 @@ def signs(like: torch.Tensor, seed: int) -> torch.Tensor:
 
 def movable(x: torch.Tensor) -> torch.Tensor:
     """Each element moves by a share of its own size, and so stays in the kernel's domain."""
-    size = magnitudes.finite_size(x.to(torch.promote_types(x.dtype, torch.float32)))
+    size = magnitudes.finite_size(_widened(x))
     return size.masked_fill_(size > min(_MOST_ORDINARY, torch.finfo(x.dtype).max / 2), 0)
 
 
 def nudged(x: torch.Tensor, share: float = _NUDGE, seed: int = 0) -> torch.Tensor:
-    return (x + movable(x) * signs(x, seed) * share).to(x.dtype)
+    return (_widened(x) + movable(x) * signs(x, seed) * share).to(x.dtype)
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x if x.element_size() > 2 else x.float()
 
 
 class Derivative:
     def __init__(self, kernel: KernelCall, base: Run, jittered: Run) -> None:
+        if any(each.is_complex() for each in base.results.values()):
+            raise NotImplementedError("finite differences of complex numbers")
         self._forward = kernel.with_upstream({})
         self._upstream = {at: each.double() for at, each in kernel.call.upstream.items()}
         self._jittered, self._format = jittered, FORMATS[base.coarsest]
@@ -83,7 +89,9 @@ class Derivative:
 
     def judge(self, name: str, gradient: torch.Tensor) -> OutputVerdict:
         x, own = self._forward.tensors[name], self._base.results[GRADIENT + name]
-        size = movable(x) if x.any() else torch.ones_like(x)
+        size = (movable(x) if x.any() else torch.ones_like(_widened(x))).masked_fill_(
+            gradient.isinf(), 0
+        )
         if (gradient.isnan() & (size != 0)).any():
             return broken(GRADIENT + name, FaultKind.NAN, "its finite differences have none")
         other = self._jittered.results[GRADIENT + name].double().nan_to_num(0, 0, 0)
@@ -132,7 +140,7 @@ class Derivative:
         x, (gradient, doubt) = self._forward.tensors[name], claim
         changes, bends, moves = [], [], []
         for length in (2.0**-step, 2.0 ** -(step + 1)):
-            ends = [(x + sign * length * direction).to(x.dtype) for sign in (1, -1)]
+            ends = [(_widened(x) + sign * length * direction).to(x.dtype) for sign in (1, -1)]
             up, down = (self._weighted(self._forward.run({name: each})) for each in ends)
             if not up.shape == down.shape == self._middle.shape:
                 return _Slope(0.0, 0.0, math.inf, 0.0, 0.0, step)

@@ -18,20 +18,18 @@ from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge import pipeline
 from torchrepro.worker.judge.compare.mismatch_report import broken
 from torchrepro.worker.judge.function_call import Upstream, floats_in
-from torchrepro.worker.judge.kernels import derivative, matching, surrogates
+from torchrepro.worker.judge.kernels import derivative, matching
 from torchrepro.worker.judge.kernels.comparing import Runs, Verdicts
-from torchrepro.worker.judge.kernels.derivative import Derivative
-from torchrepro.worker.judge.kernels.kernel_call import UPSTREAM, KernelCall, Run
+from torchrepro.worker.judge.kernels.gradients import Gradients
+from torchrepro.worker.judge.kernels.kernel_call import KernelCall, Run
 from torchrepro.worker.judge.kernels.rows import Rows
 from torchrepro.worker.judge.kernels.sandbox import unless_refused
 from torchrepro.worker.judge.kernels.well_known import Formula
-from torchrepro.worker.judge.subject import GRADIENT, Named
+from torchrepro.worker.judge.subject import Named
 from torchrepro.worker.tensors import storages
 
 _MOST_CONFIGURATIONS, _CONFIGURATIONS_S = 24, 0.5
 """After the first two, no other is tried once this time is spent. Each may have to compile."""
-_FAINT = 2.0**-12
-"""An upstream gradient that is scaled by this stays under any bound at which it is clipped."""
 
 Step = tuple[Relation, Verdicts]
 
@@ -94,31 +92,39 @@ class Examination:
         trespasses = [broken(name, FaultKind.OUTSIDE, words) for name in poisoned.trespasses]
         layouts = self._in_dense_layouts()
         yield Relation.WRITES_OUTSIDE, [] if pipeline.has_fault(layouts) else trespasses
-        is_exact = True
         if differing := storages.unequal(self._runs.own(poisoned.results), base.results):
             again = kernel.run().results
             unsteady = storages.unequal(self._runs.own(again), base.results)
             if not all(again[name].is_floating_point() for name in unsteady):
                 result.unchecked = Unchecked(Reason.OPEN_ORDER)  # As atomic counters leave it.
                 return
-            is_exact = not unsteady
             yield Relation.REPEAT, self._runs.compared(again, lanes=self._runs.steady_lanes)
         yield Relation.LAYOUT, layouts
-        if differing and (lost := self._lost(poisoned.results, is_exact)):
+        if differing and (lost := self._lost(poisoned.results)):
             beside = kernel.run(margins=True).results
             yield Relation.READS_OUTSIDE, self._runs.compared(beside)
             result.unwritten = lost
         yield Relation.ROWS, self._against_the_programs_own()
-        yield from self._of_the_gradient() if kernel.call.upstream else self._of_the_outputs()
+        if kernel.call.upstream and not self._reference:
+            gradients = Gradients(kernel, base, self._formulas)
+            for step in gradients.steps():
+                result.evidence = gradients.evidence
+                yield step
+            result.evidence = gradients.evidence
+        else:
+            yield Relation.REFERENCE if self._reference else Relation.FORMULA, self._plain() or []
         yield Relation.ROWS, self._in_other_rows()
         yield Relation.CONFIGURATION, self._in_other_configurations()
 
-    def _lost(self, poisoned: Named, is_exact: bool) -> dict[str, torch.Tensor]:
+    def _lost(self, poisoned: Named) -> dict[str, torch.Tensor]:
+        """NaN may also vanish, as in a maximum, and leave a result that is only different."""
         found = {}
         for name, each in self._runs.own(poisoned).items():
             first = self.base.results[name]
             if each.shape == first.shape:
-                found[name] = (each != first if is_exact else each.isnan()) & ~first.isnan()
+                is_lost = each.isnan() & ~first.isnan()
+                is_same = self._runs.agree({name: torch.where(is_lost, first, each)}, {name: first})
+                found[name] = is_lost if is_same else (each != first) & ~first.isnan()
         return {name: each for name, each in found.items() if each.any()}
 
     def _against_the_programs_own(self) -> Verdicts:
@@ -145,11 +151,14 @@ class Examination:
             return []
         dense = unless_refused(lambda: kernel.run(is_dense=True))
         found = self._runs.compared(dense.results) if dense else []
-        if pipeline.has_fault(found) and (self._reference or not kernel.call.upstream):
-            # A kernel may be written for the very layout that the program gives it.
-            held = self._plain()
-            return [] if held and not pipeline.has_fault(held) else found
-        return found
+        if not pipeline.has_fault(found):
+            return found
+        # A kernel may be written for the very layout that the program gives it.
+        if kernel.call.upstream and not self._reference:
+            held = Gradients(kernel, self.base, self._formulas).held_to_a_formula()
+        else:
+            held = self._plain() or []
+        return [] if held and not pipeline.has_fault(held) else found
 
     def _plain(self) -> Verdicts | None:
         if self._reference:
@@ -160,86 +169,6 @@ class Examination:
         self._result.formulas = match.formulas
         self._result.evidence = Evidence(Basis.FORMULA, match.formulas[0].name)
         return match.verdicts
-
-    def _of_the_outputs(self) -> Iterator[Step]:
-        yield Relation.REFERENCE if self._reference else Relation.FORMULA, self._plain() or []
-
-    def _of_the_gradient(self) -> Iterator[Step]:
-        kernel, result = self._kernel, self._result
-        if self._reference:
-            yield Relation.REFERENCE, self._plain() or []
-            return
-        if held := self._held_to_a_formula():
-            yield Relation.FORMULA, held
-        slopes = [] if held else self._slopes()
-        scaled = [] if pipeline.has_fault(slopes) else self._scaled()
-        if not held and (pipeline.has_fault(slopes + scaled) or any(e.unchecked for e in slopes)):
-            is_clipped = pipeline.has_fault(slopes + scaled) and self._is_clipped()
-            if kind := surrogates.of(kernel, self.base) or (is_clipped and surrogates.CLIPPING):
-                result.evidence = Evidence(Basis.SURROGATE, kind)
-                return
-        wrong = [self.base.results[each.name] for each in slopes if each.verdict.fault]
-        is_left_out = wrong and not any(each.any() for each in wrong)
-        yield Relation.LEFT_OUT if is_left_out else Relation.DERIVATIVE, slopes
-        yield Relation.LINEAR, scaled
-
-    def _held_to_a_formula(self) -> Verdicts:
-        """Nothing, unless the formula's gradient is the kernel's, or is plainly the truer one.
-
-        A formula that gives the same values may still have other slopes, as two norms do on rows
-        whose mean is zero.
-        """
-        kernel = self._kernel
-        first: Verdicts = []
-        for formula in self._formulas:
-            found = matching.against_formula(kernel, self.base, formula)
-            slopes = [each for each in found if each.name.startswith(GRADIENT)]
-            covered = len(found) - len(slopes)
-            if (
-                len(slopes) < len(self._runs.own(self.base.results))
-                or max(kernel.call.upstream) >= covered
-            ):
-                return []
-            if not pipeline.has_fault(slopes):
-                self._result.evidence = Evidence(Basis.FORMULA, formula.name)
-                return slopes
-            first = first or slopes
-        limit = FORMATS[self.base.coarsest].limit
-        wrong = [each for each in first if each.verdict.fault]
-        if not any(
-            e.verdict.overall > limit or e.verdict.fault is not FaultKind.OFF for e in wrong
-        ):
-            return []
-        truer = {each.name: each.comparison.right.to(kernel.call.device) for each in wrong}
-        if pipeline.has_fault(self._slopes(truer)) or self._is_clipped():
-            return []
-        self._result.evidence = Evidence(Basis.FORMULA, self._formulas[0].name)
-        return first
-
-    def _slopes(self, gradients: Named | None = None) -> Verdicts:
-        probe = Derivative(self._kernel, self.base, self._runs.jittered(0))
-        claims = self._runs.own(self.base.results) if gradients is None else gradients
-        return [probe.judge(name.removeprefix(GRADIENT), each) for name, each in claims.items()]
-
-    def _scaled(self) -> Verdicts:
-        """By a power of two, which changes no rounding unless a value leaves its range."""
-        factor = -1 if self.base.coarsest == "float16" else -2
-        given = {k: v * factor for k, v in self._kernel.tensors.items() if k.startswith(UPSTREAM)}
-        results = self._runs.own(self._kernel.run(given).results)
-        return self._runs.compared({name: each / factor for name, each in results.items()})
-
-    def _is_clipped(self) -> bool:
-        """It is right for a faint upstream gradient, and falls short for the program's."""
-        upstream = {at: each * _FAINT for at, each in self._kernel.call.upstream.items()}
-        faint = Examination(self._kernel.with_upstream(upstream))
-        slopes = faint._slopes()
-        if any(each.verdict.fault or each.unchecked for each in slopes):
-            return False
-        pairs = (
-            (v / _FAINT, self.base.results[k])
-            for k, v in self._runs.own(faint.base.results).items()
-        )
-        return all(own.norm() <= 1.01 * whole.norm() for whole, own in pairs)
 
     def _in_other_rows(self) -> Verdicts:
         rows = Rows(self._kernel, self.base, self._runs.agree)
@@ -259,9 +188,18 @@ class Examination:
             run = unless_refused(functools.partial(self._kernel.run, choice=choice))
             results = run.results if run else {}
             kept = {k: v for k, v in results.items() if k not in self._result.unwritten}
+            if (
+                self._kernel.is_launch
+            ):  # It may leave one sum for each block, for its caller to add.
+                kept = {k: v for k, v in kept.items() if not self._has_the_same_total(k, v)}
             if pipeline.has_fault(found := self._runs.compared(kept)):
                 return found
         return []
+
+    def _has_the_same_total(self, name: str, new: torch.Tensor) -> bool:
+        new, old = new.double(), self.base.results[name].double()
+        most = FORMATS[self.base.coarsest].limit * old.norm()
+        return bool(new.count_nonzero() != old.count_nonzero() and (new - old).sum().abs() <= most)
 
 
 def made_up_upstream(run: Run, draw: Upstream | None = None) -> dict[int, torch.Tensor]:

@@ -96,8 +96,9 @@ def _distances(kernel: KernelCall, run: Run, formulas: list[Formula]) -> dict[Fo
     own, found = floats_in(_outputs(run)), {}
     tensors = [*_inputs(kernel).values()] if formulas else []
     wide = [e.float() if e.is_floating_point() and e.element_size() < 4 else e for e in tensors]
+    elements = sum(2 * each.numel() for each in (*tensors, *own))  # With their gradients.
     for formula in formulas:
-        if not placing.fits(formula.work, kernel.call.device):
+        if not placing.fits(2 * (formula.work + elements), kernel.call.device):
             continue
         with contextlib.suppress(
             RuntimeError, ValueError, TypeError, IndexError

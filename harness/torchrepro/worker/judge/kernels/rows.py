@@ -31,6 +31,7 @@ class Rows:
         self._count = len(next(iter(self._given.values()), ()))
         results = base.results if self._given else {}
         self._names = [k for k, v in results.items() if v.shape[:1] == (self._count,)]
+        self._names = [name for name in self._names if results[name].is_floating_point()]
         # Whole numbers may point at rows, and a loss's gradient is divided by their number.
         is_plain = all(each.is_floating_point() for each in kernel.tensors.values())
         self._is_plain = is_plain and not base.has_drawn and not kernel.fresh.keys() - self._given

@@ -9,12 +9,12 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
+from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torchrepro.shared.operators.traits import Kind
-from torchrepro.worker.backend import flags
+from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.calls.dispatch import DispatchMode
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
@@ -66,12 +66,14 @@ class Sandbox(DispatchMode):
         self._own = set(map(storages.identity, own))
         self._poisons_fresh, self._poisons_margins, self._choice = fresh, margins, choice
         self._guarded_bytes = 0
+        self._undo = contextlib.ExitStack()
         self._refusal: str | None = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with triton_launches.intercepted(self._launch, self._tune), flags.uncompiled(), self:
+            hooks = triton_launches.intercepted(self._launch, self._tune)
+            with hooks, flags.uncompiled(), self._undo, self:
                 yield
         finally:
             if self._refusal:  # The kernel may have caught the error, or wrapped it.
@@ -135,7 +137,7 @@ class Sandbox(DispatchMode):
     def _launch(self, original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Nothing says which tensors a launch writes, so it gets copies of those from outside."""
         self.is_opaque = True
-        with _disable_current_modes():
+        with isolation.without_modes():
             given = tensors_in((args, kwargs))
             self.dtypes.update(each.dtype for each in given)
             outside = {id(each): each for each in given if not self._is_own(each)}
@@ -150,4 +152,9 @@ class Sandbox(DispatchMode):
 
     def _tune(self, original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.configurations = max(self.configurations, len(tuner.configs))
-        return original(triton_launches.untimed(tuner, self._choice), *args, **kwargs)
+        result = original(twin := triton_launches.untimed(tuner, self._choice), *args, **kwargs)
+        # Its caller may ask for the block size that was used.
+        self._undo.enter_context(
+            mock.patch.object(tuner, "best_config", twin.best_config, create=True)
+        )
+        return result

@@ -27,23 +27,27 @@ def of(kernel: KernelCall, base: Run) -> str | None:
 
     That is asked of other values too, since a cube changes nothing in a tensor of ones.
     """
-    forward = kernel.with_upstream({})
-    for place, upstream in kernel.call.upstream.items():
-        for name in kernel.call.differentiated:
-            x, y = kernel.tensors[name], floats_in(base.results)[place]
-            if x.shape != y.shape:
-                continue
-            gradient = base.results[GRADIENT + name]
-            factor, is_same = _factor(gradient, upstream), storages.is_equal(x.to(y.dtype), y)
-            x = derivative.nudged(-x - 0.3 if is_same else x)
-            y = floats_in(forward.run({name: x}).results)[place]
-            if storages.is_equal(x.to(y.dtype), y):
-                if factor is None:
-                    return CLIPPING if (gradient.abs() <= upstream.abs()).all() else "its own"
-                return "reversal" if factor < 0 else "scaling" if factor != 1 else "its own"
-            is_near = magnitudes.rms(y - x) <= _ROUNDING * magnitudes.rms(x)
-            if _has_few_levels(x, y) or (is_near and factor == 1 and _is_rough(x, y)):
-                return "straight-through"
+    kinds = [_of_one(kernel, base, at) for at, each in kernel.call.upstream.items() if each.any()]
+    return kinds[0] if kinds and all(kinds) else None
+
+
+def _of_one(kernel: KernelCall, base: Run, place: int) -> str | None:
+    upstream = kernel.call.upstream[place]
+    for name in kernel.call.differentiated:
+        x, y = kernel.tensors[name], floats_in(base.results)[place]
+        if x.shape != y.shape:
+            continue
+        gradient = base.results[GRADIENT + name]
+        factor, is_same = _factor(gradient, upstream), storages.is_equal(x.to(y.dtype), y)
+        x = derivative.nudged(-x - 0.3 if is_same else x)
+        y = floats_in(kernel.with_upstream({}).run({name: x}).results)[place]
+        if storages.is_equal(x.to(y.dtype), y):
+            if factor is None:
+                return CLIPPING if (gradient.abs() <= upstream.abs()).all() else "its own"
+            return "reversal" if factor < 0 else "scaling" if factor != 1 else "its own"
+        is_near = magnitudes.rms(y - x) <= _ROUNDING * magnitudes.rms(x)
+        if _has_few_levels(x, y) or (is_near and factor == 1 and _is_rough(x, y)):
+            return "straight-through"
     return None
 
 

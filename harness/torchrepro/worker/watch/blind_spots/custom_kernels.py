@@ -103,6 +103,9 @@ class CustomKernels:
         def applied(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if identities.is_torchs(function):
                 return original(function, *args, **kwargs)
+            is_transformed = torch._C._are_functorch_transforms_active()
+            if is_transformed and any(each.requires_grad for each in tensors_in(args)):
+                self._not_seen(function.__name__, Reason.CUSTOM_BACKWARD)  # It has torch's node.
             again, kind = own.__get__(None, function), KernelKind.FUNCTION
             call = LiveKernel(again, args, kwargs, self._place, kind, function)
             run = functools.partial(original, function, *args, **kwargs)
@@ -132,7 +135,8 @@ class CustomKernels:
         return original(node, *args)
 
     def _registered(self, original: Any, library: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1 and isinstance(args[0], str):
+        key = args[2] if len(args) > 2 else kwargs.get("dispatch_key") or library.dispatch_key
+        if len(args) > 1 and isinstance(args[0], str) and not str(key).startswith(("Meta", "Auto")):
             name = f"{library.ns}::{args[0].rpartition('::')[2].partition('.')[0]}"
             identities.implementations.setdefault(name, []).append(args[1])
         return original(library, *args, **kwargs)

@@ -151,12 +151,14 @@ class Aftermath:
         seen = frame.seen
         assert seen
         if result and seen.backward:
-            seen.overwrites_later = tuple(e for e in result.overwritten if e not in seen.overwrites)
+            later = [each for each in result.overwritten if each not in seen.overwrites]
+            seen.overwrites_later = {name: result.kernel.tensors[name].stride() for name in later}
             self._learn(seen, result, (*seen.overwrites, *seen.overwrites_later))
             made = {GRADIENT + k: v for k, v in zip(frame.inputs, gradients) if v is not None}
             self._left(seen, seen.backward, result, made, {})
-        for name in seen.overwrites_later if seen.backward else ():
-            if name in frame.views and not frame.views[name].storage.expired() and seen.backward:
+        for name, strides in seen.overwrites_later.items():
+            view = frame.views.get(name)
+            if seen.backward and view and view.strides == strides and not view.storage.expired():
                 self._overwrites.add(self._stale(frame, seen.backward, name))
         copies = []
         for each in gradients:

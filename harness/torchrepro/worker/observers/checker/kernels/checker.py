@@ -46,10 +46,15 @@ from torchrepro.worker.watch.watch import Watch
 __tracebackhide__ = True
 
 _FRAME = "torchrepro_kernel"
+_GENERATED = "GeneratedBackwardFor_"
+"""Starts the name of the Function that torch makes of a custom operator's backward formula."""
 _MOST_TRIES = 3
 """A cache is filled in the first run, while a counter changes in each."""
-_FIRST_SIZES = 4
-"""Of one kernel at one line. After these, only a call twice as large as any before is judged."""
+_FIRST_SIZES, _MOST_SIZES = 4, 12
+"""Of one kernel at one line: in any step, and in the first step or one whose lengths are checked.
+
+After these, only a call that is twice as large as any before is judged.
+"""
 
 
 class _Thread(threading.local):
@@ -78,6 +83,9 @@ class KernelChecker:
         """The result runs the operator. A custom one is new here only if no function is shown."""
         if identities.is_custom_operator(call.function):
             return functools.partial(self._custom, call, proceed, is_below_autograd=True)
+        function = getattr(nodes.current(), "_forward_cls", type)
+        if function.__name__.startswith(_GENERATED) and function not in self._answered:
+            self._watch.not_seen(function.__name__.removeprefix(_GENERATED), Reason.CUSTOM_BACKWARD)
         return self.aftermath.operator(call, proceed, lambda: self.frame)
 
     def function(self, call: LiveCall, proceed: Proceed) -> Proceed:
@@ -159,7 +167,10 @@ class KernelChecker:
             return seen
         sizes = self._sizes[line, signatures.outline(given, has_options=True), call.differentiated]
         size = sum(each.numel() for each in call.tensors.values())
-        is_due = len(sizes) < _FIRST_SIZES or size >= 2 * max(sizes)
+        is_thorough = not self._watch.step or self._watch.regions.pace.checks_lengths
+        is_due = len(sizes) < (_MOST_SIZES if is_thorough else _FIRST_SIZES) or size >= 2 * max(
+            sizes
+        )
         if not (is_due or self._watch.settings.every_call):
             self._registry.decline(live.name, Level.KERNEL, unchecked(Reason.SAMPLED), live.place)
             return None
@@ -241,6 +252,7 @@ class KernelChecker:
             return None
         if live.kind is KernelKind.OPERATOR and identities.is_composite(live.owner):
             return None
+        self._answered.add(getattr(node, "_forward_cls", live.owner))
         node.metadata.update({_FRAME: frame, nodes.PLACE: live.place()})
         return node
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
@@ -26,7 +26,7 @@ class Cuts:
 
     def __init__(self) -> None:
         self._cut: dict[int, tuple[StorageWeakRef, Report]] = {}
-        self._detached = WeakIdKeyDictionary()
+        self._detached: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def __bool__(self) -> bool:
         return bool(self._cut)
@@ -40,9 +40,9 @@ class Cuts:
     def function(self, call: LiveCall, result: Any) -> None:
         given = [e for e in tensors_in((call.args, call.kwargs)) if is_plain(e)]
         given = [each for each in given if storages.identity(each) in self._cut]
-        live = [each for each in given if each not in self._detached]
+        live = [each for each in given if id(each) not in self._detached]
         if given and (not live or any(call.function is each for each in _DETACHING)):
-            self._detached.update(dict.fromkeys(tensors_in(result)))
+            self._detached.update({id(each): each for each in tensors_in(result)})
         elif live and torch.is_grad_enabled():
             report = self._cut[storages.identity(live[0])][1]
             made = [each for each in nodes.of(result) if each is not None]

@@ -31,12 +31,12 @@ class WeakView:
         # `swap_tensors` refuses a parameter that is weakly held.
         self.tensor = (lambda: None) if tensor.is_leaf else weakref.ref(tensor)
         self._dtype, self._where = tensor.dtype, (tensor.storage_offset(), tensor.shape)
-        self._strides = tensor.stride()
+        self.strides = tensor.stride()
 
     def meets(self, other: torch.Tensor) -> bool:
         """Of a tensor that has the same storage."""
         own = other.new_empty(0, dtype=self._dtype)
-        own.set_(storages.of(other), *self._where, self._strides)
+        own.set_(storages.of(other), *self._where, self.strides)
         return storages.share_elements(own, other)
 
 

@@ -46,8 +46,8 @@ class SeenKernel:
     formulas: Sequence[Formula] = ()
     """Those that its forward pass met."""
     overwrites: tuple[str, ...] = ()
-    overwrites_later: tuple[str, ...] = ()
-    """The arguments and upstream gradients that each pass changes behind autograd's back."""
+    overwrites_later: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """What each pass changes behind autograd's back. In other strides it may work on a copy."""
     written: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()
     """The arguments of a bare launch on which its results depend smoothly."""
