@@ -435,3 +435,27 @@ def test_a_backward_formula_whose_forward_was_not_shown_whole_is_a_gap():
         torch.func.grad(Sine.apply)(torch.tensor(1.0))
     gaps = {name for name, why in reasons(found).items() if why == "custom_backward"}
     assert gaps == {"Sine", "kernel_tests_sine_default"}
+
+
+class GradientInPlace(torch.autograd.Function):
+    """As fused losses do, it leaves its gradient in its input's memory, and hands that back."""
+
+    @staticmethod
+    def forward(ctx, x):
+        loss = x.pow(4).sum()
+        ctx.save_for_backward(x.data.pow_(3).mul_(4))
+        return loss
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.saved_tensors[0].mul_(g)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_an_overwritten_input_is_a_fault_in_any_step_only_if_something_wants_it(is_saved):
+    with first_look() as found:
+        for _ in range(3):
+            y = torch.randn(4, 5, requires_grad=True).tanh()
+            GradientInPlace.apply(y if is_saved else y.clone()).backward()
+    assert named(found) == ({"GradientInPlace": "overwrites"} if is_saved else {})
+    assert found["status"] == is_saved

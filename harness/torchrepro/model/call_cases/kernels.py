@@ -1,10 +1,11 @@
 """The case file of a faulty kernel that is not torch's, which has no float64 form to go by."""
 
 import functools
+import json
 from dataclasses import replace
 
 from torchrepro.model.call_cases import any_call, source, strides
-from torchrepro.shared.calls.expressions import literal, tupled
+from torchrepro.shared.calls.expressions import tupled
 from torchrepro.shared.calls.judgements import Investigation
 
 
@@ -38,6 +39,8 @@ def render(
     imports, _, rest = call.source.partition("\n\n\n")
     if not imports.startswith(("import ", "from ")):
         imports, rest = "", call.source
+    lines = rest.splitlines()
+    rest = "\n".join([*lines[:-2], *map(source.wrapped, lines[-2:]), ""])
     text = source.module([source.quoted(origin)], [rest, case], tensors_file)
     text = text.replace("\nimport torch\n", f"\nimport torch\n{imports}".rstrip() + "\n", 1)
     return text.replace("Step, case\n", "Step, case, kernel_fault\n", 1)
@@ -49,4 +52,4 @@ def _cotangent(dtype: str, shape: list[str]) -> str:
 
 
 def _listed(names: tuple[str, ...]) -> str:
-    return f"[{', '.join(map(literal, names))}]"
+    return f"[{', '.join(map(json.dumps, names))}]"

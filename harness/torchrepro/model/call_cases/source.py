@@ -67,14 +67,14 @@ def case(
     keywords = [*(f"{size}={value}" for size, value in sizes.items()), *draft.parameters]
     parameters = ["make: Make", "*", *keywords] if keywords else ["make: Make"]
     lines = [
-        _wrapped(f"@case({', '.join([*options, *_needs(draft.call)])})"),
-        _wrapped(f"def {name}({', '.join(parameters)}) -> Step:"),
+        wrapped(f"@case({', '.join([*options, *_needs(draft.call)])})"),
+        wrapped(f"def {name}({', '.join(parameters)}) -> Step:"),
         textwrap.fill(f'"""{quoted(title)}"""', _WIDTH, break_long_words=False, **_INDENTED),
         *(f"    # {line}" for line in comments),
-        *(_wrapped(f"    {line}") for line in set_up),
+        *(wrapped(f"    {line}") for line in set_up),
         "",
         "    def step():",
-        *(_wrapped(f"        {line}") for line in step),
+        *(wrapped(f"        {line}") for line in step),
         "",
         "    return step",
         "",
@@ -202,7 +202,7 @@ def quoted(words: str) -> str:
     return text.printable(words).replace("\n", " ").replace("\\", "\\\\").replace('"""', "'''")
 
 
-def _wrapped(line: str) -> str:
+def wrapped(line: str) -> str:
     """A long line, broken inside its first bracket."""
     code = _STRING.sub(lambda found: "_" * len(found[0]), line)
     opening = re.search(r"[({](?!\))", code)
@@ -220,5 +220,5 @@ def _wrapped(line: str) -> str:
     inner = [f"{indent}    {', '.join(parts)}"]
     if len(inner[0]) > _WIDTH and len(parts) > 1:
         inner = [f"{indent}    {part}," for part in parts]
-    inner = list(map(_wrapped, inner))
+    inner = list(map(wrapped, inner))
     return "\n".join([line[: opening.end()], *inner, indent + line[start - 1 :]])

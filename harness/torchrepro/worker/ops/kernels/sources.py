@@ -88,11 +88,10 @@ def _is_interpreted() -> bool:
 
 
 def _is_passed(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_is_passed, value))
-    if isinstance(value, tuple):
+    """Numbers stay arguments, since the oracles look among them for sizes and epsilons."""
+    if isinstance(value, (list, tuple)):
         return any(isinstance(each, torch.Tensor) for each in value)
-    return isinstance(value, torch.Tensor) or type(value) in (int, float, bool, str, type(None))
+    return isinstance(value, torch.Tensor) or type(value) in (int, float)
 
 
 class _Imports:

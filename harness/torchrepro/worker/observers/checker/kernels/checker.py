@@ -257,13 +257,14 @@ class KernelChecker:
         return node
 
     def _await(self, frame: Frame, node: Any, live: LiveKernel, results: Named) -> None:
-        assert frame.seen
-        if not (frame.seen.owes_backward or frame.copies or frame.seen.overwrites_later):
+        seen = frame.seen
+        assert seen
+        if not (seen.owes_backward or frame.copies or seen.overwrites or seen.overwrites_later):
             return
         floats = enumerate(floats_in(results))
         frame.places = {each.output_nr: at for at, each in floats if each.grad_fn is not None}
         if frame.copies:
-            frame.seen.waiting = (weakref.ref(frame), self._watch.step)
+            seen.waiting = (weakref.ref(frame), self._watch.step)
             frame.put_aside()
         node.register_prehook(nodes.hook(live.name, self._before_backward, frame))
         node.register_hook(nodes.hook(live.name, self._after_backward, frame))
