@@ -7,6 +7,7 @@ import pytest
 
 from torchrepro import cli
 from torchrepro.model.environments import Environment
+from torchrepro.model.errors import UserError
 from torchrepro.services import environments
 from torchrepro.services.interpreter import Interpreter
 from wheel_support import wheel
@@ -87,6 +88,11 @@ def test_a_slip_is_explained(project, offered, capsys, words, complaint):
     base = ["--env", str(project.path / "offline.toml")]
     assert cli.main(["bisect", "sdpa_nan_query", *base, "--package", *words.split()]) == 2
     assert complaint in capsys.readouterr().err
+
+
+def test_a_file_cannot_pin_a_release_that_a_run_would_not_install(project):
+    with pytest.raises(UserError, match="'pinned' is no key"):
+        environments.find(str(project.write("mine.toml", 'pinned = "scales==1.1"')))
 
 
 @pytest.mark.long

@@ -82,6 +82,10 @@ def _named(returned: object) -> dict[str, torch.Tensor]:
     return {} if is_empty else outputs.named(returned)
 
 
+def _loaded(saved: bytes) -> Any:
+    return torch.load(io.BytesIO(saved), "cpu", weights_only=True)
+
+
 def _together(by_rank: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     return {f"{name}_rank{n}": each for n, own in enumerate(by_rank) for name, each in own.items()}
 
@@ -125,7 +129,7 @@ class _Group:
 
         def on_every_rank() -> dict[str, torch.Tensor]:
             own, *others = self._on_all(_STEP, lambda: _named(step()))
-            return _together([own, *(torch.load(io.BytesIO(each), "cpu") for each in others)])
+            return _together([own, *map(_loaded, others)])
 
         return on_every_rank
 
