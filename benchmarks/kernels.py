@@ -40,6 +40,7 @@ PROGRAMS = [
     for library, names in (("liger", MODELS), ("fla", LAYERS))
     for name in names
     for dtype in ("float32", "bfloat16")
+    if (name, dtype) != ("DeltaNet", "float32")  # It refuses that dtype.
 ]
 SIZES = {"cuda": (4, 200, 30), "cpu": (1, 70, 2)}
 """The batch, the length and the steps. Triton's interpreter runs each block in Python."""
@@ -153,7 +154,8 @@ def in_a_process(program, arguments):
     lines = [e for e in (ran.stdout or b"").decode().splitlines() if e.startswith("{")]
     if lines:
         return json.loads(lines[-1])
-    return {"error": (ran.stderr or b"").decode().strip()[-600:] or "it ran out of time"}
+    is_late = isinstance(ran, subprocess.TimeoutExpired)
+    return {"error": "it ran out of time" if is_late else ran.stderr.decode().strip()[-600:]}
 
 
 def main():

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchrepro
 from checking_support import first_look, reasons
+from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.kernels.kernel_call import KernelCall
 from torchrepro.worker.judge.references import placing
 
@@ -459,3 +460,41 @@ def test_an_overwritten_input_is_a_fault_in_any_step_only_if_something_wants_it(
             GradientInPlace.apply(y if is_saved else y.clone()).backward()
     assert named(found) == ({"GradientInPlace": "overwrites"} if is_saved else {})
     assert found["status"] == is_saved
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_soft_cap_that_only_the_gradient_shows_is_no_fault(dtype):
+    class Capped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, labels, cap):
+            capped = (x.float() / cap).tanh()
+            chances = (cap * capped).softmax(-1) - F.one_hot(labels, x.shape[-1])
+            ctx.gradient = chances * (1 - capped**2) / len(x)
+            return F.cross_entropy(cap * capped, labels).to(x.dtype)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.gradient, None, None
+
+    torch.manual_seed(0)
+    x, labels = (torch.randn(6, 50) * 3).to(dtype).requires_grad_(), torch.randint(50, (6,))
+    for cap in (20.0, 30.0, 300.0, 600.0):
+        assert torchrepro.kernel_fault(Capped, x, labels, cap) is None
+
+
+def test_a_product_that_accumulates_in_its_addend_is_judged():
+    total, a = torch.randn(2, 4, 4)
+    with first_look() as found:
+        torch.addmm(total, a, a, out=total)
+    assert (found["status"], found["coverage"]["checked"]) == (0, 1)
+    with first_look() as found:
+        torch.addmm(total, a, total, out=total)
+    assert reasons(found) == {"addmm": "overlap"}
+
+
+def test_a_foreach_kernel_that_raises_its_own_versions_is_not_counted_twice():
+    """CUDA's fast path does, and the slow path inside a mode does not."""
+    own, left = torch.ones(1), torch.ones(1)
+    operator = torch.ops.aten._foreach_add_.Scalar
+    isolation.counting_writes(operator, [[own, left]], lambda: own.add_(1))
+    assert (own._version, left._version) == (1, 1)

@@ -56,7 +56,9 @@ def test_each_planted_fault_is_named_and_nothing_else_is(answers):
     }
     assert {k: v for k, v in named.items() if v} == {k: {v} for k, v in FAULTY.items()}
     statuses = {name: answer["status"] for name, answer in answers.items() if name not in FAULTY}
-    assert {k: v for k, v in statuses.items() if v} == {"counting sound": 125}
+    assert {k: v for k, v in statuses.items() if v} == dict.fromkeys(
+        ["counting sound", "many_steps takes an object"], 125
+    )
     (gap,) = (each for each in answers["counting sound"]["coverage"]["unchecked"] if each["gap"])
     assert (gap["operator"], gap["why"]) == ("Counted", "side_effect")
 
@@ -78,6 +80,8 @@ def test_each_planted_fault_is_named_and_nothing_else_is(answers):
 
     assert shown("dense sound") == {"Cube": ("consistency", None)}
     assert answers["dense sound"]["kernels"][0]["launches"] == ["cube_kernel"]
+    assert shown("many_steps sound").keys() == {"Exp"}
+    assert shown("many_steps takes an object").keys() == {"exp_kernel"}
     assert shown("layer_norm sound") == {"norm_kernel": ("formula", "layer norm")}
     assert shown("layer_norm unbiased") == {"norm_kernel": ("consistency", None)}
     assert shown("with_a_reference sound")["fused"][0] == "reference"

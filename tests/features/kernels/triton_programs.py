@@ -241,6 +241,38 @@ def a_sum_for_each_block(bug):
     Total.apply(x)
 
 
+@triton.heuristics({"BLOCK": lambda given: 4})
+@triton.jit
+def exp_kernel(x, y, BLOCK: tl.constexpr):
+    tl.store(y + tl.arange(0, BLOCK), tl.exp(tl.load(x + tl.arange(0, BLOCK))))
+
+
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, *options):
+        exp_kernel[(1,)](x, y := torch.zeros_like(x))
+        ctx.save_for_backward(y)
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0], *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+exp = Exp.apply
+
+
+@program("takes an object")
+def many_steps(bug):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return exp(super().forward(x), *[print] * (bug != "sound"))
+
+    model = Model(4, 4, device=DEVICE)
+    for _ in range(6):
+        model(torch.ones(4, device=DEVICE)).sum().backward()
+
+
 COUNTS = torch.zeros(1)
 
 

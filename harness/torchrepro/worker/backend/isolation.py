@@ -116,16 +116,19 @@ def same_generators(device: torch.device) -> Iterator[list[bool]]:
                 has_drawn.append(True)
 
 
-def count_writes(operator: Any, args: Sequence[Any]) -> None:
-    """After an operator has run inside a dispatch mode.
+def counting_writes(operator: Any, args: Sequence[Any], run: Callable[[], T]) -> T:
+    """For an operator that runs inside a dispatch mode.
 
-    An in-place foreach kernel raises its tensors' versions itself, and inside a mode fails to.
-    Autograd would then take a view's old history for its present one.
+    An in-place foreach kernel raises its tensors' versions itself, and its slow path fails to
+    inside a mode. Autograd would then take a view's old history for its present one.
     """
-    if _counts_its_own_writes(operator):
-        for each in args[0]:
-            if not each.is_inference():
-                torch.autograd.graph.increment_version(each)
+    if not _counts_its_own_writes(operator):
+        return run()
+    versions = [(each, each._version) for each in args[0] if not each.is_inference()]
+    result = run()
+    for each in [each for each, version in versions if each._version == version]:
+        torch.autograd.graph.increment_version(each)
+    return result
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import torch
 
 from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
-from torchrepro.shared.operators.traits import Kind, Traits
+from torchrepro.shared.operators.traits import Family, Kind, Traits
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import why_not_plain
@@ -48,17 +48,28 @@ def of_tensors(tensors: Iterable[torch.Tensor]) -> Judgement | None:
 
 
 def of_writes(call: OpCall) -> Judgement | None:
-    """An elementwise operator may write each element where it read it, and no other may."""
+    """An elementwise operator may write each element where it read it, and no other may.
+
+    A product may also write its result over the term that it adds, as its in-place form does.
+    """
     written: dict[int, list[torch.Tensor]] = {}
     for each in call.written:
         written.setdefault(storages.identity(each), []).append(each)
     given = [value for name, value in call.arguments.items() if name not in call.written_names]
     for read in tensors_in(given) if written else ():
         for each in written.get(storages.identity(read), ()):
-            is_in_place = call.traits.is_pointwise and storages.is_same_view(each, read)
+            is_in_place = storages.is_same_view(each, read)
+            is_in_place &= call.traits.is_pointwise or _is_the_addend(call, read)
             if not is_in_place and storages.share_elements(each, read):
                 return unchecked(Reason.OVERLAP)
     return None
+
+
+def _is_the_addend(call: OpCall, read: torch.Tensor) -> bool:
+    given = [value for name, value in call.arguments.items() if name not in call.written_names]
+    factors = tensors_in(given)[1:]
+    is_a_factor = any(storages.overlap(read, each) for each in factors)
+    return call.traits.family is Family.MATRIX and len(factors) == 2 and not is_a_factor
 
 
 def has_open_pivots(traits: Traits, tensors: Sequence[torch.Tensor]) -> bool:

@@ -116,12 +116,10 @@ def _as_alone(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for key in keys:
         _C._dispatch_tls_set_dispatch_key_excluded(key, False)
     try:
-        result = operator(*args, **kwargs)
+        return isolation.counting_writes(operator, args, lambda: operator(*args, **kwargs))
     finally:
         for key in keys:
             _C._dispatch_tls_set_dispatch_key_excluded(key, True)
-    isolation.count_writes(operator, args)
-    return result
 
 
 @functools.cache

@@ -50,14 +50,14 @@ class DispatchMode(TorchDispatchMode):
         # Inside a mode torch ignores a tensor's conjugate bit, which kernels' own code relies on.
         with isolation.excluded(_LAZY_BITS, False):
             call = OpCall.bind(func, args, kwargs)
-            if self._is_paused:
-                result = call.run()
-            elif call.operator.is_foreach and call.traits.jumps_in:
-                result = self._one_by_one(call)
-            else:
-                result = self.handle(call)
-        isolation.count_writes(func, args)
-        return result
+            return isolation.counting_writes(func, args, lambda: self._run(call))
+
+    def _run(self, call: OpCall) -> Any:
+        if self._is_paused:
+            return call.run()
+        if call.operator.is_foreach and call.traits.jumps_in:
+            return self._one_by_one(call)
+        return self.handle(call)
 
     def _one_by_one(self, call: OpCall) -> Any:
         """So that its choices line up with those of a device that has no foreach form."""

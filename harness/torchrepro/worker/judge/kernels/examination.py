@@ -113,7 +113,7 @@ class Examination:
             result.evidence = gradients.evidence
         else:
             yield Relation.REFERENCE if self._reference else Relation.FORMULA, self._plain() or []
-        yield Relation.ROWS, self._in_other_rows()
+        yield Relation.ROWS, [] if result.unwritten else self._in_other_rows()
         yield Relation.CONFIGURATION, self._in_other_configurations()
 
     def _lost(self, poisoned: Named) -> dict[str, torch.Tensor]:

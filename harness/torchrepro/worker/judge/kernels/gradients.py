@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from torchrepro.shared.calls.kernels import Basis, Evidence, Relation
-from torchrepro.shared.messages.outcomes import FaultKind
+from torchrepro.shared.messages.outcomes import GARBAGE, FaultKind
 from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge import pipeline
@@ -20,6 +20,8 @@ from torchrepro.worker.judge.kernels.kernel_call import UPSTREAM, KernelCall, Ru
 from torchrepro.worker.judge.kernels.well_known import Formula
 from torchrepro.worker.judge.subject import GRADIENT, Named
 
+_SLOPES_OF_A_VARIANT = 50
+"""A soft cap that hides in a loss's rounding can be this many times plainer in its gradient."""
 _FAINT = 2.0**-12
 """An upstream gradient that is scaled by this stays under any bound at which it is clipped."""
 
@@ -74,7 +76,7 @@ class Gradients:
                 self.evidence = Evidence(Basis.FORMULA, formula.name)
                 return tried[-1]
         wrong = [each for each in next(iter(tried), ()) if each.verdict.fault]
-        limit = FORMATS[self._base.coarsest].limit
+        limit = min(_SLOPES_OF_A_VARIANT * FORMATS[self._base.coarsest].limit, GARBAGE)
         if all(e.verdict.overall <= limit and e.verdict.fault is FaultKind.OFF for e in wrong):
             return []
         truer = {each.name: each.comparison.right.to(kernel.call.device) for each in wrong}

@@ -19,10 +19,13 @@ WRAPPERS = (("triton.runtime.autotuner", "Autotuner"), ("triton.runtime.autotune
 """Each of these classes has a method `run`. That of a wrapper ends in a launcher's."""
 
 
+def layers(kernel: Any) -> list[Any]:
+    """Its wrappers from the outermost in, and then its launcher."""
+    return [] if inspect.isfunction(kernel) else [kernel, *layers(kernel.fn)]
+
+
 def source_function(kernel: Any) -> Any:
-    while not inspect.isfunction(kernel):
-        kernel = kernel.fn
-    return kernel
+    return layers(kernel)[-1].fn
 
 
 @contextlib.contextmanager
@@ -80,13 +83,12 @@ def grid_code(kernel: Any, grid: Any, given: dict[str, Any]) -> str:
     if not callable(grid):
         return repr(tuple(map(int, grid)))
     metas, keys = [dict(given)], {}
-    while not inspect.isfunction(kernel):
-        for name, rule in getattr(kernel, "values", {}).items():
+    for layer in layers(kernel):
+        for name, rule in getattr(layer, "values", {}).items():
             metas = [{**each, name: rule(each)} for each in metas]
-        if configurations := getattr(kernel, "configs", ()):
+        if configurations := getattr(layer, "configs", ()):
             metas = [{**each, **own.kwargs} for each in metas for own in configurations]
             keys.update(configurations[0].kwargs)
-        kernel = kernel.fn
     table = {tuple(each[key] for key in keys): tuple(map(int, grid(each))) for each in metas}
     picked = "".join(f'meta["{key}"], ' for key in keys).strip()
     return f"lambda meta: {table!r}[{picked}]" if keys else repr(table[()])

@@ -120,6 +120,8 @@ class CustomKernels:
         self._undo.enter_context(
             mock.patch.object(torch.autograd.Function, "apply", classmethod(detour))
         )
+        for module, name, function in _aliases_of_apply():
+            self._undo.enter_context(mock.patch.object(module, name, function.apply))
 
     def _is_answered(self, args: Any) -> bool:
         function = args[0]._forward_cls
@@ -165,6 +167,8 @@ class CustomKernels:
         again = functools.partial(triton_launches.launch, kernel)
         call = LiveKernel(again, args, kwargs, self._place, KernelKind.LAUNCH, kernel)
         result = self._show(call, id(kernel), run)
+        if id(kernel) in self._met:  # A quiet call of a wrapper goes on to these.
+            self._met.update(map(id, triton_launches.layers(kernel)))
         if call.is_unanswered and not self._calls.shows_kernels:
             self.outside(call.name, "a Triton kernel")
         return result
@@ -193,6 +197,20 @@ class CustomKernels:
         if is_a_function:
             self._undo.callback(setattr, own, "__code__", own.__code__)
             own.__code__ = _leading_to(detour, own.__code__)
+
+
+def _aliases_of_apply() -> list[tuple[Any, str, Any]]:
+    """A module that is older than the watch may have bound one, as `swiglu = SwiGLU.apply`."""
+    modules = [(k, v) for k, v in list(sys.modules.items()) if type(v) is types.ModuleType]
+    return [
+        (module, name, value.__self__)
+        for path, module in modules
+        if path.partition(".")[0] != "torch"
+        for name, value in list(vars(module).items())
+        if type(value) in (types.MethodType, types.BuiltinMethodType)
+        and isinstance(value.__self__, torch.autograd.function.FunctionMeta)
+        and value.__name__ == "apply"
+    ]
 
 
 def _mark(args: Any) -> Hashable:

@@ -125,10 +125,11 @@ class Aftermath:
         given = [names[id(each)] for each in live.args if isinstance(each, torch.Tensor)]
         frame.inputs = [name if given.count(name) == 1 else "" for name in given]
         frame.views = {name: WeakView(call.tensors[name]) for name in call.tensors}
-        if nodes.current() is not None and not is_launch:
-            return  # A checkpoint's recomputation hands its tensors to the nodes of the first run.
+        # A checkpoint's recomputation hands its tensors to the nodes of the first run. A launch
+        # without grad mode may be filling what its own Function is about to save.
+        is_followed = nodes.current() is None and (live.wants_gradients or not is_launch)
         returned = set(map(storages.identity, filter(is_plain, results.values())))
-        for name in seen.overwrites if nodes.current() is None else ():
+        for name in seen.overwrites if is_followed else ():
             needs_gradient = name in call.differentiated
             is_meant = not needs_gradient or storages.identity(call.tensors[name]) in returned
             stale = self._stale(frame, seen.forward, name)
