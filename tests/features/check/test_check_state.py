@@ -164,3 +164,44 @@ def test_nccls_collectives_are_judged_on_one_rank(project):
     )
     result = project.cli("check", "--", "train.py")
     assert result.status == 0, result.out
+
+
+def recurrence(weight):
+    from torch._higher_order_ops import scan
+
+    return scan(lambda h, x: ((h @ weight + x).tanh(), h * 2), weight[0], weight, reverse=True)[1]
+
+
+def checkpointed(weight):
+    def forward(x):
+        return checkpoint(lambda x: (x @ x).tanh(), x, use_reentrant=False)
+
+    return torch.compile(forward, backend="aot_eager")(weight)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda w: torch.cond(w.sum() < 99, lambda x: x.tanh(), lambda x: x.cos(), (w,)),
+        pytest.param(recurrence, marks=pytest.mark.long),
+        pytest.param(checkpointed, marks=pytest.mark.long),
+    ],
+)
+def test_a_higher_order_operator_is_held_against_its_plain_form(program):
+    torch._dynamo.reset()
+    with first_look() as answer:
+        program(torch.randn(3, 3, requires_grad=True)).sum().backward()
+    assert answer["status"] == 0, answer
+    torch._dynamo.reset()
+    with spoiling.spoilt("tanh_backward", spoiling.scaled(1.03)), first_look() as answer:
+        program(torch.randn(3, 3, requires_grad=True))
+    assert [each["operator"] for each in answer["findings"]] == ["torch.compile"]
+
+
+def test_each_result_gets_an_upstream_gradient_of_its_own():
+    def swapped(x, y):
+        return x.detach() + y - y.detach(), y.detach() + x - x.detach()
+
+    given = torch.randn(2, 5).requires_grad_().unbind()
+    found = judging.judge_whole(swapped, given, {}, reference=lambda x, y: (x + 0, y + 0))
+    assert [each.output for each in found.faults] == ["grad_x", "grad_y"]

@@ -124,6 +124,11 @@ def before(
     return Pending(function, args, kwargs, Budget(sampler=part))
 
 
+def upstream_for(place: int, result: torch.Tensor) -> torch.Tensor:
+    """Each result gets other values, or a backward pass that mixes two of them up would pass."""
+    return Make(seed=place).cotangent(result)
+
+
 def judge_whole(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -145,14 +150,13 @@ def judge_whole(
             return refusal
         if not placing.fits(sum(each.numel() for each in given.tensors.values()), given.device):
             raise placing.TooLarge
-        make = Make()
         given = replace(
             given,
             autocast=autocasts[given.device.type],
             differentiated=tuple(
                 k for k, v in given.tensors.items() if wants_grad and v.requires_grad
             ),
-            draw_upstream=lambda _, result: make.cotangent(result),
+            draw_upstream=upstream_for,
             upstream={at: each for at, each in enumerate(upstream or ()) if each is not None},
         )
         judged = given.copy_as_laid_out()

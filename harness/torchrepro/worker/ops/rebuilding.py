@@ -97,7 +97,7 @@ def rebuild(
 
     def upstream(place: int, result: torch.Tensor) -> torch.Tensor:
         own = given.get(f"upstream{place}")
-        own = make.cotangent(result) if own is None else own.to(result)
+        own = Make(seed=seed + place).cotangent(result) if own is None else own.to(result)
         layout = call.gradients.get(str(place))
         if layout is None or layout.shape != tuple(result.shape):
             return own

@@ -200,6 +200,7 @@ class Calls:
             result = _shown(self._graphs, call, proceed)
         made = list(nodes.made(result, earlier))
         for node in made:
+            node.metadata[nodes.GRAPH] = True
             if node.name().startswith("CompiledFunction"):
                 node.register_prehook(_uncompiled(_leave_modes))
         # Before torch 2.5 a graph holds the model's layers, and later it takes their weights.

@@ -11,7 +11,7 @@ import torch
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import guard
 
-PLACE, NOTE = "torchrepro_place", "torchrepro_note"
+PLACE, NOTE, GRAPH = "torchrepro_place", "torchrepro_note", "torchrepro_graph"
 """Keys of a node's metadata."""
 _MOST_NODES = 256
 """A recurrent layer without a fused kernel makes some for each step of its sequence."""

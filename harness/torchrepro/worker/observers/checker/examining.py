@@ -21,7 +21,6 @@ from torchrepro.shared.logs.check_log import Level
 from torchrepro.shared.logs.watch_log import Activity
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
-from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge import draws, refusals
 from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
@@ -232,7 +231,7 @@ def _past_wrong_results(
     again: list[OutputVerdict] = []
     with contextlib.suppress(Untraceable), isolation.isolated():
         floats = {k: v for k, v in results.items() if precision.is_float(v.dtype)}
-        upstream = {name: Make().cotangent(each) for name, each in floats.items()}
+        upstream = {k: judging.upstream_for(at, v) for at, (k, v) in enumerate(floats.items())}
         for name in wrong.keys() & upstream.keys():
             upstream[name].masked_fill_(marks_in(wrong[name]).to(upstream[name].device), 0)
     given = (call.function, call.args, call.kwargs)

@@ -15,6 +15,7 @@ from torchrepro.shared.logs.check_log import COMPILED, Level
 from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.compare import precision
+from torchrepro.worker.judge.oracles.formulas import control_flow
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.observers.checker import subgraphs
 from torchrepro.worker.observers.checker.kernels.compiled import CompiledKernels
@@ -54,8 +55,8 @@ class GraphChecker:
             return self._kernels.before(call, known)
         if subgraphs.has_foreign_operator(eager):
             judgement = unchecked(Reason.FOREIGN_GRAPH)
-        elif subgraphs.is_self_contained(eager) and not eager.replays:
-            judgement = judging.judge_whole(call.function, args, {}, reference=eager)
+        elif not eager.replays and (plain := _plain_form(eager)) is not None:
+            judgement = judging.judge_whole(call.function, args, {}, reference=plain)
         else:
             return self._from_its_outputs(call, known)
         self._note(call, known, judgement, args)
@@ -101,6 +102,12 @@ class GraphChecker:
             known = self._registry.add(twin, COMPILED, Level.GRAPH, place, twin.code)
             self._registry.investigate_graph_later(known, twin, args, None)
         return eager in self._with_twin
+
+
+def _plain_form(eager: Any) -> Any:
+    """None unless it can be run a second time."""
+    is_plain_already = subgraphs.is_self_contained(eager)
+    return eager if is_plain_already else control_flow.without_higher_order(eager)
 
 
 def _data(call: LiveCall) -> list[torch.Tensor]:
