@@ -1,4 +1,4 @@
-"""Every kind of collective on two ranks, and DDP. With `spoilt`, each arrives wrong on rank 1."""
+"""DDP on two ranks, after FSDP or after each kind of collective has arrived `spoilt` on rank 1."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ import torch.distributed._functional_collectives as functional
 
 def arrived(rank, *tensors):
     """A change that no operator makes stands for a fault of the transport."""
-    for each in tensors if rank and "spoilt" in sys.argv else ():
+    for each in tensors if rank else ():
         ctypes.c_uint8.from_address(each.address + 3).value ^= 1
 
 
@@ -45,11 +45,25 @@ def exchange(rank):
     dist.barrier()
 
 
+def sharded(is_in_place):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    layer = fully_shard(torch.nn.Linear(8, 8), mesh=mesh, reshard_after_forward=False)
+    for is_last in (False, True):
+        layer.set_requires_gradient_sync(is_last)
+        y = layer(torch.randn(3, 5, 8))
+        (y.add_(1) if is_in_place else y + 1).square().mean().backward()
+
+
 def work(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(rank)
-    exchange(rank)
+    if sys.argv[1] == "spoilt":
+        exchange(rank)
+    else:
+        sharded(sys.argv[1] == "in place")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     for _ in range(3):
         model(torch.randn(2, 4)).sum().backward()

@@ -205,3 +205,9 @@ def test_each_result_gets_an_upstream_gradient_of_its_own():
     given = torch.randn(2, 5).requires_grad_().unbind()
     found = judging.judge_whole(swapped, given, {}, reference=lambda x, y: (x + 0, y + 0))
     assert [each.output for each in found.faults] == ["grad_x", "grad_y"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("how", "found"), [("in place", ["unreduced"]), ("apart", [])])
+def test_fsdp_must_have_reduced_each_gradient(project, how, found):
+    assert relations(json.loads(project.cli("check", "--json", "--", RANKS, how).out)) == found

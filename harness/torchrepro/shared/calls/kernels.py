@@ -26,6 +26,7 @@ class Relation(Enum):
     CONFIGURATION = "gives other results in another autotune configuration"
     STALE_CAST = "reads an autocast copy of a weight that is out of date"
     WRITTEN_TWICE = "updates a buffer a second time as a checkpoint is recomputed"
+    UNREDUCED = "ends before FSDP has reduced the gradients"
     RECOMPUTED = "gives other values as a checkpoint is recomputed"
 
     @property

@@ -157,6 +157,8 @@ class Traits:
     is_collective: bool = False
     exchange: Exchange | None = None
     ends_a_collective: bool = False
+    is_wrapper: bool = False
+    """Its kernel is Python code that only calls other operators."""
     is_custom: bool = False
     """Someone other than torch has registered it."""
     is_pointwise: bool = False

@@ -18,8 +18,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.ops.functions import is_composite
+from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import callers, patches, places
 
 __tracebackhide__ = True
@@ -86,7 +88,24 @@ class OperatorMode(TorchDispatchMode):
             args = _with_numbers_wrapped(func, args)
             if is_traced:
                 return func(*args, **(kwargs or {}))
+            if _is_a_wrapper(func):
+                return self._through(func, args, kwargs or {})
             return self._handler(func, args, kwargs or {}, _as_alone)
+
+    def _through(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Its kernel runs under this mode, so that the calls inside are shown in its place."""
+        device = tensors_in((args, kwargs))[0].device
+        keys = _C.DispatchKeySet(_C._dispatch_key_parse(_C._dispatch_key_for_device(device.type)))
+        _OPERATORS.push(self)
+        try:
+            return operator.redispatch(keys, *args, **kwargs)
+        finally:
+            _OPERATORS.pop()
+
+
+@functools.cache
+def _is_a_wrapper(operator: Any) -> bool:
+    return hasattr(operator, "redispatch") and traits_of(operator.name()).is_wrapper
 
 
 def _with_numbers_wrapped(operator: Any, args: Any) -> Any:

@@ -109,6 +109,8 @@ class Observer:
     def loss(self, tensors: Sequence[torch.Tensor]) -> None:
         """Before each outermost `backward()`."""
 
+    def after_backward(self) -> None: ...
+
     def output(self, module: torch.nn.Module, result: Any) -> None:
         """After each call of a model that is not being trained."""
 

@@ -257,6 +257,7 @@ class Regions:
             run = functools.partial(original, tensors, *args, **kwargs)
             sizes = signatures.sizes(tuple(losses), with_numbers=False)
             result = self.run(signature, run, sizes, has_layers=True)
+            self.tell("after_backward")
         finally:
             self.backward_frame, self._waiting, self.has_strayed = None, None, False
         self.counted(self.steps.went_backward)

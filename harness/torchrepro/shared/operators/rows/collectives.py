@@ -29,4 +29,5 @@ ROWS = [
         Traits(has_values=False),
     ),
     ("_c10d_functional::wait_tensor", Traits(ends_a_collective=True)),
+    ("fsdp::{all_gather_copy_in,split_with_sizes_copy,chunk_cat,copy}", Traits(is_wrapper=True)),
 ]

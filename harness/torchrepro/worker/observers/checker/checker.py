@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from torchrepro.shared.calls.judgements import unchecked
+from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import COMPILED, Carrier, Level, Reach
 from torchrepro.shared.operators.table import traits_of
@@ -26,6 +27,7 @@ from torchrepro.worker.observers.checker.lengths import Lengths
 from torchrepro.worker.observers.checker.non_finite import Tracker
 from torchrepro.worker.observers.checker.origins import Explanation, Origins
 from torchrepro.worker.observers.checker.ranks.collectives import Collectives
+from torchrepro.worker.observers.checker.ranks.sharding import unreduced
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
 from torchrepro.worker.observers.checker.replays import Forward
 from torchrepro.worker.observers.checker.state.casts import CachedCasts
@@ -216,6 +218,12 @@ class Checker(Observer):
         self._wrong.arrive(tensors, Reach.LOSS)
         self._unwritten.arrive(tensors, Reach.LOSS)
         self._tracker.look(Carrier.LOSS, tensors, waits=self._is_thorough)
+
+    def after_backward(self) -> None:
+        if self._watch.regions.pace.was_all_seen and (count := unreduced(self._watch.models)):
+            call = LiveCall(torch.autograd.backward, (), {}, self._watch.place)
+            detail = f"each rank keeps its own gradient of {count} of the weights"
+            self._examiner.report_state(call, Relation.UNREDUCED, detail)
 
     def output(self, module: torch.nn.Module, result: Any) -> None:
         self._tracker.look(
