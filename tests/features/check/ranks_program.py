@@ -39,6 +39,8 @@ def exchange(rank):
     arrived(rank, y)
     dist.all_to_all_single(y := x(8 if rank else 4, 200), x(), [4 if rank else 2] * 2, [2, 4])
     arrived(rank, y)
+    dist.reduce_scatter_tensor(y := x(3, 200), x())
+    arrived(rank, y)
     functional.all_reduce(x(), "avg", dist.group.WORLD).add(1)
     functional.reduce_scatter_tensor(x(), "sum", 0, dist.group.WORLD).add(1)
     dist.all_gather_object([None, None], {"rank": rank})

@@ -143,7 +143,7 @@ def test_a_wrong_sparse_kernel_is_named():
 
 def test_collectives_are_computed_again_from_what_each_rank_gave(project):
     answer = json.loads(project.cli("check", "--json", "--", RANKS, "spoilt").out)
-    assert not [each for each in answer["coverage"]["unchecked"] if each["gap"]]
+    assert answer["doubt"] is None
     lines = RANKS.read_text().splitlines()
     spoilt = [at for at, each in enumerate(lines) if each.startswith("    arrived(")]
     found = [int(each["line"].rpartition(":")[2]) for each in answer["findings"]]

@@ -7,10 +7,13 @@ ranks meet in `exchanges`, once the program has ended.
 from __future__ import annotations
 
 import os
+import sys
 import time
+import traceback
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -44,6 +47,8 @@ class _InFlight:
     work: Any
     """None for a functional collective, which ends with the operator that waits for its result."""
     unseen_runs: int
+    caller: FrameType | None
+    """If it is not asynchronous, the function of torch's that waits for it before it returns."""
 
     def meets(self, tensors: Sequence[torch.Tensor]) -> bool:
         return any(storages.overlap(one, other) for one in self.outputs for other in tensors)
@@ -66,6 +71,10 @@ class Collectives:
             list(filter(is_plain, tensors_in((call.args, call.kwargs)))) if call and reads else []
         )
         for each in [each for each in self._in_flight if each.work]:
+            if each.caller:  # Inside that wait, gloo may copy the result with operators.
+                if not any(e is each.caller for e, _ in traceback.walk_stack(sys._getframe())):
+                    self._end(each, has_arrived=True)
+                continue
             is_met = each.meets(given)
             # On a GPU the program's stream waits, and its thread does not.
             is_queued = is_met and each.outputs[0].is_cuda and not (traits and traits.is_collective)
@@ -95,7 +104,9 @@ class Collectives:
         self._shares.append(share)
         if outputs:
             unseen_runs = self._watch.regions.unseen_runs
-            self._in_flight.append(_InFlight(share, bound, outputs, work, unseen_runs))
+            self._in_flight.append(
+                _InFlight(share, bound, outputs, work, unseen_runs, _caller(bound))
+            )
             if work is None and not is_functional:  # NCCL has run it on the program's own stream.
                 self._end(self._in_flight[-1], has_arrived=True)
         return result
@@ -130,6 +141,12 @@ class Collectives:
             count = len(share.ranks) if share.exchange.joins else 1
             with isolation.isolated():
                 share.received = _samples(ended.outputs, count, splits)
+
+
+def _caller(call: OpCall) -> FrameType | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = (e for e in frames if e.f_globals is vars(torch.distributed.distributed_c10d))
+    return next(own, None) if call.given("async_op") is False else None
 
 
 def _share(call: OpCall) -> Share:
