@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.fsdp  # It registers its operators.
 
 from torchrepro.shared.operators import formats
 from torchrepro.shared.operators.table import TABLE, kin_of, plain_name, traits_of
@@ -16,7 +17,7 @@ def is_real(key):
     namespace, _, name = key.partition("::")
     if namespace == "torch":
         return any(hasattr(home, name) for home in HOMES)
-    return any(hasattr(torch.ops.aten, each) for each in (name, f"{name}_"))
+    return any(hasattr(getattr(torch.ops, namespace), each) for each in (name, f"{name}_"))
 
 
 def test_each_key_is_a_real_operator():

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 import judging_support as judged
 import spoiling
 import torchrepro
+from checking_support import first_look
 from torchrepro.worker.judge.subjects.call import CallSubject
 from torchrepro.worker.ops import judging
 
@@ -36,6 +37,28 @@ def softmax_over_rows_that_are_all_masked():
     mask = is_hidden * torch.finfo(torch.float32).min
     with torch.autocast("cpu", torch.bfloat16):
         F.softmax(scores + mask, -1, dtype=torch.float32)[:, 4:].pow(2).sum().backward()
+
+
+def average_of_tied_weights():
+    tied, other = torch.randn(2, 8)
+    torch._foreach_lerp_([tied, other, tied.detach()], list(torch.randn(3, 8)), 0.1)
+
+
+def padding_under_the_lowest_float():
+    query, key, value = (e.requires_grad_() for e in torch.randn(3, 1, 2, 6, 8))
+    mask = torch.full((6, 6), torch.finfo(torch.float32).min).triu(1)
+    mask[:, :2] = mask.min()
+    F.scaled_dot_product_attention(query, key, value, mask)[:, :, 2:].sum().backward()
+
+
+def quantile_of_ties():
+    torch.randint(3, (8, 40)).float().requires_grad_().quantile(0.3, 1).sum().backward()
+
+
+def components_beyond_the_rank():
+    for seed in range(6):
+        torch.manual_seed(seed)
+        torch.pca_lowrank(torch.randn(20, 3) @ torch.randn(3, 12), 5)
 
 
 def attention_that_sees_one_key():
@@ -165,6 +188,10 @@ def tf32_inside_other_operators():
         means_of_what_is_centred_already,
         gradients_of_flat_images_that_cancel_over_the_batch,
         equal_gradients_of_opposite_samples,
+        average_of_tied_weights,
+        padding_under_the_lowest_float,
+        quantile_of_ties,
+        components_beyond_the_rank,
         pytest.param(sums_in_float16, marks=on_a_gpu),
         pytest.param(tf32_inside_other_operators, marks=on_a_gpu),
     ],
@@ -175,6 +202,34 @@ def test_a_sound_program_has_no_finding(program, tmp_path):
         program()
     assert report.findings == [] and report.coverage["checked"]
     assert not [e for e in report.coverage["unchecked"] if "could not be computed" in e["reason"]]
+
+
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+@pytest.mark.parametrize(
+    ("program", "kernel"),
+    [
+        (average_of_tied_weights, "_foreach_lerp_.Scalar"),
+        (padding_under_the_lowest_float, "_scaled_dot_product_flash_attention_for_cpu_backward"),
+        (quantile_of_ties, "scatter_add_"),
+        (components_beyond_the_rank, "_linalg_svd"),
+    ],
+)
+def test_what_is_left_open_hides_no_fault_beside_it(program, kernel):
+    torch.manual_seed(0)
+    place = int(program is average_of_tied_weights)
+    with spoiling.spoilt(kernel, spoiling.scaled(1.003), place=place), first_look() as answer:
+        program()
+    assert answer["status"] == 1
+
+
+def test_a_loss_that_reads_rows_under_the_lowest_float_gets_a_wrong_gradient():
+    query, key, value = (e.requires_grad_() for e in torch.randn(3, 1, 2, 6, 8))
+    mask = torch.full((6, 6), torch.finfo(torch.float32).min)
+    y = F.scaled_dot_product_attention(query, key, value, mask)
+    is_wrong = not torch.allclose(torch.autograd.grad(y.sum(), value)[0], torch.ones(()))
+    with first_look() as answer:
+        F.scaled_dot_product_attention(query, key, value, mask).sum().backward()
+    assert answer["status"] == is_wrong
 
 
 def test_a_converged_layer_is_right_in_a_graph_and_wrong_at_the_scale_of_its_terms():

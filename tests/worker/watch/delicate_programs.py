@@ -35,6 +35,12 @@ def kernels_that_skip_work_without_a_gradient():
 
 
 @program
+def the_gradient_of_a_quantile_among_ties():
+    x = torch.randint(3, (8, 40)).float().requires_grad_()
+    return bits(*torch.autograd.grad(x.quantile(0.3, 1).sum(), x))
+
+
+@program
 def gradients_with_a_quick_formula():
     x = torch.randn(9, 5, requires_grad=True)
     return bits(*(torch.autograd.grad(y.sum(), x)[0] for y in (x.prod(0), x.cumprod(1))))

@@ -56,6 +56,7 @@ class Family(Enum):
 class Rerouted(Enum):
     """torch's composites and backward formulas take any dispatch mode for a tensor subclass."""
 
+    ALWAYS = auto()
     WITHOUT_GRADIENT = auto()
     """Alone, it leaves out the vectors or indices that only a gradient needs."""
     AS_SPECTRAL_NORM = auto()
@@ -211,6 +212,8 @@ class Traits:
     """The arguments in which its result is not continuous."""
     picks: Literal["an order", "the first", "any", "the commonest"] | None = None
     """Which of equal values its indices point to."""
+    picks_unseen: bool = False
+    """It gives its gradient to any of equal values, by a kernel that shows no indices."""
     blends_pixels: bool = False
     counts_bins: bool = False
 

@@ -26,10 +26,10 @@ from torchrepro.worker.judge.compare import magnitudes, mismatch_report
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.judge.function_call import RESULT, FunctionCall
 from torchrepro.worker.judge.references import placing
-from torchrepro.worker.judge.subject import Budget, Drawn, Named
+from torchrepro.worker.judge.subject import GRADIENT, Budget, Drawn, Named
 from torchrepro.worker.judge.subjects import operator
 from torchrepro.worker.judge.subjects.function import FunctionRun, FunctionSubject
-from torchrepro.worker.ops import descriptions, functions, rebuilding
+from torchrepro.worker.ops import descriptions, functions, milder_values, rebuilding
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import as_real
 from torchrepro.worker.tensors.trees import named_tensors, tensors_in
@@ -110,6 +110,8 @@ class Pending:
             run = FunctionRun(right, function_call.results_in(result), after, right, live.name)
             return _of_function(run, self._budget, self.verdicts)
         found = self.verdicts = operator.judge(live, before, result, self._budget)
+        if not found and any(each.numel() for each in live.written):
+            return unchecked(Reason.OVERLAP)
         results = tensors_in(operator_results.named(live, result))
         return of_verdicts(found, operator.values_read(before), results)
 
@@ -140,7 +142,7 @@ def judge_whole(
 ) -> Judgement:
     """Runs a function on copies of its arguments, with the gradient of those that require one.
 
-    The verdict on each output is added to `verdicts`.
+    `verdicts` gets the verdict on each output.
     """
     wants_grad = torch.is_grad_enabled()
 
@@ -159,6 +161,12 @@ def judge_whole(
             draw_upstream=upstream_for,
             upstream={at: each for at, each in enumerate(upstream or ()) if each is not None},
         )
+        found = judge_copy(given)
+        is_of_gradients = found.faults and all(e.output.startswith(GRADIENT) for e in found.faults)
+        milder = milder_values.of(given) if is_of_gradients and reference is None else None
+        return judge_copy(milder) if milder else found
+
+    def judge_copy(given: FunctionCall) -> Judgement:
         judged = given.copy_as_laid_out()
         return _run_and_judge(given, judged, reference, Budget(), verdicts=verdicts)
 
@@ -283,7 +291,7 @@ def _of_function(
     if has_drawn:
         return unchecked(Reason.RANDOM)
     if verdicts is not None:
-        verdicts += found
+        verdicts[:] = found
     read = [each for key, each in run.right.tensors.items() if key != "out"]
     return of_verdicts(found, [*read, *run.right.args], [*run.got.values()])
 

@@ -17,6 +17,8 @@ def in_forward(call: LiveCall) -> bool:
     tensors = tensors_in((call.args, call.kwargs)) if when else []
     if not tensors or any(map(why_not_plain, tensors)) or call.kwargs.get("out") is not None:
         return False
+    if when is Rerouted.ALWAYS:
+        return True
     if when is Rerouted.UNDER_AUTOCAST:
         return bool(flags.autocast(tensors[0].device.type))
     if torch.is_grad_enabled() and tensors[0].requires_grad:

@@ -122,6 +122,7 @@ ROWS = [
         "kthvalue {,nan}median cum{max,min} max_pool{2,3}d_with_indices adaptive_max_pool{2,3}d",
         Traits(picks="any"),
     ),
+    ("{,nan}quantile", Traits(picks_unseen=True)),
     ("mode", Traits(picks="the commonest")),
     (
         "torch::interpolate upsample_bi{linear,cubic}2d _upsample_bi{linear,cubic}2d_aa",

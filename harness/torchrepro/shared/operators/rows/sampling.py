@@ -77,6 +77,7 @@ ROWS = [
     ("{,linalg_}norm", Traits(rerouted=Rerouted.AS_SPECTRAL_NORM)),
     ("bilinear pinverse linalg_{pinv,polar}", Traits(rerouted=Rerouted.UNDER_AUTOCAST)),
     ("{,cum}prod {,linalg_}det linalg_eig", Traits(rerouted=Rerouted.IN_GRADIENT)),
+    ("{,nan}quantile", Traits(rerouted=Rerouted.ALWAYS)),
     ("masked_fill", Traits(rerouted=Rerouted.IN_VALUE_GRADIENT)),
     (_NOT_FUZZED, Traits(is_fuzzed=False)),
     *((names, Traits(alias_of=name)) for name, names in _ALIASES.items()),

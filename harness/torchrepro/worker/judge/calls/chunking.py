@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torchrepro.shared.operators.traits import Family
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.calls.operator_results import Results
+from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.trees import tensors_in
 
 Part = tuple[OpCall, Results]
@@ -30,6 +32,21 @@ def of_lists(call: OpCall, got: Results, start: int, stop: int) -> Part:
         if isinstance(value, (list, tuple)) or name == "scalars"
     }
     return call.changed(cut), {name: value[start:stop] for name, value in got.items()}
+
+
+def without_repeats(live: OpCall, call: OpCall, got: Results) -> Part:
+    """A tied weight stands twice in a list, and torch leaves the order of its updates open."""
+    written = live.arguments[live.written_names[0]] if live.written_names else ()
+    if len(written if length_of_lists(live) else ()) < 2:
+        return call, got
+    places = [(storages.identity(each), each.storage_offset()) for each in written]
+    counts = collections.Counter(places)
+    if len(counts) == len(places):
+        return call, got
+    parts = [of_lists(call, got, at, at + 1) for at, e in enumerate(places) if counts[e] == 1]
+    lists = [name for name, value in call.arguments.items() if isinstance(value, (list, tuple))]
+    cut = {name: [each for own, _ in parts for each in own.arguments[name]] for name in lists}
+    return call.changed(cut), {name: [e for _, own in parts for e in own[name]] for name in got}
 
 
 def groups(sizes: Sequence[int], most: int) -> Iterator[tuple[int, int]]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import random
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from torchrepro.worker.judge.noise.kernel_noise import KernelPrecision, KernelRu
 from torchrepro.worker.judge.noise.shadows import CONVOLUTION, MATRIX
 from torchrepro.worker.judge.oracles import widening
 from torchrepro.worker.tensors.trees import map_tensors
+
+_Norm = Callable[[torch.Tensor], float]
 
 _FUNCTION = 5.0
 """In roundings of the type in which it computes. CUDA documents 4 units in the last place."""
@@ -85,7 +88,9 @@ class Rounding:
         if product_family(call) and multiplied != stored:
             coarse = FORMATS[multiplied].roundoff * _TRUNCATED
         left_alone = {*call.written_names, *_spare_factors(call)}
-        in_norm, changes = Noise.FACTORISATION in traits.noise, {}
+        # Rotations spread the error of a matrix's large rows over its small ones.
+        norm = magnitudes.rms if traits.symmetry else magnitudes.typical
+        in_norm, changes = norm if Noise.FACTORISATION in traits.noise else None, {}
         for name, value in call.arguments.items():
             if name not in left_alone and isinstance(value, (torch.Tensor, list, tuple)):
                 size = fine if name == "grid" else max(fine, coarse)
@@ -172,7 +177,9 @@ class Rounding:
                 changes[name] = value * (1 + self.strength * roundoff * self._keys.uniform(-1, 1))
         return call.changed(changes)
 
-    def _shifted(self, x: torch.Tensor, size: float, in_norm: bool, drift: float) -> torch.Tensor:
+    def _shifted(
+        self, x: torch.Tensor, size: float, in_norm: _Norm | None, drift: float
+    ) -> torch.Tensor:
         """By up to `size`, of which `drift` follows the order of its values."""
         if not precision.is_float(x.dtype):
             return x
@@ -182,9 +189,7 @@ class Rounding:
             )
         x = x.resolve_neg()
         if in_norm:
-            return self._add_noise(
-                x.clone(), x, magnitudes.finite_size(x) + magnitudes.typical(x), size
-            )
+            return self._add_noise(x.clone(), x, magnitudes.finite_size(x) + in_norm(x), size)
         finite = x if magnitudes.is_finite(x) else x.nan_to_num(0.0, 0.0, 0.0)
         moved = self._add_noise(x.clone(), x, finite, math.sqrt(size**2 - drift**2))
         if drift:

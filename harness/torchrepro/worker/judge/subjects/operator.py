@@ -147,7 +147,11 @@ def judge(live: OpCall, before: OpCall, returned: Any, budget: Budget) -> list[O
     """`before` is `live` with copies of what the call has since written to."""
     got = operator_results.named(live, returned)
     device = placing.device_among([*live.tensors, *tensors_in(got)])
-    return _aliased(live, before, got) or _Parts(device, budget).judge(before, got)
+    if aliased := _aliased(live, before, got):
+        return aliased
+    before, got = chunking.without_repeats(live, before, got)
+    is_left = bool(before.tensors or not live.tensors)
+    return _Parts(device, budget).judge(before, got) if is_left else []
 
 
 def values_read(call: OpCall) -> list[Any]:
