@@ -163,7 +163,8 @@ def _first_non_finite(processes: Sequence[Process]) -> NonFinite | None:
 
 def working_torches(processes: Sequence[Process]) -> list[watch_log.TorchLoaded]:
     """A launcher may import a torch that does none of the work, and a fork imports none."""
-    working = [e for e in processes if e.all(NewCall) and e.all(watch_log.TorchLoaded)] or processes
+    loaded = [each for each in processes if each.all(watch_log.TorchLoaded)]
+    working = [each for each in loaded if each.all(NewCall)] or loaded
     return [each for process in working for each in process.all(watch_log.TorchLoaded)]
 
 

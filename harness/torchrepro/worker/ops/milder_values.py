@@ -18,7 +18,6 @@ from torchrepro.worker.tensors import masks
 
 _MILD_MASK = -1e3
 """It still hides a key, and leaves room in float32 for the logarithm of a row's sum."""
-_SPREAD = 1e-2
 
 
 def of(call: FunctionCall) -> FunctionCall | None:
@@ -39,4 +38,4 @@ def _softened(mask: torch.Tensor) -> torch.Tensor:
 
 def _untied(x: torch.Tensor) -> torch.Tensor:
     order = torch.randperm(x.numel(), generator=torch.Generator().manual_seed(0), device="cpu")
-    return x + order.view(x.shape).to(x) * (_SPREAD / x.numel()) * (x.abs() + 1)
+    return x + order.view(x.shape).to(x) * ((x.abs() + 1) / x.numel())
