@@ -210,7 +210,7 @@ def test_a_sound_program_has_no_finding(program, tmp_path):
     [
         (average_of_tied_weights, "_foreach_lerp_.Scalar"),
         (padding_under_the_lowest_float, "_scaled_dot_product_flash_attention_for_cpu_backward"),
-        (quantile_of_ties, "scatter_add_"),
+        (quantile_of_ties, "lerp_.Tensor"),
         (components_beyond_the_rank, "_linalg_svd"),
     ],
 )

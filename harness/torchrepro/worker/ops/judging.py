@@ -163,8 +163,7 @@ def judge_whole(
         )
         found = judge_copy(given)
         is_of_gradients = found.faults and all(e.output.startswith(GRADIENT) for e in found.faults)
-        is_open = is_of_gradients or found.reason is Reason.NEAR_TIES
-        milder = milder_values.of(given) if is_open and reference is None else None
+        milder = milder_values.of(given) if is_of_gradients and reference is None else None
         return judge_copy(milder) if milder else found
 
     def judge_copy(given: FunctionCall) -> Judgement:
