@@ -75,6 +75,18 @@ def test_a_recomputation_must_repeat_its_forward_pass_and_leave_no_trace(
     assert relations(answer) == found
 
 
+def test_a_recomputation_is_held_against_its_own_forward_pass_however_late():
+    layer, x, signs = nn.Linear(8, 8), torch.randn(4, 8), iter([1, 1, -1, -1, 1, -1])
+    with first_look() as answer:
+        with torch.no_grad():
+            for _ in range(5):
+                layer(x)
+        for _ in range(3):
+            y = checkpoint(lambda x: (layer(x) * next(signs)).exp(), x, use_reentrant=False)
+            y.sum().backward()
+    assert [(each["relation"], each["step"]) for each in answer["findings"]] == [("recomputed", 8)]
+
+
 def test_a_backward_pass_may_come_after_a_later_batchs_forward_pass():
     block = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     with first_look() as answer:

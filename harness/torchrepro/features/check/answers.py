@@ -46,7 +46,7 @@ _OF_STATE: dict[Relation | None, str] = {
     Relation.STALE_CAST: "leave autocast before the weights change, or give it cache_enabled=False",
     Relation.WRITTEN_TWICE: "keep that layer out of the checkpoint; torch does this by design",
     Relation.UNREDUCED: "do not change a sharded module's result in place",
-    Relation.RECOMPUTED: "keep preserve_rng_state on, and pass other draws and state as arguments",
+    Relation.RECOMPUTED: "change no state in it, and draw only under preserve_rng_state",
 }
 
 Rows = list[tuple[str, str]]

@@ -89,6 +89,7 @@ class Checker(Observer):
         self._wrong.next_step()
         self._unwritten.next_step()
         self._casts.next_step()
+        self._recomputations.next_step()
         return self._is_thorough or is_sampled or self._wrong.are_followed
 
     def wants_lengths(self, lengths: set[int]) -> bool:

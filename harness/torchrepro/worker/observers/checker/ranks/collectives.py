@@ -164,6 +164,7 @@ def _share(call: OpCall) -> Share:
         _reduction(call.given("reduce_op")),
         _samples(inputs, count, call.given("input_split_sizes")),
         time.time(),
+        all(each.is_contiguous() for each in call.tensors),
     )
 
 

@@ -19,6 +19,7 @@ from torchrepro.worker.ops import judging
 
 _SUFFIX = ".shares"
 _WRONG = "what arrived on rank {} does not follow from what the ranks gave"
+_STRIDED = "; a tensor is not contiguous, so try a copy that is"
 _REDUCTIONS: dict[str | None, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "SUM": torch.add,
     "AVG": torch.add,
@@ -45,6 +46,7 @@ class Share:
     reduction: str | None
     sent: list[torch.Tensor]
     began: float
+    is_contiguous: bool
     received: list[torch.Tensor] | None = None
     number: int = 0
     place: CallSite | None = None
@@ -79,7 +81,9 @@ class Job:
             elif len(others) <= len(own.ranks):  # Otherwise those of two jobs may have been mixed.
                 faulty.add(own.number)
                 yield Judged(own.number)
-                judgement = replace(judgement, detail=_WRONG.format(own.ranks[own.rank]), extent="")
+                detail = _WRONG.format(own.ranks[own.rank])
+                detail += "" if all(each.is_contiguous for each in others) else _STRIDED
+                judgement = replace(judgement, detail=detail, extent="")
                 yield Found(own.number, own.place, own.step, judgement)
 
 

@@ -74,7 +74,7 @@ class CachedCasts:
             old = view.new_empty(0).set_(storages.of(view), 0, weight.shape, cast.strides)
             new = weight.to(old)
             if count := int(((old != new) & ~(old.isnan() & new.isnan())).sum()):
-                detail = f"{count:,} of the weight's {weight.numel():,} elements have changed since"
+                detail = f"{count:,} of a parameter's {weight.numel():,} elements have changed"
                 self._report(function, Relation.STALE_CAST, detail)
 
 

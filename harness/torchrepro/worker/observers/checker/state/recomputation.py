@@ -2,72 +2,115 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import sys
+import threading
+import traceback
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any
 
 import torch
 
 from torchrepro.shared.calls.kernels import Relation
+from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.observers.checker.state.casts import Report
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import as_real, is_plain
 from torchrepro.worker.tensors.trees import tensors_in
-from torchrepro.worker.watch import places
+from torchrepro.worker.watch import nodes, places
 from torchrepro.worker.watch.observer import LiveCall, Proceed
-from torchrepro.worker.watch.regions import graph_task
 from torchrepro.worker.watch.watch import Watch
 
-_CHECKPOINT = os.path.join(os.path.dirname(torch.__file__), "utils", "checkpoint.py")
-_SAMPLED, _MOST_SAMPLES = 256, 20_000
+_TORCH = os.path.dirname(torch.__file__)
+_CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
+_BACKWARD = os.path.join(_TORCH, "autograd", "__init__.py")
+_SAMPLED, _MOST_CHECKPOINTS = 256, 256
 _MOST_GAP = 0.1
 """Of a result's size. Kernels that add in no fixed order stay far below it, and other draws not."""
 
 
+@dataclass
+class _Forward:
+    """The first run of one checkpoint."""
+
+    first_node: int
+    last_node: int
+    """Autograd numbers its nodes in order, and one of these asks for the second run."""
+    samples: dict[Hashable, list[torch.Tensor]] = field(default_factory=dict)
+    places: dict[Hashable, CallSite] = field(default_factory=dict)
+    has_diverged: bool = False
+
+
 class Recomputations:
-    """A result is held against all that its line has given, as layers and batches share lines.
-
-    So this ends with the first forward pass that runs unseen.
-    """
-
     def __init__(self, watch: Watch, report: Report) -> None:
         self._watch, self._report = watch, report
-        self._samples: dict[Hashable, list[torch.Tensor]] = {}
-        self._written: set[int] = set()
-        self._count = 0
-        self._has_diverged = False
+        self._forwards: collections.deque[_Forward] = collections.deque(maxlen=_MOST_CHECKPOINTS)
+        self._running: FrameType | None = None
+
+    def next_step(self) -> None:
+        self._running = None
 
     def operator(
         self, call: LiveCall, written: Sequence[torch.Tensor], proceed: Proceed
     ) -> Proceed:
-        if self._watch.regions.unseen_runs or self._count > _MOST_SAMPLES:
-            self._samples.clear()
+        frame, line = _checkpoint_and_line()
+        node = nodes.current()
+        forward = frame and (self._asked_for_by(node) if node else self._begun_in(frame))
+        self._running = None if node else frame
+        if not forward:
             return proceed
-        if (line := _line_in_a_checkpoint()) is None:
-            return proceed
-        is_again = graph_task() != -1
         # What needs no gradient, such as a count for a log, may well differ.
         learns = any(each.requires_grad for each in tensors_in((call.args, call.kwargs)))
         learns &= torch.is_grad_enabled()
-        buffers = self._buffers_among(written)
+        buffers = self._buffers_among(written) if node else {}
         with isolation.isolated():
-            before = [each.clone() for each in buffers.values()] if is_again else []
+            before = {name: each.clone() for name, each in buffers.items()}
 
         def run() -> Any:
             result = proceed()
+            first = next(filter(is_plain, tensors_in(result)), None)
+            if first is None or not first.numel():
+                return result
+            key = (call.function, line, first.shape, first.dtype, first.device)
             with isolation.isolated():
-                if is_again:
-                    self._check_buffers(call, buffers, before)
-                else:
-                    self._written.update(map(storages.identity, buffers.values()))
-                if not is_again or learns:
-                    self._meet(call, line, result, is_again=is_again)
+                if node is None:
+                    forward.samples.setdefault(key, []).append(_sample(first))
+                    forward.places.setdefault(key, call.place())
+                    forward.last_node = max(forward.last_node, nodes.count() - 1)
+                elif key in forward.samples:
+                    own = replace(call, place=lambda: forward.places[key])
+                    if changed := " and ".join(storages.unequal(buffers, before)):
+                        self._report(own, Relation.WRITTEN_TWICE, f"it changes {changed} again")
+                    if (
+                        learns
+                        and not forward.has_diverged
+                        and _differs(forward.samples[key], first)
+                    ):
+                        forward.has_diverged = True  # All that follows is its echo.
+                        self._report(own, Relation.RECOMPUTED, "the gradient is not the loss's")
             return result
 
         return run
+
+    def _begun_in(self, frame: FrameType) -> _Forward | None:
+        """None in a step of which a part runs unseen. Each thread has node numbers of its own."""
+        is_main = threading.get_ident() == threading.main_thread().ident
+        if not (is_main and self._watch.regions.pace.was_all_seen):
+            return None
+        if frame is not self._running or not self._forwards:
+            self._forwards.append(_Forward(nodes.count(), nodes.count() - 1))
+        return self._forwards[-1]
+
+    def _asked_for_by(self, node: Any) -> _Forward | None:
+        number = node._sequence_nr()
+        if node.name().startswith("CheckpointFunction"):  # It is made before all that it runs.
+            return next((each for each in self._forwards if each.first_node == number + 1), None)
+        return next((e for e in self._forwards if e.first_node <= number <= e.last_node), None)
 
     def _buffers_among(self, written: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         layers = self._watch.regions.thread.modules
@@ -75,45 +118,32 @@ class Recomputations:
         buffers = layers[-1].named_buffers(recurse=False) if layers and keys else ()
         return {k: v for k, v in buffers if is_plain(v) and storages.identity(v) in keys}
 
-    def _check_buffers(
-        self, call: LiveCall, buffers: dict[str, torch.Tensor], before: list[torch.Tensor]
-    ) -> None:
-        changed = [
-            name
-            for (name, now), old in zip(buffers.items(), before)
-            if storages.identity(now) in self._written and not storages.is_equal(now, old)
-        ]
-        if changed:
-            self._report(call, Relation.WRITTEN_TWICE, f"it changes {' and '.join(changed)} again")
 
-    def _meet(self, call: LiveCall, line: Hashable, result: Any, *, is_again: bool) -> None:
-        first = next(iter(tensors_in(result)), None)
-        if first is None or self._has_diverged or not (is_plain(first) and first.numel()):
-            return
-        key = (call.function, line, first.shape, first.dtype, first.device)
-        if not is_again:
-            self._count += 1
-            self._samples.setdefault(key, []).append(_sample(first))
-        elif key in self._samples and self._differs(key, _sample(first)):
-            self._has_diverged = True  # All that follows is its echo.
-            self._report(call, Relation.RECOMPUTED, "the gradient is not that of the loss")
+def _checkpoint_and_line() -> tuple[FrameType | None, places.Line | None]:
+    """The outermost frame of a checkpoint, and the innermost line of the program's inside it.
 
-    def _differs(self, key: Hashable, own: torch.Tensor) -> bool:
-        earlier = torch.stack(self._samples[key])
-        sizes = torch.maximum(earlier.norm(dim=1), own.norm())
-        return bool(((earlier - own).norm(dim=1) > _MOST_GAP * sizes).all())
+    There is none in the backward pass that a reentrant checkpoint starts, whose nodes are new.
+    """
+    outermost, line, is_nested = None, None, False
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if file == _CHECKPOINT:
+            if is_nested:
+                return None, None
+            outermost = frame
+        elif file == _BACKWARD:
+            is_nested = True
+        elif not (line or outermost or places.is_frameworks(file)):
+            line = (file, number)
+    return outermost, line
 
 
-def _line_in_a_checkpoint() -> places.Line | None:
-    """The innermost line outside torch and this package, if it runs inside a checkpoint."""
-    line = None
-    for each in places.stack(sys._getframe()):
-        if each[0] == _CHECKPOINT:
-            return line or ("", 0)
-        line = line or (None if places.is_frameworks(each[0]) else each)
-    return None
+def _differs(samples: list[torch.Tensor], result: torch.Tensor) -> bool:
+    """From all that its line gave, since layers share their lines."""
+    earlier, own = torch.stack(samples), _sample(result)
+    sizes = torch.maximum(earlier.norm(dim=1), own.norm())
+    return bool(((earlier - own).norm(dim=1) > _MOST_GAP * sizes).all())
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    values = as_real(tensor.detach())
-    return magnitudes.sample(values, _SAMPLED).double().nan_to_num_(0, 0, 0)
+    return magnitudes.sample(as_real(tensor.detach()), _SAMPLED).double().nan_to_num_(0, 0, 0)
