@@ -334,7 +334,7 @@ def test_a_call_too_large_to_copy_is_held_to_its_first_and_last_rows(wraps, monk
     summing = by_autograd("Summing", lambda x, w: x * w)
     monkeypatch.setattr(placing, "fits", lambda elements, device: elements < 2**15)
     with first_look() as found:
-        train(kernel, torch.randn(1100, 32))
+        train(kernel, torch.randn(1, 1100, 32))
         train(summing, torch.randn(1100, 32), torch.randn(32))
     assert named(found) == ({"Wide": "rows"} if wraps else {})
     assert "Wide" in shown(found) and reasons(found)["Summing"] == "too_large"
@@ -498,3 +498,27 @@ def test_a_foreach_kernel_that_raises_its_own_versions_is_not_counted_twice():
     operator = torch.ops.aten._foreach_add_.Scalar
     isolation.counting_writes(operator, [[own, left]], lambda: own.add_(1))
     assert (own._version, left._version) == (1, 1)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_batch_may_be_any_axis_of_another_argument(is_faulty):
+    def shifted(x, angles):
+        return (x + (angles[:, :1] if is_faulty else angles).sum(0)).sin()
+
+    given = torch.randn(2, 5, 8), torch.randn(3, 2, 5, 8)
+    fault = torchrepro.kernel_fault(function("Shifted", shifted, None), *given)
+    assert "another place of the batch" in fault if is_faulty else fault is None
+
+
+@pytest.mark.parametrize("second", [slice(1, None), slice(None)])
+def test_unwritten_rows_are_followed_after_a_run_in_which_they_were_masked(second):
+    def padded(x):
+        y = torch.empty_like(x)
+        y[1:] = x[1:]
+        return y
+
+    kernel = function("Padded", padded, None)
+    with first_look() as found:
+        for rows in (slice(1, None), second):
+            kernel.apply(torch.randn(3, 4))[rows].sum().item()
+    assert named(found) == ({} if second.start else {"Padded": "unwritten"})

@@ -50,6 +50,8 @@ _GENERATED = "GeneratedBackwardFor_"
 """Starts the name of the Function that torch makes of a custom operator's backward formula."""
 _MOST_TRIES = 3
 """A cache is filled in the first run, while a counter changes in each."""
+_MOST_LEAKS = 8
+"""Unwritten memory may be masked after one run and read after the next, so more are followed."""
 _FIRST_SIZES, _MOST_SIZES = 4, 12
 """Of one kernel at one line: in any step, and in the first step or one whose lengths are checked.
 
@@ -188,6 +190,7 @@ class KernelChecker:
         is_waiting = waiting() is not None and step == self._watch.step
         is_due = not seen.forward.is_judged or (seen.owes_backward and not is_waiting)
         is_due = (is_due and seen.tries < _MOST_TRIES) or self._watch.settings.every_call
+        is_due |= 0 < seen.leaks < _MOST_LEAKS and not seen.forward.is_faulty
         fresh = self.aftermath.unwritten_in(call.tensors, is_launch=is_launch, is_due=is_due)
         if not (is_due or (fresh and not seen.refusal)):
             return
@@ -228,6 +231,7 @@ class KernelChecker:
             result = self._judge(frame, seen.forward, frame.copies, got)
         if result:
             frame.copies, seen.formulas = result.kernel, result.formulas
+            seen.leaks = seen.leaks + 1 if result.unwritten or seen.leaks else 0
         self.aftermath.after_forward(frame, live, call, results, result)
         if not seen.owes_backward and not self._watch.settings.every_call:
             frame.copies = None

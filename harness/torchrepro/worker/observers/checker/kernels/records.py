@@ -43,6 +43,8 @@ class SeenKernel:
     refusal: Judgement | None = None
     """Why its last run could not be made again."""
     needs_backward: bool = False
+    leaks: int = 0
+    """How many of its runs have been judged since one left memory unwritten."""
     formulas: Sequence[Formula] = ()
     """Those that its forward pass met."""
     overwrites: tuple[str, ...] = ()
@@ -78,24 +80,24 @@ class Frame:
     """For each output of its node, the number among the floating-point results."""
     upstream: dict[int, torch.Tensor] = field(default_factory=dict)
     state: Any = None
-    rows: tuple[int, torch.Tensor] | None = None
-    """If only a part of it is judged: the size of its batch, and the rows that were copied."""
+    picked: Sequence[int] = ()
+    """If only a part of it is judged, the rows that were copied. The batch's last is among them."""
 
     def part(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.rows is None or tensor.shape[:1] != (self.rows[0],):
+        if not self.picked or (size := self.picked[-1] + 1) not in tensor.shape:
             return tensor.detach()
-        return tensor.detach()[self.rows[1].to(tensor.device)]
+        places = torch.tensor(self.picked, device=tensor.device)
+        return tensor.detach().index_select(tensor.shape.index(size), places)
 
     def copy(self, call: FunctionCall, fresh: Named, *, is_launch: bool) -> None:
         """Raises `TooLarge` if not even a part of it would fit."""
         try:
             self.copies = copied(call, fresh, is_launch=is_launch)
         except placing.TooLarge:
-            picked = None if is_launch or fresh else rows.ends(call.tensors)
-            size = len(next(iter(call.tensors.values()))) if picked is not None else 0
-            if picked is None or not KernelCall(call).may_resize(size):
+            picked = [] if is_launch or fresh else rows.ends(call.tensors)
+            if not (picked and KernelCall(call).may_resize(picked[-1] + 1)):
                 raise
-            self.rows = (size, picked)
+            self.picked = picked
             self.copies = replace(copied(call.copy(self.part), {}, is_launch=False), is_part=True)
 
     def put_aside(self) -> None:
