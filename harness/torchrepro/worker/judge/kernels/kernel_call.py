@@ -123,7 +123,8 @@ class KernelCall:
     ) -> tuple[dict[str, torch.Tensor], tuple[int, ...]]:
         call, leaves = self.call, {}
         for name in call.differentiated:
-            own = placed[key := id(call.tensors[name])]
+            key = id(call.tensors[name])
+            own = placed[key]
             leaves[name] = own.new_zeros(()).expand(own.shape).requires_grad_()
             placed[key] = _Entry.apply(leaves[name], [own.detach()])
         copy = call.copy(lambda each: placed[id(each)])
