@@ -522,3 +522,17 @@ def test_unwritten_rows_are_followed_after_a_run_in_which_they_were_masked(secon
         for rows in (slice(1, None), second):
             kernel.apply(torch.randn(3, 4))[rows].sum().item()
     assert named(found) == ({} if second.start else {"Padded": "unwritten"})
+
+
+def test_a_backward_pass_of_its_own_never_reaches_the_programs_weights_twice():
+    weight, arrived = torch.ones(3, requires_grad=True), []
+    weight.register_hook(arrived.append)
+
+    def backward(g, x):
+        with torch.enable_grad():
+            (weight * x.detach()).backward(g)
+        return g * weight
+
+    with first_look() as found:
+        train(function("Recomputes", lambda x: weight * x, backward), torch.randn(3))
+    assert (len(arrived), reasons(found)["Recomputes"]) == (1, "side_effect")

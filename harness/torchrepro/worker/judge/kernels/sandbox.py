@@ -6,7 +6,9 @@ A collective, or a write to any other tensor, is refused before it happens.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 from unittest import mock
@@ -67,6 +69,7 @@ class Sandbox(DispatchMode):
         self._poisons_fresh, self._poisons_margins, self._choice = fresh, margins, choice
         self._guarded_bytes = 0
         self._undo = contextlib.ExitStack()
+        self._learns_elsewhere, self._thread = False, threading.get_ident()
         self._refusal: str | None = None
 
     @contextlib.contextmanager
@@ -74,6 +77,8 @@ class Sandbox(DispatchMode):
         try:
             hooks = triton_launches.intercepted(self._launch, self._tune)
             with hooks, flags.uncompiled(), self._undo, self:
+                backward = functools.partial(self._backward, torch.autograd.backward)
+                self._undo.enter_context(mock.patch.object(torch.autograd, "backward", backward))
                 yield
         finally:
             if self._refusal:  # The kernel may have caught the error, or wrapped it.
@@ -94,6 +99,7 @@ class Sandbox(DispatchMode):
             self._refuse("draws random numbers beside other threads")
         if not all(map(self._is_own, call.written)):
             self._refuse(_WRITES_ELSEWHERE)
+        self._learns_elsewhere |= any(e.requires_grad and not self._is_own(e) for e in call.tensors)
         result = self._enter(call) if call.traits.is_custom else call.run()
         if (call.traits.is_uninitialised or call.kind is Kind.CONSTANT) and not call.written:
             result = map_tensors(lambda e: self._with_margin(e, call), result)
@@ -101,6 +107,12 @@ class Sandbox(DispatchMode):
         self._own.update(map(storages.identity, made))
         self.dtypes.update(each.dtype for each in made)
         return result
+
+    def _backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """It would reach the program's weights and their hooks, with no write to show for it."""
+        if self._learns_elsewhere and threading.get_ident() == self._thread:
+            self._refuse("adds to the gradient of a tensor that is not among its arguments")
+        return original(*args, **kwargs)
 
     def _refuse(self, words: str) -> NoReturn:
         self._refusal = words
