@@ -30,6 +30,7 @@ def cube(x):
 """
 
 
+@pytest.mark.long
 def test_a_finding_names_its_package_and_its_case_imports_the_kernel_from_there(project):
     body = """\
     import torch, fused
