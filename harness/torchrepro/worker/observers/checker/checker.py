@@ -19,20 +19,21 @@ from torchrepro.shared.logs.check_log import COMPILED, Carrier, Level, Reach
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
-from torchrepro.worker.observers.checker import forks, graphs, origins, sampling, sparse
+from torchrepro.worker.observers.checker import forks, graphs, sampling, sparse
 from torchrepro.worker.observers.checker.company import OtherThreads
 from torchrepro.worker.observers.checker.examining import Examiner, of_a_combination
 from torchrepro.worker.observers.checker.kernels.checker import KernelChecker
 from torchrepro.worker.observers.checker.lengths import Lengths
-from torchrepro.worker.observers.checker.non_finite import Tracker
-from torchrepro.worker.observers.checker.origins import Explanation, Origins
+from torchrepro.worker.observers.checker.non_finite import origins
+from torchrepro.worker.observers.checker.non_finite.origins import Explanation, Origins
+from torchrepro.worker.observers.checker.non_finite.replays import Forward
+from torchrepro.worker.observers.checker.non_finite.tracker import Tracker
 from torchrepro.worker.observers.checker.ranks.collectives import Collectives
 from torchrepro.worker.observers.checker.ranks.sharding import unreduced
+from torchrepro.worker.observers.checker.reach.wrong_elements import WrongElements
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
-from torchrepro.worker.observers.checker.replays import Forward
 from torchrepro.worker.observers.checker.state.casts import CachedCasts
 from torchrepro.worker.observers.checker.state.recomputation import Recomputations
-from torchrepro.worker.observers.checker.wrong_elements import WrongElements
 from torchrepro.worker.ops import descriptions, functions
 from torchrepro.worker.ops.descriptions import NotRecordable
 from torchrepro.worker.ops.kernels import identities

@@ -30,9 +30,9 @@ from torchrepro.worker.judge.function_call import results_in
 from torchrepro.worker.judge.subject import Named
 from torchrepro.worker.observers.checker import confirming, sparse
 from torchrepro.worker.observers.checker.company import OtherThreads
-from torchrepro.worker.observers.checker.dependence import Untraceable
+from torchrepro.worker.observers.checker.reach.dependence import Untraceable
+from torchrepro.worker.observers.checker.reach.wrong_elements import WrongElements, marks_in
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall, Values
-from torchrepro.worker.observers.checker.wrong_elements import WrongElements, marks_in
 from torchrepro.worker.ops import descriptions, judging
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain

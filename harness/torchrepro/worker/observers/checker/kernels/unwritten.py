@@ -11,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchrepro.shared.logs.check_log import Reach
 from torchrepro.worker.judge.calls.op_call import OpCall
-from torchrepro.worker.observers.checker import dependence
-from torchrepro.worker.observers.checker.wrong_elements import Fault, WrongElements
+from torchrepro.worker.observers.checker.reach import dependence
+from torchrepro.worker.observers.checker.reach.wrong_elements import Fault, WrongElements
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.watch.watch import Watch

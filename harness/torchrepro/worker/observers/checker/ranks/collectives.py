@@ -179,7 +179,8 @@ def _group(call: OpCall) -> Any:
 def _reduction(given: Any) -> str | None:
     if given is None or isinstance(given, str):
         return given and given.upper()
-    return str(torch.distributed.ReduceOp.RedOpType(given.op()).name)
+    is_named = hasattr(given, "op")  # Old releases do not tell, and their reductions stay gaps.
+    return str(torch.distributed.ReduceOp.RedOpType(given.op()).name) if is_named else None
 
 
 def _arguments(call: OpCall, word: str) -> list[torch.Tensor]:

@@ -12,10 +12,10 @@ import torch
 
 from torchrepro.shared.logs.check_log import Carrier, Cause, NonFinite, Origin
 from torchrepro.worker.backend import flags
-from torchrepro.worker.observers.checker import origins
 from torchrepro.worker.observers.checker.company import OtherThreads
-from torchrepro.worker.observers.checker.origins import Origins, State
-from torchrepro.worker.observers.checker.replays import Forward
+from torchrepro.worker.observers.checker.non_finite import origins
+from torchrepro.worker.observers.checker.non_finite.origins import Origins, State
+from torchrepro.worker.observers.checker.non_finite.replays import Forward
 from torchrepro.worker.watch.watch import Watch
 
 _HUNTED_STEPS = 2

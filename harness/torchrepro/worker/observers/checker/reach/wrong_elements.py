@@ -22,8 +22,8 @@ from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import mismatch_report, verdict
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.judge.subject import Named
-from torchrepro.worker.observers.checker import dependence
-from torchrepro.worker.observers.checker.dependence import Untraceable
+from torchrepro.worker.observers.checker.reach import dependence
+from torchrepro.worker.observers.checker.reach.dependence import Untraceable
 from torchrepro.worker.tensors import masks, storages
 from torchrepro.worker.tensors.plain import why_not_plain
 from torchrepro.worker.tensors.trees import tensors_in

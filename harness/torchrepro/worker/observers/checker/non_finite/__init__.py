@@ -1,0 +1,1 @@
+"""Noticing NaN and Inf, and tracing them to their source."""

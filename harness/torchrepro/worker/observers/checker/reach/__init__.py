@@ -1,0 +1,1 @@
+"""What a faulty call's wrong elements reach."""
