@@ -128,7 +128,7 @@ def saved(y):
         (overwritten, "nothing"),
         (lambda y: y, "the loss"),
         (lambda y: y.softmax(0)[1:], "the loss"),
-        (lambda y: y[1:] + y.argmax(), "the loss"),
+        (lambda y: y[1:] + F.pad(y[0], (0, 1), value=3).argmax(), "the loss"),
         (lambda y: y[1:] + torch.multinomial(y.softmax(1), 1)[1:], "unknown"),
         (lambda y: routed(y)[1:], "nothing"),
         (lambda y: routed(y, leak=1e-5)[1:], "the loss"),
