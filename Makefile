@@ -13,7 +13,7 @@ test: .venv/installed-test
 
 # In one process, so that the environment is built only once. It needs micromamba.
 test-old: .venv/installed-test
-	$(BIN)/pytest --long -k $(OLD_TORCH) tests/worker/watch $(ARGS)
+	$(BIN)/pytest --long -k "$(OLD_TORCH) and not quick" tests/worker/watch $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

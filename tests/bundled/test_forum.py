@@ -50,7 +50,7 @@ def test_no_false_alarm(runner, path, device, seed):
 @pytest.mark.parametrize(
     ("name", "smaller"),
     [
-        ("batchnorm_long_view", {}),
+        pytest.param("batchnorm_long_view", {}, marks=pytest.mark.long),
         ("gan_generator_conv", {"batch": 1}),
         ("maml_second_order", {}),
         ("mnist_hessian_vector", {}),

@@ -5,6 +5,7 @@
 
 from collections import Counter, defaultdict
 
+import pytest
 from consistency import why_red
 
 from torchrepro.model.advisories import deriving, weighing
@@ -38,6 +39,7 @@ def a_neighbour_fails_alike(cell, torch, advisory):
     return {cell.failure} in (results.get(below), results.get(above))
 
 
+@pytest.mark.long
 def test_only_what_no_neighbouring_release_shows_goes_red(bundled_cases, published):
     whole = deriving.derive(published, bundled_cases)
     totals = Counter()

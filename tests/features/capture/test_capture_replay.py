@@ -51,7 +51,10 @@ def replay(path, device):
 
 def failures(runner, path, modes):
     jobs = [Job(case, case.variants[0], mode) for case in runner.cases(path) for mode in modes]
-    cells = [runner.run_shared(each, lambda cell: cell.outcome.failed) for each in jobs]
+    cells = [  # A fork costs less than sharing does, and a CUDA context far more.
+        runner.run(e) if e.mode.device == "cpu" else runner.run_shared(e, lambda _: False)
+        for e in jobs
+    ]
     cells = [each for each in cells if each.message != "runs only on cpu"]
     print(path.name, len(cells), "cells")
     return [(c.label, c.message) for c in cells if c.outcome.value != "pass" or not c.checked]

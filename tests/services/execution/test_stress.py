@@ -103,7 +103,7 @@ def test_many_more_kills(project, seed):
     kill_each_role(project, seed)
 
 
-@pytest.mark.parametrize("shares", [False, True])
+@pytest.mark.parametrize("shares", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_run_outlasts_its_server(project, shares):
     cells = 40 if shares else 10
     victim = Victim(project, cells, shares=shares)
