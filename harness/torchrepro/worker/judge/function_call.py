@@ -11,6 +11,7 @@ import torch
 
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.cases import outputs
+from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.tensors import storages
@@ -98,6 +99,11 @@ class FunctionCall:
             return {}
         found = torch.autograd.grad(ends, list(leaves.values()), given, allow_unused=True)
         return {f"grad_{name}": each for name, each in zip(leaves, found) if each is not None}
+
+
+def upstream_for(place: int, result: torch.Tensor) -> torch.Tensor:
+    """Each result gets other values, or a backward pass that mixes two of them up would pass."""
+    return Make(seed=place).cotangent(result)
 
 
 def results_in(returned: Any) -> dict[str, torch.Tensor]:

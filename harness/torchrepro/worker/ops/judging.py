@@ -18,7 +18,6 @@ from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome, Outpu
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases import exceptions
-from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge import function_call, pipeline, refusals
 from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
@@ -126,11 +125,6 @@ def before(
     return Pending(function, args, kwargs, Budget(sampler=part))
 
 
-def upstream_for(place: int, result: torch.Tensor) -> torch.Tensor:
-    """Each result gets other values, or a backward pass that mixes two of them up would pass."""
-    return Make(seed=place).cotangent(result)
-
-
 def judge_whole(
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -158,7 +152,7 @@ def judge_whole(
             differentiated=tuple(
                 k for k, v in given.tensors.items() if wants_grad and v.requires_grad
             ),
-            draw_upstream=upstream_for,
+            draw_upstream=function_call.upstream_for,
             upstream={at: each for at, each in enumerate(upstream or ()) if each is not None},
         )
         found = judge_copy(given)

@@ -14,10 +14,9 @@ from torchrepro.shared.calls.kernels import Basis, Evidence, Relation
 from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.shared.operators.formats import FORMATS
-from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge import pipeline
 from torchrepro.worker.judge.compare.mismatch_report import broken
-from torchrepro.worker.judge.function_call import Upstream, floats_in
+from torchrepro.worker.judge.function_call import Upstream, floats_in, upstream_for
 from torchrepro.worker.judge.kernels import derivative, matching
 from torchrepro.worker.judge.kernels.comparing import Runs, Verdicts
 from torchrepro.worker.judge.kernels.gradients import Gradients
@@ -205,7 +204,7 @@ class Examination:
 def made_up_upstream(run: Run, draw: Upstream | None = None) -> dict[int, torch.Tensor]:
     """`draw` may answer None, for a result that is to have no gradient."""
     outputs = floats_in(run.results)
-    drawn = draw or (lambda at, result: Make(seed=at).cotangent(result))
+    drawn = draw or upstream_for
     found = {at: drawn(at, outputs[at]) for at in run.differentiable}
     return {at: each for at, each in found.items() if each is not None}
 

@@ -10,9 +10,9 @@ import torch
 from torchrepro.shared.calls.kernels import Basis, Evidence, Relation
 from torchrepro.shared.messages.outcomes import GARBAGE, FaultKind
 from torchrepro.shared.operators.formats import FORMATS
-from torchrepro.worker.cases.make import Make
 from torchrepro.worker.judge import pipeline
 from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.judge.function_call import upstream_for
 from torchrepro.worker.judge.kernels import matching, surrogates
 from torchrepro.worker.judge.kernels.comparing import Runs, Verdicts
 from torchrepro.worker.judge.kernels.derivative import Derivative
@@ -32,7 +32,7 @@ class Gradients:
         is_narrow = any(each.dtype is torch.float16 for each in base.results.values())
         given = kernel.call.upstream
         if not any(each.any() for each in given.values()):
-            given = {at: Make(seed=at).cotangent(each) for at, each in given.items()}
+            given = {at: upstream_for(at, each) for at, each in given.items()}
         if is_narrow or not all(each.isfinite().all() for each in given.values()):
             given = _in_range(given)
         if given is not kernel.call.upstream:

@@ -98,7 +98,7 @@ class Checker(Observer):
         return self._lengths.takes(lengths)
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
-        self._collectives.collect(call, is_operator=True)
+        self._collectives.collect(call)
         if self._wrong.are_followed:
             with self._examiner.unfelt():
                 proceed = self._wrong.through(call, proceed)

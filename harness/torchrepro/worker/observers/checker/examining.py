@@ -26,7 +26,7 @@ from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
-from torchrepro.worker.judge.function_call import results_in
+from torchrepro.worker.judge.function_call import results_in, upstream_for
 from torchrepro.worker.judge.subject import Named
 from torchrepro.worker.observers.checker import confirming, sparse
 from torchrepro.worker.observers.checker.company import OtherThreads
@@ -231,7 +231,7 @@ def _past_wrong_results(
     again: list[OutputVerdict] = []
     with contextlib.suppress(Untraceable), isolation.isolated():
         floats = {k: v for k, v in results.items() if precision.is_float(v.dtype)}
-        upstream = {k: judging.upstream_for(at, v) for at, (k, v) in enumerate(floats.items())}
+        upstream = {k: upstream_for(at, v) for at, (k, v) in enumerate(floats.items())}
         for name in wrong.keys() & upstream.keys():
             upstream[name].masked_fill_(marks_in(wrong[name]).to(upstream[name].device), 0)
     given = (call.function, call.args, call.kwargs)

@@ -61,11 +61,11 @@ class Collectives:
         self._in_flight: list[_InFlight] = []
         self._shares: list[Share] = []
 
-    def collect(self, call: LiveCall | None = None, *, is_operator: bool = False) -> None:
-        """Before each call of the program's, and so before it can change what has arrived."""
+    def collect(self, call: LiveCall | None = None) -> None:
+        """Before each call, and so before it can change what has arrived. `call` is an operator."""
         if not self._in_flight:
             return
-        traits = describe(call.function).traits if call and is_operator else None
+        traits = describe(call.function).traits if call else None
         reads = call and traits and traits.kind is not Kind.VIEW and not traits.reads_only_shape
         given = (
             list(filter(is_plain, tensors_in((call.args, call.kwargs)))) if call and reads else []
