@@ -7,7 +7,7 @@ import inspect
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -33,6 +33,14 @@ from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import as_real
 from torchrepro.worker.tensors.trees import named_tensors, tensors_in
 
+_Found = TypeVar("_Found")
+
+
+class Examined(NamedTuple):
+    judgement: Judgement
+    verdicts: Sequence[OutputVerdict] = ()
+    """On each output, where it came to that."""
+
 
 class Pending:
     """An overload that is about to run."""
@@ -51,7 +59,7 @@ class Pending:
         self._copies: dict[int, torch.Tensor] = {}
         self._around: dict[str, storages.GuardBytes] = {}
         self._layouts: Call | None = None
-        self.verdicts: list[OutputVerdict] = []
+        self.verdicts: Sequence[OutputVerdict] = ()
         if self._refusal is None and (written := _written(self._live)):
             try:
                 with isolation.isolated():
@@ -107,7 +115,8 @@ class Pending:
             args = tuple(value for _, value in items[: before.positional])
             right = FunctionCall(live.operator.function, args, dict(items[len(args) :]), values)
             run = FunctionRun(right, function_call.results_in(result), after, right, live.name)
-            return _of_function(run, self._budget, self.verdicts)
+            judgement, self.verdicts = _of_function(run, self._budget)
+            return judgement
         found = self.verdicts = operator.judge(live, before, result, self._budget)
         if not found and any(each.numel() for each in live.written):
             return unchecked(Reason.OVERLAP)
@@ -125,25 +134,26 @@ def before(
     return Pending(function, args, kwargs, Budget(sampler=part))
 
 
-def judge_whole(
+def judge_whole(*given: Any, **options: Any) -> Judgement:
+    """`examine_whole`, for those who need no verdict on each output."""
+    return examine_whole(*given, **options).judgement
+
+
+def examine_whole(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     *,
     upstream: Sequence[torch.Tensor | None] | None = None,
     reference: Callable[..., Any] | None = None,
-    verdicts: list[OutputVerdict] | None = None,
-) -> Judgement:
-    """Runs a function on copies of its arguments, with the gradient of those that require one.
-
-    `verdicts` gets the verdict on each output.
-    """
+) -> Examined:
+    """Runs a function on copies of its arguments, with the gradient of those that require one."""
     wants_grad = torch.is_grad_enabled()
 
-    def judge() -> Judgement:
+    def judge() -> Examined:
         given = _function_call(function, args, kwargs)
         if refusal := refusals.of_tensors(given.tensors.values()):
-            return refusal
+            return Examined(refusal)
         if not placing.fits(sum(each.numel() for each in given.tensors.values()), given.device):
             raise placing.TooLarge
         given = replace(
@@ -156,16 +166,17 @@ def judge_whole(
             upstream={at: each for at, each in enumerate(upstream or ()) if each is not None},
         )
         found = judge_copy(given)
-        is_of_gradients = found.faults and all(e.output.startswith(GRADIENT) for e in found.faults)
+        faults = found.judgement.faults
+        is_of_gradients = faults and all(each.output.startswith(GRADIENT) for each in faults)
         milder = milder_values.of(given) if is_of_gradients and reference is None else None
         return judge_copy(milder) if milder else found
 
-    def judge_copy(given: FunctionCall) -> Judgement:
-        judged = given.copy_as_laid_out()
-        return _run_and_judge(given, judged, reference, Budget(), verdicts=verdicts)
+    def judge_copy(given: FunctionCall) -> Examined:
+        return _run_and_judge(given, given.copy_as_laid_out(), reference, Budget())
 
     autocasts = {device: flags.autocast(device) for device in ("cpu", "cuda")}
-    return safely(judge)
+    found = safely(judge)
+    return found if isinstance(found, Examined) else Examined(found)
 
 
 def judge_outputs(
@@ -177,7 +188,7 @@ def judge_outputs(
         right = _function_call(reference, args, kwargs)
         right = replace(right, autocast=autocasts[right.device.type])
         run = FunctionRun(right, function_call.results_in(got), {}, keeps_layouts=True)
-        return refusals.of_tensors(right.tensors.values()) or _of_function(run, Budget())
+        return refusals.of_tensors(right.tensors.values()) or _of_function(run, Budget()).judgement
 
     autocasts = {device: flags.autocast(device) for device in ("cpu", "cuda")}
     return safely(judge)
@@ -234,7 +245,9 @@ def _judge_rebuilt(rebuilt: rebuilding.RebuiltCall, budget: Budget) -> Judgement
         reference = reference or application.function
         application = replace(application, function=torch.compile(application.function))
     try:
-        return _run_and_judge(given, application, reference, budget, is_compiled=call.compiled)
+        return _run_and_judge(
+            given, application, reference, budget, is_compiled=call.compiled
+        ).judgement
     except Exception as error:
         return _failure(error)
 
@@ -246,21 +259,20 @@ def _run_and_judge(
     budget: Budget,
     *,
     is_compiled: bool | None = None,
-    verdicts: list[OutputVerdict] | None = None,
-) -> Judgement:
+) -> Examined:
     """`given` keeps the arguments as they are, and `judged` is run."""
     is_compiled = reference is not None if is_compiled is None else is_compiled
     with isolation.same_generators(given.device) as has_drawn:
         got = _raising(judged.run, given.device) if budget.is_ample else judged.run()
     if has_drawn:
-        return unchecked(Reason.RANDOM)
+        return Examined(unchecked(Reason.RANDOM))
     given = replace(given, upstream=dict(judged.upstream))
     path = functions.path_of(given.function)
     tensors, traits = list(given.tensors.values()), traits_of(path or "")
     if refusals.has_open_pivots(traits, tensors):
-        return unchecked(Reason.OPEN_ORDER)
+        return Examined(unchecked(Reason.OPEN_ORDER))
     if traits.has_open_tail and refusals.leaves_a_tail(tensors):
-        return unchecked(Reason.PARTS_ONLY, "it leaves a part of its result unwritten")
+        return Examined(unchecked(Reason.PARTS_ONLY, "it leaves a part of its result unwritten"))
     shares = len({storages.identity(each) for each in tensors}) < len(tensors)
     writes = given.is_in_place or "out" in given.kwargs or not path
     argument = descriptions.by_parameter(given.function, given.args, given.kwargs).get
@@ -274,20 +286,16 @@ def _run_and_judge(
         keeps_layouts=is_compiled or (shares and writes) or traits.reads_layout,
         undefined=[f"{RESULT}{at}" for at in places if not traits.defines(at, argument)],
     )
-    return _of_function(run, budget, verdicts)
+    return _of_function(run, budget)
 
 
-def _of_function(
-    run: FunctionRun, budget: Budget, verdicts: list[OutputVerdict] | None = None
-) -> Judgement:
+def _of_function(run: FunctionRun, budget: Budget) -> Examined:
     with isolation.same_generators(run.right.device) as has_drawn:
         found = pipeline.judge(FunctionSubject(run, budget))
     if has_drawn:
-        return unchecked(Reason.RANDOM)
-    if verdicts is not None:
-        verdicts[:] = found
+        return Examined(unchecked(Reason.RANDOM))
     read = [each for key, each in run.right.tensors.items() if key != "out"]
-    return of_verdicts(found, [*read, *run.right.args], [*run.got.values()])
+    return Examined(of_verdicts(found, [*read, *run.right.args], [*run.got.values()]), found)
 
 
 def _function_call(
@@ -299,7 +307,7 @@ def _function_call(
     return FunctionCall(function, tuple(args), kwargs or {}, tensors, is_in_place=in_place)
 
 
-def safely(judge: Callable[[], Judgement]) -> Judgement:
+def safely(judge: Callable[[], _Found]) -> _Found | Judgement:
     try:
         with isolation.isolated():
             return isolation.quietly(judge)

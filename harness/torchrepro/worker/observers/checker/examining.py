@@ -6,7 +6,7 @@ import contextlib
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +44,7 @@ from torchrepro.worker.watch.watch import Watch
 __tracebackhide__ = True
 
 
-class _Inside(threading.local):
+class Inside(threading.local):
     """Running counts of this thread's operators, which tell what a function was made of."""
 
     computed = 0
@@ -57,7 +57,7 @@ class Examiner:
     def __init__(
         self, watch: Watch, registry: CallRegistry, threads: OtherThreads, wrong: WrongElements
     ) -> None:
-        self.inside = _Inside()
+        self.inside = Inside()
         self._watch, self._registry, self._threads, self._wrong = watch, registry, threads, wrong
         self._lock = threading.RLock()
 
@@ -193,8 +193,7 @@ class Examiner:
 
     def report_state(self, call: LiveCall, relation: Relation, detail: str) -> None:
         """Of a call that is right for its inputs, and meets or leaves the wrong state."""
-        known = self._registry.known.get(key := (call.name, relation))
-        known = known or self._registry.add(key, call.name, Level.OPERATOR, call.place(), str(key))
+        known = self._registry.know((call.name, relation), call)
         self._note(call, known, Judgement(Outcome.WRONG, detail=detail, relation=relation))
 
     def _note(self, call: LiveCall, known: SeenCall, judgement: Judgement) -> None:
@@ -206,9 +205,8 @@ class Examiner:
         self, call: LiveCall, known: SeenCall, result: Any, *, has_checked_parts: bool
     ) -> None:
         given = (call.function, call.args, call.kwargs)
-        verdicts: list[OutputVerdict] = []
         with self.checking(known):
-            judgement = judging.judge_whole(*given, verdicts=verdicts)
+            judgement, verdicts = judging.examine_whole(*given)
             if judgement.outcome.failed:
                 described = descriptions.describe(*given, with_values=True)
                 values = descriptions.tensors_of(*given)
@@ -222,21 +220,19 @@ class Examiner:
 
 
 def _past_wrong_results(
-    call: LiveCall, results: Named, verdicts: list[OutputVerdict]
-) -> list[OutputVerdict]:
+    call: LiveCall, results: Named, verdicts: Sequence[OutputVerdict]
+) -> Sequence[OutputVerdict]:
     """Elements that are masked get no gradient, so the function is judged again with none there."""
     wrong = {each.name: each for each in verdicts if each.verdict.fault}
     if wrong.keys() <= results.keys() or wrong.keys().isdisjoint(results):
         return verdicts
-    again: list[OutputVerdict] = []
     with contextlib.suppress(Untraceable), isolation.isolated():
         floats = {k: v for k, v in results.items() if precision.is_float(v.dtype)}
         upstream = {k: upstream_for(at, v) for at, (k, v) in enumerate(floats.items())}
         for name in wrong.keys() & upstream.keys():
             upstream[name].masked_fill_(marks_in(wrong[name]).to(upstream[name].device), 0)
     given = (call.function, call.args, call.kwargs)
-    judging.judge_whole(*given, upstream=list(upstream.values()), verdicts=again)
-    return again
+    return judging.examine_whole(*given, upstream=list(upstream.values())).verdicts
 
 
 def _wait() -> None:

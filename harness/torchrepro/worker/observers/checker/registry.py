@@ -83,6 +83,11 @@ class CallRegistry:
             self._watch.note_new_call()
         return known
 
+    def know(self, key: Hashable, call: LiveCall, text: str | None = None) -> SeenCall:
+        """An operator that has no description. `text` stands for a key that differs by process."""
+        known = self.known.get(key)
+        return known or self.add(key, call.name, Level.OPERATOR, call.place(), text or str(key))
+
     def described(self, call: LiveCall) -> Call | None:
         """A public function, before it runs: its operators cannot see autocast or grad mode."""
         given = (call.function, call.args, call.kwargs)

@@ -86,8 +86,7 @@ class Collectives:
         if bound.traits.exchange is None:
             return self._without_an_exchange(call, bound, proceed)
         place = call.place()
-        known = self._registry.known.get(key := (call.function, place.line))
-        known = known or self._registry.add(key, call.name, Level.OPERATOR, place, place.line)
+        known = self._registry.know((call.function, place.line), call, place.line)
         self._runs[known.number] += 1
         if self._runs[known.number] > _MOST_RUNS:
             return proceed()

@@ -1,0 +1,106 @@
+"""Public functions that are more than their operators, judged with their gradients."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchrepro.shared.calls.judgements import unchecked
+from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.logs.check_log import Level, Reach
+from torchrepro.shared.operators.table import traits_of
+from torchrepro.worker.observers.checker.examining import Examiner
+from torchrepro.worker.observers.checker.reach.wrong_elements import WrongElements
+from torchrepro.worker.observers.checker.recognising import Recogniser
+from torchrepro.worker.observers.checker.registry import CallRegistry
+from torchrepro.worker.observers.checker.state.casts import CachedCasts
+from torchrepro.worker.observers.checker.turns import Turns
+from torchrepro.worker.ops import descriptions
+from torchrepro.worker.ops.kernels import identities
+from torchrepro.worker.tensors.trees import tensors_in
+from torchrepro.worker.watch.observer import LiveCall, Proceed
+from torchrepro.worker.watch.watch import Watch
+
+__tracebackhide__ = True
+
+
+class WholeFunctions:
+    def __init__(
+        self,
+        watch: Watch,
+        registry: CallRegistry,
+        calls: Recogniser,
+        turns: Turns,
+        examiner: Examiner,
+        wrong: WrongElements,
+        casts: CachedCasts,
+    ) -> None:
+        self._watch, self._registry, self._calls, self._turns = watch, registry, calls, turns
+        self._examiner, self._wrong, self._casts = examiner, wrong, casts
+
+    def call(self, call: LiveCall, proceed: Proceed) -> Any:
+        if not traits_of(call.name).has_values or identities.is_custom_operator(call.function):
+            return proceed()
+        inside = self._examiner.inside
+        computed, doubtful, dropouts = inside.computed, inside.doubtful, inside.dropouts
+        with self._watch.unseen():
+            call.note = self._registry.described(call)
+        outer, inside.function = inside.function, call
+        try:
+            result = proceed()
+        except Exception:
+            self._registry.met(call)
+            raise
+        finally:
+            inside.function = outer
+        self._casts.returned(result)
+        if call.is_whole:  # Its operators ran unseen.
+            self._wrong.arrive([call.args, call.kwargs], Reach.UNKNOWN)
+        elif inside.computed == computed:
+            if self._wrong.are_followed and not tensors_in(result):
+                self._wrong.handed_out(call)
+            return result
+        with self._watch.unseen():
+            self._registry.met(call)
+            is_sound = inside.doubtful == doubtful
+            if call.is_whole:
+                self._check_whole(call, result, has_checked_parts=False)
+            elif inside.dropouts != dropouts:
+                self._check_without_dropout(call, result, is_sound=is_sound)
+            elif is_sound and _is_composite(call, result, inside.computed - computed):
+                self._check_whole(call, result, has_checked_parts=True)
+        return result
+
+    def _check_whole(self, call: LiveCall, result: Any, *, has_checked_parts: bool) -> None:
+        known = self._calls.know(call, Level.WHOLE)
+        if known is not None:
+            with self._turns.turn(known, call) as is_due:
+                if is_due:
+                    self._examiner.judge_whole(
+                        call, known, result, has_checked_parts=has_checked_parts
+                    )
+
+    def _check_without_dropout(self, call: LiveCall, result: Any, *, is_sound: bool) -> None:
+        """Its kernel shows its mask to no one, so the same kernels are judged with none."""
+        given = descriptions.by_parameter(call.function, call.args, call.kwargs)
+        _, own_name = traits_of(call.name).dropout or (0, "dropout")
+        chances = given.keys() & {own_name, "dropout_p"}
+        if not (is_sound and chances and call.note):
+            self._registry.decline(call.name, Level.WHOLE, unchecked(Reason.RANDOM), call.place)
+            return
+        items = [(name, 0.0 if name in chances else value) for name, value in given.items()]
+        args, kwargs = [value for _, value in items[: len(call.args)]], items[len(call.args) :]
+        plain = replace(call, args=args, kwargs=dict(kwargs))
+        self._check_whole(plain, result, has_checked_parts=False)
+
+
+def _is_composite(call: LiveCall, result: Any, operators: int) -> bool:
+    """Whether there is more to it than its operators: a backward formula, or their combination."""
+    inputs, outputs = tensors_in((call.args, call.kwargs)), tensors_in(result)
+    if not outputs or any(each is given for each in outputs for given in inputs):
+        return False
+    if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
+        return any(each.requires_grad for each in outputs)
+    return operators > 1 and getattr(torch.nn.functional, call.name, None) is call.function
