@@ -19,6 +19,7 @@ from torchrepro.services.history import store
 from torchrepro.shared.messages.case_info import CaseInfo
 
 ROOT = Path(__file__).resolve().parent.parent
+PUBLISHED = ROOT / "results" / "published"
 PAGE = ROOT / "docs" / "faults.md"
 README = ROOT / "README.md"
 ADVISORIES = ROOT / "cases" / advisory_files.FILE
@@ -27,7 +28,7 @@ END = "<!-- end of the generated part -->"
 
 
 def published() -> list[Run]:
-    return [store.read_run(path) for path in sorted(ROOT.glob("results/published/*.jsonl"))]
+    return [store.read_run(path) for path in store.among(PUBLISHED.iterdir()).values()]
 
 
 def load_cases(runner: Runner) -> dict[str, CaseInfo]:

@@ -1,5 +1,6 @@
 """Whether the bundled cases, their advisories and the published runs agree with each other."""
 
+import gzip
 import json
 import re
 from collections import Counter, defaultdict
@@ -70,9 +71,11 @@ def missing_metadata(case):
 
 
 def _in_the_files(cases):
-    for path in sorted(ROOT.glob("results/published/*.jsonl")):
-        text = path.read_text()
-        if json.loads(text.partition("\n")[0])["id"] != path.stem:
+    for path in ROOT.glob("results/published/*.jsonl"):
+        yield f"{path.name} should be packed by gzip -9n"
+    for path in sorted(ROOT.glob("results/published/*.jsonl.gz")):
+        text = gzip.decompress(path.read_bytes()).decode()
+        if json.loads(text.partition("\n")[0])["id"] != path.name.removesuffix(".jsonl.gz"):
             yield f"{path.name} is not named by its run's id"
         yield from (f"{path.name} holds a path in {each}" for each in PLACES if each in text)
     for path in set(ROOT.glob("cases/*/*.py")) ^ {Path(case.path) for case in cases.values()}:

@@ -1,3 +1,4 @@
+import gzip
 import json
 import resource
 import shutil
@@ -10,7 +11,7 @@ from support import ROOT, SAMPLES, STACK, cell
 from torchrepro.model.cells.records import Absence, exit_status
 from torchrepro.model.errors import UserError
 from torchrepro.model.summaries import summary
-from torchrepro.services.history import store
+from torchrepro.services.history import archive, store
 from torchrepro.shared.codec import encode
 from torchrepro.shared.messages.outcomes import Fault, FaultKind
 
@@ -105,6 +106,21 @@ def test_a_run_is_found_by_file_prefix_or_age(tmp_path):
             store.find_run(name, tmp_path)
 
 
+def test_a_packed_run_is_read_wherever_a_plain_one_is(tmp_path):
+    run, packed = store.read_run(SAMPLE), tmp_path / "run-1.jsonl.gz"
+    packed.write_bytes(gzip.compress(SAMPLE.read_bytes()))
+    for name in ("latest", "run-1", "run", str(packed), str(tmp_path / SAMPLE.name)):
+        assert store.find_run(name, tmp_path) == run
+    assert [each.header for each in archive.read([tmp_path]).runs] == [run.header]
+
+    packed.write_bytes(packed.read_bytes()[:-20])
+    with pytest.raises(UserError, match=r"run-1\.jsonl\.gz: cannot be unpacked"):
+        store.find_run("latest", tmp_path)
+    assert [each.path for each in archive.read([tmp_path]).damaged] == [packed]
+    shutil.copy(SAMPLE, tmp_path)
+    assert store.find_run("latest", tmp_path) == run
+
+
 def test_cells_outlast_a_disk_that_fills(tmp_path):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -135,7 +151,7 @@ def test_a_run_that_stays_unwritable_is_saved_elsewhere(tmp_path):
 
 
 def test_the_closing_summary_reads_the_same_from_abridged_cells():
-    for path in ROOT.glob("results/published/*.jsonl"):
+    for path in ROOT.glob("results/published/*.jsonl.gz"):
         cells = store.read_run(path).cells
         abridged = [*map(summary.abridged, cells)]
         assert summary.matrix(abridged) == summary.matrix(cells)

@@ -1,6 +1,7 @@
 """Reading and writing files. All bytes that users hand in become text here."""
 
 import contextlib
+import gzip
 import json
 import re
 import secrets
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import tokenize
 import unicodedata
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -40,9 +42,18 @@ def decoded(data: bytes, errors: str = "strict") -> str:
     return content.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_start(path: Path, count: int) -> bytes:
+    """A file whose name ends in `.gz` is unpacked, but never further than is asked."""
+    with explained(path, "cannot be read"):
+        try:
+            with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+                return file.read(count)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{path}: cannot be unpacked: {error}") from None
+
+
 def read_text(path: Path, most_bytes: int) -> str:
-    with explained(path, "cannot be read"), path.open("rb") as file:
-        data = file.read(most_bytes + 1)
+    data = read_start(path, most_bytes + 1)
     if len(data) > most_bytes:
         raise UserError(f"{path}: larger than the limit of {text.size(most_bytes)}")
     try:

@@ -160,7 +160,7 @@ def ended(
 ) -> JobReport:
     report = _cleaned(plan, dataclasses.replace(report, status=status, message=message))
     nights.write(plan.results, report)
-    if not (plan.results / f"{report.run}.jsonl").exists():
+    if not store.as_stored(plan.results / f"{report.run}.jsonl").exists():
         Attempt(plan.results, report.environment).record_failure(report.message or status.value)
     return report
 

@@ -47,7 +47,7 @@ class Archive:
 def read(folders: Sequence[Path]) -> Archive:
     paths = sorted({path for folder in folders for path in _files(folder)})
     cache = summaries.SummaryCache(folders)
-    runs, damaged = _runs([each for each in paths if each.suffix == ".jsonl"], cache)
+    runs, damaged = _runs([each for each in paths if each.name.endswith(store.SUFFIXES)], cache)
     reports = []
     for path in (each for each in paths if each.name.endswith(nights.SUFFIX)):
         try:
@@ -105,7 +105,7 @@ def _files(folder: Path) -> Iterator[Path]:
 
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if not name.startswith(".")]
-        wanted = [n for n in names if n.endswith((".jsonl", nights.SUFFIX)) and n[0] != "."]
+        wanted = [n for n in names if n.endswith((*store.SUFFIXES, nights.SUFFIX)) and n[0] != "."]
         paths = (Path(parent, name) for name in wanted)
         yield from (path for path in paths if path.is_file() or not path.exists())
 

@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from torchrepro.shared.codec import decode, encode
 from torchrepro.shared.messages.stacks import Stack
 from torchrepro.shared.suggestions import unknown
 
+SUFFIXES = (".jsonl", ".jsonl.gz")
 _MOST_BYTES = 128 << 20
 _MOST_HEADER_BYTES = 64 << 10  # A real one has under a thousand.
 T = TypeVar("T")
@@ -113,8 +114,20 @@ class RunWriter:
         return None
 
 
+def among(paths: Iterable[Path]) -> dict[str, Path]:
+    """The files of runs by their ids. Of two copies, the packed one may be half written."""
+    runs = [path for path in sorted(paths, reverse=True) if path.name.endswith(SUFFIXES)]
+    return dict(sorted({path.name.rpartition(".jsonl")[0]: path for path in runs}.items()))
+
+
+def as_stored(path: Path) -> Path:
+    """A run is still found by its first name after `gzip` has packed it."""
+    packed = Path(f"{path}.gz")
+    return packed if os.path.exists(packed) and not os.path.exists(path) else path
+
+
 def read_run(path: Path) -> Run:
-    return Run(*read_records(path, cell_of))
+    return Run(*read_records(as_stored(path), cell_of))
 
 
 def cell_of(record: migrations.Record) -> Cell:
@@ -157,11 +170,11 @@ def read_records(
 
 def find_run(name: str, folder: Path) -> Run:
     """By file, by the start of its id, as `latest`, or as `latest~N` for N runs before that."""
-    if Path(name).is_file() or name.endswith(".jsonl") or os.sep in name:
+    if Path(name).is_file() or name.endswith(SUFFIXES) or os.sep in name:
         return read_run(Path(name))
     if back := re.fullmatch(r"latest(?:~(\d{1,9}))?", name):
         # Subfolders are left out, since they hold other people's runs.
-        entries = [*folder.glob("*.jsonl"), *folder.glob(attempts.PATTERN)]
+        entries = [*among(folder.glob("*")).values(), *folder.glob(attempts.PATTERN)]
         paths = sorted(entries, key=_started, reverse=True)
         if int(back[1] or 0) >= len(paths):
             raise UserError(f"{name}: {folder} holds {text.counted(len(paths), 'run')}")
@@ -172,7 +185,7 @@ def find_run(name: str, folder: Path) -> Run:
                 f"Run it again, name a run by its id, or remove {path}"
             )
         return read_run(path)
-    everything = {path.stem: path for path in sorted(folder.rglob("*.jsonl"))}
+    everything = among(folder.rglob("*"))
     found = [name] if name in everything else [each for each in everything if each.startswith(name)]
     if not found:
         raise UnknownRunError(f"{folder}: {unknown('run', name, everything)}")
@@ -184,12 +197,11 @@ def find_run(name: str, folder: Path) -> Run:
 def read_header(path: Path) -> Header | None:
     """The header of a file that may be damaged or too new, if its first line still holds one."""
     try:
-        with path.open("rb") as file:
-            start = files.decoded(file.read(_MOST_HEADER_BYTES), errors="replace")
+        start = files.decoded(files.read_start(path, _MOST_HEADER_BYTES), errors="replace")
         record = json.loads(start.lstrip().partition("\n")[0])
         header = decode(Header, migrations.run_header(record))
         parse_time(header.started)
-    except (OSError, TypeError, ValueError, RecursionError):
+    except (UserError, TypeError, ValueError, RecursionError):
         return None
     return header
 
