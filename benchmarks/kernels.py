@@ -34,6 +34,9 @@ LAYERS = {
     "HGRN2Attention": {"expand_ratio": 64},
     "RWKV6Attention": HEADS,
     "ForgettingAttention": HEADS,
+    "GatedSlotAttention": HEADS,
+    "BasedLinearAttention": {"num_heads": 2, "num_key_value_heads": 2},
+    "KimiDeltaAttention": {**HEADS, "head_dim": 64},
 }
 PROGRAMS = [
     f"{library} {name} {dtype}"

@@ -80,7 +80,8 @@ def measure(given):
         num_hidden_layers=given.layers,
         num_attention_heads=4,
     )
-    model, began, first = transformers.LlamaForCausalLM(config).to(given.device), [], []
+    with torch.device(given.device):
+        model, began, first = transformers.LlamaForCausalLM(config), [], []
 
     def begin():
         began.append(now())

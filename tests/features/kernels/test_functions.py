@@ -161,6 +161,58 @@ def test_a_formula_holds_a_kernel_that_equals_it_on_gentler_inputs_and_no_varian
     }
 
 
+def test_divergences_and_multimodal_rotations_are_held_to_their_formulas():
+    def distance(name, slope):
+        return function(
+            name, lambda p, q: (p - q).abs().sum() / 2, lambda g, p, q: (g * slope(p - q) / 2, None)
+        )
+
+    def rotation(name, table):
+        def forward(ctx, x, cos, sin, sections):
+            cos, sin = (table(each)[:, None] for each in (cos, sin))
+            return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
+
+        return type(name, (torch.autograd.Function,), {"forward": staticmethod(forward)})
+
+    def in_sections(table):
+        return torch.cat([e[at % 3] for at, e in enumerate(table.split([2, 1, 1] * 2, -1))], -1)
+
+    torch.manual_seed(0)
+    q, x, angles = (
+        torch.rand(4, 16),
+        torch.randn(2, 3, 5, 8),
+        torch.randn(3, 2, 5, 4).repeat(1, 1, 1, 2),
+    )
+    with first_look() as found:
+        for each in (distance("Signed", torch.sign), distance("Tied", lambda d: (d > 0) * 2.0 - 1)):
+            each.apply(torch.cat([q[:2], torch.rand(2, 16)]).requires_grad_(), q).backward()
+        for each in (
+            rotation("Sections", in_sections),
+            rotation("FirstRow", lambda table: in_sections(table[:, :1])),
+            rotation(
+                "Interleaved",
+                lambda t: torch.stack([t[at % 4 % 3, ..., at] for at in range(8)], -1),
+            ),
+        ):
+            each.apply(x, angles.cos(), angles.sin(), [2, 1, 1])
+    assert named(found) == {"Tied": "formula", "FirstRow": "formula"}
+    assert shown(found)["Interleaved"] == ("consistency", None)
+
+
+@pytest.mark.parametrize(
+    ("follows", "scale", "is_faulty"), [(False, 1, False), (False, 0.25, True), (True, 0.25, False)]
+)
+def test_a_penalty_in_the_backward_pass_must_follow_the_scale_of_its_loss(
+    follows, scale, is_faulty
+):
+    penalty = function(
+        "Penalty", lambda loss, x: loss.clone(), lambda g, loss, x: (g, x * (g if follows else 1))
+    )
+    given = (torch.rand(()).requires_grad_(), torch.randn(4, 8).requires_grad_())
+    fault = torchrepro.kernel_fault(penalty, *given, upstream=[torch.tensor(float(scale))])
+    assert ("not linear" in (fault or "")) if is_faulty else fault is None
+
+
 def test_a_reference_holds_both_passes_of_a_function_an_operator_and_a_module():
     def plain(x):
         return x * x.sin()

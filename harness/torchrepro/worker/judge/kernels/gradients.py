@@ -31,6 +31,7 @@ class Gradients:
         """`formulas` are those that its forward pass has met."""
         is_narrow = any(each.dtype is torch.float16 for each in base.results.values())
         given = kernel.call.upstream
+        self._is_scaled = any(((each != 0) & (each != 1)).any() for each in given.values())
         if not any(each.any() for each in given.values()):
             given = {at: upstream_for(at, each) for at, each in given.items()}
         if is_narrow or not all(each.isfinite().all() for each in given.values()):
@@ -52,6 +53,7 @@ class Gradients:
         if is_faulty or any(each.unchecked for each in slopes):
             kind = surrogates.of(self._kernel, self._base)
             if kind or (is_faulty and self._is_clipped()):
+                yield Relation.LINEAR, self._unscaled_penalties()
                 self.evidence = Evidence(Basis.SURROGATE, kind or surrogates.CLIPPING)
                 return
         wrong = [self._own[each.name] for each in slopes if each.verdict.fault]
@@ -94,6 +96,18 @@ class Gradients:
         given = {k: v * -2 for k, v in self._kernel.tensors.items() if k.startswith(UPSTREAM)}
         results = self._runs.own(self._kernel.run(given).results)
         return self._runs.compared({name: each / -2 for name, each in results.items()})
+
+    def _unscaled_penalties(self) -> Verdicts:
+        """A term that it adds to a loss's gradient must follow the scale that the loss is given."""
+        given = self._kernel.call.upstream.values()
+        if not self._is_scaled or any(each.numel() != 1 for each in given):
+            return []
+        doubled = self._kernel.with_upstream(
+            {k: v * 2 for k, v in self._kernel.call.upstream.items()}
+        )
+        results = self._runs.own(doubled.run().results)
+        fixed = {k: v for k, v in results.items() if v.numel() > 1 and v.equal(self._own[k])}
+        return self._runs.compared({name: each / 2 for name, each in fixed.items()})
 
     def _is_clipped(self) -> bool:
         """It is right for a faint upstream gradient, and falls short for the program's."""

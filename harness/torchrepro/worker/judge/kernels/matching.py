@@ -126,6 +126,9 @@ def _gentler(kernel: KernelCall, base: Run, gentler: Gentler) -> Iterator[tuple[
         values = {first: x - x.mean(-1, keepdim=True)}
     elif gentler is Gentler.SAME_ROWS:
         values = {k: v[:1].expand_as(v) for k, v in tensors.items() if v.dim() > 2 and len(v) > 1}
+    elif gentler is Gentler.ONE_ROW and not any(type(e) is int and e > 1 for e in kernel.call.args):
+        tables = list(tensors)[-2:]  # Their first axis has the sections.
+        values = {k: v.narrow(int(k in tables), 0, 1) for k, v in tensors.items()}
     elif gentler is Gentler.NONE_IGNORED:
         values = {k: v.clamp(min=0) for k, v in tensors.items() if not v.is_floating_point()}
     elif gentler is Gentler.SMALL and not all(e.isfinite().all() for e in base.results.values()):

@@ -23,6 +23,7 @@ class Gentler(Enum):
     CROPPED = auto()
     """The width is a power of two, so no lane is padding."""
     SAME_ROWS = auto()
+    ONE_ROW = auto()
     NONE_IGNORED = auto()
     SMALL = auto()
     """It is tried only where the kernel has overflowed."""
@@ -56,7 +57,8 @@ def fitting(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Iterator[Formu
     if all(each.is_floating_point() for each in tensors):
         yield from _activations(tensors)
         yield from _norms(tensors, [each for each in floats if 0 < each <= 1e-2] or [1e-5, 1e-6])
-        yield from _rotations(tensors)
+        yield from _rotations(tensors, numbers)
+        yield from _divergences(tensors)
         yield from _attentions(tensors, floats)
     else:
         yield from _losses(tensors, [each for each in numbers if type(each) is int], floats)
@@ -104,12 +106,24 @@ def _norm(how: dict[str, float], x: Tensor, weight: Any = None, bias: Any = None
     return y if bias is None else y + bias
 
 
-def _rotations(tensors: Sequence[Tensor]) -> Iterator[Formula]:
-    if len(tensors) not in (3, 4) or tensors[0].dim() != 4 or tensors[-1].dim() not in (2, 3):
+def _rotations(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Iterator[Formula]:
+    if len(tensors) not in (3, 4) or tensors[0].dim() != 4:
         return
+    lists = [e for e in numbers if isinstance(e, (list, tuple)) and len(e) == len(tensors[-1])]
     for heads, is_interleaved in itertools.product((-3, -2), (False, True)):
         rotate = functools.partial(_rotated, heads=heads, is_interleaved=is_interleaved)
-        yield Formula("rotary embedding", rotate, (Gentler.SAME_ROWS,))
+        if tensors[-1].dim() in (2, 3):
+            yield Formula("rotary embedding", rotate, (Gentler.SAME_ROWS,))
+        for sections in lists if tensors[-1].dim() == 4 else ():
+            multimodal = functools.partial(_in_sections, rotate, sections)
+            yield Formula("multimodal rotary embedding", multimodal, (Gentler.ONE_ROW,))
+
+
+def _in_sections(rotate: Callable[..., Any], sections: Sequence[int], *tensors: Tensor) -> Any:
+    """Time, height and width each turn their own section of a head."""
+    parts = (each[..., : sum(sections)].split(list(sections), -1) for each in tensors[-2:])
+    tables = (torch.cat([part[at] for at, part in enumerate(each)], -1) for each in parts)
+    return rotate(*tensors[:-2], *tables)
 
 
 def _rotated(*tensors: Tensor, heads: int, is_interleaved: bool) -> tuple[Tensor, ...]:
@@ -173,3 +187,23 @@ def _cross_entropy(*tensors: Tensor, **how: Any) -> Tensor:
     logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     loss = F.cross_entropy(logits, target.flatten(), **how)
     return loss.view(target.shape) if loss.dim() else loss
+
+
+_DIVERGENCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "KL divergence": lambda x, target: torch.xlogy(target, target) - target * x,
+    "KL divergence of logarithms": lambda x, target: target.exp() * (target - x),
+    "total variation distance": lambda x, target: (x - target).abs() / 2,
+}
+
+
+def _divergences(tensors: Sequence[Tensor]) -> Iterator[Formula]:
+    x, *rest = tensors
+    if [each.shape for each in rest] != [x.shape] or x.dim() != 2:
+        return
+    for (name, terms), kept in itertools.product(_DIVERGENCES.items(), range(3)):
+        yield Formula(name, functools.partial(_summed, terms, kept), (Gentler.CROPPED,))
+
+
+def _summed(terms: Callable[[Tensor, Tensor], Tensor], kept: int, x: Tensor, target: Tensor) -> Any:
+    """Divided by the sizes of its first `kept` axes: a sum, a mean of rows, or a mean."""
+    return terms(x, target).sum() / x.shape[:kept].numel()
