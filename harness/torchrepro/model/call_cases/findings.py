@@ -1,11 +1,12 @@
 """The case file of a call that was found to be faulty."""
 
+import math
 import re
 
 from torchrepro.model.call_cases import any_call, kernels, source
 from torchrepro.model.cells import signatures
 from torchrepro.shared.calls.judgements import Investigation, Judgement
-from torchrepro.shared.messages.outcomes import FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import Element, FaultKind, Outcome
 
 
 def stem(found: Investigation, operator: str | None = None) -> str:
@@ -48,6 +49,8 @@ def render(
     )
     if call.returns_one and any(each.kind is FaultKind.SHAPE for each in judgement.faults):
         draft.step.append('assert y is not None, "it returned None"')
+    if judgement.inexact:
+        draft.step += _against_exact_value("y" if call.returns_one else "y[0]", judgement.inexact)
     options = ["fresh=True"] if judgement.outcome is Outcome.CRASH else []
     if judgement.outcome is Outcome.TIMEOUT and call.device == "cpu":
         # On busy cores, a kernel whose threads meet once for each row only seems to hang.
@@ -63,3 +66,15 @@ def render(
     case = source.case(name, draft, options, title, comments)
     definitions = [*any_call.definitions(call), case]
     return source.module([source.quoted(origin)], definitions, tensors_file)
+
+
+def _against_exact_value(result: str, element: Element) -> list[str]:
+    """The float64 reference shares such a fault, so the case states the right value."""
+    exact, gap = float(element.expected), abs(float(element.got) - float(element.expected))
+    slack = gap / 2 if math.isfinite(gap) else abs(exact) / 100 if math.isfinite(exact) else 0.0
+    return [
+        "if not make.is_reference:",
+        f"    parts = torch.view_as_real({result}) if {result}.is_complex() else {result}",
+        f"    own, exact = parts[{element.index}].item(), float({element.expected!r})",
+        f'    assert own == exact or abs(own - exact) < {slack:.3g}, "it is not the exact value"',
+    ]

@@ -8,10 +8,12 @@ from typing import Optional
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason, Unchecked
-from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
+from torchrepro.shared.messages.outcomes import Element, Fault, FaultKind, Outcome
 
 FINITE_DIFFERENCES = "slope_"
 """Starts a fault's output if a gradient disagrees with finite differences, in float64 too."""
+EXACT_VALUES = "exact_"
+"""Starts it if sampled elements disagree with exact arithmetic, which float64 does not show."""
 _WORDS = {
     FaultKind.NAN: "gives NaN",
     FaultKind.LACKS_NAN: "loses a NaN",
@@ -48,6 +50,8 @@ class Judgement:
     """For a custom kernel, what it owes and has broken."""
     harm: str = ""
     """For a fault that needs a reader, who that was."""
+    inexact: Optional[Element] = None
+    """For a fault that only exact arithmetic shows, its worst element."""
 
     @property
     def checked(self) -> bool:

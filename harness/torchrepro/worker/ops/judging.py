@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from torchrepro.shared.calls.description import Call, is_in_place
-from torchrepro.shared.calls.judgements import Judgement, unchecked
+from torchrepro.shared.calls.judgements import EXACT_VALUES, Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome, OutputError
 from torchrepro.shared.operators.table import traits_of
@@ -27,7 +27,8 @@ from torchrepro.worker.judge.function_call import RESULT, FunctionCall
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.subject import GRADIENT, Budget, Drawn, Named
 from torchrepro.worker.judge.subjects import operator
-from torchrepro.worker.judge.subjects.function import FunctionRun, FunctionSubject
+from torchrepro.worker.judge.subjects.defined import DefinedFunction
+from torchrepro.worker.judge.subjects.function import FunctionRun
 from torchrepro.worker.ops import descriptions, functions, milder_values, rebuilding
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import as_real
@@ -115,7 +116,7 @@ class Pending:
             args = tuple(value for _, value in items[: before.positional])
             right = FunctionCall(live.operator.function, args, dict(items[len(args) :]), values)
             run = FunctionRun(right, function_call.results_in(result), after, right, live.name)
-            judgement, self.verdicts = _of_function(run, self._budget)
+            judgement, self.verdicts = _of_function(run, self._budget, before.arguments)
             return judgement
         found = self.verdicts = operator.judge(live, before, result, self._budget)
         if not found and any(each.numel() for each in live.written):
@@ -275,7 +276,7 @@ def _run_and_judge(
         return Examined(unchecked(Reason.PARTS_ONLY, "it leaves a part of its result unwritten"))
     shares = len({storages.identity(each) for each in tensors}) < len(tensors)
     writes = given.is_in_place or "out" in given.kwargs or not path
-    argument = descriptions.by_parameter(given.function, given.args, given.kwargs).get
+    arguments = descriptions.by_parameter(given.function, given.args, given.kwargs)
     places = range(len(got)) if inspect.isbuiltin(given.function) else ()
     run = FunctionRun(
         replace(given, function=reference or given.function),
@@ -284,14 +285,17 @@ def _run_and_judge(
         None if is_compiled else given,
         None if reference else path,
         keeps_layouts=is_compiled or (shares and writes) or traits.reads_layout,
-        undefined=[f"{RESULT}{at}" for at in places if not traits.defines(at, argument)],
+        undefined=[f"{RESULT}{at}" for at in places if not traits.defines(at, arguments.get)],
     )
-    return _of_function(run, budget)
+    return _of_function(run, budget, arguments)
 
 
-def _of_function(run: FunctionRun, budget: Budget) -> Examined:
+def _of_function(
+    run: FunctionRun, budget: Budget, arguments: Mapping[str, Any] | None = None
+) -> Examined:
+    """`arguments` are those of `run.right` by their names, if it may be one of torch's own."""
     with isolation.same_generators(run.right.device) as has_drawn:
-        found = pipeline.judge(FunctionSubject(run, budget))
+        found = pipeline.judge(DefinedFunction(run, budget, arguments or {}))
     if has_drawn:
         return Examined(unchecked(Reason.RANDOM))
     read = [each for key, each in run.right.tensors.items() if key != "out"]
@@ -329,7 +333,9 @@ def of_verdicts(
     if pipeline.has_fault(found):
         result = mismatch_report.result(found, None, checked=True)
         extent = "\n".join(map(_extent, result.errors))
-        return Judgement(Outcome.WRONG, None, result.faults, result.message or "", extent=extent)
+        wrong = Judgement(Outcome.WRONG, None, result.faults, result.message or "", extent=extent)
+        inexact = (each.worst_wrong for each in result.errors if each.name.startswith(EXACT_VALUES))
+        return replace(wrong, inexact=next(inexact, None))
     if not any(each.comparison.got.numel() for each in found):
         return unchecked(Reason.EMPTY)
     reasons = (each.unchecked for each in found if each.unchecked)

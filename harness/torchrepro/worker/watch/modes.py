@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType, FunctionType
@@ -58,9 +59,11 @@ is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 
 
 class OperatorMode(TorchDispatchMode):
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, of_wrapped: Handler | None = None) -> None:
+        """`of_wrapped` gets each call on a tensor subclass, and `handler` the calls inside that."""
         super().__init__()
-        self._handler = handler
+        self._handler, self._of_wrapped = handler, of_wrapped
+        self._handing_over: set[int] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -83,6 +86,10 @@ class OperatorMode(TorchDispatchMode):
         is_traced = is_tracing()
         is_wrapped = any(each.__torch_dispatch__ is not _PLAIN for each in types)
         if is_wrapped and _SUBCLASSES_UNWRAP and not is_traced:
+            if self._of_wrapped and threading.get_ident() not in self._handing_over:
+                with _C.DisableTorchFunction():
+                    return self._of_wrapped(func, args, kwargs or {}, self._to_the_subclass)
+            self._handing_over.discard(threading.get_ident())
             return NotImplemented  # A subclass such as DTensor comes back with plain tensors.
         with _C.DisableTorchFunction():  # That layer has had this call already.
             args = _with_numbers_wrapped(func, args)
@@ -91,6 +98,16 @@ class OperatorMode(TorchDispatchMode):
             if _is_a_wrapper(func):
                 return self._through(func, args, kwargs or {})
             return self._handler(func, args, kwargs or {}, _as_alone)
+
+    def _to_the_subclass(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The call comes to this mode a second time, which then declines it."""
+        self._handing_over.add(threading.get_ident())
+        _OPERATORS.push(self)
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            _OPERATORS.pop()
+            self._handing_over.discard(threading.get_ident())
 
     def _through(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Its kernel runs under this mode, so that the calls inside are shown in its place."""

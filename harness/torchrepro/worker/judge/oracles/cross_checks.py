@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import torch
 
 from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.operators.traits import Family, Kind
+from torchrepro.worker.judge.calls import chunking
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.tensors.trees import map_tensors, tensors_in
@@ -23,6 +25,8 @@ _MOST_LAYOUTS = 64
 """Of one operator. A loop may give it a new shape for each position of an axis."""
 _AGREES = 1e-3
 _NEGLIGIBLE = 1e-9
+_FAR = 1e6
+"""It stands for an infinity, and still fits an index of 32 bits."""
 
 Way = tuple[str, Callable[[OpCall], Any]]
 
@@ -77,11 +81,15 @@ class CrossChecks:
             way: Way = ("complex128", _in_complex)
             return Disagreement(call.name, ("its complex form",), True), way
         noise = _NEGLIGIBLE * magnitudes.typical(call.floats[0])
+        if _has_a_needless_nan(call, own, noise):
+            return Disagreement(call.name, (_DECOMPOSED[0], "its limit"), True), _DECOMPOSED
         values = dict(_values(call, _ways(call), own))
         dissent = [way for way, value in values.items() if not agree(value, own, noise)]
         if not dissent:
             return None
         more: list[Way] = [("float32", _in_float32)]
+        if call.traits.split or call.traits.is_pointwise:
+            more.append(("its two halves", functools.partial(_in_halves, own)))
         if self._has_gpu:
             more.append(("float64 on the GPU", _on_the_gpu))
         self.asked_the_gpu = True  # A cell with a GPU and one without may now differ.
@@ -111,6 +119,30 @@ def _has_lost_digits(call: OpCall, own: torch.Tensor) -> bool:
     return False
 
 
+def _has_a_needless_nan(call: OpCall, own: torch.Tensor, noise: float) -> bool:
+    """Whether it is NaN at an infinity, where its decomposition gives the kernel's own limit."""
+    if not magnitudes.has_nan(own) or any(map(magnitudes.has_nan, call.floats)):
+        return False
+    found = [value for _, value in _values(call, [("", _near_infinity)], own)]
+    if found and magnitudes.is_finite(found[0]) and _can_decompose(call):
+        found += [value for _, value in _values(call, [_DECOMPOSED], own)]
+    return len(found) == 2 and magnitudes.is_finite(found[1]) and agree(found[0], found[1], noise)
+
+
+def _near_infinity(call: OpCall) -> Any:
+    return call.mapped(lambda x: x.nan_to_num(0, _FAR, -_FAR) if x.is_floating_point() else x).run()
+
+
+def _in_halves(own: torch.Tensor, call: OpCall) -> Any:
+    """A kernel may take another path for another size."""
+    result = torch.empty_like(own)
+    if not (halves := chunking.halves(call, {"": result})):
+        raise NotImplementedError
+    for half, place in halves:
+        tensors_in(place)[0].copy_(tensors_in(half.run())[0])
+    return result
+
+
 def _in_complex(call: OpCall) -> Any:
     result = call.mapped(lambda x: x.to(torch.cdouble) if x.is_floating_point() else x).run()
     return map_tensors(lambda x: x.real.contiguous() if x.is_complex() else x, result)
@@ -123,12 +155,16 @@ def _ways(call: OpCall) -> Iterator[Way]:
         yield "its axes swapped", _mirrored
         if call.traits.is_separable:
             yield "one axis at a time", _axis_by_axis
+    if _can_decompose(call):
+        yield _DECOMPOSED
+
+
+def _can_decompose(call: OpCall) -> bool:
     # A scan's decomposition compares every position with every other.
     if call.traits.family is Family.SCAN and call.tensors[0].numel() > _MOST_SCANNED:
-        return
+        return False
     # The formulas of old releases have too many faults of their own.
-    if call.kind is not Kind.MOVE and hasattr(torch, "compiler"):
-        yield "torch's decomposition", decomposed
+    return call.kind is not Kind.MOVE and hasattr(torch, "compiler")
 
 
 def _values(call: OpCall, ways: Any, own: torch.Tensor) -> Iterator[tuple[Way, torch.Tensor]]:
@@ -148,6 +184,9 @@ def agree(one: torch.Tensor, other: torch.Tensor, noise: float) -> bool:
 def decomposed(call: OpCall) -> Any:
     table = importlib.import_module("torch._decomp").decomposition_table
     return call.run(table[call.operator.function])
+
+
+_DECOMPOSED: Way = ("torch's decomposition", decomposed)
 
 
 def _mirrored(call: OpCall) -> Any:

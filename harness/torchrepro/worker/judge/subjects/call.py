@@ -129,7 +129,8 @@ class WideRun(DispatchMode):
             self.calls_a_replaced_kernel = True
         elif call.kind is Kind.RANDOM or self._cross_checks.consult(call, returned):
             self.is_fit = False
-        self.is_fit &= bool(formula) or all(e.dtype == precision.widest(e.dtype) for e in results)
+        if not formula and call.kind is not Kind.MOVE:  # What it moves may be narrow constants.
+            self.is_fit &= all(each.dtype == precision.widest(each.dtype) for each in results)
         return returned
 
     def extra(self, *, is_recurrent: bool = False) -> ExtraRoundoff:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchrepro.shared.messages.outcomes import FaultKind
-from torchrepro.shared.operators.traits import Family
+from torchrepro.shared.operators.traits import Family, Kind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge import pipeline
 from torchrepro.worker.judge.calls import chunking, operator_results
@@ -23,7 +23,7 @@ from torchrepro.worker.judge.compare.verdict import Comparison
 from torchrepro.worker.judge.noise import perturbed_runs
 from torchrepro.worker.judge.noise.choices import Choices
 from torchrepro.worker.judge.noise.shadows import Lineage
-from torchrepro.worker.judge.oracles import formulas, widening
+from torchrepro.worker.judge.oracles import exact_values, formulas, widening
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.references.placing import HOST
 from torchrepro.worker.judge.references.reference import Reference, RightValues
@@ -120,6 +120,12 @@ class OperatorSubject(CallSubject):
             return is_no_narrower(dtype, expected)
         return all(each.dtype == dtype for each in tensors_in(owed))
 
+    def broken_relations(self) -> list[OutputVerdict]:
+        call, first = self._call, next(iter(self._got.values()), None)
+        if not isinstance(first, torch.Tensor):
+            return []
+        return exact_values.wrong_values(call.name, call.arguments, first)
+
     def stored_values(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         return operator_results.stored_and_lost(self._call)
 
@@ -211,7 +217,8 @@ class _Parts:
             return self._of_parts([sampler.choice(halves)] if sampler else halves)
         if placing.fits(elements, self._device):
             try:
-                return pipeline.judge(self._subject(call, got))
+                found = pipeline.judge(self._subject(call, got))
+                return found if pipeline.has_fault(found) else self._on_the_host(call, got) or found
             except Exception as error:
                 if not placing.is_lack_of_memory(error) or self._device == HOST:
                     raise
@@ -224,11 +231,32 @@ class _Parts:
         return pipeline.judge(OperatorSubject(call, got, self._device, HOST, self._budget))
 
     def _subject(self, call: OpCall, got: Results) -> OperatorSubject:
-        place, results = self._device, tensors_in(got)
-        if place != HOST and results and not call.traits.is_bound_to_device:
-            work = perturbed_runs.work_of(call, results) + 10 * formulas.attention.scores_of(call)
-            place = HOST if work <= placing.MOST_WORK_ON_HOST[self._budget.is_ample] else place
-        return OperatorSubject(call, got, self._device, place, self._budget)
+        return OperatorSubject(call, got, self._device, self._place(call, got), self._budget)
+
+    def _place(self, call: OpCall, got: Results) -> torch.device:
+        results = tensors_in(got)
+        if self._device == HOST or not results or call.traits.is_bound_to_device:
+            return self._device
+        work = perturbed_runs.work_of(call, results) + 10 * formulas.attention.scores_of(call)
+        return HOST if work <= placing.MOST_WORK_ON_HOST[self._budget.is_ample] else self._device
+
+    def _on_the_host(self, call: OpCall, got: Results) -> list[OutputVerdict]:
+        """The faults of a large call's last part. The GPU's float64 kernel may share them."""
+        is_own = call.kind is Kind.GENERAL and not (call.traits.is_product or call.traits.formula)
+        if (
+            not (is_own and tensors_in(got))
+            or self._budget.sampler
+            or self._place(call, got) == HOST
+        ):
+            return []
+        while self._place(call, got) != HOST:
+            if not (halves := chunking.halves(call, got)):
+                return []
+            call, got = halves[-1]
+        with contextlib.suppress(RuntimeError):  # The CPU may have no such kernel.
+            found = pipeline.judge(self._subject(call, got))
+            return found if pipeline.has_fault(found) else []
+        return []
 
     def _of_parts(self, pieces: list[chunking.Part]) -> list[OutputVerdict]:
         found: list[OutputVerdict] = []

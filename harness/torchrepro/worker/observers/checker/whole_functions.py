@@ -11,6 +11,7 @@ from torchrepro.shared.calls.judgements import unchecked
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import Level, Reach
 from torchrepro.shared.operators.table import traits_of
+from torchrepro.worker.judge.oracles import exact_values
 from torchrepro.worker.observers.checker.examining import Examiner
 from torchrepro.worker.observers.checker.reach.wrong_elements import WrongElements
 from torchrepro.worker.observers.checker.recognising import Recogniser
@@ -101,6 +102,8 @@ def _is_composite(call: LiveCall, result: Any, operators: int) -> bool:
     inputs, outputs = tensors_in((call.args, call.kwargs)), tensors_in(result)
     if not outputs or any(each is given for each in outputs for given in inputs):
         return False
+    if exact_values.is_defined(call.name) and operators > 1:
+        return True
     if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
         return any(each.requires_grad for each in outputs)
     return operators > 1 and getattr(torch.nn.functional, call.name, None) is call.function
