@@ -77,8 +77,8 @@ def test_a_nan_at_infinity_is_outvoted_by_the_limit_and_the_decomposition():
 
 def test_two_halves_decide_between_a_kernel_and_its_decomposition():
     x = torch.randn(64)
-    with spoiling.spoilt("hardswish", spoiling.scaled(1.1), when=lambda y, *_: len(y) == 64):
-        assert as_operators(F.hardswish, [x]) == "wrong"
+    with spoiling.spoilt("softplus", spoiling.scaled(1.1), when=lambda y, *_: len(y) == 64):
+        assert as_operators(F.softplus, [x]) == "wrong"
 
 
 @pytest.mark.gpu
