@@ -183,7 +183,10 @@ def test_calls_that_cannot_be_checked_are_never_a_pass(tmp_path):
             torch.ops.mine.twice(torch.randn(3))
     reasons = {each["operator"]: each["reason"] for each in report.coverage["unchecked"]}
     twice = "it writes to a tensor that is not among its arguments, so it is never run twice"
-    assert reasons == {"randn": "random, and within its support", "twice": twice}
+    assert reasons == {
+        "randn": "random, and passed the tests of its support and distribution",
+        "twice": twice,
+    }
     assert (report.status, report.ok) == (125, False)
 
 

@@ -47,6 +47,7 @@ _OF_STATE: dict[Relation | None, str] = {
     Relation.WRITTEN_TWICE: "keep that layer out of the checkpoint; torch does this by design",
     Relation.UNREDUCED: "do not change a sharded module's result in place",
     Relation.RECOMPUTED: "change no state in it, and draw only under preserve_rng_state",
+    Relation.REPLICAS: "call the wrapper itself, not its .module, and wrap the finished model",
 }
 
 Rows = list[tuple[str, str]]

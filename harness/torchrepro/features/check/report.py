@@ -63,6 +63,7 @@ def for_json(checked: Checked) -> dict[str, Any]:
         "stack": encode(checked.stack),
         "other_python": checked.other_python,
         "devices": list(checked.devices),
+        "compiled": checked.may_have_compiled,
         "ending": checked.ending.words,
         "findings": [finding_for_json(each) for each in checked.findings],
         "harmless": [finding_for_json(each) for each in checked.harmless],

@@ -89,6 +89,12 @@ class Checked:
         return (*self.findings, *self.harmless, *self.accepted)
 
     @property
+    def may_have_compiled(self) -> bool:
+        """Work that went unseen may have been compiled too."""
+        is_unseen = any(not each.calls for each in self.coverage.unchecked)
+        return is_unseen or any(each.call.compiled for each in self.met)
+
+    @property
     def doubt(self) -> str | None:
         """Why finding nothing would not show that the stack is right for the program."""
         if self.trouble:

@@ -28,6 +28,11 @@ class Relation(Enum):
     WRITTEN_TWICE = "updates a buffer a second time as a checkpoint is recomputed"
     UNREDUCED = "ends before FSDP has reduced the gradients"
     RECOMPUTED = "gives other values as a checkpoint is recomputed"
+    READS_UNWRITTEN = "reads memory that nothing has written"
+    DISTRIBUTION = "draws from the wrong distribution"
+    DROPOUT_MASK = "has a backward pass that does not use its forward pass's dropout mask"
+    REPLICAS = "leaves the replicas of a DistributedDataParallel with different gradients"
+    SHARDED = "differs from the same call on whole tensors"
 
     @property
     def key(self) -> str:

@@ -52,7 +52,7 @@ class Reason(Enum):
     NO_VALUES = "it works on {}, which hold no values"
     RAISED = "it raised"
     LOOP = "a backward formula calls it on many more shapes, and is checked as a whole"
-    DRAWN = "random, and within its support"
+    DRAWN = "random, and passed the tests of its support and distribution"
     DROPOUT = "it has dropout, and is checked with that off"
     PARTS_ONLY = "its operators were checked, but not their combination: {}"
     SAMPLED = "it differs only in a length from calls that were checked"

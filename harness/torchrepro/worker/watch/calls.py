@@ -45,18 +45,19 @@ class Calls:
 
     def start(self, observers: Sequence[Observer], settings: Settings) -> list[Any]:
         """Gives the modes that the observers need, the function mode last."""
-        self._operators, self._functions, self._graphs, self._kernels = (
+        self._operators, self._wrapped, self._functions, self._graphs, self._kernels = (
             [
                 getattr(each, name)
                 for each in reversed(observers)
                 if getattr(type(each), name) is not getattr(Observer, name)
             ]
-            for name in ("operator", "function", "graph", "kernel")
+            for name in ("operator", "wrapped", "function", "graph", "kernel")
         )
         self.is_on, self.shows_functions = True, bool(self._functions)
         self.shows_kernels = bool(self._kernels)
         self._keeps_kernels = self.shows_functions and not settings.every_function
-        ours: list[Any] = [modes.OperatorMode(self._operator)] if self._operators else []
+        wrapped = self._of_wrapped if self._wrapped else None
+        ours: list[Any] = [modes.OperatorMode(self._operator, wrapped)] if self._operators else []
         if self._operators or self._functions:  # The function mode also gives backward its lines.
             ours.append(modes.FunctionMode(self._function))
         return ours
@@ -80,6 +81,13 @@ class Calls:
             return run()
         call = LiveCall(operator, args, kwargs, self._place)
         return guard.guarded(call.name, functools.partial(self._show_operator, call), run)
+
+    def _of_wrapped(self, operator: Any, args: Any, kwargs: dict[str, Any], caller: Caller) -> Any:
+        run = functools.partial(caller, operator, args, kwargs)
+        if not self.is_on or self._regions.is_profiled or self._follows_unseen_work():
+            return run()
+        call = LiveCall(operator, args, kwargs, self._place)
+        return guard.guarded(call.name, functools.partial(_shown, self._wrapped, call), run)
 
     def _follows_unseen_work(self) -> bool:
         """In a quiet backward pass, only the calls that were shown have their gradients shown."""

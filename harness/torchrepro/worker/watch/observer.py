@@ -82,6 +82,10 @@ class Observer:
         """A call below autograd, in the forward pass, the backward pass or an optimizer."""
         return proceed()
 
+    def wrapped(self, call: LiveCall, proceed: Proceed) -> Any:
+        """An operator on a tensor subclass, whose own operators are shown while it proceeds."""
+        return proceed()
+
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
         """An outermost public function. Its operators are shown while it proceeds."""
         return proceed()
