@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import random
 import sys
 
 import pytest
@@ -14,6 +15,7 @@ import torchrepro
 from checking_support import first_look
 from spoiling import spoilt
 from torchrepro.worker.observers.checker import sampling
+from torchrepro.worker.ops import judging
 
 pytestmark = pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -102,6 +104,18 @@ def test_a_late_fault_of_a_large_call_is_found_in_a_short_run_with_no_budget(mon
             model(torch.ones(1100, 1, device=device)).sum().backward()
     assert [each["operator"] for each in report["findings"]] == ["gelu"]
     assert report["findings"][0]["step"] == sampling.SWEPT_STEP + 1
+
+
+def test_a_sample_of_an_update_copies_one_tensor_of_its_lists():
+    weights = [torch.randn(8) for _ in range(5)]
+    given = (weights, [torch.randn(8) for _ in range(5)])
+    add = torch.ops.aten._foreach_add_.List
+    for error, outputs in ((0, []), (0.1, ["self3"])):
+        pending = judging.before(add, given, {}, random.Random(0))
+        assert sum(pending.values()[f"self{at}"] is not weights[at] for at in range(5)) == 1
+        add(*given)
+        weights[3] += error
+        assert [each.output for each in pending.judge(None).faults] == outputs
 
 
 def test_a_foreach_write_to_a_view_keeps_its_version_and_gradient(tmp_path):

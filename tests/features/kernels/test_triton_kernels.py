@@ -118,3 +118,30 @@ def test_a_launch_in_a_compiled_region_and_an_offset_past_31_bits(project):
     named = {(each["line"], each["relation"]) for each in found["findings"]}
     assert named == {("large.py:18", "unwritten"), ("large.py:21", "rows")}
     assert {each["operator"] for each in found["kernels"]} == {"cube", "Cube"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strays", ["forward", "backward"])
+def test_a_kernel_that_faults_the_gpu_is_named(project, strays):
+    body = f"""\
+    import torch, triton
+    import triton.language as tl
+    @triton.jit
+    def double(x, y, far):
+        at = tl.arange(0, 64)
+        tl.store(y + at, 2 * tl.load(x + at + far))
+    def launch(x, name):
+        y = torch.empty_like(x)
+        double[(1,)](x, y, 2**44 if name == "{strays}" else 0)
+        return y
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: launch(x, "forward"))
+        backward = staticmethod(lambda ctx, g: launch(g.contiguous(), "backward"))
+    y = Double.apply(torch.randn(64, device="cuda", requires_grad=True))
+    y.sin().sum().backward()
+    torch.cuda.synchronize()
+    """
+    found = json.loads(project.cli("check", "--json", "--", project.write("stray.py", body)).out)
+    assert [(each["operator"], each["line"], each["outcome"]) for each in found["findings"]] == [
+        ("Double", "stray.py:14", "error")
+    ]

@@ -66,7 +66,7 @@ def test_a_gradient_that_is_wrong_only_one_past_a_tile_is_found():
 
 
 @pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
-def test_a_short_run_has_its_first_few_lengths_checked():
+def test_a_short_run_has_a_length_of_each_alignment_checked():
     def is_even(result, *_):
         return result.dtype == torch.float32 and len(result) % 2 == 0
 
@@ -74,6 +74,18 @@ def test_a_short_run_has_its_first_few_lengths_checked():
     with spoilt, first_look() as found:
         train([11, 9, 7, 13, 8])
     assert [each["step"] for each in found["findings"]] == [5]
+
+
+@pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_fault_that_begins_late_is_found_though_no_length_is_special(device):
+    def is_late(result, *_):
+        return result.dtype == torch.float32 and len(result) < 960
+
+    spoilt = spoiling.spoilt("tanh_backward", spoiling.scaled(1.03), device, when=is_late)
+    with spoilt, first_look() as found:
+        train(range(998, 850, -4), device)
+    assert [each["step"] for each in found["findings"]] == [sampling.SWEPT_STEP + 1]
 
 
 def test_calls_that_only_look_alike_are_all_checked():

@@ -10,7 +10,7 @@ _NOT_A_FAULT = re.compile(
 )
 _INTERNAL = re.compile(
     r"INTERNAL ASSERT FAILED|CUDA (driver )?error|(cuDNN|cuFFT|cusolver|cuDNN Frontend) error"
-    r"|canUse32BitIndexMath|32-bit index"
+    r"|Triton Error \[CUDA\]|canUse32BitIndexMath|32-bit index"
     r"|CU(DNN|BLAS|FFT|SOLVER|SPARSE)_|unable to find an engine|valid cuDNN algorithm"
     r"|MKL FFT error|could not (create|execute|construct)|returned an invalid gradient"
     r"|has illegal value|SystemError|_M_range_check"

@@ -19,7 +19,7 @@ from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.judge import function_call, pipeline, refusals
-from torchrepro.worker.judge.calls import operator_results
+from torchrepro.worker.judge.calls import chunking, operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes, mismatch_report
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
@@ -54,7 +54,12 @@ class Pending:
         budget: Budget,
     ) -> None:
         self._given = (function, args, kwargs)
-        self._live = self._before = OpCall.bind(function, args, kwargs)
+        live = OpCall.bind(function, args, kwargs)
+        # A copy of all that an optimizer writes would be as large as the model.
+        at = self._item = chunking.item_to_sample(live, budget.sampler) if budget.sampler else None
+        self._live = self._before = (
+            live if at is None else chunking.of_lists(live, {}, at, at + 1)[0]
+        )
         self._budget = budget
         self._refusal = refusals.of_call(self._live)
         self._copies: dict[int, torch.Tensor] = {}
@@ -118,7 +123,8 @@ class Pending:
             run = FunctionRun(right, function_call.results_in(result), after, right, live.name)
             judgement, self.verdicts = _of_function(run, self._budget, before.arguments)
             return judgement
-        found = self.verdicts = operator.judge(live, before, result, self._budget)
+        found = operator.judge(live, before, result, self._budget)
+        found = self.verdicts = found if self._item is None else operator.at_item(found, self._item)
         if not found and any(each.numel() for each in live.written):
             return unchecked(Reason.OVERLAP)
         results = tensors_in(operator_results.named(live, result))

@@ -77,22 +77,17 @@ class Calls:
 
     def _operator(self, operator: Any, args: Any, kwargs: dict[str, Any], caller: Caller) -> Any:
         run = functools.partial(caller, operator, args, kwargs)
-        if not self.is_on or self._regions.is_profiled or self._follows_unseen_work():
+        if not self.is_on or self._regions.is_profiled:
             return run()
         call = LiveCall(operator, args, kwargs, self._place)
         return guard.guarded(call.name, functools.partial(self._show_operator, call), run)
 
     def _of_wrapped(self, operator: Any, args: Any, kwargs: dict[str, Any], caller: Caller) -> Any:
         run = functools.partial(caller, operator, args, kwargs)
-        if not self.is_on or self._regions.is_profiled or self._follows_unseen_work():
+        if not self.is_on or self._regions.is_profiled:
             return run()
         call = LiveCall(operator, args, kwargs, self._place)
         return guard.guarded(call.name, functools.partial(_shown, self._wrapped, call), run)
-
-    def _follows_unseen_work(self) -> bool:
-        """In a quiet backward pass, only the calls that were shown have their gradients shown."""
-        node = nodes.current() if self._regions.thread.is_unseen else None
-        return node is not None and nodes.PLACE not in node.metadata
 
     def _show_operator(self, call: LiveCall, proceed: Proceed) -> Any:
         if (node := nodes.current()) is not None and node.name() not in self._node_kinds:
@@ -168,6 +163,8 @@ class Calls:
             result = _shown(self._functions, call, proceed)
             for node in nodes.made(result, earlier) if learns else ():
                 node.metadata.update({nodes.PLACE: self._place(), nodes.NOTE: call.note})
+                if self._regions.pace.checks_lengths:
+                    node.register_prehook(self._regions.show_node)
                 if self._keeps_kernels and (call.is_whole or rerouted.in_backward(call)):
                     node.register_prehook(_leave_modes)
             return result

@@ -157,6 +157,11 @@ class Regions:
             patches.thread.quiet_layers = quiet
             thread.is_seen, thread.is_unseen, thread.has_modes = before
 
+    def show_node(self, gradients: Any) -> None:
+        """A hook for one node of a quiet backward pass. Autograd takes the mode off after it."""
+        if self.thread.is_unseen:
+            modes.put_on(self._modes[:-1])
+
     @contextlib.contextmanager
     def replaying(self, module: nn.Module) -> Iterator[None]:
         thread = self.thread
@@ -295,8 +300,7 @@ class Regions:
         has_layers |= is_forward
         looks_out = is_forward and pace.samples and (pace.checks_lengths or not pace.is_lean)
         shows_functions = looks_out or (has_layers and self._settings.every_function)
-        shows_operators = pace.checks_lengths and has_layers and not is_forward
-        put_back = modes.take_off(operators=not shows_operators, functions=not shows_functions)
+        put_back = modes.take_off(functions=not shows_functions)
         thread.is_unseen = True
         if thread.model and not looks_out:
             patches.thread.quiet_layers = thread.model.ran

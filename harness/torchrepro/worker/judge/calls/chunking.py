@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -112,3 +113,13 @@ def _axes(call: OpCall, result: torch.Tensor) -> Iterator[tuple[int, Axes]]:
         yield 0, {name: 0 for name in ranked if given[name].dim() >= rank - 1}
         if "query" in given and given["query"].shape[1] == given["key"].shape[1]:
             yield 1, dict.fromkeys(ranked, 1)
+
+
+def item_to_sample(call: OpCall, sampler: random.Random) -> int | None:
+    """A place in the lists of an update, unless what is written there shares its memory."""
+    if not call.written or call.operator.function._schema.returns or length_of_lists(call) < 2:
+        return None
+    at = sampler.randrange(length_of_lists(call))
+    counts = collections.Counter(map(storages.identity, call.tensors))
+    own = of_lists(call, {}, at, at + 1)[0].written
+    return at if all(counts[storages.identity(each)] == 1 for each in own) else None

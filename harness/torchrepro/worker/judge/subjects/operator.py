@@ -288,8 +288,12 @@ class _Parts:
         return found
 
     def _of_one(self, call: OpCall, got: Results, at: int) -> list[OutputVerdict]:
-        found = self.judge(*chunking.of_lists(call, got, at, at + 1))
-        return [replace(each, name=f"{each.name.removesuffix('0')}{at}") for each in found]
+        return at_item(self.judge(*chunking.of_lists(call, got, at, at + 1)), at)
+
+
+def at_item(found: list[OutputVerdict], at: int) -> list[OutputVerdict]:
+    """Verdicts on lists of one tensor, named for its place in the whole lists."""
+    return [replace(each, name=f"{each.name.removesuffix('0')}{at}") for each in found]
 
 
 def _joined(value: Any, *, copy: bool = False) -> torch.Tensor:

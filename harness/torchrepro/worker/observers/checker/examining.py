@@ -83,15 +83,15 @@ class Examiner:
 
     def run(self, call: LiveCall, known: SeenCall, proceed: Proceed, *, waits: bool = False) -> Any:
         # CUDA reports a fault late, and an earlier kernel's must not be blamed on this call.
-        waits = waits and known.call is not None and known.call.device == "cuda"
+        waits = waits and _is_on_a_gpu(call, known)
         if waits:
-            _wait()
+            wait()
         self._registry.introduce(known)
         self._watch.log.doing(Activity.RUNNING, known.number)
         try:
             result = proceed()
             if waits:
-                _wait()
+                wait()
             return result
         except Exception as error:
             self._raised(call, known, places.message(error))
@@ -235,7 +235,13 @@ def _past_wrong_results(
     return judging.examine_whole(*given, upstream=list(upstream.values())).verdicts
 
 
-def _wait() -> None:
+def _is_on_a_gpu(call: LiveCall, known: SeenCall) -> bool:
+    if known.call is not None:
+        return known.call.device == "cuda"
+    return any(each.is_cuda for each in tensors_in((call.args, call.kwargs)))
+
+
+def wait() -> None:
     """For this thread's stream alone: waiting for the device would spoil another's capture."""
     with flags.waiting_allowed():
         torch.cuda.current_stream().synchronize()

@@ -9,8 +9,8 @@ from torchrepro.worker.observers.checker.sampling import Sampler
 
 _TILES = (256, 128, 64, 32, 16)
 """Kernels work in such tiles, and go wrong in a last one that is full or nearly empty."""
-_FIRST_STEPS = 4
-"""A short run earns no time for samples, and a fault may need no more than an even length."""
+_ALIGNMENTS = (8, 2, 1)
+"""A library picks its kernel by the largest of these that divides a length."""
 _MOST_CALLS = 2
 """Of an operator in each pass of a step. Attention has two products."""
 
@@ -18,14 +18,15 @@ _MOST_CALLS = 2
 class Lengths:
     """Three kinds are checked whatever they cost, as a run has few of each.
 
-    They are the first few, one that is twice the longest so far, and one that is one past a larger
-    tile than any so far, and so is one past every smaller tile too.
+    They are the first of each alignment, one that is twice the longest so far, and one that is one
+    past a larger tile than any so far, and so is one past every smaller tile too.
     """
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._edges: set[tuple[int, int]] = set()
-        self._longest = self._taken = 0
+        self._alignments: set[int] = set()
+        self._longest = 0
         self._largest_tile = _TILES[-1]
         self._calls: Counter[Hashable] = Counter()
 
@@ -35,15 +36,15 @@ class Lengths:
         longest = max(lengths, default=0)
         tile = max((tile for tile, offset in edges if offset == 1), default=0)
         is_due = tile > self._largest_tile or longest >= 2 * self._longest
-        is_due |= self._taken < _FIRST_STEPS
-        if not (is_due or self._sampler.has_room_for_a_length(is_edge=bool(edges))):
+        alignments = {next(e for e in _ALIGNMENTS if not each % e) for each in lengths}
+        is_due |= not (alignments <= self._alignments and self._alignments)
+        if not (self._sampler.takes_a_length(is_due=is_due, is_edge=bool(edges))):
             return False
-        self._taken += 1
+        self._alignments |= alignments or {0}
         self._edges |= edges
         self._longest = max(self._longest, longest)
         self._largest_tile = max(self._largest_tile, tile)
         self._calls.clear()
-        self._sampler.took_a_length()
         return True
 
     def takes_call(self, operator: Hashable, *, is_backward: bool) -> bool:

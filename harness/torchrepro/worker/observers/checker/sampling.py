@@ -44,6 +44,7 @@ class Sampler:
     def __init__(self) -> None:
         self.budget = CPU
         self.is_sampling = self.lengths_vary = self._has_a_length = False
+        self._met_a_length = self._owes_a_length = False
         self._length_s = 0.0
         self._random = random.Random(0)
         self._counts: Counter[Hashable] = Counter()
@@ -71,7 +72,11 @@ class Sampler:
         share = self.budget.share * (_SHARE_OF_SAMPLES if self.lengths_vary else 1.0)
         left_s = share * self._run_s + grace_s - self._spent_s - self._watching_s
         due = self._due(left_s) if step > 1 else []
-        if step == SWEPT_STEP:
+        is_resizing, self._met_a_length = self._met_a_length, False
+        # A GPU's step takes ten times as long when all of it is watched, and a new length far less.
+        if step == SWEPT_STEP and is_resizing and self.budget is GPU:
+            self._owes_a_length = True
+        elif step == SWEPT_STEP:
             due += [each for each in self._usual_counts if each in self._single and each not in due]
         self._chosen = {each: self._random.randrange(self._usual_counts[each]) for each in due}
         self._last_sampled.update(dict.fromkeys(due, step))
@@ -81,13 +86,14 @@ class Sampler:
     def _grace_s(self) -> float:
         return min(self.budget.grace_s, _CHANGING_GRACE_S if self.lengths_vary else math.inf)
 
-    def has_room_for_a_length(self, *, is_edge: bool) -> bool:
+    def takes_a_length(self, *, is_due: bool, is_edge: bool) -> bool:
         """For all the calls of a step. Only an edge may use what the run has earned."""
         earned_s = _SHARE_OF_EDGES * self.budget.share * self._run_s * is_edge
-        return self._spent_s + self._length_s < earned_s + self._grace_s()
-
-    def took_a_length(self) -> None:
-        self._has_a_length = True
+        has_room = self._spent_s + self._length_s < earned_s + self._grace_s()
+        is_taken = is_due or has_room or self._owes_a_length
+        self._has_a_length |= is_taken
+        self._met_a_length, self._owes_a_length = True, False
+        return is_taken
 
     def _due(self, left_s: float) -> list[Hashable]:
         """None, until the checks that fit are worth the cost of watching a step."""

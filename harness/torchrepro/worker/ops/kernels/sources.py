@@ -90,7 +90,7 @@ def _is_interpreted() -> bool:
 def _is_passed(value: Any) -> bool:
     """Numbers stay arguments, since the oracles look among them for sizes and epsilons."""
     if isinstance(value, (list, tuple)):
-        return any(isinstance(each, torch.Tensor) for each in value)
+        return any(map(_is_passed, value))
     return isinstance(value, torch.Tensor) or type(value) in (int, float)
 
 

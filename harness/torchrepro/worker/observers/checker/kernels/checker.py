@@ -111,7 +111,7 @@ class KernelChecker:
             outer.is_opaque |= kind not in (KernelKind.FUNCTION, KernelKind.CALLABLE)
             outer.is_native |= identities.is_native(live.owner)
             outer.launches.update({live.name: None} if kind is KernelKind.LAUNCH else {})
-            return proceed()
+            return self._in_backward(outer, proceed) if outer.upstream else proceed()
         if kind is KernelKind.EXTENSION or (what := side_effects.foreign_argument(given)):
             return self._pass_over(live, proceed, "" if kind is KernelKind.EXTENSION else what)
         call = judging.bound(live.function, live.owner, live.args, live.kwargs)
@@ -128,12 +128,23 @@ class KernelChecker:
         with self._own_work():
             self._before(live, call, frame)
         run = functools.partial(self._inside, frame, live, proceed)
-        result = self._examiner.run(live, seen.forward, run)
+        try:
+            result = self._examiner.run(live, seen.forward, run, waits=frame.state is not None)
+        except Exception:
+            self._findings.shown(frame, seen.forward, None)
+            raise
         node = self._tag(frame, live, result)
         with self._own_work():
             self._after(live, call, frame, result, node)
         live.is_owed = seen.owes_backward or not seen.forward.is_judged
         return result
+
+    def _in_backward(self, frame: Frame, proceed: Proceed) -> Any:
+        """A launch that faults the GPU in a backward pass is the fault of that pass's kernel."""
+        assert frame.seen
+        place, given = replace(frame.seen.place, backward=True), [*frame.upstream.values()]
+        call = LiveCall(None, given, {}, lambda: place)
+        return self._examiner.run(call, self._backward_of(frame.seen), proceed, waits=True)
 
     @contextlib.contextmanager
     def _own_work(self) -> Iterator[None]:
