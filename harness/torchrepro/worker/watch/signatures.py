@@ -52,7 +52,8 @@ class KnownModel:
 
     def state(self) -> Hashable:
         """This changes when layers are thawed, or the model is moved or cast."""
-        layers = [each for ref in self.layers if (each := ref()) is not None]
+        refs = self.layers if torch.is_grad_enabled() else self.layers[:1]
+        layers = [each for ref in refs if (each := ref()) is not None]
         alive = [p for each in layers for p in each._parameters.values() if p is not None]
         kinds = [(each.dtype, each.device) for each in alive[:1]]
         return self.number, sum([each.requires_grad for each in alive]), *kinds

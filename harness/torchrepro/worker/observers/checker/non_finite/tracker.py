@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.linalg import vector_norm
 
 from torchrepro.shared.logs.check_log import Carrier, Cause, NonFinite, Origin
 from torchrepro.worker.backend import flags
@@ -100,7 +101,8 @@ class Tracker:
         forwards = [] if what is Carrier.GRADIENT else list(self._forwards)
         for group in origins.groups(tensors):
             with torch.cuda.device(tensors[group[0]].device), torch.no_grad():
-                largest = origins.largest([tensors[at] for at in group]).max()
+                first, *others = own = [tensors[at] for at in group]
+                largest = origins.largest(own).max() if others else vector_norm(first, math.inf)
                 value = largest.to("cpu", non_blocking=True)  # This goes to pinned memory.
                 arrived = torch.cuda.Event()
                 arrived.record()
