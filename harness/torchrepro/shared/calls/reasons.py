@@ -41,9 +41,11 @@ class Reason(Enum):
     UNFINISHED = "the program ended before its verdict"
     TOO_LARGE = "too large to check in the memory that is free"
     JUDGE_FAILED = "its reference could not be computed ({})"
-    UNREPEATABLE = "the old stack gives other values from run to run"
+    UNREPEATABLE = "the trusted run gives other values from run to run"
     UNMATCHED = "only one of the two runs computes it"
-    OTHER_DRAWS = "the stacks draw other random numbers"
+    OTHER_DRAWS = "the two runs draw other random numbers"
+    NAN_IN_BOTH = "it is NaN in both runs, which would hide any change"
+    OVERFLOWED = "in every step a GradScaler found its gradients too large"
     READ_BY_LIBRARY = "a library reads other values from it, which no line of the program sees"
     LATER_CALL = "a later call {}"
 
@@ -55,6 +57,7 @@ class Reason(Enum):
     DRAWN = "random, and passed the tests of its support and distribution"
     DROPOUT = "it has dropout, and is checked with that off"
     PARTS_ONLY = "its operators were checked, but not their combination: {}"
+    GRAPHS_ONLY = "its Python {}, so only its graphs were checked"
     SAMPLED = "it differs only in a length from calls that were checked"
 
     # Its values agree with the reference, but that proves nothing.
