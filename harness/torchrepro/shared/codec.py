@@ -24,14 +24,16 @@ class DecodeError(ValueError):
 
 
 def encode(value: Any) -> Any:
+    if value is None or type(value) in _NAMES:
+        return value
     if isinstance(value, enum.Enum):
         return value.value
     if dataclasses.is_dataclass(value):
         return {each.name: encode(getattr(value, each.name)) for each in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {key: encode(each) for key, each in value.items()}
     if isinstance(value, (tuple, list)):
         return [encode(each) for each in value]
+    if isinstance(value, Mapping):
+        return {key: encode(each) for key, each in value.items()}
     return value
 
 

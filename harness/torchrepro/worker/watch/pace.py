@@ -6,11 +6,12 @@ quiet, and runs with the operator mode off, except in the steps that an observer
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-_SHARE = 0.025
+_SHARE, _SHARE_ON_A_GPU = 0.025, 0.01
 """Of the time of quiet steps, for looking at each of their functions."""
 _GRACE_S, _SHORT_GRACE_S = 3.0, 0.05
 _LOOKOUT_S = 8e-6
@@ -47,6 +48,7 @@ class Pace:
         self._news_before = self._unseen_before = 0
         self._began = (time.perf_counter(), 0.0, 0)
         self._run_s = self._spent_s = 0.0
+        self._lean_step_s = math.inf
 
     @property
     def is_steady(self) -> bool:
@@ -61,11 +63,16 @@ class Pace:
         """`busy_s` is the watch's own time so far, apart from that for checks."""
         began, self._began = self._began, (time.perf_counter(), busy_s, self.lookouts)
         if self.is_steady and not (self.was_all_seen or self.checks_lengths):
-            self._run_s += self._began[0] - began[0]
-            if not self.is_lean:
-                self._spent_s += busy_s - began[1] + (self.lookouts - began[2]) * _LOOKOUT_S
+            step_s = self._began[0] - began[0]
+            self._run_s += step_s
+            if self.is_lean:
+                self._lean_step_s = step_s
+            else:  # A slower host pays more for a look, but a step may also be slow by itself.
+                guess_s = busy_s - began[1] + (self.lookouts - began[2]) * _LOOKOUT_S
+                self._spent_s += min(max(guess_s, step_s - self._lean_step_s), 4 * guess_s)
         grace_s = _SHORT_GRACE_S if self.lengths_vary or is_on_a_gpu else _GRACE_S
-        self.is_lean = self.samples and self._spent_s > _SHARE * self._run_s + grace_s
+        share = _SHARE_ON_A_GPU if is_on_a_gpu else _SHARE
+        self.is_lean = self.samples and self._spent_s > share * self._run_s + grace_s
         self._news_before, self._unseen_before = self.news, self.unseen_runs
         self.checks_lengths = False
 

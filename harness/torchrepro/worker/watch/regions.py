@@ -284,6 +284,9 @@ class Regions:
             with self.seen():
                 return self.run(signature, run, sizes, has_layers=has_layers)
         region = self.enter(signature, sizes, is_model=is_forward)
+        # With no gradient and a new length, each line that has other sizes is shown anyway.
+        if is_forward and pace.checks_lengths and region.runs > 1 and not torch.is_grad_enabled():
+            region.is_quiet = True
         if self.is_profiled:
             if region.runs == 1:
                 self.missed[region] = self._place()

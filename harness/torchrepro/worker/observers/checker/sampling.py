@@ -117,7 +117,7 @@ class Sampler:
             self._spent_s += self._length_s
             self._run_s -= self._length_s
             return
-        self._plain_step_s = step_s
+        self._plain_step_s = self._plain_step_s if was_seen else step_s
         if was_seen and (is_first or self._unpaid):
             self._unpaid = (step_s, self._checks_s)
         elif self._unpaid:
