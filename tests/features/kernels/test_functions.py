@@ -588,3 +588,14 @@ def test_a_backward_pass_of_its_own_never_reaches_the_programs_weights_twice():
     with first_look() as found:
         train(function("Recomputes", lambda x: weight * x, backward), torch.randn(3))
     assert (len(arrived), reasons(found)["Recomputes"]) == (1, "side_effect")
+
+
+def test_a_column_of_floats_that_points_at_rows_excuses_them_and_no_other_does():
+    def pick(x, boxes):
+        return x[boxes[:, 0].long()] * boxes[:, 1:2]
+
+    x, scales = torch.randn(2, 8), torch.rand(2, 2)
+    boxes = torch.cat([torch.arange(2.0)[:, None], scales], 1)
+    assert torchrepro.kernel_fault(function("Pick", pick, None), x, boxes) is None
+    first_row = function("FirstRow", lambda x, boxes: x * boxes[:1, 1:2], None)
+    assert "row" in torchrepro.kernel_fault(first_row, x, boxes + 0.5)

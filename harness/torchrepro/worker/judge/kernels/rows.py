@@ -27,6 +27,14 @@ def _by_rows(tensors: Named, size: int) -> dict[str, torch.Tensor]:
     return {name: each.movedim(each.shape.index(size), 0) for name, each in having.items()}
 
 
+def _may_point_at_rows(table: torch.Tensor) -> bool:
+    """As the first column of a detector's boxes does, though it is stored as floats."""
+    if table.dim() > 2:
+        return False
+    is_a_row = ((table == table.round()) & (table >= 0) & (table < len(table))).all(0)
+    return bool((is_a_row & (table != table[0]).any(0)).any())
+
+
 class Rows:
     def __init__(self, kernel: KernelCall, base: Run, agree: Agree) -> None:
         self._kernel, self._base, self._agree = kernel, base, agree
@@ -36,6 +44,7 @@ class Rows:
         self._results = {name: each for name, each in results.items() if each.is_floating_point()}
         # Whole numbers may point at rows, and a loss's gradient is divided by their number.
         is_plain = all(each.is_floating_point() for each in kernel.tensors.values())
+        is_plain = is_plain and not any(map(_may_point_at_rows, self._given.values()))
         self._is_plain = is_plain and not base.has_drawn and not kernel.fresh.keys() - self._given
         self._is_plain &= all(k in self._given for k in kernel.tensors if k.startswith(UPSTREAM))
 
