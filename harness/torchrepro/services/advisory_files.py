@@ -2,22 +2,39 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torchrepro.model.advisories import file_format, questions, report
+from torchrepro.model.advisories.advice import CheckReport
+from torchrepro.model.advisories.effects import MoveTable
 from torchrepro.model.advisories.records import Advisories, Advisory
 from torchrepro.model.errors import UserError
 from torchrepro.services import catalog, files
+from torchrepro.shared.codec import decode
 from torchrepro.shared.messages.case_info import CaseInfo
 
 FILE = "advisories.json"
+MOVES_FILE = "moves.json"
 _MOST_BYTES = 32 << 20
 
 
 def bundled() -> Advisories:
     return _read_once(catalog.shipped("cases") / FILE)
+
+
+def moves() -> MoveTable:
+    """Between the published stacks."""
+    return decode(MoveTable, json.loads((catalog.shipped("cases") / MOVES_FILE).read_bytes()))
+
+
+def read_check(path: Path) -> CheckReport:
+    try:
+        return decode(CheckReport, json.loads(files.read_text(path, _MOST_BYTES)))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: not the output of `torchrepro check --json`: {error}") from None
 
 
 def advisories(

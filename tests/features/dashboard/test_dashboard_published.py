@@ -1,18 +1,22 @@
 """A reader's three questions, in a real Chromium, on the site of the published results."""
 
 import csv
+import functools
 import itertools
 import json
+import random
+import re
 
 import pytest
 
 from support import ROOT
-from torchrepro.features.dashboard import site
-from torchrepro.features.dashboard.history import stack_runs
-from torchrepro.model.advisories import symptoms
+from torchrepro.features.dashboard import names, site
+from torchrepro.features.dashboard.history import histories, stack_runs
+from torchrepro.model.advisories import advice, symptoms
+from torchrepro.model.advisories.effects import HARMS, Effect, MoveTable
 from torchrepro.model.summaries import comparison_report
-from torchrepro.model.summaries.comparison import compare
-from torchrepro.services import advisory_files, files
+from torchrepro.model.summaries.comparison import ChangeKind, compare
+from torchrepro.services import advisory_files, files, known_calls
 from torchrepro.services.history import archive
 from torchrepro.shared.codec import decode
 
@@ -21,6 +25,16 @@ INDEX = """({
     ...SEARCH.index,
     entries: entries.map((each) => ({ ...each, weights: Object.fromEntries(each.weights) })),
 })"""
+FIXES = Effect.FIXES
+ADVISE = """([slug, text]) => {
+    const check = text && readCheck(text);
+    const { sentence, moves } = advise(check ? stackOf(check)[0] : measuredStack(slug), check);
+    const letters = (move) => [...move.effects].map(([name, each]) => `${name} ${each.letter}`);
+    const fixes = (check?.findings ?? []).map((each) => fixOf(each, moves));
+    return [sentence, fixes, moves.map((move) => [move.status, letters(move)])];
+}"""
+OWN = {"TORCHREPRO_CACHE": None}  # Environments that are already built are used.
+PROGRAMS = files.read_toml(ROOT / "tests/advised_programs.toml")
 ERROR = "RuntimeError: cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed"
 
 
@@ -57,9 +71,13 @@ def choose(page, release):
     page.keyboard.type(f"torch {release}")
 
 
-def test_which_release(page):
+def test_which_release(page, project):
     choose(page, "2.4.1")
-    assert "2-4-1" in page.url and "adds" in page.inner_text("#answer")
+    assert "2-4-1" in page.url
+    assert (
+        page.text_content("#answer .answer")
+        == project.cli("advisories", "--torch=2.4").out.split("\n")[0]
+    )
     tab_to(page, ".move > summary")
     page.keyboard.press("Enter")
     brings = page.locator(".move[open] [data-effect=brings] li")
@@ -71,16 +89,98 @@ def test_which_release(page):
     assert page.inner_text("#answer") == answer
 
 
-def test_a_readers_own_check_narrows_the_answer(page, tmp_path):
-    choose(page, "2.4.1")
-    path = tmp_path / "check.json"
-    path.write_text(json.dumps({"findings": [], "reached": ["sdpa_expanded_query"]}), "utf-16")
+def load(page, path):
     page.set_input_files("#check-file", path)
-    page.wait_for_url("**only=sdpa_expanded_query*")
-    assert "brings 1 fault (1 silent)" in page.inner_text("#answer")
+    page.wait_for_url("**only=*")
+    return page.locator("#answer .answer").text_content()
+
+
+def test_a_check_sets_the_stack_and_its_findings_come_first(page, tmp_path):
+    findings = [
+        {"operator": "sdpa", "line": "train.py:3", "advisory": "sdpa_nan_query"},
+        {"operator": "<b>mine</b>", "workarounds": ["make x contiguous"]},
+    ]
+    report = {"stack": {"torch": "2.5.1+cpu"}, "findings": findings, "reached": []}
+    (path := tmp_path / "check.json").write_text(json.dumps(report), "utf-16")
+    assert load(page, path).startswith("Stay on torch 2.5.1: no newer release was seen to fix")
+    page.reload()
+    known, other = page.locator("#findings li").all_inner_texts()
+    assert "no release fixes all of it; torch 2.6.0 fixes a part" in known and "Way round" in known
+    assert "<b>mine</b>" in other and "no known fault explains" in other and "contiguous" in other
+
     path.write_text("loss 0.5")
     page.set_input_files("#check-file", path)
     page.get_by_text("check.json was not loaded: it is not JSON").wait_for()
+    path.write_text(json.dumps({**report, "stack": {"torch": "2.5.7"}}))
+    page.set_input_files("#check-file", path)
+    page.get_by_text("no run here has torch 2.5.7").wait_for()
+    page.reload()
+    assert "no run here" in page.inner_text("#answer") and page.locator("#findings li").count() == 2
+
+
+@pytest.mark.parametrize("choice", ["dtype=float16", "dtype=bfloat16", "code=compiled"])
+def test_a_filter_keeps_the_faults_that_were_not_measured_under_it(page, choice):
+    choose(page, "2.4.1")
+    page.goto(f"{page.url}&family=attention&{choice}")
+    assert page.locator(".answer.ok").count() == 0
+    if choice.startswith("dtype"):
+        page.locator(".move > summary").first.click()
+        brought = page.inner_text(".move[open] [data-effect=brings]")
+        assert "sdpa_expanded_query" in brought and "sdpa_nan_query" in brought
+
+
+def test_the_site_and_the_terminal_give_the_same_advice(page):
+    table = advisory_files.moves().knowing(known_calls.index())
+    assert decode(MoveTable, page.evaluate("ADVICE")) == table
+    draw, cases, answers = random.Random(0), sorted({c.case for c in table.columns}), set()
+    for stack in table.stacks:
+        fixed = sorted({c for m in advice.advise_on(table, stack).moves for c in m.cases(FIXES)})
+        for number in range(6):
+            found = draw.sample([*fixed, None, "gone"], number % 3)
+            report = {
+                "stack": {"torch": stack.torch, "cudnn": stack.cudnn, "gpu": stack.hardware},
+                "devices": ["cuda" if stack.has_gpu else "cpu"],
+                "compiled": number == 5,
+                "status": draw.choice([1] * 9 + [125]),
+                "findings": [{"advisory": each} for each in found],
+                "reached": draw.sample(cases, draw.choice([0, 2, 9])),
+            }
+            check = decode(advice.CheckReport, report) if number else None
+            given = (
+                advice.advise(table, check.stack, check)
+                if check
+                else advice.advise_on(table, stack)
+            )
+            expected = [
+                given.sentence,
+                [advice.fix_of(each, given.moves) for each in check.findings] if check else [],
+                [
+                    [m.status.name.lower(), [f"{c} {e.letter}" for c, e in m.effects.items()]]
+                    for m in given.moves
+                ],
+            ]
+            assert page.evaluate(ADVISE, [stack.slug, check and json.dumps(report)]) == expected
+            answers.add(given.answer)
+    assert answers == {advice.MOVE, advice.STAY, advice.TOO_LITTLE}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_advised_release_mends_the_program(page, project, name):
+    old, program = PROGRAMS[name]
+    project.write("train.py", f"import torch\nimport torch.nn.functional as F\n{program}")
+
+    def check(env):
+        return project.cli("check", "--json", f"--env={env}", "--", "train.py", env=OWN)
+
+    path = project.write("check.json", check(f"conda-{old}").out)
+    sentence = load(page, path)
+    assert name in page.inner_text("#findings") and sentence.startswith("Move to torch ")
+    said = project.cli("advisories", "--check", "check.json").out
+    assert said.splitlines()[0] == sentence
+    source = page.get_attribute(".move.chosen", "data-stack").partition("-")[0]
+    after = check(source + "-" + re.match(r"Move to torch ([\d.]+)", sentence)[1])
+    assert (after.status, json.loads(after.out)["findings"]) == (0, [])
 
 
 def test_is_my_error_known(page):
@@ -116,18 +216,24 @@ def test_the_page_searches_as_doctor_does(page):
 
 
 @pytest.mark.parametrize("stride", [499, pytest.param(1, marks=pytest.mark.long)])
-def test_the_site_and_compare_agree_on_pairs_of_stacks(page, folder, stride):
+def test_the_site_compare_and_the_advice_agree_on_pairs_of_stacks(page, folder, stride):
     page.goto((folder / "compare.html").as_uri())
-    slugs = page.evaluate("DATA.stacks.map((each) => each.slug)")
-    pairs = list(itertools.permutations(slugs, 2))[::stride]
-    runs = {
-        slug: archive.as_published(stack_runs.find(slug, PUBLISHED))
-        for slug in set(itertools.chain(*pairs))
-    }
-    for old, new in pairs:
+    table = advisory_files.moves()
+    moves = {(s.slug, m.to.slug): m for s in table.stacks for m in advice.advise_on(table, s).moves}
+    pairs = list(itertools.permutations([each.slug for each in table.stacks], 2))[::stride]
+    rows = histories.by_stack(archive.read([PUBLISHED]))
+    run_of = functools.cache(
+        lambda slug: next(stack_runs.as_run(rows[s]) for s in rows if names.slug(*s) == slug)
+    )
+    for old, new in {*pairs, *list(moves)[:: stride // 4 + 1]}:
         shown = page.evaluate(
             "([a, b]) => compare(stackCalled(a), stackCalled(b)).move", [old, new]
         )
-        found = compare(runs[old], runs[new], advisories=advisory_files.bundled())
+        found = compare(run_of(old), run_of(new), advisories=advisory_files.bundled())
         assert shown["status"] == found.move.status.name.lower(), (old, new)
         assert shown["conclusion"] in comparison_report.for_terminal(found), (old, new)
+        if move := moves.get((old, new)):
+            assert move.status is found.move.status, (old, new)
+            worse = {e.case for e in found.changes if e.kind.name in ("NEW_FAILURE", "CHANGED")}
+            assert set(move.cases(*HARMS, Effect.MAY_BRING)) == worse, (old, new)
+            assert set(move.cases(FIXES)) <= {each.case for each in found.of(ChangeKind.FIXED)}

@@ -231,6 +231,8 @@ def _bears_out(found: Range, trigger: Trigger, judgement: Judgement, versions: V
     reads_stray_memory = not _STRAYING.isdisjoint(trigger.traits)
 
     def is_alike(one: Fault, other: Fault) -> bool:
+        if one.kind is FaultKind.SHAPE:  # The operator below a function shows it in its values.
+            return True
         is_huge = max(one.order or 0, other.order or 0) > 0
         is_any_garbage = reads_stray_memory or is_huge or one.order is other.order is None
         has_strayed = other.is_garbage or other.kind is FaultKind.OUTSIDE

@@ -124,14 +124,6 @@ def of_cells(old: Cell, new: Cell) -> Transition:
     return between(Behaviour.of(old), Behaviour.of(new))
 
 
-def adds_a_fault(old: Behaviour | Presumed | None, new: Behaviour | None) -> bool:
-    """A failure that changes adds one only by turning silent. Releases often reword an error."""
-    found = between(old, new)
-    if found is Transition.CHANGED and isinstance(old, Behaviour) and new:
-        return new.is_silent and not old.is_silent
-    return found in (Transition.BROKE, Transition.FIRST_FAILURE)
-
-
 def safety(found: Collection[Transition], *, is_complete: bool = True) -> Exit:
     """Whether a move is safe, unsafe or unknown, given its cells' transitions.
 

@@ -44,7 +44,7 @@ class Archive:
     damaged: Sequence[DamagedFile] = ()
 
 
-def read(folders: Sequence[Path]) -> Archive:
+def read(folders: Sequence[Path], *, all_published: bool = False) -> Archive:
     paths = sorted({path for folder in folders for path in _files(folder)})
     cache = summaries.SummaryCache(folders)
     runs, damaged = _runs([each for each in paths if each.name.endswith(store.SUFFIXES)], cache)
@@ -63,7 +63,7 @@ def read(folders: Sequence[Path]) -> Archive:
     reports = list({report.id: report for report in reports}.values())
     runs = list({(run.header.id, run.when): run for run in runs}.values())
     by_run = {report.run: report for report in reports}
-    runs = [_summary_as_published(run) if is_published(run.header) else run for run in runs]
+    runs = [_as_known(run) if all_published or is_published(run.header) else run for run in runs]
     return Archive([_with_flakes(run, by_run.get(run.header.id)) for run in runs], reports, damaged)
 
 
@@ -79,7 +79,7 @@ def as_published(run: Run) -> Run:
     return dataclasses.replace(run, cells=tuple(map(_known_if_failed, run.cells)))
 
 
-def _summary_as_published(run: RunSummary) -> RunSummary:
+def _as_known(run: RunSummary) -> RunSummary:
     known = {seen: _known_if_failed(seen) for seen in set(run.behaviours)}
     return dataclasses.replace(run, behaviours=[known[seen] for seen in run.behaviours])
 

@@ -22,13 +22,14 @@ from torchrepro.features.dashboard.topics.case_pages import CasePage
 from torchrepro.features.dashboard.topics.content import Content
 from torchrepro.features.dashboard.topics.faults import FaultHistory
 from torchrepro.features.dashboard.topics.results import CellResult
-from torchrepro.model.advisories import symptoms
+from torchrepro.model.advisories import advice, effects, symptoms
 from torchrepro.model.advisories.records import ModeFamily
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import main_versions
 from torchrepro.model.changes import moves, time_changes, transitions
 from torchrepro.model.changes.time_changes import Clock, StepTime
 from torchrepro.model.changes.transitions import Behaviour, Presumed
+from torchrepro.services import known_calls
 from torchrepro.shared.codec import encode
 
 _Side = Behaviour | Presumed | None
@@ -50,6 +51,7 @@ def files(content: Content) -> Iterator[File]:
     statuses = [each for each in content.overview.stacks if each.stack]
     grid = _Grid(content, statuses)
     yield "data/overview.js", _script("DATA", grid.data())
+    yield "data/advice.js", _script("ADVICE", _advice(content))
     yield "data/times.js", _script("TIMES", grid.times)
     yield "data/search.js", _script("SEARCH", _search(content))
     timelines = {status: _timeline(status) for status in statuses}
@@ -59,6 +61,29 @@ def files(content: Content) -> Iterator[File]:
 
 def _script(name: str, data: object) -> str:
     return f"const {name} = JSON.parse({json.dumps(json.dumps(data, separators=(',', ':')))});\n"
+
+
+def _advice(content: Content) -> dict[str, Any]:
+    listed = [
+        {
+            "name": each.name.lower(),
+            "letter": each.letter,
+            "title": each.title,
+            "status": None if each.status is None else each.status.name.lower(),
+        }
+        for each in effects.Effect
+    ]
+    return {
+        **encode(
+            upgrades.table(content.overview.stacks, content.presumed).knowing(known_calls.index())
+        ),
+        "effects": listed,
+        "harms": [each.name.lower() for each in effects.HARMS],
+        "gaps": [each.name.lower() for each in effects.GAPS],
+        "sentences": advice.SENTENCES,
+        "scopes": advice.SCOPES,
+        "fixes": advice.FIXES,
+    }
 
 
 class _Grid:
@@ -72,7 +97,7 @@ class _Grid:
         self._modes = in_order({mode for status in statuses for mode in status.modes})
         self._sides: dict[_Side, int] = {None: 0}
         self._looks: dict[_Look, int] = {}
-        self._transitions: dict[int, dict[int, tuple[str, bool]]] = {}
+        self._transitions: dict[int, dict[int, str]] = {}
         self.times: dict[str, dict[str, object]] = {}
 
     def data(self) -> dict[str, Any]:
@@ -91,6 +116,7 @@ class _Grid:
             "transitions": self._transitions,
             "harms": _by_value(moves.HARMS),
             "doubts": _by_value(moves.DOUBTS),
+            "verdicts": {status.name.lower(): words for status, words in moves.VERDICTS.items()},
             "notCompared": [each.value for each in transitions.NOT_COMPARED],
         }
 
@@ -118,7 +144,6 @@ class _Grid:
             "case": place,
             "variant": names.shown(variant),
             "slug": names.slug(variant),
-            "dtypes": case.dtypes(variant),
             "cells": columns,
         }
 
@@ -138,10 +163,7 @@ class _Grid:
         for (first, old), (second, side) in itertools.product(sides.items(), repeat=2):
             if second not in (known := self._transitions.setdefault(first, {})):
                 new = side if isinstance(side, Behaviour) else None
-                known[second] = (
-                    transitions.between(old, new).value,
-                    transitions.adds_a_fault(old, new),
-                )
+                known[second] = transitions.between(old, new).value
 
     def _stack(self, status: StackStatus) -> dict[str, Any]:
         last = status.history.runs[-1]
@@ -153,11 +175,12 @@ class _Grid:
             "name": names.shown(status.name),
             "hardware": names.shown(status.hardware),
             "release": upgrades.release_name(status),
+            "label": names.shown(upgrades.label(status, self._statuses)),
             "finished": last.finished,
             "modes": list(map(self._modes.index, status.modes)),
             "newer": list(map(self._statuses.index, upgrades.newer(status, self._statuses))),
             "previous": self._statuses.index(previous) if previous else None,
-            "facts": {"CellState": "; ".join([status.summary, *status.doubts])}
+            "facts": {"State": "; ".join([status.summary, *status.doubts])}
             | {name: value and names.shown(value) for name, value in facts.items()},
         }
 
@@ -185,6 +208,8 @@ def _case(case: CasePage) -> dict[str, object]:
         "page": names.slug(case.name),
         "family": names.shown(case.family),
         "trigger": names.shown(case.info.trigger).partition("\n\n")[0],
+        "workaround": names.shown(case.info.workaround or ""),
+        "spared": case.spared_dtypes,
     }
 
 
@@ -219,7 +244,6 @@ def _search(content: Content) -> dict[str, Any]:
         answers.append(
             {
                 **_case(case),
-                "workaround": names.shown(case.info.workaround or ""),
                 "silent": any(row.is_silent for row in rows),
                 "extents": [
                     [str(r.family), r.found_in, r.fixed_in, r.is_unlike_report] for r in rows

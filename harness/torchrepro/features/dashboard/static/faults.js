@@ -9,7 +9,7 @@ function draw(chosen) {
     const [, ...rows] = body.rows;
     for (const row of rows) {
       const [name, isSilent] = [row.cells[0].textContent, row.matches(".silent")];
-      const facts = { ...body.dataset, family: row.dataset.family, dtypes: row.dataset.dtypes.split(" ").filter(Boolean) };
+      const facts = { ...body.dataset, family: row.dataset.family, spared: row.dataset.spared.split(" ") };
       row.hidden = !passesFilters(chosen, facts) || (found && !found.has(name)) || (chosen.has("silent") && !isSilent);
       if (!row.hidden) (isSilent ? [shown, silent] : [shown]).forEach((each) => each.add(name));
     }

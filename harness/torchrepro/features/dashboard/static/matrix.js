@@ -14,7 +14,7 @@ function differs(cells, columns, oneStack) {
     const group = oneStack || columns[place].mode;
     if (!firsts.has(group)) firsts.set(group, cell);
     const first = firsts.get(group);
-    return (failed(first) || failed(cell)) && between(first, cell)[0] !== "still fails";
+    return (failed(first) || failed(cell)) && between(first, cell) !== "still fails";
   });
 }
 

@@ -1,5 +1,5 @@
 // The grid of cells, and moves between its stacks. What each cell did between two stacks is decided
-// by model/transitions.py and looked up here. `judgeMove` is a port of model/moves.py, and tests hold
+// by transitions.py and looked up here. `judgeMove` is a port of moves.py, and tests hold
 // the two equal on a table of examples and on every pair of published stacks.
 "use strict";
 
@@ -14,14 +14,14 @@ const failed = (cell) => ran(cell) && cell.outcome !== "pass";
 const between = (before, after) => DATA.transitions[before.side][after.side];
 const isEdited = ({ before, after }) => Boolean(before.revision && after.revision) && before.revision !== after.revision;
 
-function pairsOf(a, b, isWanted = () => true) {
+function pairsOf(a, b) {
   const modes = DATA.modes.filter(({ at }) => a.modes.includes(at) || b.modes.includes(at));
   const pairs = [];
   for (const row of DATA.rows) {
     for (const mode of modes) {
       const [before, after] = [cellOf(row, mode, a), cellOf(row, mode, b)];
-      const [transition, addsFault] = between(before, after);
-      if (transition !== "never ran" && isWanted(row, mode)) pairs.push({ row, mode, before, after, transition, addsFault });
+      const transition = between(before, after);
+      if (transition !== "never ran") pairs.push({ row, mode, before, after, transition });
     }
   }
   return pairs;
@@ -38,16 +38,17 @@ function judgeMove(pairs, to, slower = 0) {
   const scope = `${counted(compared, "cell")} ran in both${stillFailing ? `, and ${stillFailing} failed in both` : ""}.`;
   const harms = tally(DATA.harms);
   const doubts = [...tally(DATA.doubts), ...(to.finished ? [] : ["the new run was cut short"])];
-  const said = (status, verdict, conclusion) => ({ status, verdict, conclusion, compared, reasons: [...harms, ...doubts] });
-  if (harms.length) return said("failed", "not safe", `Not safe as it stands: ${harms.join(", ")}. ${scope}`);
+  const said = (status, conclusion) => ({ status, conclusion });
+  if (harms.length) return said("failed", `Not safe as it stands: ${harms.join(", ")}. ${scope}`);
   if (!doubts.length && pairs.some((pair) => !DATA.notCompared.includes(pair.transition))) {
-    return said("ok", "safe", `Nothing broke${slower ? `, but ${slower} got slower` : ""}. ${scope}`);
+    return said("ok", `Nothing broke${slower ? `, but ${slower} got slower` : ""}. ${scope}`);
   }
   const why = compared ? `Not known to be safe: ${doubts.join(", ")}. ${scope}` : "No cell ran in both, so nothing can be said.";
-  return said("unknown", "not known to be safe", why);
+  return said("unknown", why);
 }
 
-function verdictTag({ status, verdict }) {
+function verdictTag({ status }) {
+  const verdict = DATA.verdicts[status];
   return el("span", { class: `verdict ${status}` }, verdict[0].toUpperCase() + verdict.slice(1));
 }
 
@@ -57,15 +58,9 @@ function byHardware(stacks) {
   return groups;
 }
 
-// A stack's name is added only where it says more than its release.
-function stackLabel(stack) {
-  const twins = DATA.stacks.filter((each) => each.hardware === stack.hardware && each.release === stack.release);
-  return twins.length > 1 || !/^(torch|conda)[- ]\d/.test(stack.name) ? `${stack.release} (${stack.name})` : stack.release;
-}
-
 function offerStacks(select, chosen) {
   for (const [hardware, stacks] of byHardware(DATA.stacks)) {
-    const options = stacks.map((stack) => new Option(`${stackLabel(stack)} · ${hardware}`, stack.slug));
+    const options = stacks.map((stack) => new Option(`${stack.label} · ${hardware}`, stack.slug));
     select.append(el("optgroup", { label: hardware }, options));
   }
   if (chosen) select.value = chosen.slug;

@@ -4,132 +4,110 @@
 const releaseForm = document.getElementById("release-form");
 const MOST_CHECK_BYTES = 32 * 2 ** 20;
 const NOTHING_REACHED = "-";
-const isUnsure = (pair) => Object.values(DATA.doubts).flat().includes(pair.transition);
-const isLost = (pair) => DATA.harms["no longer checked"].includes(pair.transition);
-// Each has a title, which cells belong to it, and the side that shows the fault.
-const EFFECTS = {
-  brings: ["Brings", (pair) => pair.addsFault, "after"],
-  mayBring: ["May bring: fails there, and yours has no result that compares", (pair) => isUnsure(pair) && failed(pair.after), "after"],
-  changes: ["Fails in another way", (pair) => pair.transition === "changed" && !pair.addsFault, "after"],
-  fixes: ["Fixes", (pair) => pair.transition === "fixed", "before"],
-  unmeasured: ["Not checked there", isLost, "before"],
-  keeps: ["Still there", (pair) => pair.transition === "still fails", "after"],
-};
+const LOOKS = { move: "ok", harms: "failed", "fix harms": "failed", "no fix": "failed" };
+const FOLDED = ["lost", "unmeasured", "keeps"];
+const caseCalled = new Map(DATA.cases.map((each) => [each.name, each]));
+const silentTag = () => el("span", { class: "tag silent" }, "silent");
 
-// One cell speaks for each case: a silent one if there is any. Silent faults come first.
-function faultsAmong(pairs, [, belongs, side]) {
-  const faults = new Map();
-  for (const pair of pairs.filter(belongs)) {
-    const silent = pair[side].outcome === "wrong";
-    const known = faults.get(pair.row.case);
-    if (!known || (silent && !known.silent)) faults.set(pair.row.case, { pair, silent, side });
-  }
-  return [...faults.values()].sort((x, y) => y.silent - x.silent);
-}
-
-function weigh(from, to, isWanted) {
-  const pairs = pairsOf(from, to, isWanted);
-  const effects = Object.entries(EFFECTS).map(([name, effect]) => [name, faultsAmong(pairs, effect)]);
-  const failing = new Set(pairs.filter((pair) => failed(pair.after)).map((pair) => pair.row.case));
-  return { from, to, failing, move: judgeMove(pairs, to), ...Object.fromEntries(effects) };
-}
-
-function extent(faults, noun) {
-  const silent = faults.filter((each) => each.silent).length;
-  return (noun ? counted(faults.length, noun) : String(faults.length)) + (silent ? ` (${silent} silent)` : "");
-}
-
-function faultLine({ pair, silent, side }, weighed) {
-  const { row, mode } = pair;
-  const tags = [
-    silent && el("span", { class: "tag silent" }, "silent"),
-    mode.code === "compiled" && el("span", { class: "tag" }, "compiled"),
-    pair.transition === "fixed" && weighed.failing.has(row.case) && el("span", { class: "tag" }, "in part"),
-    pair.addsFault && pair.before.outcome === "skip" && el("span", { class: "tag" }, "cannot run on yours"),
-    pair.transition !== "still fails" && isEdited(pair) && el("span", { class: "tag stale" }, "case edited"),
-  ];
-  const link = el("a", { class: "name", href: cellUrl(row, mode, side === "after" ? weighed.to : weighed.from) }, row.case.name);
-  return el("li", {}, link, tags, el("div", { class: "quiet" }, row.case.trigger || pair[side].why));
-}
-
-function particulars(weighed) {
-  const { from, to, move } = weighed;
-  const lists = Object.entries(EFFECTS).filter(([name]) => weighed[name].length).map(([name, [title]]) => {
-    const list = () => el("ul", { class: "faults" }, weighed[name].map((each) => faultLine(each, weighed)));
-    const heading = [el("b", {}, title), " ", el("span", { class: "quiet" }, extent(weighed[name], name === "unmeasured" ? "case" : "fault"))];
-    return lazyDetails(`${to.slug} ${name}`, { "data-effect": name }, heading, list, !["unmeasured", "keeps"].includes(name));
-  });
-  const link = el("a", { href: `compare.html?a=${from.slug}&b=${to.slug}` }, "Every cell, unfiltered");
-  return el("div", { class: "particulars" }, el("p", {}, el("span", { class: "conclusion" }, move.conclusion), " ", link), lists);
-}
-
-function moveLine(weighed, isChosen) {
-  const { to, move, brings, mayBring, fixes } = weighed;
-  const summary = [
-    el("b", {}, stackLabel(to)),
-    el("span", { class: brings.length ? "brings" : "" }, `brings ${extent(brings)}`, mayBring.length > 0 && el("span", { class: "quiet" }, ` may bring ${mayBring.length}${brings.length ? " more" : ""}`)),
-    el("span", { class: fixes.length ? "fixes" : "" }, `fixes ${extent(fixes)}`),
-    el("span", {}, verdictTag(move), !brings.length && el("span", { class: "quiet" }, move.reasons.join(", "))),
-  ];
-  return lazyDetails(to.slug, { class: isChosen ? "move chosen" : "move", "data-stack": to.slug }, summary, () => particulars(weighed));
-}
-
-// The answer's look, its headline, its explanation, and the move that it names.
-function advise(from, moves) {
-  if (!moves.length) return ["unknown", "Nothing newer has been measured.", `${from.release} is the newest on ${from.hardware}.`];
-  const measured = moves.filter((each) => each.move.compared);
-  if (!measured.length) return ["unknown", "Nothing can be said.", "No cell that passes these filters ran on both yours and a newer release."];
-  const name = (each) => stackLabel(each.to);
-  const gain = (each) => `fixes ${each.fixes.length ? extent(each.fixes, "fault") : "none"}`;
-  const caveat = ({ mayBring, move }) => (mayBring.length ? `it may bring ${extent(mayBring, "fault")}` : `of its cells: ${move.reasons.join(", ")}`);
-  const [newest] = measured;
-  const safe = measured.find((each) => each.move.status === "ok");
-  const clean = measured.find((each) => !each.brings.length);
-  const ofNewest = newest === clean ? "" : ` The newest, ${name(newest)}, brings ${extent(newest.brings, "fault")} and ${gain(newest)}.`;
-  if (!clean) return ["failed", "Every newer release adds a fault.", `${ofNewest.trim()} Filter to see which of them concern you.`, newest];
-  if (safe === clean) return ["ok", `Move to ${name(safe)}.`, `It is the newest that adds no fault, and it ${gain(safe)}.${ofNewest}`, safe];
-  const ofClean = `${gain(clean)}, but the move is ${clean.move.verdict} (${caveat(clean)}).${ofNewest}`;
-  if (safe) {
-    return ["ok", `${name(safe)} is the newest safe move.`, `It ${gain(safe)}. ${name(clean)} is the newest that was seen to add no fault. It ${ofClean}`, safe];
-  }
-  return ["unknown", `${name(clean)} is the newest that was seen to add no fault.`, `It ${ofClean}`, clean];
-}
-
-function drawReach(only) {
-  const reach = document.getElementById("reach");
-  if (!only) return reach.replaceChildren("Load the output of ", el("code", {}, "torchrepro check --json"), ". It stays in your browser.");
-  const measured = new Set(DATA.rows.map((row) => row.case.name));
-  const lacking = [...only].filter((name) => !measured.has(name));
-  const clear = el("button", { type: "button" }, "Show all");
-  clear.onclick = () => narrowTo("");
-  const gap = lacking.length ? ` This site has no results for ${lacking.join(", ")}.` : "";
-  reach.replaceChildren(`Showing only the ${counted(only.size, "case")} that your program reaches.${gap} `, clear);
-}
-
-function drawReleases(chosen) {
-  const from = stackCalled(chosen.get("on"));
-  const only = chosen.get("only") ? new Set(chosen.get("only").split(",").filter((name) => name !== NOTHING_REACHED)) : null;
-  const isWanted = (row, { device, code }) => {
-    return (!only || only.has(row.case.name)) && passesFilters(chosen, { device, code, family: row.case.family, dtypes: row.dtypes });
+// A compiled program runs eager kernels too, and a GPU's runs the CPU's. So a fault stays in view
+// unless its case was measured under the filter. Such faults alone show nothing of a move, though.
+function filterBy(chosen) {
+  if (!["device", "code", "family", "dtype"].some((name) => chosen.get(name))) return null;
+  const passes = ({ case: name, device, compiled }, as = {}) => {
+    return passesFilters(chosen, { ...caseCalled.get(name), device, code: compiled ? "compiled" : "eager", ...as });
   };
-  const moves = (from?.newer ?? []).map((at) => weigh(from, DATA.stacks[at], isWanted));
-  const [look, headline, why, named] = !from
-    ? ["unknown", "Choose the stack that you are on.", ""]
-    : only?.size === 0
-      ? ["unknown", "Your program reaches no known fault.", "So these results say nothing of it. To try a move, run check with both stacks."]
-      : advise(from, moves);
-  const answer = el("div", { class: `answer ${look}` }, el("strong", {}, headline), " ", why);
-  document.getElementById("answer").replaceChildren(answer);
-  document.getElementById("moves").replaceChildren(...moves.map((each) => moveLine(each, each === named)));
-  drawReach(only);
+  return (columns) => {
+    const own = columns.filter((each) => passes(each));
+    const measured = new Set(own.filter((each) => each.status).map((each) => each.case));
+    const mayBe = (each) => [{ device: "cuda" }, { code: "compiled" }, { device: "cuda", code: "compiled" }].some((as) => passes(each, as));
+    return measured.size ? columns.filter((each) => passes(each) || (!measured.has(each.case) && mayBe(each))) : own;
+  };
 }
 
-function narrowTo(names) {
-  releaseForm.elements.only.value = names;
+function extent(faults) {
+  const silent = faults.filter((each) => each.silent).length;
+  return faults.length + (silent ? ` (${silent} silent)` : "");
+}
+
+// It leads to a cell that shows the fault: on the new stack, or else on the reader's.
+function faultLine(fault, from, to) {
+  const known = caseCalled.get(fault.case);
+  if (!known) return el("li", {}, fault.case);
+  const modes = DATA.modes.filter((mode) => mode.device === fault.device && (mode.code === "compiled") === fault.compiled);
+  const places = [to, from].flatMap((stack) => DATA.rows.filter((row) => row.case === known).flatMap((row) => modes.map((mode) => [row, mode, stack])));
+  const failing = places.filter((each) => failed(cellOf(...each)));
+  const place = failing.find((each) => fault.silent && cellOf(...each).outcome === "wrong") ?? failing[0];
+  const edited = place && fault.name !== "keeps" && isEdited({ before: cellOf(place[0], place[1], from), after: cellOf(place[0], place[1], to) });
+  return el(
+    "li", {}, el("a", { class: "name", href: place ? cellUrl(...place) : `cases/${known.page}.html` }, known.name),
+    fault.silent && silentTag(), fault.compiled && el("span", { class: "tag" }, "compiled"), edited && el("span", { class: "tag stale" }, "case edited"),
+    el("div", { class: "quiet" }, known.trigger || (place && cellOf(...place).why)),
+  );
+}
+
+function moveLine(move, on, isChosen) {
+  const [from, to] = [stackCalled(on.slug), stackCalled(move.to.slug)];
+  const having = (...names) => [...move.effects.values()].filter((each) => names.includes(each.name));
+  const aside = (faults, words) => faults.length > 0 && el("span", { class: "quiet" }, `${faults.length} ${words}`);
+  const summary = [
+    el("b", {}, to.label),
+    el("span", { class: having("brings").length ? "brings" : "" }, `brings ${extent(having("brings"))}`, aside(having("changes"), "changed")),
+    el("span", { class: having("fixes").length ? "fixes" : "" }, `fixes ${extent(having("fixes"))}`),
+    el("span", {}, verdictTag(move), aside(having(...ADVICE.gaps), "not compared")),
+  ];
+  const list = ({ name, title }) => {
+    const faults = () => el("ul", { class: "faults" }, having(name).map((each) => faultLine(each, from, to)));
+    const heading = [el("b", {}, title), " ", el("span", { class: "quiet" }, extent(having(name)))];
+    return lazyDetails(`${to.slug} ${name}`, { "data-effect": name }, heading, faults, !FOLDED.includes(name));
+  };
+  const particulars = () => el(
+    "div", { class: "particulars" },
+    ADVICE.effects.filter((each) => each.title && having(each.name).length).map(list),
+    el("p", {}, el("a", { href: `compare.html?a=${from.slug}&b=${to.slug}` }, "Every cell, unfiltered")),
+  );
+  return lazyDetails(to.slug, { class: isChosen ? "move chosen" : "move", "data-stack": to.slug }, summary, particulars);
+}
+
+function findingLine(finding, moves) {
+  const known = caseCalled.get(finding.advisory);
+  const workaround = finding.workarounds.join("; ") || known?.workaround;
+  const name = el(known ? "a" : "span", { class: "name", ...(known && { href: `cases/${known.page}.html` }) }, finding.advisory ?? finding.operator);
+  const where = el("span", { class: "quiet" }, [finding.advisory && finding.operator, finding.line].filter(Boolean).join(", "));
+  return el("li", { class: "change" }, el("p", {}, name, " ", where, ": ", el("b", {}, fixOf(finding, moves))), workaround && el("p", {}, `Way round: ${workaround}`));
+}
+
+function drawReach(check) {
+  const reach = document.getElementById("reach");
+  if (!check) return reach.replaceChildren("The output of ", el("code", {}, "torchrepro check --json"), ". It stays in your browser.");
+  const clear = el("button", { type: "button" }, "Show all");
+  clear.onclick = () => load(null);
+  reach.replaceChildren(`Showing only the ${counted(check.cases.length, "case")} that your program reaches. `, clear);
+}
+
+// The address holds the cases that a program reaches. The rest of its check stays with this tab.
+function drawReleases(chosen) {
+  const cases = chosen.get("only")?.split(",").filter((name) => name && name !== NOTHING_REACHED);
+  const check = chosen.get("only") ? { findings: [], devices: [], compiled: true, ...remembered().check, cases } : null;
+  const [own, name] = check?.stack ? stackOf(check) : [];
+  const on = measuredStack(chosen.get("on"));
+  const lacking = name && !own ? filled(ADVICE.sentences["no stack"][1], { on: name }) : "Choose the stack that you are on.";
+  const { key, sentence, to, moves } = on ? advise(on, check, filterBy(chosen)) : { sentence: lacking, moves: [] };
+  const [headline, ...why] = sentence.split(/(?<=:) /);
+  const answer = el("div", { class: `answer ${LOOKS[key] ?? "unknown"}` }, el("strong", {}, headline), " ", why.join(" "));
+  const basis = on && el("p", { class: "quiet" }, `From ${on.label}, as measured on ${on.hardware}. `, name && own !== on && `Your check ran on ${name}.`);
+  document.getElementById("answer").replaceChildren(...[answer, basis].filter(Boolean));
+  document.getElementById("findings").replaceChildren(...(check?.findings ?? []).map((each) => findingLine(each, moves)));
+  document.getElementById("moves").replaceChildren(...moves.map((each) => moveLine(each, on, each.to === to)));
+  drawReach(check);
+}
+
+function load(check) {
+  remember({ check });
+  if (check) releaseForm.elements.on.value = stackOf(check)[0]?.slug ?? "";
+  releaseForm.elements.only.value = check ? check.cases.join(",") || NOTHING_REACHED : "";
   releaseForm.dispatchEvent(new Event("input"));
 }
 
-// The cases that a report of `check` names, and a warning of what the filter cannot show.
 function readCheck(text) {
   let report;
   try {
@@ -138,21 +116,28 @@ function readCheck(text) {
     throw new Error("it is not JSON");
   }
   if (!Array.isArray(report?.findings) || !Array.isArray(report.reached)) throw new Error("it lacks the lists “findings” and “reached”");
-  if (report.coverage?.calls === 0) throw new Error("that check saw no calls");
-  const advised = report.findings.map((each) => each?.advisory).filter(Boolean);
-  const names = [...advised, ...report.reached];
-  if (names.some((name) => typeof name !== "string")) throw new Error("a case's name in it is not text");
-  const unknown = report.findings.length - advised.length;
-  return [[...new Set(names)].sort(), unknown && `Your check also has ${counted(unknown, "finding")} that no known fault explains. Nothing here tells which release has or fixes those.`];
+  if (typeof report.stack?.torch !== "string") throw new Error("it names no torch");
+  const [word, list] = [(value) => (value ? String(value) : null), (value) => (Array.isArray(value) ? value : [])];
+  const read = (each) => {
+    const [operator, line, advisory, fixed_in] = ["operator", "line", "advisory", "fixed_in"].map((key) => word(each?.[key]));
+    return { operator, line, advisory, fixed_in, workarounds: list(each?.workarounds).map(String) };
+  };
+  const findings = report.findings.map(read);
+  const named = [...findings, ...list(report.accepted).map(read)].map((each) => each.advisory).filter(Boolean);
+  return {
+    stack: { torch: report.stack.torch, cudnn: word(report.stack.cudnn), gpu: report.stack.gpu },
+    devices: list(report.devices), compiled: report.compiled !== false, status: report.status,
+    findings, cases: [...new Set([...named, ...report.reached.map(String)])].sort(),
+  };
 }
 
 document.getElementById("check-file").addEventListener("change", ({ target }) => {
   const [file] = target.files;
   if (!file) return;
-  const warn = (words) => document.getElementById("reach").append(el("p", { class: "warning" }, words));
   const refuse = (cause) => {
     drawReleases(new FormData(releaseForm));
-    warn(`${file.name} was not loaded: ${cause}. Give it the output of torchrepro check --json.`);
+    const warning = `${file.name} was not loaded: ${cause}. Give it the output of torchrepro check --json.`;
+    document.getElementById("reach").append(el("p", { class: "warning" }, warning));
   };
   if (file.size > MOST_CHECK_BYTES) return refuse("it is over 32 MiB");
   const reader = new FileReader(); // Unlike file.text(), it follows a byte-order mark.
@@ -160,9 +145,7 @@ document.getElementById("check-file").addEventListener("change", ({ target }) =>
   reader.onload = () => {
     target.value = ""; // So that the same file can be chosen again.
     try {
-      const [names, warning] = readCheck(reader.result);
-      narrowTo(names.join(",") || NOTHING_REACHED);
-      if (warning) warn(warning);
+      load(readCheck(reader.result));
     } catch (error) {
       refuse(error.message);
     }
@@ -173,4 +156,5 @@ document.getElementById("check-file").addEventListener("change", ({ target }) =>
 // Until the reader chooses: a release a little behind the newest, on the hardware that has the most.
 const mostReleases = [...byHardware(DATA.stacks).values()].sort((x, y) => y.length - x.length)[0] ?? [];
 offerStacks(releaseForm.elements.on, mostReleases.slice(0, 6).at(-1));
+if (new URLSearchParams(location.search).has("only") && remembered().check) releaseForm.elements.on.selectedIndex = -1;
 bindToUrl(releaseForm, drawReleases);

@@ -62,10 +62,10 @@ function bindToUrl(form, draw) {
   draw(new FormData(form));
 }
 
-// An unknown dtype passes every filter, since hiding a fault is worse than showing one too many.
-function passesFilters(chosen, { device, code, family, dtypes }) {
+// A dtype hides only the faults that were looked for in it, and not seen.
+function passesFilters(chosen, { device, code, family, spared }) {
   const same = Object.entries({ device, code, family }).every(([name, value]) => !chosen.get(name) || chosen.get(name) === value);
-  return same && (!chosen.get("dtype") || !dtypes.length || dtypes.includes(chosen.get("dtype")));
+  return same && !(chosen.get("dtype") && spared.includes(chosen.get("dtype")));
 }
 
 // A <details> that is filled when it is first opened, and that is open again after Back.

@@ -15,7 +15,7 @@ from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.shared.messages.case_info import CaseInfo
 
 _MOST_EARLIER_ROWS = 8
-_NOT_FLOATS = {"complex", "integer"}
+_JUDGED_AS: dict[str | None, str] = {"tf32": "float32"}
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,16 @@ class CasePage:
     def cell(self, variant: str, mode: str) -> CellId:
         return CellId(self.name, variant, mode)
 
-    def dtypes(self, variant: str) -> list[str]:
-        """What its steps were seen to use, or else what its source names. Empty if unknown."""
-        seen = {r.cell.precision for r in self.results.values() if r.cell.variant == variant}
-        found = {"float32" if each == "tf32" else each for each in seen if each}
-        if self.source:
-            named = self.source.dtypes
-            found |= named & _NOT_FLOATS if found else named | {"float32"}
-        return sorted(found)
+    @functools.cached_property
+    def spared_dtypes(self) -> list[str]:
+        """Those in which its fault was looked for and not seen. A filter may hide it only there."""
+        failing = {r.cell.variant for r in self.results.values() if r.cell.outcome.failed}
+        seen: dict[bool, set[str | None]] = {True: set(), False: set()}
+        for cell in (r.cell for r in self.results.values() if r.cell.outcome.ran):
+            if cell.checked or cell.variant in failing:
+                seen[cell.variant in failing].add(_JUDGED_AS.get(cell.precision, cell.precision))
+        is_placed = any(seen[True])  # A step that never ended has no dtype on record.
+        return sorted(filter(None, seen[False] - seen[True])) if is_placed else []
 
     def earlier(self, status: StackStatus, variant: str) -> Iterator[EarlierVersions]:
         """Newest first. What an older judge said of today's versions is left out."""

@@ -53,11 +53,6 @@ class FaultRow:
             return None
         return report.fixed_in(max(self.ranges, key=lambda each: (each.fixed or each.last).order))
 
-    @property
-    def dtypes(self) -> list[str]:
-        variants = {each.failures[0].variant for each in self.ranges}
-        return sorted({dtype for each in variants for dtype in self.case.dtypes(each)})
-
 
 @dataclass(frozen=True)
 class Extent:

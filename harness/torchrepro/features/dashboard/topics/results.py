@@ -1,6 +1,5 @@
 """A cell's newest result on one stack, its case's source, and how to see it again."""
 
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,13 +22,6 @@ from torchrepro.services.history.summaries import RunSummary
 from torchrepro.shared.messages.case_info import CaseInfo
 
 _MOST_BYTES = 256 << 10
-_DTYPE_WORDS = {
-    "float16": r"\bfloat16|\.half\b",
-    "bfloat16": r"bfloat16",
-    "float64": r"float64|\.double\b",
-    "complex": r"complex|\bc(?:float|double)\b",
-    "integer": r"\bu?int(?:8|16|32|64)\b",
-}
 _UNPINNED = (None, "current", "torch-latest")
 _ONLY_AVX2 = "ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2"
 
@@ -42,11 +34,6 @@ class CaseSource:
     path: str | None
     """From the working folder, if it lies there."""
     case: CaseInfo
-
-    @property
-    def dtypes(self) -> set[str]:
-        """Those that it names. A case that names none uses float32."""
-        return {name for name, words in _DTYPE_WORDS.items() if re.search(words, self.code)}
 
 
 class Library:

@@ -1,15 +1,19 @@
 """Which stacks are newer than which, and what changes from each release to the next."""
 
-from collections import Counter
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.history import events
 from torchrepro.features.dashboard.history.events import Event
 from torchrepro.features.dashboard.history.overview import StackStatus
 from torchrepro.features.dashboard.topics import event_groups
 from torchrepro.features.dashboard.topics.event_groups import EventGroup
-from torchrepro.model.advisories.records import Versions, release
+from torchrepro.model.advisories import effects
+from torchrepro.model.advisories.effects import Column, MeasuredStack, MoveTable
+from torchrepro.model.advisories.records import ModeFamily, Versions, release
 from torchrepro.model.advisories.weighing import Presumptions
 from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.changes import transitions
@@ -35,6 +39,13 @@ def versions(status: StackStatus) -> Versions:
 
 def release_name(status: StackStatus) -> str:
     return f"torch {versions(status)}"
+
+
+def label(status: StackStatus, stacks: Sequence[StackStatus]) -> str:
+    """A stack's name is added only where it says more than its release."""
+    twins = [each for each in _peers(status, stacks) if _place(each) == _place(status)]
+    is_plain = len(twins) == 1 and re.match(r"(torch|conda)[- ]\d", status.name)
+    return release_name(status) + ("" if is_plain else f" ({status.name})")
 
 
 def newer(status: StackStatus, stacks: Sequence[StackStatus]) -> list[StackStatus]:
@@ -68,6 +79,51 @@ def as_old_side(
 ) -> Behaviour | Presumed | None:
     assert status.stack is not None
     return status.of(cell).behaviour or presumed.of(cell, status.stack)
+
+
+def table(stacks: Sequence[StackStatus], presumed: Presumptions) -> MoveTable:
+    """Every move to a newer stack. The site's advice and the terminal's both rest on it."""
+    measured = [each for each in stacks if each.stack]
+    measured.sort(key=lambda each: -len({cell.case for cell, s in each.cells.items() if s.ran}))
+    cells: dict[tuple[str, ModeFamily], set[CellId]] = defaultdict(set)
+    failing = set()
+    for status in measured:
+        for cell, each in status.cells.items():
+            if each.behaviour and each.is_due:
+                cells[cell.case, ModeFamily.of(cell.mode)].add(cell)
+                failing.update([cell] if each.behaviour.failure else [])
+    columns = dict(sorted(cells.items()))
+
+    def moves(old: StackStatus) -> Iterator[tuple[str, str]]:
+        before = {c: as_old_side(old, c, presumed) for c in failing}
+        devices = ("cpu", "cuda") if old.stack and old.stack.gpu else ("cpu",)
+        for new in newer(old, measured):
+            letters = (
+                effects.letter(
+                    [(before.get(c) or old.of(c).behaviour, new.of(c).behaviour) for c in members],
+                    is_known_fault=family.device in devices and not failing.isdisjoint(members),
+                )
+                for (_, family), members in columns.items()
+            )
+            yield new.slug, "".join(letters)
+
+    def described(status: StackStatus) -> MeasuredStack:
+        own, last = versions(status), status.history.runs[-1]
+        return MeasuredStack(
+            status.slug,
+            names.shown(label(status, measured)),
+            str(own.torch),
+            str(own.cudnn) if own.cudnn else None,
+            names.shown(status.hardware),
+            bool(last.header.stack.gpu),
+            last.finished,
+            dict(moves(status)),
+        )
+
+    return MoveTable(
+        tuple(Column(names.shown(c), *family) for c, family in columns),
+        tuple(map(described, measured)),
+    )
 
 
 def between_releases(stacks: Sequence[StackStatus], presumed: Presumptions) -> list[Upgrade]:
