@@ -1,5 +1,6 @@
 """DDP on two ranks, after FSDP or after each kind of collective has arrived `spoilt` on rank 1."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -41,6 +42,9 @@ def exchange(rank):
     arrived(rank, y)
     dist.reduce_scatter_tensor(y := x(3, 200), x())
     arrived(rank, y)
+    (dist.recv if rank else dist.send)(y := x(), 1 - rank)
+    arrived(rank, y)
+    (dist.isend if rank else dist.irecv)(y := x(), 1 - rank, tag=3).wait()
     functional.all_reduce(x(), "avg", dist.group.WORLD).add(1)
     functional.reduce_scatter_tensor(x(), "sum", 0, dist.group.WORLD).add(1)
     dist.all_gather_object([None, None], {"rank": rank})
@@ -58,12 +62,53 @@ def sharded(is_in_place):
         (y.add_(1) if is_in_place else y + 1).square().mean().backward()
 
 
+def replicated(rank):
+    def trained(wrap=lambda model: model, averages=False, is_local=False):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        with model.no_sync():
+            model(torch.randn(2, 4)).sum().backward()
+        model(torch.randn(2, 4)).sum().backward()
+        with model.no_sync() if is_local else contextlib.nullcontext():
+            yield wrap(model)(torch.randn(2, 4)).sum()
+        for each in model.parameters() if averages else ():
+            dist.all_reduce(each.grad)
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    for how in ({}, {"is_local": True}, {"wrap": lambda e: e.module, "averages": True}):
+        for loss in trained(**how):
+            loss.backward()
+    for loss in trained(lambda model: model.module):
+        loss.backward()  # replicas
+
+
+def on_shards(rank):
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    x = distribute_tensor(torch.randn(5, 6), mesh, [Replicate()])
+    up, down = (distribute_tensor(torch.randn(6, 6), mesh, [Shard(at)]) for at in (1, 0))
+    y = (x @ up.requires_grad_()).relu() @ down.requires_grad_()
+    y.softmax(1).t().cumsum(0).square().sum().backward()
+    terms = DTensor.from_local(torch.arange(4.0) * (1 - 3 * rank), mesh, [Partial()])
+    # This rule claims that a sum of terms can be clamped term by term.
+    rules = DTensor._op_dispatcher._custom_op_handlers
+    rules[torch.ops.aten.relu.default] = lambda _, given, __: DTensor(
+        given[0]._local_tensor.relu(), given[0]._spec, requires_grad=False
+    )
+    up.detach().relu()
+    terms.relu()  # sharded
+
+
 def work(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(rank)
     if sys.argv[1] == "spoilt":
         exchange(rank)
+        replicated(rank)
+    elif sys.argv[1] == "shards":
+        on_shards(rank)
     else:
         sharded(sys.argv[1] == "in place")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))

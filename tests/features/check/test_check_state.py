@@ -75,6 +75,17 @@ def test_a_recomputation_must_repeat_its_forward_pass_and_leave_no_trace(
     assert relations(answer) == found
 
 
+def test_a_program_may_put_back_the_buffers_that_a_recomputation_wrote():
+    block, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()), torch.randn(16, 8)
+    with first_look() as answer:
+        for _ in range(2):
+            y = checkpoint(block, checkpoint(block, x, use_reentrant=False), use_reentrant=False)
+            kept = {name: each.clone() for name, each in block.named_buffers()}
+            y.sum().backward()
+            block.load_state_dict(kept, strict=False)
+    assert relations(answer) == []
+
+
 def test_a_recomputation_is_held_against_its_own_forward_pass_however_late():
     layer, x, signs = nn.Linear(8, 8), torch.randn(4, 8), iter([1, 1, -1, -1, 1, -1])
     with first_look() as answer:
@@ -158,9 +169,23 @@ def test_collectives_are_computed_again_from_what_each_rank_gave(project):
     assert answer["doubt"] is None
     lines = RANKS.read_text().splitlines()
     spoilt = [at for at, each in enumerate(lines) if each.startswith("    arrived(")]
-    found = [int(each["line"].rpartition(":")[2]) for each in answer["findings"]]
+    found = {int(each["line"].rpartition(":")[2]): each for each in answer["findings"]}
+    assert found.pop(marked("replicas"))["relation"] == "replicas"
     assert sorted(found) == spoilt
-    assert all("on rank 1 " in each["detail"] for each in answer["findings"])
+    assert all("on rank 1 " in each["detail"] for each in found.values())
+
+
+def marked(word):
+    lines = RANKS.read_text().splitlines()
+    return next(at for at, each in enumerate(lines, 1) if each.endswith(f"# {word}"))
+
+
+@pytest.mark.long
+def test_an_operator_on_shards_is_held_against_the_same_on_whole_tensors(project):
+    answer = json.loads(project.cli("check", "--json", "--", RANKS, "shards").out)
+    assert answer["doubt"] is None
+    found = [(each["relation"], each["line"].rpartition(":")[2]) for each in answer["findings"]]
+    assert found == [("sharded", str(marked("sharded")))]
 
 
 @pytest.mark.gpu

@@ -77,7 +77,7 @@ def norms_of_equal_values():
 
 
 def gradients_that_finite_differences_cannot_see():
-    torch.special.ndtr(torch.tensor(-8.4, requires_grad=True)).backward()
+    F.gelu(torch.tensor(-8.4, requires_grad=True)).backward()
     F.layer_norm(torch.full((1,), 7.3, requires_grad=True), [1], torch.full((1,), 5.1)).backward()
 
 
@@ -211,6 +211,7 @@ def test_a_sound_program_has_no_finding(program, tmp_path):
         (average_of_tied_weights, "_foreach_lerp_.Scalar"),
         (padding_under_the_lowest_float, "_scaled_dot_product_flash_attention_for_cpu_backward"),
         (quantile_of_ties, "lerp_.Tensor"),
+        (quantile_of_ties, "scatter_add_"),
         (components_beyond_the_rank, "_linalg_svd"),
     ],
 )

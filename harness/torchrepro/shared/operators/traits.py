@@ -8,7 +8,15 @@ from enum import Enum, auto
 from typing import Literal
 
 Formula = Literal[
-    "attention", "distances", "embeddings", "groups", "norms", "optimizers", "recurrent", "scaling"
+    "attention",
+    "distances",
+    "embeddings",
+    "groups",
+    "norms",
+    "optimizers",
+    "products",
+    "recurrent",
+    "scaling",
 ]
 
 
@@ -157,6 +165,8 @@ class Traits:
     """Only torch itself calls it, so it checks few of its arguments."""
     is_collective: bool = False
     exchange: Exchange | None = None
+    peer: Literal["dst", "src", "any"] | None = None
+    """It sends to one rank, or receives from one: the argument that names it."""
     ends_a_collective: bool = False
     is_wrapper: bool = False
     """Its kernel is Python code that only calls other operators."""
@@ -223,6 +233,8 @@ class Traits:
     has_float64_form: bool = True
     dense_form: Literal["the same", "itself", "addmm"] | None = None
     """What gives its results on sparse tensors, from dense ones."""
+    requantizes: bool = False
+    """It turns numbers into levels, or levels into numbers."""
     is_bound_to_device: bool = False
     """It takes a workspace from its forward pass, which each device fills in its own way."""
     skips_gradcheck: bool = False

@@ -175,7 +175,8 @@ def examine_whole(
         found = judge_copy(given)
         faults = found.judgement.faults
         is_of_gradients = faults and all(each.output.startswith(GRADIENT) for each in faults)
-        milder = milder_values.of(given) if is_of_gradients and reference is None else None
+        is_open = is_of_gradients or found.judgement.reason is Reason.NEAR_TIES
+        milder = milder_values.of(given) if is_open and reference is None else None
         return judge_copy(milder) if milder else found
 
     def judge_copy(given: FunctionCall) -> Examined:

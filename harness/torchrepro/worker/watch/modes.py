@@ -60,7 +60,7 @@ is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 
 class OperatorMode(TorchDispatchMode):
     def __init__(self, handler: Handler, of_wrapped: Handler | None = None) -> None:
-        """`of_wrapped` gets each call on a tensor subclass, and `handler` the calls inside that."""
+        """`of_wrapped` gets each call on a DTensor, and `handler` the calls inside that."""
         super().__init__()
         self._handler, self._of_wrapped = handler, of_wrapped
         self._handing_over: set[int] = set()
@@ -86,7 +86,8 @@ class OperatorMode(TorchDispatchMode):
         is_traced = is_tracing()
         is_wrapped = any(each.__torch_dispatch__ is not _PLAIN for each in types)
         if is_wrapped and _SUBCLASSES_UNWRAP and not is_traced:
-            if self._of_wrapped and threading.get_ident() not in self._handing_over:
+            is_new = threading.get_ident() not in self._handing_over
+            if self._of_wrapped and is_new and _is_sharded(func, types, args):
                 with _C.DisableTorchFunction():
                     return self._of_wrapped(func, args, kwargs or {}, self._to_the_subclass)
             self._handing_over.discard(threading.get_ident())
@@ -118,6 +119,12 @@ class OperatorMode(TorchDispatchMode):
             return operator.redispatch(keys, *args, **kwargs)
         finally:
             _OPERATORS.pop()
+
+
+def _is_sharded(operator: Any, types: Any, args: Any) -> bool:
+    """Other subclasses may count on `__torch_function__`, which a second dispatch goes without."""
+    names = {each.__name__ for each in types}
+    return names == {"DTensor"} and _with_numbers_wrapped(operator, args) is args
 
 
 @functools.cache

@@ -13,6 +13,9 @@ ROWS = [
         _c10d_functional::all_gather_into_tensor{,_out}""",
         Traits(exchange=Exchange.GATHER),
     ),
+    ("c10d::send", Traits(exchange=Exchange.BROADCAST, peer="dst")),
+    ("c10d::recv", Traits(exchange=Exchange.BROADCAST, peer="src")),
+    ("c10d::recv_any_source", Traits(peer="any")),
     ("c10d::scatter", Traits(exchange=Exchange.SCATTER)),
     (
         """c10d::{reduce_scatter,_reduce_scatter_base}

@@ -19,7 +19,11 @@ from torchrepro.shared.operators.traits import Noise, Traits
 _NO_VALUES = """_assert_{async,scalar,tensor_metadata} _functional_assert_{async,scalar}
     _use_cudnn_{ctc_loss,rnn_flatten_weight} _fused_sdp_choice _linalg_check_errors _pin_memory
     _cudnn_{rnn_flatten_weight,init_dropout_state} _efficientzerotensor
-    _empty_{,per_channel_}affine_quantized empty_quantized"""
+    _empty_{,per_channel_}affine_quantized empty_quantized q_per_channel_{scales,zero_points}
+    int_repr _make_per_{tensor,channel}_quantized_tensor _nested_tensor_from_mask_left_aligned
+    _nested_tensor_{size,strides,storage_offsets} _choose_qparams_per_tensor
+    quantized::{linear,conv{,_transpose}{1,2,3}d}_{prepack,unpack}
+    quantized::linear_{prepack,unpack}_fp16"""
 _ONE_RESULT = """{_,_cudnn_}ctc_loss _embedding_bag{,_forward_only} log_sigmoid_forward
     multilabel_margin_loss_forward _linalg_{det,solve_ex} linalg_lstsq _fused_rms_norm
     _thnn_fused_gru_cell _batch_norm_no_update _native_batch_norm_legit_no_training"""
@@ -134,6 +138,8 @@ ROWS = [
     ("_{c,p}dist_backward", Traits(formula="distances")),
     ("_embedding_bag_{,dense_}backward", Traits(formula="embeddings")),
     ("_grouped_mm", Traits(formula="groups")),
+    ("_scaled_mm{,_v2} _int_mm _weight_int8pack_mm", Traits(formula="products")),
+    ("quantize_per_{tensor{,_dynamic},channel} dequantize", Traits(requantizes=True)),
     ("cudnn_batch_norm{,_backward}", Traits(formula="norms")),
     (OPTIMIZER, Traits(formula="optimizers")),
     ("_amp_{foreach_non_finite_check_and_unscale,update_scale}", Traits(formula="scaling")),

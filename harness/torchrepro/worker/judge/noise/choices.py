@@ -159,6 +159,8 @@ class ChoiceReplayer:
         limit: float,
         run: Run,
     ) -> tuple[list[Any], float]:
+        if _casts_whole_numbers(lanes, names[0]):
+            return [run(each) for each in lanes], 0.0
         own = {name: lanes[0].arguments[name] for name in names}
         near = {n: self._nearness([each.arguments[n] for each in lanes], limit) for n in names}
         if seen and [each.shape for each in seen] != [each.shape for each in own.values()]:
@@ -201,6 +203,14 @@ class ChoiceReplayer:
         if isinstance(result, torch.Tensor):
             return [chosen], ties
         return [(_picked(call, each, chosen), chosen) for each in inputs], ties
+
+
+def _casts_whole_numbers(lanes: list[OpCall], name: str) -> bool:
+    """What `floor` or `ceil` gave lies at the jumps of a cast, but no rounding can move it."""
+    first, *others = (each.arguments[name] for each in lanes)
+    if lanes[0].kind is not Kind.CAST or not others:
+        return False
+    return all(torch.equal(first.round(), each) for each in (first, *others))
 
 
 def _share_at_a_jump(call: OpCall, name: str, near: torch.Tensor, run: Run) -> float:

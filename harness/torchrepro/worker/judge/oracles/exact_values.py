@@ -128,6 +128,7 @@ def _whole(definition: exact.Definition, row: dict[str, Any], dtype: torch.dtype
 def _evaluated(definition: exact.Definition, row: dict[str, Any], dtype: torch.dtype) -> Any:
     """The exact value, its allowance, and what terms that cancel may add to that. Else None."""
     m, form = _mpmath(), FORMATS[precision.of_dtype(dtype)]
+    row = {k: float(v) if k in ("x", "other") and type(v) is int else v for k, v in row.items()}
     numbers: dict[str, Any] = {k: v for k, v in row.items() if isinstance(v, (float, complex))}
     parts = [p for v in numbers.values() for p in ([v.real, v.imag] if type(v) is complex else [v])]
     # At infinities, in subnormal numbers and on a branch cut, results are a matter of convention.

@@ -12,8 +12,9 @@ from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.logs.check_log import Carrier, Level, Reach
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import describe
-from torchrepro.worker.observers.checker import forks, graphs, sparse
+from torchrepro.worker.observers.checker import forks, graphs
 from torchrepro.worker.observers.checker.company import OtherThreads
+from torchrepro.worker.observers.checker.equivalents.routing import Equivalents
 from torchrepro.worker.observers.checker.examining import Examiner
 from torchrepro.worker.observers.checker.kernels.checker import KernelChecker
 from torchrepro.worker.observers.checker.non_finite import origins
@@ -21,12 +22,16 @@ from torchrepro.worker.observers.checker.non_finite.origins import Explanation, 
 from torchrepro.worker.observers.checker.non_finite.replays import Forward
 from torchrepro.worker.observers.checker.non_finite.tracker import Tracker
 from torchrepro.worker.observers.checker.ranks.collectives import Collectives
+from torchrepro.worker.observers.checker.ranks.meetings import Meetings
+from torchrepro.worker.observers.checker.ranks.replicas import Replicas
+from torchrepro.worker.observers.checker.ranks.sharded_calls import ShardedCalls
 from torchrepro.worker.observers.checker.ranks.sharding import unreduced
 from torchrepro.worker.observers.checker.reach.wrong_elements import WrongElements
 from torchrepro.worker.observers.checker.recognising import Recogniser
 from torchrepro.worker.observers.checker.registry import CallRegistry
 from torchrepro.worker.observers.checker.state.casts import CachedCasts
 from torchrepro.worker.observers.checker.state.recomputation import Recomputations
+from torchrepro.worker.observers.checker.state.unwritten_memory import UnwrittenMemory
 from torchrepro.worker.observers.checker.turns import Turns, written_by
 from torchrepro.worker.observers.checker.whole_functions import WholeFunctions
 from torchrepro.worker.ops.kernels import identities
@@ -56,9 +61,14 @@ class Checker(Observer):
         self._inside = self._examiner.inside
         self._kernels = KernelChecker(watch, self._registry, self._examiner)
         self._unwritten = self._kernels.aftermath.unwritten
-        self._collectives = Collectives(watch, self._registry)
+        self._memory = UnwrittenMemory(watch, self._registry, self._examiner, self._unwritten)
+        self._meetings = Meetings(watch, self._registry)
+        self._collectives = Collectives(watch, self._registry, self._meetings)
+        self._replicas = Replicas(watch, self._registry, self._meetings)
+        self._sharded = ShardedCalls(watch, self._registry, self._meetings)
         self._casts = CachedCasts(self._examiner.report_state)
         self._recomputations = Recomputations(watch, self._examiner.report_state)
+        self._equivalents = Equivalents(watch, self._registry, self._turns, self._examiner)
         self._calls = Recogniser(watch, self._registry, self._turns, self._inside)
         self._functions = WholeFunctions(
             watch,
@@ -86,6 +96,11 @@ class Checker(Observer):
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
         self._collectives.collect(call)
+        if self._kernels.frame:
+            return self._operator(call, proceed)
+        return self._memory.operator(call, lambda: self._operator(call, proceed))
+
+    def _operator(self, call: LiveCall, proceed: Proceed) -> Any:
         if self._wrong.are_followed:
             with self._examiner.unfelt():
                 proceed = self._wrong.through(call, proceed)
@@ -96,6 +111,7 @@ class Checker(Observer):
             return follow(proceed(), lambda: (None, ()))
         if describe(call.function).traits.is_collective:
             self._inside.doubtful += 1
+            self._replicas.collective()
             return self._collectives.operator(call, proceed)
         if not refusals.computes(call.function):
             return proceed()
@@ -103,9 +119,9 @@ class Checker(Observer):
         written = written_by(call)
         proceed = self._casts.operator(call, self._inside.function, proceed)
         proceed = self._recomputations.operator(call, written, proceed)
-        if describe(call.function).traits.dense_form and sparse.has_dense_form(call):
-            self._inside.doubtful += 1  # Its function cannot be run on dense copies.
-            return self._of_sparse(call, proceed)
+        if judged := self._equivalents.operator(call, proceed):
+            self._inside.doubtful += 1  # Its function cannot be run on plain copies.
+            return judged()
         self._threads.note(writes=bool(written))
         known = self._calls.know(call, Level.OPERATOR)
         if known is not None and known.has_dropout:
@@ -124,7 +140,9 @@ class Checker(Observer):
                 judgement = self._examiner.judge(call, known, pending, result)
             # A draw's test is cheap and its faults are rare, so on a CPU each run is tested.
             elif known.is_draw and (is_due or (known.call and known.call.device == "cpu")):
-                judgement = self._examiner.judge_draw(call, known, result)
+                judgement = self._examiner.judge_draw(call, known, result, is_due=is_due)
+            elif known.is_declined and self._turns.takes_a_mask(known):
+                self._examiner.judge_dropout(call, known, result)
 
         def explain() -> Explanation:
             if judgement is not None or known.is_declined or known.is_draw:
@@ -137,9 +155,15 @@ class Checker(Observer):
 
         return follow(result, explain, is_wrong=bool(judgement and judgement.outcome.failed))
 
+    def wrapped(self, call: LiveCall, proceed: Proceed) -> Any:
+        return self._sharded.operator(call, proceed)
+
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
         self._collectives.collect()
-        return self._functions.call(call, self._kernels.function(call, proceed))
+        computed = self._inside.computed
+        result = self._functions.call(call, self._kernels.function(call, proceed))
+        self._equivalents.function(call, result, computes=self._inside.computed > computed)
+        return result
 
     def kernel(self, call: LiveKernel, proceed: Proceed) -> Any:
         if call.kind is not KernelKind.FUNCTION:
@@ -172,6 +196,7 @@ class Checker(Observer):
         return follow(result, explain, is_wrong=bool(judgement and judgement.outcome.failed))
 
     def before_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        self._recomputations.settle()
         self._tracker.keep(Forward(module, args, kwargs))
 
     def loss(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -180,6 +205,7 @@ class Checker(Observer):
         self._tracker.look(Carrier.LOSS, tensors, waits=self._turns.is_thorough)
 
     def after_backward(self) -> None:
+        self._replicas.after_backward()
         if self._watch.regions.pace.was_all_seen and (count := unreduced(self._watch.models)):
             call = LiveCall(torch.autograd.backward, (), {}, self._watch.place)
             detail = f"each rank keeps its own gradient of {count} of the weights"
@@ -194,33 +220,34 @@ class Checker(Observer):
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
         self._wrong.arrive(gradients, Reach.GRADIENT)
         self._unwritten.arrive(gradients, Reach.GRADIENT)
+        self._replicas.before_update()
         self._tracker.before_update()
         if getattr(optimizer, "found_inf", None) is None:  # A gradient scaler expects overflows.
             self._tracker.look(Carrier.GRADIENT, gradients, waits=self._turns.is_thorough)
+
+    def after_update(self, optimizer: Any) -> None:
+        if self._unwritten.are_followed:
+            self._unwritten.arrive(
+                [each["params"] for each in optimizer.param_groups], Reach.WEIGHTS
+            )
 
     def forked(self) -> None:
         self._examiner.forked()
         self._registry.forked()
         self._tracker.forked()
         self._collectives.forked()
+        self._meetings.forked()
 
     def close(self, interrupted: bool) -> None:
         with contextlib.suppress(RuntimeError):  # After a CUDA fault, nothing arrives.
             self._tracker.collect(waits=True)
-            self._collectives.close()
+            self._recomputations.settle()
+            self._collectives.collect()
+            self._replicas.before_update()
+            self._meetings.close()
         self._tracker.next_step()  # Its last batch must not count as one that the program holds.
         self._wrong.close()
         self._unwritten.next_step()
-
-    def _of_sparse(self, call: LiveCall, proceed: Proceed) -> Any:
-        """These calls have no description, and so no case."""
-        tensors = tensors_in((call.args, call.kwargs))
-        key = (call.function, *((each.layout, each.shape, each.dtype) for each in tensors))
-        if key not in self._registry.known and self._turns.skips(call, Level.OPERATOR):
-            return proceed()
-        known = self._registry.know(key, call)
-        with self._turns.turn(known, call) as is_due:
-            return self._examiner.judge_sparse(call, known, proceed) if is_due else proceed()
 
     def _tracked(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Reading a GPU's tensor waits for it, so those are read only in some steps."""

@@ -21,14 +21,15 @@ from torchrepro.shared.logs.check_log import Level
 from torchrepro.shared.logs.watch_log import Activity
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
-from torchrepro.worker.judge import draws, refusals
+from torchrepro.worker.judge import distributions, draws, refusals
 from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.judge.function_call import results_in, upstream_for
+from torchrepro.worker.judge.oracles.formulas import attention
 from torchrepro.worker.judge.subject import Named
-from torchrepro.worker.observers.checker import confirming, sparse
+from torchrepro.worker.observers.checker import confirming
 from torchrepro.worker.observers.checker.company import OtherThreads
 from torchrepro.worker.observers.checker.reach.dependence import Untraceable
 from torchrepro.worker.observers.checker.reach.wrong_elements import WrongElements, marks_in
@@ -174,29 +175,34 @@ class Examiner:
         with self.checking(known):
             return judging.before(call.function, call.args, call.kwargs, part)
 
-    def judge_draw(self, call: LiveCall, known: SeenCall, result: Any) -> Judgement:
+    def judge_draw(
+        self, call: LiveCall, known: SeenCall, result: Any, *, is_due: bool
+    ) -> Judgement:
         with self.checking(known), isolation.isolated():
             bound = OpCall.bind(call.function, call.args, call.kwargs)
             judgement = refusals.of_tensors(tensors_in(result)) or draws.judge(bound, result)
+            if is_due and judgement.reason is Reason.DRAWN:
+                judgement = distributions.fault(bound, result) or judgement
             if judgement.outcome.failed and self._threads.may_write_to(bound.tensors):
                 judgement = unchecked(Reason.RANDOM)  # Copies would give other numbers.
-            self._note(call, known, judgement)
+            self.note(call, known, judgement)
         return judgement
 
-    def judge_sparse(self, call: LiveCall, known: SeenCall, proceed: Proceed) -> Any:
-        with self.checking(known):
-            pending = sparse.PendingDense(OpCall.bind(call.function, call.args, call.kwargs))
-        result = self.run(call, known, proceed)
-        with self.checking(known):
-            self._note(call, known, pending.judge(result))
-        return result
+    def judge_dropout(self, call: LiveCall, known: SeenCall, gradients: Any) -> None:
+        """Fused attention's backward pass draws its mask again, and shows it to no one."""
+        bound = OpCall.bind(call.function, call.args, call.kwargs)
+        if bound.traits.formula == "attention" and bound.traits.is_backward and bound.draws_dropout:
+            with self.checking(known), isolation.isolated():
+                count = attention.heads_with_another_mask(bound, gradients)
+            if count:
+                self.report_state(call, Relation.DROPOUT_MASK, f"in {count:,} of its heads")
 
     def report_state(self, call: LiveCall, relation: Relation, detail: str) -> None:
         """Of a call that is right for its inputs, and meets or leaves the wrong state."""
         known = self._registry.know((call.name, relation), call)
-        self._note(call, known, Judgement(Outcome.WRONG, detail=detail, relation=relation))
+        self.note(call, known, Judgement(Outcome.WRONG, detail=detail, relation=relation))
 
-    def _note(self, call: LiveCall, known: SeenCall, judgement: Judgement) -> None:
+    def note(self, call: LiveCall, known: SeenCall, judgement: Judgement) -> None:
         if judgement.outcome.failed and self._registry.is_new_line(known, call.place()):
             self._registry.found(known, call.place(), judgement, known.call)
         self._registry.judged(known, judgement)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -25,6 +26,8 @@ from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
 
+_MOST_MASKS = 4
+
 
 class Turns:
     def __init__(
@@ -37,6 +40,7 @@ class Turns:
         self._lengths = Lengths(self._sampler)
         self._random = random.Random(0)
         self._lines: set[tuple[int, str]] = set()
+        self._masks: Counter[int] = Counter()
         self._began = time.monotonic()
         self._watched_steps = 0
 
@@ -98,6 +102,11 @@ class Turns:
             return
         yield True
         self._sampler.charge_loose(operator, self._watch.overhead_s - spent_s)
+
+    def takes_a_mask(self, known: SeenCall) -> bool:
+        """Whether this run of a call with dropout has its mask tested, as its first few have."""
+        self._masks[known.number] += 1
+        return self._masks[known.number] <= _MOST_MASKS or self._watch.settings.every_call
 
     def part_of(self, known: SeenCall) -> random.Random | None:
         """What picks a part of a call, if it was right as a whole and is only being sampled."""

@@ -17,6 +17,7 @@ from torchrepro.worker.judge.oracles.formulas import (
     groups,
     norms,
     optimizers,
+    products,
     recurrent,
     scaling,
 )
@@ -30,6 +31,7 @@ _MODULES = {
     "groups": groups,
     "norms": norms,
     "optimizers": optimizers,
+    "products": products,
     "recurrent": recurrent,
     "scaling": scaling,
 }

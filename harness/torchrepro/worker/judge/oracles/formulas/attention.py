@@ -10,6 +10,8 @@ import torch
 from torchrepro.worker.judge.calls.op_call import OpCall
 
 _MASKS = ("attn_mask", "attn_bias")
+_OF_TERMS, _OF_SUMS = 0.025, 0.02
+"""Six roundings of bfloat16. Another mask moves a sum by the root of the chance of a drop."""
 
 
 def compute(call: OpCall) -> tuple[Any, ...]:
@@ -103,3 +105,25 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
 
 def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype).to(tensor.dtype)
+
+
+def heads_with_another_mask(call: OpCall, gradients: Any) -> int:
+    """After a backward pass with dropout, in how many heads it cannot have had the forward's mask.
+
+    The output is linear in the values, whatever the mask. So the values times their gradient add up
+    to the output times its own, in each head and for each feature.
+    """
+    given, count = call.arguments, 0
+    upstream, underflow = next(iter(given.values())), torch.finfo(given["value"].dtype).tiny
+    for value, gradient, out, of_out in zip(given["value"], gradients[2], given["out"], upstream):
+        sides = [
+            (one.double() * other).reshape(len(value), -1, one.shape[-1])
+            for one, other in ((value, gradient), (out, of_out))
+        ]
+        sums = [each.sum(1) for each in sides]
+        terms = sum(
+            each.flatten(1).norm(dim=1) for each in (*sides, value.double() * underflow / _OF_TERMS)
+        )
+        allowed = _OF_TERMS * terms + _OF_SUMS * sums[1].norm(dim=1)
+        count += int(((sums[0] - sums[1]).norm(dim=1) > allowed).sum())
+    return count

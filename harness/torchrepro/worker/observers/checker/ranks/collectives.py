@@ -1,8 +1,4 @@
-"""Noting a sample of what each rank gives to a collective, and of what it gets back.
-
-Nothing is sent and nothing is waited for, so a dead rank holds up no other. The samples of all
-ranks meet in `exchanges`, once the program has ended.
-"""
+"""Noting a sample of what each rank gives to a collective, and of what it gets back."""
 
 from __future__ import annotations
 
@@ -11,7 +7,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -21,12 +17,13 @@ import torch
 from torchrepro.shared.calls.judgements import unchecked
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import Level
+from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.shared.operators.traits import Exchange, Kind
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.judge.compare import magnitudes
-from torchrepro.worker.observers.checker.ranks import exchanges
 from torchrepro.worker.observers.checker.ranks.exchanges import Share
+from torchrepro.worker.observers.checker.ranks.meetings import Meetings
 from torchrepro.worker.observers.checker.registry import CallRegistry
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
@@ -55,11 +52,12 @@ class _InFlight:
 
 
 class Collectives:
-    def __init__(self, watch: Watch, registry: CallRegistry) -> None:
-        self._watch, self._registry = watch, registry
+    def __init__(self, watch: Watch, registry: CallRegistry, meetings: Meetings) -> None:
+        self._watch, self._registry, self._meetings = watch, registry, meetings
         self._runs: Counter[int] = Counter()
         self._in_flight: list[_InFlight] = []
-        self._shares: list[Share] = []
+        self._messages: Counter[Hashable] = Counter()
+        self._has_lost_count = False
 
     def collect(self, call: LiveCall | None = None) -> None:
         """Before each call, and so before it can change what has arrived. `call` is an operator."""
@@ -86,6 +84,7 @@ class Collectives:
         if bound.traits.exchange is None:
             return self._without_an_exchange(call, bound, proceed)
         place = call.place()
+        message = self._message(bound) if bound.traits.peer else None
         known = self._registry.know((call.function, place.line), call, place.line)
         self._runs[known.number] += 1
         if self._runs[known.number] > _MOST_RUNS:
@@ -93,15 +92,19 @@ class Collectives:
         self._registry.judged(known, unchecked(Reason.COLLECTIVE))  # Until the ranks have met.
         if not all(is_plain(e) and not storages.is_freed(e) for e in bound.tensors):
             return proceed()
+        if bound.traits.peer and message is None:
+            return proceed()
         with isolation.isolated():
-            share = replace(_share(bound), number=known.number, place=place, step=self._watch.step)
+            share = replace(self._share(bound, place, message), number=known.number)
         result = proceed()
         boxed = result[-1] if isinstance(result, tuple) else result
         is_functional = bool(tensors_in(boxed))
         work = None if is_functional or boxed is None else torch.distributed.Work.unbox(boxed)
         outputs = _arguments(bound, "out") or tensors_in(bound.given("tensors") or result)
-        self._shares.append(share)
-        if outputs:
+        self._meetings.add(share)
+        if bound.traits.peer == "dst":
+            share.received = share.sent
+        elif outputs:
             unseen_runs = self._watch.regions.unseen_runs
             self._in_flight.append(
                 _InFlight(share, bound, outputs, work, unseen_runs, _caller(bound))
@@ -111,16 +114,46 @@ class Collectives:
         return result
 
     def forked(self) -> None:
-        self._in_flight, self._shares = [], []
+        self._in_flight = []
 
-    def close(self) -> None:
-        self.collect()
-        if self._shares:
-            with isolation.isolated():
-                exchanges.save(self._shares, self._watch.log.stem)
-            self._registry.defer(exchanges.Job(self._watch.log.stem))
+    def _message(self, call: OpCall) -> tuple[int, ...] | None:
+        """Its sender, receiver, tag and number among those. NCCL's may wait for a batch."""
+        group, peer, tag = _group(call), call.given(call.traits.peer or ""), call.given("tag")
+        ends = (group.rank(), peer) if call.traits.peer == "dst" else (peer, group.rank())
+        self._messages[group.group_name, ends, tag] += 1
+        if self._has_lost_count or self._watch.regions.unseen_runs or call.tensors[0].is_cuda:
+            return None
+        return (*ends, tag, self._messages[group.group_name, ends, tag])
+
+    def _share(self, call: OpCall, place: CallSite, message: tuple[int, ...] | None) -> Share:
+        group, exchange = _group(call), call.traits.exchange
+        assert exchange
+        ranks = tuple(torch.distributed.get_process_group_ranks(group))
+        inputs = _arguments(call, "input") or tensors_in(call.given("tensors"))
+        count, root = len(ranks) if exchange.cuts else 1, call.given("root_rank")
+        if exchange is Exchange.BROADCAST and root is None:
+            root = message[0] if message else call.given("src")
+        # A message is a broadcast of which only one rank takes notice.
+        sizes = [(each.numel(), each.dtype) for each in inputs]
+        number = (message, *sizes) if message else group._get_sequence_number_for_group()
+        turn = (os.environ.get("MASTER_PORT"), group.group_name, number, ranks, exchange)
+        return Share(
+            turn,
+            group.rank(),
+            len(ranks),
+            place,
+            self._watch.step,
+            ranks=ranks,
+            exchange=exchange,
+            root=root,
+            reduction=_reduction(call.given("reduce_op")),
+            sent=_samples(inputs, count, call.given("input_split_sizes")),
+            began=time.time(),
+            is_contiguous=all(each.is_contiguous() for each in call.tensors),
+        )
 
     def _without_an_exchange(self, call: LiveCall, bound: OpCall, proceed: Proceed) -> Any:
+        self._has_lost_count |= bound.traits.peer == "any"
         if bound.traits.has_values:
             self._registry.decline(
                 call.name, Level.OPERATOR, unchecked(Reason.COLLECTIVE), call.place
@@ -146,25 +179,6 @@ def _caller(call: OpCall) -> FrameType | None:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     own = (e for e in frames if e.f_globals is vars(torch.distributed.distributed_c10d))
     return next(own, None) if call.given("async_op") is False else None
-
-
-def _share(call: OpCall) -> Share:
-    group, exchange = _group(call), call.traits.exchange
-    assert exchange
-    ranks = tuple(torch.distributed.get_process_group_ranks(group))
-    inputs = _arguments(call, "input") or tensors_in(call.given("tensors"))
-    count, root = len(ranks) if exchange.cuts else 1, call.given("root_rank")
-    return Share(
-        (os.environ.get("MASTER_PORT"), group.group_name, group._get_sequence_number_for_group()),
-        ranks,
-        group.rank(),
-        exchange,
-        call.given("src") if exchange is Exchange.BROADCAST and root is None else root,
-        _reduction(call.given("reduce_op")),
-        _samples(inputs, count, call.given("input_split_sizes")),
-        time.time(),
-        all(each.is_contiguous() for each in call.tensors),
-    )
 
 
 def _group(call: OpCall) -> Any:

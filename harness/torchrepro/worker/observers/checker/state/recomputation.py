@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -51,6 +51,20 @@ class Recomputations:
         self._watch, self._report = watch, report
         self._forwards: collections.deque[_Forward] = collections.deque(maxlen=_MOST_CHECKPOINTS)
         self._running: FrameType | None = None
+        self._rewritten: dict[int, tuple[LiveCall, torch.nn.Module, dict[str, torch.Tensor]]] = {}
+
+    def settle(self) -> None:
+        """Before a model runs again. Until then, the program may put its buffers back."""
+        rewritten, self._rewritten = self._rewritten, {}
+        for call, layer, before in rewritten.values():
+            with isolation.isolated():
+                now: dict[str, Any] = {name: getattr(layer, name, None) for name in before}
+                now = {
+                    k: v for k, v in now.items() if v is not None and v.device == before[k].device
+                }
+                changed = " and ".join(storages.unequal(now, before))
+            if changed:
+                self._report(call, Relation.WRITTEN_TWICE, f"it changes {changed} again")
 
     def next_step(self) -> None:
         self._running = None
@@ -58,6 +72,8 @@ class Recomputations:
     def operator(
         self, call: LiveCall, written: Sequence[torch.Tensor], proceed: Proceed
     ) -> Proceed:
+        if "torch.utils.checkpoint" not in sys.modules:
+            return proceed
         frame, line = _checkpoint_and_line()
         node = nodes.current()
         forward = frame and (self._asked_for_by(node) if node else self._begun_in(frame))
@@ -83,9 +99,11 @@ class Recomputations:
                     forward.places.setdefault(key, call.place())
                     forward.last_node = max(forward.last_node, nodes.count() - 1)
                 elif key in forward.samples:
-                    own = replace(call, place=lambda: forward.places[key])
-                    if changed := " and ".join(storages.unequal(buffers, before)):
-                        self._report(own, Relation.WRITTEN_TWICE, f"it changes {changed} again")
+                    own = LiveCall(call.function, (), {}, lambda: forward.places[key])
+                    if storages.unequal(buffers, before):
+                        layer = self._watch.regions.thread.modules[-1]
+                        first_values = self._rewritten.setdefault(id(layer), (own, layer, {}))[2]
+                        first_values.update({**before, **first_values})
                     if (
                         learns
                         and not forward.has_diverged

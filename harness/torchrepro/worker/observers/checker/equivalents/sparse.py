@@ -8,7 +8,6 @@ import torch
 
 from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
-from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.judge.references import placing
@@ -21,8 +20,9 @@ _SPARSIFY = {"dense_dim", "sparse_dim"}
 """The parameters of the operators that make a dense tensor sparse."""
 
 
-def has_dense_form(call: LiveCall) -> bool:
-    """For an operator to which the table gives one."""
+def applies(call: LiveCall) -> bool:
+    if not describe(call.function).traits.dense_form:
+        return False
     tensors = tensors_in((call.args, call.kwargs))
     if not any(map(is_sparse, tensors)) and _SPARSIFY.isdisjoint(
         describe(call.function).parameters
@@ -31,24 +31,22 @@ def has_dense_form(call: LiveCall) -> bool:
     return all(is_plain(each) or is_sparse(each) for each in tensors)
 
 
-class PendingDense:
+class Pending:
     """Made before the call runs."""
 
     def __init__(self, call: OpCall) -> None:
-        self._dense = None
-        with isolation.isolated():
-            if placing.fits(sum(each.numel() for each in call.tensors), call.device):
-                self._dense = call.mapped(placing.once_each(_dense))
+        if not placing.fits(sum(each.numel() for each in call.tensors), call.device):
+            raise placing.TooLarge
+        self._dense = call.mapped(placing.once_each(_dense))
 
     def judge(self, returned: Any) -> Judgement:
         call, result = self._dense, tensors_in(returned)[0]
-        if call is None or not placing.fits(result.numel(), result.device):
+        if not placing.fits(result.numel(), result.device):
             return unchecked(Reason.TOO_LARGE)
-        with isolation.isolated():
-            # An element that is not stored counts as zero, even beside an infinity.
-            if not all(magnitudes.is_finite(e) for e in call.floats if not e.is_complex()):
-                return unchecked(Reason.NOT_PLAIN, "sparse tensors beside NaN or Inf")
-            got = _dense(result)
+        # An element that is not stored counts as zero, even beside an infinity.
+        if not all(magnitudes.is_finite(e) for e in call.floats if not e.is_complex()):
+            return unchecked(Reason.NOT_PLAIN, "sparse tensors beside NaN or Inf")
+        got = _dense(result)
         if call.traits.dense_form == "itself":
             return judging.judge_outputs(
                 lambda x: x.to(got.dtype).clone(), call.tensors[:1], {}, got

@@ -1,0 +1,1 @@
+"""Tensors that are more than strides over memory, judged through their plain equivalents."""

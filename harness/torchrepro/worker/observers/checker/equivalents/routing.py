@@ -1,0 +1,93 @@
+"""Having the calls on such tensors judged. They have no description, and so no case."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.logs.check_log import Level
+from torchrepro.worker.judge.calls.op_call import OpCall
+from torchrepro.worker.observers.checker.equivalents import nested, quantized, sparse, subclasses
+from torchrepro.worker.observers.checker.examining import Examiner, of_a_combination
+from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
+from torchrepro.worker.observers.checker.turns import Turns
+from torchrepro.worker.ops import judging
+from torchrepro.worker.tensors.trees import map_leaves, tensors_in
+from torchrepro.worker.watch import nodes
+from torchrepro.worker.watch.observer import LiveCall, Proceed
+from torchrepro.worker.watch.watch import Watch
+
+__tracebackhide__ = True
+
+
+class Equivalents:
+    def __init__(
+        self, watch: Watch, registry: CallRegistry, turns: Turns, examiner: Examiner
+    ) -> None:
+        self._watch, self._registry, self._turns, self._examiner = watch, registry, turns, examiner
+
+    def operator(self, call: LiveCall, proceed: Proceed) -> Proceed | None:
+        """What runs and judges the operator, if it works on such tensors."""
+        for kind in (sparse, quantized):
+            if kind.applies(call):
+                return lambda: self._operator(call, proceed, kind.Pending)
+        if not nested.applies(call):
+            return None
+        function = self._examiner.inside.function
+        if nodes.current() is not None or (function and nested.applies(function)):
+            return proceed  # Its function is judged as a whole, with its gradient.
+        return lambda: self._after(call, proceed(), nested.judge, has_checked_parts=False)
+
+    def function(self, call: LiveCall, result: Any, *, computes: bool) -> None:
+        """A subclass's own operators are judged too, so a function with no plain form is no gap."""
+        for kind in (nested, subclasses):
+            if tensors_in(result) and kind.applies(call):
+                given = tensors_in((call.args, call.kwargs))
+                is_opaque = any(each.is_nested and not nested.is_jagged(each) for each in given)
+                with self._watch.unseen():
+                    self._after(call, result, kind.judge, not (is_opaque and computes))
+
+    def _operator(self, call: LiveCall, proceed: Proceed, prepare: Callable[..., Any]) -> Any:
+        if (known := self._know(call)) is None:
+            return proceed()
+        examiner, bound = self._examiner, OpCall.bind(call.function, call.args, call.kwargs)
+        with self._turns.turn(known, call) as is_due:
+            if not is_due:
+                return proceed()
+            with examiner.checking(known):
+                pending: Any = judging.safely(lambda: prepare(bound))
+            result = examiner.run(call, known, proceed)
+            with examiner.checking(known):
+                is_ready = not isinstance(pending, Judgement)
+                found = judging.safely(lambda: pending.judge(result)) if is_ready else pending
+                examiner.note(call, known, found)
+        return result
+
+    def _after(
+        self, call: LiveCall, result: Any, judge: Callable[..., Judgement], has_checked_parts: bool
+    ) -> Any:
+        if (known := self._know(call)) is not None:
+            with self._turns.turn(known, call) as is_due, self._examiner.checking(known):
+                if is_due:
+                    found = judge(call, result)
+                    found = of_a_combination(found) if has_checked_parts else found
+                    self._examiner.note(call, known, found)
+        return result
+
+    def _know(self, call: LiveCall) -> SeenCall | None:
+        outline = str(map_leaves(_outline, [*call.args, *call.kwargs.items()]))
+        key = (call.function, outline, torch.is_grad_enabled())
+        if key not in self._registry.known and self._turns.skips(call, Level.OPERATOR):
+            return None
+        return self._registry.know(key, call, outline)
+
+
+def _outline(value: Any) -> Hashable:
+    """A nested tensor's ragged axis has no one size."""
+    if not isinstance(value, torch.Tensor):
+        return value if isinstance(value, (int, str)) else type(value).__name__
+    sizes = (value.dim(), value.size(0), value.numel()) if value.is_nested else tuple(value.shape)
+    return value.layout, sizes, value.dtype, value.requires_grad
