@@ -47,6 +47,9 @@ _OF_STATE: dict[Relation | None, str] = {
     Relation.WRITTEN_TWICE: "keep that layer out of the checkpoint; torch does this by design",
     Relation.UNREDUCED: "do not change a sharded module's result in place",
     Relation.RECOMPUTED: "change no state in it, and draw only under preserve_rng_state",
+    Relation.SOURCE: "leave that part uncompiled, with torch.compiler.disable",
+    Relation.DROPPED_CAST: "set torch._inductor.config.emulate_precision_casts; it is by design",
+    Relation.HOOK: "end the compiled function at that tensor; torch does this by design",
     Relation.REPLICAS: "call the wrapper itself, not its .module, and wrap the finished model",
 }
 

@@ -13,7 +13,7 @@ from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.watch_log import CallSite, Settings
 from torchrepro.worker.ops.functions import short_name
 from torchrepro.worker.tensors.trees import tensors_in
-from torchrepro.worker.watch import guard, modes, nodes, rerouted, signatures
+from torchrepro.worker.watch import guard, modes, nodes, patches, rerouted, signatures
 from torchrepro.worker.watch.callers import Caller
 from torchrepro.worker.watch.observer import LiveCall, LiveKernel, Observer, Proceed
 from torchrepro.worker.watch.regions import Regions
@@ -45,14 +45,15 @@ class Calls:
 
     def start(self, observers: Sequence[Observer], settings: Settings) -> list[Any]:
         """Gives the modes that the observers need, the function mode last."""
-        self._operators, self._wrapped, self._functions, self._graphs, self._kernels = (
-            [
-                getattr(each, name)
-                for each in reversed(observers)
-                if getattr(type(each), name) is not getattr(Observer, name)
-            ]
-            for name in ("operator", "wrapped", "function", "graph", "kernel")
-        )
+
+        def handlers(name: str) -> list[Callable[..., Any]]:
+            own = (e for e in observers if getattr(type(e), name) is not getattr(Observer, name))
+            return [getattr(each, name) for each in own][::-1]
+
+        self._operators, self._wrapped = handlers("operator"), handlers("wrapped")
+        self._functions, self._kernels = handlers("function"), handlers("kernel")
+        self._graphs, self._compiled = handlers("graph"), handlers("compiled")
+        self.shows_compiled = bool(self._compiled)
         self.is_on, self.shows_functions = True, bool(self._functions)
         self.shows_kernels = bool(self._kernels)
         self._keeps_kernels = self.shows_functions and not settings.every_function
@@ -182,6 +183,18 @@ class Calls:
             self._regions.begin_inference(-function)
             if model is not None and not (model.training and torch.is_grad_enabled()):
                 self._regions.end_inference(-function)
+
+    def compiled(self, source: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Inside the guard."""
+        run = functools.partial(original, *args, **kwargs)
+        if (
+            not self.is_on
+            or patches.thread.depth
+            or self._regions.is_profiled
+            or modes.is_tracing()
+        ):
+            return run()
+        return _shown(self._compiled, LiveCall(source, args, kwargs, self._place), run)
 
     def graph(self, compiled: Any, eager: Any, args: Sequence[Any]) -> Any:
         call = LiveCall(compiled, args, {}, self._place, eager)

@@ -19,6 +19,7 @@ import torch
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.worker.backend import toolchain
 from torchrepro.worker.watch import guard, imports, modes, patches
+from torchrepro.worker.watch.blind_spots import custom_kernels
 from torchrepro.worker.watch.calls import Calls, NotSeen
 from torchrepro.worker.watch.patches import Patches
 
@@ -35,6 +36,7 @@ class CompilerWatch:
         self._graph_runs = 0
 
     def start(self, undo: contextlib.ExitStack) -> None:
+        self._undo = undo
         undo.callback(imports.after_import("torch._inductor", toolchain.suit_conda))
         was_loaded = "torch._dynamo" in sys.modules
         patch = functools.partial(guard.attempt, _NAME, self._patch, Patches(undo), was_loaded)
@@ -55,11 +57,25 @@ class CompilerWatch:
         if hasattr(convert_frame, "_fullgraph_capture_frame"):  # A strict export's way in.
             patch.replace(convert_frame, "_fullgraph_capture_frame", _unwatched)
         if was_loaded:  # A notebook's functions compile again, so that their graphs are shown.
-            earlier = [each for each in gc.get_objects() if type(each) is context]
+            objects = gc.get_objects()
+            earlier = [each for each in objects if type(each) is context]
             for each in earlier:
                 self._hook(each)
             if earlier:
                 torch._dynamo.reset()
+            for each in objects if earlier and self._calls.shows_compiled else ():
+                if type(each) is types.FunctionType and _is_compiled(each):
+                    self._show_in_place(each)
+
+    def _show_in_place(self, compiled: Any) -> None:
+        """Each name that the program has for it must lead to the observers."""
+        shown = self._detoured(custom_kernels.twin_of(compiled), compiled.__wrapped__)
+        self._undo.callback(setattr, compiled, "__code__", compiled.__code__)
+        compiled.__code__ = custom_kernels.leading_to(shown, compiled.__code__)
+        torch._dynamo.eval_frame.skip_code(compiled.__code__)
+
+    def _detoured(self, compiled: Any, source: Any) -> Any:
+        return patches.detoured(compiled, functools.partial(self._calls.compiled, source))
 
     def _patch_ahead_of_time(self, patch: Patches) -> None:
         """What `aot_compile` makes can be saved, so it must hold nothing of the watch's."""
@@ -83,9 +99,21 @@ class CompilerWatch:
             # `Module.compile`. Older compilers make no graph at all of one of torch's own layers.
             if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
                 context._torchrepro_model = weakref.ref(owner)
-            return original(context, patches.without_detour(function))
+            compiled = original(context, source := patches.without_detour(function))
+            is_shown = self._calls.shows_compiled and not getattr(context, "export", False)
+            return self._shown(compiled, source) if is_shown else compiled
 
         return decorate
+
+    def _shown(self, compiled: Any, source: Any) -> Any:
+        """A module or a class comes back here with its `__call__`."""
+        if not isinstance(compiled, types.FunctionType):
+            return compiled
+        shown = functools.update_wrapper(self._detoured(compiled, source), compiled)
+        shown.__wrapped__ = compiled.__wrapped__  # type: ignore[attr-defined]
+        if hasattr(shown, "_torchdynamo_wrapper_id"):  # By this the compiler knows its own.
+            shown._torchdynamo_wrapper_id = id(shown)
+        return shown
 
     def _hook(self, context: Any) -> None:
         if vars(context).get("_torchrepro") is self:
@@ -133,13 +161,14 @@ class CompilerWatch:
             compiled = _in_a_graph(original, output, module, *rest, **named)
             if eager is None:
                 return compiled
-            breaks = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+            reason = getattr(module, "compile_subgraph_reason", None)
+            eager.breaks = getattr(reason, "graph_break", False)
 
             def run(*args: Any) -> Any:
                 self._graph_runs += 1
                 if not self._calls.is_on or modes.is_tracing():
                     return compiled(*args)
-                if breaks:
+                if eager.breaks:
                     self._ran_eagerly(Reason.BETWEEN_GRAPHS)
                 return _in_a_graph(self._calls.graph, compiled, eager, args)
 
@@ -149,6 +178,13 @@ class CompilerWatch:
             return run
 
         return compile_graph
+
+
+def _is_compiled(function: Any) -> bool:
+    if "_torchdynamo_orig_callable" not in vars(function):
+        return False
+    cell = dict(zip(function.__code__.co_freevars, function.__closure__ or ())).get("self")
+    return cell is not None and type(cell.cell_contents) is torch._dynamo.eval_frame.OptimizeContext
 
 
 def _unwatched(original: Any) -> Any:

@@ -94,6 +94,10 @@ class Observer:
         """A run of a graph that `torch.compile` made. No operator is shown inside."""
         return proceed()
 
+    def compiled(self, call: LiveCall, proceed: Proceed) -> Any:
+        """An outermost call of a compiled function. `call.function` is its own Python."""
+        return proceed()
+
     def kernel(self, call: LiveKernel, proceed: Proceed) -> Any:
         """An `autograd.Function`, a Triton launch, an extension's function, or a callable that has
         a reference. Those inside it are shown while it proceeds."""

@@ -110,7 +110,8 @@ class Watch:
         self.write(watch_log.TorchLoaded(str(torch.__version__), sys.executable, prefix))
         for name, options in self.settings.observers.items():
             module = importlib.import_module(f"torchrepro.worker.observers.{name}")
-            self._observers.append(module.observer(self, options))
+            made = module.observer(self, options)
+            self._observers += made if isinstance(made, list) else [made]
         undo, patch, regions = self._undo, Patches(self._undo), self.regions
         # Reading a tensor's shape must run no code of its subclass, or of the program's modes.
         undo.enter_context(guard.reporting(self._failed, torch._C.DisableTorchFunction))

@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchrepro.worker.observers.checker.checker import Checker
+from torchrepro.worker.observers.checker.compiled.sources import SourceChecker
+from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.watch import Watch
 
 
-def observer(watch: Watch, options: Mapping[str, Any]) -> Checker:
-    return Checker(watch, save_tensors=bool(options.get("save_tensors")))
+def observer(watch: Watch, options: Mapping[str, Any]) -> list[Observer]:
+    checker = Checker(watch, save_tensors=bool(options.get("save_tensors")))
+    return [checker, SourceChecker(watch, *checker.shared)]

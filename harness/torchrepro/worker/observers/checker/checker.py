@@ -79,6 +79,8 @@ class Checker(Observer):
             self._wrong,
             self._casts,
         )
+        self.shared = self._registry, self._examiner
+        """With the observers of compiled code."""
         forks.make_safe()
 
     def wants(self, step: int) -> bool:

@@ -181,7 +181,7 @@ class CustomKernels:
             what = "a callable that is neither a Python function nor a module"
             self._not_seen(identities.name_of(own), Reason.OUTSIDE_DISPATCHER, what)
             return
-        inner = _twin(own) if is_a_function else target
+        inner = twin_of(own) if is_a_function else target
 
         def called(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             call = LiveKernel(inner, args, kwargs, self._place, KernelKind.CALLABLE, own)
@@ -196,7 +196,7 @@ class CustomKernels:
         vars(own)[name] = value
         if is_a_function:
             self._undo.callback(setattr, own, "__code__", own.__code__)
-            own.__code__ = _leading_to(detour, own.__code__)
+            own.__code__ = leading_to(detour, own.__code__)
 
 
 def _aliases_of_apply() -> list[tuple[Any, str, Any]]:
@@ -218,7 +218,7 @@ def _mark(args: Any) -> Hashable:
         return args[0], signatures.outline(args[1:], has_options=True), torch.is_grad_enabled()
 
 
-def _twin(function: Any) -> Any:
+def twin_of(function: Any) -> Any:
     twin = types.FunctionType(
         function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
     )
@@ -226,7 +226,7 @@ def _twin(function: Any) -> Any:
     return twin
 
 
-def _leading_to(target: Any, code: types.CodeType) -> types.CodeType:
+def leading_to(target: Any, code: types.CodeType) -> types.CodeType:
     """Code for a function with the closure of `code`, which hands its arguments to `target`."""
     cells = ", ".join(f"c{at}" for at in range(len(code.co_freevars)))
     made: dict[str, Any] = {}

@@ -1,0 +1,1 @@
+"""Holding compiled work against the operators that its own Python calls."""

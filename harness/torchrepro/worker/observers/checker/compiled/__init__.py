@@ -1,0 +1,1 @@
+"""Compiled functions, exported programs and CUDA graphs, each held against its source."""
