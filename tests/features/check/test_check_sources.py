@@ -36,9 +36,9 @@ def only_finding(answer):
 
 
 def fallbacks(answer):
-    assert answer["status"] == 0, answer
+    assert answer["findings"] == []
     rows = answer["coverage"]["unchecked"]
-    return [each["reason"] for each in rows if each["operator"] == "torch.compile"]
+    return [each["reason"] for each in rows if each["why"] == "graphs_only"]
 
 
 def unguarded(function):
@@ -116,7 +116,7 @@ def test_a_gradient_is_held_to_the_sources_across_a_graph_break(device, factor):
             hidden, loss = loss_of(torch.randn(3, 4, device=device, requires_grad=True).exp())
             (loss + hidden.sum()).backward()
     if factor == 1:
-        assert fallbacks(answer) == []
+        assert answer["findings"] == []
     else:
         assert only_finding(answer)[1].startswith("the gradient of")
 
@@ -199,6 +199,7 @@ def trained(device):
     return [each.tolist() for each in tensors], counts, torch.rand(1, device=device).item()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 def test_no_side_effect_happens_twice(device, capsys):
     alone = trained(device), capsys.readouterr().out

@@ -13,6 +13,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -56,6 +57,9 @@ class CompilerWatch:
         patch.replace(output_graph.OutputGraph, "call_user_compiler", self._compiling)
         if hasattr(convert_frame, "_fullgraph_capture_frame"):  # A strict export's way in.
             patch.replace(convert_frame, "_fullgraph_capture_frame", _unwatched)
+        layers, name = torch._dynamo.variables.nn_module, "unpatched_nn_module_call_impl"
+        if hasattr(layers, name):  # It would take the watch for a patch, and guard in another way.
+            self._undo.enter_context(mock.patch.object(layers, name, torch.nn.Module._call_impl))
         if was_loaded:  # A notebook's functions compile again, so that their graphs are shown.
             objects = gc.get_objects()
             earlier = [each for each in objects if type(each) is context]
@@ -219,6 +223,7 @@ def _copy(module: Any, output: Any) -> Any:
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     eager: Any = torch.fx.GraphModule(module, graph)
+    eager.has_its_gradient_checked = False
     eager.replays = _replays_cuda_graphs(output)
     return eager
 

@@ -135,6 +135,11 @@ class Tape:
         is_wide = step.results and all(each and _is_wide(each.dtype) for each in step.results)
         return next((e.slot for e in step.reads if is_wide and e.slot in self.narrowed), None)
 
+    def undone_cast(self) -> list[tuple[str, int]]:
+        """The stack of the first such cast."""
+        slots = (self.undoes_a_cast(each) for each in self.steps)
+        return next((self.narrowed[each] for each in slots if each is not None), [])
+
     def play(
         self,
         memory: Memory,

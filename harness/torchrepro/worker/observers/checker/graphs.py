@@ -70,7 +70,8 @@ class GraphChecker:
             eager = None
 
         def judge(result: Any) -> Judgement:
-            if any(each.requires_grad for each in tensors_in(result)):
+            has_gradient = any(each.requires_grad for each in tensors_in(result))
+            if has_gradient and not call.eager.has_its_gradient_checked:
                 self._watch.not_seen(COMPILED, Reason.GRAPH_GRADIENT)
             judgement = unchecked(Reason.UNCOPIED_GRAPH)
             if eager is not None:

@@ -60,8 +60,9 @@ class Passage:
         self._gradients, self._hooked = dict(rehearsal.gradients), rehearsal.hooked
         shared = (each.original for each in rehearsal.sandbox.twins if each.is_shared)
         self._versions = [(e, e._version) for e in shared if not e.is_inference()]
-        self._state = rehearsal.state if rehearsal.has_python_in_backward else None
-        self._settings = self._state and self._state.settings()
+        self._is_set_alike = (
+            rehearsal.state.settings() if rehearsal.has_python_in_backward else None
+        )
         self._arrived: dict[str, torch.Tensor] = {}
         self._left: dict[int | str, torch.Tensor] = {}
         self._owed: Counter[int | str] = Counter()
@@ -116,7 +117,7 @@ class Passage:
         while self._handles:
             self._handles.pop().remove()
         self._source = replace(self._source, memory={})
-        self._arrived, self._left, self._versions, self._state = {}, {}, [], None
+        self._arrived, self._left, self._versions, self._is_set_alike = {}, {}, [], None
 
     def _arrive(self, names: Mapping[int, str], gradients: Any) -> None:
         tracer = sys.modules.get("torch._dynamo.compiled_autograd")
@@ -144,7 +145,7 @@ class Passage:
         with contextlib.ExitStack() as undo:
             undo.callback(self.release)
             is_as_it_was = all(each._version == version for each, version in self._versions)
-            is_as_it_was &= self._settings == (self._state and self._state.settings())
+            is_as_it_was &= not self._is_set_alike or self._is_set_alike()
             if is_as_it_was and self._handles:
                 self._report(self._judge, self)
 

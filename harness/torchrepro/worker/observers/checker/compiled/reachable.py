@@ -171,17 +171,27 @@ class Reachable:
         """The state of each of Python's generators, or None if it is as it was."""
         return [None if e.getstate() == state else e.getstate() for e, state in self._generators]
 
-    def settings(self) -> list[Any]:
-        """The simple values that the code has named, as they are now."""
-        holders = (each for each in self._holders.values() if not each.is_torchs)
-        items = ((e, k, v) for e in holders for k, v in _read(e.owner).items() if _is(v, SIMPLE))
-        return [value for each, key, value in items if not each.has_attributes or key in self.names]
+    def settings(self) -> Callable[[], bool]:
+        """The result says whether the simple values that the code has named are as they are now."""
+        kept = []
+        for each in self._holders.values():
+            items = ((k, v) for k, v in _read(each.owner).items() if _is(v, SIMPLE))
+            if own := [(k, v) for k, v in items if k in self.names or not each.has_attributes]:
+                kept.append((each.owner, own))
+        return lambda: all(
+            all(now.get(key) is value for key, value in own)
+            for now, own in ((_read(owner), own) for owner, own in kept)
+        )
 
     def put_back(self) -> None:
         for holder in self._holders.values():
             _write(holder.owner, holder.before)
         for generator, state in self._generators:
             generator.setstate(state)
+
+    def release(self) -> None:
+        self._holders, self._met, self.arrays = {}, {}, []
+        self._waiting.clear()
 
     def _fill(self) -> None:
         """Breadth first, so that each object gets its shortest name."""

@@ -21,7 +21,7 @@ from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.sources.tape import View
-from torchrepro.worker.observers.checker.compiled.reachable import Reachable, Refused
+from torchrepro.worker.observers.checker.compiled.reachable import Changes, Reachable, Refused
 from torchrepro.worker.observers.checker.compiled.supervision import Supervisor
 from torchrepro.worker.observers.checker.compiled.twins import Twin, TwinSandbox
 from torchrepro.worker.ops.tapes import Source
@@ -61,6 +61,8 @@ class Rehearsal:
         self._setting = setting
         self._views: dict[str, View] = {}
         self._with_history: set[str] = set()
+        self._touched: dict[str, Callable[[], Any]] = {}
+        self._changes: Changes = []
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> str | None:
         """Why it cannot stand for the call, as the rest of a sentence. Inside `isolated`."""
@@ -76,6 +78,12 @@ class Rehearsal:
                 raise
             return box.refusal or f"raises {type(error).__name__} on copies"
         return box.refusal or self._doubt()
+
+    def release(self) -> None:
+        """Its parts refer to each other, and must not keep the program's tensors alive."""
+        self.sandbox.release()
+        self.state.release()
+        self.values, self._touched, self._changes = {}, {}, []
 
     def _run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
         state, box = self.state, self.sandbox
@@ -111,7 +119,6 @@ class Rehearsal:
         self._until, self._reads = len(box.tape.steps), box.reads
         self._has_run_backward = box.has_run_backward
         found = {**dict(state.leaves(result, RESULT)), **state.values_at(self._changes)}
-        self._touched: dict[str, Callable[[], Any]] = {}
         for each in box.twins:
             for name, value, real in self._effects_on(each):
                 if name not in found:

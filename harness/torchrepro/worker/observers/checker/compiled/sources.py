@@ -6,12 +6,10 @@ A graph's check cannot see a fault of the tracing or of the guards, since the gr
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import inspect
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,24 +21,19 @@ from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import COMPILED, Level
 from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.worker.backend import flags, isolation
-from torchrepro.worker.observers.checker import sampling
 from torchrepro.worker.observers.checker.compiled import gradients
 from torchrepro.worker.observers.checker.compiled.gradients import Passage
+from torchrepro.worker.observers.checker.compiled.pacing import Account, Pacer
 from torchrepro.worker.observers.checker.compiled.rehearsal import Rehearsal, Setting
 from torchrepro.worker.observers.checker.examining import Examiner, of_a_combination
-from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
+from torchrepro.worker.observers.checker.registry import CallRegistry
 from torchrepro.worker.ops import judging
-from torchrepro.worker.watch import modes, nodes, places
+from torchrepro.worker.watch import nodes, places
 from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
 from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
 
-_ALWAYS = 2
-"""The time of a first check says little, since it includes imports."""
-_FIRST_CALLS, _CHEAP_S = 4, 0.5
-"""So many calls from each line are checked, if a check takes less than this."""
-_PART_OF_A_BUDGET = 0.4
 _MOST_REFUSALS = 2
 """A first call may import a module or log a warning, which later ones do not."""
 _MOST_WAITING = 4
@@ -49,25 +42,34 @@ _LAG_CYCLES = 10_000_000
 
 
 @dataclass
-class _Function:
-    known: SeenCall
-    calls: collections.Counter[CallSite] = field(default_factory=collections.Counter)
+class _Function(Account):
     copied: set[bool] = field(default_factory=set)
     refusals: int = 0
-    check_s: float = 0.0
+
+
+@dataclass
+class _Live:
+    """One call that is being checked."""
+
+    function: _Function
+    place: CallSite
+    has_gradients: bool
+    graphs: list[Any] = field(default_factory=list)
+    cast: CallSite | None = None
 
 
 class SourceChecker(Observer):
     def __init__(self, watch: Watch, registry: CallRegistry, examiner: Examiner) -> None:
         self._watch, self._registry, self._examiner = watch, registry, examiner
         self._functions: dict[Any, _Function] = {}
-        self._graphs: list[Any] | None = None
+        self._live: _Live | None = None
         self._waiting: collections.deque[Passage] = collections.deque()
-        self._began, self._spent_s = time.monotonic(), 0.0
+        self._pacer = Pacer(watch, examiner)
 
     def graph(self, call: LiveCall, proceed: Proceed) -> Any:
-        if self._graphs is not None:
-            self._graphs.append(call.eager)
+        if self._live:
+            self._live.graphs.append(call.eager)
+            call.eager.has_its_gradient_checked |= self._live.has_gradients
         return proceed()
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
@@ -82,54 +84,62 @@ class SourceChecker(Observer):
 
     def compiled(self, call: LiveCall, proceed: Proceed) -> Any:
         function = self._function(call)
-        if function.known.is_faulty or not self._is_due(function, place := call.place()):
+        is_over = function.known.is_faulty or function.refusals >= _MOST_REFUSALS
+        if is_over or not self._pacer.is_due(function, call.place()):
             return proceed()
         was_busy = torch.cuda.is_initialized() and not torch.cuda.current_stream().query()
-        with self._checking(function, is_new=True):
+        with self._pacer.checking(function, is_new=True):
             rehearsal = self._rehearse(function, call)
         if rehearsal is None:
             return proceed()
         if was_busy:  # A missing wait shows only while the GPU lags behind, as it did.
             torch.cuda._sleep(_LAG_CYCLES)
-        inputs, born = gradients.edges_of(rehearsal), nodes.count()
-        graphs = self._graphs = []
+        self._live = live = _Live(function, call.place(), bool(rehearsal.gradients))
         try:
-            result = proceed()
-        except BaseException:
-            self._registry.judged(function.known, unchecked(Reason.RAISED))
-            raise
+            inputs, born = gradients.edges_of(rehearsal), nodes.count()
+            result = self._examiner.run(call, function.known, proceed)
+            self._compare(live, rehearsal, result, inputs, born)
         finally:
-            self._graphs = None
-        is_whole = len(graphs) == 1 and not graphs[0].breaks
-        if rehearsal.supervisor.asks_for_the_compiler and not is_whole:
-            self._refuse(function, "asks whether it is compiled, and only parts of it are")
-            return result
-
-        def report(judge: Callable[[], Judgement], passage: Passage | None = None) -> None:
-            with self._checking(function):
-                found = of_a_combination(judging.safely(judge))
-            if found.outcome.failed and not any(hasattr(each, "found") for each in graphs):
-                own = (passage and passage.culprit) or place
-                if found.relation is Relation.DROPPED_CAST:
-                    own = self._watch.places.of(cast_lines) or place
-                self._registry.found(function.known, own, found, None)
-            self._registry.judged(function.known, found)
-
-        tape = rehearsal.sandbox.tape
-        undone = (tape.undoes_a_cast(each) for each in tape.steps)
-        cast_lines = next((tape.narrowed[each] for each in undone if each is not None), [])
-        with isolation.isolated():
-            got = rehearsal.counterparts(result)
-        report(functools.partial(rehearsal.judge, got))
-        if rehearsal.gradients and not function.known.is_faulty:
-            self._follow(Passage(rehearsal, report), got, inputs, born)
+            self._live = None
+            rehearsal.release()
         return result
 
-    def _follow(self, passage: Passage, *given: Any) -> None:
-        if not torch._dynamo.config.compiled_autograd and passage.follow(*given):
+    def _compare(self, live: _Live, rehearsal: Rehearsal, result: Any, *edges: Any) -> None:
+        is_whole = len(live.graphs) == 1 and not live.graphs[0].breaks
+        if rehearsal.supervisor.asks_for_the_compiler and not is_whole:
+            self._refuse(live.function, "asks whether it is compiled, and only parts of it are")
+            self._lacks_its_gradient(live)
+            return
+        live.cast = self._watch.places.of(rehearsal.sandbox.tape.undone_cast())
+        with isolation.isolated():
+            got = rehearsal.counterparts(result)
+        self._report(live, functools.partial(rehearsal.judge, got))
+        if live.has_gradients and not live.function.known.is_faulty:
+            passage = Passage(rehearsal, functools.partial(self._report, live))
+            if torch._dynamo.config.compiled_autograd or not passage.follow(got, *edges):
+                self._lacks_its_gradient(live)
+                return
             self._waiting.append(passage)
             if len(self._waiting) > _MOST_WAITING:
                 self._waiting.popleft().release()
+
+    def _report(
+        self, live: _Live, judge: Callable[[], Judgement], passage: Passage | None = None
+    ) -> None:
+        with self._pacer.checking(live.function):
+            found = judging.safely(judge)
+        if passage and found.reason and found.reason.is_gap:
+            self._lacks_its_gradient(live)
+        # A faulty graph has a finding of its own, with a case.
+        if found.outcome.failed and not any(hasattr(each, "found") for each in live.graphs):
+            own = live.cast if found.relation is Relation.DROPPED_CAST else None
+            place = (passage and passage.culprit) or own or live.place
+            self._registry.found(live.function.known, place, found, None)
+        self._registry.judged(live.function.known, of_a_combination(found))
+
+    def _lacks_its_gradient(self, live: _Live) -> None:
+        if live.has_gradients and any(each.replays for each in live.graphs):
+            self._watch.not_seen(COMPILED, Reason.GRAPH_GRADIENT)
 
     def _function(self, call: LiveCall) -> _Function:
         owner = inspect.unwrap(getattr(call.function, "__self__", call.function))
@@ -141,33 +151,6 @@ class SourceChecker(Observer):
             found = self._functions[key] = _Function(known)
         return found
 
-    def _is_due(self, function: _Function, place: CallSite) -> bool:
-        if function.refusals >= _MOST_REFUSALS:
-            return False
-        function.calls[place] += 1
-        is_early = function.calls[place] <= _FIRST_CALLS and function.check_s < _CHEAP_S
-        is_early |= sum(function.calls.values()) <= _ALWAYS
-        if is_early or self._watch.settings.every_call:
-            return True
-        budget = sampling.GPU if torch.cuda.is_initialized() else sampling.CPU
-        run_s = time.monotonic() - self._began - self._watch.overhead_s
-        earned_s = _PART_OF_A_BUDGET * (budget.share * run_s + budget.grace_s)
-        if self._spent_s + function.check_s > earned_s:
-            return False
-        self._spent_s += function.check_s
-        return True
-
-    @contextlib.contextmanager
-    def _checking(self, function: _Function, *, is_new: bool = False) -> Iterator[None]:
-        began, count = time.monotonic(), nodes.count()
-        try:
-            with self._examiner.checking(function.known), modes.only([]):
-                yield
-        finally:
-            function.check_s = time.monotonic() - began + (0 if is_new else function.check_s)
-            # The watch would take a step with more nodes for one with a new branch.
-            self._watch.regions.thread.nodes_before += nodes.count() - count
-
     def _rehearse(self, function: _Function, call: LiveCall) -> Rehearsal | None:
         setting, refusal = Setting(), _why_not_now()
         while not refusal:
@@ -177,6 +160,7 @@ class SourceChecker(Observer):
                 refusal = isolation.quietly(run)
             if not refusal:
                 return rehearsal
+            rehearsal.release()
             if rehearsal.sandbox.lacks_a_copy not in (None, *function.copied):
                 function.copied.add(bool(rehearsal.sandbox.lacks_a_copy))
                 refusal = None

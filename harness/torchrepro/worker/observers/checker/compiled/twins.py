@@ -101,6 +101,9 @@ class TwinSandbox(Sandbox):
             own.grad = found.grad = self.twin(tensor.grad, f"{name}.grad", is_a_weight)
         return own
 
+    def release(self) -> None:
+        self.twins, self.strays, self.memory, self._storages, self._node = [], [], {}, {}, None
+
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         self._own.add(storages.identity(tensor))
         return tensor
