@@ -22,6 +22,7 @@ class Spot(Enum):
     """Each value is the rest of a sentence about the tensor."""
 
     ELEMENT = "holds {:.2g}"
+    STEPS = "holds only multiples of {:.2g}"
     ROW = "has a wholly masked row"
     START = "masks the first half of each row"
 
@@ -47,6 +48,8 @@ class Values:
     """Those that the real values had."""
     pattern: Optional[Pattern] = None
     """The one that made-up values are given."""
+    is_extreme: bool = False
+    """Whether `fuzz` chose them in place of ordinary ones."""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ def drawn(draw: Draw, layout: Layout, maker: str, sizes: Sequence[str]) -> str:
     if draw.pattern:
         plain = drawn(replace(draw, pattern=None), layout, maker, sizes)
         value = literal(float(draw.pattern.value))
+        if draw.pattern.spot is Spot.STEPS:
+            return f"(({plain}) / {value}).round() * {value}"
         if draw.pattern.spot is Spot.ROW:
             return f"({plain}).index_fill(-2, torch.tensor(0), {value})"
         if draw.pattern.spot is Spot.START:

@@ -52,7 +52,7 @@ def of(call: Call, name: str) -> Draw:
         return Draw(Shape.ITEMS, items=layout.values.items)
     parameter = next((k for k, v in call.arguments.items() if name in tensor_names(v)), name)
     pattern = layout.values.pattern if layout.values else None
-    if pattern and pattern.spot is not Spot.ELEMENT:  # The rest of the mask hides nothing.
+    if pattern and pattern.spot in (Spot.ROW, Spot.START):  # The rest of the mask hides nothing.
         return Draw(Shape.ITEMS, items=(0.0 if layout.is_float else True,), pattern=pattern)
     if layout.is_float:
         return replace(_of_floats(call.traits, parameter, layout), pattern=pattern)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from torchrepro.shared.calls.description import Call, Pattern, Spot, Values
+from torchrepro.shared.calls.description import Call, Pattern, Spot
 from torchrepro.shared.calls.reduction_passes import CallReducer
 
 _ORDINARY = (1e-3, 1e3)
@@ -28,7 +28,7 @@ def use_ordinary_values(reducer: CallReducer) -> None:
     for name, layout in reducer.best.tensors.items():
         if layout.is_float and layout.values and not layout.values.items:
             pattern = layout.values.pattern
-            plain = Values(-1.0, 1.0, pattern=pattern) if pattern else None
+            plain = replace(layout.values, low=-1.0, high=1.0) if pattern else None
             reducer.keep(reducer.best.with_tensor(name, replace(layout, values=plain)))
 
 

@@ -14,6 +14,7 @@ from torchrepro.shared.messages.outcomes import FaultKind, Outcome
 from torchrepro.shared.operators.formats import HALVES
 from torchrepro.shared.operators.table import kin_of
 from torchrepro.worker.cases import exceptions
+from torchrepro.worker.fuzz import extremes
 from torchrepro.worker.fuzz.generators import chains
 
 Judge = Callable[[Call], Judgement]
@@ -29,7 +30,7 @@ def family(call: Call) -> str:
     if call.traits.blends_pixels and (mode := call.arguments.get("mode")):
         name += " antialias" if call.arguments.get("antialias") else f" {mode}"
         name = "adaptive_avg_pool" if mode == "area" else name
-    if call.operator == chains.NAME:
+    if call.operator in chains.NAMES:
         name += " of " + " ".join(chains.operators(call))
     return f"{_place(call)} {name}"
 
@@ -45,7 +46,7 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     if found := _ASSERTION.search(judgement.error or ""):
         return f"{call.device} assertion at {found[1]}:{found[2]}"
     can_vary = not (judgement.outcome is Outcome.TIMEOUT or exceptions.gpu_fault())
-    is_silent_chain = call.operator == chains.NAME and judgement.outcome is Outcome.WRONG
+    is_silent_chain = call.operator == chains.VIEWS and judgement.outcome is Outcome.WRONG
     if can_vary and is_silent_chain and (cause := _of_any_update(call, judge)):
         return cause
     can_vary = can_vary and not call.compiled  # Each trial would compile.
@@ -58,8 +59,10 @@ def of(call: Call, judgement: Judgement, judge: Judge) -> str:
     if judgement.error:
         said = judgement.error.replace(" raised:\n", ": ").partition("\n")[0]
         words = re.sub(r"[-\d\[\], ]*\d[\]\d]*", " N", said)
-        who = f"{_place(call)} {chains.NAME}" if call.operator == chains.NAME else family(call)
+        who = f"{_place(call)} {call.operator}" if call.operator in chains.NAMES else family(call)
         return f"{who}: {words[:80]}"
+    if can_vary and passes(extremes.without(call)):
+        return f"{family(call)}: {extremes.CAUSE}"
     if any(each.kind is FaultKind.INF for each in judgement.faults):
         return f"{family(call)}: overflow"  # A narrow dtype only gets there sooner.
     is_narrow = can_vary and (call_changes.main_dtype(call) in HALVES or call.flags.autocast)
@@ -73,7 +76,7 @@ def _place(call: Call) -> str:
 
 def _of_any_update(chain: Call, judge: Judge) -> str | None:
     """If the input's layout or one view is enough, the chain's other operators do not matter."""
-    name, dense = f"{_place(chain)} {chains.NAME}", call_changes.all_dense(chain)
+    name, dense = f"{_place(chain)} {chain.operator}", call_changes.all_dense(chain)
     if dense != chain and judge(dense).shows_no_fault:
         return name + LAYOUT_CAUSE + _DATA
     for view, simpler in chains.with_one_view(dense):

@@ -11,17 +11,17 @@ from typing import Callable
 
 import torch
 
-from torchrepro.shared.calls import reduction_passes
+from torchrepro.shared.calls import patterns, reduction_passes
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement
-from torchrepro.shared.calls.reduction_passes import CallReducer
+from torchrepro.shared.calls.reduction_passes import CallReducer, ReductionPass
 from torchrepro.shared.codec import decode, encode
 from torchrepro.shared.messages.case_info import VariantInfo
 from torchrepro.shared.messages.fuzzing import InvestigateTask, SuspectShrunk
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.operators import names
 from torchrepro.worker.cases import exceptions
-from torchrepro.worker.fuzz import causes, metamorphic, trials
+from torchrepro.worker.fuzz import causes, extremes, metamorphic, trials
 from torchrepro.worker.fuzz.generators import chains
 from torchrepro.worker.ops import reducing
 
@@ -43,13 +43,15 @@ def investigate(task: InvestigateTask, send: Callable[[SuspectShrunk], None]) ->
     if not judgement.outcome.failed:
         return
     send(SuspectShrunk(encode(Investigation(call, judgement, seed)), task.suspect.cause))
-    is_chain = call.operator == chains.NAME
+    is_chain = call.operator in chains.NAMES
+    first: list[ReductionPass] = [_shorten_chain] if is_chain else []
+    first += [patterns.use_ordinary_values] if extremes.without(call) != call else []
     found = reducing.investigate(
         call,
         seed=seed,
         seconds=task.seconds * (2 if is_chain else 1),  # A chain has statements as well as sizes.
         judge=forked,
-        first_passes=[_shorten_chain] if is_chain else [],
+        first_passes=first,
     )
     judge = functools.partial(forked, seed=found.seed)
     if found.judgement.outcome.failed:

@@ -13,14 +13,15 @@ from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.messages.fuzzing import EFFORT_OF_COMPILING, Round, RoundTask
-from torchrepro.worker.fuzz import batches, layouts, samples, starts, trials
-from torchrepro.worker.fuzz.generators import custom_kernels
+from torchrepro.worker.fuzz import batches, extremes, layouts, samples, starts, trials
+from torchrepro.worker.fuzz.generators import chains, custom_kernels
 from torchrepro.worker.fuzz.round_stats import Poisoned, RoundStats, elements
 from torchrepro.worker.fuzz.sampler import Unsuitable
 from torchrepro.worker.fuzz.trials import UnjudgedRun
 from torchrepro.worker.ops import descriptions
 
 _VARIATIONS, _FEW_VARIATIONS, _MOST_VARIATIONS = 6, 3, 14
+_EXTREMES = 3
 _LARGE = 50_000
 _EFFORT_OF_A_KERNEL = 100
 
@@ -69,6 +70,10 @@ def _play(stats: RoundStats) -> None:
         batches.check(stats, call, plain)
     if stats.begins_a_step() and layouts.unusual(call):
         stats.count(call_changes.all_dense(call), stats.judge(call_changes.all_dense(call), plain))
+    for number in range(_EXTREMES if elements(call, plain) <= _LARGE else 0):
+        other = extremes.varied(call, stats.rng(f"values {number}"))
+        if other != call and stats.begins_a_step() and not (ran := stats.run(other)).error:
+            stats.count(other, stats.judge(other, ran))
     wanted = _FEW_VARIATIONS if elements(call, plain) > _LARGE else _VARIATIONS
     tried = {call.identity}
     for number in range(_MOST_VARIATIONS):
@@ -113,6 +118,8 @@ def _compile(stats: RoundStats, call: Call, plain: UnjudgedRun) -> None:
     other = layouts.varied(call, stats.rng(0), set(plain.results))
     if stats.rng("layout").random() < 0.6 and not stats.run(other).error:
         call = other
+    if call.operator not in (chains.VIEWS, chains.NETWORK):
+        call = extremes.varied(call, stats.rng("values"))
     if stats.begins_a_step():
         eager = replace(call, compiled=False)
         found = stats.judge(eager, plain)

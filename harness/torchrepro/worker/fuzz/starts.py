@@ -8,15 +8,12 @@ import random
 from dataclasses import dataclass, replace
 from typing import Callable
 
-import torch
-
 from torchrepro.shared.calls import call_changes
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.messages.fuzzing import Operators, OperatorsTask, RoundTask
 from torchrepro.shared.messages.stacks import Mode
-from torchrepro.shared.operators import names
 from torchrepro.shared.operators.traits import Family
-from torchrepro.worker.fuzz import samples
+from torchrepro.worker.fuzz import extremes, samples
 from torchrepro.worker.fuzz.generators import GENERATORS, chains
 from torchrepro.worker.fuzz.sampler import FLOATS, GRIDS, CallSampler, Unsuitable
 
@@ -41,19 +38,17 @@ def operators(task: OperatorsTask) -> Operators:
     chosen = sorted({name for names in fitting.values() for name in names} if fitting else known)
     weights = {name: 1.0 if task.wanted else known[name] for name in chosen}
     compiled = dict(weights)
-    if chains.NAME in compiled:  # A compiler's faults lie between operators more than in them.
-        compiled[chains.NAME] = 2 * sum(weights.values())
+    # A compiler's faults lie between operators more than in them.
+    for name in filter(compiled.__contains__, chains.NAMES):
+        compiled[name] = sum(weights.values())
         if not task.wanted:  # In eager mode they would only repeat their operators' findings.
-            del weights[chains.NAME]
+            del weights[name]
     unknown = tuple(wanted for wanted, names in fitting.items() if not names)
     return Operators(weights, compiled, tuple(sorted(known)), unknown)
 
 
 def _weight_of_samples(name: str) -> float:
-    packet = getattr(torch.ops.aten, names.base(names.split(name)[1]), None)
-    forms = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
-    tags = {each.name for form in forms for each in getattr(form, "tags", ())}
-    return _OF_ELEMENTWISE if "pointwise" in tags else _OF_SAMPLES
+    return _OF_ELEMENTWISE if extremes.is_elementwise(name) else _OF_SAMPLES
 
 
 @dataclass(frozen=True)

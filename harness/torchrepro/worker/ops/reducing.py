@@ -106,12 +106,19 @@ def _reduced(
 ) -> CallReducer:
     def run(simpler: Call) -> Judgement:
         found = judge(simpler)
-        return _UNUSABLE if _signs_of_misuse(found) - _signs_of_misuse(failure) else found
+        is_another = _is_slight(found) and not _is_slight(failure, most=-2)
+        is_misuse = _signs_of_misuse(found) - _signs_of_misuse(failure)
+        return _UNUSABLE if is_another or is_misuse else found
 
     reducer = Reducer(call, failure, run, Sameness.SIMILAR, seconds)
     for each in passes:
         each(reducer)
     return reducer
+
+
+def _is_slight(found: Judgement, most: int = -3) -> bool:
+    """A gross fault must not shrink into a slight one that the same operator has too."""
+    return bool(found.faults) and all(e.order is not None and e.order <= most for e in found.faults)
 
 
 def _signs_of_misuse(found: Judgement) -> set[FaultKind]:

@@ -5,6 +5,7 @@ from torchrepro.worker.fuzz.generators import (  # noqa: F401
     chains,
     convolution,
     indexing,
+    networks,
     normalisation,
     optimizers,
     pooling,

@@ -6,13 +6,13 @@ Every statement takes any sizes and keeps the number of axes, so each can be lef
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.worker.fuzz.sampler import CallSampler, generates
 
-NAME = "chain"
+VIEWS, NETWORK, FUNCTIONS = NAMES = ("chain", "network", "functions")
 _START = "v, kept = x, []"
 _END = "return (x + 0, y + 0, v * 2, *kept)"
 _CALLED = re.compile(r"\.(\w+)\(")
@@ -71,8 +71,8 @@ _OTHERS = (
 )
 
 
-@generates(NAME, weight=3)
-def chain(_: str, draw: CallSampler) -> Call:
+@generates(VIEWS, weight=3)
+def chain(name: str, draw: CallSampler) -> Call:
     rank = draw.one(2, 2, 3)
     statements = []
     for kind in [
@@ -85,20 +85,26 @@ def chain(_: str, draw: CallSampler) -> Call:
         statements.append(draw.one(*kind).format(a=a, b=b, operand=operand))
     learns = draw.chance(0.4)  # A tensor that needs a gradient cannot be updated in place.
     start = ["x, y = x * 1, y * 1"] if learns else []
-    lines = [*start, _START, *statements, _END]
     draw.dtype = draw.one("float32", "float32", "float64", "bfloat16")
     return draw.program(
-        f"def {NAME}(x, y):\n" + "".join(f"    {line}\n" for line in lines),
+        source(f"{name}(x, y)", statements, _END, start),
         x=draw.tensor(*draw.sizes(rank, 2), grad=learns),
         y=draw.tensor(*draw.sizes(rank, 2), grad=learns),
     )
 
 
+def source(head: str, statements: list[str], end: str, start: Sequence[str] = ()) -> str:
+    return f"def {head}:\n" + "".join(f"    {e}\n" for e in [*start, _START, *statements, end])
+
+
 def shorter(call: Call) -> Iterator[Call]:
-    """The chain without one of its statements, from the last on."""
+    """The chain without a half of its statements, or without one, from the last on."""
     lines = (call.source or "").splitlines(keepends=True)
-    for index in reversed(range(lines.index(f"    {_START}\n") + 1, len(lines) - 1)):
-        yield replace(call, source="".join(lines[:index] + lines[index + 1 :]))
+    first, end = lines.index(f"    {_START}\n") + 1, len(lines) - 1
+    middle = (first + end) // 2
+    halves = [(middle, end), (first, middle)] if end - first > 3 else []
+    for start, stop in [*halves, *((at, at + 1) for at in reversed(range(first, end)))]:
+        yield replace(call, source="".join(lines[:start] + lines[stop:]))
 
 
 def with_one_view(call: Call) -> Iterator[tuple[str, Call]]:
