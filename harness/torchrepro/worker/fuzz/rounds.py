@@ -14,14 +14,14 @@ from torchrepro.shared.calls.description import Call, Layout, tensor_names
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.messages.fuzzing import EFFORT_OF_COMPILING, Round, RoundTask
 from torchrepro.worker.fuzz import batches, extremes, layouts, samples, starts, trials
-from torchrepro.worker.fuzz.generators import chains, custom_kernels
+from torchrepro.worker.fuzz.generators import chains, custom_kernels, networks
 from torchrepro.worker.fuzz.round_stats import Poisoned, RoundStats, elements
 from torchrepro.worker.fuzz.sampler import Unsuitable
 from torchrepro.worker.fuzz.trials import UnjudgedRun
 from torchrepro.worker.ops import descriptions
 
 _VARIATIONS, _FEW_VARIATIONS, _MOST_VARIATIONS = 6, 3, 14
-_EXTREMES = 3
+_EXTREMES, _COMPILED_EXTREMES = 3, 10
 _LARGE = 50_000
 _EFFORT_OF_A_KERNEL = 100
 
@@ -114,21 +114,25 @@ def _against_dense(stats: RoundStats, call: Call, dense: UnjudgedRun, verdict: J
 
 
 def _compile(stats: RoundStats, call: Call, plain: UnjudgedRun) -> None:
-    """Compiling is slow, so the round has only one call, in any layout that eager takes."""
+    """Compiling is slow, so a round has one layout. Other values find its kernels cached."""
     other = layouts.varied(call, stats.rng(0), set(plain.results))
     if stats.rng("layout").random() < 0.6 and not stats.run(other).error:
         call = other
-    if call.operator not in (chains.VIEWS, chains.NETWORK):
-        call = extremes.varied(call, stats.rng("values"))
-    if stats.begins_a_step():
-        eager = replace(call, compiled=False)
+    count = 0 if call.operator in (chains.VIEWS, chains.NETWORK) else _COMPILED_EXTREMES
+    drawn = (extremes.varied(call, stats.rng(f"values {number}")) for number in range(count))
+    for each in {str(e): e for e in (*drawn, call)}.values():
+        if not stats.begins_a_step():
+            continue
+        eager = replace(each, compiled=False)
         found = stats.judge(eager, plain)
         if found.outcome.failed:  # A chain's updates may overlap, which torch leaves undefined.
-            stats.count(eager, trials.REFUSED if call.source else found)
-            return
-        stats.announce(call)
-        stats.spend(EFFORT_OF_COMPILING)
-        stats.count(call, trials.judge(call, stats.seed))
+            stats.count(eager, trials.REFUSED if each.source else found)
+            continue
+        stats.announce(each)
+        stats.spend(EFFORT_OF_COMPILING if each is call else EFFORT_OF_COMPILING / 10)
+        found = trials.judge(each, stats.seed)
+        for faulty in networks.faulty_parts(each, found) or [each]:
+            stats.count(faulty, found)
 
 
 def _is_valid_on_the_host(stats: RoundStats, call: Call) -> bool:

@@ -55,6 +55,10 @@ _KIN = {
     "median": "{,nan}median",
     "triu": "tri{l,u} torch::lu linalg_lu lu_unpack",
     "pixel_shuffle": "pixel_{,un}shuffle",
+    "i0": "i0 special_{i0,i1,modified_bessel_i{0,1}}",
+    "bessel": "special_bessel_{j,y}{0,1}",
+    "polynomial": """special_{{,shifted_}chebyshev_polynomial_{t,u,v,w},hermite_polynomial_{h,he}}
+        special_{laguerre_polynomial_l,legendre_polynomial_p}""",
     "fused optimizer": "torch::{SGD,Adam,AdamW,Adagrad}",
     "rnn": "{lstm,gru,rnn_tanh,rnn_relu}{,_cell}",
 }

@@ -5,9 +5,13 @@ Both are chains: each statement takes any sizes, and can be left out in shrinkin
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torchrepro.shared.calls.description import Call
+from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.worker.fuzz.generators import chains
 from torchrepro.worker.fuzz.sampler import CallSampler, generates
+from torchrepro.worker.judge.function_call import RESULT
 
 _TOKENS = "v.flatten(2).mT"
 _BACK = ".mT.reshape(v.shape)"
@@ -115,3 +119,13 @@ def functions(name: str, draw: CallSampler) -> Call:
         x=draw.tensor(*shape, grad=False),
         y=draw.tensor(*shape, grad=False),
     )
+
+
+def faulty_parts(call: Call, found: Judgement) -> list[Call]:
+    """Of many functions, each faulty one alone. Its place among the results tells which it is."""
+    if call.operator != chains.FUNCTIONS:
+        return []
+    head, start, *statements, end = (call.source or "").splitlines(keepends=True)
+    faulty = {each.output for each in found.faults}
+    own = (each for at, each in enumerate(statements, 1) if f"{RESULT}{at}" in faulty)
+    return [replace(call, source=head + start + each + end) for each in own]

@@ -9,7 +9,7 @@ import torch
 
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.logs.check_log import Level
-from torchrepro.worker.judge.calls.op_call import OpCall
+from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.observers.checker.equivalents import nested, quantized, sparse, subclasses
 from torchrepro.worker.observers.checker.examining import Examiner, of_a_combination
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
@@ -28,15 +28,22 @@ class Equivalents:
         self, watch: Watch, registry: CallRegistry, turns: Turns, examiner: Examiner
     ) -> None:
         self._watch, self._registry, self._turns, self._examiner = watch, registry, turns, examiner
+        self._opaque = self._answered = 0
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Proceed | None:
         """What runs and judges the operator, if it works on such tensors."""
         for kind in (sparse, quantized):
             if kind.applies(call):
                 return lambda: self._operator(call, proceed, kind.Pending)
+        function = self._examiner.inside.function
+        if not describe(call.function).traits.has_float64_form:
+            # Attention over jagged tensors runs such kernels, and is judged sample by sample.
+            is_jagged = bool(function and nested.applies(function))
+            self._opaque += is_jagged
+            is_its_backward = self._opaque and nodes.current() is not None
+            return proceed if is_jagged or is_its_backward else None
         if not nested.applies(call):
             return None
-        function = self._examiner.inside.function
         if nodes.current() is not None or (function and nested.applies(function)):
             return proceed  # Its function is judged as a whole, with its gradient.
         return lambda: self._after(call, proceed(), nested.judge, has_checked_parts=False)
@@ -47,6 +54,8 @@ class Equivalents:
             if tensors_in(result) and kind.applies(call):
                 given = tensors_in((call.args, call.kwargs))
                 is_opaque = any(each.is_nested and not nested.is_jagged(each) for each in given)
+                is_opaque |= self._opaque > self._answered
+                self._answered = self._opaque
                 with self._watch.unseen():
                     self._after(call, result, kind.judge, not (is_opaque and computes))
 
