@@ -72,7 +72,7 @@ _OTHERS = (
 
 
 @generates(VIEWS, weight=3)
-def chain(name: str, draw: CallSampler) -> Call:
+def chain(_: str, draw: CallSampler) -> Call:
     rank = draw.one(2, 2, 3)
     statements = []
     for kind in [
@@ -87,7 +87,7 @@ def chain(name: str, draw: CallSampler) -> Call:
     start = ["x, y = x * 1, y * 1"] if learns else []
     draw.dtype = draw.one("float32", "float32", "float64", "bfloat16")
     return draw.program(
-        source(f"{name}(x, y)", statements, _END, start),
+        source(f"{VIEWS}(x, y)", statements, _END, start),
         x=draw.tensor(*draw.sizes(rank, 2), grad=learns),
         y=draw.tensor(*draw.sizes(rank, 2), grad=learns),
     )

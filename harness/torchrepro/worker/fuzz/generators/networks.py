@@ -91,7 +91,7 @@ def network(name: str, draw: CallSampler) -> Call:
     ]
     channels, draw.dtype = draw.one(3, 4, 8, 17), draw.one("float32", "float32", "float64")
     return draw.program(
-        chains.source(f"{name}(x, w, k, g, b)", statements, "return (v * 1, *kept)"),
+        chains.source(f"{name}(x, w, k, g, b)", statements, "return (v * 2, *kept)"),
         x=draw.tensor(draw.one(2, 3), channels, draw.one(4, 7, 9), draw.one(5, 8, 17)),
         w=draw.tensor(channels, channels, within=(-1, 1)),
         k=draw.tensor(channels, 1, 3, 3),
@@ -115,7 +115,7 @@ def functions(name: str, draw: CallSampler) -> Call:
     shape = (draw.one(1, 3), draw.one(2, 7, 33))
     statements = [f"kept.append({each})" for each in calls]
     return draw.program(
-        chains.source(f"{name}(x, y)", statements, "return (y * 1, *kept)"),
+        chains.source(f"{name}(x, y)", statements, "return (y * 2, *kept)"),
         x=draw.tensor(*shape, grad=False),
         y=draw.tensor(*shape, grad=False),
     )
