@@ -1,5 +1,6 @@
 """`autograd.Function`s and custom operators that are written in torch, under `check`."""
 
+import dataclasses
 import random
 
 import pytest
@@ -107,6 +108,8 @@ def test_surrogate_gradients_are_listed_and_their_lookalikes_are_accused():
         function(
             "Spike", lambda x: (x > 0).float(), lambda g, x: g / (1 + x * x)
         ): "straight-through",
+        function("Clamp", lambda x: x.clamp(-1, 1), lambda g, x: g): "straight-through",
+        function("Floor", lambda x: (x / 9 + 0.5).floor(), lambda g, x: g): "straight-through",
         function("Reverse", torch.clone, lambda g, x: -0.3 * g): "reversal",
         function("Scale", lambda x: x.view_as(x), lambda g, x: g / 4): "scaling",
         function("Clip", torch.clone, lambda g, x: g.clamp(-0.1, 0.1)): "clipping",
@@ -599,3 +602,48 @@ def test_a_column_of_floats_that_points_at_rows_excuses_them_and_no_other_does()
     assert torchrepro.kernel_fault(function("Pick", pick, None), x, boxes) is None
     first_row = function("FirstRow", lambda x, boxes: x * boxes[:1, 1:2], None)
     assert "row" in torchrepro.kernel_fault(first_row, x, boxes + 0.5)
+
+
+def test_spikes_and_a_value_computed_outside_are_surrogates_and_a_mask_excuses_nothing():
+    def with_a_step(name, backward):
+        members = {
+            "forward": staticmethod(lambda ctx, x: ((x > 0).float(), x * 2)),
+            "backward": staticmethod(lambda ctx, step, smooth: backward(step, smooth)),
+        }
+        return type(name, (torch.autograd.Function,), members)
+
+    x = torch.randn(8, 32, requires_grad=True)
+    assert torchrepro.kernel_fault(with_a_step("Neuron", lambda a, b: a / 4 + 2 * b), x) is None
+    assert "derivative" in torchrepro.kernel_fault(with_a_step("Masked", lambda a, b: 3 * b), x)
+    attached = function("Attached", lambda value, x: value.clone(), lambda g, _, x: (None, g * x))
+    assert torchrepro.kernel_fault(attached, torch.tensor(2.0), x) is None
+
+
+def test_a_kernel_with_a_record_of_options_or_a_cache_is_judged_and_leaves_them_alone():
+    @dataclasses.dataclass
+    class Options:
+        scales: torch.Tensor
+        calls: int = 0
+
+    kept = {}
+
+    def scaling(name, slope, counts=False):
+        def forward(ctx, x, options):
+            ctx.options, kept[name, len(x)] = options, x
+            options.calls += counts
+            return x * options.scales
+
+        backward = staticmethod(lambda ctx, g: (g * ctx.options.scales * slope, None))
+        return type(
+            name,
+            (torch.autograd.Function,),
+            {"forward": staticmethod(forward), "backward": backward},
+        )
+
+    x, options = torch.randn(8, 32, requires_grad=True), Options(torch.rand(8, 1))
+    with first_look() as found:
+        for each in (scaling("Sound", 1), scaling("Steep", 1.1), scaling("Counts", 1, True)):
+            each.apply(x, options).sin().sum().backward()
+    assert named(found) == {"Steep": "derivative"} and "Sound" in shown(found)
+    assert {e["operator"] for e in found["coverage"]["unchecked"] if e["gap"]} == {"Counts"}
+    assert options.calls == 1 and len(kept) == 3 and all(each is x for each in kept.values())

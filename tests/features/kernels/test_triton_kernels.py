@@ -145,3 +145,25 @@ def test_a_kernel_that_faults_the_gpu_is_named(project, strays):
     assert [(each["operator"], each["line"], each["outcome"]) for each in found["findings"]] == [
         ("Double", "stray.py:14", "error")
     ]
+
+
+@pytest.mark.gpu
+def test_a_launch_through_wrap_triton_is_judged_outside_a_graph(project):
+    body = """\
+    import torch, triton
+    import triton.language as tl
+    @triton.jit
+    def scale(x, y, factor):
+        tl.store(y + tl.arange(0, 64), factor * tl.load(x + tl.arange(0, 64)))
+    def launch(x, factor):
+        y = torch.empty_like(x)
+        torch.library.wrap_triton(scale)[(1,)](x.contiguous(), y, factor)
+        return y
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: launch(x, 3.0))
+        backward = staticmethod(lambda ctx, g: launch(g, 2.0))
+    Triple.apply(torch.randn(64, device="cuda", requires_grad=True)).sin().sum().backward()
+    """
+    found = json.loads(project.cli("check", "--json", "--", project.write("wrap.py", body)).out)
+    assert [(e["operator"], e["relation"]) for e in found["findings"]] == [("Triple", "derivative")]
+    assert not [each for each in found["coverage"]["unchecked"] if each["gap"]]

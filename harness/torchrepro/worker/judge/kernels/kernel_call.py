@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -66,10 +66,22 @@ class KernelCall:
 
     def may_resize(self, size: int) -> bool:
         """Not if another argument may state that size, as the kernel would then run astray."""
-        numbers: list[Any] = []
-        map_leaves(numbers.append, (self.call.args, dict(self.call.kwargs)))
-        sizes = (e for e in numbers if isinstance(e, (int, torch.Size)) and not isinstance(e, bool))
-        return not any(isinstance(e, torch.Size) or (e > 0 and not e % size) for e in sizes)
+        sizes = (
+            e for e in self._leaves if isinstance(e, (int, torch.Size)) and type(e) is not bool
+        )
+        is_stated = any(isinstance(e, torch.Size) or (e > 0 and not e % size) for e in sizes)
+        return not (is_stated or self.has_records)
+
+    @property
+    def has_records(self) -> bool:
+        """A dataclass among its arguments is passed on as it is, with any tensors that it holds."""
+        return any(map(is_dataclass, self._leaves))
+
+    @property
+    def _leaves(self) -> list[Any]:
+        found: list[Any] = []
+        map_leaves(found.append, (self.call.args, dict(self.call.kwargs)))
+        return found
 
     def with_upstream(self, upstream: Mapping[int, torch.Tensor]) -> KernelCall:
         """With none, only its forward pass is run."""

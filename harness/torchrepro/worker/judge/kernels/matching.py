@@ -49,7 +49,8 @@ def against_formula(kernel: KernelCall, run: Run, formula: Formula) -> list[Outp
 def find(kernel: KernelCall, base: Run) -> Match | None:
     """A formula that it meets, or else one that it meets only on gentler inputs."""
     numbers = [*kernel.call.args, *kernel.call.kwargs.values()]
-    formulas = list(well_known.fitting([*_inputs(kernel).values()], numbers))
+    tensors = [] if kernel.has_records else [*_inputs(kernel).values()]
+    formulas = list(well_known.fitting(tensors, numbers))
     distances = _distances(kernel, base, formulas)
     if near := _near(distances, base):
         found = against_formula(kernel, base, near[0])

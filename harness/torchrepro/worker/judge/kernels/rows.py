@@ -44,6 +44,7 @@ class Rows:
         self._results = {name: each for name, each in results.items() if each.is_floating_point()}
         # Whole numbers may point at rows, and a loss's gradient is divided by their number.
         is_plain = all(each.is_floating_point() for each in kernel.tensors.values())
+        is_plain = is_plain and not kernel.has_records
         is_plain = is_plain and not any(map(_may_point_at_rows, self._given.values()))
         self._is_plain = is_plain and not base.has_drawn and not kernel.fresh.keys() - self._given
         self._is_plain &= all(k in self._given for k in kernel.tensors if k.startswith(UPSTREAM))

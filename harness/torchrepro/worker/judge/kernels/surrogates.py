@@ -11,7 +11,7 @@ from torchrepro.worker.judge.kernels.kernel_call import KernelCall, Run
 from torchrepro.worker.judge.subject import GRADIENT
 from torchrepro.worker.tensors import storages
 
-CLIPPING = "clipping"
+CLIPPING, _STRAIGHT_THROUGH = "clipping", "straight-through"
 _SAMPLE = 4096
 _FEWER_LEVELS = 4
 _ROUNDING = 0.3
@@ -27,28 +27,53 @@ def of(kernel: KernelCall, base: Run) -> str | None:
 
     That is asked of other values too, since a cube changes nothing in a tensor of ones.
     """
-    kinds = [_of_one(kernel, base, at) for at, each in kernel.call.upstream.items() if each.any()]
-    return kinds[0] if kinds and all(kinds) else None
+    given = {at: each for at, each in kernel.call.upstream.items() if each.any()}
+    kinds = {at: _of_one(kernel, base, at) for at in given}
+    if kinds and all(kinds.values()):
+        return next(iter(kinds.values()))
+    # A neuron's spikes feed back into its smooth results, unlike a mask that is only returned.
+    for at in (at for at, each in kinds.items() if each == _STRAIGHT_THROUGH):
+        results = kernel.with_upstream({at: given[at]}).run().results
+        if any(each.any() for name, each in results.items() if name.startswith(GRADIENT)):
+            return _STRAIGHT_THROUGH
+    return None
 
 
 def _of_one(kernel: KernelCall, base: Run, place: int) -> str | None:
     upstream = kernel.call.upstream[place]
-    for name in kernel.call.differentiated:
-        x, y = kernel.tensors[name], floats_in(base.results)[place]
-        if x.shape != y.shape:
+    for name, x in kernel.call.tensors.items():
+        y = floats_in(base.results)[place]
+        if x.shape != y.shape or not x.is_floating_point():
             continue
-        gradient = base.results[GRADIENT + name]
-        factor, is_same = _factor(gradient, upstream), storages.is_equal(x.to(y.dtype), y)
-        x = derivative.nudged(-x - 0.3 if is_same else x)
-        y = floats_in(kernel.with_upstream({}).run({name: x}).results)[place]
-        if storages.is_equal(x.to(y.dtype), y):
+        gradient = base.results.get(GRADIENT + name)
+        factor = None if gradient is None else _factor(gradient, upstream)
+        is_same = storages.is_equal(x.to(y.dtype), y)
+        probes = [derivative.nudged(-x - 0.3 if is_same else x)]
+        # The program's values may all lie on one step, or all between two bounds.
+        probes += [_spread(x)] if factor == 1 else []
+        forward = kernel.with_upstream({})
+        pairs = [(each, floats_in(forward.run({name: each}).results)[place]) for each in probes]
+        if all(storages.is_equal(x.to(y.dtype), y) for x, y in pairs):
             if factor is None:
-                return CLIPPING if (gradient.abs() <= upstream.abs()).all() else "its own"
+                is_clipped = gradient is not None and (gradient.abs() <= upstream.abs()).all()
+                return CLIPPING if is_clipped else "its own"
             return "reversal" if factor < 0 else "scaling" if factor != 1 else "its own"
-        is_near = magnitudes.rms(y - x) <= _ROUNDING * magnitudes.rms(x)
-        if _has_few_levels(x, y) or (is_near and factor == 1 and _is_rough(x, y)):
-            return "straight-through"
+        if gradient is not None and any(_quantises(x, y, factor) for x, y in pairs):
+            return _STRAIGHT_THROUGH
     return None
+
+
+def _spread(x: torch.Tensor) -> torch.Tensor:
+    reach = 4 * max(derivative.movable(x).max().item(), 1)
+    return torch.linspace(-reach, reach, x.numel(), device=x.device).view(x.shape).to(x.dtype)
+
+
+def _quantises(x: torch.Tensor, y: torch.Tensor, factor: float | None) -> bool:
+    """It rounds, or it clamps on both sides as a quantiser does. ReLU has only one bound."""
+    is_near = magnitudes.rms(y - x) <= _ROUNDING * magnitudes.rms(x)
+    low, high = y.min(), y.max()
+    is_clamped = x.min() < low and x.max() > high and torch.equal(x.to(y.dtype).clamp(low, high), y)
+    return _has_few_levels(x, y) or (factor == 1 and (is_clamped or (is_near and _is_rough(x, y))))
 
 
 def _factor(gradient: torch.Tensor, upstream: torch.Tensor) -> float | None:

@@ -17,6 +17,9 @@ LAUNCHERS = (
 )
 WRAPPERS = (("triton.runtime.autotuner", "Autotuner"), ("triton.runtime.autotuner", "Heuristics"))
 """Each of these classes has a method `run`. That of a wrapper ends in a launcher's."""
+WRAPPED_LAUNCH = "triton_kernel_wrapper_mutation"
+"""The higher-order operator that `wrap_triton` makes. Outside a graph it is a plain launch."""
+_WRAPPING = "torch._library.triton"
 
 
 def layers(kernel: Any) -> list[Any]:
@@ -41,6 +44,9 @@ def intercepted(launch: Callable[..., Any], tune: Callable[..., Any]) -> Iterato
         return run
 
     with contextlib.ExitStack() as undo:
+        # `wrap_triton` would turn a launch into an operator that refuses every dispatch mode.
+        if switch := getattr(sys.modules.get(_WRAPPING), "set_wrap_triton_enabled", None):
+            undo.enter_context(switch(False))
         for (module, name), handle in zip((*LAUNCHERS, WRAPPERS[0]), (launch, launch, tune)):
             if kind := getattr(sys.modules.get(module), name, None):
                 undo.enter_context(mock.patch.object(kind, "run", detour(kind.run, handle)))

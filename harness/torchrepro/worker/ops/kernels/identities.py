@@ -100,7 +100,9 @@ def may_write(own: Any) -> bool:
 
 def name_of(own: Any) -> str:
     own = triton_launches.source_function(own) if kind_of(own) is KernelKind.LAUNCH else own
-    return str(getattr(own, "__name__", type(own).__name__))
+    name = str(getattr(own, "__name__", type(own).__name__))
+    is_vague = name in ("forward", "backward", "fwd", "bwd") and kind_of(own) is KernelKind.OPERATOR
+    return own._qualified_op_name.replace("::", "_") if is_vague else name
 
 
 def definition_of(operator: Any) -> Any:

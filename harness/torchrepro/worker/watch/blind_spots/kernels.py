@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torchrepro.shared.calls.reasons import Reason
+from torchrepro.worker.judge.kernels import triton_launches
 from torchrepro.worker.watch import guard, modes, nodes
 from torchrepro.worker.watch.blind_spots.custom_kernels import CustomKernels
 from torchrepro.worker.watch.calls import NotSeen
@@ -72,7 +73,8 @@ class _Kernels:
         if torch._C._are_functorch_transforms_active():  # It is called again below the transform.
             return original(operator, *args, **kwargs)
         node = nodes.current()  # A compiled graph answers for its own backward pass.
-        if not (modes.is_tracing() or (node and nodes.GRAPH in node.metadata)):
+        is_shown = operator.name() == triton_launches.WRAPPED_LAUNCH
+        if not (is_shown or modes.is_tracing() or (node and nodes.GRAPH in node.metadata)):
             self._not_seen(operator.name(), Reason.HIGHER_ORDER)
         with modes.only([]):
             return original(operator, *args, **kwargs)

@@ -72,6 +72,7 @@ class KernelChecker:
         self._seen: dict[Hashable, SeenKernel] = {}
         self._sizes: dict[Hashable, list[int]] = defaultdict(list)
         self._answered: set[Any] = set()
+        self._caches: dict[int, dict[Any, Any]] = {}
 
     @property
     def frame(self) -> Frame | None:
@@ -330,7 +331,8 @@ class KernelChecker:
         reference = identities.references.get(seen.owner)
         judgement = seen.refusal or unchecked(Reason.UNFINISHED)
         if kernel and not seen.refusal:
-            with self._examiner.checking(known):
+            self._caches.update(frame.state.caches)
+            with self._examiner.checking(known), side_effects.kept(self._caches.values()):
                 judgement, result = judging.judge(kernel, got, reference, seen.formulas)
             if judgement.reason in (Reason.SIDE_EFFECT, Reason.JUDGE_FAILED, Reason.TOO_LARGE):
                 seen.refusal = judgement

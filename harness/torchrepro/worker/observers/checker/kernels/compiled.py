@@ -211,7 +211,7 @@ def _is_operator(node: fx.Node) -> bool:
 
 
 def _is_launch(node: fx.Node) -> bool:
-    return node.target is getattr(sys.modules.get(_LAUNCHES), "triton_kernel_wrapper_mutation", 0)
+    return node.target is getattr(sys.modules.get(_LAUNCHES), triton_launches.WRAPPED_LAUNCH, 0)
 
 
 def _is_kernel(node: fx.Node) -> bool:

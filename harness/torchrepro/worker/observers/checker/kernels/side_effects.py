@@ -6,6 +6,8 @@ The judge's sandbox stops collectives and writes to other tensors. It cannot sto
 from __future__ import annotations
 
 import collections
+import contextlib
+import dataclasses
 import enum
 import inspect
 import io
@@ -16,7 +18,7 @@ import random
 import socket
 import sys
 import types
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,20 +38,34 @@ _ACTS = (print, open, torch.save, logging)
 _CONTAINERS = (list, tuple, set, dict, collections.deque)
 _DEEPEST, _MOST_ITEMS = 6, 64
 _ADDRESSES = range(1 << 40, 1 << 48)
-_MOST_ADDRESSES = 1 << 16
+_MOST_ADDRESSES = _MOST_LEAVES = 1 << 16
 
 
 def foreign_argument(given: Any) -> str | None:
     """What it works on that cannot be copied, in the plural."""
     leaves: list[Any] = []
     map_leaves(leaves.append, given)
-    for each in leaves:
+    for each in itertools.islice(leaves, _MOST_LEAVES):
         if isinstance(each, torch.Tensor):
             if not is_plain(each):
                 return why_not_plain(each) or "tensor subclasses"
+        elif _is_a_record(each):
+            map_leaves(leaves.append, vars(each))
         elif not (isinstance(each, (*_SIMPLE, *_OF_TORCH)) or triton_launches.is_constant(each)):
             return f"an argument of type {type(each).__name__}"
-    return None
+    return "too many arguments" if len(leaves) > _MOST_LEAVES else None
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether a second run cannot change it. The sandbox guards a tensor."""
+    if isinstance(value, tuple):
+        return all(map(_is_fixed, value))
+    return isinstance(value, (*_SIMPLE, *_OF_TORCH, torch.Tensor))
+
+
+def _is_a_record(value: Any) -> bool:
+    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return is_instance and hasattr(value, "__dict__") and not callable(value)
 
 
 def holds_addresses(args: Sequence[Any]) -> bool:
@@ -73,7 +89,13 @@ class PythonState:
     def __init__(self, functions: Sequence[Any], given: Any) -> None:
         self._roots, self._acts = (functions, given), False
         self._numpy = sys.modules.get("numpy.random")
+        self._sizes: dict[int, tuple[dict[Any, Any], int]] = {}
         self._before = self._marks()
+
+    @property
+    def caches(self) -> dict[int, dict[Any, Any]]:
+        """The dicts that have gained keys. That is no side effect, if they are `kept`."""
+        return {key: each for key, (each, size) in self._sizes.items() if len(each) > size}
 
     def effect(self) -> str | None:
         """Since this was made, as the rest of a sentence about the kernel."""
@@ -113,7 +135,14 @@ class PythonState:
         self._seen.add(id(value))
         self._acts |= is_users and (isinstance(value, _OUTLETS) or any(value is e for e in _ACTS))
         inner: list[Any] = []
-        if isinstance(value, _CONTAINERS):
+        if type(value) is dict:
+            size = min(len(value), self._sizes.setdefault(id(value), (value, len(value)))[1])
+            gained = itertools.islice(value.values(), size, None)
+            yield size if all(map(_is_fixed, gained)) else len(value)
+            inner = list(itertools.islice(value.values(), min(size, _MOST_ITEMS)))
+        elif _is_a_record(value):
+            inner = list(vars(value).values())
+        elif isinstance(value, _CONTAINERS):
             yield len(value)
             items = value.values() if isinstance(value, dict) else value
             inner = list(itertools.islice(items, _MOST_ITEMS))
@@ -130,6 +159,19 @@ class PythonState:
             inner = [torch.save] if torch.save.__name__ in names else []
         for each in inner:
             yield from self._of(each, names, depth - 1, is_users)
+
+
+@contextlib.contextmanager
+def kept(caches: Iterable[dict[Any, Any]]) -> Iterator[None]:
+    """Afterwards they hold what they did before."""
+    before = [(each, dict(each)) for each in caches]
+    try:
+        yield
+    finally:
+        for cache, items in before:
+            for key in cache.keys() - items.keys():
+                del cache[key]
+            cache.update(items)
 
 
 def _is_a_librarys(value: Any) -> bool:
