@@ -625,12 +625,14 @@ def test_a_kernel_with_a_record_of_options_or_a_cache_is_judged_and_leaves_them_
         scales: torch.Tensor
         calls: int = 0
 
-    kept = {}
+    kept, logs = {}, {}
 
     def scaling(name, slope, counts=False):
         def forward(ctx, x, options):
             ctx.options, kept[name, len(x)] = options, x
             options.calls += counts
+            if name == "Logs":
+                logs.setdefault(name, []).append(len(x))
             return x * options.scales
 
         backward = staticmethod(lambda ctx, g: (g * ctx.options.scales * slope, None))
@@ -642,8 +644,29 @@ def test_a_kernel_with_a_record_of_options_or_a_cache_is_judged_and_leaves_them_
 
     x, options = torch.randn(8, 32, requires_grad=True), Options(torch.rand(8, 1))
     with first_look() as found:
-        for each in (scaling("Sound", 1), scaling("Steep", 1.1), scaling("Counts", 1, True)):
+        for each in (
+            scaling("Sound", 1),
+            scaling("Steep", 1.1),
+            scaling("Counts", 1, True),
+            scaling("Logs", 1),
+        ):
             each.apply(x, options).sin().sum().backward()
     assert named(found) == {"Steep": "derivative"} and "Sound" in shown(found)
-    assert {e["operator"] for e in found["coverage"]["unchecked"] if e["gap"]} == {"Counts"}
-    assert options.calls == 1 and len(kept) == 3 and all(each is x for each in kept.values())
+    assert {e["operator"] for e in found["coverage"]["unchecked"] if e["gap"]} == {"Counts", "Logs"}
+    assert logs == {"Logs": [8]} and options.calls == 1
+    assert len(kept) == 4 and all(each is x for each in kept.values())
+
+
+def test_a_call_whose_twin_alone_gets_a_gradient_is_judged_as_the_backward_pass_ends():
+    steep = by_autograd("Steep", torch.sin, lambda each: each * 1.1)
+    with first_look() as found:
+        _unused, used = (steep.apply(torch.randn(4, 8, requires_grad=True)) for _ in range(2))
+        used.sum().backward()
+    assert named(found) == {"Steep": "derivative"}
+
+
+def test_a_running_sum_into_its_own_input_is_judged():
+    x = torch.randn(4, 8)
+    with first_look() as found:
+        torch.cumsum(x, -1, out=x)
+    assert found["status"] == 0 and found["coverage"]["checked"]

@@ -50,7 +50,8 @@ def of_tensors(tensors: Iterable[torch.Tensor]) -> Judgement | None:
 def of_writes(call: OpCall) -> Judgement | None:
     """An elementwise operator may write each element where it read it, and no other may.
 
-    A product may also write its result over the term that it adds, as its in-place form does.
+    A product may also write its result over the term that it adds, and a running sum over its
+    input, as their in-place forms do.
     """
     written: dict[int, list[torch.Tensor]] = {}
     for each in call.written:
@@ -59,10 +60,21 @@ def of_writes(call: OpCall) -> Judgement | None:
     for read in tensors_in(given) if written else ():
         for each in written.get(storages.identity(read), ()):
             is_in_place = storages.is_same_view(each, read)
-            is_in_place &= call.traits.is_pointwise or _is_the_addend(call, read)
+            is_in_place &= (
+                call.traits.is_pointwise or _is_the_addend(call, read) or _runs_in_place(call)
+            )
             if not is_in_place and storages.share_elements(each, read):
                 return unchecked(Reason.OVERLAP)
     return None
+
+
+def _runs_in_place(call: OpCall) -> bool:
+    """Whether it has an in-place form, and one tensor to read."""
+    return (
+        len(call.tensors) == 2
+        and hasattr(torch.ops.aten, f"{call.name}_")
+        and "dim" in call.arguments
+    )
 
 
 def _is_the_addend(call: OpCall, read: torch.Tensor) -> bool:

@@ -48,3 +48,8 @@ def made(result: Any, earlier: Sequence[Any]) -> Iterator[Any]:
             yield node
             if len(seen) < _MOST_NODES + len(earlier):
                 nodes += [parent for parent, _ in node.next_functions]
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    """Asked during a backward pass, for its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

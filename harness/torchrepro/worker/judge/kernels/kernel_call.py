@@ -66,9 +66,7 @@ class KernelCall:
 
     def may_resize(self, size: int) -> bool:
         """Not if another argument may state that size, as the kernel would then run astray."""
-        sizes = (
-            e for e in self._leaves if isinstance(e, (int, torch.Size)) and type(e) is not bool
-        )
+        sizes = (each for each in self._leaves if type(each) in (int, torch.Size))
         is_stated = any(isinstance(e, torch.Size) or (e > 0 and not e % size) for e in sizes)
         return not (is_stated or self.has_records)
 

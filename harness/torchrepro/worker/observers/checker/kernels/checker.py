@@ -314,7 +314,18 @@ class KernelChecker:
             elif seen.owes_backward:  # A later run is copied, if the waiting one never gets here.
                 self._backward_of(seen)
                 seen.tries = min(seen.tries, _MOST_TRIES - 1)
+                if seen.waiting and (twin := seen.waiting[0]()):
+                    nodes.after_backward(nodes.hook(seen.forward.operator, self._unreached, twin))
             return self.aftermath.after_backward(frame, gradients, result)
+
+    def _unreached(self, frame: Frame) -> None:
+        """The run that was copied has had no gradient, so one is made up for it."""
+        assert frame.seen
+        if frame.copies and frame.seen.owes_backward:
+            with self._own_work():
+                kernel = frame.bring_back()
+                kernel = kernel.with_upstream(examination.made_up_upstream(kernel.run()))
+                self._judge(frame, self._backward_of(frame.seen), kernel, {})
 
     def _backward_of(self, seen: SeenKernel) -> SeenCall:
         if seen.backward is None:

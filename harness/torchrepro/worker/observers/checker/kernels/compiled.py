@@ -24,7 +24,7 @@ from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import COMPILED, Level
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.function_call import FunctionCall, results_in
-from torchrepro.worker.judge.kernels import examination
+from torchrepro.worker.judge.kernels import examination, triton_launches
 from torchrepro.worker.judge.kernels.comparing import Runs
 from torchrepro.worker.judge.kernels.kernel_call import KernelCall
 from torchrepro.worker.judge.kernels.sandbox import SideEffect
