@@ -110,15 +110,15 @@ def test_a_late_branch_is_noticed_where_quiet_steps_can_afford_no_mode(late, mon
 
 
 @pytest.mark.gpu
-def test_a_graph_replay_and_a_fused_script_are_gaps():
+def test_an_older_graphs_replay_and_a_fused_script_are_gaps():
     @torch.jit.script
     def fusable(x):
         return (x * 2 + 1).tanh() * x
 
     x, graph = torch.ones(64, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x.exp()
     with first_look() as found:
-        with torch.cuda.graph(graph):
-            x.exp()
         graph.replay()
         for _ in range(4):
             fusable(x)

@@ -50,6 +50,8 @@ _OF_STATE: dict[Relation | None, str] = {
     Relation.SOURCE: "leave that part uncompiled, with torch.compiler.disable",
     Relation.DROPPED_CAST: "set torch._inductor.config.emulate_precision_casts; it is by design",
     Relation.HOOK: "end the compiled function at that tensor; torch does this by design",
+    Relation.STALE_MEMORY: "keep that tensor on the GPU and copy_ into it, or capture again",
+    Relation.OVERWRITTEN_RESULT: "clone the result, and run its backward, before the next call",
     Relation.REPLICAS: "call the wrapper itself, not its .module, and wrap the finished model",
 }
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -44,7 +46,7 @@ class Source:
     is_read_by_python: bool = False
 
     def play(self, **how: int) -> dict[str, torch.Tensor]:
-        with isolation.same_generators(placing.device_among(self.memory.values())):
+        with same_generators():
             return self.tape.play(self.memory, self.views, self.until, **how)  # type: ignore[arg-type]
 
     def only(self, names: list[str]) -> Source:
@@ -59,18 +61,21 @@ class Source:
         unequal = storages.unequal(got, eager)
         if unequal and (dropped := self.only(unequal)._dropped_cast(got, eager)):
             return dropped
-        suspects = [name for name in unequal if self._is_suspect(got[name], eager[name])]
-        if not suspects:
-            return RIGHT
-        # Memory that nothing has written may hold anything, and the tape lacks NumPy's writes.
-        again = self.only(suspects).play(filling=1)
-        suspects = [name for name in suspects if not self._differs(again[name], eager[name])]
+        suspects = self.suspects({name: got[name] for name in unequal}, eager)
         return self.only(suspects[:_MOST_MEASURED])._measured(got, eager) if suspects else RIGHT
+
+    def suspects(self, got: Named, eager: Named) -> list[str]:
+        """Those that differ by more than rounding plainly explains."""
+        suspects = [e for e in storages.unequal(got, eager) if self._is_suspect(got[e], eager[e])]
+        # Memory that nothing has written may hold anything, and the tape lacks NumPy's writes.
+        again = self.only(suspects).play(filling=1) if suspects else {}
+        drawn = [name for name in suspects if self.views[name].slot in self.tape.drawn]
+        return [e for e in suspects if e in drawn or not self._differs(again[e], eager[e])]
 
     def _measured(self, got: Named, eager: Named) -> Judgement:
         for name in self.views:  # An equality that needs its roundings makes NaN in float64 too.
             if magnitudes.has_nan(as_real(got[name])) and not eager[name].isnan().any():
-                return self._as_it_is(name, got, eager)
+                return self.as_it_is(name, got, eager)
         found = self._against_float64(got)
         if found.outcome.failed and self._against_float64(eager).outcome.failed:
             return unchecked(Reason.DOUBTED_REFERENCE, "its eager run is as far from float64")
@@ -113,9 +118,16 @@ class Source:
     def _coarsest(self, tensor: torch.Tensor) -> str:
         return precision.coarsest([*self.tape.formats, flags.matmul_format(tensor.device.type)])
 
-    def _as_it_is(self, name: str, got: Named, eager: Named) -> Judgement:
+    def as_it_is(self, name: str, got: Named, eager: Named) -> Judgement:
         found = quick_verdict(got[name], eager[name], self._coarsest(got[name]))
         return judging.of_verdicts([replace(found, name=name)], [], [])
+
+
+def same_generators() -> contextlib.AbstractContextManager[Any]:
+    """A source may draw on a GPU, though it is given no tensor there."""
+    has_a_gpu = torch.cuda.is_initialized()
+    device = torch.device("cuda", torch.cuda.current_device()) if has_a_gpu else placing.HOST
+    return isolation.same_generators(device)
 
 
 def _unlike(got: torch.Tensor, eager: torch.Tensor) -> tuple[FaultKind, str] | None:

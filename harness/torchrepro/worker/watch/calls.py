@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torchrepro.worker.ops.functions import short_name
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import guard, modes, nodes, patches, rerouted, signatures
 from torchrepro.worker.watch.callers import Caller
-from torchrepro.worker.watch.observer import LiveCall, LiveKernel, Observer, Proceed
+from torchrepro.worker.watch.observer import Capture, LiveCall, LiveKernel, Observer, Proceed
 from torchrepro.worker.watch.regions import Regions
 
 __tracebackhide__ = True
@@ -38,9 +39,11 @@ class Calls:
     def __init__(self, regions: Regions, place: Callable[[], CallSite], not_seen: NotSeen) -> None:
         self.is_on = False
         self._regions, self._place, self._not_seen = regions, place, not_seen
+        self.capture: Capture | None = None
         self._thread = _Thread()
         self._lines: set[Hashable] = set()
         """Each line that has run watched: alone, with its arguments' outline, and with sizes."""
+        self._replayed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._node_kinds: set[str] = set()
 
     def start(self, observers: Sequence[Observer], settings: Settings) -> list[Any]:
@@ -53,7 +56,9 @@ class Calls:
         self._operators, self._wrapped = handlers("operator"), handlers("wrapped")
         self._functions, self._kernels = handlers("function"), handlers("kernel")
         self._graphs, self._compiled = handlers("graph"), handlers("compiled")
-        self.shows_compiled = bool(self._compiled)
+        self._replays, self._graphed = handlers("replay"), handlers("graphed")
+        self._captures = handlers("begin_capture")
+        self.shows_compiled, self.shows_replays = bool(self._compiled), bool(self._replays)
         self.is_on, self.shows_functions = True, bool(self._functions)
         self.shows_kernels = bool(self._kernels)
         self._keeps_kernels = self.shows_functions and not settings.every_function
@@ -185,16 +190,39 @@ class Calls:
                 self._regions.end_inference(-function)
 
     def compiled(self, source: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Inside the guard."""
-        run = functools.partial(original, *args, **kwargs)
-        if (
-            not self.is_on
-            or patches.thread.depth
-            or self._regions.is_profiled
-            or modes.is_tracing()
-        ):
+        """This and the next three are inside the guard."""
+        self.hide_from_a_capture()
+        call, run = LiveCall(source, args, kwargs, self._place), _bound(original, args, kwargs)
+        return _shown(self._compiled, call, run) if self._is_in_the_open else run()
+
+    def graphed(self, own: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call, run = LiveCall(own, args, kwargs, self._place), _bound(original, args, kwargs)
+        return _shown(self._graphed, call, run) if self._is_in_the_open else run()
+
+    def begin_capture(self, graph: Any) -> Capture:
+        capture: Capture = self._captures[-1](graph)
+        return capture
+
+    def replay(self, graph: Any, run: Proceed) -> Any:
+        self.hide_from_a_capture()
+        call = LiveCall(graph, (), {}, self._place)
+        if self._regions.is_profiled and graph not in self._replayed:
+            self._regions.missed[id(graph)] = self._place()
+        if not self.is_on or self._regions.is_profiled or modes.is_tracing():
             return run()
-        return _shown(self._compiled, LiveCall(source, args, kwargs, self._place), run)
+        self._replayed.add(graph)
+        self._regions.missed.pop(id(graph), None)
+        return _shown(self._replays, call, run)
+
+    def hide_from_a_capture(self) -> None:
+        """Before work that no operator shows."""
+        if self.capture:
+            self.capture.is_opaque = True
+
+    @property
+    def _is_in_the_open(self) -> bool:
+        is_hidden = patches.thread.depth or self._regions.is_profiled or modes.is_tracing()
+        return self.is_on and not is_hidden
 
     def graph(self, compiled: Any, eager: Any, args: Sequence[Any]) -> Any:
         call = LiveCall(compiled, args, {}, self._place, eager)
@@ -226,6 +254,10 @@ class Calls:
         if is_alone and has_weights and not (made and regions.steps.trains):
             regions.end_inference(self._thread.compiled)
         return result
+
+
+def _bound(function: Any, args: Any, kwargs: dict[str, Any]) -> Proceed:
+    return functools.partial(function, *args, **kwargs)
 
 
 def _shown(handlers: Sequence[Callable[..., Any]], call: LiveCall, proceed: Proceed) -> Any:

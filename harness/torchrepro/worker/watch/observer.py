@@ -69,6 +69,18 @@ class LiveKernel(LiveCall):
         return {name: each for name, each in self.kwargs.items() if name not in steering}
 
 
+class Capture:
+    """Follows the capture of one CUDA graph, in which nothing may wait for the GPU."""
+
+    is_opaque = False
+    """Whether it holds work that no operator shows."""
+
+    def operator(self, function: Any, args: Any, kwargs: dict[str, Any], proceed: Proceed) -> Any:
+        return proceed()
+
+    def end(self) -> None: ...
+
+
 class Observer:
     """`operator`, `function` and `graph` return what the program is to get: `proceed()`.
 
@@ -96,6 +108,18 @@ class Observer:
 
     def compiled(self, call: LiveCall, proceed: Proceed) -> Any:
         """An outermost call of a compiled function. `call.function` is its own Python."""
+        return proceed()
+
+    def begin_capture(self, graph: Any) -> Capture:
+        """Asked of the first observer that has `replay`."""
+        return Capture()
+
+    def replay(self, call: LiveCall, proceed: Proceed) -> Any:
+        """Of the program's own CUDA graph, which is `call.function`."""
+        return proceed()
+
+    def graphed(self, call: LiveCall, proceed: Proceed) -> Any:
+        """A call of what `make_graphed_callables` has made."""
         return proceed()
 
     def kernel(self, call: LiveKernel, proceed: Proceed) -> Any:

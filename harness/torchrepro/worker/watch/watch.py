@@ -22,6 +22,7 @@ from torchrepro.worker.watch.blind_spots import kernels, threads
 from torchrepro.worker.watch.blind_spots.custom_kernels import CustomKernels
 from torchrepro.worker.watch.calls import Calls
 from torchrepro.worker.watch.compiler import CompilerWatch
+from torchrepro.worker.watch.cuda_graphs import CudaGraphs
 from torchrepro.worker.watch.log import Log
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.patches import Patches
@@ -120,6 +121,7 @@ class Watch:
         regions.start(undo, self._modes, lambda: self.overhead_s)
         Updates(regions, patch).start()
         CompilerWatch(self._calls, self.not_seen).start(undo)
+        CudaGraphs(self._calls, self.not_seen).start(patch)
         kernels.notice(
             undo, self.not_seen, CustomKernels(self._calls, regions, self.place, self.not_seen)
         )

@@ -67,6 +67,7 @@ class Tape:
         self.formats: set[str] = set()
         self.narrowed: dict[int, list[tuple[str, int]]] = {}
         """The slots that a cast to 16 bits has filled, each with the stack that asked for it."""
+        self.addresses: list[int] = []
         self._keep = keep
         self._slots: dict[int, int] = {}
         self._owners: list[Any] = []
@@ -74,6 +75,10 @@ class Tape:
 
     def slot_of(self, tensor: torch.Tensor) -> int | None:
         return self._slots.get(storages.identity(tensor))
+
+    def storage(self, slot: int) -> Any:
+        """None once nothing else holds it."""
+        return torch.UntypedStorage._new_with_weak_ptr(self._owners[slot].cdata)
 
     def view(self, tensor: torch.Tensor) -> View:
         slot = self.slot_of(tensor)
@@ -102,6 +107,7 @@ class Tape:
 
     def _new_slot(self, tensor: torch.Tensor) -> int:
         slot = self._slots[storages.identity(tensor)] = len(self._owners)
+        self.addresses.append(storages.of(tensor).data_ptr())
         self._owners.append(StorageWeakRef(storages.of(tensor)))
         return slot
 

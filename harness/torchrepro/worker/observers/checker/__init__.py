@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchrepro.worker.observers.checker.checker import Checker
+from torchrepro.worker.observers.checker.compiled.overwrites import OverwriteChecker
+from torchrepro.worker.observers.checker.compiled.replays import ReplayChecker
 from torchrepro.worker.observers.checker.compiled.sources import SourceChecker
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.watch import Watch
@@ -13,4 +15,10 @@ from torchrepro.worker.watch.watch import Watch
 
 def observer(watch: Watch, options: Mapping[str, Any]) -> list[Observer]:
     checker = Checker(watch, save_tensors=bool(options.get("save_tensors")))
-    return [checker, SourceChecker(watch, *checker.shared)]
+    registry, examiner = checker.shared
+    return [
+        OverwriteChecker(watch, registry),
+        checker,
+        SourceChecker(watch, registry, examiner),
+        ReplayChecker(watch, registry, examiner),
+    ]

@@ -41,6 +41,7 @@ class CustomKernels:
         self, calls: Calls, regions: Regions, place: Callable[[], CallSite], not_seen: NotSeen
     ) -> None:
         self._calls, self._regions, self._place, self._not_seen = calls, regions, place, not_seen
+        self.hide_from_a_capture = calls.hide_from_a_capture
         self._thread = _Thread()
         self._met: set[Hashable] = set()
         """Those of which nothing more is wanted. A quiet step calls them with no look."""
@@ -73,14 +74,18 @@ class CustomKernels:
         return result
 
     def _is_quiet(self) -> bool:
-        return self._regions.thread.is_unseen and not self._regions.pace.checks_lengths
+        is_unseen = self._regions.thread.is_unseen and not self._calls.capture
+        return is_unseen and not self._regions.pace.checks_lengths
 
     def outside(self, name: str, what: str) -> None:
+        self.hide_from_a_capture()
         if not (self._calls.is_in_an_operator or modes.is_tracing()):
             self._not_seen(name, Reason.OUTSIDE_DISPATCHER, what)
 
     def _show(self, call: LiveKernel, mark: Hashable, run: Callable[[], Any]) -> Any:
         regions = self._regions
+        if call.kind in (KernelKind.LAUNCH, KernelKind.EXTENSION):
+            self.hide_from_a_capture()
         if not (self._calls.is_on and self._calls.shows_kernels) or modes.is_tracing():
             call.is_unanswered = self._calls.is_on and not modes.is_tracing()
             return run()
@@ -125,7 +130,8 @@ class CustomKernels:
 
     def _is_answered(self, args: Any) -> bool:
         function = args[0]._forward_cls
-        return self._answered.get(function) or identities.is_torchs(function)
+        is_the_watchs = function.__module__.startswith("torchrepro.")
+        return is_the_watchs or self._answered.get(function) or identities.is_torchs(function)
 
     def _backward(self, original: Any, node: Any, /, *args: Any) -> Any:
         """Its operators are seen, but right operators can make a wrong formula."""

@@ -35,7 +35,6 @@ def notice(undo: contextlib.ExitStack, not_seen: NotSeen, custom: CustomKernels)
                 patch.around(runner, name, kernels.packaged)
     for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         patch.around(kind, "__call__", kernels.scripted)
-    patch.around(torch.cuda.CUDAGraph, "replay", kernels.replayed)
     if hasattr(torch._ops, "HigherOrderOperator"):
         patch.around(torch._ops.HigherOrderOperator, "__call__", kernels.higher_order)
     patch.around(importlib.machinery.ExtensionFileLoader, "exec_module", kernels.loading)
@@ -47,6 +46,7 @@ class _Kernels:
     def __init__(self, patch: Patches, not_seen: NotSeen, custom: CustomKernels) -> None:
         self._patch, self._not_seen = patch, not_seen
         self._outside, self._extended = custom.outside, custom.extension
+        self._hide = custom.hide_from_a_capture
         self._script_runs: Counter[str] = Counter()
 
     def packaged(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,14 +64,11 @@ class _Kernels:
                 self._outside(script.name, "a kernel that TorchScript fused")
         return result
 
-    def replayed(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._not_seen("CUDA graph", Reason.GRAPH_REPLAY)
-        return original(*args, **kwargs)
-
     def higher_order(self, original: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Each refuses a mode for which it has no rule."""
         if torch._C._are_functorch_transforms_active():  # It is called again below the transform.
             return original(operator, *args, **kwargs)
+        self._hide()
         node = nodes.current()  # A compiled graph answers for its own backward pass.
         is_shown = operator.name() == triton_launches.WRAPPED_LAUNCH
         if not (is_shown or modes.is_tracing() or (node and nodes.GRAPH in node.metadata)):

@@ -19,12 +19,11 @@ from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
-from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.sources.tape import View
 from torchrepro.worker.observers.checker.compiled.reachable import Changes, Reachable, Refused
 from torchrepro.worker.observers.checker.compiled.supervision import Supervisor
 from torchrepro.worker.observers.checker.compiled.twins import Twin, TwinSandbox
-from torchrepro.worker.ops.tapes import Source
+from torchrepro.worker.ops.tapes import Source, same_generators
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
 
@@ -277,9 +276,8 @@ def _is_a_bare_leaf(tensor: torch.Tensor) -> bool:
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     """In the state that belongs to torch."""
-    has_a_gpu, handles = torch.cuda.is_initialized(), torch.utils.hooks.RemovableHandle
-    device = torch.device("cuda", torch.cuda.current_device()) if has_a_gpu else placing.HOST
-    with isolation.same_generators(device), contextlib.ExitStack() as undo:
+    handles = torch.utils.hooks.RemovableHandle
+    with same_generators(), contextlib.ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         undo.callback(setattr, handles, "next_id", handles.next_id)
         yield

@@ -88,7 +88,7 @@ class TwinSandbox(Sandbox):
         is_a_weight = is_a_gradient or isinstance(tensor, torch.nn.Parameter)
         with torch.no_grad():
             storage = self._storage(tensor, is_a_weight)
-            own, leaf = (_laid_over(storage, tensor) for _ in range(2))
+            own, leaf = (laid_over(storage, tensor) for _ in range(2))
         if tensor.requires_grad and not tensor.is_leaf:
             with torch.enable_grad():
                 own = Alias.apply(leaf.requires_grad_(), [own])
@@ -175,7 +175,7 @@ class TwinSandbox(Sandbox):
     _tune = _launch
 
 
-def _laid_over(storage: Any, like: torch.Tensor) -> torch.Tensor:
+def laid_over(storage: Any, like: torch.Tensor) -> torch.Tensor:
     own = torch.empty(0, dtype=like.dtype, device=like.device)
     own.set_(storage, like.storage_offset(), like.shape, like.stride())
     torch._C._set_conj(own, like.is_conj())
