@@ -200,6 +200,7 @@ class Calls:
         return _shown(self._graphed, call, run) if self._is_in_the_open else run()
 
     def begin_capture(self, graph: Any) -> Capture:
+        self._regions.tell("before_capture")
         capture: Capture = self._captures[-1](graph)
         return capture
 

@@ -110,6 +110,8 @@ class Observer:
         """An outermost call of a compiled function. `call.function` is its own Python."""
         return proceed()
 
+    def before_capture(self) -> None: ...
+
     def begin_capture(self, graph: Any) -> Capture:
         """Asked of the first observer that has `replay`."""
         return Capture()

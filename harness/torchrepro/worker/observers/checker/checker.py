@@ -197,6 +197,9 @@ class Checker(Observer):
         follow = self._origins.follower(call, [], self._tracked)
         return follow(result, explain, is_wrong=bool(judgement and judgement.outcome.failed))
 
+    def before_capture(self) -> None:
+        self._tracker.next_step()  # The batch that it keeps would hide that the program frees it.
+
     def before_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._recomputations.settle()
         self._tracker.keep(Forward(module, args, kwargs))
