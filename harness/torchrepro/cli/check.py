@@ -1,15 +1,28 @@
 """`torchrepro check`: is this stack right for my own program?"""
 
 import argparse
+import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torchrepro.cli import options
-from torchrepro.features.check import accepting, answers, checking, gate_answers, gating, report
-from torchrepro.features.check.programs import Program
-from torchrepro.model.errors import UserError
-from torchrepro.model.programs.commands import FORMS, split
+from torchrepro.features.check import (
+    accepting,
+    against,
+    against_answers,
+    answers,
+    checking,
+    gate_answers,
+    gating,
+    report,
+)
+from torchrepro.features.check.programs import Program, alike
+from torchrepro.model.errors import Exit, UserError
+from torchrepro.model.programs.commands import FORMS, of_string, split
 from torchrepro.services import call_files, stack_names
 from torchrepro.services.execution import machine
+from torchrepro.services.interpreter import Interpreter
 from torchrepro.services.programs import commands
 from torchrepro.services.stack_names import StackName
 
@@ -20,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_stacks(parser.add_argument_group("the stack, or the old one and then the new"))
     options.add_packages(parser)
     options.add_copy_folder(parser)
+    add("--against", metavar="COMMAND", help="a run that you trust, as one quoted string")
     add("--steps", type=options.count, metavar="N", help="stop the program after this many steps")
     add("--every-call", action="store_true", help="check every call of every step; slow")
     add("--save-tensors", action="store_true", help="save the values that a fault needs")
@@ -43,8 +57,10 @@ def main(arguments: argparse.Namespace) -> int:
     names = arguments.stacks or [StackName()]
     if names[2:]:
         raise UserError("name one stack, or two: the old one and then the new")
-    if arguments.copy_folder and not names[1:]:
-        raise UserError("--copy-folder goes with two stacks; on one, the program runs where it is")
+    if arguments.copy_folder and not names[1:] and arguments.against is None:
+        raise UserError(
+            "--copy-folder goes with two stacks or --against; alone, a program runs where it is"
+        )
     call_files.check_folder(arguments.out)
     known = accepting.Expectations(arguments.expectations, accepts=arguments.accept)
     programs = [
@@ -61,7 +77,9 @@ def main(arguments: argparse.Namespace) -> int:
     words = options.stack_words(
         argparse.Namespace(python=names[-1].python, env=names[-1].environment)
     )
-    if programs[1:]:
+    if arguments.against is not None:
+        status, data, answer = _against(arguments, programs[0], programs[-1], known)
+    elif programs[1:]:
         old, new = programs
         gate = gating.run(old, new, request, options.say, copies_folder=arguments.copy_folder)
         gate = known.weigh_gate(gate)
@@ -77,3 +95,33 @@ def main(arguments: argparse.Namespace) -> int:
         lay_out = report.for_markdown if arguments.markdown else report.for_terminal
         print(lay_out(machine.redactor().answer(answer)))  # A line is cut only once it is safe.
     return status
+
+
+def _against(
+    arguments: argparse.Namespace, first: Program, own: Program, known: accepting.Expectations
+) -> tuple[Exit, dict[str, Any], answers.Answer]:
+    try:
+        variables, words = of_string(arguments.against)
+        trusted = _with_its_python(replace(first, command=commands.read(words)), arguments)
+    except UserError as error:
+        raise UserError(f"--against: {error}") from None
+    if "PYTHONPATH" in variables and (packages := trusted.interpreter.env.get("PYTHONPATH")):
+        variables["PYTHONPATH"] += os.pathsep + packages
+    pair = replace(trusted, variables=variables), _with_its_python(own, arguments)
+    with alike(*pair, copies_folder=arguments.copy_folder) as (trusted, own):
+        held = against.hold(trusted, own, arguments.steps, options.say)
+    checked = known.weigh(against_answers.as_check(held, str(own.command)))
+    name = arguments.against.strip()
+    data = against_answers.for_json(held, checked, name)
+    return Exit(data["status"]), data, against_answers.of_held(held, checked, name)
+
+
+def _with_its_python(program: Program, arguments: argparse.Namespace) -> Program:
+    """To drop a typed `old/bin/python` would hold one stack against itself."""
+    python = program.command.python
+    if python is None or Interpreter.named(python).python == program.interpreter.python:
+        return program
+    if arguments.stacks:
+        raise UserError(f"{python}: name a stack in the command or in an option, and not in both")
+    own = stack_names.interpreter(StackName(python), options.say, arguments.packages)
+    return replace(program, interpreter=own)

@@ -10,8 +10,9 @@ from torchrepro.features.check.programs import Program
 from torchrepro.model.programs.followed_runs import Followed, FollowedRun
 from torchrepro.services.programs.workspaces import scratch_folder
 from torchrepro.shared.codec import encode
-from torchrepro.shared.logs import lockstep_log
+from torchrepro.shared.logs import lockstep_log, meeting_log
 from torchrepro.shared.logs.lockstep_log import Divergence, LockstepPlan, NoiseCheck, Role, Suspects
+from torchrepro.shared.logs.meeting_log import MeetingPlan
 from torchrepro.shared.logs.watch_log import Settings
 
 BUDGET_BYTES = 4 << 30
@@ -46,15 +47,13 @@ def follow(old: Program, new: Program, steps: int | None) -> Followed:
 
 
 def _run(program: Program, plan: LockstepPlan, steps: int | None) -> FollowedRun:
-    settings = Settings({"following": encode(plan)}, steps, root=os.getcwd())
-    variables = {
-        # Each stack's own check has held its compiled code against the eager code.
-        "TORCHDYNAMO_DISABLE": "1",
-        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
-    }
+    # The modules come first, to be seen before the follower takes over their results.
+    modules = {"following.models": encode(MeetingPlan(is_in_lockstep=True))}
+    settings = Settings({**modules, "following.calls": encode(plan)}, steps, root=os.getcwd())
     how = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     with scratch_folder() as folder:
-        kinds, shared = lockstep_log.ENTRIES, Path(plan.folder)
+        kinds, shared = (*lockstep_log.ENTRIES, *meeting_log.ENTRIES), Path(plan.folder)
+        # Each stack's own check has held its compiled code against the eager code.
         return FollowedRun(
-            *program.watch(settings, folder, shared, kinds=kinds, env=variables, **how)
+            *program.uncompiled().watch(settings, folder, shared, kinds=kinds, **how)
         )

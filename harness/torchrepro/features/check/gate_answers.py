@@ -4,20 +4,25 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torchrepro.features.check import answers, report
+from torchrepro.features.check.against_answers import (
+    CHANGED,
+    cause_for_json,
+    ending_for_json,
+    of_cause,
+    of_ending,
+    without_a_case,
+)
 from torchrepro.features.check.answers import Answer, Item
 from torchrepro.model import text
 from torchrepro.model.errors import Exit
 from torchrepro.model.programs.checks import Finding
 from torchrepro.model.programs.gates import Gate
-from torchrepro.model.programs.watched_runs import Ending
+from torchrepro.model.programs.meetings import meetings
 from torchrepro.shared.codec import encode
 from torchrepro.shared.logs.lockstep_log import Divergence, Part
-from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.shared.messages.outcomes import FaultKind
 
-CHANGED = "changed"
 _MOST_NAMED = 4
-_MOST_ERROR_LINES = 6
 _OTHER_DATA = "its inputs vary from run to run, so both stacks were given the same ones"
 _PARTS = {
     Part.INPUT: "gets other inputs",
@@ -33,8 +38,9 @@ _DIFFERENCES = {
 
 
 def of_gate(gate: Gate, stack_words: Sequence[str] = ()) -> Answer:
-    items = [_of_ending(gate.new.ending)] if gate.now_fails else []
+    items = [of_ending(gate.new.ending)] if gate.now_fails else []
     items += answers.of_findings(gate.new_faults, stack_words)
+    items += [of_cause(gate.cause)] if gate.cause else []
     items += map(_of_divergence, gate.changes)
     if gate.new.non_finite and gate.new.non_finite.is_failure:
         items.append(answers.of_non_finite(gate.new.non_finite))
@@ -57,6 +63,7 @@ def _verdict(gate: Gate) -> str:
         "it now fails": gate.now_fails,
         "it now turns to NaN or Inf": gate.now_non_finite,
         text.counted(len(gate.new_faults), "new faulty call"): gate.new_faults,
+        f"results change in {meetings.title(gate.cause.own) if gate.cause else ''}": gate.cause,
         f"results change at {text.counted(len(gate.changes), 'line')}": gate.changes,
     }
     return "not safe: " + ", ".join(words for words, holds in counts.items() if holds)
@@ -68,15 +75,6 @@ def symptom(divergence: Divergence) -> str:
 
 def difference(divergence: Divergence) -> str:
     return f"{divergence.name} {_DIFFERENCES.get(divergence.fault.kind, divergence.fault.words)}"
-
-
-def _of_ending(ending: Ending) -> Item:
-    if ending.failure is None:
-        return Item(f"it {ending.words}")
-    lines = text.uncoloured(ending.failure.message).splitlines()
-    first, *rest = (line.strip() for line in lines if line.strip())
-    rows = [("error", first), *(("", each) for each in rest[:_MOST_ERROR_LINES])]
-    return Item("it raises", ending.failure.place, rows)
 
 
 def _of_divergence(divergence: Divergence) -> Item:
@@ -149,14 +147,14 @@ def for_json(gate: Gate) -> dict[str, Any]:
     findings = [
         {**report.finding_for_json(each), "new": gate.is_new(each)} for each in gate.new.findings
     ]
-    ending = [_ending(gate.new.ending)] if gate.now_fails else []
-    followed = gate.followed
+    ending = [ending_for_json(gate.new.ending)] if gate.now_fails else []
+    followed, causes = gate.followed, [cause_for_json(gate.cause)] if gate.cause else []
     return {
         **report.for_json(gate.new),
         "status": int(gate.status),
         "doubt": gate.doubt,
         "old": report.for_json(gate.old),
-        "findings": [*ending, *findings, *map(_divergence, gate.changes)],
+        "findings": [*ending, *findings, *causes, *map(_divergence, gate.changes)],
         "packages": encode(gate.packages),
         "fixed": [report.finding_for_json(each) for each in gate.fixed],
         "warnings": encode(gate.new_warnings),
@@ -190,19 +188,7 @@ def for_json(gate: Gate) -> dict[str, Any]:
     }
 
 
-def _without_a_case(operator: str | None, place: CallSite | None, outcome: str) -> dict[str, Any]:
-    own = {"outcome": outcome, "case": None, "advisory": None, "new": True}
-    return {"operator": operator, **report.place_for_json(place), **own}
-
-
-def _ending(ending: Ending) -> dict[str, Any]:
-    failure = ending.failure
-    outcome = "crash" if ending.status < 0 else "error"
-    found = _without_a_case(None, failure.place if failure else None, outcome)
-    return {**found, "symptom": ending.words, "detail": failure and failure.message}
-
-
 def _divergence(divergence: Divergence) -> dict[str, Any]:
-    found = _without_a_case(divergence.blamed.operator, divergence.blamed.place, CHANGED)
+    found = without_a_case(divergence.blamed.operator, divergence.blamed.place, CHANGED)
     words = {"symptom": symptom(divergence), "detail": difference(divergence)}
     return {**found, **words, "step": divergence.step + 1}

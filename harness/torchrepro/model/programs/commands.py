@@ -1,5 +1,6 @@
 """A user's COMMAND, as typed after `--`, turned into words for the interpreter under test."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from torchrepro.model.errors import UserError
 FORMS = "script.py ..., -m module ..., or any command, such as pytest, torchrun or bash run.sh"
 
 _PYTHON = re.compile(r"python(\d(\.\d+)?[a-z]?)?")
+_VARIABLE = re.compile(r"[A-Za-z_]\w*=")
 _MODULES = {
     "pytest": "pytest",
     "py.test": "pytest",
@@ -50,6 +52,16 @@ class Command:
     def words(self) -> tuple[str, ...]:
         """All that follows the interpreter's path, or all of another program's command."""
         return (*self.python_options, *self.program_words)
+
+    @property
+    def python(self) -> str | None:
+        """The interpreter that it was typed with, if that is a path."""
+        first = PurePosixPath(self.typed[0] if self.typed else "")
+        return (
+            self.typed[0]
+            if "/" in "".join(self.typed[:1]) and _PYTHON.fullmatch(first.name)
+            else None
+        )
 
     @property
     def is_pytest(self) -> bool:
@@ -96,6 +108,20 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str] | None]:
     return list(words[:at]), list(words[at + 1 :])
 
 
+def of_string(text: str) -> tuple[dict[str, str], list[str]]:
+    """The leading `NAME=value` and the other words of a command that is quoted as for a shell."""
+    try:
+        words, raw = shlex.split(text), list(shlex.shlex(text, punctuation_chars=True))
+    except ValueError as error:
+        raise UserError(f"{str(error).lower()} in {text!r}") from None
+    if operator := next((each for each in raw if not each.strip("();<>|&")), None):
+        raise UserError(f"{operator} needs a shell: write \"bash -c '...'\"")
+    settings = list(itertools.takewhile(_VARIABLE.match, words))
+    if not any(words[len(settings) :][:1]):
+        raise UserError(f"name the trusted run: {FORMS}")
+    return dict(each.split("=", 1) for each in settings), words[len(settings) :]
+
+
 def parse(words: Sequence[str]) -> Command:
     """A typed `python`, `pytest` or `torchrun` is dropped: the stack under test supplies it."""
     typed = tuple(words)
@@ -103,7 +129,7 @@ def parse(words: Sequence[str]) -> Command:
         raise UserError(f"name what to run after --: {FORMS}")
     first, rest = typed[0], typed[1:]
     program = PurePosixPath(first).name
-    if re.match(r"[A-Za-z_]\w*=", first):
+    if _VARIABLE.match(first):
         raise UserError(f"{first}: set variables before torchrepro, which passes them on")
     if program in _MODULES:
         return Command(Form.MODULE, _MODULES[program], rest, typed=typed)

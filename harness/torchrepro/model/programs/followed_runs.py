@@ -64,6 +64,19 @@ class FollowedRun:
     def is_cut(self) -> bool:
         return bool(self.all(OutOfRoom))
 
+    @property
+    def gaps(self) -> list[UncheckedCalls]:
+        unseen = (each for each in self.all(Unseen) if each.why.reason in _OWN_GAPS)
+        return [UncheckedCalls(each.what, each.why, each.place) for each in unseen]
+
+    @property
+    def trouble(self) -> str | None:
+        if failed := self.all(WatchFailed):
+            return f"following failed: {failed[0].message.splitlines()[-1]}"
+        if any(each.is_cut_short for each in self.processes):
+            return "the temporary folder filled up while the runs were followed"
+        return None
+
 
 @dataclass(frozen=True)
 class Backends:
@@ -105,8 +118,7 @@ class Followed:
 
     def not_compared(self) -> list[UncheckedCalls]:
         """Data from outside torch that varies is no gap, since the follower took the lead's."""
-        unseen = (each for run in (self.lead, self.follower) for each in run.all(Unseen))
-        rows = [UncheckedCalls(e.what, e.why, e.place) for e in unseen if e.why.reason in _OWN_GAPS]
+        rows = [*self.lead.gaps, *self.follower.gaps]
         sites = [(each.site, Reason.UNMATCHED) for each in self._unmatched()]
         for each in self.unsettled:
             if each.unchecked and each.unchecked.is_gap and not each.divergence.is_from_outside:
@@ -140,10 +152,8 @@ class Followed:
     def doubt(self, old: Ending, new: Ending) -> str | None:
         """Why finding no difference would prove nothing, given how each stack's own run ended."""
         for name, run, alone in (("old", self.lead, old), ("new", self.follower, new)):
-            if failed := run.all(WatchFailed):
-                return f"following failed on the {name} stack: {failed[0].message.splitlines()[-1]}"
-            if any(each.is_cut_short for each in run.processes):
-                return "the temporary folder filled up while the runs were followed"
+            if run.trouble:
+                return run.trouble
             if not _ends_alike(run.ending, alone):
                 return f"while it was followed on the {name} stack, the program {run.ending.words}"
         lead, follower = self.lead, self.follower

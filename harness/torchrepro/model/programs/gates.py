@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import errno
 import functools
-import re
-import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -17,18 +14,15 @@ from torchrepro.model.errors import Exit
 from torchrepro.model.programs import coverage
 from torchrepro.model.programs.checks import Checked, Finding
 from torchrepro.model.programs.followed_runs import Followed
+from torchrepro.model.programs.meetings import meetings
+from torchrepro.model.programs.meetings.causes import Cause
+from torchrepro.model.programs.meetings.held_runs import Held
+from torchrepro.model.programs.meetings.recordings import Recording
+from torchrepro.model.programs.obstacles import obstacle
 from torchrepro.model.programs.watched_runs import Ending
 from torchrepro.shared.logs.check_log import Level
 from torchrepro.shared.logs.lockstep_log import Divergence, Part, Warned
 from torchrepro.shared.messages.outcomes import Outcome
-
-_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP, -signal.SIGINT)
-_NO_SUCH_COMMAND = 127
-"""A shell's status."""
-# A module that a package has lost, such as torch._six, has a dot in its name.
-_NOT_INSTALLED = re.compile(
-    r"No module named '?(\w+)(?![\w.])|No package metadata was found for (\S+)"
-)
 
 
 @dataclass(frozen=True)
@@ -119,7 +113,27 @@ class Gate:
         return is_known and _is_spoilt(self.new) and not _is_spoilt(self.old)
 
     @functools.cached_property
+    def cause(self) -> Cause | None:
+        """The module in which the results part, where no single call shows that."""
+        if not self.followed or (self.followed.divergences and not self._changes):
+            return None
+        lead, follower = (
+            Recording(e.processes) for e in (self.followed.lead, self.followed.follower)
+        )
+        found = meetings.locate(Held.of(lead, follower).steps, has_changed=bool(self._changes))
+        # A call's module is named from its model's class on.
+        named = (e.blamed.place.module or "" for e in self._changes[:1] if e.is_at_its_source)
+        return None if found and found.own.name in (e.partition(".")[2] for e in named) else found
+
+    @property
     def changes(self) -> list[Divergence]:
+        """Beside a module's, only those of a call that had the same inputs on both stacks."""
+        return [
+            e for e in self._changes if not self.cause or e.is_of_a_call or e.part is Part.WEIGHTS
+        ]
+
+    @functools.cached_property
+    def _changes(self) -> list[Divergence]:
         """The first at each line, but for those of a call that is faulty on either stack."""
         first: dict[str, Divergence] = {}
         for each in self.followed.divergences if self.followed else ():
@@ -138,7 +152,7 @@ class Gate:
         found = self.followed
         if found is None or found.divergences or found.unsettled or found.not_compared():
             return False
-        return self.old.ending.is_clean and not found.lead.is_cut
+        return self.old.ending.is_clean and not (found.lead.is_cut or self.cause)
 
     @property
     def new_warnings(self) -> list[Warned]:
@@ -186,23 +200,9 @@ class Gate:
         return "it turns to NaN or Inf" if _is_spoilt(new) and not self.now_non_finite else None
 
     def _obstacle(self, ending: Ending) -> str | None:
-        """Why a bad end is not its stack's doing."""
-        if ending.status in _FROM_OUTSIDE:
-            return f"it {ending.words}, as by a scheduler or for want of memory"
-        failure, hint = ending.failure, "; --with adds a package"
-        if failure is None:
-            return f"a command is missing{hint}" if ending.status == _NO_SUCH_COMMAND else None
-        kind, _, said = failure.message.partition(":")
-        if kind == "OSError" and f"[Errno {errno.EOVERFLOW}]" in said:  # So an overlay refuses.
-            return "it writes to what another user or group owns; pass --copy-folder"
-        if kind not in ("ImportError", "ModuleNotFoundError", "PackageNotFoundError"):
-            return None
-        if found := _NOT_INSTALLED.search(failure.message + failure.traceback):
-            return f"{found[1] or found[2]} is missing{hint}"
-        # A library may look for a package before it imports it, and then name it in its own words.
-        words = set(re.findall(r"[a-z\d-]+", said.lower().replace("_", "-")))
-        gone = (e.name for e in self.packages if e.name in words and not (e.old and e.new))
-        return next((f"{each} is missing{hint}" for each in gone), None)
+        return obstacle(
+            ending, [each.name for each in self.packages if not (each.old and each.new)]
+        )
 
     @property
     def is_interrupted(self) -> bool:
@@ -214,7 +214,7 @@ class Gate:
         if self.is_interrupted:
             return Exit.INTERRUPTED
         is_worse = self.new_faults or self.now_fails or self.now_non_finite or self.changes
-        found = Transition.BROKE if is_worse else Transition.STILL_PASSES
+        found = Transition.BROKE if is_worse or self.cause else Transition.STILL_PASSES
         return transitions.safety([found], is_complete=not self.doubt)
 
 

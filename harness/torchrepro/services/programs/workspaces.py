@@ -29,12 +29,12 @@ class Workspace:
     """Whether a run works in a copy of the working folder, for want of namespaces."""
 
     @classmethod
-    def of(cls, command: Command, *, is_copied: bool = False) -> Workspace:
-        """The working folder, those that its links lead to, and those that the command names."""
+    def of(cls, *commands: Command, is_copied: bool = False) -> Workspace:
+        """The working folder, those that its links lead to, and those that the commands name."""
         here = Path.cwd()
         if is_copied:
             return cls((here,), is_copied=True)
-        others = {each.resolve() for each in (*_linked(here), *_named(command))}
+        others = {e.resolve() for e in itertools.chain(_linked(here), *map(_named, commands))}
         wanted = {here, *(each for each in others if each.name and os.access(each, os.W_OK))}
         found = cls(tuple(sorted(each for each in wanted if wanted.isdisjoint(each.parents))))
         with found.fresh() as view:

@@ -84,6 +84,8 @@ class Divergence:
     options: str = ""
     """How the call's other arguments differ, if they do."""
     detail: str = ""
+    is_of_a_call: bool = False
+    """Whether it is the result of one function, which had the same inputs in both runs."""
 
     @property
     def id(self) -> tuple[str, str, str]:
@@ -92,6 +94,10 @@ class Divergence:
     @property
     def blamed(self) -> LocatedCall:
         return self.origin or self.site
+
+    @property
+    def is_at_its_source(self) -> bool:
+        return self.is_of_a_call or (self.part is Part.GRADIENT and not self.origin)
 
     @property
     def is_from_outside(self) -> bool:

@@ -29,6 +29,10 @@ class Steps:
     def trains(self) -> bool:
         return bool(self._optimizers or self._backwards)
 
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self._optimizers)
+
     def made(self, optimizer: Any) -> None:
         self._optimizers.setdefault(optimizer, 0)
 

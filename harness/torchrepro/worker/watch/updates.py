@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -9,19 +10,19 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer
 
-from torchrepro.worker.watch import callers, modes, patches
+from torchrepro.worker.watch import callers, guard, modes, patches
 from torchrepro.worker.watch.patches import Patches
 from torchrepro.worker.watch.regions import Regions
 
 __tracebackhide__ = True
 
-_SCALER: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+SCALER: Any = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
 # These visit every parameter in Python, which would cost a short step more than its kernels.
 _PARAMETER_LOOPS = (
     (Optimizer, "zero_grad"),
     (nn.Module, "zero_grad"),
     (nn.utils, "clip_grad_norm_"),
-    (_SCALER, "unscale_"),
+    (SCALER, "unscale_"),
 )
 
 
@@ -32,8 +33,8 @@ class Updates:
     def start(self) -> None:
         patch = self._patches
         patch.around(Optimizer, "__init__", self._made_optimizer)
-        patch.around(_SCALER, "scale", self._scale)
-        patch.around(_SCALER, "step", self._scaled_update)
+        patch.around(SCALER, "scale", self._scale)
+        patch.around(SCALER, "step", self._scaled_update)
         for owner, name in _PARAMETER_LOOPS:
             patch.around(owner, name, self._parameter_loop)
         kinds = [Optimizer]
@@ -55,12 +56,26 @@ class Updates:
         thread = self._regions.thread
         if thread.updates or thread.is_unseen or modes.is_tracing():
             return original(optimizer, *args, **kwargs)
-        self._regions.tell("before_update", optimizer)
+        ready = functools.cache(functools.partial(self._regions.tell, "before_update", optimizer))
+
+        def then_ready(closure: Any) -> Any:
+            """Only the closure makes the gradients."""
+
+            def run(*given: Any, **options: Any) -> Any:
+                loss = closure(*given, **options)
+                guard.attempt("step", ready)
+                return loss
+
+            return run if callable(closure) else closure
+
         thread.updates += 1
         try:
             if any(map(callable, (*args, *kwargs.values()))):  # A closure has regions of its own.
-                result = original(optimizer, *args, **kwargs)
+                named = {name: then_ready(each) for name, each in kwargs.items()}
+                result = original(optimizer, *map(then_ready, args), **named)
+                ready()
             else:
+                ready()
                 sizes = tuple(len(group["params"]) for group in optimizer.param_groups)
                 signature = (weakref.ref(optimizer), sizes)
                 result = self._regions.run(signature, lambda: original(optimizer, *args, **kwargs))

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from torchrepro.shared.calls.reasons import Reason
+from torchrepro.shared.codec import decode
 from torchrepro.shared.logs.lockstep_log import LocatedCall, LockstepPlan, NoWork, Part
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.shared.operators.traits import Family, Kind
@@ -29,8 +30,9 @@ from torchrepro.worker.observers.following.locations import SourceLocation
 from torchrepro.worker.observers.following.operators import CallSpan
 from torchrepro.worker.observers.following.roles import SyncPoint
 from torchrepro.worker.observers.following.trace import ProcessTrace, UnorderedTrace
+from torchrepro.worker.ops.kernels.identities import KernelKind
 from torchrepro.worker.watch import modes, regions
-from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
+from torchrepro.worker.watch.observer import LiveCall, LiveKernel, Observer, Proceed
 from torchrepro.worker.watch.patches import Patches
 from torchrepro.worker.watch.watch import Watch
 
@@ -103,6 +105,18 @@ class Following(Observer):
         if is_shared or (is_table and traits_of(call.name).family is Family.INDEXING):
             return proceed()
         return self._follow(call.name, location, given, _options(call.args, call.kwargs), proceed)
+
+    def kernel(self, call: LiveKernel, proceed: Proceed) -> Any:
+        """A custom backward makes the gradients of its Function's inputs, and torch does not."""
+        if call.kind is KernelKind.FUNCTION and call.wants_gradients and self._is_open():
+            trace, location = self._trace, locations.current()
+            given = tensors.of_arguments(call.args, call.kwargs)
+            key = trace.call_key(given.values(), location.line, call.name)
+            for each, edge in Edge.all_of(given).items():
+                if trace is self._ordered or edge.node:
+                    site = trace.locate(call.name)
+                    trace.gradients.read(edge, key, site, each, is_own=location.caller is None)
+        return proceed()
 
     def loss(self, losses: Sequence[torch.Tensor]) -> None:
         found = tensors.named(losses[0] if len(losses) == 1 else losses, "loss")
@@ -248,3 +262,7 @@ def _words(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"
     return str(value) if isinstance(value, _OPTIONS) and value is not False else ""
+
+
+def observer(watch: Watch, options: Mapping[str, Any]) -> Following:
+    return Following(watch, decode(LockstepPlan, options))

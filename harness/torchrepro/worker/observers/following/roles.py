@@ -205,6 +205,7 @@ class Follower(Peer):
                     None if is_from_same_inputs else provenance.origin,
                     tuple(sorted({*entry.operators, *provenance.operators})),
                     _other_options(entry.options, point.options),
+                    is_of_a_call=is_from_same_inputs,
                 )
                 self._watch.write(divergence)
             elif kind:
