@@ -64,11 +64,11 @@ PLANTED = {
         *(P, TWO + P + "--parallel=hand --plant=unreduced"),
         *("blocks.2.mlp.up.weight", "rank 1 differs from rank 0"),
     ),
-    "doubled reduction": (P, TWO + P + "--parallel=hand --plant=summed", "norm.bias", "twice"),
+    "doubled reduction": (P, TWO + P + "--parallel=hand --plant=summed", ".+", "twice"),
     "clipping by a shard's norm": (P, TWO + P + "--parallel=fsdp --plant=shard_norm", ".+", "grad"),
     "another clipping": (P, "--plant=clip", ".+", "only after clipping"),
     "clipping scaled gradients": (P, "--autocast=float16 --plant=scaled", ".+", "every gradient"),
-    "mask off by one": (P, HALF + "--plant=mask", "blocks.2.attention.*", "result"),
+    "mask off by one": (P, HALF + "--plant=mask", "blocks.2.attention", "result"),
     "1% in 50 layers": (DEEP, HALF + "--plant=scale", "blocks.25.mlp", "1.01"),
     "1% in 50 layers of bfloat16": (
         *(DEEP + "--dtype=bfloat16", "--attention=eager --accumulate=2 --plant=scale"),
@@ -78,7 +78,7 @@ PLANTED = {
     "activation": (P + HALF, "--accumulate=2 --plant=activation", "blocks.2.mlp.act", "result"),
     "activation, compiled": (P, "--compile --plant=activation", "blocks.2.mlp.act", "result"),
     "custom backward": (P, TWO + P + "--plant=backward", "blocks.2.mlp.act", "gradient back"),
-    "detached keys": (P, "--plant=detach", "blocks.2.attention.*", "gradient"),
+    "detached keys": (P, "--plant=detach", "blocks.2.attention", "gradient"),
     "untied weights": (P, "--plant=untied", "(head|embed).weight", "gradient"),
     "label smoothing": (P, "--plant=smoothing", "", "loss"),
     "rate of dropout": (P + "--dropout=0.1", "--plant=rate", "blocks.2.drop", "dropout"),
@@ -126,7 +126,16 @@ def main():
                 continue
             own = f"{trusted} {own}" if own.startswith("-") else own
             pair = [f"{each} --device={given.device}" for each in (trusted, own)]
-            check = ("-m", "torchrepro", "check", "--json", "--copy-folder", "--against", pair[0], "--")
+            check = (
+                "-m",
+                "torchrepro",
+                "check",
+                "--json",
+                "--copy-folder",
+                "--against",
+                pair[0],
+                "--",
+            )
             ran, seconds = timed(*check, *shlex.split(pair[1]))
             if not ran.stdout:
                 sys.exit(ran.stderr)

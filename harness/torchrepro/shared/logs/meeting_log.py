@@ -22,6 +22,8 @@ class Stage(Enum):
     START = "start"
     DATA = "data"
     DROPOUT = "dropout"
+    INPUT = "input"
+    """What a module is given, if no module has made it."""
     RESULT = "result"
     PADDING = "padding"
     """The rows of a result that the model's mask leaves out."""

@@ -15,7 +15,7 @@ from torchrepro.shared.operators.formats import FORMATS
 _SPREADS = 3.0
 _FEW = 16
 """So few numbers can all but cancel, or have next to no noise, by chance."""
-_OWN_NOISE = 16.0
+OWN_NOISE = 16.0
 """The run under test may be this much noisier than the trusted one. More is no rounding."""
 _OF_AN_UPDATE = 1e-4
 """Adam's correction of its bias is this far off where it is computed in float32."""
@@ -67,7 +67,7 @@ class Allowance:
         trusted, own = (each.at(pair) if each else 0.0 for each in (self._trusted, self._own))
         if trusted and self._trusted and self._own:
             coarser = max(_unit(self._own.format) / _unit(self._trusted.format), 1.0)
-            own = min(own, _OWN_NOISE * coarser * trusted)
+            own = min(own, OWN_NOISE * coarser * trusted)
         return max(trusted, own)
 
     def used(self, pair: Pair) -> float:
@@ -83,15 +83,29 @@ class Allowance:
             return distance.share / (2 * _unit(stored))
         if stage is Stage.WEIGHTS:
             return distance.error / (_SPREADS * noise + _of_an_update(pair, stored))
-        least = 4 * _unit(self.format) * distance.size
+        least = self._least(distance)
         as_a_whole = distance.error / max(_SPREADS * noise, least)
         scaled = abs(distance.gain) * distance.trusted / max(_SPREADS / 2 * noise, least)
-        return max(as_a_whole, scaled if distance.count >= _FEW else 0.0, self.used_by_scale(pair))
+        return max(as_a_whole, scaled if distance.count >= _FEW else 0.0, self._used_by_scale(pair))
 
-    def used_by_scale(self, pair: Pair) -> float:
+    def is_a_slight_scale(self, pair: Pair) -> bool:
+        """Whether it is off by a few percent at most, and apart from that only by rounding."""
+        distance = pair.distance
+        if self._used_by_scale(pair) <= 1 or distance.share > SLIGHT:
+            return False
+        return distance.residue < max(_SPREADS * self.noise(pair), self._least(distance))
+
+    def _least(self, distance: Distance) -> float:
+        return 4 * _unit(self.format) * distance.size
+
+    def _used_by_scale(self, pair: Pair) -> float:
         """Rounding moves a result's elements up and down alike, so a scale shows far below it."""
         distance = pair.distance
-        if pair.own.stage is not Stage.RESULT or distance.count < _FEW or not distance.trusted:
+        if (
+            pair.own.stage not in (Stage.INPUT, Stage.RESULT)
+            or distance.count < _FEW
+            or not distance.trusted
+        ):
             return 0.0
         roundoff, rest = FORMATS[self.format].roundoff, distance.residue / distance.trusted
         # The errors of one row share its normaliser. In float32 those of a long sum lean one way.

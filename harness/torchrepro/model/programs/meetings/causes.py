@@ -6,11 +6,11 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
-from torchrepro.model.programs.meetings.allowances import SLIGHT
-from torchrepro.model.programs.meetings.distances import Distance
+from torchrepro.model.programs.meetings.allowances import Allowance
+from torchrepro.model.programs.meetings.distances import Distance, values_of
 from torchrepro.model.programs.meetings.pairs import BACKWARD, GRADIENTS, Call, Pair, Step
 from torchrepro.shared.logs.meeting_log import Sketch, Stage, Uncleared
 
@@ -24,7 +24,7 @@ class Symptom(Enum):
     INPUT = "gets other inputs"
     DROPOUT = "has another rate of dropout"
     RESULT = "gives another result"
-    LOSS = "is another"
+    LOSS = "differs"
     BACKWARD = "passes another gradient back"
     GRADIENT = "has another gradient"
     UPDATE = "gets another update"
@@ -49,7 +49,8 @@ class Cause:
 class Differences:
     """Those of one step in which something differs that decides."""
 
-    def __init__(self, step: Step, differing: Sequence[Pair]) -> None:
+    def __init__(self, step: Step, differing: Sequence[Pair], allowance: Allowance) -> None:
+        self._allowance = allowance
         self._step, self._differing, self._all = step, differing, set(map(id, differing))
 
     def _at(self, *stages: Stage) -> list[Pair]:
@@ -69,24 +70,37 @@ class Differences:
         wrong = {each.rank for each in alike if id(each) in self._all}
         if right := {each.rank for each in alike} - wrong:
             patterns += (f"rank {min(wrong)} differs from rank {min(right)}",)
-        elif not pair.own.rows:
-            other = next((e for e in alike if _is_apart(e.distance, pair.distance)), None)
-            patterns += (f"rank {other.rank} differs from rank {pair.rank}" if other else None,)
-        found = tuple(filter(None, patterns))
-        return Cause(symptom, pair.trusted, pair.own, detail(pair, noun), found, pair)
+        elif others := [e.rank for e in alike if e.own.call < 0 and _is_apart(e.own, pair.own)]:
+            patterns += (f"rank {others[0]} differs from rank {pair.rank}",)
+        words = detail(pair, noun, is_a_scale=self._allowance.is_a_slight_scale(pair))
+        return Cause(symptom, pair.trusted, pair.own, words, tuple(filter(None, patterns)), pair)
+
+    def _of_the_module(self, cause: Cause, name: str) -> Cause:
+        """Blames the innermost module that holds `name`, for what its own code did."""
+        assert cause.pair
+        call = (cause.pair.rank, cause.own.call)
+        own = (each for each in self._step.pairs if (each.rank, each.own.call) == call)
+        results = (e for e in own if e.own.stage is Stage.RESULT and _holds(e.own.name, name))
+        blamed = max(results, key=lambda each: len(each.own.name), default=cause.pair)
+        drawn = ((blamed.trusted, cause.trusted), (blamed.own, cause.own))
+        trusted, mine = (replace(each, generators=first.generators) for each, first in drawn)
+        return replace(cause, trusted=trusted, own=mine)
 
     def _forward(self) -> Cause | None:
         padded = None
-        for pair in self._at(Stage.DATA, Stage.DROPOUT, Stage.RESULT, Stage.PADDING):
+        for pair in self._at(Stage.DATA, Stage.DROPOUT, Stage.INPUT, Stage.RESULT, Stage.PADDING):
             if pair.own.stage is Stage.DATA:
                 return self._cause(Symptom.INPUT, pair, pair.own.item or "input")
             if pair.own.stage is Stage.DROPOUT:
-                return self._cause(Symptom.DROPOUT, pair, pair.own.item)
+                return self._cause(Symptom.DROPOUT, pair, "rate")
             if pair.own.stage is Stage.PADDING:
                 padded = padded or pair
             elif not self._is_undone(pair):
                 if padded and pair.own.shape[:1] != (-1,) and padded.key[1] != pair.key[1]:
                     break
+                if pair.own.stage is Stage.INPUT:
+                    found = self._cause(Symptom.RESULT, pair, f"input of {pair.own.name}")
+                    return self._of_the_module(found, pair.own.name.rpartition(".")[0])
                 return self._cause(Symptom.RESULT, pair, pair.own.item)
         if padded and (self._at(Stage.RESULT) or self._at(Stage.LOSS)):
             return self._cause(Symptom.RESULT, padded, padded.own.item, "only in padded rows")
@@ -118,8 +132,6 @@ class Differences:
         if not found:
             return None
         first = found[0]
-        call = (first.rank, first.own.call)
-        pairs = [e for e in self._step.pairs if (e.rank, e.own.call) == call]
         # These modules read the tensor whose gradient is the first to differ.
         twins = [e for e in found if e.own.values == first.own.values]
         readers = [e.own.name for e in twins if e.own.stage is Stage.DOWNSTREAM]
@@ -132,12 +144,10 @@ class Differences:
             return Cause(Symptom.BACKWARD, loss.trusted, loss.own, words, (), first)
         else:
             name = min((each.own.name for each in twins), key=len).rpartition(".")[0]
-        results = (e for e in pairs if e.own.stage is Stage.RESULT and _holds(e.own.name, name))
-        blamed = max(results, key=lambda each: len(each.own.name), default=first)
-        noun = f"gradient of {first.own.name}'s {first.own.item}"
-        if readers == [blamed.own.name]:
-            noun = "gradient of its input"
-        return Cause(Symptom.BACKWARD, blamed.trusted, blamed.own, detail(first, noun), (), first)
+        noun = "its input" if readers == [name] else f"{first.own.name}'s {first.own.item}"
+        return self._of_the_module(
+            self._cause(Symptom.BACKWARD, first, f"gradient of {noun}"), name
+        )
 
     def _gradient(self) -> Cause | None:
         found = self._at(Stage.UNCLIPPED) or self._at(Stage.GRADIENT)
@@ -195,35 +205,29 @@ def is_scaled(distance: Distance) -> bool:
     return 3 * distance.residue < abs(distance.gain) * distance.trusted
 
 
-def detail(pair: Pair, noun: str) -> str:
+def detail(pair: Pair, noun: str, *, is_a_scale: bool = False) -> str:
     """It may be posted, so it holds no element's value."""
     distance = pair.distance
     if pair.own.has_nan != pair.trusted.has_nan:
         return f"the {noun} has NaN only in {'this' if pair.own.has_nan else 'the trusted'} run"
     if not (distance.own and distance.trusted):
         return f"the {noun} is zero or missing in {'the trusted' if distance.own else 'this'} run"
-    is_slight = (
-        pair.own.stage is Stage.RESULT
-        and distance.residue
-        < 4 * abs(distance.gain) * distance.trusted
-        < 4 * SLIGHT * distance.trusted
-    )
-    if is_scaled(distance) or (is_slight and 4 * abs(distance.gain) > 5 * distance.share**2):
+    if is_a_scale or is_scaled(distance):
         return f"the {noun} is {times(1 + distance.gain)} the trusted {noun.partition(' ')[0]}"
-    return f"the {noun} is off by {100 * distance.error / distance.trusted:.2g}%".replace(
-        "e+02", "00"
-    )
+    percent = 100 * distance.error / distance.trusted
+    return f"the {noun} is off by {percent:{'.2g' if percent < 10 else ',.0f'}}%"
 
 
 def times(scale: float) -> str:
     words = next((v for k, v in _WORDS.items() if math.isclose(scale, k, rel_tol=0.01)), None)
     digits = max(3, 2 - math.floor(math.log10(abs(scale - 1) or 1)))
-    return words or f"{scale:.{digits}g} times"
+    return words or f"{scale:{f'.{digits}g' if scale < 100 else ',.0f'}} times"
 
 
-def _is_apart(one: Distance, other: Distance) -> bool:
-    """Both are held to one trusted tensor, so equal tensors have equal distances."""
-    return not math.isclose(one.error, other.error, rel_tol=1e-3)
+def _is_apart(one: Sketch, other: Sketch) -> bool:
+    return (
+        one.stage is not Stage.LOSS and Distance.between(*map(values_of, (one, other))).share > 1e-3
+    )
 
 
 def _is_inside(name: str, outer: str) -> bool:

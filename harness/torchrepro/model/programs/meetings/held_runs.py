@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from torchrepro.model.errors import Exit
 from torchrepro.model.programs.coverage import UncheckedCalls
 from torchrepro.model.programs.meetings import meetings
-from torchrepro.model.programs.meetings.allowances import SLIGHT, Allowance, Noise
-from torchrepro.model.programs.meetings.causes import Cause, Symptom
+from torchrepro.model.programs.meetings.allowances import OWN_NOISE, SLIGHT, Allowance, Noise
+from torchrepro.model.programs.meetings.causes import Cause, Symptom, is_scaled
 from torchrepro.model.programs.meetings.meetings import Meeting
 from torchrepro.model.programs.meetings.pairs import Step
 from torchrepro.model.programs.meetings.recordings import Recording, coarsest
@@ -65,6 +65,8 @@ class Held:
             noise = self.noises[side]
             if noise is None or noise.steps < self.meeting.steps:
                 return side, reach
+            if self.meeting.used > OWN_NOISE:  # The other run's noise could not make up for that.
+                break
         return None
 
     @property
@@ -75,6 +77,8 @@ class Held:
         cause = self.meeting.cause
         if cause is None or not (cause.is_forward or cause.symptom is Symptom.DATA):
             return self.meeting.is_drowned or (cause is not None and self._is_blind)
+        if cause.pair and is_scaled(cause.pair.distance) and cause.pair.own.stage is Stage.RESULT:
+            return not cause.pair.own.rows
         is_gross = cause.pair is None or cause.pair.distance.share > SLIGHT / 2
         has_drawn = cause.own.step or cause.own.generators or cause.trusted.generators
         return bool(has_drawn) and (is_gross or not self.next_control())

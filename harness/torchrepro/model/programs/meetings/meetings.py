@@ -12,14 +12,14 @@ from dataclasses import dataclass, field, replace
 
 from torchrepro.model.programs.coverage import UncheckedCalls
 from torchrepro.model.programs.meetings import causes
-from torchrepro.model.programs.meetings.allowances import SLIGHT, Allowance
+from torchrepro.model.programs.meetings.allowances import Allowance
 from torchrepro.model.programs.meetings.causes import Cause, Differences, Symptom
 from torchrepro.model.programs.meetings.pairs import BACKWARD, GRADIENTS, Key, Pair, Step, key_of
 from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs.meeting_log import Sketch, Stage
 
 _DECIDING = (*GRADIENTS, Stage.WEIGHTS, Stage.BUFFER, Stage.DROPOUT)
-_INSIDE = (Stage.RESULT, Stage.PADDING, *BACKWARD)
+_INSIDE = (Stage.INPUT, Stage.RESULT, Stage.PADDING, *BACKWARD)
 _PLAINLY = 3.0
 _AS_FAR_AS_ZEROS = 0.5
 """Noise of this share leaves an allowance that zeros would pass."""
@@ -33,6 +33,8 @@ class Meeting:
     points: int = 0
     decided: int = 0
     cause: Cause | None = None
+    used: float = 0.0
+    """How many times its allowance the furthest point that decides has used in that step."""
     effects: int = 0
     """The other points that differ in that step."""
     gaps: list[UncheckedCalls] = field(default_factory=list)
@@ -70,7 +72,10 @@ def meet(steps: Sequence[Step], allowance: Allowance) -> Meeting:
             new = [
                 each for each in differing if each.key not in found.harmless or id(each) in wrong
             ]
-            found.cause = found.cause or _other_data(step) or Differences(step, new).first()
+            found.cause = (
+                found.cause or _other_data(step) or Differences(step, new, allowance).first()
+            )
+            found.used = max(used[each] for each in wrong)
             found.effects = len({each.key for each in new}) - 1
         elif not (step.number or step.is_learning or step.astray):
             found.cause = found.cause or _other_data(step)
@@ -98,10 +103,10 @@ def locate(steps: Sequence[Step], *, has_changed: bool) -> Cause | None:
     for step in steps:
         allowance = Allowance((step.trusted.format, step.own.format), None, None)
         inner = [each for each in step.pairs if each.own.stage in _INSIDE]
-        slight = [each for each in inner if _is_a_slight_scale(each, allowance)]
+        slight = [each for each in inner if allowance.is_a_slight_scale(each)]
         if has_changed or slight:
             differing = [e for e in inner if e in slight or allowance.used(e) > _PLAINLY]
-            if cause := Differences(step, differing).inside():
+            if cause := Differences(step, differing, allowance).inside():
                 return cause
     return None
 
@@ -110,16 +115,11 @@ def _decides(step: Step, pair: Pair, allowance: Allowance) -> bool:
     own = pair.own
     if own.stage is Stage.LOSS:
         return step.is_split_alike
-    if own.stage is not Stage.RESULT:
-        return own.stage in _DECIDING
-    if own.is_output and not (own.learns and step.is_learning):
+    is_output = own.stage is Stage.RESULT and own.is_output
+    if own.stage in _DECIDING or (is_output and not (own.learns and step.is_learning)):
         return True
-    return _is_a_slight_scale(pair, allowance)
-
-
-def _is_a_slight_scale(pair: Pair, allowance: Allowance) -> bool:
-    """A gross difference would show in the gradients, but their rounding can hide this one."""
-    return allowance.used_by_scale(pair) > 1 and pair.distance.share < SLIGHT
+    # A gross difference would show in the gradients, but their rounding can hide this one.
+    return allowance.is_a_slight_scale(pair)
 
 
 def _is_drowned(deciding: list[Pair], allowance: Allowance) -> bool:

@@ -21,7 +21,7 @@ Example = tuple[Call, int]
 
 BACKWARD = (Stage.UPSTREAM, Stage.DOWNSTREAM)
 GRADIENTS = (Stage.UNCLIPPED, Stage.GRADIENT)
-_OF_EXAMPLES = (Stage.DATA, Stage.RESULT, Stage.PADDING, *BACKWARD)
+_OF_EXAMPLES = (Stage.DATA, Stage.INPUT, Stage.RESULT, Stage.PADDING, *BACKWARD)
 _KEY_WIDTH = 8
 _SAME_EXAMPLE = 0.02
 """One run may have cast its data to bfloat16."""

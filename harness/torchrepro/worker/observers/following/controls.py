@@ -31,7 +31,8 @@ class Control(ModelPoints):
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
         returned = proceed()
-        if not hasattr(call.function, "_schema"):
+        is_wide = isinstance(returned, torch.Tensor) and returned.element_size() > 2
+        if not hasattr(call.function, "_schema") or (self._is_updating and is_wide):
             return returned
         invocation = OpCall.bind(call.function, call.args, call.kwargs)
         learns = torch.is_grad_enabled() and any(e.requires_grad for e in invocation.tensors)

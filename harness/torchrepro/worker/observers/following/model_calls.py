@@ -7,7 +7,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class ModelCall:
         """`note` writes a sketch, and `given` are the model's inputs by their names."""
         self._note = note
         self._counts: collections.Counter[str] = collections.Counter()
+        self._met: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
         masks = {k: v for k, v in given.items() if "mask" in k.lower()}
         data = sorted(k for k, v in given.items() if v.dim() and v.numel() and k not in masks)
         first = given.pop(max(data, key=lambda k: given[k].numel())) if data else torch.zeros(1)
@@ -52,18 +54,31 @@ class ModelCall:
     def generators(self) -> str:
         return "" if (now := _generators()) == self._before else now
 
-    def leave(self, name: str, result: Any, first: Any, **about: Any) -> None:
-        """A module has made `result` from arguments, of which `first` has a gradient."""
+    def enter(self, name: str, given: Iterable[Any], **about: Any) -> str:
+        """Before a module runs. It gives the words that tell this call of it from the first."""
         self._counts[name] += 1
         again = f" of call {self._counts[name]}" if self._counts[name] > 1 else ""
+        first = next((e for e in given if isinstance(e, torch.Tensor) and _is_float(e)), None)
+        if first is not None:
+            if self._is_new(first) and not about["is_output"]:
+                own = {**about, "generators": self.generators}
+                self._point(Stage.INPUT, name, f"input{again}", first, **own)
+            self._hook(first, Stage.DOWNSTREAM, name, f"input{again}", about)
+        return again
+
+    def _is_new(self, tensor: torch.Tensor) -> bool:
+        mark = (id(tensor), 0 if tensor.is_inference() else tensor._version)
+        is_new, self._met[mark] = self._met.get(mark) is not tensor, tensor
+        return is_new
+
+    def leave(self, name: str, again: str, result: Any, **about: Any) -> None:
         found = [(k, v) for k, v in tensors_of(result, "result") if _is_float(v)]
         for item, each in found if about["is_output"] else found[:_MOST_RESULTS]:
             item = item.replace("[0]", "") + again  # A later release may drop the tuple.
             own = {"generators": self.generators, "learns": each.requires_grad}
             self._point(Stage.RESULT, name, item, each, **own, **about)
             self._hook(each, Stage.UPSTREAM, name, item, about)
-        if first is not None:
-            self._hook(first, Stage.DOWNSTREAM, name, f"input{again}", about)
+            self._is_new(each)
 
     def _hook(self, tensor: torch.Tensor, stage: Stage, name: str, item: str, about: Any) -> None:
         def meet(gradient: torch.Tensor | None) -> None:

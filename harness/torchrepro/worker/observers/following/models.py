@@ -65,6 +65,7 @@ class ModelPoints(Observer):
         self._step = self._bytes = self._bytes_before = self._calls = 0
         self._started: set[str] = set()
         self._weights: set[int] = set()
+        self._rates: dict[tuple[str, str], tuple[nn.Module, float]] = {}
         self._stale: list[torch.Tensor] = []
         self._scale = 1.0
         self._has_updated = self._is_updating = self._reduces = self._overflowed = False
@@ -106,17 +107,18 @@ class ModelPoints(Observer):
             return proceed()
         if outer is None:
             self._enter(name, module, args, kwargs)
-        thread.name = name
+        call, thread.name = thread.call, name
+        source = names.source(names.unwrapped(module))
+        about = {"place": self._watch.place(), "source": source, "is_output": outer is None}
         try:
+            with isolated():
+                again = call.enter(name, (*args, *kwargs.values()), **about) if call else ""
             result = proceed()
         finally:
             thread.name = outer
-        if thread.call:
-            given = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
-            first = next((each for each in given if each.requires_grad), None)
-            about = {"place": self._watch.place(), "source": names.source(names.unwrapped(module))}
+        if call:
             with isolated():
-                thread.call.leave(name, result, first, is_output=outer is None, **about)
+                call.leave(name, again, result, **about)
         return result
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -160,14 +162,23 @@ class ModelPoints(Observer):
         for name, module in () if self._plan.has_dropout else self._names.modules():
             for key, rate in list(vars(module).items()):
                 is_rate = "drop" in (type(module).__name__ if key == "p" else key).lower()
-                if is_rate and type(rate) is float and 0 < rate < 1:
+                if is_rate and type(rate) is float and 0 <= rate < 1:
+                    self._rates.setdefault((name, key), (module, rate))
                     setattr(module, key, 0.0)
-                    self._note(Stage.DROPOUT, torch.tensor(rate), name, key)
 
     def _dropout(
-        self, original: Any, /, input: Any, p: float = 0.5, *args: Any, **rest: Any
+        self,
+        original: Any,
+        /,
+        input: Any,
+        p: float = 0.5,
+        training: bool = True,
+        inplace: bool = False,
     ) -> Any:
-        return original(input, 0.0, *args, **rest)
+        if p and training and self._thread.name is not None:
+            with isolated():
+                self._note(Stage.DROPOUT, torch.tensor(p), self._thread.name, "dropout()")
+        return original(input, 0.0, training, inplace)
 
     def loss(self, losses: Sequence[torch.Tensor]) -> None:
         self._begin()
@@ -177,6 +188,8 @@ class ModelPoints(Observer):
             left = (sketches.whole(each.grad) for each in self._stale if each.grad is not None)
             if any(each is not None and each.any() for each in left):
                 self._watch.write(Uncleared(self._step))
+            for (name, key), (module, rate) in () if self._step else self._rates.items():
+                self._note(Stage.DROPOUT, torch.tensor(rate * module.training), name, key)
             self._stale = []
             values = [sketches.whole(each) for each in losses if each.numel() == 1]
             if values and values[0] is not None:
