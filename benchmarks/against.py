@@ -49,7 +49,7 @@ EQUAL = {
     "library: Mixtral, autocast": (L + "--model=mixtral", "--autocast"),
     "library: Trainer, accumulation": (L + "--trainer", "--accumulate=4"),
     "library: Trainer, LoRA": (L + "--trainer --lora --side=left", "--accumulate=2 --autocast"),
-    "library: Trainer, DDP": (L + "--trainer", TWO + L + "--trainer --batch=4 --updates=3"),
+    "library: Trainer, DDP": (L + "--trainer", TWO + L + "--trainer --batch=4"),
     "library: ResNet, autocast": (L + "--model=timm/resnet18", "--autocast"),
     "library: ViT, checkpointing": (L + "--model=timm/test_vit", "--checkpoint --autocast"),
     "liger: Llama": (L, "--liger"),

@@ -91,7 +91,7 @@ def loss_of(model, examples):
 
 def main():
     torch.manual_seed(0)
-    lengths = torch.randint(given.length // 4, given.length, (given.batch * given.updates,))
+    lengths = torch.randint(given.length // 4, given.length, (8 * given.updates,))
     examples = [{"input_ids": torch.randint(1, 500, (each,))} for each in lengths.tolist()]
     with torch.device(given.device):
         if given.model.startswith("timm/"):

@@ -4,7 +4,6 @@ import argparse
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torchrepro.cli import options
 from torchrepro.features.check import (
@@ -18,7 +17,7 @@ from torchrepro.features.check import (
     report,
 )
 from torchrepro.features.check.programs import Program, alike
-from torchrepro.model.errors import Exit, UserError
+from torchrepro.model.errors import UserError
 from torchrepro.model.programs.commands import FORMS, of_string, split
 from torchrepro.services import call_files, stack_names
 from torchrepro.services.execution import machine
@@ -58,9 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
     if names[2:]:
         raise UserError("name one stack, or two: the old one and then the new")
     if arguments.copy_folder and not names[1:] and arguments.against is None:
-        raise UserError(
-            "--copy-folder goes with two stacks or --against; alone, a program runs where it is"
-        )
+        raise UserError("--copy-folder goes with two stacks or --against; one run stays in place")
     call_files.check_folder(arguments.out)
     known = accepting.Expectations(arguments.expectations, accepts=arguments.accept)
     programs = [
@@ -77,8 +74,16 @@ def main(arguments: argparse.Namespace) -> int:
     words = options.stack_words(
         argparse.Namespace(python=names[-1].python, env=names[-1].environment)
     )
+    held = None
     if arguments.against is not None:
-        status, data, answer = _against(arguments, programs[0], programs[-1], known)
+        programs = [_trusted(programs[0], arguments), _with_its_python(programs[-1], arguments)]
+        with alike(*programs, copies_folder=arguments.copy_folder) as (trusted, own):
+            held = against.hold(trusted, own, arguments.steps, options.say)
+    if held and not held.is_only_of_calls:
+        found = known.weigh(against_answers.as_check(held, str(command)))
+        status = held.status(has_gaps=bool(found.coverage.gaps))
+        data = against_answers.for_json(held, found, arguments.against)
+        answer = against_answers.of_held(held, found, arguments.against)
     elif programs[1:]:
         old, new = programs
         gate = gating.run(old, new, request, options.say, copies_folder=arguments.copy_folder)
@@ -97,9 +102,7 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _against(
-    arguments: argparse.Namespace, first: Program, own: Program, known: accepting.Expectations
-) -> tuple[Exit, dict[str, Any], answers.Answer]:
+def _trusted(first: Program, arguments: argparse.Namespace) -> Program:
     try:
         variables, words = of_string(arguments.against)
         trusted = _with_its_python(replace(first, command=commands.read(words)), arguments)
@@ -107,13 +110,7 @@ def _against(
         raise UserError(f"--against: {error}") from None
     if "PYTHONPATH" in variables and (packages := trusted.interpreter.env.get("PYTHONPATH")):
         variables["PYTHONPATH"] += os.pathsep + packages
-    pair = replace(trusted, variables=variables), _with_its_python(own, arguments)
-    with alike(*pair, copies_folder=arguments.copy_folder) as (trusted, own):
-        held = against.hold(trusted, own, arguments.steps, options.say)
-    checked = known.weigh(against_answers.as_check(held, str(own.command)))
-    name = arguments.against.strip()
-    data = against_answers.for_json(held, checked, name)
-    return Exit(data["status"]), data, against_answers.of_held(held, checked, name)
+    return replace(trusted, variables=variables)
 
 
 def _with_its_python(program: Program, arguments: argparse.Namespace) -> Program:

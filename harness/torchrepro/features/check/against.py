@@ -46,7 +46,7 @@ def hold(trusted: Program, own: Program, steps: int | None, say: Progress) -> He
 def _held(trusted: Program, own: Program, plan: MeetingPlan, say: Progress) -> Held:
     say(f"torchrepro: following the trusted run, {trusted.command.name}")
     first = _record(trusted, plan)
-    if not (first.ending.is_clean and first.ranks):
+    if not (first.ending.is_clean and first.has_a_model):
         return Held(first, Recording())
     say(f"torchrepro: following {own.command.name}")
     # One step more shows a run that goes on where the trusted one has ended.

@@ -34,7 +34,7 @@ def run(
 
 def _compared(old: Program, new: Program, request: CheckRequest, say: Progress) -> Gate:
     name = new.command.name
-    say(f"torchrepro: checking {name} on the old stack")
+    say(f"torchrepro: checking {old.command.name} on the old stack")
     before = checking.on_one_stack(old, replace(request, out=None))
     if before.ending.interrupted:
         return Gate(before, Checked(name, ending=before.ending))

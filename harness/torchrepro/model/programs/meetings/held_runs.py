@@ -16,6 +16,7 @@ from torchrepro.model.programs.meetings.recordings import Recording, coarsest
 from torchrepro.model.programs.obstacles import obstacle
 from torchrepro.shared.calls.reasons import Reason, Unchecked
 from torchrepro.shared.logs.meeting_log import Stage
+from torchrepro.shared.operators.formats import FORMATS
 
 _CONTROL_STEPS = 3
 _SIDES = ("the trusted run", "it")
@@ -53,6 +54,13 @@ class Held:
         theirs, own = ({(e.name, e.shape) for _, e in r.at(0, Stage.START)} for r in self.runs)
         return bool(theirs and own) and 2 * len(theirs & own) >= min(len(theirs), len(own))
 
+    @property
+    def is_only_of_calls(self) -> bool:
+        """Whether the trusted run uses torch with no model, so that runs can only meet at calls."""
+        run = self.trusted
+        has_torch = any(each.torch for each in run.processes)
+        return run.ending.is_clean and has_torch and not run.has_a_model
+
     def next_control(self) -> tuple[int, int] | None:
         """Which run is to be made again with more rounding, and for how many steps. Both round."""
         cause = self.meeting.cause
@@ -79,7 +87,8 @@ class Held:
             return self.meeting.is_drowned or (cause is not None and self._is_blind)
         if cause.pair and is_scaled(cause.pair.distance) and cause.pair.own.stage is Stage.RESULT:
             return not cause.pair.own.rows
-        is_gross = cause.pair is None or cause.pair.distance.share > SLIGHT / 2
+        plainly = max(8 * FORMATS[self.meeting.format].roundoff, 1e-3)
+        is_gross = cause.pair is None or cause.pair.distance.share > plainly
         has_drawn = cause.own.step or cause.own.generators or cause.trusted.generators
         return bool(has_drawn) and (is_gross or not self.next_control())
 
@@ -143,7 +152,7 @@ class Held:
             if not run.ending.is_clean:
                 said = f": {run.said}" if run.said and not run.ending.failure else ""
                 return f"{name} {run.ending.words}{said}"
-            if not run.ranks:
+            if not run.has_a_model:
                 return f"{name} runs no model"
         if not self._is_related:
             return "the two runs have no model in common: most parameters differ in name or shape"

@@ -61,6 +61,10 @@ class Recording(FollowedRun):
     def at(self, step: int, *stages: Stage) -> list[Noted]:
         return [each for each in self.by_step.get(step, ()) if each[1].stage in stages]
 
+    @property
+    def has_a_model(self) -> bool:
+        return bool(self.at(0, Stage.START))
+
     @functools.cached_property
     def length(self) -> int:
         return max(self.by_step, default=-1) + 1
