@@ -14,7 +14,6 @@ from torchrepro import Make, Step, case
     differs="It follows a later comment of the thread, with a gated linear recurrence.",
     workaround='Pass combine_mode="generic".',
     variants={"reported": {}, "generic": {"combine_mode": "generic"}},
-    devices="cpu",
     min_torch="2.9",
     isolate=True,
 )

@@ -14,7 +14,6 @@ from torchrepro import Make, Step, case
     differs="One step of SGD on one linear layer stands for the training loop.",
     workaround="Leave the autocast block before each optimizer step, or pass cache_enabled=False.",
     variants={"reported": {}, "cache_cleared": {"clears": True}},
-    devices="cpu",
     isolate=True,
 )
 def autocast_stale_weights(make: Make, *, clears: bool = False) -> Step:

@@ -14,7 +14,6 @@ from torchrepro import Make, Step, case
     differs="The block is a batch norm and an activation, and it runs for one batch.",
     workaround="Keep batch norms outside the checkpoint, or restore their buffers after backward.",
     variants={"reported": {}, "no_checkpoint": {"checkpointed": False}},
-    devices="cpu",
 )
 def checkpoint_batch_norm_twice(make: Make, *, checkpointed: bool = True) -> Step:
     """A checkpoint recomputes a batch norm, which then updates its running statistics again."""

@@ -12,7 +12,6 @@ from torchrepro import Make, Step, case
     differs="There are 4 heads, and the divisor is 2.",
     workaround="Call scaled_dot_product_attention with scale=.",
     variants={"reported": {}, "usual_divisor": {"divisor": 8.0}, "batch_2": {"batch": 2}},
-    devices="cpu",
     min_torch="2.1",
     compiled=True,
 )

@@ -13,7 +13,6 @@ from torchrepro import Make, Step, case
     workaround="Divide outside the compiled function.",
     variants={"reported": {}, "exact_quotient": {"divisor": 8.0}},
     reference=None,
-    devices="cpu",
     min_torch="2.1",
     compiled=True,
 )

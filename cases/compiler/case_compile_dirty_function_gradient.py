@@ -25,7 +25,6 @@ class Triple(torch.autograd.Function):
     differs="The function triples a sine in place.",
     workaround="Go on with the tensor that apply returns.",
     variants={"reported": {}, "result_used": {"uses_result": True}},
-    devices="cpu",
     min_torch="2.1",
     compiled=True,
 )

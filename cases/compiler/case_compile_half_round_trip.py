@@ -12,7 +12,6 @@ from torchrepro import Make, Step, case
     differs="What the cast loses is held against eager's, element by element.",
     workaround="Cast to float16 outside the compiled function.",
     variants={"reported": {}, "cast_outside": {"casts_inside": False}},
-    devices="cpu",
     reference=None,
     min_torch="2.1",
     compiled=True,

@@ -12,7 +12,6 @@ from torchrepro import Make, Step, case
     differs="The hook negates the gradient of an activation.",
     workaround="End the compiled region at the tensor that gets the hook.",
     variants={"reported": {}, "used_outside": {"used_inside": False}},
-    devices="cpu",
     min_torch="2.0",
     compiled=True,
 )

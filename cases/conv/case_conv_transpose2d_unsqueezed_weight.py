@@ -12,7 +12,6 @@ from torchrepro import Make, Step, case
     symptom="y off by",
     workaround="Make the weight contiguous.",
     variants={"reported": {}, "one_group": {"groups": 1}, "width_2": {"width": 2}},
-    devices="cpu",
 )
 def conv_transpose2d_unsqueezed_weight(make: Make, *, groups: int = 2, width: int = 1) -> Step:
     """A grouped conv_transpose2d of a channels_last input, whose weight is a transposed 1-D filter

@@ -16,7 +16,6 @@ from torchrepro import Make, Step, case
     differs="One linear layer is sharded over two ranks.",
     workaround="Add out of place.",
     variants={"reported": {}, "out_of_place": {"in_place": False}},
-    devices="cpu",
     min_torch="2.9",
     ranks=2,
 )

@@ -13,7 +13,6 @@ from torchrepro import Make, Step, case
     differs="The divergence is held against its closed form, and not only against zero.",
     workaround="Clamp the logits to about -15 to 15.",
     variants={"reported": {}, "moderate": {"logit": -3.0}},
-    devices="cpu",
 )
 def kl_continuous_bernoulli_negative(make: Make, *, logit: float = -80.0) -> Step:
     """kl_divergence of two ContinuousBernoulli distributions, one with a saturated logit."""

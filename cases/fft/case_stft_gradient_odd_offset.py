@@ -15,7 +15,6 @@ from torchrepro import Make, Step, case
     ),
     workaround="Put the spectrum first in the cat.",
     variants={"reported": {}, "even_offset": {"before": 2}},
-    devices="cpu",
 )
 def stft_gradient_odd_offset(make: Make, *, before: int = 1) -> Step:
     """Backward of an stft seen as real numbers, whose upstream gradient starts at an odd offset."""

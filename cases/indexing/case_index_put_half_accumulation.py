@@ -12,7 +12,6 @@ from torchrepro import Make, Step, case
     differs="Every term of the gradient is 1, so a sum that is kept in float16 stalls at 2048.",
     workaround="Index a float32 copy.",
     variants={"reported": {}, "repeats_1024": {"repeats": 1024}},
-    devices="cpu",
 )
 def index_put_half_accumulation(make: Make, *, repeats: int = 16384) -> Step:
     """Backward of a float16 table that is indexed with thousands of repeats of each index."""

@@ -12,7 +12,6 @@ from torchrepro import Make, Step, case
     differs="Each row of the source holds one value throughout, so its other columns tie.",
     workaround="Narrow the source to the index's shape.",
     variants={"reported": {}, "full_index": {"columns": 3}},
-    devices="cpu",
 )
 def scatter_amax_short_index_gradient(make: Make, *, columns: int = 1) -> Step:
     """Backward of scatter_reduce("amax") with an index that has fewer columns than its source."""

@@ -12,7 +12,6 @@ from torchrepro import Make, Step, case
     differs="The penalty's factor is 1, and the loss is divided as for four micro-batches.",
     workaround="Scale the penalty's factor as the loss is scaled.",
     variants={"reported": {}, "unscaled": {"batches": 1}},
-    devices="cpu",
     needs="fla",
 )
 def fla_l2_warp_scaled_loss(make: Make, *, batches: int = 4) -> Step:

@@ -15,7 +15,6 @@ from torchrepro import Make, Step, case
     differs="The logits come from a tanh, whose backward reads its own output.",
     workaround="Give the loss a clone of the logits.",
     variants={"reported": {}, "cloned": {"cloned": True}},
-    devices="cpu",
     needs=("liger_kernel", "triton"),
 )
 def liger_cross_entropy_after_tanh(make: Make, *, cloned: bool = False) -> Step:

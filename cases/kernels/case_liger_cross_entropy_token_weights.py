@@ -15,7 +15,6 @@ from torchrepro import Make, Step, case
     differs="The tokens' weights are random.",
     workaround="Use torch's cross_entropy where tokens are weighted.",
     variants={"reported": {}, "mean": {"reduction": "mean"}},
-    devices="cpu",
     needs=("liger_kernel", "triton"),
 )
 def liger_cross_entropy_token_weights(make: Make, *, reduction: str = "none") -> Step:

@@ -12,7 +12,6 @@ from torchrepro import Make, Step, case
     differs="The angles are random, and only the forward pass is checked.",
     workaround="Rotate each sequence of the batch by itself.",
     variants={"reported": {}, "one_sequence": {"batch": 1}},
-    devices="cpu",
     needs=("liger_kernel", "triton"),
 )
 def liger_rope_row_positions(make: Make, *, batch: int = 2) -> Step:

@@ -13,7 +13,6 @@ from torchrepro import Make, Step, case
     differs="The last slots of the vocabulary are padding, which is zero in both distributions.",
     workaround="Cut the padding off, or mask the gradient where the two are equal.",
     variants={"reported": {}, "no_padding": {"padding": 0}},
-    devices="cpu",
     needs=("liger_kernel.ops.tvd", "triton"),
 )
 def liger_tvd_ties(make: Make, *, padding: int = 16) -> Step:

@@ -11,7 +11,6 @@ from torchrepro import Make, Step, case
     symptom="memory off by",
     workaround="Call lu_unpack without out=, and copy its results.",
     variants={"reported": {}, "contiguous": {"stride": 1}},
-    devices="cpu",
 )
 def lu_unpack_out_sliced_batch(make: Make, *, stride: int = 2) -> Step:
     """lu_unpack of a 4-D batch, whose out= for U is every other entry of a larger batch."""

@@ -14,7 +14,6 @@ from torchrepro import Make, Step, case
     differs="There are two experts, and the padding repeats the first token.",
     workaround="Cut the buffer at offs[-1], or fill its padding from a row that is no real token.",
     variants={"reported": {}, "no_padding": {"padding": 0}},
-    devices="cpu",
     min_torch="2.9",
 )
 def grouped_mm_padding_rows(make: Make, *, padding: int = 32) -> Step:

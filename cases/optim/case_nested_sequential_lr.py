@@ -15,7 +15,6 @@ from torchrepro import Make, Step, case
     differs="Each stage holds a constant rate, and the weight that SGD reaches is compared.",
     workaround="List all stages in one SequentialLR.",
     variants={"reported": {}, "flat": {"nested": False}},
-    devices="cpu",
 )
 def nested_sequential_lr(make: Make, *, nested: bool = True) -> Step:
     """A SequentialLR is the first stage of another."""

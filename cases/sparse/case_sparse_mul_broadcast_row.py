@@ -12,7 +12,6 @@ from torchrepro import Make, Step, case
     differs="The sparse row holds the positive half of random values.",
     workaround="Repeat the sparse row with torch.cat first, or make it dense.",
     variants={"reported": {}, "same_shape": {"rows": 5}},
-    devices="cpu",
 )
 def sparse_mul_broadcast_row(make: Make, *, rows: int = 1) -> Step:
     """A sparse COO tensor of one row is multiplied by a dense matrix of several."""

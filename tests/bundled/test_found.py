@@ -29,5 +29,7 @@ def test_a_script_fails_where_its_case_was_seen_to(name, runner):
     ]
     if not seen or (device == "cuda" and not runner.stack.gpu):
         pytest.skip("no published run shows the fault on this stack")
+    if "liger_kernel" in SCRIPTS[name]:
+        pytest.importorskip("liger_kernel")
     done = subprocess.run([sys.executable, "-c", SCRIPTS[name]], capture_output=True, text=True)
     assert re.search("^AssertionError" if seen[0].is_silent else "^RuntimeError", done.stderr, re.M)
