@@ -10,7 +10,7 @@ from torchrepro import Make, Step, case
     source="https://github.com/fla-org/flash-linear-attention/pull/1031",
     family="kernels",
     symptom=("y off by", "y has"),
-    differs="One sequence of 48 tokens is decoded.",
+    differs="One sequence of 48 tokens is decoded, in float32.",
     workaround="Decode the values in slices of at most 64 features.",
     variants={"reported": {}, "width_64": {"width": 64}},
     devices="cuda",
@@ -21,7 +21,7 @@ def fla_decode_wide_values(make: Make, *, width: int = 320) -> Step:
     from fla.ops.attn.decoding import attn_decoding_one_step
 
     shapes = (1, 1, 2, 64), (1, 48, 2, 64), (1, 48, 2, width)
-    q, k, v = (make.randn(each, dtype=torch.float16) for each in shapes)
+    q, k, v = (make.randn(each) for each in shapes)
     bounds = make.tensor([0, 48])
 
     def step() -> dict[str, torch.Tensor]:

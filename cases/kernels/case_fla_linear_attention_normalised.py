@@ -27,8 +27,9 @@ def fla_linear_attention_normalised(make: Make, *, normalize: bool = True) -> St
     def step() -> dict[str, torch.Tensor]:
         if make.is_reference:
             scores = torch.einsum("bthd,bshd->bhts", q, k).tril() / 8
-            scores = scores / scores.sum(-1, keepdim=True) if normalize else scores
             y = torch.einsum("bhts,bshd->bthd", scores, v)
+            # As in the library, the sum is rounded by itself, so its gradient cancels only late.
+            y = y / (q * k.cumsum(1) / 8).sum(-1, keepdim=True) if normalize else y
         else:
             y = chunk_linear_attn(q, k, v, normalize=normalize)[0]
         return {"y": y, **make.grads(y, {"k": k})}
