@@ -142,6 +142,33 @@ def test_products_of_8_bit_numbers_are_judged(device):
         assert named(program) == ["_scaled_mm", "_int_mm"]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuts_the_sum", [False, True])
+def test_a_grouped_product_of_8_bit_numbers_is_judged(cuts_the_sum):
+    x, weights = (torch.randn(e, 64, 64, device="cuda").to(torch.float8_e4m3fn) for e in (1, 2))
+    ends, scales = torch.tensor([16, 64]).int().cuda(), torch.rand(2, 2, 64, device="cuda")
+    given = (x[0], weights.mT, scales[0, 0], scales[1])
+    if cuts_the_sum:
+        given = (x[0], weights[0].mT, *scales.flatten(1))
+
+    def program():
+        torch._scaled_grouped_mm(*given, offs=ends, out_dtype=torch.bfloat16)
+
+    assert named(program) == []
+    with changed("aten::_scaled_grouped_mm", "CUDA", lambda y: y * 1.1):
+        assert named(program) == ["_scaled_grouped_mm"]
+
+
+def test_a_result_that_is_right_only_in_clean_memory_is_named():
+    errors = iter([1.0])
+
+    def from_old_memory(y):
+        return torch.empty_like(y).isnan().float().neg().sqrt().to(y) + y + next(errors, 0.0)
+
+    with changed("aten::cumsum", "CPU", from_old_memory):
+        assert named(lambda: torch.ones(4096).cumsum(0)) == ["cumsum"]
+
+
 @pytest.mark.parametrize("is_loaded", [True, False])
 def test_a_weight_that_nothing_wrote_is_named_once_it_reaches_the_loss(is_loaded):
     def program():

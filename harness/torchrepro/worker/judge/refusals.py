@@ -91,6 +91,6 @@ def has_open_pivots(traits: Traits, tensors: Sequence[torch.Tensor]) -> bool:
 def leaves_a_tail(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether the groups of a grouped product end before the axis does that they cut."""
     ends = [int(each[-1]) for each in tensors if not each.is_floating_point()]
-    left, right = (each for each in tensors if each.dim() > 1)
+    left, right = tensors[:2]
     length = len(left) if right.dim() == 3 else right.shape[left.dim() - 2]
     return any(each < length for each in ends)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement, unchecked
+from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.messages.outcomes import FaultKind, Outcome
-from torchrepro.worker.ops import judging
+from torchrepro.worker.backend import isolation, memory
+from torchrepro.worker.ops import judging, rebuilding
 
 _TRIES = 3
 """A race inside a kernel does not show in every run."""
@@ -33,7 +37,22 @@ def confirmed(
             break
         if again.outcome is not Outcome.PASS:  # It cannot be run again, as for lack of memory.
             return unchecked(Reason.JUDGE_FAILED, "no copies") if is_shared else first
-    return again if is_explained else unchecked(Reason.UNCONFIRMED, first.words)
+    if is_explained:
+        return again
+    if again.outcome is Outcome.PASS and _shows_old_memory(call, values):
+        return replace(first, relation=Relation.UNWRITTEN)
+    return unchecked(Reason.UNCONFIRMED, first.words)
+
+
+def _shows_old_memory(call: Call, values: Mapping[str, torch.Tensor]) -> bool:
+    """A kernel that leaves a result unwritten is right wherever fresh memory holds zeros."""
+    with contextlib.suppress(Exception), isolation.isolated():
+        usual, other = (rebuilding.rebuild(call, values=values) for _ in range(2))
+        right = usual.run()
+        with memory.fresh_memory_as_nan(call.device):
+            found = other.run()
+        return any((each.isnan() & ~right[name].isnan()).any() for name, each in found.items())
+    return False
 
 
 def _on_copies(call: Call, values: Mapping[str, torch.Tensor]) -> Judgement:

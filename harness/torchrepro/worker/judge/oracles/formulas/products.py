@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchrepro.worker.judge.calls.op_call import OpCall
+from torchrepro.worker.judge.oracles.formulas import groups
 
 _BLOCK = 128
 _WHOLE_OR_ROWS = {0, 1}
@@ -28,6 +29,8 @@ def compute(call: OpCall) -> Any:
         scales = [each[0] for each in scales]
     # Tensor cores keep only about 14 bits of a sum of float8 products.
     narrow = torch.bfloat16 if left.is_cuda and wide != torch.float64 else wide
+    if "offs" in call.operator.parameters:
+        return _grouped(call, left.to(wide), right.to(wide), narrow)
     left, right = (
         left.to(wide) * _spread(scales[0], left),
         right.to(wide) * _spread(scales[1], right),
@@ -36,6 +39,20 @@ def compute(call: OpCall) -> Any:
     if given.get("bias") is not None:
         product = product + given["bias"].to(wide)
     return product.to(given.get("out_dtype") or given["self"].dtype)
+
+
+def _grouped(call: OpCall, left: torch.Tensor, right: torch.Tensor, narrow: torch.dtype) -> Any:
+    """Each group has a scale for each row of one factor, and for each column of the other."""
+    rows, columns = call.arguments["scale_a"], call.arguments["scale_b"]
+    if rows.element_size() == 1:
+        raise NotImplementedError("its scales are swizzled")
+    scales: Any = 1.0
+    if left.dim() == right.dim() == 2:  # The groups cut the axis that is summed.
+        scales = rows.view(-1, len(left), 1) * columns.view(-1, 1, right.shape[1])
+    else:
+        left, right = left * rows.unsqueeze(-1), right * columns.unsqueeze(-2)
+    plain = call.changed({"self": left.to(narrow), "mat2": right.to(narrow), "out_dtype": None})
+    return (groups.compute(plain) * scales).to(call.given("out_dtype") or narrow)
 
 
 def _spread(scale: torch.Tensor, over: torch.Tensor) -> torch.Tensor:

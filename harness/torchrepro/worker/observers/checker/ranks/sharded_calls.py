@@ -168,6 +168,10 @@ def _can_be_judged(call: OpCall, given: list[_Shard]) -> bool:
     placements = {placement for each in given for placement in each.placements}
     if call.traits.family is Family.ATTENTION and _SEQUENCE in placements:
         return False
+    # `loss_parallel` moves one backward operator's work into another.
+    dispatcher = next(e._op_dispatcher for e in call.tensors if hasattr(e, "placements"))  # type: ignore[attr-defined]
+    if call.traits.is_backward and call.operator.function in dispatcher._custom_op_handlers:
+        return False
     # A sum that is rounded in another order may fall on the other side of a jump.
     return not (choices.deciding_arguments(call) and any(isinstance(e, str) for e in placements))
 
