@@ -169,6 +169,15 @@ def test_a_result_that_is_right_only_in_clean_memory_is_named():
         assert named(lambda: torch.ones(4096).cumsum(0)) == ["cumsum"]
 
 
+def test_the_stand_ins_of_torch_func_are_no_unwritten_memory():
+    with first_look() as answer:
+        convolved = torch.func.grad(lambda weight, x: F.conv1d(x[None], weight).sum())
+        torch.vmap(convolved, (None, 0))(torch.randn(2, 3, 2), torch.randn(4, 3, 5))
+        torch.func.hessian(lambda x: F.layer_norm(x, [4]).pow(3).sum())(torch.randn(4))
+    assert not answer["findings"]
+    assert "unfollowed" not in {each["why"] for each in answer["coverage"]["unchecked"]}
+
+
 @pytest.mark.parametrize("is_loaded", [True, False])
 def test_a_weight_that_nothing_wrote_is_named_once_it_reaches_the_loss(is_loaded):
     def program():

@@ -135,6 +135,15 @@ def test_a_kernel_that_is_spoilt_for_one_layout_is_a_new_finding(project):
 
 
 @pytest.mark.long
+def test_a_kernel_that_is_wrong_only_in_its_tail_is_found_and_its_case_fails(project):
+    is_far = "x.numel() and x.abs().min() > 9.5"
+    code = f"spoiling.spoil('asinh', spoiling.scaled(1.5), when=lambda _, x: {is_far})"
+    python = spoiling.python_that_runs(code, project.path)
+    status, found = fuzz(project, "--op=asinh", "--calls=200", f"--python={python}")
+    assert status == 1 and any("lies between" in each["trigger"] for each in found["findings"])
+
+
+@pytest.mark.long
 def test_like_explores_round_a_captured_model(project, has_the_fault):
     step = "torch.nn.BatchNorm1d(3)(torch.randn(8, 3, requires_grad=True)).sum().backward()"
     project.write("train.py", f"import torch\n{step}\n")

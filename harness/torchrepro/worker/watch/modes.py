@@ -143,9 +143,13 @@ def _with_numbers_wrapped(operator: Any, args: Any) -> Any:
 
 @functools.cache
 def _needs_tensors_at(operator: Any) -> list[int]:
-    """Only the operators of simple arithmetic take such a number back."""
+    """Only the operators of simple arithmetic, and the prims, take such a number back."""
     schema = getattr(operator, "_schema", None)
-    if schema is None or _takes_numbers(schema.name.removeprefix("aten::")):
+    if (
+        schema is None
+        or schema.name.startswith("prims::")
+        or _takes_numbers(schema.name.removeprefix("aten::"))
+    ):
         return []
     return [at for at, each in enumerate(schema.arguments) if str(each.type) == "Tensor"]
 

@@ -78,7 +78,9 @@ class UnwrittenMemory:
         is_drawn = bound.written if bound.kind is Kind.RANDOM else []
         read = [e for e in tensors_in(values_read(bound)) if not any(e is w for w in is_drawn)]
         for each in given:
-            if any(each is other for other in read) and bound.operator.is_aten:
+            # An expanded one only stands for a shape, as in vmap's rule for a convolution.
+            is_read = any(each is other for other in read) and all(each.stride())
+            if is_read and bound.operator.is_aten:
                 with isolation.isolated():
                     marks = _is_fill(each)
                     is_unwritten = 2 * int(marks.sum()) >= max(marks.numel(), 1)
