@@ -65,6 +65,7 @@ def test_a_layout_gives_each_element_its_own_place_unless_it_is_expanded(
         ("RuntimeError: \"median\" not implemented for 'Bool'", False),
         ("RuntimeError: CUDA error: out of memory", False),
         ("RuntimeError: Expected 4-dimensional input", False),
+        ("CUDA error: an illegal memory access\nCompile to enable device-side assertions.", True),
     ],
 )
 def test_a_clear_refusal_is_no_fault(error, is_fault):

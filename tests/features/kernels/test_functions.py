@@ -110,6 +110,7 @@ def test_surrogate_gradients_are_listed_and_their_lookalikes_are_accused():
         ): "straight-through",
         function("Clamp", lambda x: x.clamp(-1, 1), lambda g, x: g): "straight-through",
         function("Floor", lambda x: (x / 9 + 0.5).floor(), lambda g, x: g): "straight-through",
+        function("Bound", torch.relu, lambda g, x: g * ((x > 0) | (g < 0))): "a soft bound",
         function("Reverse", torch.clone, lambda g, x: -0.3 * g): "reversal",
         function("Scale", lambda x: x.view_as(x), lambda g, x: g / 4): "scaling",
         function("Clip", torch.clone, lambda g, x: g.clamp(-0.1, 0.1)): "clipping",
@@ -117,6 +118,7 @@ def test_surrogate_gradients_are_listed_and_their_lookalikes_are_accused():
     }
     mistaken = [
         function("Relu", torch.relu, lambda g, x: g),
+        function("Inverted", torch.relu, lambda g, x: g * (x < 0)),
         function("Double", lambda x: x * 2, lambda g, x: g),
         function("Soft", lambda x: x + 0.2 * x.tanh(), lambda g, x: g),
     ]
@@ -670,3 +672,14 @@ def test_a_running_sum_into_its_own_input_is_judged():
     with first_look() as found:
         torch.cumsum(x, -1, out=x)
     assert found["status"] == 0 and found["coverage"]["checked"]
+
+
+def test_a_function_that_breaks_a_graph_runs_and_is_judged():
+    def square(x):
+        return x * x if x.sum() != 0 else x.clone()
+
+    kernel = function("Branching", square, lambda g, x: 3 * x * g)
+    with first_look() as found:
+        step = torch.compile(lambda x: kernel.apply(x + 1).sum(), backend="eager")
+        step(torch.randn(4, requires_grad=True)).backward()
+    assert named(found) == {"Branching": "derivative"}

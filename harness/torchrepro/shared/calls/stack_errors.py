@@ -6,7 +6,7 @@ import re
 
 _SHORTAGE = re.compile(r"out of memory|can't allocate|not enough memory|bad_alloc|ALLOC\w*_FAILED")
 _NOT_A_FAULT = re.compile(
-    r"device-side assert|invalid device|not (yet )?(implemented|supported) for"
+    r"device-side assert triggered|invalid device|not (yet )?(implemented|supported) for"
 )
 _INTERNAL = re.compile(
     r"INTERNAL ASSERT FAILED|CUDA (driver )?error|(cuDNN|cuFFT|cusolver|cuDNN Frontend) error"

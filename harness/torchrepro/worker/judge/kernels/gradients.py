@@ -45,8 +45,10 @@ class Gradients:
         self._own = self._runs.own(base.results)
 
     def steps(self) -> Iterator[tuple[Relation, Verdicts]]:
-        if held := self.held_to_a_formula():
-            yield Relation.FORMULA, held
+        held = self.held_to_a_formula()
+        if pipeline.has_fault(held) and surrogates.of(self._kernel, self._base):
+            held = []
+        yield Relation.FORMULA, held
         slopes = [] if held else self._slopes(self._own)
         scaled = [] if pipeline.has_fault(slopes) else self._scaled()
         is_faulty = pipeline.has_fault(slopes + scaled)

@@ -60,7 +60,23 @@ def _of_one(kernel: KernelCall, base: Run, place: int) -> str | None:
             return "reversal" if factor < 0 else "scaling" if factor != 1 else "its own"
         if gradient is not None and any(_quantises(x, y, factor) for x, y in pairs):
             return _STRAIGHT_THROUGH
+        if gradient is not None and _leaks_past_a_bound(kernel, name, place, y, gradient):
+            return "a soft bound"
     return None
+
+
+def _leaks_past_a_bound(
+    kernel: KernelCall, name: str, place: int, y: torch.Tensor, gradient: torch.Tensor
+) -> bool:
+    """A clamp that lets a part of the gradient by. A forgotten mask would let all of it by."""
+    x, upstream = kernel.tensors[name].to(y.dtype), kernel.call.upstream[place]
+    is_open = x == y
+    if is_open.all() or not torch.equal(x.clamp(y.min(), y.max()), y):
+        return False
+    turned = kernel.with_upstream({**kernel.call.upstream, place: -upstream}).run()
+    got = torch.stack([gradient, -turned.results[GRADIENT + name]])
+    is_whole, is_part = got == upstream, (got.abs() <= upstream.abs()) & (got * upstream >= 0)
+    return bool(is_whole[:, is_open].all() and is_part.all() and not is_whole.all())
 
 
 def _spread(x: torch.Tensor) -> torch.Tensor:

@@ -101,9 +101,7 @@ class CustomKernels:
     def _functions(self) -> None:
         """`apply` is a class method, in Python or in C++ by the release."""
         own = vars(torch.autograd.Function)["apply"]
-
-        def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return own.__get__(None, function)(*args, **kwargs)
+        apply = getattr(own, "__func__", own)  # The compiler would trace a frame in between.
 
         def applied(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if identities.is_torchs(function):
