@@ -72,6 +72,10 @@ def test_a_jagged_function_and_its_gradient_are_held_against_each_samples(monkey
     for overload in (torch.ops.aten.gelu.default, torch.ops.aten.gelu_backward.default):
         monkeypatch.setattr(ops, "lookup_jagged", rolling(overload))
         assert named(lambda: F.gelu(x)) == ["gelu"]
+    monkeypatch.setattr(ops, "lookup_jagged", sound)
+    assert named(x.sum) == []
+    monkeypatch.setitem(ops.JAGGED_OPS_TABLE, torch.ops.aten.sum.default, lambda *_: torch.ones(()))
+    assert named(x.sum) == ["sum"]
 
 
 def test_a_wrong_kernel_for_nested_tensors_is_named():

@@ -145,6 +145,8 @@ def test_a_sparse_program_has_no_gap(device):
     with first_look() as answer:
         graph = x.relu().to_sparse()
         y = torch.sparse.mm((graph * 2 + graph).coalesce(), table(torch.arange(6, device=device)))
+        scores = torch.sparse.sampled_addmm(graph.to_sparse_csr(), x, x).to_sparse()
+        torch.sparse.sum(torch.sparse.softmax(torch.sparse.mm(scores, x.sparse_mask(graph)), 1), 0)
         (y + graph.to_sparse_csr() @ y).sum().backward()
         optimizer.step()
     assert answer["status"] == 0, [e for e in answer["coverage"]["unchecked"] if e["gap"]]

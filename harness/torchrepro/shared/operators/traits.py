@@ -231,7 +231,7 @@ class Traits:
     formula: Formula | None = None
     """The module of `judge/oracles/formulas` that computes it from plain operators."""
     has_float64_form: bool = True
-    dense_form: Literal["the same", "itself", "addmm"] | None = None
+    dense_form: Literal["the same", "itself"] | None = None
     """What gives its results on sparse tensors, from dense ones."""
     requantizes: bool = False
     """It turns numbers into levels, or levels into numbers."""

@@ -25,6 +25,8 @@ _SURPRISE = 50.0
 _TAILS = [10.0**-each for each in (6, 5, 4, 3, 2)]
 _LEVELS = [*_TAILS, *(at / 32 for at in range(1, 32)), *(1 - each for each in _TAILS[::-1])]
 _MOST_VALUES, _PRIVATE_VALUES, _MOST_CATEGORIES = 1 << 16, 1 << 14, 1 << 22
+_MOST_INTEGERS = 1 << 19
+"""So many show the bias of a remainder, which is a percent or less."""
 _PRIVATE_SLACK = 0.02
 """A program that draws few values is harmed only by a gross error."""
 _WIDEST_EVEN_RANGE = 1 << 24
@@ -73,7 +75,8 @@ def _bounds(call: OpCall, drawn: torch.Tensor) -> Bounds:
     if call.name not in (*CONTINUOUS, *DISCRETE):
         return _between(*_of_categories(call, drawn))
     shape, drawn = drawn.shape, drawn.detach()
-    places = magnitudes.positions(drawn.numel(), _MOST_VALUES, drawn.device)
+    most = _MOST_INTEGERS if drawn.dtype in (torch.int32, torch.int64) else _MOST_VALUES
+    places = magnitudes.positions(drawn.numel(), most, drawn.device)
     if call.name in BY_ROWS:  # A row's values depend on each other, so one stands for it.
         rows = magnitudes.positions(shape[:-1].numel(), _PRIVATE_VALUES, drawn.device)
         places = rows * shape[-1] + rows % shape[-1]
@@ -128,7 +131,7 @@ def _misfit(bounds: Bounds, slack: float) -> str | None:
         too_few = _surprise(1 - most / count, 1 - level + slack)
         if count * max(too_many, too_few) > _SURPRISE:
             share = (least if too_many > too_few else most) / count
-            return f"of {count:,} values, {share:.2%} lie where {level:.2%} should: the lowest"
+            return f"{share:.2%} of {count:,} values lie in its lowest {level:.2%}"
     return None
 
 

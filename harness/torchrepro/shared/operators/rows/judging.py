@@ -57,7 +57,8 @@ _LINEAR = """mm bmm addmm baddbmm addbmm mv addmv dot vdot sum nansum mean cumsu
     _embedding_bag{,_forward_only,_backward,_dense_backward} nll_loss{,2d}_forward
     {,_adaptive_}avg_pool{2,3}d native_{batch,layer,group}_norm_backward"""
 _ALSO_SPARSE = """add sub mul div neg abs pow sqrt sign relu sin tanh log1p expm1 mm bmm addmm mv
-    addmv sum cat index_select zeros_like threshold_backward"""
+    addmv sum cat index_select zeros_like threshold_backward asin asinh atan atanh sinh tan erf
+    erfinv ceil floor round trunc frac sgn deg2rad rad2deg narrow_copy stack any floor_divide"""
 
 PYTHON_KERNELS = ("bmm", "_foreach_mm", "linalg_polar", "linalg_polar.out")
 """torch itself sends some CUDA calls of these overloads to kernels that it wrote in Python."""
@@ -149,7 +150,6 @@ ROWS = [
         "_to_{dense,sparse{,_{b,c}s{r,c}}} _coalesce clone _to_copy",
         Traits(dense_form="itself"),
     ),
-    ("_sparse_addmm", Traits(dense_form="addmm")),
     # Given float64, cuDNN's attention returns garbage, and the others raise.
     (f"{INNER_ATTENTION} _cudnn_ctc_loss", Traits(has_float64_form=False)),
     (

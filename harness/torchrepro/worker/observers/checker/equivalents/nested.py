@@ -59,6 +59,12 @@ def judge(call: LiveCall, result: Any) -> Judgement:
 def _judge(
     call: LiveCall, given: Parts, results: Parts, batch: torch.Tensor, *, wants_grad: bool
 ) -> Judgement:
+    if len(given) == len(call.args) == len(results) == 1 and not (
+        results[0].dim() or "dim" in call.kwargs
+    ):
+        with isolation.isolated():  # It reduces all of the samples to one number.
+            everything = _joined(batch.detach().unbind())
+        return judging.judge_outputs(call.function, [everything], call.kwargs, results[0])
     with isolation.isolated():
         if not all(each.dim() and each.size(0) == batch.size(0) for each in results):
             return _NO_FORM

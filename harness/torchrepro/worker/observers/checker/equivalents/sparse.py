@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.judge.oracles.formulas.sparse import FORMS
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.ops import judging
 from torchrepro.worker.tensors.plain import is_plain, is_sparse
@@ -21,7 +23,8 @@ _SPARSIFY = {"dense_dim", "sparse_dim"}
 
 
 def applies(call: LiveCall) -> bool:
-    if not describe(call.function).traits.dense_form:
+    operator = describe(call.function)
+    if not (operator.traits.dense_form or operator.name in FORMS):
         return False
     tensors = tensors_in((call.args, call.kwargs))
     if not any(map(is_sparse, tensors)) and _SPARSIFY.isdisjoint(
@@ -38,6 +41,10 @@ class Pending:
         if not placing.fits(sum(each.numel() for each in call.tensors), call.device):
             raise placing.TooLarge
         self._dense = call.mapped(placing.once_each(_dense))
+        self._form = FORMS.get(call.name)
+        if self._form:
+            last = [each for each in call.tensors if is_sparse(each)][-1]
+            self._form = functools.partial(self._form, _stored(last))
 
     def judge(self, returned: Any) -> Judgement:
         call, result = self._dense, tensors_in(returned)[0]
@@ -55,9 +62,16 @@ class Pending:
         def reference(*tensors: torch.Tensor) -> Any:
             own = dict(zip(map(id, call.tensors), tensors))
             dense = call.mapped(lambda each: own[id(each)])
-            return dense.run(torch.addmm) if call.traits.dense_form == "addmm" else dense.run()
+            return dense.run(self._form)
 
         return judging.judge_outputs(reference, call.tensors, {}, got)
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    """An element may be stored, and still be zero."""
+    listed = tensor.detach().to_sparse()
+    ones = torch.ones_like(listed._values(), dtype=torch.float32)
+    return torch.sparse_coo_tensor(listed._indices(), ones, listed.shape).to_dense() > 0
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
