@@ -20,6 +20,7 @@ from torchrepro.shared.messages.stacks import Stack
 
 CHANGED = "changed"
 _MOST_ERROR_LINES = 6
+_LONGEST = 100
 _OF_PARAMETERS = (Stage.START, Stage.UNCLIPPED, Stage.GRADIENT, Stage.WEIGHTS, Stage.BUFFER)
 _FORWARD = (Stage.RESULT, Stage.PADDING, Stage.LOSS)
 
@@ -46,7 +47,10 @@ def of_held(held: Held, checked: Checked, trusted: str) -> Answer:
     else:
         verdict = f"nothing can be said, as {held.doubt or checked.gap}"
     remarks = [*answers.accepted(checked), *_remarks(held), *answers.unchecked(checked.coverage)]
-    return Answer(f"{checked.program} against {trusted}: {verdict}", items, remarks)
+    commands = f"{checked.program} against {trusted}"
+    if len(commands) > _LONGEST:
+        commands, remarks = "the run", [("run", checked.program), ("against", trusted), *remarks]
+    return Answer(f"{commands}: {verdict}", items, remarks)
 
 
 def _remarks(held: Held) -> Iterator[tuple[str, str]]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torchrepro.model.errors import Exit
 from torchrepro.model.programs import watched_runs
 from torchrepro.shared.messages.endings import Ended, Frame
 from torchrepro.shared.messages.outcomes import Outcome
@@ -69,6 +70,8 @@ def whole(run: CommandRun) -> Ended:
         return Ended(Outcome.INCONCLUSIVE, message=own or f"pytest did not run: {_tail(run)}")
     if run.status == 0:
         return Ended(Outcome.PASS)
+    if run.status == Exit.UNKNOWN:  # As for `git bisect run`, and as a check that has a gap ends.
+        return Ended(Outcome.INCONCLUSIVE, message=f"exit status {run.status}: {_tail(run)}")
     own_ending = next((each for each in run.endings if each.is_main), Ended(Outcome.ERROR))
     return _unwrapped(own_ending, run)
 

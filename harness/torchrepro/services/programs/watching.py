@@ -82,7 +82,9 @@ def prepare(folder: Path, settings: Settings, variables: Mapping[str, str]) -> d
     """The variables to add, under which a new Python process is watched."""
     (folder / watch_log.SETTINGS_FILE).write_text(json.dumps(codec.encode(settings)))
     path = launching.leading(launching.STARTUP, variables.get("PYTHONPATH"))
-    return {watch_log.FOLDER_VARIABLE: str(folder), "PYTHONPATH": path}
+    # `bisect` may be running this check, and has another entry for the processes of its command.
+    entry = {"TORCHREPRO_ENTRY": "watched"} if "TORCHREPRO_ENTRY" in variables else {}
+    return {watch_log.FOLDER_VARIABLE: str(folder), "PYTHONPATH": path, **entry}
 
 
 def read(folder: Path, kinds: Iterable[type] = ()) -> tuple[Process, ...]:

@@ -13,6 +13,7 @@ from torchrepro.model.programs.meetings.allowances import Allowance
 from torchrepro.model.programs.meetings.distances import Distance, values_of
 from torchrepro.model.programs.meetings.pairs import BACKWARD, GRADIENTS, Call, Pair, Step
 from torchrepro.shared.logs.meeting_log import Sketch, Stage, Uncleared
+from torchrepro.shared.operators.formats import is_float
 
 _GROSS = 0.5
 _WORDS = {2.0: "twice", 0.5: "half", -1.0: "the negative of"}
@@ -95,7 +96,7 @@ class Differences:
                 return self._cause(Symptom.DROPOUT, pair, "rate")
             if pair.own.stage is Stage.PADDING:
                 padded = padded or pair
-            elif not self._is_undone(pair):
+            elif not (self._is_undone(pair) or self._is_the_loss(pair)):
                 if padded and pair.own.shape[:1] != (-1,) and padded.key[1] != pair.key[1]:
                     break
                 if pair.own.stage is Stage.INPUT:
@@ -105,6 +106,17 @@ class Differences:
         if padded and (self._at(Stage.RESULT) or self._at(Stage.LOSS)):
             return self._cause(Symptom.RESULT, padded, padded.own.item, "only in padded rows")
         return None
+
+    def _is_the_loss(self, pair: Pair) -> bool:
+        """A model's own loss may be scaled before `backward()`, which has the one that counts."""
+        own = pair.own
+        return (
+            own.is_output
+            and own.learns
+            and self._step.is_learning
+            and not (own.rows or own.shape)
+            and bool(self._at(Stage.LOSS, *GRADIENTS))
+        )
 
     def _is_undone(self, pair: Pair) -> bool:
         """A gross difference that ends in the next module out is only work done elsewhere."""
@@ -212,6 +224,8 @@ def detail(pair: Pair, noun: str, *, is_a_scale: bool = False) -> str:
         return f"the {noun} has NaN only in {'this' if pair.own.has_nan else 'the trusted'} run"
     if not (distance.own and distance.trusted):
         return f"the {noun} is zero or missing in {'the trusted' if distance.own else 'this'} run"
+    if not is_float(pair.own.dtype) and distance.count > 1:
+        return f"its {noun} holds other numbers"
     if is_a_scale or is_scaled(distance):
         return f"the {noun} is {times(1 + distance.gain)} the trusted {noun.partition(' ')[0]}"
     percent = 100 * distance.error / distance.trusted

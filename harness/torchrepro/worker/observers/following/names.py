@@ -35,7 +35,7 @@ class Names:
 
     def learn(self, module: nn.Module) -> None:
         """The program may call only a part of its model, so the whole is looked for."""
-        own = unwrapped(module)
+        own = self._latest = unwrapped(module)  # The program may let go of it before `backward()`.
         if id(own) in self._modules or next(own.parameters(), None) is None:
             return
         owners = (each for each in _all_modules() if any(e is own for e in each.modules()))

@@ -87,7 +87,8 @@ def _sums(rows: torch.Tensor, width: int, *, is_careful: bool = False) -> torch.
     length = min(_BLOCK, max(_power_of_two(_MOST_AT_ONCE // len(rows)), width))
     for start in range(0, rows.shape[1], length):
         part = rows[:, start : start + length]
-        if not part.is_floating_point():  # Neighbouring tokens are as unlike as any.
+        # Neighbouring tokens are as unlike as any, but a count keeps its size.
+        if not part.is_floating_point() and rows.shape[1] > 1:
             part = (part.long() * 40_503 % _PERIOD).float()
         if is_careful:
             part = part.float().where(part.float().abs() < _HUGE, 0)
