@@ -21,14 +21,14 @@ def fla_linear_attention_normalised(make: Make, *, normalize: bool = True) -> St
     """The keys' gradient in fla's chunk_linear_attn with normalize=True."""
     from fla.ops.linear_attn import chunk_linear_attn
 
-    q, k = (make.rand(1, 128, 2, 64, dtype=torch.float16, requires_grad=True) for _ in range(2))
-    v = make.randn(1, 128, 2, 64, dtype=torch.float16)
+    # With twice the tokens the square of the sum overflows float16, which is another fault.
+    q, k = (make.rand(1, 64, 2, 64, dtype=torch.float16, requires_grad=True) for _ in range(2))
+    v = make.randn(1, 64, 2, 64, dtype=torch.float16)
 
     def step() -> dict[str, torch.Tensor]:
         if make.is_reference:
             scores = torch.einsum("bthd,bshd->bhts", q, k).tril() / 8
             y = torch.einsum("bhts,bshd->bthd", scores, v)
-            # As in the library, the sum is rounded by itself, so its gradient cancels only late.
             y = y / (q * k.cumsum(1) / 8).sum(-1, keepdim=True) if normalize else y
         else:
             y = chunk_linear_attn(q, k, v, normalize=normalize)[0]
