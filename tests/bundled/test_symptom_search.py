@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,10 @@ TABLE = files.read_toml(ROOT / "tests/symptom_examples.toml")
 @pytest.fixture(scope="module")
 def index(bundled_cases):
     known = advisory_files.bundled().by_case
-    return symptoms.index(symptoms.describe(c, known.get(n)) for n, c in bundled_cases.items())
+    return symptoms.index(
+        symptoms.describe(c, known.get(n), Path(c.path).read_text())
+        for n, c in bundled_cases.items()
+    )
 
 
 @pytest.mark.parametrize("example", TABLE["example"], ids=lambda each: each["query"][-40:])

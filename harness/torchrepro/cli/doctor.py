@@ -103,7 +103,8 @@ def _explain(runner: Runner, arguments: argparse.Namespace) -> int:
     query = arguments.explain
     if query == "-":  # A log may hold any bytes.
         query = files.decoded(sys.stdin.buffer.read(), errors="replace")
-    cases = symptoms.matching(query, load_cases(runner, [])[0], advisory_files.bundled().by_case)
+    bundled, known = load_cases(runner, [])[0], advisory_files.bundled().by_case
+    cases = symptoms.matching(query, bundled, known, lambda c: files.read_source(Path(c.path)))
     if arguments.json:
         options.print_json(encode(cases))
     elif cases:

@@ -77,7 +77,14 @@ def _advisory(case: CaseInfo, results: Sequence[tuple[Header, Cell]]) -> Advisor
         case.trigger,
         case.workaround,
         in_order(sightings),
+        crash_messages(cell for _, cell in results),
     )
+
+
+def crash_messages(cells: Iterable[Cell]) -> tuple[str, ...]:
+    """The first line of such a message is the harness's own."""
+    said = (cell.message or "" for cell in cells if cell.outcome is Outcome.CRASH)
+    return tuple(sorted({line for each in said for line in each.strip().splitlines()[1:][-1:]}))
 
 
 def in_order(sightings: Iterable[Sighting]) -> tuple[Sighting, ...]:

@@ -50,6 +50,7 @@ class _StoredCase:
     results: tuple[_Line, ...]
     source: str | None = None
     workaround: str | None = None
+    crash_messages: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,13 @@ def loads(content: str, file: str) -> Advisories:
         raise UserError(f"{file}: {error}. `python {_WRITER}` writes it anew") from None
     by_case = {
         name: Advisory(
-            name, e.file, e.source, e.trigger, e.workaround, in_order(_sightings(e.results))
+            name,
+            e.file,
+            e.source,
+            e.trigger,
+            e.workaround,
+            in_order(_sightings(e.results)),
+            e.crash_messages,
         )
         for name, e in document.cases.items()
     }
@@ -89,6 +96,7 @@ def loads(content: str, file: str) -> Advisories:
 
 def _entry(advisory: Advisory) -> str:
     facts = {key: getattr(advisory, key) for key in ("file", "source", "trigger", "workaround")}
+    facts |= {"crash_messages": advisory.crash_messages} if advisory.crash_messages else {}
     lines = ",\n".join(f"    {json.dumps(_lean(encode(each)))}" for each in _lines(advisory))
     name = json.dumps(advisory.case)
     return f'  {name}: {{\n{_pairs(facts, "   ")}   "results": [\n{lines}\n   ]\n  }}'

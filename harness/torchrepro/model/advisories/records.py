@@ -144,6 +144,8 @@ class Advisory:
     workaround: str | None
     sightings: tuple[Sighting, ...]
     """They are kept for each variant and family of modes that failed somewhere."""
+    crash_messages: tuple[str, ...] = ()
+    """The last words of its crashes, whose signatures have only a signal."""
 
     @property
     def package(self) -> str | None:

@@ -36,18 +36,20 @@ CONCEPTS = (
         nan=r"(?<!lacks )nans?(?! to num)|not a number|non ?finite|not finite",
         segfault=r"sigsegv|seg ?fault\w*|segmentation (fault|violation)|signal 11|exit ?code 139",
         abort=r"sigabrt|aborted core dumped|python error aborted|signal 6|exit ?code 134"
-        r"|double free|corrupted (size|double linked)|free invalid (next size|pointer)",
+        r"|double free|corrupted (size|double linked)|free invalid (next size|pointer)"
+        r"|heap corruption|tcache",
         oom=r"oom|out ?of ?memory\w*|peak memory far above",
         wrong=r"tensor likes are not (close|equal)|jacobian mismatch|lacks nan",
     ),
     *_concepts(
         WordRole.COMPLAINT,
-        inf=r"infs?|infinit(y|ies|e)|overflow\w*",
+        inf=r"infs?|infinit(y|ies|e)",
         wrong=r"wrong(ly)?|incorrect(ly)?|inaccura\w+|imprecise|differ(s|ent|ently|ence)?"
-        r"|mismatch\w*|garbage|off by|silent(ly)?|(not|t) match|diverg\w+",
+        r"|mismatch\w*|garbage|off by|silent(ly)?|(not|t) match|diverg\w+"
+        r"|unexpected|inconsisten\w+|discrepanc\w+|miscompil\w+|(in)?correctness|corrupts?",
         slow=r"slow\w*|hangs?|hanging|hung|stuck|freez\w+|time ?out|timed out|time far above"
-        r"|never (returns|ends|finishes)|takes forever",
-        crash=r"crash\w*|core dump\w*|dies|died",
+        r"|never (returns|ends|finishes)|takes forever|perf(ormance)?|latency",
+        crash=r"crash\w*|core dump\w*|dies|died|raises?|throws?",
         oom=r"(much|more|high) memory|memory (use|usage|leak|spike|blow\w*)",
     ),
     *_concepts(
@@ -88,6 +90,13 @@ CONCEPTS = (
         autocast=r"autocast|amp|mixed precision",
         cuda=r"cuda|gpus?",
         optimizer=r"optim|optimi[sz]ers?",
+        jvp=r"jvps?|forward (mode|ad)( ad)?|jacfwd",
+        hessian=r"hessians?|(double|second) (order )?(backward|derivative|grad)\w*|second order",
+        strided=r"strided|strides?|non ?contiguous|not contiguous|discontiguous",
+        inplace=r"in ?place|mutat\w+",
+        scheduler=r"schedulers?|lr|sequentiallr|exponentiallr",
+        large=r"large|huge|big|very large|2g|4g|2 3[12]|int32 max|int max",
+        overflow=r"overflow\w*",
         pad=r"pad|padding|padded",
     ),
 )
@@ -99,9 +108,14 @@ FILLER = (  # noqa: SIM905
     "from functional get gets getting give gives go goes got has have how i if in into is issue it "
     "its keeps me my native nn no not of on only or our problem produces py pytorch result results "
     "return returned returns s so some sometimes suddenly t than that the their then there this "
+    "loss step steps training value values output outputs tensor tensors input inputs "
+    "eager cause causes should same like it non two see will can cannot could doesn isn "
     "to too torch under use used uses using very was we what when where which while why with"
 ).split()
 """Words that tell no case from another."""
+
+ENDING = r"(?<=[a-z]{3})(?:ing|ed|es|e|(?<!s)s)\b"
+"""What is cut from a word, so that `scale`, `scales` and `scaled` are one term."""
 
 ON_TOPIC = r"\b(?:(py)?torch|aten|cuda|cudnn|tensors?|runtimeerror|train\w*|model|loss|epochs?)\b"
 """A text with none of these, no symptom, and a word that no case has, is about something else."""

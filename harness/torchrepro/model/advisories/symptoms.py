@@ -1,17 +1,18 @@
 """Which cases a text is about: a pasted error, an operator's name or a symptom in plain words.
 
-`index` does all that can be done before the text is known. The dashboard ships that index and has
-a port of `search`, which one table of examples holds equal to this one.
+`index` does all that can be done before the text is known. SQLite's FTS5 ranks the cases here, and
+MiniSearch does on the dashboard, which ships that index. One table of examples holds both.
 """
 
+import contextlib
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import sqlite3
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from torchrepro.model import text
-from torchrepro.model.advisories import symptom_words
+from torchrepro.model.advisories import ranges, symptom_words
 from torchrepro.model.advisories.records import Advisory
 from torchrepro.model.advisories.symptom_words import Concept, WordRole
 from torchrepro.model.cells import signatures
@@ -21,12 +22,16 @@ from torchrepro.shared.messages.outcomes import FaultKind, Outcome
 
 MOST_CHARACTERS = 20_000
 """Of a longer text the end is read, since a log's error stands there."""
-_SHORTEST_PREFIX = 3
-_NAMED = 3
-"""How much more a word counts in a case's name or symptom than in its description."""
+_BOOSTS = {"title": 4, "symptom": 2, "about": 1.5, "code": 1}
+"""A case's name holds its operator, and often its dtype."""
+_FEW_TERMS = 3
+"""A text this short is a filter: each case must have as many of its terms as the best has."""
+_QUOTE = 20
+"""Quoting this many letters of a case's error doubles its score."""
 _SYMPTOM_ROLES = (WordRole.SYMPTOM, WordRole.COMPLAINT)
 _HEADLINE = re.compile(rf"^(?:{'|'.join(each.value for each in Outcome)})(?:: |$)")
 _PREFIX = re.compile(r"compiling failed: |[\w.]*(?:Error|Exception): ")
+_FILLER = frozenset(symptom_words.FILLER)
 _FAULT_KINDS = tuple(kind.value for kind in FaultKind)
 
 
@@ -40,7 +45,9 @@ class Description:
     symptom: tuple[str, ...] = ()
     """Phrases of the reported failure."""
     failures: tuple[str, ...] = ()
-    """The headlines of the failures that were seen, as `signatures.headline` makes them."""
+    """The headlines of the failures that were seen, as `signatures.headline` makes them, and what
+    crashes printed."""
+    code: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,81 +55,79 @@ class IndexedCase:
     name: str
     phrases: tuple[str, ...]
     """A text that holds one of these is this case's error."""
-    symptoms: tuple[str, ...]
-    weights: dict[str, int]
-    """Each of its terms, and what a text that shares the term scores."""
+    fields: dict[str, str]
+    """Its terms, for each key of the boosts."""
 
 
 @dataclass(frozen=True)
 class SearchIndex:
     entries: tuple[IndexedCase, ...]
     """Among equal scores, the earlier entry comes first."""
+    boosts: dict[str, float] = field(default_factory=_BOOSTS.copy)
     concepts: tuple[Concept, ...] = symptom_words.CONCEPTS
     filler: tuple[str, ...] = tuple(symptom_words.FILLER)
+    ending: str = symptom_words.ENDING
     on_topic: str = symptom_words.ON_TOPIC
     exception: str = symptom_words.EXCEPTION
+    few_terms: int = _FEW_TERMS
+    quote: int = _QUOTE
+    most_characters: int = MOST_CHARACTERS
 
 
 def search(index: SearchIndex, query: str) -> list[str]:
     """The names of the cases that `query` is about, the likeliest first."""
-    return [index.entries[place].name for place in _places(index, query)]
-
-
-def _places(index: SearchIndex, query: str) -> list[int]:
-    entries = dict(enumerate(index.entries))
-    if named := [place for place, entry in entries.items() if entry.name == query.strip()]:
-        return named
-    plain = _plain(query[-MOST_CHARACTERS:])
-    concepts, terms = _read(index, plain)
-    known = {term for entry in index.entries for term in entry.weights}
-    if terms and terms[-1] not in known and len(terms[-1]) >= _SHORTEST_PREFIX:
-        # The last word may be half typed.
+    entries, query = index.entries, query[-MOST_CHARACTERS:]
+    if any(each.name == query.strip() for each in entries):
+        return [query.strip()]
+    plain = _plain(query)
+    concepts, terms = _read(plain)
+    held = [set(" ".join(each.fields.values()).split()) for each in entries]
+    known = set().union(*held)
+    if terms and terms[-1] not in known and len(terms[-1]) > 3:  # It may be half typed.
         terms[-1] = min((each for each in known if each.startswith(terms[-1])), default=terms[-1])
-    wanted = {term for term in terms if not re.fullmatch(r"\dd", term)}
-    is_all_known = all(term in known or term[0].isdigit() for term in wanted)
-    is_error = bool(re.search(index.exception, plain))
-    roles = (WordRole.SYMPTOM,) if is_error else _SYMPTOM_ROLES
-    symptoms = {each.term for each in concepts if each.role in roles}
-    subjects = {each.term for each in concepts if each.role is WordRole.SUBJECT}
-    is_on_topic = (
-        is_all_known
-        or re.search(index.on_topic, plain)
-        or any(each.role in (WordRole.SYMPTOM, WordRole.SUBJECT) for each in concepts)
-    )
-    if not wanted or not is_on_topic:
+    wanted = {each for each in terms if not re.fullmatch(r"\dd", each)}
+    unknown = sum(each not in known and not each[0].isdigit() for each in wanted)
+    symptoms = {each.term for each in concepts if each.role is WordRole.SYMPTOM}
+    is_named = any(wanted.intersection(each.fields["title"].split()) for each in entries)
+    is_on_topic = not unknown or symptoms or re.search(index.on_topic, plain)
+    if not (is_on_topic or (is_named and (unknown == 1 or 2 * unknown < len(wanted)))):
         return []
 
-    letters = _letters(plain)
+    letters, scores = _letters(plain), _scores(index, set(terms))
     quoted = {
-        place: max((len(each) for each in entry.phrases if each in letters), default=0)
-        for place, entry in entries.items()
+        at: max(lengths)
+        for at, each in enumerate(entries)
+        if (lengths := [len(phrase) for phrase in each.phrases if phrase in letters])
     }
-    if any(quoted.values()):
-        found = [place for place in entries if quoted[place]]
-    elif symptoms:
-        found = [place for place, entry in entries.items() if symptoms & set(entry.symptoms)]
-        found = _with_most(entries, found, subjects)
-    elif subjects and is_all_known and not is_error:
-        found = [place for place, entry in entries.items() if subjects <= entry.weights.keys()]
-        found = _with_most(entries, found, wanted)
-    else:
-        found = [place for place, entry in entries.items() if wanted <= entry.weights.keys()]
-
-    def rank(place: int) -> tuple[int, int]:
-        return -sum(entries[place].weights.get(term, 0) for term in set(terms)), -quoted[place]
-
-    return sorted(found, key=rank)
+    worth = {at: scores.get(at, 0) * (1 + quoted.get(at, 0) / _QUOTE) for at in {*scores, *quoted}}
+    found = sorted(worth, key=lambda at: (-worth[at], at))
+    if re.search(index.exception + ":", query.lower()):
+        # Most errors are the program's own, so a few words in common are not enough.
+        alike = [at for at in found if symptoms & held[at] or wanted <= held[at]]
+        found, wanted = [at for at in found if at in quoted] or alike, _subjects(concepts)
+    most = len(wanted & held[found[0]]) if found else 0
+    least = most if len(wanted) <= _FEW_TERMS else most / 2
+    return [entries[at].name for at in found if at in quoted or len(wanted & held[at]) >= least]
 
 
-def _with_most(entries: Mapping[int, IndexedCase], places: list[int], terms: set[str]) -> list[int]:
-    """Those that have the most of `terms`, and at least one if there are any."""
-    counts = {place: len(terms & entries[place].weights.keys()) for place in places}
-    most = max([*counts.values(), 1 if terms else 0])
-    return [place for place in places if counts[place] == most]
+def _subjects(concepts: Iterable[Concept]) -> set[str]:
+    return {each.term for each in concepts if each.role is WordRole.SUBJECT}
+
+
+def _scores(index: SearchIndex, terms: set[str]) -> dict[int, float]:
+    """By BM25, of each entry that has any of the terms. Terms hold only letters and digits."""
+    slots = ", ".join("?" * len(_BOOSTS))
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.execute(f"CREATE VIRTUAL TABLE cases USING fts5({', '.join(_BOOSTS)})")
+        rows = ([each.fields[name] for name in _BOOSTS] for each in index.entries)
+        database.executemany(f"INSERT INTO cases VALUES ({slots})", rows)
+        ask = f"SELECT rowid - 1, -bm25(cases, {slots}) FROM cases(?)"
+        return dict(database.execute(ask, [*_BOOSTS.values(), " OR ".join(sorted(terms)) or '""']))
 
 
 def _plain(words: str) -> str:
     spaced = re.sub(r"([a-z])([123]d)", r"\1 \2 ", re.sub(r"0x[0-9a-f]+", " ", words.lower()))
+    spaced = re.sub(r"\bv?([12])\.(\d\d?)(\.\d)?\b", r" \1x\2 ", spaced)  # A release is one term.
     return " ".join(re.findall(r"[a-z0-9]+", spaced))
 
 
@@ -131,47 +136,43 @@ def _letters(plain: str) -> str:
     return f" {' '.join(re.findall('[a-z]+', re.sub(r'[0-9]x?', '', plain)))} "
 
 
-def _read(index: SearchIndex, plain: str) -> tuple[list[Concept], list[str]]:
+def _read(plain: str) -> tuple[list[Concept], list[str]]:
     """A text's concepts, and its terms: those of the concepts, then its other words."""
-    concepts = [each for each in index.concepts if re.search(each.pattern, plain)]
+    concepts = [each for each in symptom_words.CONCEPTS if re.search(each.pattern, plain)]
     for each in concepts:
         plain = re.sub(each.pattern, " ", plain)
-    words = [word for word in plain.split() if word not in index.filler]
-    singular = [re.sub(r"([a-z]{2}[a-rt-z])s$", r"\1", word) for word in words]
-    return concepts, [*(each.term for each in concepts), *singular]
+    words = " ".join(word for word in plain.split() if word not in _FILLER)
+    stems = re.sub(symptom_words.ENDING, "", words).split()
+    return concepts, [*(each.term for each in concepts), *stems]
 
 
 def index(descriptions: Iterable[Description]) -> SearchIndex:
-    """Cases that were seen to fail come first. A term that few cases have weighs more."""
-    ordered = sorted(descriptions, key=lambda each: not each.failures)
-    strengths = [_strengths(each) for each in ordered]
-    holders = Counter(term for each in strengths for term in each)
-    rarity = {term: (len(ordered) // count).bit_length() for term, count in holders.items()}
-    return SearchIndex(
-        tuple(
-            IndexedCase(
-                each.name,
-                _phrases(each),
-                _symptoms(each),
-                {term: strength * rarity[term] for term, strength in terms.items()},
-            )
-            for each, terms in zip(ordered, strengths, strict=True)
-        )
+    """Cases that were seen to fail come first."""
+    return SearchIndex(tuple(map(_indexed, sorted(descriptions, key=lambda e: not e.failures))))
+
+
+def _indexed(case: Description) -> IndexedCase:
+    fields = (
+        _terms(case.name),
+        [*_symptoms(case), *_terms(" ".join(case.symptom))],
+        _terms(" ".join([case.about, *case.failures])),
+        _terms(" ".join(dict.fromkeys(re.findall(r"[\w.]+", case.code)))),
     )
-
-
-def _strengths(case: Description) -> dict[str, int]:
-    described = _terms(" ".join([case.about, *case.failures]))
-    named = [*_terms(" ".join([case.name, *case.symptom])), *_symptoms(case)]
-    return dict.fromkeys(described, 1) | dict.fromkeys(named, _NAMED)
+    joined = (" ".join(dict.fromkeys(each)) for each in fields)
+    return IndexedCase(case.name, _phrases(case), dict(zip(_BOOSTS, joined, strict=True)))
 
 
 def _terms(words: str) -> list[str]:
-    """People write both `index_add` and `IndexAdd`, so each such name is found in both forms."""
+    """People write both `index_add` and `IndexAdd`, so each such name is found in both forms.
+
+    A case is found by a symptom only if it has that symptom, and not if it only names it.
+    """
     parted = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", words)
     names = [name.split("_") for name in re.findall(r"\w+", parted)]
     joined = [first + second for name in names for first, second in pairwise(name)]
-    return _read(SearchIndex(()), _plain(" ".join([words, parted, *joined])))[1]
+    concepts, terms = _read(_plain(" ".join([*dict.fromkeys([words, parted]), *joined])))
+    symptoms = {each.term for each in concepts if each.role in _SYMPTOM_ROLES}
+    return [each for each in terms if each not in symptoms]
 
 
 def _symptoms(case: Description) -> tuple[str, ...]:
@@ -183,11 +184,12 @@ def _symptoms(case: Description) -> tuple[str, ...]:
             message, _SYMPTOM_ROLES if _is_verdict(message) else (WordRole.SYMPTOM,)
         )
         found |= told or _symptoms_in(failure.removesuffix(message), _SYMPTOM_ROLES)
-    return tuple(sorted(found | ({"crash"} if found & {"segfault", "abort"} else set())))
+        found |= set() if _is_verdict(message) else {"crash"}  # People call an exception so too.
+    return tuple(sorted(found))
 
 
 def _symptoms_in(words: str, roles: Sequence[WordRole]) -> set[str]:
-    return {each.term for each in _read(SearchIndex(()), _plain(words))[0] if each.role in roles}
+    return {each.term for each in _read(_plain(words))[0] if each.role in roles}
 
 
 def _is_verdict(message: str) -> bool:
@@ -211,21 +213,26 @@ def _phrase(message: str) -> str:
     return _letters(_plain(sentence))
 
 
-def describe(case: CaseInfo, advisory: Advisory | None = None) -> Description:
+def describe(case: CaseInfo, advisory: Advisory | None = None, code: str = "") -> Description:
     failures = [each.failure for each in advisory.sightings if each.failure] if advisory else []
     headlines = {signatures.headline(each.kind.value, each.signature) for each in failures}
     about = [case.trigger, case.family, case.source, *(each.name for each in case.variants)]
-    return Description(
-        case.name, " ".join(filter(None, about)), case.symptom, tuple(sorted(headlines))
-    )
+    if advisory:
+        headlines.update(advisory.crash_messages)
+        about += [str(each.first) for each in ranges.of_advisory(advisory) if each.before]
+    words = " ".join(filter(None, about))
+    return Description(case.name, words, case.symptom, tuple(sorted(headlines)), code)
 
 
 def matching(
-    query: str, cases: Iterable[CaseInfo], advisories: Mapping[str, Advisory] | None = None
+    query: str,
+    cases: Iterable[CaseInfo],
+    advisories: Mapping[str, Advisory] | None = None,
+    code_of: Callable[[CaseInfo], str] = lambda _: "",
 ) -> list[CaseInfo]:
     """`search` among cases. Their advisories add the errors that published runs met."""
     by_name = {case.name: case for case in sorted(cases, key=lambda case: not case.seen)}
-    described = (describe(case, (advisories or {}).get(name)) for name, case in by_name.items())
+    described = (describe(c, (advisories or {}).get(n), code_of(c)) for n, c in by_name.items())
     return [by_name[name] for name in search(index(described), query)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import itertools
 import json
 import math
@@ -228,11 +229,10 @@ def _times(result: CellResult) -> dict[str, object]:
 
 
 def _described(case: CasePage, fault: FaultHistory | None) -> symptoms.Description:
-    about = " ".join(
-        filter(None, [case.report, *case.variants, case.info.trigger, case.info.family])
-    )
-    headlines = tuple(sorted(fault.headlines)) if fault else ()
-    return symptoms.Description(names.shown(case.name), about, case.info.symptom, headlines)
+    code = case.source.code if case.source else ""
+    found = symptoms.describe(case.info, fault.advisory if fault else None, code)
+    about = " ".join([found.about, case.report or "", *case.variants])
+    return dataclasses.replace(found, name=names.shown(case.name), about=about)
 
 
 def _search(content: Content) -> dict[str, Any]:
@@ -250,8 +250,7 @@ def _search(content: Content) -> dict[str, Any]:
                 ],
             }
         )
-    index = encode(symptoms.index(described))
-    return {"index": index, "mostCharacters": symptoms.MOST_CHARACTERS, "cases": answers}
+    return {"index": encode(symptoms.index(described)), "cases": answers}
 
 
 def _timings(case: CasePage, timelines: Mapping[StackStatus, Any]) -> dict[str, Any]:

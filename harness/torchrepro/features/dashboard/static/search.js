@@ -1,60 +1,63 @@
-// A port of `search` in model/symptoms.py, which also builds the index. A test holds the two equal.
+// MiniSearch ranks the cases. The index, the vocabulary and the rules are those of symptoms.py.
 "use strict";
 
-const SHORTEST_PREFIX = 3;
-const { entries, concepts: allConcepts, filler, on_topic: onTopic, exception } = SEARCH.index;
-for (const entry of entries) entry.weights = new Map(Object.entries(entry.weights));
-const knownTerms = new Set(entries.flatMap((entry) => [...entry.weights.keys()]));
+const INDEX = SEARCH.index;
+const entries = INDEX.entries.map((each, id) => ({ ...each, id, held: new Set(Object.values(each.fields).join(" ").split(" ")) }));
+const knownTerms = new Set(entries.flatMap((each) => [...each.held]));
+const namedTerms = new Set(entries.flatMap((each) => each.fields.title.split(" ")));
+let engine = null;
+
+function scoresOf(terms) {
+  if (!engine) {
+    engine = new MiniSearch({ fields: Object.keys(INDEX.boosts) });
+    engine.addAll(entries.map(({ id, fields }) => ({ id, ...fields })));
+  }
+  const fuzzy = (term) => !knownTerms.has(term) && /^[a-z]{6,}$/.test(term) && 0.2;
+  return new Map(engine.search(terms.join(" "), { boost: INDEX.boosts, fuzzy }).map(({ id, score }) => [id, score]));
+}
 
 function plainWords(text) {
   const spaced = text.toLowerCase().replace(/0x[0-9a-f]+/g, " ").replace(/([a-z])([123]d)/g, "$1 $2 ");
-  return (spaced.match(/[a-z0-9]+/g) ?? []).join(" ");
+  return (spaced.replace(/\bv?([12])\.(\d\d?)(\.\d)?\b/g, " $1x$2 ").match(/[a-z0-9]+/g) ?? []).join(" ");
 }
-
-const lettersOf = (plain) => ` ${(plain.replace(/[0-9]x?/g, "").match(/[a-z]+/g) ?? []).join(" ")} `;
 
 function readTerms(plain) {
-  const concepts = allConcepts.filter((each) => new RegExp(each.pattern).test(plain));
+  const concepts = INDEX.concepts.filter((each) => new RegExp(each.pattern).test(plain));
   const rest = concepts.reduce((text, each) => text.replace(new RegExp(each.pattern, "g"), " "), plain);
-  const words = rest.split(" ").filter((word) => word && !filler.includes(word));
-  return [concepts, [...concepts.map((each) => each.term), ...words.map((word) => word.replace(/([a-z]{2}[a-rt-z])s$/, "$1"))]];
-}
-
-function withMost(found, terms) {
-  const counts = found.map((entry) => terms.filter((term) => entry.weights.has(term)).length);
-  const most = Math.max(...counts, terms.length ? 1 : 0);
-  return found.filter((_, place) => counts[place] === most);
+  const words = rest.split(" ").filter((word) => word && !INDEX.filler.includes(word));
+  return [concepts, [...concepts.map((each) => each.term), ...words.map((word) => word.replace(new RegExp(INDEX.ending), ""))]];
 }
 
 // The names of the cases that the text is about, the likeliest first.
-function search(query) {
-  const named = entries.filter((entry) => entry.name === query.trim());
-  if (named.length) return named.map((entry) => entry.name);
-  const plain = plainWords(query.slice(-SEARCH.mostCharacters));
+function search(whole) {
+  const query = whole.slice(-INDEX.most_characters);
+  if (entries.some((each) => each.name === query.trim())) return [query.trim()];
+  const plain = plainWords(query);
   const [concepts, terms] = readTerms(plain);
   const last = terms.at(-1);
-  if (last?.length >= SHORTEST_PREFIX && !knownTerms.has(last)) {
-    terms[terms.length - 1] = [...knownTerms].filter((each) => each.startsWith(last)).sort()[0] ?? last;
-  }
-  const distinct = [...new Set(terms)];
-  const wanted = distinct.filter((term) => !/^\dd$/.test(term));
-  const isAllKnown = wanted.every((term) => knownTerms.has(term) || /^\d/.test(term));
-  const isError = new RegExp(exception).test(plain);
-  const termsOf = (...roles) => [...new Set(concepts.filter((each) => roles.includes(each.role)).map((each) => each.term))];
-  const [symptoms, subjects] = [isError ? termsOf("symptom") : termsOf("symptom", "complaint"), termsOf("subject")];
-  const isOnTopic = isAllKnown || new RegExp(onTopic).test(plain) || termsOf("symptom", "subject").length;
-  if (!wanted.length || !isOnTopic) return [];
+  if (last?.length > 3 && !knownTerms.has(last)) terms[terms.length - 1] = [...knownTerms].filter((each) => each.startsWith(last)).sort()[0] ?? last;
+  let wanted = [...new Set(terms)].filter((term) => !/^\dd$/.test(term));
+  const unknown = wanted.filter((term) => !knownTerms.has(term) && !/^\d/.test(term)).length;
+  const [symptoms, subjects] = ["symptom", "subject"].map((role) => concepts.filter((each) => each.role === role).map((each) => each.term));
+  const isOnTopic = !unknown || symptoms.length || new RegExp(INDEX.on_topic).test(plain);
+  if (!isOnTopic && !(wanted.some((term) => namedTerms.has(term)) && (unknown === 1 || 2 * unknown < wanted.length))) return [];
 
-  const letters = lettersOf(plain);
-  const quoted = new Map(entries.map((entry) => [entry, Math.max(0, ...entry.phrases.filter((each) => letters.includes(each)).map((each) => each.length))]));
-  const having = (all) => entries.filter((entry) => all.every((term) => entry.weights.has(term)));
-  let found = entries.filter((entry) => quoted.get(entry));
-  if (!found.length) {
-    if (symptoms.length) found = withMost(entries.filter((entry) => symptoms.some((each) => entry.symptoms.includes(each))), subjects);
-    else found = subjects.length && isAllKnown && !isError ? withMost(having(subjects), wanted) : having(wanted);
+  const letters = ` ${(plain.replace(/[0-9]x?/g, "").match(/[a-z]+/g) ?? []).join(" ")} `;
+  const scores = scoresOf([...new Set(terms)]);
+  const quoted = new Map(entries.flatMap((each) => {
+    const lengths = each.phrases.filter((phrase) => letters.includes(phrase)).map((phrase) => phrase.length);
+    return lengths.length ? [[each, Math.max(...lengths)]] : [];
+  }));
+  const score = (each) => (scores.get(each.id) ?? 0) * (1 + (quoted.get(each) ?? 0) / INDEX.quote);
+  const shared = (each, some) => some.filter((term) => each.held.has(term)).length;
+  let found = entries.filter((each) => scores.has(each.id) || quoted.has(each)).sort((x, y) => score(y) - score(x));
+  if (new RegExp(`${INDEX.exception}:`).test(query.toLowerCase())) {
+    found = found.filter((each) => (quoted.size ? quoted.has(each) : shared(each, symptoms) || shared(each, wanted) === wanted.length));
+    wanted = subjects;
   }
-  const scores = new Map(found.map((entry) => [entry, distinct.reduce((sum, term) => sum + (entry.weights.get(term) ?? 0), 0)]));
-  return found.sort((x, y) => scores.get(y) - scores.get(x) || quoted.get(y) - quoted.get(x)).map((entry) => entry.name);
+  const most = found.length ? shared(found[0], wanted) : 0;
+  const least = wanted.length <= INDEX.few_terms ? most : most / 2;
+  return found.filter((each) => quoted.has(each) || shared(each, wanted) >= least).map((each) => each.name);
 }
 
 // As `search`, and then the cases whose name holds the text: a table is often filtered by a few letters.

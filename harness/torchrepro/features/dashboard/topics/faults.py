@@ -122,8 +122,10 @@ def draw(overview: Overview, cases: Mapping[str, CasePage], bundled: Advisories)
         published = bundled.by_case.get(name) if case.source and case.source.bundled else None
         sightings = {*own[name], *(published.sightings if published else ())}
         if any(each.failure for each in sightings):
+            said = deriving.crash_messages(each.cell for each in case.results.values())
+            said += published.crash_messages if published else ()
             advisories.append(
-                Advisory(name, "", case.report, "", None, deriving.in_order(sightings))
+                Advisory(name, "", case.report, "", None, deriving.in_order(sightings), said)
             )
             measured |= {each.versions for each in sightings}
     columns = [
