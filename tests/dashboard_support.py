@@ -31,14 +31,15 @@ def timed(seconds, case="conv", disturbed=False, **rest):
 
 
 class Results:
-    """Each run or report is a day after the one before."""
+    """Each run or report is a day after the one before, unless `hours_apart` says otherwise."""
 
-    def __init__(self, folder, days_ago=60):
+    def __init__(self, folder, days_ago=60, hours_apart=24):
         self.folder, self.out = folder / "results", folder / "site"
         self.folder.mkdir()
         start = datetime.now(timezone.utc) - timedelta(days=days_ago)
         self._days = (
-            (f"run-{n}", (start + timedelta(days=n)).isoformat()) for n in itertools.count()
+            (f"run-{n}", (start + timedelta(hours=n * hours_apart)).isoformat())
+            for n in itertools.count()
         )
 
     def run(self, *groups, env="main", finished=True, report=None, stack=CPU, judge=1, **parts):

@@ -1,15 +1,14 @@
+import functools
 import re
 from pathlib import Path
 
 import pytest
 
-from support import ROOT
+from search_support import EXAMPLES, check_example, check_reports
 from torchrepro.model.advisories import symptoms
 from torchrepro.model.advisories.symptoms import Description
-from torchrepro.services import advisory_files, files
+from torchrepro.services import advisory_files
 from torchrepro.shared.messages.outcomes import Outcome
-
-TABLE = files.read_toml(ROOT / "tests/symptom_examples.toml")
 
 
 @pytest.fixture(scope="module")
@@ -21,15 +20,16 @@ def index(bundled_cases):
     )
 
 
-@pytest.mark.parametrize("example", TABLE["example"], ids=lambda each: each["query"][-40:])
-def test_a_search_finds_its_cases(index, bundled_cases, example):
-    found = symptoms.search(index, example["query"])
-    assert found[0] == example.get("first", found[0])
-    assert set(example.get("finds", ())) <= set(found)
-    assert set(example.get("omits", ())) <= set(bundled_cases) - set(found)
+@pytest.mark.parametrize("example", EXAMPLES["example"], ids=lambda each: each["query"][-40:])
+def test_a_search_finds_its_cases(index, example):
+    check_example(functools.partial(symptoms.search, index), example)
 
 
-@pytest.mark.parametrize("query", TABLE["quiet"])
+def test_the_titles_of_reports_find_their_cases(index):
+    check_reports(functools.partial(symptoms.search, index))
+
+
+@pytest.mark.parametrize("query", EXAMPLES["quiet"])
 def test_unrelated_text_finds_nothing(index, query):
     assert symptoms.search(index, query) == []
 

@@ -9,11 +9,13 @@ import re
 
 import pytest
 
+import search_support as searches
 from support import ROOT
 from torchrepro.features.dashboard import names, site
 from torchrepro.features.dashboard.history import histories, stack_runs
-from torchrepro.model.advisories import advice, symptoms
+from torchrepro.model.advisories import advice
 from torchrepro.model.advisories.effects import HARMS, Effect, MoveTable
+from torchrepro.model.advisories.records import ModeFamily
 from torchrepro.model.summaries import comparison_report
 from torchrepro.model.summaries.comparison import ChangeKind, compare
 from torchrepro.services import advisory_files, files, known_calls
@@ -21,10 +23,6 @@ from torchrepro.services.history import archive
 from torchrepro.shared.codec import decode
 
 PUBLISHED = ROOT / "results/published"
-INDEX = """({
-    ...SEARCH.index,
-    entries: entries.map((each) => ({ ...each, weights: Object.fromEntries(each.weights) })),
-})"""
 FIXES = Effect.FIXES
 ADVISE = """([slug, text]) => {
     const check = text && readCheck(text);
@@ -194,6 +192,71 @@ def test_is_my_error_known(page):
     assert all(each in said for each in ("trigger", "symptom", "found in", "fixed in", "report"))
 
 
+def test_a_long_log_has_the_same_answer_after_back(page):
+    page.fill("[name=q]", ERROR + "\nshutting the workers down" * 300)
+    answer = page.inner_text("#matches")
+    with page.expect_navigation():
+        page.locator("#matches a.name").first.click()
+    page.go_back()
+    page.reload()
+    assert page.inner_text("#matches") == answer
+
+
+def test_the_picture_counts_a_releases_faults(page, folder):
+    listed = advisory_files.advisories("2.9.1")
+    there = [each for each in listed if each["status"] in ("present", "likely present")]
+    seen = sum(each["status"] == "present" for each in there)
+    for choice in ("q=2.9.1", "q=torch+2.9", "release=2.9.1"):
+        page.goto(f"{(folder / 'faults.html').as_uri()}?{choice}")
+        count = page.inner_text("#count")
+        assert count.startswith(f"{len(there)} faults") and f"on 2.9.1: {seen} seen" in count
+    page.goto(f"{(folder / 'faults.html').as_uri()}?q=lstm+2.9.1")
+    assert all("lstm" in e for e in page.locator("#picture .name:visible").all_inner_texts())
+    page.fill("[name=q]", "")
+    page.select_option("[name=release]", "")
+    page.fill("[name=q]", "2.9.7")
+    assert page.inner_text("#count") == "No run here has 2.9.7."
+
+
+def test_a_release_on_which_a_case_passed_is_never_drawn_as_unmeasured(folder):
+    for name, advisory in advisory_files.bundled().by_case.items():
+        if len({ModeFamily.of(each.mode) for each in advisory.sightings}) == 1:
+            said = (folder / f"cases/{name}.html").read_text()
+            unmeasured = set(re.findall(r'title="([\d.]+): [a-z ]+, not measured"', said))
+            assert unmeasured.isdisjoint(str(s.versions.torch) for s in advisory.sightings), name
+
+
+def test_gpu_stacks_are_told_apart_on_a_phone_and_in_the_matrix(page, folder):
+    labels = page.evaluate("DATA.stacks.filter((each) => each.cudnn).map(optionOf)")
+    assert len({each[:24] for each in labels}) == len(labels) > 1
+    page.goto(f"{(folder / 'matrix.html').as_uri()}?mode=cuda-native")
+    heads = page.locator("#matrix thead div")
+    assert "cuDNN 9.14.0" in " ".join(heads.all_inner_texts())
+    assert heads.evaluate_all("all => all.every((each) => each.scrollWidth <= each.clientWidth)")
+
+
+def test_the_matrix_counts_what_the_csv_holds_and_marks_timed_cells(page, folder):
+    with (folder / "data/cells.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    own = [each for each in rows if each["state"] != "other device"]
+    page.goto((folder / "matrix.html").as_uri())
+    assert page.inner_text("#count").startswith(f"{len(own):,} results")
+    said = f"{len(rows):,} rows: one for each result, and {len(rows) - len(own):,} for"
+    assert said in page.inner_text("#exported")
+    page.goto(f"{(folder / 'matrix.html').as_uri()}?state=timed")
+    timed = [each for each in own if each["median_s"]]
+    assert page.inner_text("#count").startswith(f"{len(timed):,} results")
+    assert page.locator("#matrix .sign.timed").count()
+    assert 'class="timed"' in (folder / f"cases/{timed[0]['case']}.html").read_text()
+
+
+def test_the_feed_tells_of_stacks_and_the_fuzz_page_of_what_was_found_here(folder):
+    feed = (folder / "feed.xml").read_text()
+    assert "judged differently" not in feed and feed.count(": since torch 2.") > 9
+    assert "cases/sdpa_expanded_query.html" in (folder / "fuzz.html").read_text()
+    assert 'href="fuzz.html"' in (folder / "index.html").read_text()
+
+
 def test_what_changed_last_night(page):
     tab_to(page, "a[href='#last-night']")
     page.keyboard.press("Enter")
@@ -208,11 +271,15 @@ def test_no_stack_is_called_safe_and_the_changes_between_releases_download(page,
         assert "releases" in {row["between"] for row in csv.DictReader(file)}
 
 
-def test_the_page_searches_as_doctor_does(page):
-    examples = files.read_toml(ROOT / "tests/symptom_examples.toml")
-    index = decode(symptoms.SearchIndex, page.evaluate(INDEX))
-    for query in [*(each["query"] for each in examples["example"]), *examples["quiet"]]:
-        assert page.evaluate("search", query) == symptoms.search(index, query), query
+def test_the_page_finds_what_doctor_is_held_to(page):
+    def search(query):
+        return page.evaluate("search", query)
+
+    for example in searches.EXAMPLES["example"]:
+        searches.check_example(search, example)
+    assert [query for query in searches.EXAMPLES["quiet"] if search(query)] == []
+    searches.check_reports(search)
+    assert search("cholesky_invrese")[0] == "cholesky_inverse_jvp"
 
 
 @pytest.mark.parametrize("stride", [499, pytest.param(1, marks=pytest.mark.long)])

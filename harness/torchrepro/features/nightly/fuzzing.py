@@ -61,13 +61,17 @@ def perform(
 
 
 def _earlier_causes(plan: NightPlan, report: JobReport) -> set[str]:
-    """As for cells, only a night that finished can make tonight's finding look old."""
+    """As for cells, only a night that finished can make tonight's finding look old.
+
+    A known fault cannot, since one cause may cover an unknown fault too.
+    """
     return {
         finding.cause
         for each in archive.read([plan.results]).reports
         if (each.environment, each.place) == (report.environment, report.place)
         if each.status is JobStatus.DONE and each.fuzz
         for finding in each.fuzz.findings
+        if not finding.advisory
     }
 
 

@@ -78,6 +78,15 @@ class Range:
     def matches_report(self) -> bool:
         return any(each.matches_report for each in self.failures)
 
+    def failures_at(self, asked: Versions) -> list[Sighting]:
+        """Those of these versions, or else of the nearest before them. Symptoms can change."""
+        before = [each for each in self.failures if each.versions.is_at_most(asked)]
+        newest = (before or self.failures[:1])[-1].versions.within(asked)
+        return [each for each in self.failures if each.versions.is_same(newest)]
+
+    def is_silent_at(self, asked: Versions) -> bool:
+        return any(each.is_silent for each in self.failures_at(asked))
+
     def is_fixed_by(self, asked: Versions) -> bool:
         """A fix that came with cuDNN says nothing of a question that names only torch."""
         fixed = self.fixed

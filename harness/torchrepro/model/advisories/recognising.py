@@ -253,5 +253,5 @@ def _known(advisory: Advisory, found: Sequence[Range], versions: Versions) -> Kn
         report.fixed_in(nearest),
         advisory.workaround if nearest.matches_report else None,
         advisory.source,
-        nearest.is_silent,
+        nearest.is_silent_at(versions),
     )

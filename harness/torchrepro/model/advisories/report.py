@@ -8,7 +8,7 @@ from typing import Any
 from torchrepro.model import text
 from torchrepro.model.advisories.questions import AdvisoryAnswer, VersionQuery
 from torchrepro.model.advisories.ranges import Range, Status
-from torchrepro.model.advisories.records import Advisory
+from torchrepro.model.advisories.records import Advisory, Versions
 from torchrepro.model.cells import signatures
 
 _WIDTH = 120
@@ -79,9 +79,9 @@ def spared_hardware(advisory: Advisory, found: Range) -> list[str]:
     return sorted(passed - set(found.hardware))
 
 
-def failure_of(found: Range) -> str:
-    """On the newest release that has it."""
-    failure = found.failures[-1].failure
+def failure_of(found: Range, asked: Sequence[Versions] = ()) -> str:
+    """On the release that is asked about, or else on the newest that has it."""
+    failure = (found.failures_at(asked[-1]) if asked else found.failures)[-1].failure
     return signatures.shown(failure.signature or failure.kind.value) if failure else ""
 
 
@@ -117,7 +117,7 @@ def for_terminal(answers: Sequence[AdvisoryAnswer], asked: VersionQuery, unseen:
     parts = ["\n".join([_headline(answers, asked), *asked.remarks])]
     for status, heading in _HEADINGS.items():
         if group := by_status[status]:
-            parts.append("\n".join([f"{heading} ({len(group)}):", *_entries(group)]))
+            parts.append("\n".join([f"{heading} ({len(group)}):", *_entries(group, asked.asked)]))
     if unknown := by_status[Status.UNKNOWN]:
         names = textwrap.wrap(", ".join(each.advisory.case for each in unknown), _WIDTH - 2)
         heading = f"Unknown, which is not safe: seen only on other releases ({len(unknown)}):"
@@ -149,12 +149,14 @@ def _headline(answers: Sequence[AdvisoryAnswer], asked: VersionQuery) -> str:
     return f"{stack}: {faults} present, {likely} likely present, {unknown} unknown"
 
 
-def _entries(answers: Iterable[AdvisoryAnswer]) -> list[str]:
+def _entries(answers: Iterable[AdvisoryAnswer], asked: Sequence[Versions]) -> list[str]:
     lines = []
     for answer in answers:
         advisory = answer.advisory
         shown = [r for r, status in answer.ranges if status is None or status.is_present]
-        kind = "silent: wrong values" if any(r.is_silent for r in shown) else failure_of(shown[0])
+        here = [each for each in asked if each.bears_on(shown[0].first)]
+        is_silent = any(any(map(r.is_silent_at, here)) if here else r.is_silent for r in shown)
+        kind = "silent: wrong values" if is_silent else failure_of(shown[0], here)
         lines.append(f"  {advisory.case}  ({textwrap.shorten(kind, 80, placeholder='...')})")
         rows: dict[str, list[str]] = {}
         for found in shown:

@@ -46,7 +46,8 @@ CONCEPTS = (
         inf=r"infs?|infinit(y|ies|e)",
         wrong=r"wrong(ly)?|incorrect(ly)?|inaccura\w+|imprecise|differ(s|ent|ently|ence)?"
         r"|mismatch\w*|garbage|off by|silent(ly)?|(not|t) match|diverg\w+"
-        r"|unexpected|inconsisten\w+|discrepanc\w+|miscompil\w+|(in)?correctness|corrupts?",
+        r"|unexpected|inconsisten\w+|discrepanc\w+|miscompil\w+|(in)?correctness|corrupts?"
+        r"|non ?determinis\w+|numeric(al)? errors?",
         slow=r"slow\w*|hangs?|hanging|hung|stuck|freez\w+|time ?out|timed out|time far above"
         r"|never (returns|ends|finishes)|takes forever|perf(ormance)?|latency",
         crash=r"crash\w*|core dump\w*|dies|died|raises?|throws?",
@@ -82,7 +83,7 @@ CONCEPTS = (
     ),
     *_concepts(
         WordRole.SYNONYM,
-        float16=r"float16|fp16|half",
+        float16=r"float16|fp16|half( precision)?",
         bfloat16=r"bfloat16|bf16",
         float32=r"float32|fp32",
         float64=r"float64|fp64",
@@ -97,6 +98,9 @@ CONCEPTS = (
         scheduler=r"schedulers?|lr|sequentiallr|exponentiallr",
         large=r"large|huge|big|very large|2g|4g|2 3[12]|int32 max|int max",
         overflow=r"overflow\w*",
+        eval=r"eval(uation)?|inference",
+        channelslast=r"channels? ?last|nd?hwc|memory format",
+        onednn=r"onednn|mkl ?dnn|dnnl",
         pad=r"pad|padding|padded",
     ),
 )

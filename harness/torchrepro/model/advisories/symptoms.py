@@ -83,17 +83,19 @@ def search(index: SearchIndex, query: str) -> list[str]:
     concepts, terms = _read(plain)
     held = [set(" ".join(each.fields.values()).split()) for each in entries]
     known = set().union(*held)
+    named = {term for each in entries for term in each.fields["title"].split()}
     if terms and terms[-1] not in known and len(terms[-1]) > 3:  # It may be half typed.
-        terms[-1] = min((each for each in known if each.startswith(terms[-1])), default=terms[-1])
+        terms[-1] = min((each for each in named if each.startswith(terms[-1])), default=terms[-1])
     wanted = {each for each in terms if not re.fullmatch(r"\dd", each)}
     unknown = sum(each not in known and not each[0].isdigit() for each in wanted)
     symptoms = {each.term for each in concepts if each.role is WordRole.SYMPTOM}
-    is_named = any(wanted.intersection(each.fields["title"].split()) for each in entries)
-    is_on_topic = not unknown or symptoms or re.search(index.on_topic, plain)
-    if not (is_on_topic or (is_named and (unknown == 1 or 2 * unknown < len(wanted)))):
+    subjects = {each.term for each in concepts if each.role is WordRole.SUBJECT}
+    is_report = {WordRole.SUBJECT, WordRole.COMPLAINT} <= {each.role for each in concepts}
+    is_on_topic = not unknown or symptoms or is_report or re.search(index.on_topic, plain)
+    if not (is_on_topic or (wanted & named and (unknown == 1 or 2 * unknown < len(wanted)))):
         return []
 
-    letters, scores = _letters(plain), _scores(index, set(terms))
+    letters, scores = _letters(plain), _scores(index, [*sorted(set(terms)), *subjects])
     quoted = {
         at: max(lengths)
         for at, each in enumerate(entries)
@@ -104,25 +106,21 @@ def search(index: SearchIndex, query: str) -> list[str]:
     if re.search(index.exception + ":", query.lower()):
         # Most errors are the program's own, so a few words in common are not enough.
         alike = [at for at in found if symptoms & held[at] or wanted <= held[at]]
-        found, wanted = [at for at in found if at in quoted] or alike, _subjects(concepts)
+        found, wanted = [at for at in found if at in quoted] or alike, subjects
     most = len(wanted & held[found[0]]) if found else 0
     least = most if len(wanted) <= _FEW_TERMS else most / 2
     return [entries[at].name for at in found if at in quoted or len(wanted & held[at]) >= least]
 
 
-def _subjects(concepts: Iterable[Concept]) -> set[str]:
-    return {each.term for each in concepts if each.role is WordRole.SUBJECT}
-
-
-def _scores(index: SearchIndex, terms: set[str]) -> dict[int, float]:
-    """By BM25, of each entry that has any of the terms. Terms hold only letters and digits."""
+def _scores(index: SearchIndex, terms: list[str]) -> dict[int, float]:
+    """By BM25, of each entry that has any of the terms. A term that is given twice counts twice."""
     slots = ", ".join("?" * len(_BOOSTS))
     with contextlib.closing(sqlite3.connect(":memory:")) as database:
         database.execute(f"CREATE VIRTUAL TABLE cases USING fts5({', '.join(_BOOSTS)})")
         rows = ([each.fields[name] for name in _BOOSTS] for each in index.entries)
         database.executemany(f"INSERT INTO cases VALUES ({slots})", rows)
         ask = f"SELECT rowid - 1, -bm25(cases, {slots}) FROM cases(?)"
-        return dict(database.execute(ask, [*_BOOSTS.values(), " OR ".join(sorted(terms)) or '""']))
+        return dict(database.execute(ask, [*_BOOSTS.values(), " OR ".join(terms) or '""']))
 
 
 def _plain(words: str) -> str:
@@ -216,7 +214,12 @@ def _phrase(message: str) -> str:
 def describe(case: CaseInfo, advisory: Advisory | None = None, code: str = "") -> Description:
     failures = [each.failure for each in advisory.sightings if each.failure] if advisory else []
     headlines = {signatures.headline(each.kind.value, each.signature) for each in failures}
-    about = [case.trigger, case.family, case.source, *(each.name for each in case.variants)]
+    about = [
+        case.trigger,
+        case.family,
+        case.source,
+        *(each.name for each in case.variants),
+    ]
     if advisory:
         headlines.update(advisory.crash_messages)
         about += [str(each.first) for each in ranges.of_advisory(advisory) if each.before]

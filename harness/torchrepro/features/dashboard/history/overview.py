@@ -138,8 +138,13 @@ def assemble(archive: Archive, bundled: Collection[str] = ()) -> Overview:
     unfinished_jobs = {stack_of[r.id]: r for r in newest.values() if r.status is not JobStatus.DONE}
     times = [run.when for run in archive.runs] + [parse_time(r.started) for r in archive.reports]
     updated = max(times, default=None)
-    # A stack that never ran is shown for as long as the nightly still tries it.
+    # A stack that never ran is shown while the nightly still tries it, until someone runs it.
+    made_by_jobs = {report.run for report in archive.reports}
+    by_hand = [run for run in archive.runs if run.header.id not in made_by_jobs]
     for stack, report in unfinished_jobs.items():
+        since = [run for run in by_hand if run.when > parse_time(report.started)]
+        if any(run.header.environment == report.environment for run in since):
+            continue
         if updated and updated - parse_time(report.started) <= states.RETIRED_AFTER:
             by_stack.setdefault(stack, StackHistory(stack))
     cells = {stack: states.cell_statuses(history) for stack, history in by_stack.items()}
@@ -203,7 +208,7 @@ def _stack_status(
         modes = {name for name, mode in MODES.items() if mode.default and mode.device == device}
         if history.reports:  # A nightly states its suite. A lone run may be of a single cell.
             modes = {cell.mode for cell in cells if cell.device == device} or modes
-        due = [CellId(*each, mode) for mode in modes for each in suite[ModeFamily.of(mode)]]
+        due = sorted(CellId(*each, mode) for mode in modes for each in suite[ModeFamily.of(mode)])
         cases = {cell.case for cell in due}
         if history.reports:
             narrow = len(cases) < states.LEAST_TRIED * len(cases | untried)

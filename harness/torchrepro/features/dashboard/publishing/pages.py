@@ -27,7 +27,6 @@ from torchrepro.features.dashboard.topics import (
 )
 from torchrepro.features.dashboard.topics.content import Content
 from torchrepro.model import text
-from torchrepro.model.advisories.ranges import Status
 from torchrepro.model.cells.records import main_versions
 
 _ASSETS = Path(__file__).parents[1]
@@ -74,7 +73,11 @@ def render(content: Content, options: SiteOptions) -> Iterator[File]:
     )
     for name in ("faults", "matrix", "compare", "changes", "fuzz"):
         yield page(f"{name}.html")
-    yield page("feed.xml", entries=content.entries[: feed.MOST_ENTRIES], id=feed.urn(options.title))
+    yield page(
+        "feed.xml",
+        entries=feed.of_stacks(content.entries, content.upgrades),
+        id=feed.urn(options.title),
+    )
     by_stack = defaultdict(list)
     for name, case in content.cases.items():
         fault = content.picture.faults.get(name)
@@ -91,8 +94,14 @@ def render(content: Content, options: SiteOptions) -> Iterator[File]:
             previous=upgrades.previous(status, overview.stacks),
             newer=upgrades.newer(status, overview.stacks),
         )
-    for badge in badges(overview):
-        yield page(f"badges/{badge.name}.svg", "badge.svg", badge=badge)
+        yield page(f"badges/{status.slug}.svg", "badge.svg", badge=_badge(status.title, status))
+    for name in dict.fromkeys(status.name for status in overview.stacks):
+        # An environment's badge shows its worst hardware, which its page lists first.
+        own = [each for each in overview.stacks if each.name == name]
+        own.sort(key=lambda each: list(StackVerdict).index(each.verdict))
+        label = own[0].title if len(own) > 1 else name
+        yield page(f"badges/{names.slug(name)}.svg", "badge.svg", badge=_badge(label, own[0]))
+        yield page(f"environments/{names.slug(name)}.html", "environment.html", stacks=own)
     for cause in content.fuzz_causes:
         yield f"fuzz/{cause.file_name}", names.shown(cause.finding.source)
     yield from script_data.files(content)
@@ -119,7 +128,6 @@ def _environment(overview: Overview, **shared: object) -> jinja2.Environment:
         edition=feed.urn(__version__, str(overview.updated), *_extent(overview))[-8:],
         State=CellState,
         StackVerdict=StackVerdict,
-        Status=Status,
         COUNTED=states.COUNTED,
         TABLES=exports.TABLES,
         anchor=results.anchor,
@@ -148,29 +156,10 @@ def _highlighted(code: str) -> Markup:
     return Markup(pygments.highlight(names.shown(code), PythonLexer(), HtmlFormatter(nowrap=True)))
 
 
-@dataclass(frozen=True)
-class Badge:
-    name: str
-    label: str
-    message: str
-    colour: str
-
-
-def badges(overview: Overview) -> Iterator[Badge]:
-    """An environment's badge shows the worst of its present hardware. Each stack has one too."""
-    by_name = defaultdict(list)
-    for status in overview.stacks:
-        by_name[status.name].append(status)
-        yield _badge(status.slug, status.title, status)
-    for name, statuses in by_name.items():
-        worst = min(statuses, key=lambda each: list(StackVerdict).index(each.verdict))
-        yield _badge(names.slug(name), name, worst)
-
-
-def _badge(name: str, label: str, status: StackStatus) -> Badge:
-    message = status.summary
-    if status.when:  # An image cannot tell that it has gone stale, so it gives its date.
-        message += f" \u00b7 {status.when:%Y-%m-%d}"
-    return Badge(
-        name, names.shown(label)[:60], message, _BADGE_COLOURS.get(status.verdict, "#8a5a00")
-    )
+def _badge(label: str, status: StackStatus) -> dict[str, str]:
+    """An image cannot tell that it has gone stale, so it gives its date."""
+    return {
+        "label": names.shown(label)[:80],
+        "message": status.summary + (f" \u00b7 {status.when:%Y-%m-%d}" if status.when else ""),
+        "colour": _BADGE_COLOURS.get(status.verdict, "#8a5a00"),
+    }

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import math
+import re
 import sys
 import zlib
 from array import array
@@ -34,6 +35,7 @@ from torchrepro.services import known_calls
 from torchrepro.shared.codec import encode
 
 _Side = Behaviour | Presumed | None
+_BRANDS = re.compile(r"^(NVIDIA|AMD|Intel\(R\)) |\((R|TM)\)| (Processor|CPU)\b")
 _SHORT_MODES = {"cpu-compile": "cmp", "cuda-compile": "CMP", "cuda-cudnn-deterministic": "DET"}
 
 
@@ -46,6 +48,7 @@ class _Look(NamedTuple):
     """Results of one row with the same number come from the same source. 0 is unknown."""
     why: str | None = None
     backend: str | None = None
+    timed: bool | None = None
 
 
 def files(content: Content) -> Iterator[File]:
@@ -157,7 +160,9 @@ class _Grid:
             record = result.cell
             why = record.signature if record.outcome.ran else record.message
             shown = why and names.shown(why[:300]), names.shown(", ".join(record.backend))
-            look = _Look(side, state.css, record.outcome.value, revision, *shown)
+            look = _Look(
+                side, state.css, record.outcome.value, revision, *shown, bool(record.timing) or None
+            )
         return self._looks.setdefault(look, len(self._looks))
 
     def _add_transitions(self, sides: Mapping[int, _Side]) -> None:
@@ -170,13 +175,15 @@ class _Grid:
         last = status.history.runs[-1]
         stack = last.header.stack
         facts = histories.software(last.header) | {"GPU": stack.gpu, "CPU": stack.processor}
-        previous = upgrades.previous(status, self._statuses)
+        previous, versions = upgrades.previous(status, self._statuses), upgrades.versions(status)
         return {
             "slug": status.slug,
             "name": names.shown(status.name),
             "hardware": names.shown(status.hardware),
-            "release": upgrades.release_name(status),
             "label": names.shown(upgrades.label(status, self._statuses)),
+            "torch": str(versions.torch),
+            "cudnn": str(versions.cudnn) if versions.cudnn else None,
+            "card": names.shown(_BRANDS.sub("", status.hardware)),
             "finished": last.finished,
             "modes": list(map(self._modes.index, status.modes)),
             "newer": list(map(self._statuses.index, upgrades.newer(status, self._statuses))),
@@ -244,9 +251,9 @@ def _search(content: Content) -> dict[str, Any]:
         answers.append(
             {
                 **_case(case),
-                "silent": any(row.is_silent for row in rows),
                 "extents": [
-                    [str(r.family), r.found_in, r.fixed_in, r.is_unlike_report] for r in rows
+                    [str(r.family), r.found_in, r.fixed_in, r.is_unlike_report, r.silence]
+                    for r in rows
                 ],
             }
         )

@@ -5,14 +5,14 @@ const FIRST_MATCHES = 4;
 const answers = new Map(SEARCH.cases.map((each) => [each.name, each]));
 
 function matchLine(name) {
-  const { page, trigger, silent, extents, workaround } = answers.get(name);
-  const ranges = extents.map(([where, found, fixed, isUnlike]) => {
+  const { page, trigger, extents, workaround } = answers.get(name);
+  const ranges = extents.map(([where, found, fixed, isUnlike, silence]) => {
     const fix = el("b", {}, fixed ? `fixed in ${fixed}` : "no fix known");
-    return el("p", {}, `${where}: found in ${found}, `, fix, isUnlike && el("span", { class: "quiet" }, " (not the report's symptom)"));
+    return el("p", {}, `${where}: found in ${found}, `, fix, " ", silence && el("span", { class: "tag silent" }, silence), isUnlike && el("span", { class: "quiet" }, " (not the report's symptom)"));
   });
   return el(
     "li", { class: "change" },
-    el("p", {}, el("a", { class: "name", href: `cases/${page}.html` }, name), " ", silent && el("span", { class: "tag silent" }, "silent")),
+    el("p", {}, el("a", { class: "name", href: `cases/${page}.html` }, name)),
     el("p", { class: "quiet" }, trigger),
     ranges.length ? ranges : el("p", {}, "No measured release shows it."),
     workaround && el("p", {}, `Way round: ${workaround}`),

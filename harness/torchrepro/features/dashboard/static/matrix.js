@@ -23,10 +23,11 @@ function header(stacks, columns) {
     const colspan = columns.filter((column) => members.includes(column.stack)).length;
     return el("th", { scope: "colgroup", colspan, class: "edge", title }, el("div", {}, content));
   };
-  const hardware = [...byHardware(stacks)].map(([name, members]) => spanning(members, el("span", {}, name), name));
+  const hardware = [...byHardware(stacks)].map(([name, members]) => spanning(members, members[0].card, name));
   const names = stacks.map((stack) => {
-    const short = stack.name.replace(/^(torch|conda)[- ](?=\d)/, "").replace(/\+\w+/, "");
-    return spanning([stack], el("a", { href: `stacks/${stack.slug}.html`, "aria-label": stack.name }, short), `${stack.name}: ${stack.release}`);
+    const own = !/^(torch|conda)[- ]\d/.test(stack.name) && stack.name;
+    const short = [own || stack.torch, stack.cudnn && `cuDNN ${stack.cudnn}`].filter(Boolean).join(" ");
+    return spanning([stack], el("a", { href: `stacks/${stack.slug}.html`, "aria-label": stack.name }, short), `${stack.name}: ${stack.label}`);
   });
   const modes = columns.map(({ mode, edge }) => el("th", { scope: "col", class: edge ? "mode edge" : "mode" }, el("abbr", { title: mode.name }, mode.short)));
   const corner = el("th", { scope: "col", rowspan: 3, class: "corner" }, "Case");
@@ -36,8 +37,8 @@ function header(stacks, columns) {
 function mark(row, cell, { stack, mode }) {
   if (cell.state === "other-device") return null;
   const { word, sign } = DATA.states[cell.state];
-  const label = `${stack.name}, ${mode.name}: ${[word, failed(cell) && cell.outcome, cell.why].filter(Boolean).join(": ")}`;
-  const shared = { class: `sign ${cell.state}`, title: label, "aria-label": label };
+  const label = `${stack.name}, ${mode.name}: ${[word, failed(cell) && cell.outcome, cell.why, cell.timed && "timed"].filter(Boolean).join(": ")}`;
+  const shared = { class: `sign ${cell.state}${cell.timed ? " timed" : ""}`, title: label, "aria-label": label };
   return cell.outcome ? el("a", { ...shared, href: cellUrl(row, mode, stack) }, sign) : el("span", { ...shared, role: "img" }, sign);
 }
 
@@ -63,7 +64,7 @@ function draw(chosen) {
   const stacks = [...byHardware(DATA.stacks).values()].flat().filter((s) => (!picked.length || picked.includes(s.slug)) && modesOf(s).length);
   const columns = stacks.flatMap((stack) => modesOf(stack).map((mode, place) => ({ stack, mode, edge: !place })));
   const rankOf = ranking(chosen.get("q"));
-  const hasState = (cell) => (state === "failing" ? failed(cell) : state ? cell.state === state : cell.state !== "other-device");
+  const hasState = (cell) => (state === "timed" ? cell.timed : state === "failing" ? failed(cell) : state ? cell.state === state : cell.state !== "other-device");
   const rows = DATA.rows
     .map((row) => ({ row, rank: rankOf(row), cells: columns.map(({ stack, mode }) => cellOf(row, mode, stack)) }))
     .filter(({ rank, cells }) => rank !== null && cells.some(hasState))
@@ -84,9 +85,10 @@ function draw(chosen) {
   more.onclick = () => extend();
   extend(isFirst ? remembered().place?.rows : 0);
   form.querySelector("summary").textContent = `Stacks: ${picked.length ? `${picked.length} of` : "all"} ${DATA.stacks.length}`;
-  const cells = rows.reduce((sum, each) => sum + each.cells.filter(hasState).length, 0);
+  const cells = rows.flatMap((each) => each.cells.filter(hasState));
+  const unrun = cells.filter((each) => !each.outcome).length;
   document.getElementById("count").textContent = rows.length
-    ? `${counted(cells, "cell")} in ${rows.length.toLocaleString("en")} of ${counted(DATA.rows.length, "row")}`
+    ? `${counted(cells.length - unrun, "result")}${unrun ? ` and ${counted(unrun, "cell")} not run,` : ""} in ${rows.length.toLocaleString("en")} of ${counted(DATA.rows.length, "row")}`
     : "No row matches these filters.";
 }
 

@@ -58,10 +58,16 @@ function byHardware(stacks) {
   return groups;
 }
 
+// A phone cuts a label's end, so a GPU's starts with what tells it from the others.
+function optionOf({ label, card, cudnn }) {
+  if (!cudnn) return `${label} · ${card}`;
+  const [model, memory = ""] = card.split(/(?= \d+GB)/);
+  return `${model} · cuDNN ${cudnn} · ${label.replace(/ with cuDNN [\d.]+/, "")}${memory && ` ·${memory}`}`;
+}
+
 function offerStacks(select, chosen) {
   for (const [hardware, stacks] of byHardware(DATA.stacks)) {
-    const options = stacks.map((stack) => new Option(`${stack.label} · ${hardware}`, stack.slug));
-    select.append(el("optgroup", { label: hardware }, options));
+    select.append(el("optgroup", { label: hardware }, stacks.map((stack) => new Option(optionOf(stack), stack.slug))));
   }
   if (chosen) select.value = chosen.slug;
 }

@@ -35,15 +35,16 @@ function search(whole) {
   const plain = plainWords(query);
   const [concepts, terms] = readTerms(plain);
   const last = terms.at(-1);
-  if (last?.length > 3 && !knownTerms.has(last)) terms[terms.length - 1] = [...knownTerms].filter((each) => each.startsWith(last)).sort()[0] ?? last;
+  if (last?.length > 3 && !knownTerms.has(last)) terms[terms.length - 1] = [...namedTerms].filter((each) => each.startsWith(last)).sort()[0] ?? last;
   let wanted = [...new Set(terms)].filter((term) => !/^\dd$/.test(term));
   const unknown = wanted.filter((term) => !knownTerms.has(term) && !/^\d/.test(term)).length;
   const [symptoms, subjects] = ["symptom", "subject"].map((role) => concepts.filter((each) => each.role === role).map((each) => each.term));
-  const isOnTopic = !unknown || symptoms.length || new RegExp(INDEX.on_topic).test(plain);
+  const isReport = subjects.length && concepts.some((each) => each.role === "complaint");
+  const isOnTopic = !unknown || symptoms.length || isReport || new RegExp(INDEX.on_topic).test(plain);
   if (!isOnTopic && !(wanted.some((term) => namedTerms.has(term)) && (unknown === 1 || 2 * unknown < wanted.length))) return [];
 
   const letters = ` ${(plain.replace(/[0-9]x?/g, "").match(/[a-z]+/g) ?? []).join(" ")} `;
-  const scores = scoresOf([...new Set(terms)]);
+  const scores = scoresOf([...new Set(terms), ...subjects]);
   const quoted = new Map(entries.flatMap((each) => {
     const lengths = each.phrases.filter((phrase) => letters.includes(phrase)).map((phrase) => phrase.length);
     return lengths.length ? [[each, Math.max(...lengths)]] : [];

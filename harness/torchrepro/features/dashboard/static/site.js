@@ -47,15 +47,19 @@ function fillFromUrl(form) {
 // Keeps a form's fields in the URL, so that any view can be linked to. Other forms' fields stay.
 function bindToUrl(form, draw) {
   const MOST_SEARCHED = 2000; // Servers refuse long addresses.
+  const MOST_KEPT = 200_000;
   const update = () => {
     const [query, chosen] = [new URLSearchParams(location.search), new FormData(form)];
     for (const field of form.elements) query.delete(field.name);
     for (const [name, value] of chosen) if (value) query.append(name, name === "q" ? value.slice(-MOST_SEARCHED) : value);
+    if (chosen.has("q")) remember({ q: chosen.get("q").slice(-MOST_KEPT) });
     history.replaceState(history.state, "", (String(query) ? `?${query}` : location.pathname) + location.hash);
     document.getElementById("notices").replaceChildren();
     draw(chosen);
   };
   fillFromUrl(form);
+  const { q } = form.elements; // The address has only the end of a long log.
+  if (q?.value && remembered().q?.length > MOST_SEARCHED) q.value = remembered().q;
   form.autocomplete = "off";
   form.addEventListener("submit", (event) => event.preventDefault());
   form.addEventListener("input", update);

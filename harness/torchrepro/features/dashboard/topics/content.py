@@ -30,10 +30,18 @@ class Content:
 
     @property
     def last_night(self) -> list[feed.FeedItem]:
-        """The worst first."""
+        """The worst first. What a later run has put right no longer leads."""
         updated = self.overview.updated
         found = [each for each in self.entries if updated and updated - each.when < _NIGHT]
-        return sorted(found, key=lambda each: each.severity)
+        return sorted((e for e in found if not e.is_superseded), key=lambda each: each.severity)
+
+    @property
+    def other_device_results(self) -> int:
+        return sum(not seen.is_due for s in self.overview.stacks for seen in s.cells.values())
+
+    @property
+    def found_here(self) -> list[CasePage]:
+        return [case for case in self.cases.values() if case.info.kind == "found"]
 
     @property
     def ran_last_night(self) -> list[StackStatus]:
@@ -63,5 +71,5 @@ def assemble(overview: Overview, cases: Mapping[str, CasePage], advisories: Advi
         upgrades.between_releases(overview.stacks, presumed),
         faults.draw(overview, cases, advisories),
         nights,
-        fuzz_findings.causes(nights),
+        fuzz_findings.causes(nights, advisories),
     )

@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchrepro.features.dashboard.history.histories import StackHistory
 from torchrepro.features.dashboard.history.overview import Overview
@@ -24,6 +25,13 @@ from torchrepro.model.cells.records import main_versions
 from torchrepro.services.history import archive
 
 
+class Mark(NamedTuple):
+    """How a fault stands on one release."""
+
+    look: str
+    words: str
+
+
 @dataclass(frozen=True)
 class FaultRow:
     """One case's fault in one family of modes."""
@@ -31,12 +39,17 @@ class FaultRow:
     case: CasePage
     family: ModeFamily
     ranges: Sequence[Range]
-    bar: Sequence[Status | None]
+    bar: Sequence[Mark | None]
     """One for each of the picture's columns. None stands where that part is beside the point."""
 
     @property
     def is_silent(self) -> bool:
         return any(each.is_silent for each in self.ranges)
+
+    @property
+    def silence(self) -> str:
+        kinds = {each.is_silent for found in self.ranges for each in found.failures}
+        return ("silent" if all(kinds) else "silent on some stacks") if any(kinds) else ""
 
     @property
     def is_unlike_report(self) -> bool:
@@ -80,11 +93,24 @@ class FaultHistory:
         return dict(sorted(found.items(), key=lambda pair: not pair[0].matches_report))
 
     @property
-    def headlines(self) -> list[str]:
-        """Each way in which it has failed, the report's first."""
-        seen = sorted(self.advisory.failures, key=lambda each: not each.matches_report)
-        failures = [each.failure for each in seen if each.failure]
-        return list(dict.fromkeys(signatures.headline(f.kind.value, f.signature) for f in failures))
+    def symptoms(self) -> list[tuple[str, bool, str]]:
+        """Each way in which it has failed, the report's first: whether silently, and where."""
+        ways: dict[object, list[Sighting]] = defaultdict(list)
+        for each in sorted(self.advisory.failures, key=lambda each: not each.matches_report):
+            assert each.failure
+            ways[each.failure.kind, None if each.is_silent else each.failure.phrase].append(each)
+        return [
+            (signatures.headline(f.kind.value, f.signature), seen[0].is_silent, _places(seen))
+            for seen in ways.values()
+            if (f := seen[0].failure)
+        ]
+
+
+def _places(seen: Sequence[Sighting]) -> str:
+    releases = defaultdict(list)
+    for each in sorted(seen, key=lambda each: each.versions.order):
+        releases[ModeFamily.of(each.mode)].append(str(each.without_cudnn().versions))
+    return "; ".join(f"{on}: {', '.join(dict.fromkeys(v))}" for on, v in sorted(releases.items()))
 
 
 @dataclass(frozen=True)
@@ -101,7 +127,7 @@ class Picture:
             there = [
                 at
                 for at, each in enumerate(row.bar)
-                if each and each.is_present and self.columns[at].torch
+                if each and "present" in each.look and self.columns[at].torch
             ]
             return -max(there, default=0), not row.is_silent, min(there, default=0)
 
@@ -142,15 +168,31 @@ def _fault(case: CasePage, advisory: Advisory, columns: Sequence[Versions]) -> F
     for each in ranges.of_advisory(advisory):
         by_family[each.family].append(each)
     rows = [
-        FaultRow(case, family, found, [_status(found, column) for column in columns])
+        FaultRow(case, family, found, [_mark(advisory, found, column) for column in columns])
         for family, found in sorted(by_family.items())
     ]
     return FaultHistory(advisory, rows)
 
 
-def _status(found: Sequence[Range], column: Versions) -> Status | None:
-    statuses = (each.status(column) for each in found if column.bears_on(each.first))
-    return min(statuses, key=lambda each: each.rank, default=None)
+def _mark(advisory: Advisory, found: Sequence[Range], column: Versions) -> Mark | None:
+    statuses = [(each.status(column), each) for each in found if column.bears_on(each.first)]
+    if not statuses:
+        return None
+    worst = min((status for status, _ in statuses), key=lambda each: each.rank)
+    said = worst.value + ("" if worst in (Status.PRESENT, Status.ABSENT) else ", not measured")
+    if worst.is_present:
+        is_silent = any(each.is_silent_at(column) for status, each in statuses if status is worst)
+        return Mark(f"{worst.name.lower()} {'silent' if is_silent else 'loud'}", said)
+    has_passed = any(
+        ModeFamily.of(each.mode) == found[0].family
+        and each.versions.bears_on(column)
+        and each.versions.is_same(column)
+        for each in advisory.sightings
+        if not each.failure
+    )
+    if has_passed and worst is not Status.ABSENT:
+        return Mark("partly", "passed, but not every variant and hardware that shows it was run")
+    return Mark(worst.name.lower(), said)
 
 
 def _own_sightings(history: StackHistory, bundled: Advisories) -> Iterator[tuple[str, Sighting]]:

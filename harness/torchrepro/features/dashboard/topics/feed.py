@@ -3,14 +3,16 @@
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from torchrepro.features.dashboard.history.events import EventKind
 from torchrepro.features.dashboard.history.overview import Overview, StackStatus, why_unfinished
-from torchrepro.features.dashboard.topics import event_groups, fuzz_findings
+from torchrepro.features.dashboard.topics import event_groups, fuzz_findings, upgrades
 from torchrepro.features.dashboard.topics.event_groups import EventGroup
+from torchrepro.features.dashboard.topics.upgrades import Upgrade
 from torchrepro.model import text
+from torchrepro.model.advisories.records import release
 from torchrepro.services.history.store import parse_time
 
 MOST_ENTRIES = 100
@@ -26,6 +28,13 @@ class FeedItem:
     groups: Sequence[EventGroup] = ()
     notes: Sequence[str] = ()
     is_of_fuzzing: bool = False
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether a later run has finished where this job did not, or undone all of its changes."""
+        if self.groups or self.is_of_fuzzing:
+            return bool(self.groups) and all(group.first.undone for group in self.groups)
+        return any(run.finished and run.when > self.when for run in self.status.history.runs[-1:])
 
     @property
     def title(self) -> str:
@@ -78,6 +87,30 @@ def entries(overview: Overview, groups: Sequence[EventGroup]) -> list[FeedItem]:
     ]
     found += filter(None, map(_of_fuzzing, fuzz_findings.nights(overview)))
     return sorted(found, key=lambda each: each.when, reverse=True)
+
+
+def of_stacks(items: Sequence[FeedItem], moves: Sequence[Upgrade]) -> list[FeedItem]:
+    """For the feed. A new judge is no news of a stack, and a new release is."""
+    found = [each for each in items if not each.groups]
+    for each in items:
+        if groups := [g for g in each.groups if g.first.kind is not EventKind.REJUDGED]:
+            found.append(replace(each, summary=event_groups.tally(groups), groups=groups))
+    told = {
+        (g.run.header.id, g.first.since and g.first.since.path) for e in items for g in e.groups
+    }
+    for move in moves:
+        groups = [
+            group
+            for group in move.groups
+            if group.first.kind not in (EventKind.REJUDGED, EventKind.LOST)
+            and (group.run.header.id, group.first.since and group.first.since.path) not in told
+        ]
+        history, (old, new) = move.new.history, map(upgrades.release_name, (move.old, move.new))
+        if groups and not release(history.runs[-1].header.stack.torch).is_prerelease:
+            when = history.runs[history.version_spans[-1].start].when
+            summary = f"since {old}, {event_groups.tally(groups)}"
+            found.append(FeedItem(urn(move.new.slug, old, new), when, move.new, summary, groups))
+    return sorted(found, key=lambda each: each.when, reverse=True)[:MOST_ENTRIES]
 
 
 def _of_fuzzing(night: fuzz_findings.FuzzNight) -> FeedItem | None:

@@ -1,9 +1,11 @@
 """Which stacks are newer than which, and what changes from each release to the next."""
 
+import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.history import events
@@ -94,18 +96,29 @@ def table(stacks: Sequence[StackStatus], presumed: Presumptions) -> MoveTable:
                 failing.update([cell] if each.behaviour.failure else [])
     columns = dict(sorted(cells.items()))
 
-    def moves(old: StackStatus) -> Iterator[tuple[str, str]]:
-        before = {c: as_old_side(old, c, presumed) for c in failing}
+    # Most columns look alike on most stacks, so each distinct look gets a number.
+    numbers: dict[tuple[Any, ...], int] = {}
+
+    def looks(side: Callable[[CellId], object]) -> list[int]:
+        return [numbers.setdefault(tuple(map(side, c)), len(numbers)) for c in columns.values()]
+
+    olds, news = {}, {}
+    for status in measured:
+        now = {cell: each.behaviour for cell, each in status.cells.items()}
+        news[status] = looks(now.get)
+        olds[status] = looks((now | {c: as_old_side(status, c, presumed) for c in failing}).get)
+    sides = list(numbers)
+
+    @functools.cache
+    def letter(old: int, new: int, is_known_fault: bool) -> str:
+        pairs = list(zip(sides[old], sides[new], strict=True))
+        return effects.letter(pairs, is_known_fault=is_known_fault)
+
+    def moves(old: StackStatus) -> dict[str, str]:
         devices = ("cpu", "cuda") if old.stack and old.stack.gpu else ("cpu",)
-        for new in newer(old, measured):
-            letters = (
-                effects.letter(
-                    [(before.get(c) or old.of(c).behaviour, new.of(c).behaviour) for c in members],
-                    is_known_fault=family.device in devices and not failing.isdisjoint(members),
-                )
-                for (_, family), members in columns.items()
-            )
-            yield new.slug, "".join(letters)
+        known = [f.device in devices and bool(failing & c) for (_, f), c in columns.items()]
+        ahead = newer(old, measured)
+        return {new.slug: "".join(map(letter, olds[old], news[new], known)) for new in ahead}
 
     def described(status: StackStatus) -> MeasuredStack:
         own, last = versions(status), status.history.runs[-1]
@@ -117,7 +130,7 @@ def table(stacks: Sequence[StackStatus], presumed: Presumptions) -> MoveTable:
             names.shown(status.hardware),
             bool(last.header.stack.gpu),
             last.finished,
-            dict(moves(status)),
+            moves(status),
         )
 
     return MoveTable(
