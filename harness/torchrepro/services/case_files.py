@@ -140,6 +140,7 @@ def as_written(path: Path, name: str, code: str | None = None) -> CaseInfo:
             facts = {"trigger": ast.get_docstring(node) or "", "symptom": given.get("symptom", ())}
             for key in ("source", "family", "differs", "workaround"):
                 facts[key] = "".join(given.get(key, ())) or None
+            facts["kind"] = "".join(given.get("kind", ())) or CaseInfo.kind
     return CaseInfo(name, str(path), "", (), **facts)
 
 

@@ -164,7 +164,7 @@ def test_states_differ_in_more_than_colour(visit):
 def test_the_keyboard_reaches_a_cell(visit):
     page = visit(f"matrix.html?stack={NEW}")
     page.keyboard.press("/")
-    page.keyboard.type("reported")
+    page.keyboard.type("o")  # It is in most names, which keep their order.
     for _ in range(20):
         if not page.locator("#matrix tbody a:focus").count():
             page.keyboard.press("Tab")

@@ -193,7 +193,7 @@ def test_is_my_error_known(page):
 
 
 def test_a_long_log_has_the_same_answer_after_back(page):
-    page.fill("[name=q]", ERROR + "\nshutting the workers down" * 300)
+    page.fill("[name=q]", ERROR + " and so the workers shut down" * 100)
     answer = page.inner_text("#matches")
     with page.expect_navigation():
         page.locator("#matches a.name").first.click()

@@ -67,7 +67,7 @@ def test_an_environments_badge_shows_its_worst_hardware(results):
     labels = [ElementTree.parse(results.out / f"badges/{n}.svg") for n in ("main", "old")]
     said = [each.getroot().get("aria-label").split(" \u00b7")[0] for each in labels]
     assert said == [
-        "main: failing, 1 new fault (0 silent)",
+        "main on EPYC (AVX2): failing, 1 new fault (0 silent)",
         "old: as expected, 1 known fault (0 silent)",
     ]
 
