@@ -128,14 +128,15 @@ def test_an_older_graphs_replay_and_a_fused_script_are_gaps():
 @pytest.mark.long
 def test_an_extension_and_a_compiled_package_are_gaps(project):
     body = """\
-    import torch, torch._inductor
+    import shutil, torch, torch._inductor
     from torch.utils import cpp_extension
     source = "void clear(at::Tensor x) { *x.data_ptr<float>() = 0; }"
     x = torch.ones(2)
     cpp_extension.load_inline("mine", source, functions="clear", build_directory=".").clear(x)
     exported = torch.export.export(torch.nn.Tanh(), (x,))
-    torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(exported))(x)
+    path = torch._inductor.aoti_compile_and_package(exported)
+    torch._inductor.aoti_load_package(shutil.copy(path, "other.pt2"))(x)
     """
     result = project.cli("check", "--", project.write("outside.py", body))
     assert result.status == 125
-    assert all(each in result.out for each in ("mine.clear", "outside.py:5", "outside.py:7"))
+    assert all(each in result.out for each in ("mine.clear", "outside.py:5", "outside.py:8"))

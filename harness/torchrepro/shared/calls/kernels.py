@@ -29,6 +29,8 @@ class Relation(Enum):
     UNREDUCED = "ends before FSDP has reduced the gradients"
     RECOMPUTED = "gives other values as a checkpoint is recomputed"
     SOURCE = "differs from its own Python, run uncompiled"
+    MODULE = "differs from the module that it was made from"
+    PLAIN_FORM = "differs from the same work with a loop and ordinary autograd"
     DROPPED_CAST = "drops a cast that its source asks for"
     HOOK = "hides a part of a gradient from its hook"
     REPLAY = "differs from the same work, run eagerly"

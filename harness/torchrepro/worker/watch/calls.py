@@ -16,7 +16,15 @@ from torchrepro.worker.ops.functions import short_name
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import guard, modes, nodes, patches, rerouted, signatures
 from torchrepro.worker.watch.callers import Caller
-from torchrepro.worker.watch.observer import Capture, LiveCall, LiveKernel, Observer, Proceed
+from torchrepro.worker.watch.observer import (
+    Capture,
+    LiveCall,
+    LiveKernel,
+    Observer,
+    Proceed,
+    Source,
+    SourceKind,
+)
 from torchrepro.worker.watch.regions import Regions
 
 __tracebackhide__ = True
@@ -33,6 +41,7 @@ class _Thread(threading.local):
     within: str | None = None
     operators = 0
     compiled = 0
+    has_a_source = False
 
 
 class Calls:
@@ -76,6 +85,11 @@ class Calls:
     def within(self) -> str | None:
         """The public function that this thread is in."""
         return self._thread.within
+
+    @property
+    def has_a_source(self) -> bool:
+        """Whether an observer answers for the package that this thread is running."""
+        return self._thread.has_a_source
 
     @property
     def is_in_an_operator(self) -> bool:
@@ -189,18 +203,28 @@ class Calls:
             if model is not None and not (model.training and torch.is_grad_enabled()):
                 self._regions.end_inference(-function)
 
-    def compiled(self, source: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """This and the next three are inside the guard."""
-        self.hide_from_a_capture()
-        call, run = LiveCall(source, args, kwargs, self._place), _bound(original, args, kwargs)
-        return _shown(self._compiled, call, run) if self._is_in_the_open else run()
+    def compiled(self, source: Source, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """This and the next four are inside the guard."""
+        if source.kind is SourceKind.COMPILED:
+            self.hide_from_a_capture()
+        run = _bound(original, args, kwargs)
+        if not self._is_in_the_open:
+            return run()
+        outer, self._thread.has_a_source = self.has_a_source, source.kind is SourceKind.PACKAGE
+        try:
+            call = LiveCall(source.owner, args, kwargs, self._place, source=source)
+            return _shown(self._compiled, call, run)
+        finally:
+            self._thread.has_a_source = outer
 
     def graphed(self, own: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         call, run = LiveCall(own, args, kwargs, self._place), _bound(original, args, kwargs)
         return _shown(self._graphed, call, run) if self._is_in_the_open else run()
 
-    def begin_capture(self, graph: Any) -> Capture:
+    def before_capture(self) -> None:
         self._regions.tell("before_capture")
+
+    def begin_capture(self, graph: Any) -> Capture:
         capture: Capture = self._captures[-1](graph)
         return capture
 

@@ -22,11 +22,14 @@ from torchrepro.worker.backend import toolchain
 from torchrepro.worker.watch import guard, imports, modes, patches
 from torchrepro.worker.watch.blind_spots import custom_kernels
 from torchrepro.worker.watch.calls import Calls, NotSeen
+from torchrepro.worker.watch.observer import Source
 from torchrepro.worker.watch.patches import Patches
 
 __tracebackhide__ = True
 
 _NAME = "torch.compile"
+_COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention.flex_attention")
+"""These have no Python of the program's round their graph."""
 _AHEAD_OF_TIME = "torch._dynamo.aot_compile"
 
 
@@ -79,7 +82,8 @@ class CompilerWatch:
         torch._dynamo.eval_frame.skip_code(compiled.__code__)
 
     def _detoured(self, compiled: Any, source: Any) -> Any:
-        return patches.detoured(compiled, functools.partial(self._calls.compiled, source))
+        show = functools.partial(self._calls.compiled, Source(source, source))
+        return patches.detoured(compiled, show)
 
     def _patch_ahead_of_time(self, patch: Patches) -> None:
         """What `aot_compile` makes can be saved, so it must hold nothing of the watch's."""
@@ -103,8 +107,11 @@ class CompilerWatch:
             # `Module.compile`. Older compilers make no graph at all of one of torch's own layers.
             if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
                 context._torchrepro_model = weakref.ref(owner)
+            if patches.is_detour(function) and hasattr(function, "_torchrepro_original"):
+                function = function._torchrepro_original  # The compiler must see its own frame.
             compiled = original(context, source := patches.without_detour(function))
             is_shown = self._calls.shows_compiled and not getattr(context, "export", False)
+            is_shown &= not str(getattr(source, "__module__", "")).startswith(_COMPILE_THEMSELVES)
             return self._shown(compiled, source) if is_shown else compiled
 
         return decorate

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.worker.backend import isolation
+from torchrepro.worker.judge.function_call import upstream_for
 from torchrepro.worker.watch import guard, modes, nodes, patches
 from torchrepro.worker.watch.calls import Calls, NotSeen
 from torchrepro.worker.watch.observer import Capture
@@ -49,8 +52,10 @@ class CudaGraphs:
                 patch.around(owner, "make_graphed_callables", self._graphed)
 
     def _begin(self, original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_shown := self._calls.is_on and not _is_the_compilers():
+            self._calls.before_capture()
         result = original(graph, *args, **kwargs)
-        if self._calls.is_on and not _is_the_compilers():
+        if is_shown:
             undo = self._open[id(graph)] = contextlib.ExitStack()
             capture = self._calls.capture = self._calls.begin_capture(graph)
             undo.callback(capture.end)
@@ -70,7 +75,8 @@ class CudaGraphs:
         return self._calls.replay(graph, functools.partial(original, graph))
 
     def _graphed(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        made = original(*args, **kwargs)
+        with mock.patch.object(torch, "empty_like", functools.partial(_filled, torch.empty_like)):
+            made = original(*args, **kwargs)
         return tuple(map(self._shown, made)) if isinstance(made, tuple) else self._shown(made)
 
     def _shown(self, made: Any) -> Any:
@@ -80,6 +86,14 @@ class CudaGraphs:
             return functools.update_wrapper(shown, own)
         made.forward = functools.update_wrapper(shown, own)
         return made
+
+
+def _filled(empty_like: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch warms up with upstream gradients that nothing has written, and those are checked."""
+    if sys._getframe(1).f_code.co_filename != torch.cuda.graphs.__file__:
+        return empty_like(*args, **kwargs)
+    with modes.none_at_all(), torch.no_grad():
+        return empty_like(*args, **kwargs).copy_(upstream_for(0, args[0]))
 
 
 def _is_the_compilers() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class LiveCall:
     """For a function that runs with no operator shown, as it would take other kernels then."""
     note: Call | None = None
     """What an observer leaves on a function, and `Watch.note` gives back in its backward pass."""
+    source: Source | None = None
 
     @property
     def name(self) -> str:
@@ -67,6 +69,29 @@ class LiveKernel(LiveCall):
         """Its keywords, without those that only steer a launch."""
         steering = ("grid", "warmup") if self.kind is KernelKind.LAUNCH else ()
         return {name: each for name, each in self.kwargs.items() if name not in steering}
+
+
+class SourceKind(Enum):
+    COMPILED = auto()
+    EXPORTED = auto()
+    PACKAGE = auto()
+    """No operator is shown inside, so it is a gap unless its source is at hand."""
+    TRANSFORM = auto()
+
+
+@dataclass(frozen=True)
+class Source:
+    """Plain Python that must give the results of a call."""
+
+    function: Any
+    owner: Any
+    """The program's own function or object, by which its calls are counted."""
+    kind: SourceKind = SourceKind.COMPILED
+    name: str = "torch.compile"
+    part: Callable[[Any], Any] | None = None
+    """Cuts the call's result down to what `function` computes."""
+    find: Callable[[], Any] | None = None
+    """In the place of `function`. It gives None once nothing stands for the call."""
 
 
 class Capture:
@@ -107,7 +132,7 @@ class Observer:
         return proceed()
 
     def compiled(self, call: LiveCall, proceed: Proceed) -> Any:
-        """An outermost call of a compiled function. `call.function` is its own Python."""
+        """An outermost call of compiled, exported or transformed code, with its `call.source`."""
         return proceed()
 
     def before_capture(self) -> None: ...

@@ -23,10 +23,12 @@ from torchrepro.worker.watch.blind_spots.custom_kernels import CustomKernels
 from torchrepro.worker.watch.calls import Calls
 from torchrepro.worker.watch.compiler import CompilerWatch
 from torchrepro.worker.watch.cuda_graphs import CudaGraphs
+from torchrepro.worker.watch.exports import Exports
 from torchrepro.worker.watch.log import Log
 from torchrepro.worker.watch.observer import Observer
 from torchrepro.worker.watch.patches import Patches
 from torchrepro.worker.watch.regions import Regions
+from torchrepro.worker.watch.transforms import Transforms
 from torchrepro.worker.watch.updates import Updates
 
 __tracebackhide__ = True
@@ -122,6 +124,9 @@ class Watch:
         Updates(regions, patch).start()
         CompilerWatch(self._calls, self.not_seen).start(undo)
         CudaGraphs(self._calls, self.not_seen).start(patch)
+        if self._calls.shows_compiled:
+            Transforms(self._calls).start(patch)
+            Exports(self._calls).start(undo)
         kernels.notice(
             undo, self.not_seen, CustomKernels(self._calls, regions, self.place, self.not_seen)
         )

@@ -91,6 +91,8 @@ class Tape:
         if has_tag(call, "inplace_view") and call.kind is not Kind.RANDOM:
             return run()
         noted = call.mapped(self.view)
+        if call.arguments.get("non_blocking"):  # The tape lacks the wait that follows.
+            noted = noted.changed({"non_blocking": False})
         reads = tuple(map(self.view, call.tensors))
         writes = frozenset(self.view(each).slot for each in call.written)
         resized = [each for each in call.written if not each.numel()]

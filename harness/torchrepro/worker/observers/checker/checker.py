@@ -198,7 +198,9 @@ class Checker(Observer):
         return follow(result, explain, is_wrong=bool(judgement and judgement.outcome.failed))
 
     def before_capture(self) -> None:
-        self._tracker.next_step()  # The batch that it keeps would hide that the program frees it.
+        """The batches that the tracker keeps would hide that the program frees one."""
+        self._tracker.collect(waits=True)
+        self._tracker.next_step()
 
     def before_forward(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._recomputations.settle()

@@ -79,7 +79,7 @@ class CustomKernels:
 
     def outside(self, name: str, what: str) -> None:
         self.hide_from_a_capture()
-        if not (self._calls.is_in_an_operator or modes.is_tracing()):
+        if not (self._calls.is_in_an_operator or self._calls.has_a_source or modes.is_tracing()):
             self._not_seen(name, Reason.OUTSIDE_DISPATCHER, what)
 
     def _show(self, call: LiveKernel, mark: Hashable, run: Callable[[], Any]) -> Any:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchrepro.worker.judge.oracles.formulas import flex
+
 Body = Callable[..., Any]
 
 
@@ -26,6 +28,12 @@ def without_higher_order(module: fx.GraphModule) -> fx.GraphModule | None:
         if node.op == "call_module" or not all(bodies.values()):
             return None
     return fx.GraphModule(bodies, graph)
+
+
+def call_plainly(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In the place of a higher-order operator's own call, outside any graph."""
+    forms: dict[str, Body] = {"cond": _cond, "flex_attention": flex.attention}
+    return forms[operator.name()](*args, **kwargs)
 
 
 def _cond(is_true: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
@@ -72,5 +80,6 @@ _PLAIN: dict[str, Body] = {
     "map_impl": _map,
     "scan": _scan,
     "associative_scan": _associative_scan,
+    "flex_attention": flex.attention,
     "tag_activation_checkpoint": _checkpoint,
 }

@@ -11,6 +11,7 @@ import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,6 +20,7 @@ from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
+from torchrepro.worker.judge.oracles.formulas import control_flow
 from torchrepro.worker.judge.sources.tape import View
 from torchrepro.worker.observers.checker.compiled.reachable import Changes, Reachable, Refused
 from torchrepro.worker.observers.checker.compiled.supervision import Supervisor
@@ -26,6 +28,7 @@ from torchrepro.worker.observers.checker.compiled.twins import Twin, TwinSandbox
 from torchrepro.worker.ops.tapes import Source, same_generators
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
+from torchrepro.worker.watch.observer import SourceKind
 
 RESULT = "result"
 
@@ -39,7 +42,8 @@ _PYTHONS_ROUNDING, _UNKNOWN_ROUNDING = 1e-5, 0.05
 class Setting:
     """What acts on a call from outside. It is read before the program's modes are put aside."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: SourceKind) -> None:
+        self.kind = kind
         self.wants_gradients = torch.is_grad_enabled()
         self.autocasts = {e: own for e in ("cpu", "cuda") if (own := flags.autocast(e))}
 
@@ -48,7 +52,8 @@ class Rehearsal:
     def __init__(self, setting: Setting, copied: Collection[bool]) -> None:
         self.sandbox = box = TwinSandbox(copied)
         self.state = Reachable(box.twin, box.refuse)
-        self.supervisor = Supervisor(self.state, box.refuse, box.read)
+        was_exported = setting.kind in (SourceKind.EXPORTED, SourceKind.PACKAGE)
+        self.supervisor = Supervisor(self.state, box.refuse, box.read, was_exported)
         self.values: dict[str, Any] = {}
         """What the source returned, stored and wrote."""
         self.upstream: dict[str, View] = {}
@@ -98,11 +103,13 @@ class Rehearsal:
             for each in (flags.plain_kernels(), isolation.differentiating(), box.running()):
                 undo.enter_context(each)
             undo.enter_context(torch._C._EnableTorchFunction())
+            operators = torch._ops.HigherOrderOperator
+            undo.enter_context(mock.patch.object(operators, "__call__", control_flow.call_plainly))
             with torch.set_grad_enabled(self._setting.wants_gradients), self._autocast():
                 result = self.supervisor.run(function, *args, **kwargs)
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 ends = self._note(result)
-            if ends and not box.has_run_backward:
+            if ends and not box.has_run_backward and self._setting.kind is not SourceKind.PACKAGE:
                 self._differentiate(ends)
 
     def _autocast(self) -> contextlib.ExitStack:
@@ -114,11 +121,13 @@ class Rehearsal:
     def _note(self, result: Any) -> dict[str, torch.Tensor]:
         """Gives the tensors that have a history."""
         box, state, ends = self.sandbox, self.state, {}
-        self._changes, self._draws = state.changes(), state.draws()
+        # Only the compiler promises to repeat all that the source does besides.
+        owes_effects = self._setting.kind is SourceKind.COMPILED
+        self._changes, self._draws = state.changes() if owes_effects else [], state.draws()
         self._until, self._reads = len(box.tape.steps), box.reads
-        self._has_run_backward = box.has_run_backward
+        self._has_run_backward = box.has_run_backward and owes_effects
         found = {**dict(state.leaves(result, RESULT)), **state.values_at(self._changes)}
-        for each in box.twins:
+        for each in box.twins if owes_effects else ():
             for name, value, real in self._effects_on(each):
                 if name not in found:
                     found[name], self._touched[name] = value, real
@@ -133,7 +142,7 @@ class Rehearsal:
                 # A hook may yet write to it in the backward pass.
                 value = value.detach().clone() if self._is_an_input(name) else value.detach()
             self.values[name] = value
-        self._with_history = set(ends)
+        self._with_history = set(ends) if owes_effects else set()
         return ends
 
     def _is_an_input(self, name: str) -> bool:
@@ -215,11 +224,16 @@ class Rehearsal:
             if isinstance(want, torch.Tensor) and isinstance(own, torch.Tensor):
                 if name in self._with_history and not own.requires_grad:
                     return _differs(f"{name} requires no gradient, unlike in eager")
-                if is_plain(own):
+                # A second derivative has poles that a tangent never meets.
+                is_open = self._setting.kind is SourceKind.TRANSFORM and want.isnan().any()
+                if is_plain(own) and not is_open:
                     tensors[name], eager[name] = self._like(own.detach(), want), want
             elif self._reads <= _MOST_BRANCHES and not self._is_same(own, want):
                 return _differs(f"{name} is {_shown(own)}, and in eager {_shown(want)}")
         found = self.source().judge(tensors, eager)
+        drawn = {self._views[name].slot for name in tensors} & self.sandbox.tape.drawn
+        if drawn and not found.faults and self._setting.kind is SourceKind.PACKAGE:
+            return unchecked(Reason.RANDOM)
         if found.outcome.failed and self._reads > _MOST_BRANCHES and self._is_a_loop():
             return unchecked(Reason.GRAPHS_ONLY, "takes its course from rounded values")
         return replace(found, relation=found.relation or Relation.SOURCE) if found.faults else found

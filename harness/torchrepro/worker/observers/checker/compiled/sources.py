@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -29,13 +29,18 @@ from torchrepro.worker.observers.checker.examining import Examiner, of_a_combina
 from torchrepro.worker.observers.checker.registry import CallRegistry
 from torchrepro.worker.ops import judging
 from torchrepro.worker.watch import nodes, places
-from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
+from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed, Source, SourceKind
 from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
 
 _MOST_REFUSALS = 2
 """A first call may import a module or log a warning, which later ones do not."""
+_RELATIONS = {
+    SourceKind.EXPORTED: Relation.MODULE,
+    SourceKind.PACKAGE: Relation.MODULE,
+    SourceKind.TRANSFORM: Relation.PLAIN_FORM,
+}
 _MOST_WAITING = 4
 _LAG_CYCLES = 10_000_000
 """About 5 ms of a GPU's time."""
@@ -43,6 +48,7 @@ _LAG_CYCLES = 10_000_000
 
 @dataclass
 class _Function(Account):
+    kind: SourceKind = SourceKind.COMPILED
     copied: set[bool] = field(default_factory=set)
     refusals: int = 0
 
@@ -83,40 +89,45 @@ class SourceChecker(Observer):
         return proceed()
 
     def compiled(self, call: LiveCall, proceed: Proceed) -> Any:
-        function = self._function(call)
+        assert call.source
+        source, function = call.source, self._function(call, call.source)
         is_over = function.known.is_faulty or function.refusals >= _MOST_REFUSALS
         if is_over or not self._pacer.is_due(function, call.place()):
             return proceed()
         was_busy = torch.cuda.is_initialized() and not torch.cuda.current_stream().query()
         with self._pacer.checking(function, is_new=True):
-            rehearsal = self._rehearse(function, call)
+            rehearsal = self._rehearse(function, call, source)
         if rehearsal is None:
             return proceed()
-        if was_busy:  # A missing wait shows only while the GPU lags behind, as it did.
+        # A missing wait shows only while the GPU lags behind, and the checks let it catch up.
+        if was_busy or (torch.cuda.is_initialized() and rehearsal.sandbox.unawaited):
             torch.cuda._sleep(_LAG_CYCLES)
-        self._live = live = _Live(function, call.place(), bool(rehearsal.gradients))
+        live = _Live(function, call.place(), bool(rehearsal.gradients) and not source.part)
+        outer, self._live = self._live, live
         try:
             inputs, born = gradients.edges_of(rehearsal), nodes.count()
             result = self._examiner.run(call, function.known, proceed)
-            self._compare(live, rehearsal, result, inputs, born)
+            with self._pacer.checking(function), isolation.isolated():
+                got = rehearsal.counterparts(source.part(result) if source.part else result)
+            self._compare(live, rehearsal, got, inputs, born)
         finally:
-            self._live = None
+            self._live = outer
             rehearsal.release()
         return result
 
-    def _compare(self, live: _Live, rehearsal: Rehearsal, result: Any, *edges: Any) -> None:
+    def _compare(self, live: _Live, rehearsal: Rehearsal, got: Any, *edges: Any) -> None:
         is_whole = len(live.graphs) == 1 and not live.graphs[0].breaks
+        is_whole |= live.function.kind in (SourceKind.EXPORTED, SourceKind.PACKAGE)
         if rehearsal.supervisor.asks_for_the_compiler and not is_whole:
             self._refuse(live.function, "asks whether it is compiled, and only parts of it are")
             self._lacks_its_gradient(live)
             return
         live.cast = self._watch.places.of(rehearsal.sandbox.tape.undone_cast())
-        with isolation.isolated():
-            got = rehearsal.counterparts(result)
         self._report(live, functools.partial(rehearsal.judge, got))
         if live.has_gradients and not live.function.known.is_faulty:
             passage = Passage(rehearsal, functools.partial(self._report, live))
-            if torch._dynamo.config.compiled_autograd or not passage.follow(got, *edges):
+            dynamo = sys.modules.get("torch._dynamo")
+            if (dynamo and dynamo.config.compiled_autograd) or not passage.follow(got, *edges):
                 self._lacks_its_gradient(live)
                 return
             self._waiting.append(passage)
@@ -130,32 +141,39 @@ class SourceChecker(Observer):
             found = judging.safely(judge)
         if passage and found.reason and found.reason.is_gap:
             self._lacks_its_gradient(live)
+        kind = live.function.kind
+        if found.relation is Relation.SOURCE:
+            found = replace(found, relation=_RELATIONS.get(kind, Relation.SOURCE))
         # A faulty graph has a finding of its own, with a case.
         if found.outcome.failed and not any(hasattr(each, "found") for each in live.graphs):
             own = live.cast if found.relation is Relation.DROPPED_CAST else None
             place = (passage and passage.culprit) or own or live.place
             self._registry.found(live.function.known, place, found, None)
-        self._registry.judged(live.function.known, of_a_combination(found))
+        found = found if kind is SourceKind.PACKAGE else of_a_combination(found)
+        self._registry.judged(live.function.known, found)
 
     def _lacks_its_gradient(self, live: _Live) -> None:
         if live.has_gradients and any(each.replays for each in live.graphs):
             self._watch.not_seen(COMPILED, Reason.GRAPH_GRADIENT)
 
-    def _function(self, call: LiveCall) -> _Function:
-        owner = inspect.unwrap(getattr(call.function, "__self__", call.function))
-        key = getattr(owner, "__code__", type(owner))  # A model's blocks share their compiled code.
-        if (found := self._functions.get(key)) is None:
-            place = call.place()
-            text = f"the source of {getattr(key, 'co_name', key)} at {place.line}"
-            known = self._registry.add(text, COMPILED, Level.GRAPH, place, text)
-            found = self._functions[key] = _Function(known)
+    def _function(self, call: LiveCall, source: Source) -> _Function:
+        """A model's blocks share their compiled code, and so their checks."""
+        owner = inspect.unwrap(getattr(source.owner, "__self__", source.owner))
+        own: Any = getattr(owner, "__code__", type(owner))
+        line = call.place().line if source.kind is not SourceKind.COMPILED else None
+        if (found := self._functions.get(key := (source.name, own, line))) is None:
+            text = f"the source of {getattr(own, 'co_name', own)} at {call.place().line}"
+            known = self._registry.add(key, source.name, Level.GRAPH, call.place(), text)
+            found = self._functions[key] = _Function(known, kind=source.kind)
         return found
 
-    def _rehearse(self, function: _Function, call: LiveCall) -> Rehearsal | None:
-        setting, refusal = Setting(), _why_not_now()
+    def _rehearse(self, function: _Function, call: LiveCall, source: Source) -> Rehearsal | None:
+        plain = source.find() if source.find else source.function
+        refusal = _why_not_now() if plain is not None else "has changed since it was exported"
+        setting = Setting(source.kind)
         while not refusal:
             rehearsal = Rehearsal(setting, function.copied)
-            run = functools.partial(rehearsal.run, call.function, call.args, call.kwargs)
+            run = functools.partial(rehearsal.run, plain, call.args, call.kwargs)
             with isolation.isolated():
                 refusal = isolation.quietly(run)
             if not refusal:
@@ -169,7 +187,12 @@ class SourceChecker(Observer):
 
     def _refuse(self, function: _Function, words: str) -> None:
         function.refusals += 1
-        self._registry.judged(function.known, unchecked(Reason.GRAPHS_ONLY, words))
+        found = unchecked(Reason.PARTS_ONLY, f"its Python {words}")
+        if function.kind is SourceKind.COMPILED:
+            found = unchecked(Reason.GRAPHS_ONLY, words)
+        elif function.kind is SourceKind.PACKAGE:
+            found = unchecked(Reason.OUTSIDE_DISPATCHER, f"a package whose module {words}")
+        self._registry.judged(function.known, found)
 
 
 def _why_not_now() -> str | None:

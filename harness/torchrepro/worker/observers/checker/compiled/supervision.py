@@ -36,6 +36,7 @@ _REFUSED_CODE = {
     torch.save.__code__: "saves a file",
     torch.load.__code__: "loads a file",
 }
+_IS_EXPORTING = getattr(getattr(torch.compiler, "is_exporting", None), "__code__", None)
 _ACTS = frozenset(("open", "input", "breakpoint", "now", "today", "utcnow", "settrace", "seed"))
 _TELLS_TWINS_APART = frozenset(("id", "data_ptr", "untyped_storage"))
 _READS = frozenset(("tolist", "numpy"))
@@ -48,12 +49,14 @@ class Supervisor:
         state: Reachable,
         refuse: Callable[[str], NoReturn],
         read: Callable[[torch.Tensor, bool], None],
+        was_exported: bool,
     ) -> None:
         """`read` gets each tensor that Python reads with no operator, and whether it may write."""
         self.calls = 0
         """How often code of the user's or of a library has been entered."""
         self.asks_for_the_compiler = False
         self._state, self._refuse, self._read = state, refuse, read
+        self._was_exported = was_exported
         self._known: dict[int, tuple[types.CodeType, bool]] = {}
         self._importing: types.FrameType | None = None
 
@@ -122,6 +125,9 @@ class Supervisor:
                 self.asks_for_the_compiler = True
                 if code is self._compiles:  # It might keep what it gets, which is not compiled.
                     self._refuse("calls torch.compile")
+        elif code is _IS_EXPORTING:
+            if self._was_exported and not _is_torchs(frame.f_back):
+                self._refuse("asks whether it is exported")
         elif code in _REFUSED_CODE or file.startswith(_COMMUNICATES):
             self._refuse(_REFUSED_CODE.get(code, "may communicate"))
         elif code in self._state.cached_code and places.is_users(file):

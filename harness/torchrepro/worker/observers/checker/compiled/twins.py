@@ -69,6 +69,8 @@ class TwinSandbox(Sandbox):
         """As for `copied`, if the refusal was of a write to shared memory."""
         self.strays: list[torch.Tensor] = []
         """The tensors that were read, and that nothing stood in for."""
+        self.unawaited: list[torch.Tensor] = []
+        """Copies that did not block. Their memory has right values, which would hide a race."""
         self._copied, self._node = copied, nodes.current()
         self._storages: dict[int, Any] = {}
         self._shared: dict[int, bool] = {}
@@ -102,7 +104,8 @@ class TwinSandbox(Sandbox):
         return own
 
     def release(self) -> None:
-        self.twins, self.strays, self.memory, self._storages, self._node = [], [], {}, {}, None
+        self.twins, self.strays, self.unawaited = [], [], []
+        self.memory, self._storages, self._node = {}, {}, None
 
     def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
         self._own.add(storages.identity(tensor))
@@ -133,7 +136,9 @@ class TwinSandbox(Sandbox):
                 self.read(each)
         for each in call.written if not tape.has_tag(call, "inplace_view") else ():
             self._before_writing(each)
-        return self.tape.record(call, lambda: super(TwinSandbox, self).handle(call))
+        result = self.tape.record(call, lambda: super(TwinSandbox, self).handle(call))
+        self.unawaited += [result] if call.arguments.get("non_blocking") else []
+        return result
 
     def _is_backward(self) -> bool:
         return nodes.current() is not self._node

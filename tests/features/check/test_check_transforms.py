@@ -1,0 +1,141 @@
+"""`torch.func`, `flex_attention` and exported programs, against their plain equivalents."""
+
+import pytest
+import torch
+from torch import func, nn
+from torch.nn.attention import flex_attention as flex
+
+from checking_support import first_look
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+
+def findings(answer):
+    assert all("test_check_transforms.py" in each["line"] for each in answer["findings"])
+    return [(each["operator"], each["relation"]) for each in answer["findings"]]
+
+
+def left(answer, *names):
+    rows = answer["coverage"]["unchecked"]
+    return [each for each in rows if each["gap"] or each["operator"] in names]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_sound_transforms_are_each_checked(device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)).to(device)
+    weights, x = dict(model.named_parameters()), torch.randn(40, 4, device=device)
+
+    def loss(weights, x):
+        y = func.functional_call(model, weights, (x,))
+        return y.square().sum(), y
+
+    with first_look() as answer:
+        func.vmap(func.grad(loss, has_aux=True), (None, 0))(weights, x)
+        func.vmap(model, 1, -1)(x[:3].T).sum().backward()
+        func.grad_and_value(loss, (0, 1), has_aux=True)(weights, x)
+        func.jacrev(model)(x[0])
+        func.jvp(model, (x,), (x.cos(),))
+        func.hessian(lambda x: model(x).pow(3).sum())(x[0])
+    assert findings(answer) == [] and left(answer, "vmap", "grad", "jvp", "jacrev") == []
+
+
+def cube(error):
+    class Cube(torch.autograd.Function):
+        forward = staticmethod(lambda x: x**3)
+        backward = staticmethod(lambda ctx, upstream: 3 * ctx.saved_tensors[0] ** 2 * upstream)
+        jvp = staticmethod(lambda ctx, step: 3 * error * ctx.saved_tensors[0] ** 2 * step)
+        vmap = staticmethod(lambda _, axes, x: (x**3 * error, axes[0]))
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(*inputs)
+            ctx.save_for_forward(*inputs)
+
+    return lambda x: Cube.apply(x)
+
+
+@pytest.mark.parametrize("error", [1.0, 1.001])
+@pytest.mark.parametrize("rows", [3, 100])
+def test_a_wrong_rule_of_a_transform_is_named(error, rows):
+    x, function = torch.randn(rows, 4), cube(error)
+    with first_look() as answer:
+        func.vmap(function)(x)
+        func.jvp(function, (x,), (x.cos(),))
+    assert findings(answer) == [("vmap", "plain_form"), ("jvp", "plain_form")] * (error != 1)
+
+
+def attended(device, dtype, attend, mask=None):
+    torch._dynamo.reset()
+    made = {"device": device, "dtype": dtype, "requires_grad": device == "cuda"}
+    query, key, value = (torch.randn(2, heads, 160, 16, **made) for heads in (4, 2, 2))
+    bias, lengths = torch.randn(4, 160, device=device), torch.tensor([160, 100], device=device)
+    mask = mask or flex.create_block_mask(
+        lambda b, h, i, j: (i >= j) & (i < lengths[b]), 2, None, 160, 160, device
+    )
+    with first_look() as answer:
+        attend(query, key, value, lambda s, b, h, i, j: s + bias[h][j], mask, enable_gqa=True)
+    return answer
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_eager_flex_attention_is_held_to_its_formula_and_its_blocks(device):
+    answer = attended(device, torch.float32, flex.flex_attention)
+    assert findings(answer) == [] and left(answer) == []
+    counts = torch.ones(1, 1, 2, dtype=torch.int32, device=device)
+    lists = torch.tensor([[[[0, 1], [1, 0]]]], dtype=torch.int32, device=device)
+    diagonal = flex.BlockMask.from_kv_blocks(counts, lists, seq_lengths=(160, 160))
+    # The eager form reads only `mask_mod`, and so attends to blocks that are not listed.
+    assert findings(attended(device, torch.float32, flex.flex_attention, diagonal))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_compiled_flex_attention_has_no_gap(device, dtype):
+    answer = attended(device, dtype, torch.compile(flex.flex_attention))
+    assert findings(answer) == [] and left(answer) == []
+
+
+class Branching(nn.Module):
+    """A trace keeps the first branch, since it sees no real tensor."""
+
+    def __init__(self, other):
+        super().__init__()
+        self.layer, self.other = nn.Linear(4, 4), other
+
+    def forward(self, x):
+        return self.layer(x) * (self.other if type(x) is torch.Tensor else 1.0)
+
+
+@pytest.mark.parametrize("other", [1.0, 1.001])
+def test_an_exported_program_is_held_against_its_module(other):
+    x = torch.randn(3, 4)
+    with first_look() as answer:
+        torch.export.export(Branching(other), (x,)).module()(x).sum().backward()
+    assert findings(answer) == [("torch.export", "module")] * (other != 1)
+    assert left(answer, "torch.export") == []
+
+
+def test_a_module_that_has_changed_since_its_export_stands_for_nothing():
+    model, x = Branching(1.0), torch.randn(3, 4)
+    with first_look() as answer:
+        exported = torch.export.export(model, (x,)).module()
+        model.other = 2.0
+        exported(x)
+    assert findings(answer) == [] and len(left(answer, "torch.export")) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_package_is_held_against_its_module_and_is_else_a_gap(device, tmp_path):
+    model, x = Branching(1.001).to(device), torch.randn(3, 4, device=device)
+    with first_look() as answer:
+        exported = torch.export.export(model, (x,))
+        path = torch._inductor.aoti_compile_and_package(exported, package_path=f"{tmp_path}/a.pt2")
+        torch._inductor.aoti_load_package(path)(x)
+    assert findings(answer) == [("AOTInductor", "module")] and left(answer) == []
+    with first_look() as answer:
+        torch._inductor.aoti_load_package(path)(x)
+    assert [each["operator"] for each in left(answer)] == ["AOTInductor"]
