@@ -41,6 +41,13 @@ def test_sound_transforms_are_each_checked(device):
     assert findings(answer) == [] and left(answer, "vmap", "grad", "jvp", "jacrev") == []
 
 
+def test_a_compiled_transform_is_traced_as_it_is_alone():
+    with first_look() as answer:
+        jacobian = func.jacrev(lambda x: x.sin().sum(0))
+        torch.compile(jacobian, backend="aot_eager", fullgraph=True)(torch.randn(3, 4))
+    assert findings(answer) == [] and left(answer, "torch.compile") == []
+
+
 def cube(error):
     class Cube(torch.autograd.Function):
         forward = staticmethod(lambda x: x**3)

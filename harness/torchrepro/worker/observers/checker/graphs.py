@@ -56,7 +56,8 @@ class GraphChecker:
         if subgraphs.has_foreign_operator(eager):
             judgement = unchecked(Reason.FOREIGN_GRAPH)
         elif not eager.replays and (plain := _plain_form(eager)) is not None:
-            judgement = judging.judge_whole(call.function, args, {}, reference=plain)
+            compiled, plain = map(_in_this_grad_mode, (call.function, plain))
+            judgement = judging.judge_whole(compiled, args, {}, reference=plain)
         else:
             return self._from_its_outputs(call, known)
         self._note(call, known, judgement, args)
@@ -65,7 +66,7 @@ class GraphChecker:
     def _from_its_outputs(self, call: LiveCall, known: SeenCall) -> Callable[[Any], Judgement]:
         kept = _as_they_are(call.args)
         try:
-            eager = copy.deepcopy(call.eager)
+            eager = _in_this_grad_mode(copy.deepcopy(call.eager))
         except Exception:  # The model's layers are in it, and one of them refuses.
             eager = None
 
@@ -103,6 +104,11 @@ class GraphChecker:
             known = self._registry.add(twin, COMPILED, Level.GRAPH, place, twin.code)
             self._registry.investigate_graph_later(known, twin, args, None)
         return eager in self._with_twin
+
+
+def _in_this_grad_mode(graph: Any) -> Any:
+    """One that holds `torch.func.grad` relies on it, and the judge turns it off where it can."""
+    return torch.enable_grad()(lambda *given: graph(*given)) if torch.is_grad_enabled() else graph
 
 
 def _plain_form(eager: Any) -> Any:
