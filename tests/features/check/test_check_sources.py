@@ -218,23 +218,24 @@ def test_what_cannot_be_undone_is_not_run_again(tmp_path):
             file.write("x")
 
     @functools.cache
-    def cached():
+    def cached(_):
         cached.fills = getattr(cached, "fills", 0) + 1
 
     effects = {
         "uses an object of type count": lambda: next(numbers),
         "calls open": write,
         "writes to a NumPy array": lambda: array.__iadd__(1),
-        "fills a cache": cached,
+        "fills a cache": lambda: cached(1),
         "uses an object of type RandomState": lambda: np.random.rand(),
     }
     np.random.seed(0)
+    cached(0)
     for words, effect in effects.items():
         uncompiled = torch.compiler.disable(effect)
         with first_look() as answer:
             eager(lambda x: (uncompiled(), x + 1)[1])(torch.ones(2))  # noqa: B023
         assert fallbacks(answer) == [f"its Python {words}, so only its graphs were checked"]
-    assert (next(numbers), array[0], path.read_text(), cached.fills) == (1, 1, "x", 1)
+    assert (next(numbers), array[0], path.read_text(), cached.fills) == (1, 1, "x", 2)
     assert np.random.rand() == np.random.RandomState(0).rand(2)[1]
 
 

@@ -44,10 +44,14 @@ class Source:
     views: Mapping[str, View]
     until: int = sys.maxsize
     is_read_by_python: bool = False
+    idle: frozenset[int] = frozenset()
 
     def play(self, **how: int) -> dict[str, torch.Tensor]:
         with same_generators():
-            return self.tape.play(self.memory, self.views, self.until, **how)  # type: ignore[arg-type]
+            return self._play(self.memory, **how)
+
+    def _play(self, memory: Memory, **how: Any) -> dict[str, torch.Tensor]:
+        return self.tape.play(memory, self.views, self.until, idle=self.idle, **how)
 
     def only(self, names: list[str]) -> Source:
         return replace(self, views={name: self.views[name] for name in names})
@@ -84,7 +88,7 @@ class Source:
     def _against_float64(self, values: Named) -> Judgement:
         slots = sorted(self.tape.needs(self.views.values(), self.until)[1])
         found = judging.judge_outputs(
-            lambda *flat: self.tape.play(dict(zip(slots, flat)), self.views, self.until),
+            lambda *flat: self._play(dict(zip(slots, flat))),
             [self.memory[each] for each in slots],
             {},
             {name: values[name] for name in self.views},

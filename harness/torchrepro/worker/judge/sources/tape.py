@@ -138,6 +138,18 @@ class Tape:
                 live.update(each.slot for each in step.reads)
         return steps[::-1], live
 
+    def fed_only_by(self, unused: set[int], used: set[int]) -> frozenset[int]:
+        """The ids of the steps that autograd skips if only the `used` gradients are given."""
+        idle = set()
+        for step in self.steps if unused else ():
+            read = {each.slot for each in step.reads}
+            if read & used:
+                used, unused = used | step.changes, unused - step.changes
+            elif read & unused:
+                unused = unused | step.changes
+                idle.add(id(step))
+        return frozenset(idle)
+
     def undoes_a_cast(self, step: Step) -> int | None:
         """The slot of a cast to 16 bits that it reads, if its own results are wide again."""
         is_wide = step.results and all(each and _is_wide(each.dtype) for each in step.results)
@@ -154,6 +166,7 @@ class Tape:
         wanted: Mapping[str, View],
         until: int = sys.maxsize,
         *,
+        idle: Collection[int] = (),
         filling: int = 0,
         drops_casts: bool = False,
     ) -> dict[str, torch.Tensor]:
@@ -179,6 +192,8 @@ class Tape:
             result = call.run()
             if call.traits.is_uninitialised:
                 result = map_tensors(lambda each: each.fill_(filling), result)
+            if id(step) in idle:  # Its zeros may have met an infinity.
+                result = map_tensors(torch.Tensor.zero_, result)
             for view, each in zip(step.results, tensors_in(result)):
                 if view:
                     held[view.slot] = _laid_out(each, view)

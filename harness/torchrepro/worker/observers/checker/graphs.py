@@ -37,7 +37,8 @@ class GraphChecker:
         self._kernels = CompiledKernels(watch, registry)
         self._with_twin: set[Any] = set()
 
-    def key(self, call: LiveCall) -> tuple[Any, tuple[torch.Size, ...]]:
+    @staticmethod
+    def key(call: LiveCall) -> tuple[Any, tuple[torch.Size, ...]]:
         return call.eager, tuple(each.shape for each in _data(call))
 
     def know(self, call: LiveCall) -> SeenCall:

@@ -81,5 +81,6 @@ _PLAIN: dict[str, Body] = {
     "scan": _scan,
     "associative_scan": _associative_scan,
     "flex_attention": flex.attention,
+    "invoke_subgraph": lambda body, _, *operands: body(*operands),
     "tag_activation_checkpoint": _checkpoint,
 }

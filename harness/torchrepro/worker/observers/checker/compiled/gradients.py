@@ -63,6 +63,7 @@ class Passage:
         self._is_set_alike = (
             rehearsal.state.settings() if rehearsal.has_python_in_backward else None
         )
+        self._unset = [(name, marks, marks()) for name, marks in rehearsal.set_by_hooks]
         self._arrived: dict[str, torch.Tensor] = {}
         self._left: dict[int | str, torch.Tensor] = {}
         self._owed: Counter[int | str] = Counter()
@@ -116,7 +117,7 @@ class Passage:
     def release(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        self._source = replace(self._source, memory={})
+        self._source, self._unset = replace(self._source, memory={}), []
         self._arrived, self._left, self._versions, self._is_set_alike = {}, {}, [], None
 
     def _arrive(self, names: Mapping[int, str], gradients: Any) -> None:
@@ -126,6 +127,7 @@ class Passage:
             return
         if not self._has_begun:
             self._has_begun = True
+            self._unset = [each for each in self._unset if each[1]() == each[2]]
             torch.autograd.Variable._execution_engine.queue_callback(
                 nodes.hook(COMPILED, self._end)
             )
@@ -150,6 +152,11 @@ class Passage:
                 self._report(self._judge, self)
 
     def _judge(self) -> Judgement:
+        is_whole = self._arrived.keys() == self._upstream.keys() and not any(self._owed.values())
+        for name, marks, before in self._unset if is_whole else ():
+            if marks() == before:
+                detail = f"the backward pass does not set {name}, as a hook does in eager"
+                return Judgement(Outcome.WRONG, detail=detail, relation=Relation.SOURCE)
         memory = dict(self._source.memory)
         upstream = {name: each - self._left.get(name, 0) for name, each in self._arrived.items()}
         for name, each in upstream.items():
@@ -162,7 +169,10 @@ class Passage:
         }
         missed = self.hooks.keys() & self._totals.keys() - self._hooked - self._left.keys()
         views = {**{k: v for k, (v, _) in wanted.items()}, **{k: self._totals[k] for k in missed}}
-        source = replace(self._source, memory=memory, views=views)
+        given = {name: view.slot for name, view in self._upstream.items()}
+        used = {given.pop(name) for name in upstream}
+        idle = self._source.tape.fed_only_by(set(given.values()), used)
+        source = replace(self._source, memory=memory, views=views, idle=idle)
         eager = source.play()
         for name in sorted(missed):
             seen = upstream.get(name, eager[name].new_zeros(()))
@@ -173,7 +183,6 @@ class Passage:
         got = {
             name: torch.zeros_like(eager[name]) if own is None else own.to(eager[name].dtype)
             for name, (_, own) in wanted.items()
-            if eager[name].isfinite().all()  # An unused result's zeros may have met an infinity.
         }
         found = source.judge(got, eager)
         return replace(found, relation=found.relation or Relation.SOURCE) if found.faults else found

@@ -93,7 +93,7 @@ class Reachable:
     ) -> None:
         self.names: set[str] = set()
         """All that the code of the user and of libraries has mentioned so far."""
-        self.cached_code: set[types.CodeType] = set()
+        self.cached_code: set[types.CodeType | None] = set()
         self.arrays: list[tuple[Any, Any]] = []
         self._twin, self._refuse = twin, refuse
         self._holders: dict[int, _Holder] = {}
@@ -183,6 +183,19 @@ class Reachable:
             for now, own in ((_read(owner), own) for owner, own in kept)
         )
 
+    def holds_any(self, numbers: set[int]) -> bool:
+        held = (e for each in self._holders.values() for item in each.before.items() for e in item)
+        return any(type(each) is int and each in numbers for each in held)
+
+    def since(self, earlier: Changes) -> list[tuple[str, Callable[[], Any]]]:
+        """The holders that have changed only after those, each with a way to tell its content."""
+        known = {id(holder) for holder, _ in earlier}
+        later = ((each, keys) for each, keys in self.changes() if id(each) not in known)
+        return [
+            (each.name(keys[0]), functools.partial(_marks, each.owner, keys))
+            for each, keys in later
+        ]
+
     def put_back(self) -> None:
         for holder in self._holders.values():
             _write(holder.owner, holder.before)
@@ -222,6 +235,7 @@ class Reachable:
         return self._met[id(value)][1]
 
     def _meet(self, value: Any, path: str, is_torchs: bool) -> Any:
+        is_torchs &= _is(value, (dict, tuple, *_SEQUENCES))  # A hook itself is the program's.
         kind, inner = type(value), functools.partial(self._stand_in, is_torchs=is_torchs)
         if _is(value, torch.Tensor):
             twin = self._twin(value, path)
@@ -250,13 +264,19 @@ class Reachable:
             inner(vars(value).get("__wrapped__"), path)  # Its closure leads to the watch.
         elif _is(value, types.FunctionType):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
-                self._hold(cell, name, is_torchs=is_torchs)
+                self._hold(cell, name)
             if not places.is_frameworks(value.__code__.co_filename):
                 self._hold(value, path, has_attributes=True)
                 self._hold(vars(value), path, has_attributes=True)
         elif _is(value, type):
             for each in itertools.filterfalse(_is_torchs, type.mro(value)):
                 self._hold(each, each.__name__, has_attributes=True)
+        elif _is(value, functools._lru_cache_wrapper):
+            code = getattr(value.__wrapped__, "__code__", None)
+            if code and places.is_users(code.co_filename) and not value.cache_info().currsize:
+                return inner(value.__wrapped__, path)  # The compiler leaves the cache empty too.
+            self.cached_code.add(code)
+            inner(value.__wrapped__, path)
         elif kind is random.Random:
             self._generators.append((value, value.getstate()))
         elif _cannot_be_put_back(value):
@@ -271,8 +291,6 @@ class Reachable:
 
     def _meet_object(self, value: Any, path: str, is_torchs: bool) -> None:
         kind: Any = type(value)
-        if _is(value, functools._lru_cache_wrapper):
-            self.cached_code.add(getattr(value.__wrapped__, "__code__", None))  # type: ignore[arg-type]
         if type(value).__module__.startswith(_CLOSED) and not _is(value, (torch.nn.Module, dict)):
             return
         is_container = _is(value, (dict, set, *_SEQUENCES))
@@ -367,6 +385,11 @@ def _base(container: Any) -> Any:
     """Its own methods may do more than store."""
     kinds = (collections.OrderedDict, dict, tuple, set, frozenset, *_SEQUENCES)
     return next((each for each in kinds if _is(container, each)), None)
+
+
+def _marks(owner: Any, keys: list[Any]) -> Any:
+    now = _read(owner)
+    return len(now), [id(now.get(each)) for each in keys]
 
 
 def _read_one(owner: Items, key: Any) -> Any:

@@ -8,6 +8,7 @@ import inspect
 import math
 import numbers
 import random
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,7 @@ RESULT = "result"
 
 _MOST_DIFFERENTIATED = 1 << 26
 """In elements. A large model has the gradients of its smaller weights compared."""
+_ID = re.compile(r"\d{13}")
 _MOST_BRANCHES = 8
 """A loop that reads more values may run until they converge, which rounding decides."""
 _PYTHONS_ROUNDING, _UNKNOWN_ROUNDING = 1e-5, 0.05
@@ -56,12 +58,14 @@ class Rehearsal:
         self.supervisor = Supervisor(self.state, box.refuse, box.read, was_exported)
         self.values: dict[str, Any] = {}
         """What the source returned, stored and wrote."""
+        self.as_they_lie: dict[str, torch.Tensor] = {}
         self.upstream: dict[str, View] = {}
         self.totals: dict[str, View] = {}
         self.gradients: dict[int, tuple[str, View | None]] = {}
         """By the id of the program's tensor. These three are the backward pass on the tape."""
         self.hooked: set[str] = set()
         self.has_python_in_backward = False
+        self.set_by_hooks: list[tuple[str, Callable[[], Any]]] = []
         self._setting = setting
         self._views: dict[str, View] = {}
         self._with_history: set[str] = set()
@@ -87,7 +91,8 @@ class Rehearsal:
         """Its parts refer to each other, and must not keep the program's tensors alive."""
         self.sandbox.release()
         self.state.release()
-        self.values, self._touched, self._changes = {}, {}, []
+        self.as_they_lie = {}
+        self.values, self._touched, self._changes, self.set_by_hooks = {}, {}, [], []
 
     def _run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
         state, box = self.state, self.sandbox
@@ -132,6 +137,8 @@ class Rehearsal:
                 if name not in found:
                     found[name], self._touched[name] = value, real
         for name, value in found.items():
+            if self.supervisor.asks_for_ids and _has_an_id(name, value):
+                continue
             if isinstance(value, torch.Tensor):
                 if not is_plain(value):
                     continue
@@ -139,6 +146,7 @@ class Rehearsal:
                 is_input = any(value is e.own for e in box.twins if not self._is_written(e))
                 if value.grad_fn is not None and not is_input:
                     ends[name] = value
+                self.as_they_lie[name] = value.detach()
                 # A hook may yet write to it in the backward pass.
                 value = value.detach().clone() if self._is_an_input(name) else value.detach()
             self.values[name] = value
@@ -189,11 +197,17 @@ class Rehearsal:
             }
             self.hooked = {name for name, each in ends.items() if each._backward_hooks}
             self.has_python_in_backward = self.supervisor.calls > calls
+            if not self.supervisor.has_a_checkpoint:  # The compiler recomputes with no Python.
+                self.set_by_hooks = self.state.since(self._changes)
 
     def _doubt(self) -> str | None:
         box = self.sandbox
         if box.is_steered_by_chance:
             return "takes its course from a random or a 16-bit value"
+        if self.supervisor.asks_for_ids and self.state.holds_any(
+            {id(each.original) for each in box.twins}
+        ):
+            return "knows tensors by their ids"
         if any(own.tobytes() != real.tobytes() for real, own in self.state.arrays):
             return "writes to a NumPy array"
         written = {storages.identity(e.original) for e in box.twins if self._is_written(e)}
@@ -203,6 +217,12 @@ class Rehearsal:
         if self._has_run_backward and not all(map(_is_a_bare_leaf, used)):
             return "runs a backward pass that leads outside it"
         return None
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether agreeing with it shows that all of the call's values are right."""
+        is_loose = self._reads or self.state.arrays or self.sandbox.tape.drawn
+        return not is_loose and bool(self.gradients or not self._with_history)
 
     def source(self) -> Source:
         box = self.sandbox
@@ -263,6 +283,10 @@ class Rehearsal:
 
 class _Missing:
     pass
+
+
+def _has_an_id(name: str, value: Any) -> bool:
+    return bool(_ID.search(name if isinstance(value, torch.Tensor) else f"{name} {value}"))
 
 
 def _is_a_number(value: Any) -> bool:

@@ -20,13 +20,18 @@ from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import COMPILED, Level
 from torchrepro.shared.logs.watch_log import CallSite
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
+from torchrepro.worker.judge import refusals
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.observers.checker.compiled import gradients
+from torchrepro.worker.observers.checker.compiled.aliases import Aliases
 from torchrepro.worker.observers.checker.compiled.gradients import Passage
 from torchrepro.worker.observers.checker.compiled.pacing import Account, Pacer
 from torchrepro.worker.observers.checker.compiled.rehearsal import Rehearsal, Setting
 from torchrepro.worker.observers.checker.examining import Examiner, of_a_combination
-from torchrepro.worker.observers.checker.registry import CallRegistry
+from torchrepro.worker.observers.checker.graphs import GraphChecker
+from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
 from torchrepro.worker.ops import judging
 from torchrepro.worker.watch import nodes, places
 from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed, Source, SourceKind
@@ -61,7 +66,9 @@ class _Live:
     place: CallSite
     has_gradients: bool
     graphs: list[Any] = field(default_factory=list)
+    known: list[SeenCall | None] = field(default_factory=list)
     cast: CallSite | None = None
+    is_conclusive: bool = False
 
 
 class SourceChecker(Observer):
@@ -70,11 +77,19 @@ class SourceChecker(Observer):
         self._functions: dict[Any, _Function] = {}
         self._live: _Live | None = None
         self._waiting: collections.deque[Passage] = collections.deque()
-        self._pacer = Pacer(watch, examiner)
+        self._pacer, self._aliases = Pacer(watch, examiner), Aliases()
+
+    def operator(self, call: LiveCall, proceed: Proceed) -> Any:
+        if self._aliases.pairs and refusals.computes(call.function):
+            with isolation.isolated():
+                written = OpCall.bind(call.function, call.args, call.kwargs).written
+                self._aliases.written(written, lambda: call.place().line)
+        return proceed()
 
     def graph(self, call: LiveCall, proceed: Proceed) -> Any:
         if self._live:
             self._live.graphs.append(call.eager)
+            self._live.known.append(self._registry.known.get(GraphChecker.key(call)))
             call.eager.has_its_gradient_checked |= self._live.has_gradients
         return proceed()
 
@@ -123,7 +138,13 @@ class SourceChecker(Observer):
             self._lacks_its_gradient(live)
             return
         live.cast = self._watch.places.of(rehearsal.sandbox.tape.undone_cast())
+        live.is_conclusive = rehearsal.is_conclusive
         self._report(live, functools.partial(rehearsal.judge, got))
+        if live.function.kind is SourceKind.COMPILED:
+            with isolation.isolated():
+                self._aliases.note(
+                    got, rehearsal.as_they_lie, lambda e: self._report(live, lambda: e)
+                )
         if live.has_gradients and not live.function.known.is_faulty:
             passage = Passage(rehearsal, functools.partial(self._report, live))
             dynamo = sys.modules.get("torch._dynamo")
@@ -141,6 +162,10 @@ class SourceChecker(Observer):
             found = judging.safely(judge)
         if passage and found.reason and found.reason.is_gap:
             self._lacks_its_gradient(live)
+        live.is_conclusive &= found.outcome is Outcome.PASS
+        if live.is_conclusive and (passage or not live.has_gradients):
+            for each in filter(None, live.known):  # Even one that is too large.
+                self._registry.judged(each, found)
         kind = live.function.kind
         if found.relation is Relation.SOURCE:
             found = replace(found, relation=_RELATIONS.get(kind, Relation.SOURCE))

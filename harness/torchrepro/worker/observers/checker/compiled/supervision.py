@@ -8,11 +8,13 @@ from __future__ import annotations
 import builtins
 import contextlib
 import io
+import linecache
 import logging
 import os
 import random
 import sys
 import threading
+import tokenize
 import traceback
 import types
 import warnings
@@ -27,6 +29,9 @@ from torchrepro.worker.watch import places
 from torchrepro.worker.watch.callers import PACKAGE
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_TRUSTED = (_TORCH, linecache.__file__, tokenize.__file__)
+"""torch reads source files for its stack traces."""
+_CHECKPOINTS = os.path.join(_TORCH, "utils", "checkpoint.py")
 _COMMUNICATES = tuple(
     _TORCH + os.path.join(*each)
     for each in (("nn", "parallel"), ("distributed", "fsdp"), ("distributed", "_composable"))
@@ -38,7 +43,7 @@ _REFUSED_CODE = {
 }
 _IS_EXPORTING = getattr(getattr(torch.compiler, "is_exporting", None), "__code__", None)
 _ACTS = frozenset(("open", "input", "breakpoint", "now", "today", "utcnow", "settrace", "seed"))
-_TELLS_TWINS_APART = frozenset(("id", "data_ptr", "untyped_storage"))
+_TELLS_TWINS_APART = frozenset(("data_ptr", "untyped_storage"))
 _READS = frozenset(("tolist", "numpy"))
 _ONLY_LOOKS = frozenset(("fspath", "stat", "lstat", "getcwd", "getpid"))
 
@@ -54,7 +59,7 @@ class Supervisor:
         """`read` gets each tensor that Python reads with no operator, and whether it may write."""
         self.calls = 0
         """How often code of the user's or of a library has been entered."""
-        self.asks_for_the_compiler = False
+        self.asks_for_the_compiler = self.asks_for_ids = self.has_a_checkpoint = False
         self._state, self._refuse, self._read = state, refuse, read
         self._was_exported = was_exported
         self._known: dict[int, tuple[types.CodeType, bool]] = {}
@@ -133,6 +138,7 @@ class Supervisor:
         elif code in self._state.cached_code and places.is_users(file):
             self._refuse("fills a cache")
         else:
+            self.has_a_checkpoint |= file == _CHECKPOINTS
             self._known[id(code)] = (code, is_own)
             if is_own:
                 with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -145,7 +151,7 @@ class Supervisor:
             self._read(owner, name == "numpy")
         if function is warnings.warn:
             self._speak()
-        if file.startswith(_TORCH):
+        if file.startswith(_TRUSTED):
             return
         package = (getattr(function, "__module__", None) or "builtins").partition(".")[0]
         is_a_file = isinstance(owner, io.IOBase) and not isinstance(owner, io.StringIO)
@@ -154,6 +160,7 @@ class Supervisor:
             self._refuse(f"calls {name}")
         if name in _TELLS_TWINS_APART and not places.is_frameworks(file):
             self._refuse(f"calls {name}")
+        self.asks_for_ids |= function is id and not places.is_frameworks(file)
 
 
 def _is_torchs(frame: types.FrameType | None) -> bool:
