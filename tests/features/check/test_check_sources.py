@@ -137,6 +137,57 @@ def test_a_hook_on_a_result_must_see_all_of_its_gradient(is_used_inside):
     assert [each["relation"] for each in answer["findings"]] == ["hook"] * is_used_inside
 
 
+def test_a_backward_hook_that_only_records_must_run_too():
+    layer, norms = nn.Linear(4, 4), []
+    fast, x = eager(lambda x: layer(x).tanh()), torch.randn(3, 4, requires_grad=True)
+    with first_look() as answer:
+        fast(x).sum().backward()
+        layer.register_full_backward_hook(lambda *given: norms.append(given[-1][0].norm()))
+        fast(x).sum().backward()
+    assert only_finding(answer)[1].startswith("the backward pass does not set norms[0]")
+
+
+def test_a_result_that_is_not_used_must_not_spoil_a_gradient():
+    x = torch.ones(3, requires_grad=True)
+    with first_look() as answer:
+        both = torch.compile(lambda x: (x * 2, (x - 1).log()), backend="aot_eager")
+        both(x)[0].sum().backward()
+    assert only_finding(answer)[1].startswith("the gradient of x has NaN")
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_results_that_share_memory_are_a_fault_once_one_is_written(writes):
+    def merging(graph, _):
+        return lambda *given: [graph(*given)[0]] * 2
+
+    with first_look() as answer:
+        first, second = torch.compile(lambda x: (x + 1, x + 1), backend=merging)(torch.ones(2))
+        (first.mul_ if writes else first.mul)(second + 1)
+    expected = ["result[0] and result[1] share memory, unlike in eager"] * writes
+    assert [each["detail"] for each in answer["findings"]] == expected
+
+
+@torch.library.custom_op("sources::double_", mutates_args=("x",))
+def double_(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+def test_the_source_is_followed_into_a_custom_operator_and_a_loop():
+    settings = {"rounds": 2}
+    rounds = unguarded(lambda: settings["rounds"])
+
+    @eager
+    def step(x):
+        double_(x := x + 1)
+        end, start = rounds(), torch.tensor(0)
+        return torch.while_loop(lambda i, _: i < end, lambda i, x: (i + 1, x * 2), (start, x))[1]
+
+    with first_look() as answer:
+        for settings["rounds"] in (2, 3):
+            step(torch.ones(2))
+    assert only_finding(answer)[1].startswith("result off by")
+
+
 def without_casts(graph, _):
     for node in graph.graph.find_nodes(op="call_method", target="bfloat16"):
         node.target = "float"

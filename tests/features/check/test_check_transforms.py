@@ -142,7 +142,7 @@ def test_a_package_is_held_against_its_module_and_is_else_a_gap(device, tmp_path
         exported = torch.export.export(model, (x,))
         path = torch._inductor.aoti_compile_and_package(exported, package_path=f"{tmp_path}/a.pt2")
         torch._inductor.aoti_load_package(path)(x)
-    assert findings(answer) == [("AOTInductor", "module")] and left(answer) == []
+    assert findings(answer) == [("AOTInductor", "module")] and left(answer) == [], left(answer)
     with first_look() as answer:
         torch._inductor.aoti_load_package(path)(x)
     assert [each["operator"] for each in left(answer)] == ["AOTInductor"]

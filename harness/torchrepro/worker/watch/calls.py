@@ -42,6 +42,7 @@ class _Thread(threading.local):
     operators = 0
     compiled = 0
     has_a_source = False
+    call_site: CallSite | None = None
 
 
 class Calls:
@@ -67,7 +68,8 @@ class Calls:
         self._graphs, self._compiled = handlers("graph"), handlers("compiled")
         self._replays, self._graphed = handlers("replay"), handlers("graphed")
         self._captures = handlers("begin_capture")
-        self.shows_compiled, self.shows_replays = bool(self._compiled), bool(self._replays)
+        self.shows_compiled = bool(self._compiled) and torch.__version__ >= "2.4"
+        self.shows_replays = bool(self._replays)
         self.is_on, self.shows_functions = True, bool(self._functions)
         self.shows_kernels = bool(self._kernels)
         self._keeps_kernels = self.shows_functions and not settings.every_function
@@ -211,11 +213,12 @@ class Calls:
         if not self._is_in_the_open:
             return run()
         outer, self._thread.has_a_source = self.has_a_source, source.kind is SourceKind.PACKAGE
+        place = self._thread.call_site = self._place()
         try:
-            call = LiveCall(source.owner, args, kwargs, self._place, source=source)
+            call = LiveCall(source.owner, args, kwargs, lambda: place, source=source)
             return _shown(self._compiled, call, run)
         finally:
-            self._thread.has_a_source = outer
+            self._thread.has_a_source, self._thread.call_site = outer, None
 
     def graphed(self, own: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         call, run = LiveCall(own, args, kwargs, self._place), _bound(original, args, kwargs)
@@ -250,9 +253,14 @@ class Calls:
         return self.is_on and not is_hidden
 
     def graph(self, compiled: Any, eager: Any, args: Sequence[Any]) -> Any:
-        call = LiveCall(compiled, args, {}, self._place, eager)
+        call = LiveCall(compiled, args, {}, self._place_of_a_graph, eager)
         show = functools.partial(self._show_graph, call)
         return guard.guarded("torch.compile", show, functools.partial(compiled, *args))
+
+    def _place_of_a_graph(self) -> CallSite:
+        """The compiler's frame stands at its `def`, which says less than the call's line."""
+        own = self._place()
+        return (own.code.startswith(("def ", "@")) and self._thread.call_site) or own
 
     def _show_graph(self, call: LiveCall, proceed: Proceed) -> Any:
         regions, earlier = self._regions, nodes.of(call.args)

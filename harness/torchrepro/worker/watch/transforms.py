@@ -18,7 +18,7 @@ from torchrepro.worker.watch.patches import Patches
 __tracebackhide__ = True
 
 _NAMES = ("vmap", "grad", "jvp")
-"""Of `transforms.ENTRIES`. A `vjp` gives a function, so it is shown only as part of another."""
+"""Of `transforms.entries`. A `vjp` gives a function, so it is shown only as part of another."""
 
 
 class Transforms(threading.local):
@@ -28,7 +28,7 @@ class Transforms(threading.local):
         self._calls = calls
 
     def start(self, patch: Patches) -> None:
-        for at, (owner, name) in enumerate(transforms.ENTRIES[: len(_NAMES)]):
+        for at, (owner, name) in enumerate(transforms.entries()[: len(_NAMES)]):
             patch.around(owner, name, functools.partial(self._entered, at), passes=_is_nested)
         for owner in (torch.func, torch._functorch.eager_transforms):
             patch.around(owner, "jacrev", self._jacrev)

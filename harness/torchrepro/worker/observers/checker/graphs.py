@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,11 +54,14 @@ class GraphChecker:
         """The result takes what the program's own run of the graph returned."""
         eager, args = call.eager, call.args
         if self._kernels.takes(eager):
+            eager.has_kernels = True
             return self._kernels.before(call, known)
         if subgraphs.has_foreign_operator(eager):
             judgement = unchecked(Reason.FOREIGN_GRAPH)
         elif not eager.replays and (plain := _plain_form(eager)) is not None:
             compiled, plain = map(_in_this_grad_mode, (call.function, plain))
+            if "flex_attention" in subgraphs.names(eager):
+                compiled = functools.partial(_with_function_modes, compiled)
             judgement = judging.judge_whole(compiled, args, {}, reference=plain)
         else:
             return self._from_its_outputs(call, known)
@@ -110,6 +114,12 @@ class GraphChecker:
 def _in_this_grad_mode(graph: Any) -> Any:
     """One that holds `torch.func.grad` relies on it, and the judge turns it off where it can."""
     return torch.enable_grad()(lambda *given: graph(*given)) if torch.is_grad_enabled() else graph
+
+
+def _with_function_modes(graph: Any, /, *args: Any) -> Any:
+    """Eager `flex_attention` needs one of its own, and the judge turns them all off."""
+    with torch._C._EnableTorchFunction():
+        return graph(*args)
 
 
 def _plain_form(eager: Any) -> Any:

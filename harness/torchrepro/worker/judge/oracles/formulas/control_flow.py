@@ -12,6 +12,8 @@ from torchrepro.worker.judge.oracles.formulas import flex
 
 Body = Callable[..., Any]
 
+_FOR_THE_COMPILER = "mutated_arg_indices"
+
 
 def without_higher_order(module: fx.GraphModule) -> fx.GraphModule | None:
     """None if it holds one that has no plain form, or anything but the bodies of those."""
@@ -25,6 +27,7 @@ def without_higher_order(module: fx.GraphModule) -> fx.GraphModule | None:
             if (plain := _PLAIN.get(node.target.name())) is None:
                 return None
             node.target = plain
+            node.kwargs = {k: v for k, v in node.kwargs.items() if k != _FOR_THE_COMPILER}
         if node.op == "call_module" or not all(bodies.values()):
             return None
     return fx.GraphModule(bodies, graph)
@@ -32,8 +35,8 @@ def without_higher_order(module: fx.GraphModule) -> fx.GraphModule | None:
 
 def call_plainly(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of a higher-order operator's own call, outside any graph."""
-    forms: dict[str, Body] = {"cond": _cond, "flex_attention": flex.attention}
-    return forms[operator.name()](*args, **kwargs)
+    kwargs.pop(_FOR_THE_COMPILER, None)
+    return _PLAIN[operator.name()](*args, **kwargs)
 
 
 def _cond(is_true: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:

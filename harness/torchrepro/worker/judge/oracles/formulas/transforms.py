@@ -9,7 +9,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._functorch import apis, eager_transforms
 from torch.utils import _pytree as pytree
 
 Function = Callable[..., Any]
@@ -34,28 +33,26 @@ def plainly(transformed: Function, /, *args: Any, **kwargs: Any) -> Any:
         finally:
             runs.pop()
 
-    batched = apis.vmap_impl  # type: ignore[attr-defined]
+    batched = getattr(*entries()[0])
     with contextlib.ExitStack() as undo:
         forms: list[Function] = [loop, _grad_and_value, _jvp, _vjp]
-        for (owner, name), plain in zip(ENTRIES, forms):
+        for (owner, name), plain in zip(entries(), forms):
             either = functools.partial(_unless_transformed, plain, getattr(owner, name))
             undo.enter_context(mock.patch.object(owner, name, either))
         return transformed(*args, **kwargs)
 
 
-ENTRIES = (
-    (apis, "vmap_impl"),
-    (eager_transforms, "grad_and_value_impl"),
-    (eager_transforms, "_jvp_with_argnums"),
-    (eager_transforms, "_vjp_with_argnums"),
-)
-"""Every transform is made of these."""
+def entries() -> list[tuple[Any, str]]:
+    """Every transform is made of these."""
+    names = ("grad_and_value_impl", "_jvp_with_argnums", "_vjp_with_argnums")
+    modules = torch._functorch
+    return [(modules.apis, "vmap_impl"), *((modules.eager_transforms, each) for each in names)]
 
 
 def entered(at: int, /, *args: Any, **kwargs: Any) -> Any:
-    """Inside `plainly`, one of `ENTRIES`."""
+    """Inside `plainly`, one of `entries`."""
     rows = _some_rows(args) if at == 0 else None
-    return _loop(rows, *args, **kwargs) if rows else getattr(*ENTRIES[at])(*args, **kwargs)
+    return _loop(rows, *args, **kwargs) if rows else getattr(*entries()[at])(*args, **kwargs)
 
 
 def part_of_a_batch(args: Sequence[Any]) -> Function | None:

@@ -54,6 +54,7 @@ class Rehearsal:
     def __init__(self, setting: Setting, copied: Collection[bool]) -> None:
         self.sandbox = box = TwinSandbox(copied)
         self.state = Reachable(box.twin, box.refuse)
+        box.lend = self.state.lend
         was_exported = setting.kind in (SourceKind.EXPORTED, SourceKind.PACKAGE)
         self.supervisor = Supervisor(self.state, box.refuse, box.read, was_exported)
         self.values: dict[str, Any] = {}

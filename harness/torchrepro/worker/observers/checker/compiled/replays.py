@@ -37,7 +37,7 @@ from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
 
-_LOOKED_AT = 16
+_LOOKED_AT = 4
 """So many inputs are looked at in each replay, to see whether one has gone."""
 
 
@@ -57,7 +57,10 @@ class _Input:
 
     def replacement(self) -> torch.Tensor | None:
         """What its layer holds in its place."""
-        now = _tensors_of(self.layer and self.layer()).get(self.attribute)
+        if self.layer is None or (layer := self.layer()) is None:
+            return None
+        parts = (layer._parameters, layer._buffers, vars(layer))
+        now = next((each[self.attribute] for each in parts if self.attribute in each), None)
         is_other = now is not None and is_plain(now) and storages.of(now).data_ptr() != self.address
         return now if is_other else None
 

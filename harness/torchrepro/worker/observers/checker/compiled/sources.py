@@ -73,7 +73,7 @@ class _Live:
 
 class SourceChecker(Observer):
     def __init__(self, watch: Watch, registry: CallRegistry, examiner: Examiner) -> None:
-        self._watch, self._registry, self._examiner = watch, registry, examiner
+        self._watch, self._registry = watch, registry
         self._functions: dict[Any, _Function] = {}
         self._live: _Live | None = None
         self._waiting: collections.deque[Passage] = collections.deque()
@@ -121,10 +121,13 @@ class SourceChecker(Observer):
         outer, self._live = self._live, live
         try:
             inputs, born = gradients.edges_of(rehearsal), nodes.count()
-            result = self._examiner.run(call, function.known, proceed)
+            result = proceed()
             with self._pacer.checking(function), isolation.isolated():
                 got = rehearsal.counterparts(source.part(result) if source.part else result)
             self._compare(live, rehearsal, got, inputs, born)
+        except BaseException:
+            self._registry.judged(function.known, unchecked(Reason.RAISED))
+            raise
         finally:
             self._live = outer
             rehearsal.release()
@@ -163,6 +166,7 @@ class SourceChecker(Observer):
         if passage and found.reason and found.reason.is_gap:
             self._lacks_its_gradient(live)
         live.is_conclusive &= found.outcome is Outcome.PASS
+        live.is_conclusive &= not any(hasattr(each, "has_kernels") for each in live.graphs)
         if live.is_conclusive and (passage or not live.has_gradients):
             for each in filter(None, live.known):  # Even one that is too large.
                 self._registry.judged(each, found)
@@ -170,7 +174,8 @@ class SourceChecker(Observer):
         if found.relation is Relation.SOURCE:
             found = replace(found, relation=_RELATIONS.get(kind, Relation.SOURCE))
         # A faulty graph has a finding of its own, with a case.
-        if found.outcome.failed and not any(hasattr(each, "found") for each in live.graphs):
+        is_found = any(hasattr(each, "found") for each in live.graphs)
+        if found.outcome.failed and not (is_found or any(e and e.is_faulty for e in live.known)):
             own = live.cast if found.relation is Relation.DROPPED_CAST else None
             place = (passage and passage.culprit) or own or live.place
             self._registry.found(live.function.known, place, found, None)

@@ -6,6 +6,7 @@ Python tells a profile function of each call before it is made, and drops the ca
 from __future__ import annotations
 
 import builtins
+import codecs
 import contextlib
 import io
 import linecache
@@ -29,7 +30,7 @@ from torchrepro.worker.watch import places
 from torchrepro.worker.watch.callers import PACKAGE
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_TRUSTED = (_TORCH, linecache.__file__, tokenize.__file__)
+_TRUSTED = (_TORCH, linecache.__file__, tokenize.__file__, "<frozen codecs", codecs.__file__)
 """torch reads source files for its stack traces."""
 _CHECKPOINTS = os.path.join(_TORCH, "utils", "checkpoint.py")
 _COMMUNICATES = tuple(
@@ -123,7 +124,7 @@ class Supervisor:
         if file.startswith("<frozen importlib"):
             self._importing = frame
         elif code.co_name == "<module>" and self._importing:
-            if is_own:
+            if is_own and not _is_torchs(self._importing.f_back):
                 self._refuse("imports a module")
         elif code is _is_compiling.__code__ or code is self._compiles:
             if not _is_torchs(frame.f_back):
@@ -164,7 +165,7 @@ class Supervisor:
 
 
 def _is_torchs(frame: types.FrameType | None) -> bool:
-    while frame and frame.f_code.co_name == torch.compiler.is_compiling.__name__:
+    while frame and frame.f_code.co_name in ("is_compiling", "import_module"):
         frame = frame.f_back
     return frame is None or places.is_frameworks(frame.f_code.co_filename)
 

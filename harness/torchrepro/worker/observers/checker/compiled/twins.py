@@ -14,6 +14,7 @@ from torchrepro.worker.judge.kernels.sandbox import Sandbox
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.sources import tape
 from torchrepro.worker.observers.checker.compiled.reachable import Refused
+from torchrepro.worker.ops.kernels import identities
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain, why_not_plain
 from torchrepro.worker.watch import nodes
@@ -56,6 +57,7 @@ class TwinSandbox(Sandbox):
     def __init__(self, copied: Collection[bool]) -> None:
         """`copied` has True if large weights are to be copied too, and False for the rest."""
         super().__init__((), fresh=False, margins=False, choice=None)
+        self.lend: Callable[[Any, str], Any] = lambda value, _: value
         self.twins: list[Twin] = []
         self.memory: dict[int, torch.Tensor] = {}
         """The tape's inputs, as they were."""
@@ -125,8 +127,16 @@ class TwinSandbox(Sandbox):
         )
 
     def handle(self, call: OpCall) -> Any:
-        if call.traits.is_custom or not all(map(is_plain, call.tensors)):
+        if not all(map(is_plain, call.tensors)):
             self.refuse(f"calls {call.name}")
+        if call.traits.is_custom:  # The operators that its Python calls are taped in its place.
+            owner = identities.owner(call.operator.function)
+            if not (identities.definition_of(owner) or call.name in identities.implementations):
+                self.refuse(f"calls {call.name}")
+            for each in call.written:
+                self._before_writing(each)
+            self.lend(tuple(identities.functions_of(owner)), call.name)
+            return self._enter(call)
         self.has_run_backward |= self._is_backward()
         if call.traits.gives_number:
             self.read(call.tensors[0])
