@@ -13,6 +13,7 @@ class Relation(Enum):
     REFERENCE = "differs from its reference"
     FORMULA = "differs from the formula that it computes"
     DERIVATIVE = "has a backward pass that is not its derivative"
+    SECOND_DERIVATIVE = "has a second derivative that is not that of its gradient"
     LEFT_OUT = "leaves a gradient out"
     LINEAR = "is not linear in its upstream gradient"
     CUT = "cuts a gradient"
@@ -22,6 +23,9 @@ class Relation(Enum):
     READS_OUTSIDE = "reads outside its tensors"
     WRITES_OUTSIDE = "writes outside its tensors"
     OVERWRITES = "overwrites a tensor behind autograd's back"
+    STALE_ARGUMENT = (
+        "reads an argument in its backward pass that was changed after its forward pass"
+    )
     ROWS = "gives a row other results in another place of the batch"
     CONFIGURATION = "gives other results in another autotune configuration"
     STALE_CAST = "reads an autocast copy of a weight that is out of date"

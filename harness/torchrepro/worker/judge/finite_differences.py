@@ -61,6 +61,16 @@ def wrong_gradients(before: FunctionCall, results: Named) -> list[OutputVerdict]
         return [found for name in names if (found := probe.wrong_gradient(name))]
 
 
+def is_smooth(before: FunctionCall, results: Named) -> bool:
+    """Whether the function has the same finite slope on both sides of its arguments."""
+    with flags.plain_kernels():
+        probe = _GradientProbe(before, results)
+        direction = probe.direction(list(before.differentiated), 0)
+        ahead, behind = (probe.difference(direction, each) for each in (_STEP, -_STEP / 4))
+    bend = (ahead.terms - behind.terms).norm().item()
+    return bool(bend <= _MOST_BEND * ahead.terms.norm().item() + ahead.noise < math.inf)
+
+
 def _tamed(x: torch.Tensor) -> torch.Tensor:
     return torch.where(_is_huge(x), x.sgn() * _TAME, x) if precision.is_float(x.dtype) else x
 
@@ -96,7 +106,7 @@ class _GradientProbe:
 
     def gap(self, direction: Named) -> tuple[float, float, _Difference] | None:
         """The gradient's claim and the measured derivative, if they are finite and disagree."""
-        difference = self._difference(direction, _STEP)
+        difference = self.difference(direction, _STEP)
         products = [_dot(self._results[f"grad_{name}"], each) for name, each in direction.items()]
         terms = torch.cat(products)
         claimed, measured = terms.sum().item(), difference.terms.sum().item()
@@ -110,7 +120,7 @@ class _GradientProbe:
         one, other = self.gap(first), self.gap(second)
         if one is None or other is None:
             return None
-        back = self._difference({name: first[name] + second[name]}, -_STEP / 4)
+        back = self.difference({name: first[name] + second[name]}, -_STEP / 4)
         bend = (one[2].terms + other[2].terms - back.terms).norm().item()
         if not bend <= _MOST_BEND * min(abs(each[0] - each[1]) for each in (one, other)):
             return self._gradient_of_the_unread(name, first)
@@ -140,7 +150,7 @@ class _GradientProbe:
                     return _off(name, [float(sizes[index])], [0.0])
         return None
 
-    def _difference(self, direction: Named, step: float) -> _Difference:
+    def difference(self, direction: Named, step: float) -> _Difference:
         before = self._before
         moves = {id(before.tensors[name]): each for name, each in direction.items()}
         moved = before.copy(lambda x: x + step * moves[id(x)] if id(x) in moves else x.clone())

@@ -158,7 +158,7 @@ def examine_whole(
     wants_grad = torch.is_grad_enabled()
 
     def judge() -> Examined:
-        given = _function_call(function, args, kwargs)
+        given = function_call_of(function, args, kwargs)
         if refusal := refusals.of_tensors(given.tensors.values()):
             return Examined(refusal)
         if not placing.fits(sum(each.numel() for each in given.tensors.values()), given.device):
@@ -193,7 +193,7 @@ def judge_outputs(
     """Of what a compiled form of `reference` returned. The arguments are as they were before."""
 
     def judge() -> Judgement:
-        right = _function_call(reference, args, kwargs)
+        right = function_call_of(reference, args, kwargs)
         right = replace(right, autocast=autocasts[right.device.type])
         run = FunctionRun(right, function_call.results_in(got), {}, keeps_layouts=True)
         return refusals.of_tensors(right.tensors.values()) or _of_function(run, Budget()).judgement
@@ -309,7 +309,7 @@ def _of_function(
     return Examined(of_verdicts(found, [*read, *run.right.args], [*run.got.values()]), found)
 
 
-def _function_call(
+def function_call_of(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> FunctionCall:
     given = descriptions.by_parameter(function, args, kwargs)

@@ -32,12 +32,13 @@ _KINKS = """round floor ceil trunc frac sign sgn signbit nonzero histc bucketize
     {leaky_relu,_prelu_kernel,prelu,rrelu_with_noise}_backward
     fake_quantize_per_{tensor,channel}_affine_cachemask
     _fake_quantize_per_tensor_affine_cachemask_tensor_qparams"""
-# These assume a symmetric matrix, normalised probabilities, a fixed phase or distinct indices,
-# skip or rescale rows, pass a gradient straight through, or move a value by its last place.
+# These assume a symmetric matrix, normalised probabilities or a fixed phase, skip or
+# rescale rows, pass a gradient straight through, move a value by its last place, or draw.
 _NOT_THE_DERIVATIVE = """cholesky{,_inverse,_solve} linalg_cholesky{,_ex} linalg_eig{,vals}{,h}
     {,linalg_}svd linalg_{svdvals,pinv,matrix_sqrth} pinverse embedding{,_bag} ctc_loss detach data
-    fake_quantize_per_{tensor,channel}_affine max_unpool{2,3}d nextafter
-    torch::{{pca,svd}_lowrank,lobpcg,gumbel_softmax,max_unpool1d}"""
+    fake_quantize_per_{tensor,channel}_affine nextafter normal poisson binomial _standard_gamma
+    _sample_dirichlet
+    torch::{{pca,svd}_lowrank,lobpcg,gumbel_softmax}"""
 _SCATTERS = """{reflection,replication}_pad{1,2,3}d_backward unfold_backward col2im
     upsample_{{linear1,bilinear2,bicubic2,trilinear3}d,nearest{1,2,3}d}_backward
     _upsample_{nearest_exact{1,2,3}d,{bilinear,bicubic,lanczos}2d_aa}_backward

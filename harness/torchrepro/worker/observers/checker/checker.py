@@ -130,6 +130,7 @@ class Checker(Observer):
             self._inside.dropouts += 1
         elif known is None or known.is_declined or known.is_draw or known.is_faulty:
             self._inside.doubtful += 1
+            self._inside.draws += bool(known and known.is_draw)
         follow = self._origins.follower(call, written, self._tracked)
         if known is None:
             return follow(proceed(), lambda: (None, ()))

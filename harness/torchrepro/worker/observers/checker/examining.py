@@ -51,6 +51,7 @@ class Inside(threading.local):
     computed = 0
     doubtful = 0
     dropouts = 0
+    draws = 0
     function: LiveCall | None = None
 
 

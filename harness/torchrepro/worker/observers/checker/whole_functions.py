@@ -12,6 +12,7 @@ from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import Level, Reach
 from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.judge.oracles import exact_values
+from torchrepro.worker.observers.checker.derivatives import Derivatives
 from torchrepro.worker.observers.checker.examining import Examiner
 from torchrepro.worker.observers.checker.reach.wrong_elements import WrongElements
 from torchrepro.worker.observers.checker.recognising import Recogniser
@@ -40,12 +41,14 @@ class WholeFunctions:
     ) -> None:
         self._watch, self._registry, self._calls, self._turns = watch, registry, calls, turns
         self._examiner, self._wrong, self._casts = examiner, wrong, casts
+        self._derivatives = Derivatives(examiner)
 
     def call(self, call: LiveCall, proceed: Proceed) -> Any:
         if not traits_of(call.name).has_values or identities.is_custom_operator(call.function):
             return proceed()
         inside = self._examiner.inside
         computed, doubtful, dropouts = inside.computed, inside.doubtful, inside.dropouts
+        draws = inside.draws
         with self._watch.unseen():
             call.note = self._registry.described(call)
         outer, inside.function = inside.function, call
@@ -72,6 +75,12 @@ class WholeFunctions:
                 self._check_without_dropout(call, result, is_sound=is_sound)
             elif is_sound and _is_composite(call, result, inside.computed - computed):
                 self._check_whole(call, result, has_checked_parts=True)
+            has_a_formula = not traits_of(call.name).skips_gradcheck and not call.is_whole
+            if self._turns.is_thorough and has_a_formula and _is_composite(call, result, 0):
+                if is_sound and inside.dropouts == dropouts:
+                    self._derivatives.await_second_order(call, result)
+                elif inside.doubtful - doubtful == inside.draws - draws > 0:
+                    self._derivatives.through_draws(call)
         return result
 
     def _check_whole(self, call: LiveCall, result: Any, *, has_checked_parts: bool) -> None:

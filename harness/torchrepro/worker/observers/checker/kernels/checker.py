@@ -143,8 +143,8 @@ class KernelChecker:
     def _in_backward(self, frame: Frame, proceed: Proceed) -> Any:
         """A launch that faults the GPU in a backward pass is the fault of that pass's kernel."""
         assert frame.seen
-        place, given = replace(frame.seen.place, backward=True), [*frame.upstream.values()]
-        call = LiveCall(None, given, {}, lambda: place)
+        place = replace(frame.seen.place, backward=True, within=frame.seen.forward.operator)
+        call = LiveCall(None, [*frame.upstream.values()], {}, lambda: place)
         return self._examiner.run(call, self._backward_of(frame.seen), proceed, waits=True)
 
     @contextlib.contextmanager
@@ -248,7 +248,7 @@ class KernelChecker:
         if not seen.owes_backward and not self._watch.settings.every_call:
             frame.copies = None
         if node is not None:
-            self._await(frame, node, live, results)
+            self._await(frame, node, live, call, results)
         elif seen.needs_backward and frame.state is not None:
             # It has several nodes, so no one upstream gradient is its own.
             if live.kind is KernelKind.FUNCTION:
@@ -272,7 +272,9 @@ class KernelChecker:
         node.metadata.update({_FRAME: frame, nodes.PLACE: live.place()})
         return node
 
-    def _await(self, frame: Frame, node: Any, live: LiveKernel, results: Named) -> None:
+    def _await(
+        self, frame: Frame, node: Any, live: LiveKernel, call: FunctionCall, results: Named
+    ) -> None:
         seen = frame.seen
         assert seen
         if not (seen.owes_backward or frame.copies or seen.overwrites or seen.overwrites_later):
@@ -282,6 +284,8 @@ class KernelChecker:
         if frame.copies:
             seen.waiting = (weakref.ref(frame), self._watch.step)
             frame.put_aside()
+            own = {k: v for k, v in call.tensors.items() if v.is_leaf and not v.is_inference()}
+            frame.leaves = {name: (each.detach(), each._version) for name, each in own.items()}
         node.register_prehook(nodes.hook(live.name, self._before_backward, frame))
         node.register_hook(nodes.hook(live.name, self._after_backward, frame))
 
@@ -308,7 +312,7 @@ class KernelChecker:
                 got = {GRADIENT + k: v for k, v in named if v is not None and k and is_plain(v)}
                 got = {name: frame.part(each) for name, each in got.items()}
                 result = self._judge(frame, self._backward_of(seen), kernel, got)
-                frame.upstream = {}
+                frame.upstream, frame.leaves = {}, {}
             elif seen.owes_backward and seen.refusal:
                 self._judge(frame, self._backward_of(seen), None, {})
             elif seen.owes_backward:  # A later run is copied, if the waiting one never gets here.
@@ -347,6 +351,8 @@ class KernelChecker:
                 judgement, result = judging.judge(kernel, got, reference, seen.formulas)
             if judgement.reason in (Reason.SIDE_EFFECT, Reason.JUDGE_FAILED, Reason.TOO_LARGE):
                 seen.refusal = judgement
+            if judgement.reason is Reason.UNCONFIRMED and known is seen.backward:
+                judgement, result = _of_changed_arguments(frame) or judgement, None
         if known is seen.forward and not (frame.is_opaque or reference):
             judgement = of_a_combination(judgement)
         self._findings.shown(
@@ -356,11 +362,20 @@ class KernelChecker:
             needs_all = result.kernel.is_part and judgement.relation is Relation.ROWS
             call = None if needs_all else self._findings.described(seen, result.kernel)
             self._findings.report(seen, known, judgement, call, values=result.kernel)
+        elif judgement.outcome.failed:
+            self._findings.report(seen, known, judgement, None)
         else:
             self._registry.judged(known, judgement)
         is_passing = seen.refusal and seen.refusal.reason is Reason.SIDE_EFFECT
         known.is_judged = not (is_passing and seen.tries < _MOST_TRIES)
         return result
+
+
+def _of_changed_arguments(frame: Frame) -> Judgement | None:
+    """For a gradient that copies do not give. Autograd guards only the saved tensors."""
+    names = [name for name, (each, version) in frame.leaves.items() if each._version != version]
+    words = "has other values by then"
+    return judging.of_tensors(Relation.STALE_ARGUMENT, names, words) if names else None
 
 
 def _with_grad(is_enabled: bool, proceed: Proceed) -> Any:

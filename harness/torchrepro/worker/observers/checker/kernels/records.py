@@ -79,6 +79,8 @@ class Frame:
     places: dict[int, int] = field(default_factory=dict)
     """For each output of its node, the number among the floating-point results."""
     upstream: dict[int, torch.Tensor] = field(default_factory=dict)
+    leaves: dict[str, tuple[torch.Tensor, int]] = field(default_factory=dict)
+    """Its arguments that outlive a step, such as weights and buffers, with their versions."""
     state: Any = None
     picked: Sequence[int] = ()
     """If only a part of it is judged, the rows that were copied. The batch's last is among them."""

@@ -43,6 +43,10 @@ class _Forward:
     """Autograd numbers its nodes in order, and one of these asks for the second run."""
     samples: dict[Hashable, list[torch.Tensor]] = field(default_factory=dict)
     places: dict[Hashable, CallSite] = field(default_factory=dict)
+    makers: dict[int, Hashable] = field(default_factory=dict)
+    """The call that wrote each storage."""
+    feeding: set[Hashable] = field(default_factory=set)
+    """The calls whose results a call with a gradient has read, as it does a mask."""
     has_diverged: bool = False
 
 
@@ -81,8 +85,11 @@ class Recomputations:
         if not forward:
             return proceed
         # What needs no gradient, such as a count for a log, may well differ.
-        learns = any(each.requires_grad for each in tensors_in((call.args, call.kwargs)))
-        learns &= torch.is_grad_enabled()
+        given = tensors_in((call.args, call.kwargs))
+        learns = torch.is_grad_enabled() and any(each.requires_grad for each in given)
+        if learns and node is None:
+            keys = (storages.identity(each) for each in given if is_plain(each))
+            forward.feeding.update(forward.makers[each] for each in keys if each in forward.makers)
         buffers = self._buffers_among(written) if node else {}
         with isolation.isolated():
             before = {name: each.clone() for name, each in buffers.items()}
@@ -96,6 +103,7 @@ class Recomputations:
             with isolation.isolated():
                 if node is None:
                     forward.samples.setdefault(key, []).append(_sample(first))
+                    forward.makers[storages.identity(first)] = key
                     forward.places.setdefault(key, call.place())
                     forward.last_node = max(forward.last_node, nodes.count() - 1)
                 elif key in forward.samples:
@@ -105,7 +113,7 @@ class Recomputations:
                         first_values = self._rewritten.setdefault(id(layer), (own, layer, {}))[2]
                         first_values.update({**before, **first_values})
                     if (
-                        learns
+                        (learns or key in forward.feeding)
                         and not forward.has_diverged
                         and _differs(forward.samples[key], first)
                     ):
