@@ -42,13 +42,22 @@ class Layer(nn.Module):
 class Model(nn.Module):
     def __init__(self, how):
         super().__init__()
-        self.how, self.embed = how, nn.Embedding(50, 32)
+        self.how, self.embed, self.calls = how, nn.Embedding(50, 32), 0
         common = how & {"dropout"}
         self.layers = nn.ModuleList([Layer(common), Layer(how)])
         self.add_module("out" if "renamed" in how else "head", nn.Linear(32, 50))
 
     def forward(self, tokens, mask):
-        x = self.embed(tokens)
+        x, self.calls = self.embed(tokens), self.calls + 1
+        x = x.relu() if "relu" in self.how else x
+        for name, scale, calls in (
+            ("once", 1.02, [1]),
+            ("far", 1.04, [1]),
+            ("always", 1.02, [1, 2]),
+        ):
+            if name in self.how and self.calls in calls:
+                x.register_hook(lambda gradient, scale=scale: gradient * scale)
+        x = x.clone()
         for each in self.layers:
             again = {"use_reentrant": False, "preserve_rng_state": "redrawn" not in self.how}
             x = checkpoint(each, x, mask, **again) if "checkpoint" in self.how else each(x, mask)
@@ -129,14 +138,19 @@ def hold(trusted, own):
     return against_answers.for_json(held, checked, "train.py")
 
 
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 @pytest.mark.parametrize(
     ("trusted", "own"),
     [
         ("", "parts autocast closure"),
-        ("dropout", "checkpoint"),
+        long("dropout", "checkpoint"),
         ("dropout", "parts"),
-        ("", "moved zeroed renamed"),
-        ("inference", "parts zeroed"),
+        long("", "moved zeroed renamed"),
+        long("inference", "parts zeroed"),
+        long("relu", "once"),
     ],
 )
 def test_another_way_to_run_the_same_model_is_safe(trusted, own):
@@ -148,20 +162,23 @@ def test_another_way_to_run_the_same_model_is_safe(trusted, own):
     ("trusted", "own", "name", "words"),
     [
         ("", "parts means", None, "as in a mean of means"),
-        ("", "doubled", None, "every gradient is twice the trusted gradient"),
+        long("", "doubled", None, "every gradient is twice the trusted gradient"),
         ("", "autocast parts scale", "layers.1", "1.01 times the trusted result"),
         ("", "parts backward", "layers.1", "passes another gradient back"),
-        ("padding_counts", "zeroed", "layers.1", "only in padded rows"),
-        ("inference", "scale", "layers.1", "gives another result"),
-        ("dropout", "rate parts", "layers.1.drop", "another rate of dropout"),
-        ("dropout", "checkpoint redrawn", "layers.1.drop", "passes another gradient back"),
+        long("padding_counts", "zeroed", "layers.1", "only in padded rows"),
+        long("inference", "scale", "layers.1", "gives another result"),
+        long("dropout", "rate parts", "layers.1.drop", "another rate of dropout"),
+        long("dropout", "checkpoint redrawn", "layers.1.drop", "passes another gradient back"),
+        long("", "once", "embed.weight", "1.02 times"),
+        long("relu", "far", "", "1.04 times"),
+        long("relu", "always", "", "1.02 times"),
         ("", "forgotten", "embed.weight", "is never updated"),
-        ("", "uncleared", "head.bias", "were not cleared"),
-        ("", "rate_of_learning", "embed.weight", "twice the trusted update"),
-        ("", "weights", "embed.weight", "starts from other weights"),
-        ("", "data", "", "sees other data"),
-        ("", "nan", None, "NaN only in this run"),
-        ("long", "late", None, "'step': 6"),
+        long("", "uncleared", "head.bias", "were not cleared"),
+        long("", "rate_of_learning", "embed.weight", "twice the trusted update"),
+        long("", "weights", "embed.weight", "starts from other weights"),
+        long("", "data", "", "sees other data"),
+        long("", "nan", None, "NaN only in this run"),
+        long("long", "late", None, "'step': 6"),
     ],
 )
 def test_the_first_cause_is_named_with_its_pattern(trusted, own, name, words):
@@ -175,10 +192,10 @@ def test_the_first_cause_is_named_with_its_pattern(trusted, own, name, words):
     ("trusted", "own", "words"),
     [
         ("", "extra", "'why': 'unmatched'"),
-        ("", "long", "'why': 'unmatched'"),
-        ("unrepeatable", "", "'why': 'unrepeatable'"),
-        ("nan", "", "'why': 'nan_in_both'"),
-        ("overflow", "", "'why': 'overflowed'"),
+        long("", "long", "'why': 'unmatched'"),
+        long("unrepeatable", "", "'why': 'unrepeatable'"),
+        long("nan", "", "'why': 'nan_in_both'"),
+        long("overflow", "", "'why': 'overflowed'"),
         ("", "unrelated", "have no model in common"),
         ("raises", "", "the trusted run raised at"),
     ],

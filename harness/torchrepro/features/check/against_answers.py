@@ -9,11 +9,12 @@ from torchrepro.model import text
 from torchrepro.model.errors import Exit
 from torchrepro.model.programs import coverage
 from torchrepro.model.programs.checks import Checked
-from torchrepro.model.programs.coverage import Coverage
+from torchrepro.model.programs.coverage import Coverage, WaivedRuns
 from torchrepro.model.programs.meetings import meetings
 from torchrepro.model.programs.meetings.causes import Cause, Symptom
 from torchrepro.model.programs.meetings.held_runs import Held
 from torchrepro.model.programs.watched_runs import Ending
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.meeting_log import Sketch, Stage
 from torchrepro.shared.logs.watch_log import CallSite
 from torchrepro.shared.messages.stacks import Stack
@@ -27,9 +28,14 @@ _FORWARD = (Stage.RESULT, Stage.PADDING, Stage.LOSS)
 
 def as_check(held: Held, program: str) -> Checked:
     """So that its gaps are listed and accepted as those of any check."""
+    tie, ties = Reason.NEAR_TIES, held.meeting.ties
+    waived = (WaivedRuns("backward", tie.key, tie.value, ties),) * bool(ties)
     version = next(filter(None, (each.torch for each in held.own.processes)), None)
     points = Coverage(
-        held.meeting.points, held.meeting.points, unchecked=coverage.grouped(held.gaps)
+        held.meeting.points,
+        held.meeting.points,
+        unchecked=coverage.grouped(held.gaps),
+        waived=waived,
     )
     stack, ranks = Stack(version) if version else None, len(held.own.ranks)
     steps = held.meeting.steps

@@ -12,8 +12,7 @@ from typing import Optional
 from torchrepro.shared.logs.watch_log import CallSite
 
 LEAST_NOISE = 2.0**-18
-"""A control's noise in float32: so far above its rounding that a near tie which rounding can flip,
-as at a ReLU, has a hundred like it that the control does flip."""
+"""A control's noise in float32. It stands for all the roundings of a long sum."""
 
 
 class Stage(Enum):
@@ -106,6 +105,11 @@ class Rounds:
 
 
 @dataclass(frozen=True)
+class Chooses:
+    """A control has met an operator whose result can jump, as a ReLU's gradient does."""
+
+
+@dataclass(frozen=True)
 class Compiled:
     """A graph has run, and hides the modules in it."""
 
@@ -117,4 +121,4 @@ class LeftOut:
     step: int
 
 
-ENTRIES = (Sketch, Updated, Uncleared, Rounds, Compiled, LeftOut)
+ENTRIES = (Sketch, Updated, Uncleared, Rounds, Chooses, Compiled, LeftOut)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from torchrepro.model.programs.meetings.distances import Distance
 from torchrepro.model.programs.meetings.pairs import Key, Pair, Step
 from torchrepro.model.programs.meetings.recordings import Recording, coarsest
-from torchrepro.shared.logs.meeting_log import LEAST_NOISE, Stage
+from torchrepro.shared.logs.meeting_log import LEAST_NOISE, Chooses, Stage
 from torchrepro.shared.operators.formats import FORMATS
 
 _SPREADS = 3.0
@@ -31,12 +31,13 @@ class Noise:
         self.format, self.steps, ending = control.format, steps, control.ending
         self.reached = control.length - (not ending.is_clean)
         self.failure = None if ending.is_clean else ending.words
+        self.chooses = bool(control.all(Chooses))
         self.is_interrupted = ending.interrupted
         self.repeats = True
         """Whether it started from the weights of its base, and saw the same data."""
-        self._moved: dict[Key, list[Distance]] = {}
+        self._moved: dict[Key, list[Pair]] = {}
         for base in bases:
-            moved: dict[Key, list[Distance]] = defaultdict(list)
+            moved: dict[Key, list[Pair]] = defaultdict(list)
             for number in range(min(self.reached, base.length)):
                 step = Step(base, control, number)
                 if base is bases[0] and not number:
@@ -44,24 +45,35 @@ class Noise:
                     is_strange = any(call not in step.astray for call, _ in step.strange)
                     self.repeats = max(starts, default=0) < LEAST_NOISE and not is_strange
                 for pair in step.pairs:
-                    moved[pair.key].append(pair.distance)
+                    moved[pair.key].append(pair)
             for key, found in moved.items():
                 self._moved[key] = min(self._moved.get(key, found), found, key=_share)
-        self._shares = {key: _share(found) for key, found in self._moved.items()}
+
+    def _like(self, pair: Pair) -> list[Distance]:
+        """One call on odd inputs, such as zeros, must not widen the allowance of the others."""
+        found, call = self._moved.get(pair.key, []), (pair.own.step, pair.own.call)
+        if found and pair.own.call >= 0 and pair.distance.count >= _FEW:
+            usual = sorted(found, key=lambda each: each.distance.share)[len(found) // 2]
+            found = [usual, *(each for each in found if (each.own.step, each.own.call) == call)]
+        return [each.distance for each in found]
+
+    def scale_at(self, pair: Pair) -> float:
+        return max((abs(each.gain) for each in self._like(pair)), default=0.0)
 
     def at(self, pair: Pair) -> float:
-        found, distance = self._moved.get(pair.key, ()), pair.distance
-        share = self._shares.get(pair.key, 0.0)
+        found, distance = self._like(pair), pair.distance
         # A gradient that is zero but for rounding has no size for its noise to be a share of.
         errors = [each.error for each in found if distance.count < _FEW or each.share > 0.5]
-        return max([share * distance.size, *errors])
+        return max([0.0, *errors, *(each.share * distance.size for each in found)])
 
 
 class Allowance:
     def __init__(self, formats: Iterable[str], trusted: Noise | None, own: Noise | None) -> None:
         self._trusted, self._own = trusted, own
+        self._noises = [each for each in (trusted, own) if each]
+        self.chooses = any(each.chooses for each in self._noises)
         self.repeats = trusted is None or trusted.repeats
-        self.format = coarsest([*formats, *(each.format for each in (trusted, own) if each)])
+        self.format = coarsest([*formats, *(each.format for each in self._noises)])
 
     def noise(self, pair: Pair) -> float:
         trusted, own = (each.at(pair) if each else 0.0 for each in (self._trusted, self._own))
@@ -110,7 +122,8 @@ class Allowance:
         roundoff, rest = FORMATS[self.format].roundoff, distance.residue / distance.trusted
         # The errors of one row share its normaliser. In float32 those of a long sum lean one way.
         share = (0.25 if roundoff > LEAST_NOISE else 3.0) + 6 / math.sqrt(distance.count)
-        return abs(distance.gain) / max(1.5 * roundoff, _LEAST_SCALE, share * rest)
+        measured = (_SPREADS * each.scale_at(pair) for each in self._noises)
+        return abs(distance.gain) / max(1.5 * roundoff, _LEAST_SCALE, share * rest, *measured)
 
 
 def _of_an_update(pair: Pair, stored: str) -> float:
@@ -122,8 +135,8 @@ def _of_an_update(pair: Pair, stored: str) -> float:
     return of_storing + max(_OF_AN_UPDATE, 4 * FORMATS[stored].roundoff) * distance.size
 
 
-def _share(found: Sequence[Distance]) -> float:
-    return max(each.share for each in found)
+def _share(found: Sequence[Pair]) -> float:
+    return max(each.distance.share for each in found)
 
 
 def _unit(name: str) -> float:

@@ -20,6 +20,8 @@ from torchrepro.shared.logs.meeting_log import Sketch, Stage
 
 _DECIDING = (*GRADIENTS, Stage.WEIGHTS, Stage.BUFFER, Stage.DROPOUT)
 _INSIDE = (Stage.INPUT, Stage.RESULT, Stage.PADDING, *BACKWARD)
+_OF_A_TIE = 0.03
+"""One element of a thousand. Among fewer, a tie is all but unheard of."""
 _PLAINLY = 3.0
 _AS_FAR_AS_ZEROS = 0.5
 """Noise of this share leaves an allowance that zeros would pass."""
@@ -40,6 +42,8 @@ class Meeting:
     gaps: list[UncheckedCalls] = field(default_factory=list)
     harmless: dict[Key, Pair] = field(default_factory=dict)
     """Differences in steps that came to the same."""
+    ties: int = 0
+    """The steps whose gradients differ as they do when a near tie falls the other way."""
     closest: float = 0.0
     """The largest share of its allowance that a point used, among those that decide."""
 
@@ -68,7 +72,11 @@ def meet(steps: Sequence[Step], allowance: Allowance) -> Meeting:
             found.leave(next(iter(step.inputs[0].values()), step.pairs[0].own), Reason.UNREPEATABLE)
             break
         found.cause = _other_start(step, differing) or _never_updated(step)
-        if wrong := {id(each) for each in deciding if used[id(each)] > 1}:
+        beyond = [each for each in deciding if used[id(each)] > 1]
+        if beyond and allowance.chooses and _is_a_near_tie(beyond, step, steps, allowance):
+            found.ties += 1
+            deciding = [each for each in deciding if used[id(each)] <= 1]
+        elif wrong := set(map(id, beyond)):
             new = [
                 each for each in differing if each.key not in found.harmless or id(each) in wrong
             ]
@@ -122,6 +130,18 @@ def _decides(step: Step, pair: Pair, allowance: Allowance) -> bool:
     return allowance.is_a_slight_scale(pair)
 
 
+def _is_a_near_tie(
+    beyond: list[Pair], step: Step, steps: Sequence[Step], allowance: Allowance
+) -> bool:
+    """One element on the other side of a kink moves gradients a little, and in that step alone."""
+    if any(e.own.stage not in GRADIENTS or e.distance.share > _OF_A_TIE for e in beyond):
+        return False
+    keys = {each.key for each in beyond}
+    others = (*steps[step.number + 1 :], *reversed(steps[: step.number]))
+    again = next(filter(None, ([e for e in each.pairs if e.key in keys] for each in others)), [])
+    return bool(again) and all(allowance.used(each) <= 1 for each in again)
+
+
 def _is_drowned(deciding: list[Pair], allowance: Allowance) -> bool:
     sized = [e for e in deciding if e.own.stage is not Stage.WEIGHTS and e.distance.size]
     shares = [allowance.noise(each) / each.distance.size for each in sized]
@@ -165,10 +185,11 @@ def _never_updated(step: Step) -> Cause | None:
 def _other_data(step: Step) -> Cause | None:
     """Inputs of other shapes may be the same data, padded or packed in another way."""
     theirs, own = step.inputs
-    shared = {each.shape for each in theirs.values()} & {each.shape for each in own.values()}
+    kinds = [{call: (e.shape, e.learns) for call, e in side.items()} for side in step.inputs]
+    shared = set(kinds[0].values()) & set(kinds[1].values())
     counts = [sum(each.rows for each in side.values()) for side in step.inputs]
-    lost = sum(theirs[call].shape in shared for call, _ in step.lacking)
-    strange = sum(own[call].shape in shared and call not in step.astray for call, _ in step.strange)
+    lost = sum(kinds[0][call] in shared for call, _ in step.lacking)
+    strange = sum(kinds[1][call] in shared and call not in step.astray for call, _ in step.strange)
     if step.is_cut or not (strange or (lost and not step.astray)):
         return None
     words = f"{strange:,} of its {counts[1]:,} examples are not the trusted run's"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -155,13 +155,20 @@ class Step:
 
     def _of_parameters(self, stage: Stage) -> Iterator[Pair]:
         theirs, mine = (self._held(run, stage) for run in (self.trusted, self.own))
-        for key in mine:
+        for key in (each for each in mine if each[1] not in self._reshaped):
             for rank, (own, values) in mine[key].items() if key in theirs else ():
                 other, trusted = theirs[key].get(rank) or next(iter(theirs[key].values()))
                 if other.shape != own.shape and values and trusted:
                     continue
                 size = math.hypot(*distances.values_of(own)) if stage is Stage.WEIGHTS else 0.0
                 yield Pair(other, own, Distance.between(trusted, values), rank, size)
+
+    @functools.cached_property
+    def _reshaped(self) -> set[str]:
+        """The parameters of which a rank holds a part, with nothing to say which."""
+        starts = (each for run in (self.trusted, self.own) for _, each in run.at(0, Stage.START))
+        shapes = Counter(name for name, _ in {(each.name, each.shape) for each in starts})
+        return {name for name, count in shapes.items() if count > 1}
 
     def _held(self, run: Recording, stage: Stage) -> dict[Key, dict[int, tuple[Sketch, Values]]]:
         """The last sketch of each parameter on each rank. For weights, what the step changed."""
@@ -219,7 +226,7 @@ def _examples(inputs: dict[Call, Sketch]) -> Iterator[tuple[Example, tuple[objec
     for call, sketch in inputs.items():
         for number, row in enumerate(distances.rows_of(sketch)):
             key = (*distances.narrowed(row, _KEY_WIDTH), *[0.0] * _KEY_WIDTH)[:_KEY_WIDTH]
-            yield (call, number), (sketch.shape, key)
+            yield (call, number), ((sketch.shape, sketch.learns), key)
 
 
 def _rounded(row: Values) -> str:

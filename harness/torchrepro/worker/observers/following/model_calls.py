@@ -26,28 +26,33 @@ _MOST_RESULTS = 3
 
 
 class ModelCall:
-    def __init__(self, note: Callable[..., None], name: str, given: dict[str, Any]) -> None:
+    def __init__(
+        self, note: Callable[..., None], name: str, given: dict[str, Any], learns: bool
+    ) -> None:
         """`note` writes a sketch, and `given` are the model's inputs by their names."""
         self._note = note
         self._counts: collections.Counter[str] = collections.Counter()
         self._met: weakref.WeakValueDictionary[object, torch.Tensor] = weakref.WeakValueDictionary()
-        masks = {k: v for k, v in given.items() if "mask" in k.lower()}
-        data = sorted(k for k, v in given.items() if v.dim() and v.numel() and k not in masks)
+        data = sorted(k for k, v in given.items() if v.dim() and v.numel() and not _is_mask(k))
         first = given.pop(max(data, key=lambda k: given[k].numel())) if data else torch.zeros(1)
-        real = (_real_positions(k, v) for k, v in masks.items() if v.shape == first.shape[:2])
-        length = first.shape[1] if first.dim() > 1 else 0
-        self._batch = Batch(len(first), length, next((e for e in real if e is not None), None))
+        self._batch = Batch(len(first), first.shape[1] if first.dim() > 1 else 0)
         self._before = _generators()
-        for item, each in {"": first, **given}.items():
-            self._point(Stage.DATA, name, item, each)
+        self._take(name, {"": first, **given}, learns=learns)
+
+    def _take(self, name: str, given: dict[str, torch.Tensor], **about: Any) -> None:
+        batch = self._batch
+        for key, each in given.items() if batch.real is None else ():
+            if _is_mask(key) and each.shape == (batch.size, batch.length) and self._batch is batch:
+                self._batch = dataclasses.replace(batch, real=_real_positions(key, each))
+        for item, each in given.items():
+            self._point(Stage.DATA, name, item, each, **about)
 
     def goes_on(self, name: str, given: dict[str, torch.Tensor]) -> bool:
         """Whether this model is a later part of the call, as a head is that follows a backbone."""
         fits = (self._batch.rows_of(each) is not None for each in given.values())
         if name in self._counts or not any(fits):
             return False
-        for item, each in given.items():
-            self._point(Stage.DATA, name, item, each)
+        self._take(name, given)
         return True
 
     @property
@@ -124,6 +129,10 @@ def tensors_of(value: Any, name: str) -> list[tuple[str, torch.Tensor]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, dict):
         value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     return list(named_tensors(name, value, "{}[{}]".format, 4))
+
+
+def _is_mask(name: str) -> bool:
+    return "mask" in name.lower()
 
 
 def _is_float(tensor: torch.Tensor) -> bool:

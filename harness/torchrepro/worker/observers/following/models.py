@@ -33,7 +33,7 @@ from torchrepro.worker.observers.following import model_calls, names, seeds, ske
 from torchrepro.worker.observers.following.model_calls import ModelCall
 from torchrepro.worker.watch import guard, modes, regions, updates
 from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
-from torchrepro.worker.watch.patches import Patches
+from torchrepro.worker.watch.patches import Patches, detoured
 from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
@@ -76,6 +76,7 @@ class ModelPoints(Observer):
         patch.around(nn.Module, call, self._module, is_of_layers=True)
         if self._plan.is_in_lockstep:
             return
+        patch.around(nn.Module, "compile", self._compile)
         patch.around(updates.SCALER, "scale", self._scaled)
         patch.around(updates.SCALER, "step", self._scaled_update)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
@@ -84,6 +85,10 @@ class ModelPoints(Observer):
             patch.around(torch.distributed, name, self._reduction)
         if not self._plan.has_dropout:
             patch.around(nn.functional, "dropout", self._dropout)
+
+    def wants(self, step: int) -> bool:
+        """A quiet step would not show its inner modules."""
+        return True
 
     def forked(self) -> None:
         self._seeds.forked()
@@ -121,6 +126,13 @@ class ModelPoints(Observer):
                 call.leave(name, again, result, **about)
         return result
 
+    def _compile(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Its calls would no longer pass the method that shows them."""
+        original(module, *args, **kwargs)
+        compiled = module._compiled_call_impl
+        shown = detoured(lambda _, /, *a, **k: compiled(*a, **k), self._module, is_of_layers=True)
+        module._compiled_call_impl = functools.partial(shown, module)
+
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         """The program calls a model, or goes on with its examples in another."""
         self._begin()
@@ -137,7 +149,7 @@ class ModelPoints(Observer):
                     self._watch.end_program()
                 return
             note = functools.partial(self._note, call=next(self._numbers))
-            thread.call = ModelCall(note, name, given)
+            thread.call = ModelCall(note, name, given, torch.is_grad_enabled())
 
     def _begin(self) -> None:
         """At a model's call or a loss. A step lasts until the first of them after an update."""

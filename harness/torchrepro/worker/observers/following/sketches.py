@@ -17,7 +17,7 @@ from torchrepro.worker.tensors import plain
 
 _SUMS, _MOST_IN_A_ROW, _FEWEST_IN_A_ROW = 2048, 1024, 8
 """From 1,024 sums a norm is known to 2%, and a scale to 3% of the noise."""
-_BLOCK, _SHIFTS = 1 << 20, 1 << 16
+_BLOCK, _SHIFTS = 1 << 22, 1 << 16
 _MOST_AT_ONCE = 1 << 24
 _PERIOD = 65_521
 """A prime, so that no two rows of a weight get one gradient."""
