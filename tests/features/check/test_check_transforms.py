@@ -41,6 +41,7 @@ def test_sound_transforms_are_each_checked(device):
     assert findings(answer) == [] and left(answer, "vmap", "grad", "jvp", "jacrev") == []
 
 
+@pytest.mark.long
 def test_a_compiled_transform_is_traced_as_it_is_alone():
     with first_look() as answer:
         jacobian = func.jacrev(lambda x: x.sin().sum(0))
@@ -137,7 +138,11 @@ def test_a_module_that_has_changed_since_its_export_stands_for_nothing():
 @pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_package_is_held_against_its_module_and_is_else_a_gap(device, tmp_path):
-    model, x = Branching(1.001).to(device), torch.randn(3, 4, device=device)
+    # On a GPU any compiled product is allowed TF32's errors, since it may be part of an RNN.
+    model, x = (
+        Branching(1.001 if device == "cpu" else 1.02).to(device),
+        torch.randn(3, 4, device=device),
+    )
     with first_look() as answer:
         exported = torch.export.export(model, (x,))
         path = torch._inductor.aoti_compile_and_package(exported, package_path=f"{tmp_path}/a.pt2")
