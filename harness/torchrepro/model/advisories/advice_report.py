@@ -42,6 +42,7 @@ def for_json(
                 "to": move.to.label,
                 "verdict": move.verdict,
                 "silent": sorted(move.silent),
+                "unrecognisable": list(move.hidden),
                 **{each.name.lower(): move.cases(each) for each in _LISTED},
             }
             for move in given.moves
@@ -65,6 +66,8 @@ def for_terminal(said: dict[str, Any]) -> str:
                 names = (case + " (silent)" * (case in move["silent"]) for case in cases)
                 words = f"{effect.title} ({len(cases)}): {', '.join(names)}"
                 lines.append("    " + textwrap.shorten(words, _WIDTH, placeholder=" ..."))
+        if move["unrecognisable"]:
+            lines.append(f"    Brings, unseen by check: {', '.join(move['unrecognisable'])}")
     if said["to"]:
         lines += [
             "",

@@ -26,7 +26,7 @@ function header(stacks, columns) {
   const hardware = [...byHardware(stacks)].map(([name, members]) => spanning(members, members[0].card, name));
   const names = stacks.map((stack) => {
     const own = !/^(torch|conda)[- ]\d/.test(stack.name) && stack.name;
-    const short = [own || stack.torch, stack.cudnn && `cuDNN ${stack.cudnn}`].filter(Boolean).join(" ");
+    const short = stack.cudnn ? `cuDNN ${stack.cudnn}, ${own || stack.torch}` : own || stack.torch;
     return spanning([stack], el("a", { href: `stacks/${stack.slug}.html`, "aria-label": stack.name }, short), `${stack.name}: ${stack.label}`);
   });
   const modes = columns.map(({ mode, edge }) => el("th", { scope: "col", class: edge ? "mode edge" : "mode" }, el("abbr", { title: mode.name }, mode.short)));

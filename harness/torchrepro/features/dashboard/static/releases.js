@@ -51,7 +51,7 @@ function moveLine(move, on, isChosen) {
   const aside = (faults, words) => faults.length > 0 && el("span", { class: "quiet" }, `${faults.length} ${words}`);
   const summary = [
     el("b", {}, to.label),
-    el("span", { class: having("brings").length ? "brings" : "" }, `brings ${extent(having("brings"))}`, aside(having("changes"), "changed")),
+    el("span", { class: having("brings").length ? "brings" : "" }, `brings ${extent(having("brings"))}`, aside(having("changes"), "changed"), aside(move.hidden, "more that check cannot recognise")),
     el("span", { class: having("fixes").length ? "fixes" : "" }, `fixes ${extent(having("fixes"))}`),
     el("span", {}, verdictTag(move), aside(having(...ADVICE.gaps), "not compared")),
   ];
@@ -63,6 +63,7 @@ function moveLine(move, on, isChosen) {
   const particulars = () => el(
     "div", { class: "particulars" },
     ADVICE.effects.filter((each) => each.title && having(each.name).length).map(list),
+    move.hidden.length > 0 && el("p", {}, `It also brings ${move.hidden.join(", ")}, which check cannot recognise in a program.`),
     el("p", {}, el("a", { href: `compare.html?a=${from.slug}&b=${to.slug}` }, "Every cell, unfiltered")),
   );
   return lazyDetails(to.slug, { class: isChosen ? "move chosen" : "move", "data-stack": to.slug }, summary, particulars);
