@@ -122,7 +122,7 @@ def test_the_front_page_leads_from_what_broke_to_its_command(visit):
     for words in ("grad_x NaN", "onednn", "0.53", "'conv[reported-cpu-onednn]' --env=newest"):
         expect(result).to_contain_text(words)
     expect(page.get_by_role("link", name=REPORT)).to_have_attribute("href", REPORT)
-    expect(page.locator("tr.earlier")).to_contain_text("torch 2.11.0")
+    expect(page.locator(".picture td.absent[title^='2.11.0']")).to_have_count(1)
     page.locator(f"a[href='#{OLD}.reported.cpu-native']").click()
     expect(result).to_contain_text("'conv[reported-cpu-native]' --env=old")
     result.get_by_role("button").click()

@@ -4,9 +4,10 @@
 MiniSearch does on the dashboard, which ships that index. One table of examples holds both.
 """
 
-import contextlib
+import functools
 import re
 import sqlite3
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -24,6 +25,7 @@ MOST_CHARACTERS = 20_000
 """Of a longer text the end is read, since a log's error stands there."""
 _BOOSTS = {"title": 4, "symptom": 2, "about": 1.5, "code": 1}
 """A case's name holds its operator, and often its dtype."""
+_SLOTS = ", ".join("?" * len(_BOOSTS))
 _FEW_TERMS = 3
 """A text this short is a filter: each case must have as many of its terms as the best has."""
 _QUOTE = 20
@@ -73,6 +75,24 @@ class SearchIndex:
     quote: int = _QUOTE
     most_characters: int = MOST_CHARACTERS
 
+    @functools.cached_property
+    def held(self) -> list[set[str]]:
+        return [set(" ".join(each.fields.values()).split()) for each in self.entries]
+
+    @functools.cached_property
+    def _database(self) -> sqlite3.Connection:
+        database = sqlite3.connect(":memory:", check_same_thread=False)
+        weakref.finalize(self, database.close)
+        database.execute(f"CREATE VIRTUAL TABLE cases USING fts5({', '.join(_BOOSTS)})")
+        rows = ([each.fields[name] for name in _BOOSTS] for each in self.entries)
+        database.executemany(f"INSERT INTO cases VALUES ({_SLOTS})", rows)
+        return database
+
+    def scores(self, terms: Sequence[str]) -> dict[int, float]:
+        """By BM25, of each entry that has any of the terms. One given twice counts twice."""
+        ask = f"SELECT rowid - 1, -bm25(cases, {_SLOTS}) FROM cases(?)"
+        return dict(self._database.execute(ask, [*_BOOSTS.values(), " OR ".join(terms) or '""']))
+
 
 def search(index: SearchIndex, query: str) -> list[str]:
     """The names of the cases that `query` is about, the likeliest first."""
@@ -81,8 +101,7 @@ def search(index: SearchIndex, query: str) -> list[str]:
         return [query.strip()]
     plain = _plain(query)
     concepts, terms = _read(plain)
-    held = [set(" ".join(each.fields.values()).split()) for each in entries]
-    known = set().union(*held)
+    held, known = index.held, set().union(*index.held)
     named = {term for each in entries for term in each.fields["title"].split()}
     if terms and terms[-1] not in known and len(terms[-1]) > 3:  # It may be half typed.
         terms[-1] = min((each for each in named if each.startswith(terms[-1])), default=terms[-1])
@@ -95,7 +114,7 @@ def search(index: SearchIndex, query: str) -> list[str]:
     if not (is_on_topic or (wanted & named and (unknown == 1 or 2 * unknown < len(wanted)))):
         return []
 
-    letters, scores = _letters(plain), _scores(index, [*sorted(set(terms)), *subjects])
+    letters, scores = _letters(plain), index.scores([*sorted(set(terms)), *subjects])
     quoted = {
         at: max(lengths)
         for at, each in enumerate(entries)
@@ -110,17 +129,6 @@ def search(index: SearchIndex, query: str) -> list[str]:
     most = len(wanted & held[found[0]]) if found else 0
     least = most if len(wanted) <= _FEW_TERMS else most / 2
     return [entries[at].name for at in found if at in quoted or len(wanted & held[at]) >= least]
-
-
-def _scores(index: SearchIndex, terms: list[str]) -> dict[int, float]:
-    """By BM25, of each entry that has any of the terms. A term that is given twice counts twice."""
-    slots = ", ".join("?" * len(_BOOSTS))
-    with contextlib.closing(sqlite3.connect(":memory:")) as database:
-        database.execute(f"CREATE VIRTUAL TABLE cases USING fts5({', '.join(_BOOSTS)})")
-        rows = ([each.fields[name] for name in _BOOSTS] for each in index.entries)
-        database.executemany(f"INSERT INTO cases VALUES ({slots})", rows)
-        ask = f"SELECT rowid - 1, -bm25(cases, {slots}) FROM cases(?)"
-        return dict(database.execute(ask, [*_BOOSTS.values(), " OR ".join(terms) or '""']))
 
 
 def _plain(words: str) -> str:
@@ -154,12 +162,13 @@ def _indexed(case: Description) -> IndexedCase:
         _terms(case.name),
         [*_symptoms(case), *_terms(" ".join(case.symptom))],
         _terms(" ".join([case.about, *case.failures])),
-        _terms(" ".join(dict.fromkeys(re.findall(r"[\w.]+", case.code)))),
+        [term for word in re.findall(r"[\w.]+", case.code) for term in _terms(word)],
     )
     joined = (" ".join(dict.fromkeys(each)) for each in fields)
     return IndexedCase(case.name, _phrases(case), dict(zip(_BOOSTS, joined, strict=True)))
 
 
+@functools.cache
 def _terms(words: str) -> list[str]:
     """People write both `index_add` and `IndexAdd`, so each such name is found in both forms.
 

@@ -93,14 +93,9 @@ def _cell_row(case: CasePage, result: CellResult) -> dict[str, Any]:
 
 
 def _changes(content: Content) -> Iterator[dict[str, Any]]:
-    """A change from a row to the next release's row is often one between two runs too."""
-    of_runs = list(_change_rows(content.groups, "runs"))
-    keys = ("run", "against", "change", "case", "variant", "mode")
-    told = {tuple(row[key] for key in keys) for row in of_runs}
-    yield from of_runs
+    yield from _change_rows(content.groups, "runs")
     for upgrade in content.upgrades:
-        rows = _change_rows(upgrade.groups, "releases")
-        yield from (row for row in rows if tuple(row[key] for key in keys) not in told)
+        yield from _change_rows(upgrade.untold, "releases")
 
 
 def _change_rows(groups: Sequence[EventGroup], between: str) -> Iterator[dict[str, Any]]:

@@ -133,7 +133,6 @@ def _environment(overview: Overview, **shared: object) -> jinja2.Environment:
         anchor=results.anchor,
         tally=event_groups.tally,
         release_name=upgrades.release_name,
-        state_of=states.state_of,
         software=histories.software,
         main_versions=main_versions,
     )

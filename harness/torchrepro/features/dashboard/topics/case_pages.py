@@ -1,29 +1,17 @@
 """All that the site says of one case."""
 
 import functools
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torchrepro.features.dashboard import names
 from torchrepro.features.dashboard.history.overview import Overview, StackStatus, in_order
 from torchrepro.features.dashboard.topics.results import CaseSource, CellResult, Library
 from torchrepro.model.cells.cell_ids import CellId
-from torchrepro.model.cells.records import main_versions
-from torchrepro.model.changes.transitions import Behaviour
 from torchrepro.shared.messages.case_info import CaseInfo
 
-_MOST_EARLIER_ROWS = 8
 _JUDGED_AS: dict[str | None, str] = {"tf32": "float32"}
-
-
-@dataclass(frozen=True)
-class EarlierVersions:
-    """Versions that a stack has since left, over which a variant did one thing."""
-
-    versions: str
-    behaviours: Mapping[str, Behaviour | None]
 
 
 @dataclass(frozen=True)
@@ -80,33 +68,6 @@ class CasePage:
                 seen[cell.variant in failing].add(_JUDGED_AS.get(cell.precision, cell.precision))
         is_placed = any(seen[True])  # A step that never ended has no dtype on record.
         return sorted(filter(None, seen[False] - seen[True])) if is_placed else []
-
-    def earlier(self, status: StackStatus, variant: str) -> Iterator[EarlierVersions]:
-        """Newest first. What an older judge said of today's versions is left out."""
-        history = status.history
-        if len(history.version_spans) < 2:
-            return
-        series = {m: s for m in self.modes if (s := history.cells.get(self.cell(variant, m)))}
-
-        def seen(span: range) -> dict[str, Behaviour | None]:
-            places = {mode: each.latest(span) for mode, each in series.items()}
-            return {m: series[m].behaviours[at] for m, at in places.items() if at is not None}
-
-        judge, now = history.runs[-1].header.judge, main_versions(history.runs[-1].header.stack)
-        spans = [
-            span
-            for span in reversed(history.version_spans[:-1])
-            if (header := history.runs[span.start].header).judge == judge
-            or main_versions(header.stack) != now
-        ]
-        for behaviours, members in itertools.islice(
-            itertools.groupby(spans, seen), _MOST_EARLIER_ROWS
-        ):
-            labels = [main_versions(history.runs[each.start].header.stack) for each in members]
-            if behaviours:
-                yield EarlierVersions(
-                    " to ".join(dict.fromkeys([labels[-1], labels[0]])), behaviours
-                )
 
 
 def gather(

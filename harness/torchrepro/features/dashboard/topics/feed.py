@@ -95,15 +95,9 @@ def of_stacks(items: Sequence[FeedItem], moves: Sequence[Upgrade]) -> list[FeedI
     for each in items:
         if groups := [g for g in each.groups if g.first.kind is not EventKind.REJUDGED]:
             found.append(replace(each, summary=event_groups.tally(groups), groups=groups))
-    told = {
-        (g.run.header.id, g.first.since and g.first.since.path) for e in items for g in e.groups
-    }
     for move in moves:
         groups = [
-            group
-            for group in move.groups
-            if group.first.kind not in (EventKind.REJUDGED, EventKind.LOST)
-            and (group.run.header.id, group.first.since and group.first.since.path) not in told
+            g for g in move.untold if g.first.kind not in (EventKind.REJUDGED, EventKind.LOST)
         ]
         history, (old, new) = move.new.history, map(upgrades.release_name, (move.old, move.new))
         if groups and not release(history.runs[-1].header.stack.torch).is_prerelease:

@@ -30,6 +30,14 @@ class Upgrade:
     move: Move
     groups: Sequence[EventGroup]
 
+    @property
+    def untold(self) -> list[EventGroup]:
+        """A change from a row to the next release's row is often one between two runs too."""
+        told = {(e.kind, e.cell, e.at, e.since and e.since.path) for e in self.new.events}
+        found = (each for group in self.groups for each in group.events)
+        rest = [e for e in found if (e.kind, e.cell, e.at, e.since and e.since.path) not in told]
+        return event_groups.of_events(self.new, rest)
+
 
 def versions(status: StackStatus) -> Versions:
     stack = status.stack
