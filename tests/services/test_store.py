@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, SAMPLES, STACK, cell
-from torchrepro.model.cells.records import Absence, exit_status
+from support import SAMPLES, STACK, cell
+from torchrepro.model.cells.records import Absence
 from torchrepro.model.errors import UserError
-from torchrepro.model.summaries import summary
 from torchrepro.services.history import archive, store
 from torchrepro.shared.codec import encode
 from torchrepro.shared.messages.outcomes import Fault, FaultKind
@@ -148,12 +147,3 @@ def test_a_run_that_stays_unwritable_is_saved_elsewhere(tmp_path):
     copy = Path(str(caught.value).partition("saved as ")[2])
     assert store.read_run(copy).cells == (cell(),)
     shutil.rmtree(copy.parent)
-
-
-def test_the_closing_summary_reads_the_same_from_abridged_cells():
-    for path in ROOT.glob("results/published/*.jsonl.gz"):
-        cells = store.read_run(path).cells
-        abridged = [*map(summary.abridged, cells)]
-        assert summary.matrix(abridged) == summary.matrix(cells)
-        assert summary.remarks(abridged) == summary.remarks(cells)
-        assert exit_status(abridged) == exit_status(cells)

@@ -43,16 +43,26 @@ def folder(tmp_path_factory):
     return out
 
 
-@pytest.fixture
-def page(browser, folder):
-    """The front page on a phone, in dark mode."""
-    tab = browser.new_page(viewport={"width": 375, "height": 700}, color_scheme="dark")
-    problems = []
+@pytest.fixture(scope="module")
+def phone(browser):
+    """In dark mode. One tab serves every test, since each new one starts a process."""
+    tab, problems = (
+        browser.new_page(viewport={"width": 375, "height": 700}, color_scheme="dark"),
+        [],
+    )
     tab.on("pageerror", problems.append)
+    yield tab, problems
+    tab.close()
+
+
+@pytest.fixture
+def page(phone, folder):
+    tab, problems = phone
+    problems.clear()
+    tab.goto((folder / "fuzz.html").as_uri())  # The front page then starts with no state.
     tab.goto((folder / "index.html").as_uri())
     yield tab
     assert tab.evaluate("document.documentElement.scrollWidth") <= 375
-    tab.close()
     assert problems == []
 
 

@@ -1,5 +1,6 @@
 """Every file of the site, from its templates."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -151,6 +152,7 @@ def _extent(overview: Overview) -> list[str]:
     return [f"{len(status.history.runs)} {status.counts}" for status in overview.stacks]
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def _highlighted(code: str) -> Markup:
     return Markup(pygments.highlight(names.shown(code), PythonLexer(), HtmlFormatter(nowrap=True)))
 
