@@ -95,7 +95,7 @@ def _similar_cases(failure: FailedCall | None) -> list[str]:
     """A line for each bundled case with the same symptom, those of the same operator first."""
     if failure is None:
         return []
-    words = "y has NaN" if failure.ending is CallEnding.NAN else failure.message
+    words = "NaN" if failure.ending is CallEnding.NAN else failure.message
     bundled = (case_files.as_written(path, name) for name, path in catalog.bundled().items())
     found = symptoms.matching(words, map(advisory_files.with_seen, bundled))
     name, family = recorded.name(failure.call), recorded.family(failure.call)
