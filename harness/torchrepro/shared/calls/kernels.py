@@ -44,6 +44,8 @@ class Relation(Enum):
     DISTRIBUTION = "draws from the wrong distribution"
     DROPOUT_MASK = "has a backward pass that does not use its forward pass's dropout mask"
     REPLICAS = "leaves the replicas of a DistributedDataParallel with different gradients"
+    MISMATCHED = "has ranks reduce the gradients of different weights together"
+    LOST_WRITE = "writes to a copy of a DTensor, and not to the view that it stands for"
     SHARDED = "differs from the same call on whole tensors"
 
     @property
