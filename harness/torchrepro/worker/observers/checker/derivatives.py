@@ -38,8 +38,8 @@ class Derivatives:
         """It is judged only if the program makes a graph of this call's backward pass."""
         node = next(filter(None, nodes.of(result)), None)
         if node is not None and self._takes(call):
-            place, given = call.place(), map_tensors(_alias, (call.args, call.kwargs))
-            kept = [(LiveCall(call.function, *given, lambda: place), _versions(call))]
+            place, (args, kwargs) = call.place(), map_tensors(_alias, (call.args, call.kwargs))
+            kept = [(LiveCall(call.function, args, kwargs, lambda: place), _versions(call))]
             node.register_prehook(nodes.hook(call.name, self._before_backward, kept))
 
     def _before_backward(self, kept: list[tuple[LiveCall, list[int]]], gradients: Any) -> None:
