@@ -98,6 +98,38 @@ def on_shards(rank):
     )
     up.detach().relu()
     terms.relu()  # sharded
+    x.t().mul_(2)
+    down.detach().clone()[:2].zero_()
+    rows = down.detach().clone()
+    rows[:2].zero_()  # lost_write
+    rows.full_tensor()
+    uneven = DTensor.from_local(torch.arange(2.0 + rank), mesh, [Shard(0)]).square()
+    uneven.mean()  # sharded
+    DTensor.from_local(torch.ones(2) + rank, mesh, [Replicate()]).full_tensor()  # sharded
+
+
+def on_sharded_weights(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    class Experts(torch.nn.ModuleList):
+        def forward(self, x, task):
+            return self[task](x)
+
+    torch.manual_seed(0)
+    layers = (torch.nn.Linear(4, 4) for _ in range(2))
+    model = fully_shard(Experts(layers), mesh=dist.init_device_mesh("cpu", (2,)))
+    model(torch.randn(3, 4), 1).sum().backward()
+    model.zero_grad()
+    model(torch.randn(3, 4), rank).sum().backward()  # mismatched
+    mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
+    optimizers = []
+    for seed in (0, rank):
+        torch.manual_seed(seed)
+        model = fully_shard(torch.nn.Linear(4, 4), mesh=mesh)
+        model(torch.randn(3, 4) + rank).sum().backward()
+        optimizers.append(torch.optim.SGD(model.parameters(), 0.1))
+    optimizers[0].step()
+    optimizers[1].step()  # sharded
 
 
 def work(rank, folder):
@@ -109,6 +141,7 @@ def work(rank, folder):
         replicated(rank)
     elif sys.argv[1] == "shards":
         on_shards(rank)
+        on_sharded_weights(rank)
     else:
         sharded(sys.argv[1] == "in place")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))

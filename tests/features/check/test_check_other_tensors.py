@@ -78,6 +78,30 @@ def test_a_jagged_function_and_its_gradient_are_held_against_each_samples(monkey
     assert named(x.sum) == ["sum"]
 
 
+@pytest.mark.parametrize(("shift", "found"), [(0, []), (1, ["narrow"])])
+def test_a_jagged_constructor_is_held_to_the_spans_that_it_was_given(shift, found, monkeypatch):
+    from torch.nested._internal import nested_tensor as inner
+
+    sound, x = inner.jagged_from_tensor_and_lengths, torch.randn(3, 6, 4)
+    monkeypatch.setattr(
+        inner, sound.__name__, lambda x, starts, lengths: sound(x, starts + shift, lengths)
+    )
+    spans = torch.tensor([1, 0, 2]), torch.tensor([2, 3, 1])
+
+    def program():
+        torch.nested.narrow(x, 1, *spans, layout=torch.jagged).unbind()
+        torch.nested.masked_select(x[0], x[0] > 0)[1].sum()
+
+    assert named(program) == found
+
+
+def test_a_function_across_the_samples_of_a_jagged_tensor_is_a_gap():
+    x = ragged(torch.jagged).detach()
+    with first_look() as answer:
+        x.relu_().sum((0, 1))
+    assert [each["operator"] for each in answer["coverage"]["unchecked"] if each["gap"]] == ["sum"]
+
+
 def test_a_wrong_kernel_for_nested_tensors_is_named():
     x = ragged(torch.strided).detach()
     with changed("aten::gelu", "NestedTensorCPU", lambda y: y * 1.001):

@@ -172,22 +172,24 @@ def test_collectives_are_computed_again_from_what_each_rank_gave(project):
     lines = RANKS.read_text().splitlines()
     spoilt = [at for at, each in enumerate(lines) if each.startswith("    arrived(")]
     found = {int(each["line"].rpartition(":")[2]): each for each in answer["findings"]}
-    assert found.pop(marked("replicas"))["relation"] == "replicas"
+    assert found.pop(*marked("replicas"))["relation"] == "replicas"
     assert sorted(found) == spoilt
     assert all("on rank 1 " in each["detail"] for each in found.values())
 
 
 def marked(word):
     lines = RANKS.read_text().splitlines()
-    return next(at for at, each in enumerate(lines, 1) if each.endswith(f"# {word}"))
+    return [at for at, each in enumerate(lines, 1) if each.endswith(f"# {word}")]
 
 
 @pytest.mark.long
 def test_an_operator_on_shards_is_held_against_the_same_on_whole_tensors(project):
     answer = json.loads(project.cli("check", "--json", "--", RANKS, "shards").out)
     assert answer["doubt"] is None
-    found = [(each["relation"], each["line"].rpartition(":")[2]) for each in answer["findings"]]
-    assert found == [("sharded", str(marked("sharded")))]
+    found = {
+        (each["relation"], int(each["line"].rpartition(":")[2])) for each in answer["findings"]
+    }
+    assert found == {(e, at) for e in ("sharded", "lost_write", "mismatched") for at in marked(e)}
 
 
 @pytest.mark.gpu

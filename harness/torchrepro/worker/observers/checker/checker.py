@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.logs.check_log import Carrier, Level, Reach
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import describe
@@ -21,11 +20,13 @@ from torchrepro.worker.observers.checker.non_finite import origins
 from torchrepro.worker.observers.checker.non_finite.origins import Explanation, Origins
 from torchrepro.worker.observers.checker.non_finite.replays import Forward
 from torchrepro.worker.observers.checker.non_finite.tracker import Tracker
+from torchrepro.worker.observers.checker.python_functions import PythonFunctions
 from torchrepro.worker.observers.checker.ranks.collectives import Collectives
+from torchrepro.worker.observers.checker.ranks.lost_writes import LostWrites
 from torchrepro.worker.observers.checker.ranks.meetings import Meetings
 from torchrepro.worker.observers.checker.ranks.replicas import Replicas
 from torchrepro.worker.observers.checker.ranks.sharded_calls import ShardedCalls
-from torchrepro.worker.observers.checker.ranks.sharding import unreduced
+from torchrepro.worker.observers.checker.ranks.sharding import ShardedWeights
 from torchrepro.worker.observers.checker.reach.wrong_elements import WrongElements
 from torchrepro.worker.observers.checker.recognising import Recogniser
 from torchrepro.worker.observers.checker.registry import CallRegistry
@@ -66,6 +67,10 @@ class Checker(Observer):
         self._collectives = Collectives(watch, self._registry, self._meetings)
         self._replicas = Replicas(watch, self._registry, self._meetings)
         self._sharded = ShardedCalls(watch, self._registry, self._meetings)
+        self._weights = ShardedWeights(
+            watch, self._registry, self._meetings, self._examiner.report_state
+        )
+        self._lost_writes = LostWrites(self._examiner.report_state)
         self._casts = CachedCasts(self._examiner.report_state)
         self._recomputations = Recomputations(watch, self._examiner.report_state)
         self._equivalents = Equivalents(watch, self._registry, self._turns, self._examiner)
@@ -81,6 +86,9 @@ class Checker(Observer):
         )
         self.shared = self._registry, self._examiner
         """With the observers of compiled code."""
+        self._python = PythonFunctions(
+            watch, self._equivalents.constructor, self._sharded.redistribute
+        )
         forks.make_safe()
 
     def wants(self, step: int) -> bool:
@@ -98,6 +106,7 @@ class Checker(Observer):
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
         self._collectives.collect(call)
+        self._lost_writes.operator(call)
         if self._kernels.frame:
             return self._operator(call, proceed)
         return self._memory.operator(call, lambda: self._operator(call, proceed))
@@ -159,7 +168,7 @@ class Checker(Observer):
         return follow(result, explain, is_wrong=bool(judgement and judgement.outcome.failed))
 
     def wrapped(self, call: LiveCall, proceed: Proceed) -> Any:
-        return self._sharded.operator(call, proceed)
+        return self._lost_writes.wrapped(call, lambda: self._sharded.operator(call, proceed))
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
         self._collectives.collect()
@@ -214,10 +223,7 @@ class Checker(Observer):
 
     def after_backward(self) -> None:
         self._replicas.after_backward()
-        if self._watch.regions.pace.was_all_seen and (count := unreduced(self._watch.models)):
-            call = LiveCall(torch.autograd.backward, (), {}, self._watch.place)
-            detail = f"each rank keeps its own gradient of {count} of the weights"
-            self._examiner.report_state(call, Relation.UNREDUCED, detail)
+        self._weights.after_backward()
 
     def output(self, module: torch.nn.Module, result: Any) -> None:
         self._tracker.look(
@@ -229,6 +235,7 @@ class Checker(Observer):
         self._wrong.arrive(gradients, Reach.GRADIENT)
         self._unwritten.arrive(gradients, Reach.GRADIENT)
         self._replicas.before_update()
+        self._weights.before_update(optimizer)
         self._tracker.before_update()
         if getattr(optimizer, "found_inf", None) is None:  # A gradient scaler expects overflows.
             self._tracker.look(Carrier.GRADIENT, gradients, waits=self._turns.is_thorough)
@@ -247,6 +254,7 @@ class Checker(Observer):
         self._meetings.forked()
 
     def close(self, interrupted: bool) -> None:
+        self._python.close()
         with contextlib.suppress(RuntimeError):  # After a CUDA fault, nothing arrives.
             self._tracker.collect(waits=True)
             self._recomputations.settle()

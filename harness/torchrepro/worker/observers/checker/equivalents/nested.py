@@ -12,7 +12,7 @@ import torch
 from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.worker.backend import isolation
-from torchrepro.worker.judge.oracles.formulas.nested import FORMS
+from torchrepro.worker.judge.oracles.formulas.nested import CONSTRUCTORS, FORMS
 from torchrepro.worker.ops import descriptions, judging
 from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.tensors.trees import tensors_in, with_tensors
@@ -20,7 +20,7 @@ from torchrepro.worker.watch.observer import LiveCall
 
 _AT_EACH_END = 4
 """So many samples are compared, with the longest and the shortest."""
-_NO_FORM = unchecked(Reason.NOT_PLAIN, "nested tensors, across their samples")
+NO_FORM = unchecked(Reason.NOT_PLAIN, "nested tensors, across their samples")
 
 Parts = Sequence[torch.Tensor]
 
@@ -47,13 +47,14 @@ def judge(call: LiveCall, result: Any) -> Judgement:
     wants_grad, results = torch.is_grad_enabled(), tensors_in(result)
     given = tensors_in((call.args, call.kwargs))
     batch = next((each for each in (*given, *results) if each.is_nested), None)
-    is_in_place = any(each is other for each in results for other in given)
-    if batch is None or is_in_place or not all(e.is_nested or is_plain(e) for e in given):
-        return _NO_FORM
+    if any(each is other for each in results for other in given):
+        return unchecked(Reason.NOT_PLAIN, "nested tensors, in place")
+    if batch is None or not all(e.is_nested or is_plain(e) for e in given):
+        return NO_FORM
     try:
         return _judge(call, given, results, batch, wants_grad=wants_grad)
     except (RuntimeError, NotImplementedError, ValueError):  # It cannot be taken apart.
-        return _NO_FORM
+        return NO_FORM
 
 
 def _judge(
@@ -67,12 +68,15 @@ def _judge(
         return judging.judge_outputs(call.function, [everything], call.kwargs, results[0])
     with isolation.isolated():
         if not all(each.dim() and each.size(0) == batch.size(0) for each in results):
-            return _NO_FORM
+            return NO_FORM
         picked = _picked([each.numel() for each in batch.unbind()])
         shapes = [[each.shape for each in _samples(result, picked)] for result in results]
         got = [_joined(_samples(each, picked)) for each in results]
         weight = descriptions.by_parameter(call.function, call.args, call.kwargs).get("weight")
-        is_whole = call.name in FORMS
+        form = (FORMS if any(each.is_nested for each in given) else CONSTRUCTORS | FORMS).get(
+            call.name
+        )
+        is_whole = form is not None
         operands = [_operand(e, None if is_whole or e is weight else batch) for e in given]
 
     def run(function: Any, tensors: Iterator[torch.Tensor], *leading: Any) -> list[torch.Tensor]:
@@ -88,8 +92,8 @@ def _judge(
         for place, at in enumerate(picked):
             tensors = (each.sample(own, at) for each, own in by_operand(parts))
             leading = (at, shapes[0][place]) if is_whole else ()
-            found.append(run(FORMS.get(call.name, call.function), tensors, *leading))
-        if [[each.shape for each in own] for own in zip(*found)] != shapes:
+            found.append(run(form or call.function, tensors, *leading))
+        if form is None and [[each.shape for each in own] for own in zip(*found)] != shapes:
             raise ValueError("it mixes its samples")
         return [_joined(own) for own in zip(*found)]
 
@@ -101,7 +105,7 @@ def _judge(
     parts = [part for each in operands for part in each.parts]
     found = judging.judge_outputs(one_by_one, parts, {}, got)
     if found.reason is Reason.JUDGE_FAILED:
-        return _NO_FORM
+        return NO_FORM
     if found.outcome.failed or not (wants_grad and any(each.requires_grad for each in results)):
         return found
     return judging.judge_whole(together, parts, {}, reference=one_by_one)

@@ -10,6 +10,7 @@ import torch
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.logs.check_log import Level
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
+from torchrepro.worker.judge.oracles.formulas.nested import TAKE_APART
 from torchrepro.worker.observers.checker.equivalents import nested, quantized, sparse, subclasses
 from torchrepro.worker.observers.checker.examining import Examiner, of_a_combination
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
@@ -49,15 +50,22 @@ class Equivalents:
         return lambda: self._after(call, proceed(), nested.judge, has_checked_parts=False)
 
     def function(self, call: LiveCall, result: Any, *, computes: bool) -> None:
-        """A subclass's own operators are judged too, so a function with no plain form is no gap."""
+        """A subclass's own operators are judged too, so few of its functions can be gaps."""
         for kind in (nested, subclasses):
             if tensors_in(result) and kind.applies(call):
                 given = tensors_in((call.args, call.kwargs))
                 is_opaque = any(each.is_nested and not nested.is_jagged(each) for each in given)
                 is_opaque |= self._opaque > self._answered
                 self._answered = self._opaque
+                # One that takes a batch apart, or only gives a view of it, computes no value.
+                computes &= call.name not in TAKE_APART
                 with self._watch.unseen():
-                    self._after(call, result, kind.judge, not (is_opaque and computes))
+                    self._after(call, result, kind.judge, not (is_opaque and computes), computes)
+
+    def constructor(self, call: LiveCall, proceed: Proceed) -> Any:
+        result = proceed()
+        with self._watch.unseen():
+            return self._after(call, result, nested.judge, has_checked_parts=True)
 
     def _operator(self, call: LiveCall, proceed: Proceed, prepare: Callable[..., Any]) -> Any:
         if (known := self._know(call)) is None:
@@ -76,13 +84,19 @@ class Equivalents:
         return result
 
     def _after(
-        self, call: LiveCall, result: Any, judge: Callable[..., Judgement], has_checked_parts: bool
+        self,
+        call: LiveCall,
+        result: Any,
+        judge: Callable[..., Judgement],
+        has_checked_parts: bool,
+        computes: bool = False,
     ) -> Any:
         if (known := self._know(call)) is not None:
             with self._turns.turn(known, call) as is_due, self._examiner.checking(known):
                 if is_due:
                     found = judge(call, result)
-                    found = of_a_combination(found) if has_checked_parts else found
+                    is_gap = not has_checked_parts or (computes and found is nested.NO_FORM)
+                    found = found if is_gap else of_a_combination(found)
                     self._examiner.note(call, known, found)
         return result
 

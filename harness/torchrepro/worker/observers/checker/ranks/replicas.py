@@ -47,7 +47,7 @@ class _Replica(Note):
             for other in others
             for name in self.gradients[0]
             if all(
-                _differ(a.get(name), b.get(name)) for a, b in zip(self.gradients, other.gradients)
+                differ(a.get(name), b.get(name)) for a, b in zip(self.gradients, other.gradients)
             )
         ]
         if not differing:
@@ -77,8 +77,7 @@ class Replicas:
     def after_backward(self) -> None:
         self._passes += 1
         self._pending = {}
-        cycle = self._cycles + 1
-        if not self._wrappers or (cycle > _FIRST_PASSES and cycle & self._cycles):
+        if not (self._wrappers and is_noted(self._cycles + 1)):
             return
         call = LiveCall(torch.autograd.backward, (), {}, self._watch.place)
         for number, wrapper in self._alive():
@@ -114,6 +113,11 @@ class Replicas:
 _HOME = DistributedDataParallel.__module__
 
 
+def is_noted(number: int) -> bool:
+    """The first few are, and then each power of two. So all ranks note the same ones."""
+    return number <= _FIRST_PASSES or not number & (number - 1)
+
+
 def _synchronises(wrapper: Any) -> bool:
     """Not under `no_sync`, nor with a hook of the program's own, which may keep gradients local."""
     homes = (getattr(hook, "__module__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ()))
@@ -132,7 +136,8 @@ def _sampled(wrapper: Any) -> Gradients:
         }
 
 
-def _differ(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+def differ(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     if one is None or other is None or one.shape != other.shape:
         return False
-    return magnitudes.rms(one.double() - other.double()) > _MOST_GAP * magnitudes.rms(one)
+    one, other = as_real(one).double(), as_real(other).double()
+    return magnitudes.rms(one - other) > _MOST_GAP * magnitudes.rms(one)

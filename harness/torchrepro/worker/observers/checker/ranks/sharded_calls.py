@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -21,35 +22,37 @@ from torchrepro.shared.operators.formats import FORMATS
 from torchrepro.shared.operators.traits import Family, Kind
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.calls import operator_results
-from torchrepro.worker.judge.calls.op_call import OpCall
+from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.noise import choices
+from torchrepro.worker.observers.checker.examining import of_a_combination
 from torchrepro.worker.observers.checker.ranks.meetings import Meetings, Note
+from torchrepro.worker.observers.checker.ranks.replicas import differ
 from torchrepro.worker.observers.checker.registry import CallRegistry
 from torchrepro.worker.ops import functions, judging
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import as_real, is_plain
-from torchrepro.worker.tensors.trees import map_leaves, map_tensors, tensors_in, with_tensors
+from torchrepro.worker.tensors.trees import map_leaves, tensors_in
 from torchrepro.worker.watch.observer import LiveCall, Proceed
 from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
 
 _MOST_IN_A_CALL, _MOST_IN_ALL = 1 << 20, 1 << 25
-_PARTS_ONLY = unchecked(Reason.PARTS_ONLY, "its shards could not be put together")
+_UNMET = unchecked(Reason.PARTS_ONLY, "not every rank noted it")
+_APART = unchecked(Reason.NOT_PLAIN, "DTensors whose shards make no whole call")
 _SEQUENCE = 2
 """The axis whose shards context-parallel attention holds in an order of its own."""
 
 
 class _Shard(NamedTuple):
     local: torch.Tensor
-    shape: tuple[int, ...]
     placements: tuple[Any, ...]
     """For each axis of the mesh: the axis that it cuts, a pending reduction, or None."""
 
 
-class _Apart(Exception):
-    """Shards that make no whole tensor."""
+class _Diverged(Exception):
+    """Replicas that are not the same."""
 
 
 @dataclass
@@ -57,7 +60,7 @@ class _ShardedCall(Note):
     operator: str = ""
     mesh: tuple[int, ...] = ()
     arguments: Any = None
-    """With a placeholder for each tensor."""
+    """As `OpCall` has them, with a placeholder for each tensor."""
     given: list[_Shard] = field(default_factory=list)
     results: list[_Shard] = field(default_factory=list)
     is_on_a_gpu: bool = False
@@ -66,19 +69,23 @@ class _ShardedCall(Note):
         ranks = sorted(all_ranks, key=lambda each: each.rank)
         if [each.rank for each in ranks] != list(range(self.size)):
             return None
+        if any(str(each.arguments) != str(self.arguments) for each in ranks):
+            return _APART
         found = judging.safely(lambda: self._on_whole_tensors(ranks))
-        return found if found.checked else _PARTS_ONLY
+        return found if found is _APART else of_a_combination(found)
 
     def _on_whole_tensors(self, ranks: Sequence[_ShardedCall]) -> Judgement:
-        given = [_whole(each, self.mesh, None) for each in zip(*(e.given for e in ranks))]
-        if [each.shape for each in given] != [each.shape for each in self.given]:
-            raise _Apart
-        function = functions.resolve(self.operator)
+        try:
+            given = [_whole(each, self.mesh, None) for each in zip(*(e.given for e in ranks))]
+        except _Diverged:
+            return _wrong("an argument that counts as replicated differs between ranks")
+        except RuntimeError:
+            return _APART
+        blank = OpCall(describe(functions.resolve(self.operator)), *self.arguments)
 
         def reference(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            call = OpCall.bind(
-                function, *with_tensors(self.arguments, (e.clone() for e in tensors))
-            )
+            supply = iter(tensors)
+            call = blank.mapped(lambda _: next(supply).clone())
             return [each.clone() for each in _results(call, call.run())]
 
         shards = list(zip(*(each.results for each in ranks)))
@@ -109,48 +116,59 @@ class ShardedCalls:
     def __init__(self, watch: Watch, registry: CallRegistry, meetings: Meetings) -> None:
         self._watch, self._registry, self._meetings = watch, registry, meetings
         self._noted: set[Hashable] = set()
+        self._runs: Counter[Hashable] = Counter()
         self._elements = 0
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
+        return self._note(call, OpCall.bind(call.function, call.args, call.kwargs), proceed)
+
+    def redistribute(self, call: LiveCall, proceed: Proceed) -> Any:
+        """It is no operator, and owes a copy of the whole tensor."""
+        bound = OpCall.bind(torch.ops.aten.clone.default, call.args[:1], {})
+        return proceed() if call.kwargs.get("forward_dtype") else self._note(call, bound, proceed)
+
+    def _note(self, call: LiveCall, bound: OpCall, proceed: Proceed) -> Any:
         """Only a call's first run is noted, and only until a rank may have passed over one."""
-        bound = OpCall.bind(call.function, call.args, call.kwargs)
-        size = sum(each.numel() for each in bound.tensors)
         is_due = not self._watch.regions.unseen_runs and self._elements < _MOST_IN_ALL
-        if not (is_due and size <= _MOST_IN_A_CALL and _has_one_result(bound)):
+        if not (is_due and _has_one_result(bound)):
             return proceed()
         meshes = [each.device_mesh for each in bound.tensors if hasattr(each, "device_mesh")]
-        mesh, place = meshes[0], call.place()
+        mesh, place, size = meshes[0], call.place(), sum(each.numel() for each in bound.tensors)
         if mesh.get_coordinate() is None or any(each != mesh for each in meshes):
             return proceed()
-        text = str(map_leaves(_outline, [*call.args, *call.kwargs.items()]))
-        if (key := (functions.path_of(call.function), place.line, text)) in self._noted:
+        # Ranks that disagree about a tensor's shape must still meet, so shapes have no part in it.
+        self._runs[line := (call.name, place.line)] += 1
+        turn = (os.environ.get("MASTER_PORT"), line, self._runs[line])
+        key = (line, str(map_leaves(_outline, [*call.args, *call.kwargs.items()])))
+        if key in self._noted or size > _MOST_IN_A_CALL:
             return proceed()
         self._noted.add(key)
         given = _shards(bound.tensors, mesh)
         result = proceed()
         results = given and _shards(_results(bound, result), mesh)
-        if given and results and _can_be_judged(bound, given):
-            with isolation.isolated():
-                ranks = tuple(mesh.mesh.flatten().tolist())
-                blank = map_tensors(
-                    lambda _: torch.empty(0, device="cpu"), (tuple(call.args), call.kwargs)
-                )
-            known = self._registry.know((*key, Relation.SHARDED), call)
-            self._registry.judged(known, _PARTS_ONLY)
-            self._elements += size + sum(each.local.numel() for each in results)
-            turn, rank = (os.environ.get("MASTER_PORT"), ranks, key), ranks.index(mesh.get_rank())
-            note = _ShardedCall(turn, rank, len(ranks), place, self._watch.step, known.number)
-            self._meetings.add(
-                replace(
-                    note,
-                    operator=key[0] or "",
-                    mesh=tuple(mesh.shape),
-                    arguments=map_leaves(_on_the_host, blank),
-                    given=given,
-                    results=results,
-                    is_on_a_gpu=mesh.device_type == "cuda",
-                )
-            )
+        if not (given and results and _can_be_judged(bound, given)):
+            return result
+        with isolation.isolated():
+            ranks = tuple(mesh.mesh.flatten().tolist())
+            blank = bound.mapped(lambda _: torch.empty(0, device="cpu")).arguments
+        known = self._registry.know(key, call)
+        self._registry.judged(known, _UNMET)
+        self._elements += size + sum(each.local.numel() for each in results)
+        note = _ShardedCall(
+            (turn, ranks),
+            ranks.index(mesh.get_rank()),
+            len(ranks),
+            place,
+            self._watch.step,
+            known.number,
+            functions.path_of(bound.operator.function) or "",
+            tuple(mesh.shape),
+            (map_leaves(_on_the_host, blank), bound.positional),
+            given,
+            results,
+            mesh.device_type == "cuda",
+        )
+        self._meetings.add(note)
         return result
 
 
@@ -193,7 +211,7 @@ def _shards(tensors: list[Any], mesh: Any) -> list[_Shard] | None:
         if not is_plain(local) or storages.is_freed(local) or NotImplemented in placements:
             return None
         with isolation.isolated():
-            found.append(_Shard(local.detach().clone(), tuple(each.shape), placements))
+            found.append(_Shard(local.detach().clone(), placements))
     return found
 
 
@@ -213,7 +231,8 @@ def _placement(given: Any) -> Any:
 def _outline(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return tuple(value.shape), value.dtype, str(getattr(value, "placements", ""))
-    return value if isinstance(value, (int, str, torch.Size)) else type(value).__name__
+    is_told = isinstance(value, (int, str, torch.Size)) or hasattr(value, "is_shard")
+    return str(value) if is_told else type(value).__name__
 
 
 def _on_the_host(value: Any) -> Any:
@@ -242,8 +261,8 @@ def _whole(shards: Sequence[_Shard], mesh: tuple[int, ...], rank: int | None) ->
             ]
         elif placement:
             parts = [_REDUCTIONS[placement](torch.stack(own)).to(own[0].dtype) for own in groups]
-        elif rank is None and not all(storages.is_equal(e, own[0]) for own in groups for e in own):
-            raise _Apart
+        elif rank is None and any(differ(each, own[0]) for own in groups for each in own):
+            raise _Diverged
         else:
             parts = [own[(rank or 0) % size] for own in groups]
         rank = rank and rank // size

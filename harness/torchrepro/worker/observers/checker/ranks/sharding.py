@@ -1,18 +1,120 @@
-"""Whether FSDP has reduced each gradient. An in-place change can drop the hook that does so."""
+"""What sharded weights owe after a backward pass, and before an update."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.calls.kernels import Relation
+from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.worker.backend import isolation
+from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.observers.checker.ranks.meetings import Meetings, Note
+from torchrepro.worker.observers.checker.ranks.replicas import differ, is_noted
+from torchrepro.worker.observers.checker.registry import CallRegistry
+from torchrepro.worker.observers.checker.state.casts import Report
+from torchrepro.worker.tensors import storages
+from torchrepro.worker.tensors.plain import as_real, is_plain
+from torchrepro.worker.watch.observer import LiveCall
+from torchrepro.worker.watch.watch import Watch
 
-def unreduced(models: Iterable[torch.nn.Module]) -> int:
-    """After a backward pass, how many weights hold a gradient that was due to be reduced."""
-    groups = (each for each in _groups(models) if each.reduce_grads)
-    whole = (getattr(e, "_unsharded_param", None) for group in groups for e in group.fsdp_params)
-    return sum(each is not None and each.grad is not None for each in whole)
+_SAMPLED = 16
+
+
+@dataclass
+class _Agreement(Note):
+    """Values that must be the same on each rank that has them."""
+
+    relation: Relation = Relation.SHARDED
+    values: dict[str, torch.Tensor] = field(default_factory=dict)
+    """By the words that say that they are not."""
+
+    def judge(self, all_ranks: Sequence[Any]) -> Judgement | None:
+        for words, own in self.values.items():
+            if any(differ(own, each.values.get(words)) for each in all_ranks):
+                return Judgement(Outcome.WRONG, detail=words, relation=self.relation)
+        return None
+
+
+class ShardedWeights:
+    def __init__(
+        self, watch: Watch, registry: CallRegistry, meetings: Meetings, report: Report
+    ) -> None:
+        self._watch, self._registry, self._meetings = watch, registry, meetings
+        self._report = report
+        self._passes = self._updates = 0
+
+    def after_backward(self) -> None:
+        self._passes += 1
+        call = LiveCall(torch.autograd.backward, (), {}, self._watch.place)
+        is_seen, is_due = self._watch.regions.pace.was_all_seen, is_noted(self._passes)
+        if not (is_seen or is_due):
+            return
+        groups = [each for each in _groups(self._watch.models) if each.reduce_grads]
+        weights = [each for group in groups for each in group.fsdp_params]
+        # An in-place change can drop the hook that reduces them.
+        whole = (getattr(each, "_unsharded_param", None) for each in weights)
+        if count := sum(each is not None and each.grad is not None for each in whole):
+            detail = f"each rank keeps its own gradient of {count} of the weights"
+            self._report(call, Relation.UNREDUCED, detail)
+        elif is_due:
+            for at, each in enumerate(weights):
+                words = f"only some ranks have a gradient of {_name(each, at)}"
+                has = torch.tensor(each.sharded_param.grad is not None, device="cpu")
+                ranks = _ranks(each.sharded_param.device_mesh, None)
+                self._note(call, Relation.MISMATCHED, (self._passes, ranks), {words: has})
+
+    def before_update(self, optimizer: Any) -> None:
+        """Hybrid sharding and tensor parallelism keep replicas, which no one compares."""
+        self._updates += 1
+        if not (is_noted(self._updates) and "torch.distributed.tensor" in sys.modules):
+            return
+        call = LiveCall(type(optimizer).step, (), {}, self._watch.place)
+        weights = (each for group in optimizer.param_groups for each in group["params"])
+        for at, weight in enumerate(weights):
+            for what, each in (
+                (f"weight {at}", weight),
+                (f"the gradient of weight {at}", weight.grad),
+            ):
+                axes = [
+                    n for n, e in enumerate(getattr(each, "placements", ())) if e.is_replicate()
+                ]
+                local = each._local_tensor if axes else None
+                if local is not None and is_plain(local) and not storages.is_freed(local):
+                    with isolation.isolated():
+                        sample = magnitudes.sample(as_real(local.detach()), _SAMPLED)
+                    words = f"{what} counts as replicated, and differs between ranks"
+                    turn = (self._updates, tuple(each.shape), _ranks(each.device_mesh, axes))
+                    self._note(call, Relation.SHARDED, turn, {words: sample})
+
+    def _note(
+        self, call: LiveCall, relation: Relation, turn: Any, values: dict[str, torch.Tensor]
+    ) -> None:
+        if len(ranks := turn[-1]) > 1:
+            known = self._registry.know((call.name, relation), call)
+            self._registry.judged(known, Judgement(Outcome.PASS))
+            turn = (os.environ.get("MASTER_PORT"), turn, *values)
+            at = (torch.distributed.get_rank(), len(ranks), call.place(), self._watch.step)
+            self._meetings.add(_Agreement(turn, *at, known.number, relation, values))
+
+
+def _name(weight: Any, number: int) -> str:
+    return getattr(weight, "_param_fqn", None) or f"weight {number}"
+
+
+def _ranks(mesh: Any, axes: Sequence[int] | None) -> tuple[int, ...]:
+    """Those that differ from this one only along these axes, or along any."""
+    if (own := mesh.get_coordinate()) is None:
+        return ()
+    index = tuple(slice(None) if axes is None or at in axes else e for at, e in enumerate(own))
+    with isolation.isolated():
+        return tuple(mesh.mesh[index].flatten().tolist())
 
 
 def _groups(models: Iterable[torch.nn.Module]) -> Iterator[Any]:
