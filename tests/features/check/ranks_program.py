@@ -101,7 +101,7 @@ def on_shards(rank):
     x.t().mul_(2)
     down.detach().clone()[:2].zero_()
     rows = down.detach().clone()
-    rows[:2].zero_()  # lost_write
+    rows[:2].zero_()  # sharded
     rows.full_tensor()
     uneven = DTensor.from_local(torch.arange(2.0 + rank), mesh, [Shard(0)]).square()
     uneven.mean()  # sharded
@@ -120,7 +120,7 @@ def on_sharded_weights(rank):
     model = fully_shard(Experts(layers), mesh=dist.init_device_mesh("cpu", (2,)))
     model(torch.randn(3, 4), 1).sum().backward()
     model.zero_grad()
-    model(torch.randn(3, 4), rank).sum().backward()  # mismatched
+    model(torch.randn(3, 4), rank).sum().backward()  # sharded
     mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
     optimizers = []
     for seed in (0, rank):

@@ -189,7 +189,7 @@ def test_an_operator_on_shards_is_held_against_the_same_on_whole_tensors(project
     found = {
         (each["relation"], int(each["line"].rpartition(":")[2])) for each in answer["findings"]
     }
-    assert found == {(e, at) for e in ("sharded", "lost_write", "mismatched") for at in marked(e)}
+    assert found == {("sharded", at) for at in marked("sharded")}
 
 
 @pytest.mark.gpu

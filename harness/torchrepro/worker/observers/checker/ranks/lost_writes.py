@@ -51,8 +51,10 @@ class LostWrites:
         given = tensors_in((call.args, call.kwargs)) if self._stale else ()
         for key in {storages.identity(each) for each in given if is_plain(each)}:
             if key in self._stale and not describe(call.function).traits.reads_only_shape:
-                detail = f"{call.name} at {call.place().line} reads the old values"
-                self._report(self._stale.pop(key)[1], Relation.LOST_WRITE, detail)
+                detail = (
+                    f"it writes to a copy, so {call.name} at {call.place().line} reads old values"
+                )
+                self._report(self._stale.pop(key)[1], Relation.SHARDED, detail)
 
 
 def _memory(tensor: Any) -> StorageWeakRef | None:

@@ -31,14 +31,13 @@ _SAMPLED = 16
 class _Agreement(Note):
     """Values that must be the same on each rank that has them."""
 
-    relation: Relation = Relation.SHARDED
     values: dict[str, torch.Tensor] = field(default_factory=dict)
     """By the words that say that they are not."""
 
     def judge(self, all_ranks: Sequence[Any]) -> Judgement | None:
         for words, own in self.values.items():
             if any(differ(own, each.values.get(words)) for each in all_ranks):
-                return Judgement(Outcome.WRONG, detail=words, relation=self.relation)
+                return Judgement(Outcome.WRONG, detail=words, relation=Relation.SHARDED)
         return None
 
 
@@ -65,10 +64,10 @@ class ShardedWeights:
             self._report(call, Relation.UNREDUCED, detail)
         elif is_due:
             for at, each in enumerate(weights):
-                words = f"only some ranks have a gradient of {_name(each, at)}"
+                words = f"FSDP mixes gradients up, as only some ranks have {_name(each, at)}'s"
                 has = torch.tensor(each.sharded_param.grad is not None, device="cpu")
                 ranks = _ranks(each.sharded_param.device_mesh, None)
-                self._note(call, Relation.MISMATCHED, (self._passes, ranks), {words: has})
+                self._note(call, (self._passes, ranks), {words: has})
 
     def before_update(self, optimizer: Any) -> None:
         """Hybrid sharding and tensor parallelism keep replicas, which no one compares."""
@@ -91,17 +90,15 @@ class ShardedWeights:
                         sample = magnitudes.sample(as_real(local.detach()), _SAMPLED)
                     words = f"{what} counts as replicated, and differs between ranks"
                     turn = (self._updates, tuple(each.shape), _ranks(each.device_mesh, axes))
-                    self._note(call, Relation.SHARDED, turn, {words: sample})
+                    self._note(call, turn, {words: sample})
 
-    def _note(
-        self, call: LiveCall, relation: Relation, turn: Any, values: dict[str, torch.Tensor]
-    ) -> None:
+    def _note(self, call: LiveCall, turn: Any, values: dict[str, torch.Tensor]) -> None:
         if len(ranks := turn[-1]) > 1:
-            known = self._registry.know((call.name, relation), call)
+            known = self._registry.know((call.name, Relation.SHARDED), call)
             self._registry.judged(known, Judgement(Outcome.PASS))
             turn = (os.environ.get("MASTER_PORT"), turn, *values)
             at = (torch.distributed.get_rank(), len(ranks), call.place(), self._watch.step)
-            self._meetings.add(_Agreement(turn, *at, known.number, relation, values))
+            self._meetings.add(_Agreement(turn, *at, known.number, values))
 
 
 def _name(weight: Any, number: int) -> str:
