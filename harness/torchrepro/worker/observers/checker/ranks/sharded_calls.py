@@ -137,7 +137,8 @@ class ShardedCalls:
         if mesh.get_coordinate() is None or any(each != mesh for each in meshes):
             return proceed()
         # Ranks that disagree about a tensor's shape must still meet, so shapes have no part in it.
-        self._runs[line := (call.name, place.line)] += 1
+        line = (call.name, place.line)
+        self._runs[line] += 1
         turn = (os.environ.get("MASTER_PORT"), line, self._runs[line])
         key = (line, str(map_leaves(_outline, [*call.args, *call.kwargs.items()])))
         if key in self._noted or size > _MOST_IN_A_CALL:
