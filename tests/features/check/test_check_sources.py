@@ -304,6 +304,12 @@ def test_what_the_source_leaves_open_is_not_accused():
     assert answer["findings"] == []
 
 
+def test_a_graph_with_pooling_and_dropout_is_kept_for_a_check_without_dropout():
+    with first_look() as answer:
+        eager(nn.Sequential(nn.MaxPool2d(2), nn.Dropout()))(torch.randn(1, 4, 4))
+    assert "too_large" not in [each["why"] for each in answer["coverage"]["unchecked"]]
+
+
 def test_large_weights_are_shared_until_the_source_writes_to_them():
     weight = nn.Parameter(torch.zeros(1 << 23), requires_grad=False)
     with first_look() as answer:

@@ -189,12 +189,17 @@ def _described(node: fx.Node) -> _Node:
     target: Any = node.target
     if packet := getattr(target, "_qualified_op_name", None):  # Operators refuse to be pickled.
         target = _Named(packet.replace("::", "."))
-    elif functions.is_overload(target):
+    elif functions.is_overload(target) or _is_made_by_a_function(target):
         target = _Named(str(functions.path_of(target)))
     arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: _Named(each.name))  # type: ignore[arg-type,return-value]
     layers = {k: (v[0], None) for k, v in (node.meta.get("nn_module_stack") or {}).items()}
     meta = {"stack_trace": node.meta.get("stack_trace"), "nn_module_stack": layers}
     return _Node(node.op, node.name, target, arguments, meta)
+
+
+def _is_made_by_a_function(target: Any) -> bool:
+    """As `max_pool2d` is, which pickle then cannot find by its name."""
+    return "<locals>" in getattr(target, "__qualname__", "") and bool(functions.path_of(target))
 
 
 def _rebuilt(nodes: Sequence[_Node]) -> fx.GraphModule:
