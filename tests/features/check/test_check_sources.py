@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import random
+import threading
 import types
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from checking_support import first_look
+from torchrepro.worker.observers.checker.compiled import objects
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 eager = functools.partial(torch.compile, backend="eager")
@@ -290,6 +292,15 @@ def test_what_cannot_be_undone_is_not_run_again(tmp_path):
     assert np.random.rand() == np.random.RandomState(0).rand(2)[1]
 
 
+def test_another_thread_reaches_what_a_tripwire_stands_for():
+    wire, seen = objects.tripwire(iter("ab"), lambda: 1 / 0), []
+    thread = threading.Thread(target=lambda: seen.extend(wire))
+    thread.start(), thread.join()
+    assert seen == ["a", "b"]
+    with pytest.raises(ZeroDivisionError):
+        next(wire)
+
+
 def test_what_the_source_leaves_open_is_not_accused():
     def leaves_open(x):
         spare = torch.empty(64)
@@ -308,6 +319,15 @@ def test_a_graph_with_pooling_and_dropout_is_kept_for_a_check_without_dropout():
     with first_look() as answer:
         eager(nn.Sequential(nn.MaxPool2d(2), nn.Dropout()))(torch.randn(1, 4, 4))
     assert "too_large" not in [each["why"] for each in answer["coverage"]["unchecked"]]
+
+
+def test_the_zeros_of_an_encoders_fast_path_are_not_accused():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    padding = torch.tensor([[False, True], [False, False]])
+    encode = torch.compiler.disable(lambda x: model(x, src_key_padding_mask=padding))
+    with first_look() as answer, torch.no_grad():
+        eager(lambda x: encode(x * 2))(torch.randn(2, 2, 8))
+    assert answer["findings"] == []
 
 
 def test_large_weights_are_shared_until_the_source_writes_to_them():

@@ -73,6 +73,10 @@ class Tape:
         self._owners: list[Any] = []
         """A weak reference keeps a storage's identity from being used again."""
 
+    @property
+    def has_halves(self) -> bool:
+        return not self.formats.isdisjoint(HALVES)
+
     def slot_of(self, tensor: torch.Tensor) -> int | None:
         return self._slots.get(storages.identity(tensor))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import gc
 import inspect
 import math
 import numbers
@@ -105,9 +106,11 @@ class Rehearsal:
         args = [state.lend(each, name) for name, each in zip(names, args)]
         kwargs = {name: state.lend(each, name) for name, each in kwargs.items()}
         function = state.lend(function, "self.function")
+        has_fast_path = torch.backends.mha.get_fastpath_enabled()
         with contextlib.ExitStack() as undo:
             for each in (flags.plain_kernels(), isolation.differentiating(), box.running()):
                 undo.enter_context(each)
+            torch.backends.mha.set_fastpath_enabled(has_fast_path)  # It leaves padding zero.
             undo.enter_context(torch._C._EnableTorchFunction())
             operators = torch._ops.HigherOrderOperator
             undo.enter_context(mock.patch.object(operators, "__call__", control_flow.call_plainly))
@@ -267,7 +270,8 @@ class Rehearsal:
 
     def _like(self, own: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
         """Under autocast a fused kernel may end in another type. An optimizer's count may move."""
-        is_free = self._setting.autocasts and own.is_floating_point() and want.is_floating_point()
+        is_mixed = self._setting.autocasts or self.sandbox.tape.has_halves
+        is_free = is_mixed and own.is_floating_point() and want.is_floating_point()
         return own.to(want.device, want.dtype if is_free else own.dtype)
 
     def _is_same(self, own: Any, want: Any) -> bool:
@@ -317,6 +321,9 @@ def _leaving_no_trace() -> Iterator[None]:
     """In the state that belongs to torch."""
     handles = torch.utils.hooks.RemovableHandle
     with same_generators(), contextlib.ExitStack() as undo:
+        if gc.isenabled():  # What a finaliser does would be undone too.
+            gc.disable()
+            undo.callback(gc.enable)
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         undo.callback(setattr, handles, "next_id", handles.next_id)
         yield

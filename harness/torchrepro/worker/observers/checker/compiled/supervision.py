@@ -25,7 +25,8 @@ from unittest import mock
 
 import torch
 
-from torchrepro.worker.observers.checker.compiled.reachable import HARMLESS_PACKAGES, Reachable
+from torchrepro.worker.observers.checker.compiled.objects import HARMLESS_PACKAGES
+from torchrepro.worker.observers.checker.compiled.reachable import Reachable
 from torchrepro.worker.watch import places
 from torchrepro.worker.watch.callers import PACKAGE
 

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchrepro.shared.operators.formats import HALVES
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.kernels.sandbox import Sandbox
 from torchrepro.worker.judge.references import placing
@@ -121,10 +120,8 @@ class TwinSandbox(Sandbox):
             slot = self.tape.slot_of(tensor)
         self.reads += may_write or slot in self.tape.rounded or self._is_backward()
         self.is_steered_by_chance |= slot in self.tape.drawn
-        # In 16 bits, near ties are so common that a compiled run may rightly take another course.
-        self.is_steered_by_chance |= slot in self.tape.rounded and bool(
-            self.tape.formats & set(HALVES) and not tensor.is_floating_point()
-        )
+        # In 16 bits a compiled run may rightly read quite another number.
+        self.is_steered_by_chance |= slot in self.tape.rounded and self.tape.has_halves
 
     def handle(self, call: OpCall) -> Any:
         if not all(map(is_plain, call.tensors)):
