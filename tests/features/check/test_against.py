@@ -1,5 +1,6 @@
 """`torchrepro check --against`. benchmarks/against.py has larger pairs, through real libraries."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -13,16 +14,30 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from support import ROOT
-from torchrepro.features.check import against, against_answers
+from torchrepro.features.check import against, against_answers, following, gate_answers
 from torchrepro.model.errors import UserError
 from torchrepro.model.programs import commands, watched_runs
+from torchrepro.model.programs.checks import Checked
+from torchrepro.model.programs.gates import Gate
 from torchrepro.services.programs import watching
 from torchrepro.worker.process import block
 
 
-class Halved(torch.autograd.Function):
-    forward = staticmethod(lambda context, x: x.clone())
-    backward = staticmethod(lambda context, gradient: gradient / 2)
+class Kernel(torch.autograd.Function):
+    """It works outside torch's operators, as a Triton kernel does."""
+
+    @staticmethod
+    def forward(context, x, how):
+        context.divisor, y = 1 + ("backward" in how), torch.empty_like(x)
+        source, target = (
+            (ctypes.c_float * x.numel()).from_address(each.data_ptr()) for each in (x, y)
+        )
+        target[:] = [each * (1.5 if "forward" in how else 1) for each in source]
+        return y
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient / context.divisor, None
 
 
 class Layer(nn.Module):
@@ -34,7 +49,7 @@ class Layer(nn.Module):
     def forward(self, x, mask):
         y = self.norm(x) * (2 if "moved" in self.how else 1)
         y = F.linear(y / 2, *self.mix.parameters()) if "moved" in self.how else self.mix(y)
-        y = Halved.apply(y) if "backward" in self.how else y
+        y = Kernel.apply(y, self.how) if self.how & {"kernel", "backward"} else y
         y = self.drop(y.tanh() + x) * (1.01 if "scale" in self.how else 1)
         return y * mask[..., None] if "zeroed" in self.how else y
 
@@ -120,7 +135,7 @@ class Here:
     def uncompiled(self):
         return self
 
-    def watch(self, settings, folder, kinds, **streams):
+    def watch(self, settings, folder, *shared, kinds, **streams):
         try:
             with block.watched(str(folder), settings, watching.prepare(folder, settings, {})):
                 train(set(self.how.split()))
@@ -203,6 +218,31 @@ def test_the_first_cause_is_named_with_its_pattern(trusted, own, name, words):
 def test_what_cannot_be_compared_is_never_safe(trusted, own, words):
     found = hold(trusted, own)
     assert (found["status"], words in str(found)) == (125, True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("own", "is_a_library", "owed"),
+    [
+        ("backward", False, ("Kernel", "Model.layers.1")),
+        ("forward", False, ("Kernel", "Model.layers.1")),
+        ("backward", True, ("Kernel", "Model.layers.1")),
+        ("forward", True, ("Layer", "layers.1")),
+    ],
+)
+def test_the_gate_blames_a_change_outside_torchs_calls_on_its_own_code(
+    monkeypatch, own, is_a_library, owed
+):
+    for each in (Model.forward, Layer.forward, Kernel.forward) * is_a_library:
+        monkeypatch.setattr(
+            each, "__code__", each.__code__.replace(co_filename="site-packages/a.py")
+        )
+    with torch.random.fork_rng():
+        followed = following.follow(Here("kernel"), Here(f"kernel {own}"), 1)
+    gate = Gate(Checked("train.py"), Checked("train.py")).after_following(followed)
+    found = gate_answers.for_json(gate)
+    assert found["status"] == 1
+    assert [(each["operator"], each["module"]) for each in found["findings"]] == [owed]
 
 
 def test_a_run_that_raises_where_the_trusted_one_does_not_is_not_safe():

@@ -250,40 +250,6 @@ def test_two_equal_stacks_are_green_and_leave_the_folder_as_it_was(project):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("change", "is_a_library", "owed"),
-    [
-        ("BACK", False, ("Twice", "Sequential.1")),
-        ("BACK", True, ("Twice", "Sequential.1")),
-        ("RAW", True, ("Layer", "1")),
-    ],
-)
-def test_a_change_outside_torchs_calls_is_blamed_on_its_own_code(
-    project, change, is_a_library, owed
-):
-    source = f"""
-        import os, torch
-        BACK = RAW = 2
-        {change} += os.environ['STACK'] == 'new'
-        class Twice(torch.autograd.Function):
-            forward = staticmethod(lambda _, x: torch.from_numpy(x.detach().numpy() * RAW))
-            backward = staticmethod(lambda _, gradient: gradient * BACK)
-        class Layer(torch.nn.Module):
-            def forward(self, x):
-                return Twice.apply(x)
-    """
-    project.write("site-packages/mine.py" if is_a_library else "mine.py", source)
-    body = """\
-import sys; sys.path.append("site-packages"); import mine
-model = torch.nn.Sequential(torch.nn.Linear(8, 8), mine.Layer(), torch.nn.Linear(8, 8))
-model(torch.randn(4, 8)).square().mean().backward()
-"""
-    status, found = gate(project, body)
-    changed = [(e["operator"], e["module"]) for e in found["findings"] if e["outcome"] == "changed"]
-    assert (status, changed) == (1, [owed])
-
-
-@pytest.mark.long
 def test_changes_in_a_thread_a_pool_and_a_child_are_named(project):
     body = """\
 import concurrent.futures, multiprocessing, subprocess, sys

@@ -107,16 +107,19 @@ class Following(Observer):
         return self._follow(call.name, location, given, _options(call.args, call.kwargs), proceed)
 
     def kernel(self, call: LiveKernel, proceed: Proceed) -> Any:
-        """A custom backward makes the gradients of its Function's inputs, and torch does not."""
-        if call.kind is KernelKind.FUNCTION and call.wants_gradients and self._is_open():
-            trace, location = self._trace, locations.current()
-            given = tensors.of_arguments(call.args, call.kwargs)
-            key = trace.call_key(given.values(), location.line, call.name)
-            for each, edge in Edge.all_of(given).items():
-                if trace is self._ordered or edge.node:
-                    site = trace.locate(call.name)
-                    trace.gradients.read(edge, key, site, each, is_own=location.caller is None)
-        return proceed()
+        """A Function may make its result and its inputs' gradients with no call of torch's."""
+        if call.kind is not KernelKind.FUNCTION or not self._is_open():
+            return proceed()
+        trace, location = self._trace, locations.current()
+        given, is_own = tensors.of_arguments(call.args, call.kwargs), location.caller is None
+        key = trace.call_key(given.values(), location.line, call.name)
+        for each, edge in Edge.all_of(given).items() if call.wants_gradients else ():
+            if trace is self._ordered or edge.node:
+                trace.gradients.read(edge, key, trace.locate(call.name), each, is_own=is_own)
+        result = proceed()
+        if is_own:
+            self._meet_own(key, Part.RESULT, call.name, tensors.named(result, "result"))
+        return result
 
     def loss(self, losses: Sequence[torch.Tensor]) -> None:
         found = tensors.named(losses[0] if len(losses) == 1 else losses, "loss")

@@ -148,7 +148,7 @@ def _real_positions(name: str, mask: torch.Tensor) -> torch.Tensor | None:
     if changes.max() > 1:
         return None
     full = mask[changes == 0]  # The longest example has no padding.
-    return mask if (full.any() if len(full) else "pad" not in name) else ~mask
+    return mask if (full.any() if len(full) else "padding" not in name) else ~mask
 
 
 def _generators() -> str:
