@@ -97,7 +97,8 @@ class FunctionCall:
                 given.append(self.upstream[place].to(result.device, result.dtype))
         if not ends:
             return {}
-        found = torch.autograd.grad(ends, list(leaves.values()), given, allow_unused=True)
+        # A compiled backward pass is built in its first run, and could else never be retained.
+        found = torch.autograd.grad(ends, list(leaves.values()), given, True, allow_unused=True)
         return {f"grad_{name}": each for name, each in zip(leaves, found) if each is not None}
 
 
