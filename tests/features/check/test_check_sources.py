@@ -315,10 +315,20 @@ def test_what_the_source_leaves_open_is_not_accused():
     assert answer["findings"] == []
 
 
-def test_a_graph_with_pooling_and_dropout_is_kept_for_a_check_without_dropout():
+def test_a_checkpoint_with_pooling_and_dropout_is_kept_for_a_check_without_dropout():
+    block = nn.Sequential(nn.MaxPool2d(2), nn.Dropout())
     with first_look() as answer:
-        eager(nn.Sequential(nn.MaxPool2d(2), nn.Dropout()))(torch.randn(1, 4, 4))
-    assert "too_large" not in [each["why"] for each in answer["coverage"]["unchecked"]]
+        eager(lambda x: checkpoint(block, x, use_reentrant=False))(torch.ones(1, 4, 4))
+    rows = answer["coverage"]["unchecked"]
+    assert sorted(each["why"] for each in rows) == ["dropout", "unfinished"]
+
+
+def test_a_compiled_backward_pass_can_still_be_retained():
+    fast = torch.compile(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).forward, backend="aot_eager")
+    with first_look() as answer:
+        loss = torch.compile(lambda x: fast(x).exp().sum(), backend="aot_eager")(torch.ones(2, 4))
+        loss.backward(retain_graph=True), loss.backward()
+    assert answer["status"] == 0
 
 
 def test_the_zeros_of_an_encoders_fast_path_are_not_accused():

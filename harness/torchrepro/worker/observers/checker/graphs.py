@@ -91,20 +91,21 @@ class GraphChecker:
         self, call: LiveCall, known: SeenCall, judgement: Judgement, args: Sequence[Any]
     ) -> None:
         was_faulty, eager, place = known.is_faulty, call.eager, call.place()
-        is_whole = subgraphs.is_self_contained(eager)
+        flat = subgraphs.without_checkpoints(eager)
+        is_whole = subgraphs.is_self_contained(flat)
         known.is_declined = judgement.reason is Reason.RANDOM
-        if known.is_declined and is_whole and self._has_twin(eager, args, place):
+        if known.is_declined and is_whole and self._has_twin(eager, flat, args, place):
             judgement = unchecked(Reason.DROPOUT)
         self._registry.judged(known, judgement)
         if judgement.outcome.failed and not was_faulty and not hasattr(eager, "found"):
             eager.found = True
             self._registry.found(known, place, judgement, None)
             if is_whole:
-                self._registry.investigate_graph_later(known, eager, args, judgement)
+                self._registry.investigate_graph_later(known, flat, args, judgement)
 
-    def _has_twin(self, eager: Any, args: Sequence[Any], place: CallSite) -> bool:
+    def _has_twin(self, eager: Any, flat: Any, args: Sequence[Any], place: CallSite) -> bool:
         """Compiled dropout draws other numbers than eager dropout, so they cannot be compared."""
-        if eager not in self._with_twin and (twin := subgraphs.without_dropout(eager)) is not None:
+        if eager not in self._with_twin and (twin := subgraphs.without_dropout(flat)) is not None:
             self._with_twin.add(eager)
             known = self._registry.add(twin, COMPILED, Level.GRAPH, place, twin.code)
             self._registry.investigate_graph_later(known, twin, args, None)

@@ -26,6 +26,7 @@ from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch.places import Places
 
 _CALLS = ("call_function", "call_method")
+_CHECKPOINT = "tag_activation_checkpoint"
 _PURE_PACKAGES = ("torch", "einops")
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _NARROWING_S = 150.0
@@ -63,6 +64,36 @@ def _is_foreign(node: fx.Node) -> bool:
     packet = getattr(node.target, "overloadpacket", node.target)
     name = getattr(packet, "__dict__", {}).get("_qualified_op_name")
     return name is not None and not name.startswith(("aten::", "prims::", "profiler::"))
+
+
+def without_checkpoints(module: fx.GraphModule) -> fx.GraphModule:
+    """Each checkpoint gives way to the operators of its body."""
+    if _CHECKPOINT not in names(module):
+        return module
+    graph = fx.Graph()
+
+    def copied(part: Any, given: Sequence[Any]) -> Any:
+        *nodes, output = part.graph.nodes
+        made: dict[fx.Node, Any] = dict(zip(nodes, given))
+        for node in nodes[len(given) :]:
+            first: Any = node.args[0] if node.args else None
+            if node.op == "get_attr" and {*map(name_of, node.users)} == {_CHECKPOINT}:
+                made[node] = getattr(part, node.target)
+            elif name_of(node) == _CHECKPOINT:
+                made[node] = copied(
+                    made[first], [*fx.node.map_arg(node.args[1:], made.__getitem__)]
+                )
+            elif name_of(node) == "getitem" and isinstance(made.get(first), (tuple, list)):
+                made[node] = made[first][node.args[1]]
+            else:
+                made[node] = graph.node_copy(node, made.__getitem__)
+        return fx.node.map_arg(output.args[0], made.__getitem__)
+
+    graph.output(copied(module, ()))
+    try:
+        return fx.GraphModule(module, graph)
+    except AttributeError:  # A body has attributes of its own.
+        return module
 
 
 def without_dropout(module: fx.GraphModule) -> fx.GraphModule | None:
