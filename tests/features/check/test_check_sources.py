@@ -174,6 +174,7 @@ def double_(x: torch.Tensor) -> None:
     x.mul_(2)
 
 
+@pytest.mark.long
 def test_the_source_is_followed_into_a_custom_operator_and_a_loop():
     settings = {"rounds": 2}
     rounds = unguarded(lambda: settings["rounds"])
@@ -331,6 +332,7 @@ def test_a_compiled_backward_pass_can_still_be_retained():
     assert answer["status"] == 0
 
 
+@pytest.mark.long
 def test_the_zeros_of_an_encoders_fast_path_are_not_accused():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
     padding = torch.tensor([[False, True], [False, False]])
@@ -340,6 +342,7 @@ def test_the_zeros_of_an_encoders_fast_path_are_not_accused():
     assert answer["findings"] == []
 
 
+@pytest.mark.long
 def test_large_weights_are_shared_until_the_source_writes_to_them():
     weight = nn.Parameter(torch.zeros(1 << 23), requires_grad=False)
     with first_look() as answer:

@@ -126,6 +126,7 @@ def test_an_exported_program_is_held_against_its_module(other):
     assert left(answer, "torch.export") == []
 
 
+@pytest.mark.long
 def test_a_module_that_has_changed_since_its_export_stands_for_nothing():
     model, x = Branching(1.0), torch.randn(3, 4)
     with first_look() as answer:
