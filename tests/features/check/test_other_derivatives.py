@@ -80,3 +80,9 @@ def test_a_weight_kept_past_autograd_and_a_mask_made_anew_are_named():
         )
         kept.sum().backward()
     assert relations(found) == {("Keeps", "stale_argument"), ("rand", "recomputed")}
+
+
+def test_a_first_norm_with_wide_weights_and_a_narrow_input_is_sound():
+    with first_look() as found, torch.autocast("cpu", torch.bfloat16):
+        nn.LayerNorm(8)(torch.randn(4, 8).bfloat16()).float().square().sum().backward()
+    assert found["status"] == 0

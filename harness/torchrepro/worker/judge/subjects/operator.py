@@ -108,7 +108,9 @@ class OperatorSubject(CallSubject):
         Each device keeps a norm's statistics and the like in float32 or in an input's type.
         """
         call, expected = self._call, right.outputs[name].dtype
-        is_auxiliary = name != next(iter(right.outputs)) and name in self._got
+        # A backward call leaves its first result out if its input needs no gradient.
+        first = "output0" if call.traits.is_backward else next(iter(right.outputs))
+        is_auxiliary = name != first and name in self._got
         if is_auxiliary and call.traits.family is Family.NORM and precision.is_float(dtype):
             return dtype in (torch.float32, *(each.dtype for each in call.floats))
         try:
