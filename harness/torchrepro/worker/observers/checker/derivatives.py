@@ -55,7 +55,8 @@ class Derivatives:
         if sum(each.numel() for each in tensors) > _MOST_ELEMENTS:
             return False
         place = call.place()
-        self._runs[key := (call.function, place.line, place.inside)] += 1
+        key = (call.function, place.line, place.inside)
+        self._runs[key] += 1
         return self._runs[key] <= _MOST_RUNS
 
     def _judge(self, call: LiveCall, relation: Relation, oracle: other_derivatives.Oracle) -> None:
