@@ -8,6 +8,8 @@ from torch.nn.attention import flex_attention as flex
 from checking_support import first_look
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SHIFT = torch.ones(4)
+"""A global is met only once its function has begun."""
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -70,7 +72,7 @@ def test_a_wrong_rule_of_a_transform_is_named(error, rows):
     x, function = torch.randn(rows, 4), cube(error)
     with first_look() as answer:
         func.vmap(function)(x)
-        func.jvp(function, (x,), (x.cos(),))
+        func.jvp(lambda x: function(x) + SHIFT, (x,), (x.cos(),))
     assert findings(answer) == [("vmap", "plain_form"), ("jvp", "plain_form")] * (error != 1)
 
 

@@ -143,7 +143,12 @@ class Supervisor:
             self.has_a_checkpoint |= file == _CHECKPOINTS
             self._known[id(code)] = (code, is_own)
             if is_own:
-                with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                core = torch._C
+                with (
+                    core.DisableTorchFunction(),
+                    core._DisableTorchDispatch(),
+                    core._DisableFuncTorch(),
+                ):
                     self._state.enter(code, frame.f_globals)
         return is_own
 

@@ -89,7 +89,7 @@ class TwinSandbox(Sandbox):
         if self._is_own(tensor):
             return tensor
         is_a_weight = is_a_gradient or isinstance(tensor, torch.nn.Parameter)
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # The plain form of `jvp` refuses `no_grad`.
             storage = self._storage(tensor, is_a_weight)
             own, leaf = (laid_over(storage, tensor) for _ in range(2))
         if tensor.requires_grad and not tensor.is_leaf:
