@@ -166,6 +166,19 @@ def test_a_wrong_sparse_kernel_is_named():
     assert [each["operator"] for each in answer["findings"]] == ["neg"]
 
 
+@pytest.mark.parametrize(
+    ("count", "found"), [(1000, []), pytest.param(6_000_000, ["_coalesce"], marks=pytest.mark.long)]
+)
+def test_duplicates_of_a_sparse_tensor_are_added_up_in_float64_too(count, found):
+    values, places = torch.full((count,), 0.1), torch.zeros(1, count, dtype=torch.int64)
+    x = torch.sparse_coo_tensor(places, values, (2,), check_invariants=False)
+    if found and x.coalesce().values()[0] == pytest.approx(count / 10, rel=0.01):
+        pytest.skip("this kernel's sum does not drift")
+    with first_look() as answer:
+        x.coalesce()
+    assert [each["operator"] for each in answer["findings"]] == found
+
+
 def test_collectives_are_computed_again_from_what_each_rank_gave(project):
     answer = json.loads(project.cli("check", "--json", "--", RANKS, "spoilt").out)
     assert answer["doubt"] is None

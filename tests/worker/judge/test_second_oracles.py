@@ -22,6 +22,7 @@ def always(*_):
     ("kernel", "function", "dtype", "error"),
     [
         ("special_erfcx", torch.special.erfcx, torch.float64, 2e-8),
+        ("softplus", F.softplus, torch.float32, 3e-3),
         ("lgamma", torch.lgamma, torch.float32, 3e-3),
         ("special_i0e", torch.special.i0e, torch.float32, 3e-3),
     ],

@@ -78,6 +78,9 @@ OF_REALS: dict[str, Definition] = {
     "logaddexp": lambda m, x, other: other + _softplus(m, x - other),
     "logaddexp2": lambda m, x, other: other + _softplus(m, (x - other) * m.ln2) / m.ln2,
     "logit": lambda m, x: m.log(x / (1 - x)),
+    "softplus": lambda m, x, beta=1, threshold=20: (
+        x if x * beta > threshold else _softplus(m, x * beta) / beta
+    ),
     "mish": lambda m, x: x * m.tanh(_softplus(m, x)),
     "log_sigmoid_forward": lambda m, x: -_softplus(m, -x),
     "soft_margin_loss": lambda m, x, target, reduction=1: _softplus(m, -x * target),

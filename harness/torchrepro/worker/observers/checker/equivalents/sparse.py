@@ -18,6 +18,8 @@ from torchrepro.worker.tensors.plain import is_plain, is_sparse
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch.observer import LiveCall
 
+_MOST_LOST = 0.01
+"""Of its terms' sizes. A sum in float32 loses so much only once it has stalled."""
 _SPARSIFY = {"dense_dim", "sparse_dim"}
 """The parameters of the operators that make a dense tensor sparse."""
 
@@ -42,6 +44,17 @@ class Pending:
             raise placing.TooLarge
         self._dense = call.mapped(placing.once_each(_dense))
         self._form = FORMS.get(call.name)
+        first = call.tensors[0].detach()
+        self._sums = None
+        if (
+            call.traits.dense_form == "itself"
+            and first.is_sparse
+            and first.dtype is torch.float32
+            and not first.is_coalesced()
+        ):
+            wide = first.double()  # Its entries are added up as it is made dense.
+            sizes = torch.sparse_coo_tensor(wide._indices(), wide._values().abs(), wide.shape)
+            self._sums = wide.to_dense(), magnitudes.rms(sizes.to_dense())
         if self._form:
             last = [each for each in call.tensors if is_sparse(each)][-1]
             self._form = functools.partial(self._form, _stored(last))
@@ -54,6 +67,12 @@ class Pending:
         if not all(magnitudes.is_finite(e) for e in call.floats if not e.is_complex()):
             return unchecked(Reason.NOT_PLAIN, "sparse tensors beside NaN or Inf")
         got = _dense(result)
+        if (
+            self._sums
+            and got.dtype is torch.float32
+            and magnitudes.rms(got - self._sums[0].to(got)) > _MOST_LOST * self._sums[1]
+        ):
+            return judging.judge_outputs(lambda x: x.to(got.dtype), self._sums[:1], {}, got)
         if call.traits.dense_form == "itself":
             return judging.judge_outputs(
                 lambda x: x.to(got.dtype).clone(), call.tensors[:1], {}, got

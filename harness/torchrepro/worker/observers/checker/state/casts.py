@@ -70,6 +70,10 @@ class CachedCasts:
         if weight is None or cast.compared_in() is function or storages.is_freed(weight):
             return
         cast.compared_in = weakref.ref(function)
+        learns = function.note and function.note.flags.grad and weight.requires_grad
+        if learns and not view.requires_grad:
+            detail = "the copy was made under no_grad, so the weight gets no gradient"
+            self._report(function, Relation.STALE_CAST, detail)
         with isolation.isolated(), flags.waiting_allowed():
             old = view.new_empty(0).set_(storages.of(view), 0, weight.shape, cast.strides)
             new = weight.to(old)
