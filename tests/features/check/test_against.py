@@ -61,6 +61,7 @@ class Model(nn.Module):
         common = how & {"dropout"}
         self.layers = nn.ModuleList([Layer(common), Layer(how)])
         self.add_module("out" if "renamed" in how else "head", nn.Linear(32, 50))
+        self.unused = nn.Linear(2, 2)
 
     def forward(self, tokens, mask):
         x, self.calls = self.embed(tokens), self.calls + 1
@@ -76,7 +77,7 @@ class Model(nn.Module):
         for each in self.layers:
             again = {"use_reentrant": False, "preserve_rng_state": "redrawn" not in self.how}
             x = checkpoint(each, x, mask, **again) if "checkpoint" in self.how else each(x, mask)
-        return [*self.children()][-1](x)
+        return [*self.children()][-2](x)
 
 
 def train(how):
@@ -162,7 +163,7 @@ def long(*values):
     [
         ("", "parts autocast closure"),
         long("dropout", "checkpoint"),
-        ("dropout", "parts"),
+        long("dropout", "parts"),
         long("", "moved zeroed renamed"),
         long("inference", "parts zeroed"),
         long("relu", "once"),
@@ -179,7 +180,7 @@ def test_another_way_to_run_the_same_model_is_safe(trusted, own):
         ("", "parts means", None, "as in a mean of means"),
         long("", "doubled", None, "every gradient is twice the trusted gradient"),
         ("", "autocast parts scale", "layers.1", "1.01 times the trusted result"),
-        ("", "parts backward", "layers.1", "passes another gradient back"),
+        long("", "parts backward", "layers.1", "passes another gradient back"),
         long("padding_counts", "zeroed", "layers.1", "only in padded rows"),
         long("inference", "scale", "layers.1", "gives another result"),
         long("dropout", "rate parts", "layers.1.drop", "another rate of dropout"),

@@ -216,8 +216,8 @@ class ModelPoints(Observer):
                 self._gradients_left = self._probe()
 
     def _probe(self) -> object:
-        some = [(v, v.grad) for _, v in self._trained()][-1:]
-        held = (sketches.whole(e) for pair in some for e in pair if e is not None)
+        some = [(v, v.grad) for _, v in self._trained() if v.grad is not None][-1:]
+        held = (sketches.whole(e) for pair in some for e in pair)
         return [sketches.folded(each[None]) for each in held if each is not None]
 
     def _trained(self) -> list[tuple[str, torch.Tensor]]:
@@ -252,7 +252,7 @@ class ModelPoints(Observer):
             for _, each in () if isinstance(optimizer, torch.optim.LBFGS) else named:
                 if each.grad is not None:
                     sketches.give_gradient(each, self._step)
-            self._stale = [each for _, each in named[-1:]]
+            self._stale = [each for _, each in named if each.grad is not None][-1:]
             local = (getattr(each, "_local_tensor", each) for _, each in named)
             self._weights = {tensors.memory(each) for each in local if tensors.is_plain(each)}
         self._is_updating, self._reduces = True, False
