@@ -3,6 +3,14 @@
     python releases.py NAME [--plain]
 
 Those of Liger need TRITON_INTERPRET=1 on a CPU, and with --plain use torch in its place.
+
+| NAME | Changes in |
+| --- | --- |
+| gemma | transformers 4.39.0 |
+| accumulation | transformers 4.46.1 |
+| lora | transformers 5.10.1 |
+| rotary | liger-kernel 0.5.3 |
+| token_losses | liger-kernel 0.5.9 |
 """
 
 import sys
@@ -23,7 +31,7 @@ def loaded(model):
     for name, each in model.named_parameters():
         own = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         each.data = torch.randn(each.shape, generator=own) * (0.2 if each.dim() > 1 else 0.1) + (
-            "norm" in name or "ln_" in name
+            "norm" in name
         )
     return model
 
@@ -104,10 +112,8 @@ def fused(layer, shape, other):
 
 PROGRAMS = {
     "accumulation": lambda: by_trainer(language_model("llama")),
-    "accumulation_neox": lambda: by_trainer(language_model("gpt_neox")),
     "lora": lambda: by_trainer(with_lora(language_model("llama"))),
     "gemma": lambda: once(language_model("gemma", hidden_act="gelu")),
-    "gemma2": lambda: once(language_model("gemma2", sliding_window=4)),
     "rotary": lambda: fused(Rotary(), (2, 2, 8, 16), torch.randn(2, 8, 8).repeat(1, 1, 2)),
     "token_losses": lambda: fused(TokenLosses(), (32, 16), torch.randint(16, (32,))),
 }
