@@ -1,6 +1,7 @@
 """Nested, quantized and packed tensors, 8-bit products, and memory that nothing wrote."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def named(program):
     with first_look() as answer:
         program()
+    print(answer["findings"])
     gaps = [each for each in answer["coverage"]["unchecked"] if each["gap"]]
     assert answer["status"] == bool(answer["findings"]), gaps
     return [each["operator"] for each in answer["findings"]]
@@ -31,6 +33,12 @@ def changed(name, key, change):
     with torch.library._scoped_library(name.partition("::")[0], "IMPL") as library:
         library.impl(name, lambda *a, **k: change(sound.call_boxed(*a, **k)), key, with_keyset=True)
         yield
+
+
+def leave_in_a_cycle(gradient):
+    cycle = [gradient]
+    cycle.append(cycle)
+    gc.collect()  # It is now among the old objects, which are seldom collected.
 
 
 def ragged(layout, device="cpu"):
@@ -229,7 +237,9 @@ def test_the_rows_beyond_the_last_group_are_a_fault_only_if_they_are_read(is_rea
     ends = torch.tensor([8, 16], dtype=torch.int32, device=device)
 
     def program():
-        y = F.grouped_mm(x, weights.mT, offs=ends).tanh()
+        routed = F.grouped_mm(x, weights.mT, offs=ends)
+        routed.register_hook(leave_in_a_cycle)
+        y = routed.tanh()
         (y if is_read else y[:16]).float().sum().backward()
 
     assert named(program) == ["_grouped_mm"] * is_read

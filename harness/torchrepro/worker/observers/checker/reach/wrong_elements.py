@@ -6,6 +6,7 @@ They are harmless only if each is masked or overwritten. Whatever cannot be foll
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -199,7 +200,9 @@ class WrongElements:
 
     def _settle_gradients(self, marked: Iterable[_Marked]) -> None:
         """Of marks that have outlived any backward pass that made them."""
-        self.settle(_faults(each for each in marked if each.source.is_backward), Reach.GRADIENT)
+        if left := [each for each in marked if each.source.is_backward]:
+            gc.collect()  # A cycle that nobody can reach may be all that holds them.
+            self.settle(_faults(e for e in left if not e.storage.expired()), Reach.GRADIENT)
 
     def _sweep(self) -> None:
         if self._watch.regions.unseen_runs != self._unseen_runs:
