@@ -182,7 +182,7 @@ class Tape:
         kept = {each.slot for each in wanted.values()}
         uncast: dict[int, torch.Tensor] = {}
 
-        def tensor(value: Any, is_uncast: bool) -> Any:
+        def viewed(value: Any, is_uncast: bool) -> Any:
             if not isinstance(value, View):
                 return value
             if is_uncast and value.slot in uncast:
@@ -191,7 +191,7 @@ class Tape:
 
         for step in steps:
             is_uncast = drops_casts and self.undoes_a_cast(step) is not None
-            given = map_leaves(lambda e: tensor(e, is_uncast), step.call.arguments)  # noqa: B023
+            given = map_leaves(lambda e: viewed(e, is_uncast), step.call.arguments)  # noqa: B023
             call = step.call.changed(given)
             result = call.run()
             if call.traits.is_uninitialised:
