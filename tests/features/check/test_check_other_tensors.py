@@ -199,10 +199,12 @@ def test_a_result_that_is_right_only_in_clean_memory_is_named():
     errors = iter([1.0])
 
     def from_old_memory(y):
-        return torch.empty_like(y).isnan().float().neg().sqrt().to(y) + y + next(errors, 0.0)
+        """Only its first run meets old values, and the test's own heap may hold a few NaN."""
+        fresh = torch.empty_like(y)
+        return y + next(errors, 0.0) + (fresh if fresh.isnan().all() else 0)
 
     with changed("aten::cumsum", "CPU", from_old_memory):
-        assert named(lambda: torch.ones(4096).cumsum(0)) == ["cumsum"]
+        assert named(lambda: torch.ones(4099).cumsum(0)) == ["cumsum"]
 
 
 def test_the_stand_ins_of_torch_func_are_no_unwritten_memory():
