@@ -140,3 +140,11 @@ def test_an_extension_and_a_compiled_package_are_gaps(project):
     result = project.cli("check", "--", project.write("outside.py", body))
     assert result.status == 125
     assert all(each in result.out for each in ("mine.clear", "outside.py:5", "outside.py:8"))
+
+
+@pytest.mark.long
+def test_the_thread_that_imported_torch_may_end(stack, monkeypatch):
+    """Freed memory is overwritten at once, so that a use of its thread state crashes."""
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.perturb=165")
+    _, found = stack.check(PROGRAMS, "threads")
+    assert "in_an_older_pool" in gaps(found) and "killed" not in found["ending"]

@@ -22,6 +22,7 @@ __tracebackhide__ = True
 _PendingCall = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 _pending: list[Any] = []
 """Python may call one after the watch has ended."""
+_importer = threading.local()
 
 
 def follow(
@@ -61,6 +62,22 @@ def follow(
         if found := _work_of(frames.get(thread.ident or 0)):
             undo.callback(_name_if_it_knows_torch, not_seen, *found)
     adopt()
+    if not is_block and threading.current_thread() is not threading.main_thread():
+        _importer.end = _ThreadEnd()
+
+
+class _ThreadEnd:
+    """Takes the modes off as Python clears its thread's variables.
+
+    torch would free them later, through a thread state that Python has deleted by then.
+    """
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __del__(self) -> None:
+        if threading.get_ident() == self._thread:  # A fork clears those of every other thread.
+            modes.take_off()
 
 
 def _work_of(frame: FrameType | None) -> tuple[places.Line, dict[str, Any] | None] | None:
