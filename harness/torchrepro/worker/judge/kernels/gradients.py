@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -46,14 +47,14 @@ class Gradients:
 
     def steps(self) -> Iterator[tuple[Relation, Verdicts]]:
         held = self.held_to_a_formula()
-        if pipeline.has_fault(held) and surrogates.of(self._kernel, self._base):
+        if pipeline.has_fault(held) and self._surrogate:
             held = []
         yield Relation.FORMULA, held
         slopes = [] if held else self._slopes(self._own)
         scaled = [] if pipeline.has_fault(slopes) else self._scaled()
         is_faulty = pipeline.has_fault(slopes + scaled)
         if is_faulty or any(each.unchecked for each in slopes):
-            kind = surrogates.of(self._kernel, self._base)
+            kind = self._surrogate
             if kind or (is_faulty and self._is_clipped()):
                 yield Relation.LINEAR, self._unscaled_penalties()
                 self.evidence = Evidence(Basis.SURROGATE, kind or surrogates.CLIPPING)
@@ -62,6 +63,10 @@ class Gradients:
         is_left_out = wrong and not any(each.any() for each in wrong)
         yield Relation.LEFT_OUT if is_left_out else Relation.DERIVATIVE, slopes
         yield Relation.LINEAR, scaled
+
+    @functools.cached_property
+    def _surrogate(self) -> str | None:
+        return surrogates.of(self._kernel, self._base)
 
     def held_to_a_formula(self) -> Verdicts:
         """Nothing, unless the formula's gradient is the kernel's, or is plainly the truer one.

@@ -40,9 +40,9 @@ def of(kernel: KernelCall, base: Run) -> str | None:
 
 
 def _of_one(kernel: KernelCall, base: Run, place: int) -> str | None:
-    upstream = kernel.call.upstream[place]
+    upstream, y = kernel.call.upstream[place], floats_in(base.results)[place]
+    forward = kernel.with_upstream({})
     for name, x in kernel.call.tensors.items():
-        y = floats_in(base.results)[place]
         if x.shape != y.shape or not x.is_floating_point():
             continue
         gradient = base.results.get(GRADIENT + name)
@@ -51,7 +51,6 @@ def _of_one(kernel: KernelCall, base: Run, place: int) -> str | None:
         probes = [derivative.nudged(-x - 0.3 if is_same else x)]
         # The program's values may all lie on one step, or all between two bounds.
         probes += [_spread(x)] if factor == 1 else []
-        forward = kernel.with_upstream({})
         pairs = [(each, floats_in(forward.run({name: each}).results)[place]) for each in probes]
         if all(storages.is_equal(x.to(y.dtype), y) for x, y in pairs):
             if factor is None:
