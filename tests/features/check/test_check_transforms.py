@@ -141,11 +141,7 @@ def test_a_module_that_has_changed_since_its_export_stands_for_nothing():
 @pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_package_is_held_against_its_module_and_is_else_a_gap(device, tmp_path):
-    # On a GPU any compiled product is allowed TF32's errors, since it may be part of an RNN.
-    model, x = (
-        Branching(1.001 if device == "cpu" else 1.02).to(device),
-        torch.randn(3, 4, device=device),
-    )
+    model, x = Branching(1.001).to(device), torch.randn(3, 4, device=device)
     with first_look() as answer:
         exported = torch.export.export(model, (x,))
         path = torch._inductor.aoti_compile_and_package(exported, package_path=f"{tmp_path}/a.pt2")
@@ -154,3 +150,27 @@ def test_a_package_is_held_against_its_module_and_is_else_a_gap(device, tmp_path
     with first_look() as answer:
         torch._inductor.aoti_load_package(path)(x)
     assert [each["operator"] for each in left(answer)] == ["AOTInductor"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("error", [1.0, 1.0003])
+def test_a_compiled_product_is_not_allowed_the_tf32_of_an_rnn(device, error):
+    def backend(graph, _):
+        return lambda *args: [each * error for each in graph(*args)]
+
+    torch._dynamo.reset()
+    model, x = nn.Linear(64, 64).to(device), torch.randn(8, 64, device=device)
+    with first_look() as answer:
+        torch.compile(model, backend=backend)(x)
+    assert bool(answer["findings"]) == (error != 1) and left(answer) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+def test_an_rnn_in_traced_code_may_multiply_in_tf32(layer):
+    torch._dynamo.reset()
+    model, x = layer(64, 64).cuda(), torch.randn(12, 8, 64, device="cuda")
+    with first_look() as answer, torch._dynamo.config.patch(allow_rnn=True):
+        torch.export.export(model, (x,)).module()(x)
+        torch.compile(model, backend="eager")(x)
+    assert answer["findings"] == []

@@ -119,6 +119,10 @@ class FunctionSubject(CallSubject):
 
     def reference(self) -> tuple[Outputs, Reference]:
         right, run = self.perturbed(Perturbation()), self._run
+        has_rnn = any(each.family is Family.RECURRENT for each in (self._traits, *self.operators))
+        if run.keeps_layouts and not has_rnn:
+            # Only cuDNN's RNNs multiply in TF32 unasked, and this run has shown that there is none.
+            self.kernels = placing.kernel_precision(run.right.device)
 
         def is_owed(name: str, want: RightValues) -> bool:
             if name not in self.inputs or name in run.got:
