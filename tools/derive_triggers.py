@@ -2,7 +2,8 @@
 
 Run this file after derive_advisories.py. It runs each variant's step on the CPU, or with no values
 if the variant is large, and holds the calls of the failing variants against those of the healthy
-ones. With `--check [CASE...]` it writes nothing, and exits 1 if the file is out of date.
+ones. If cases are named, only those are run. With `--check` it writes nothing, and exits 1 if the
+file is out of date.
 """
 
 from __future__ import annotations
@@ -44,6 +45,8 @@ OTHER_WORDS = {
     "multi_head_attention_forward": "mha",
     "rnn_tanh": "rnn",
     "pad": "reflection_pad",
+    "airy_ai": "airy",
+    "bessel_j1": "bessel",
 }
 EVERYWHERE = """add sub mul div neg pow clone to float double half contiguous detach size dim view
     reshape getitem copy zeros ones tensor empty full requires_grad linear relu
@@ -254,13 +257,21 @@ def out_of_date(advisories, names):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", nargs="*", metavar="CASE")
-    names = parser.parse_args().check
-    advisories = advisory_files.read(CASES / advisory_files.FILE).by_case
-    if names is not None:
+    parser.add_argument("--check", action="store_true")
+    parser.add_argument("cases", nargs="*", metavar="CASE")
+    arguments = parser.parse_args()
+    names, advisories = arguments.cases, advisory_files.read(CASES / advisory_files.FILE).by_case
+    if unknown := set(names) - advisories.keys():
+        parser.error(f"no advisory for {', '.join(sorted(unknown))}")
+    if arguments.check:
         stale = out_of_date(advisories, names)
         sys.exit(f"{known_calls.FILE} is out of date for {', '.join(stale)}" if stale else 0)
-    found = derived(advisories.values())
+    found = []
+    for name, advisory in advisories.items():
+        is_kept = names and name not in names
+        found += (
+            [e for e in known_calls.index() if e.case == name] if is_kept else of_case(advisory)
+        )
     lines = ",\n".join(f"  {json.dumps(encode(each))}" for each in found)
     text = f'{{"about": "{ABOUT}", "triggers": [\n{lines}\n]}}\n'
     files.replace_text(CASES / known_calls.FILE, text)
