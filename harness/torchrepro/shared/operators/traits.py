@@ -209,6 +209,8 @@ class Traits:
 
     # What torch leaves open
     reads_layout: bool = False
+    runs_in_place: bool = False
+    """It is not pointwise, and yet its `out` may be its input."""
     stores_by_index: str | None = None
     """The argument whose values it stores. Of several for one place, any one may stay."""
     has_open_tail: bool = False

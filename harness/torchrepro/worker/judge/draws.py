@@ -11,8 +11,11 @@ import torch
 from torchrepro.shared.calls.judgements import Judgement, unchecked
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
+from torchrepro.worker.judge import exact_runs
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
+from torchrepro.worker.judge.function_call import RESULT, FunctionCall
 from torchrepro.worker.tensors.plain import as_real
 from torchrepro.worker.tensors.trees import tensors_in
 
@@ -36,6 +39,13 @@ def judge(call: OpCall, returned: Any) -> Judgement:
         return unchecked(Reason.DRAWN)
     detail = f"output is outside its support: {count:,} of {drawn.numel():,} elements"
     return Judgement(Outcome.WRONG, faults=(Fault("output", FaultKind.DIFFERS),), detail=detail)
+
+
+def needless_nans(call: FunctionCall, got: torch.Tensor) -> list[OutputVerdict]:
+    """Of a function that draws. Its noise may reach a pole of its own formula."""
+    if not magnitudes.has_nan(got) or not all(e.isfinite().all() for e in call.tensors.values()):
+        return []
+    return exact_runs.verdicts(RESULT, got, torch.zeros_like(got), got.isnan())
 
 
 class _Part:

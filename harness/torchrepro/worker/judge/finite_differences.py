@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import torch
 
 from torchrepro.shared.calls.judgements import FINITE_DIFFERENCES
-from torchrepro.shared.messages.outcomes import FaultKind
 from torchrepro.worker.backend import flags
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.compare.allowance import Allowance
@@ -59,6 +58,24 @@ def wrong_gradients(before: FunctionCall, results: Named) -> list[OutputVerdict]
             tame = before.copy(_tamed)
             return wrong_gradients(tame, tame.copy(torch.clone).run())
         return [found for name in names if (found := probe.wrong_gradient(name))]
+
+
+def wrong_tangents(
+    before: FunctionCall, results: Named, moves: Named, claims: Mapping[int, torch.Tensor | None]
+) -> list[OutputVerdict]:
+    """`claims` are what forward mode makes of `moves`, for the results that have an upstream."""
+    with flags.plain_kernels():
+        probe = _GradientProbe(before, results)
+        ahead, behind = (probe.difference(moves, each) for each in (_STEP, -_STEP))
+    claimed = sum(
+        float(_dot(before.upstream[k], v).sum()) for k, v in claims.items() if v is not None
+    )
+    pulled = sum(float(_dot(results[f"grad_{name}"], each).sum()) for name, each in moves.items())
+    most = _LIMIT * ahead.terms.norm().item() + ahead.noise
+    are_agreed = all(abs(each.terms.sum().item() - pulled) <= most for each in (ahead, behind))
+    if not are_agreed or not math.isfinite(most) or abs(claimed - pulled) <= 3 * most:
+        return []
+    return [_off("tangent", [claimed], [pulled])]
 
 
 def is_smooth(before: FunctionCall, results: Named) -> bool:
@@ -175,7 +192,7 @@ def _off(name: str, claims: Sequence[float], measures: Sequence[float]) -> Outpu
     nothing = Allowance(lambda size, _: torch.full_like(size, scale * 1e-12))
     comparison = Comparison(claimed, measured, nothing, scale)
     verdict = judge(comparison)
-    assert verdict.fault is FaultKind.OFF
+    assert verdict.fault
     return OutputVerdict(FINITE_DIFFERENCES + name, comparison, verdict, 0.0)
 
 

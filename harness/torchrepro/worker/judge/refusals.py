@@ -61,20 +61,11 @@ def of_writes(call: OpCall) -> Judgement | None:
         for each in written.get(storages.identity(read), ()):
             is_in_place = storages.is_same_view(each, read)
             is_in_place &= (
-                call.traits.is_pointwise or _is_the_addend(call, read) or _runs_in_place(call)
+                call.traits.is_pointwise or call.traits.runs_in_place or _is_the_addend(call, read)
             )
             if not is_in_place and storages.share_elements(each, read):
                 return unchecked(Reason.OVERLAP)
     return None
-
-
-def _runs_in_place(call: OpCall) -> bool:
-    """Whether it has an in-place form, and one tensor to read."""
-    return (
-        len(call.tensors) == 2
-        and hasattr(torch.ops.aten, f"{call.name}_")
-        and "dim" in call.arguments
-    )
 
 
 def _is_the_addend(call: OpCall, read: torch.Tensor) -> bool:

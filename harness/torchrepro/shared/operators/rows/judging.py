@@ -105,6 +105,7 @@ ROWS = [
         "as_strided{,_copy,_scatter} _reshape_alias{,_copy} resize{,_as} set set_data",
         Traits(reads_layout=True),
     ),
+    ("cumsum cumprod renorm", Traits(runs_in_place=True)),
     ("index_put _index_put_impl _unsafe_index_put", Traits(stores_by_index="values")),
     ("scatter", Traits(stores_by_index="src")),
     ("index_copy put", Traits(stores_by_index="source")),

@@ -21,7 +21,7 @@ from torchrepro.worker.judge.compare.verdict import Comparison, judge
 from torchrepro.worker.judge.oracles.formulas import exact
 from torchrepro.worker.tensors.plain import as_real
 
-_BITS = 128
+BITS = 128
 _SPREAD, _MOST_TERMS = 16, 64
 _ROUNDINGS = 8.0
 _MOST_LOST = 0.25
@@ -127,7 +127,7 @@ def _whole(definition: exact.Definition, row: dict[str, Any], dtype: torch.dtype
 
 def _evaluated(definition: exact.Definition, row: dict[str, Any], dtype: torch.dtype) -> Any:
     """The exact value, its allowance, and what terms that cancel may add to that. Else None."""
-    m, form = _mpmath(), FORMATS[precision.of_dtype(dtype)]
+    m, form = arithmetic(BITS), FORMATS[precision.of_dtype(dtype)]
     row = {k: float(v) if k in ("x", "other") and type(v) is int else v for k, v in row.items()}
     numbers: dict[str, Any] = {k: v for k, v in row.items() if isinstance(v, (float, complex))}
     parts = [p for v in numbers.values() for p in ([v.real, v.imag] if type(v) is complex else [v])]
@@ -179,10 +179,10 @@ def _comparison(got: torch.Tensor, right: torch.Tensor, most: torch.Tensor) -> C
 
 
 @functools.cache
-def _mpmath() -> Any:
+def arithmetic(bits: int) -> Any:
     """A context of its own, as the program may use mpmath too. None before torch 2.0."""
     with contextlib.suppress(ImportError):
         context = importlib.import_module("mpmath").MPContext()
-        context.prec = _BITS
+        context.prec = bits
         return context
     return None

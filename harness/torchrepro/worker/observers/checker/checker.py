@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.logs.check_log import Carrier, Level, Reach
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import describe
 from torchrepro.worker.observers.checker import forks, graphs
 from torchrepro.worker.observers.checker.company import OtherThreads
+from torchrepro.worker.observers.checker.densities import Densities
 from torchrepro.worker.observers.checker.equivalents.routing import Equivalents
 from torchrepro.worker.observers.checker.examining import Examiner
 from torchrepro.worker.observers.checker.kernels.checker import KernelChecker
@@ -86,8 +88,9 @@ class Checker(Observer):
         )
         self.shared = self._registry, self._examiner
         """With the observers of compiled code."""
+        densities = Densities(watch, self._examiner, self._turns)
         self._python = PythonFunctions(
-            watch, self._equivalents.constructor, self._sharded.redistribute
+            watch, self._equivalents.constructor, self._sharded.redistribute, densities.method
         )
         forks.make_safe()
 
@@ -153,7 +156,7 @@ class Checker(Observer):
             # A draw's test is cheap and its faults are rare, so on a CPU each run is tested.
             elif known.is_draw and (is_due or (known.call and known.call.device == "cpu")):
                 judgement = self._examiner.judge_draw(call, known, result, is_due=is_due)
-            elif known.is_declined and self._turns.takes_a_mask(known):
+            elif known.is_declined and self._turns.is_early(Relation.DROPOUT_MASK, call):
                 self._examiner.judge_dropout(call, known, result)
 
         def explain() -> Explanation:

@@ -21,7 +21,7 @@ from torchrepro.shared.logs.check_log import Level
 from torchrepro.shared.logs.watch_log import Activity
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
-from torchrepro.worker.judge import distributions, draws, refusals
+from torchrepro.worker.judge import distributions, draws, pipeline, refusals
 from torchrepro.worker.judge.calls import operator_results
 from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.compare import precision
@@ -29,6 +29,7 @@ from torchrepro.worker.judge.compare.mismatch_report import OutputVerdict
 from torchrepro.worker.judge.function_call import results_in, upstream_for
 from torchrepro.worker.judge.oracles.formulas import attention
 from torchrepro.worker.judge.subject import Named
+from torchrepro.worker.judge.subjects.relation import Oracle, RelationSubject
 from torchrepro.worker.observers.checker import confirming
 from torchrepro.worker.observers.checker.company import OtherThreads
 from torchrepro.worker.observers.checker.reach.dependence import Untraceable
@@ -202,6 +203,32 @@ class Examiner:
         """Of a call that is right for its inputs, and meets or leaves the wrong state."""
         known = self._registry.know((call.name, relation), call)
         self.note(call, known, Judgement(Outcome.WRONG, detail=detail, relation=relation))
+
+    def suspect(self, call: LiveCall, relation: Relation, oracle: Oracle) -> list[OutputVerdict]:
+        """The faults that an oracle finds, which are not reported. If it fails, that is a gap."""
+        began = time.monotonic()
+        with self.unfelt():
+            found = judging.safely(lambda: pipeline.judge(RelationSubject(oracle)))
+        self._watch.overhead_s += time.monotonic() - began
+        if isinstance(found, list):
+            return found
+        self._registry.decline(call.name, Level.WHOLE, found, call.place)
+        return []
+
+    def hold_to(
+        self, call: LiveCall, relation: Relation, oracle: Oracle, result: Any = None
+    ) -> bool:
+        """Says whether it is broken. The wrong elements of a `result` are followed."""
+        if not (found := self.suspect(call, relation, oracle)):
+            return False
+        with isolation.isolated():
+            judgement = replace(judging.of_verdicts(found, [], []), relation=relation)
+        known = self._registry.know((call.name, relation), call)
+        self.note(call, known, judgement)
+        if result is not None:
+            fault = self._registry.fault_at(known, call.place())
+            self._wrong.begin(fault, {}, results_in(result), found)
+        return True
 
     def note(self, call: LiveCall, known: SeenCall, judgement: Judgement) -> None:
         if judgement.outcome.failed and self._registry.is_new_line(known, call.place()):

@@ -7,13 +7,15 @@ import functools
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
+from torchrepro.worker.judge.densities import METHODS
 from torchrepro.worker.judge.oracles.formulas.nested import CONSTRUCTORS
 from torchrepro.worker.watch import imports, modes
 from torchrepro.worker.watch.observer import LiveCall, Proceed
-from torchrepro.worker.watch.patches import Patches
+from torchrepro.worker.watch.patches import Patches, detoured
 from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
@@ -24,10 +26,17 @@ _SHARDED = "torch.distributed.tensor"
 
 
 class PythonFunctions:
-    def __init__(self, watch: Watch, constructor: Handler, redistribute: Handler) -> None:
+    def __init__(
+        self, watch: Watch, constructor: Handler, redistribute: Handler, density: Handler
+    ) -> None:
         self._watch, self._undo = watch, contextlib.ExitStack()
         for name in CONSTRUCTORS:
             self._show(torch.nested, name, constructor)
+        for home in (torch.distributions, torch.distributions.kl):
+            self._show(home, "kl_divergence", density)
+        for family in vars(torch.distributions).values():
+            for name in vars(family).keys() & METHODS if isinstance(family, type) else ():
+                self._show(family, name, density)
 
         def show_shards() -> None:
             self._show(
@@ -46,5 +55,10 @@ class PythonFunctions:
                 return proceed()
             return handler(LiveCall(function, args, kwargs, self._watch.place), proceed)
 
-        if (function := getattr(owner, name, None)) is not None:
+        if type(function := getattr(owner, name, None)) is property:
+            function = function.fget
+            self._undo.enter_context(
+                mock.patch.object(owner, name, property(detoured(function, around)))
+            )
+        elif function is not None and not isinstance(function, property):
             Patches(self._undo).around(owner, name, around)

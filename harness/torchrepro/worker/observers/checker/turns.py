@@ -6,11 +6,12 @@ import contextlib
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
 
 from torchrepro.shared.calls.judgements import unchecked
+from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import COMPILED, Level
 from torchrepro.shared.operators.table import traits_of
@@ -26,7 +27,8 @@ from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
 
-_MOST_MASKS = 4
+_FIRST_RUNS = 4
+"""A gradient penalty comes after a model's runs on real and on made-up samples."""
 
 
 class Turns:
@@ -40,7 +42,7 @@ class Turns:
         self._lengths = Lengths(self._sampler)
         self._random = random.Random(0)
         self._lines: set[tuple[int, str]] = set()
-        self._masks: Counter[int] = Counter()
+        self._runs: Counter[Hashable] = Counter()
         self._began = time.monotonic()
         self._watched_steps = 0
 
@@ -103,10 +105,12 @@ class Turns:
         yield True
         self._sampler.charge_loose(operator, self._watch.overhead_s - spent_s)
 
-    def takes_a_mask(self, known: SeenCall) -> bool:
-        """Whether this run of a call with dropout has its mask tested, as its first few have."""
-        self._masks[known.number] += 1
-        return self._masks[known.number] <= _MOST_MASKS or self._watch.settings.every_call
+    def is_early(self, relation: Relation, call: LiveCall) -> bool:
+        """Whether this is among the first few runs of its line, which are held to a relation."""
+        place = call.place()
+        self._runs[key := (relation, call.name, place.line, place.inside)] += 1
+        most = _FIRST_RUNS if self.is_thorough or relation is Relation.DROPOUT_MASK else 1
+        return self._runs[key] <= most or self._watch.settings.every_call
 
     def part_of(self, known: SeenCall) -> random.Random | None:
         """What picks a part of a call, if it was right as a whole and is only being sampled."""
