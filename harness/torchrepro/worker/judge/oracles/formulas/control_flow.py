@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from torchrepro.worker.judge.oracles.formulas import flex
 
 Body = Callable[..., Any]
 
 _FOR_THE_COMPILER = "mutated_arg_indices"
+_own_call: Any = vars(getattr(torch._ops, "HigherOrderOperator", object)).get("__call__")
 
 
 def without_higher_order(module: fx.GraphModule) -> fx.GraphModule | None:
@@ -35,6 +37,8 @@ def without_higher_order(module: fx.GraphModule) -> fx.GraphModule | None:
 
 def call_plainly(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In the place of a higher-order operator's own call, outside any graph."""
+    if operator.name() == "custom_function_call":  # A Function under a transform is plain already.
+        return _own_call(operator, *args, **kwargs)
     kwargs.pop(_FOR_THE_COMPILER, None)
     return _PLAIN[operator.name()](*args, **kwargs)
 
@@ -50,7 +54,9 @@ def _while_loop(goes_on: Body, body: Body, carried: Sequence[Any], others: Seque
 
 
 def _map(body: Body, xs: Sequence[torch.Tensor], others: Sequence[Any]) -> Any:
-    return _stacked([body(*row, *others) for row in zip(*xs)])
+    """Outside a graph, its body gives the program's own structure."""
+    rows, shapes = zip(*(pytree.tree_flatten(body(*row, *others)) for row in zip(*xs)))
+    return pytree.tree_unflatten(list(_stacked(rows)), shapes[0])
 
 
 def _scan(body: Body, carried: Sequence[Any], xs: Sequence[Any], others: Sequence[Any]) -> Any:
@@ -62,10 +68,10 @@ def _scan(body: Body, carried: Sequence[Any], xs: Sequence[Any], others: Sequenc
     return (*carried, *_stacked(rows))
 
 
-def _associative_scan(combine: Body, xs: Sequence[torch.Tensor], others: Sequence[Any]) -> Any:
+def _associative_scan(combine: Body, xs: Sequence[Any], additional_inputs: Sequence[Any]) -> Any:
     rows: list[Any] = []
     for row in zip(*xs):
-        rows.append(combine(*rows[-1], *row, *others) if rows else row)
+        rows.append(combine(*rows[-1], *row, *additional_inputs) if rows else row)
     return _stacked(rows)
 
 
