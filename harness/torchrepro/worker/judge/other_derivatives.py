@@ -64,11 +64,14 @@ def lost(call: FunctionCall, upstream: torch.Tensor, order: int) -> list[OutputV
         call = replace(_learning(call), draw_upstream=upstream_for)
     else:
         call = replace(_learning(call), upstream={0: upstream})
-    got = {name: each for name, each in _run(call).items() if name.startswith(GRADIENT)}
-    if (found := exact_runs.wrong_elements(call, got)) or order == 2:
+    results = _run(call)
+    got = {name: each for name, each in results.items() if name.startswith(GRADIENT)}
+    has_nan = any(each.isnan().any() for each in got.values())
+    given = [upstream, *(each for name, each in results.items() if name not in got)]
+    if has_nan and not all(each.isfinite().all() for each in given):
+        return []  # It only passes on an overflow that came before.
+    if (found := exact_runs.wrong_elements(call, got)) or order == 2 or not has_nan:
         return found
-    if not upstream.isfinite().all() or not any(each.isnan().any() for each in got.values()):
-        return []
     before = _wide(call)
     return _needless_nans(before, _run(before))
 

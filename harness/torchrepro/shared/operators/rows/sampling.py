@@ -43,6 +43,7 @@ _RUN_THE_KERNEL_OF = {
     "triu": "tril",
 }
 _KIN = {
+    "max_unpool": "max_unpool{2,3}d torch::max_unpool1d",
     "softmax": "{,log_,special_{,log_}}softmax torch::softmin",
     "conv": "conv{,_transpose}{1,2,3}d",
     "norm": "norm linalg_{,vector_,matrix_}norm torch::normalize dist pairwise_distance",
