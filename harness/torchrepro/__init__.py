@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torchrepro.services.advisory_files import advisories as advisories
     from torchrepro.worker.cases.make import Make
     from torchrepro.worker.cases.spec import Control, Step, Tolerance, Variant, case
+    from torchrepro.worker.ops.draws import checked_draw as checked_draw
     from torchrepro.worker.ops.kernels.identities import reference as reference
     from torchrepro.worker.ops.kernels.judging import kernel_fault as kernel_fault
 
@@ -29,6 +30,7 @@ _HOMES = {
     "capture": "torchrepro.blocks.capturing",
     "check": "torchrepro.blocks.checking",
     "case": "torchrepro.worker.cases.spec",
+    "checked_draw": "torchrepro.worker.ops.draws",
     "kernel_fault": "torchrepro.worker.ops.kernels.judging",
     "reference": "torchrepro.worker.ops.kernels.identities",
 }

@@ -216,3 +216,46 @@ def test_a_wrong_bag_whose_indices_have_another_name_is_a_finding():
     doubled = "torch.embedding_bag(2 * weight, indices, offsets)"
     call = replace(call, reference=f"def f(weight, indices, offsets):\n    return {doubled}\n")
     assert trials.judge(call, 0).outcome is Outcome.WRONG
+
+
+CUBE, SLICED = Layout((2, 3, 4, 4), ()).dense(), Layout((2, 3, 4, 4), (96, 32, 8, 2))
+LAST, EMPTY = CUBE.dense(channels_last=True), Layout((0, 4), (4, 1))
+FAR = replace(CUBE, values=Values(85.0, 93.0, is_extreme=True))
+OFF, INF = (
+    Judgement(Outcome.WRONG, faults=(Fault("output", each),))
+    for each in (FaultKind.OFF, FaultKind.INF)
+)
+MKL, ODD_OFFSET = (
+    Judgement(Outcome.ERROR, error=f"RuntimeError: {each}")
+    for each in (
+        "MKL FFT error: Intel oneMKL DFTI ERROR: Inconsistent configuration parameters",
+        "Tensor must have a storage_offset divisible by 2",
+    )
+)
+
+
+@pytest.mark.parametrize(
+    ("operator", "tensors", "found", "known"),
+    [
+        ("torch.triu", {"input": CUBE, "out": SLICED}, OFF, "triu_out_strided_batch"),
+        ("torch.tril", {"input": CUBE, "out": LAST}, OFF, "triu_out_strided_batch"),
+        ("torch.tril", {"input": SLICED, "out": CUBE}, OFF, None),
+        ("torch.lu_unpack", {"LU_data": CUBE, "out1": LAST}, OFF, "lu_unpack_out_sliced_batch"),
+        ("AdamW", {"weights0": SLICED}, OFF, "fused_adam_transposed_gradient"),
+        ("Adagrad", {"gradients0": LAST}, OFF, "fused_adam_transposed_gradient"),
+        ("Adagrad", {"gradients0": CUBE}, OFF, None),
+        ("RMSprop", {"gradients0": SLICED}, OFF, None),
+        ("torch.special.i1", {"input": FAR}, INF, "i0_early_overflow"),
+        ("torch.special.i1", {"input": FAR}, OFF, None),
+        ("torch.special.i1", {"input": CUBE}, INF, None),
+        ("torch.fft.ihfft", {"input": EMPTY}, MKL, "rfft_empty_batch"),
+        ("torch.fft.rfft", {"input": CUBE}, MKL, None),
+        ("torch.stft", {"input": CUBE}, ODD_OFFSET, "stft_gradient_odd_offset"),
+        ("torch.fft.fft", {"input": CUBE}, ODD_OFFSET, None),
+    ],
+)
+def test_a_repeat_is_told_through_its_kin_and_any_strides_of_the_same_role(
+    operator, tensors, found, known
+):
+    call = call_of(operator, **tensors)
+    assert confirming.advisory(call, found, replace(STACK, torch="2.14.1"), call) == known

@@ -27,6 +27,12 @@ _SLOW_SHRINKING_S = 60.0
 """Where each trial compiles, or starts CUDA again."""
 _LIMIT_S = 300.0
 _HANG_S = 60.0
+_CHECKED_DRAW = """\
+def {name}(*args, **kwargs):
+    from torchrepro import checked_draw
+
+    return checked_draw(getattr(torch.ops.{packet}, "{overload}"), *args, **kwargs)
+"""
 Lead = tuple[str, str | None]
 """A cause, and the bundled case that it resembles. One cause can cover several known faults."""
 
@@ -94,6 +100,10 @@ def keep(
 
 
 def _write(folder: Path, found: Investigation, stack: Stack) -> Path:
+    if (call := found.call).is_overload and call.traits.support:  # A cell judges no draw.
+        packet, _, overload = call.operator.rpartition(".")
+        source = _CHECKED_DRAW.format(name=call.name.strip("_"), packet=packet, overload=overload)
+        found = replace(found, call=replace(call, source=source))
     return call_files.write(folder, found, f"Found by torchrepro fuzz, on torch {stack.torch}.")
 
 
@@ -104,7 +114,8 @@ def advisory(
     if call.kernel:
         return None
     operators = triggers.names_in(call.source or call.name)
-    known = known_calls.match(Sighted(first, judgement, smallest, operators), stack)
+    is_extreme = any(each.values and each.values.is_extreme for each in call.tensors.values())
+    known = known_calls.match(Sighted(first, judgement, smallest, operators, is_extreme), stack)
     return known.case if known else None
 
 

@@ -11,11 +11,12 @@ from torchrepro.model.advisories.records import Advisories, Advisory, ModeFamily
 from torchrepro.model.cells import signatures
 from torchrepro.model.known import triggers
 from torchrepro.model.known.triggers import Trigger
+from torchrepro.shared.calls import roles
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.messages.outcomes import Fault, FaultKind, Outcome
 from torchrepro.shared.messages.stacks import Stack
-from torchrepro.shared.operators.table import plain_name
+from torchrepro.shared.operators.table import TABLE, plain_name
 
 _LEAST_POWER_THAT_MUST_BE_MET = 24
 """A case's smaller size says little, since its healthy variant may lie far below the edge."""
@@ -28,6 +29,10 @@ _TAKEN_FOR = {"expanded": "sliced", "oddly strided in an axis of size 1": "chann
 """A kernel that takes a sliced tensor for a dense one takes an expanded one for that too, and
 torch guesses a memory format from the strides of all axes."""
 _STRAYING = frozenset(["sliced", "expanded"])
+_NOT_CONTIGUOUS = frozenset(["sliced", "permuted"])
+"""Not channels_last, which has kernels of its own, nor expanded, which repeats values."""
+_OTHER_KERNELS = frozenset([triggers.GRADIENT, triggers.NARROW])
+_KIN = {plain_name(k.partition("::")[2]): row["kin"] for k, row in TABLE.items() if "kin" in row}
 _FEW_ORDERS = 2
 """The powers of ten by which other sizes and values move one fault's error."""
 _FEW_FAULTS = 5
@@ -71,14 +76,8 @@ def match(
 ) -> Known | None:
     """A fault that was fixed before this release is no match: it would have come back."""
     found = []
-    own = [each for each in index if _has_its_operator(each, sighted)]
-    is_crowded = len({each.case for each in own}) > _FEW_FAULTS
-    for trigger in own:
-        advisory = advisories.by_case.get(trigger.case)
-        # An error's own words say which fault it is.
-        if advisory is None or not (
-            sighted.judgement.error or _could_be(trigger, sighted, is_crowded)
-        ):
+    for trigger in _candidates(sighted, advisories, list(index)):
+        if (advisory := advisories.by_case.get(trigger.case)) is None:
             continue
         alike = [each for each in _ranges(advisory, trigger) if _fails_alike(each, sighted)]
         versions = Versions.of(stack, sighted.call.mode)
@@ -121,6 +120,50 @@ def reached(
     return found
 
 
+def _candidates(
+    sighted: Sighted, advisories: Advisories, index: Sequence[Trigger]
+) -> list[Trigger]:
+    """`fuzz` makes one finding of an operator's kin, so their faults count for its calls too."""
+    call = sighted.call
+    own = [each for each in index if _has_its_operator(each, sighted)]
+    is_eager_fuzzing = not (sighted.is_a_programs or call.compiled)
+    kin = [e for e in index if is_eager_fuzzing and e not in own and _has_its_kin(e, call)]
+    if is_eager_fuzzing and (sighted.judgement.error or call.source):
+        # A fault that no single dense call shows has no trigger, so its case's name must do.
+        name, triggered = plain_name(call.name), {each.case for each in index}
+        named = (e for e in advisories.by_case if e.startswith(f"{name}_") and e not in triggered)
+        traits = tuple(triggers.unusual(call))
+        own += [Trigger(each, "reported", call.device, False, name, traits) for each in named]
+    if sighted.judgement.error:  # Its own words say which fault it is.
+        is_empty = triggers.EMPTY in triggers.unusual(sighted.smallest or call)
+        return [each for each in own + kin if is_empty or triggers.EMPTY not in each.edge]
+    if len({each.case for each in own + kin}) <= _FEW_FAULTS:
+        own += [
+            each
+            for each in kin
+            if _ignores_strides(each) or _has_its_kind(each, sighted, advisories)
+        ]
+    is_crowded = len({each.case for each in own}) > _FEW_FAULTS
+    return [each for each in own if _could_be(each, sighted, is_crowded)]
+
+
+def _has_its_kin(trigger: Trigger, call: Call) -> bool:
+    is_there = (trigger.device, trigger.compiled) == (call.device, False)
+    return is_there and _KIN.get(trigger.operator, "") == call.traits.kin
+
+
+def _has_its_kind(trigger: Trigger, sighted: Sighted, advisories: Advisories) -> bool:
+    """Whether its values were wrong in the same way, such as by an Inf."""
+    advisory = advisories.by_case.get(trigger.case)
+    seen = (each.failure for each in advisory.failures if each.failure) if advisory else ()
+    kinds = {fault.kind for each in seen for fault in each.faults}
+    return any(each.kind in kinds for each in sighted.judgement.faults)
+
+
+def _ignores_strides(trigger: Trigger) -> bool:
+    return not _NOT_CONTIGUOUS.isdisjoint(trigger.edge)
+
+
 def _has_its_operator(trigger: Trigger, sighted: Sighted) -> bool:
     call = sighted.call
     if (trigger.device, trigger.compiled) != (call.device, call.compiled):
@@ -145,6 +188,9 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     needs = [*filter(_must_be_met, trigger.edge), *filter(_TELLING.match, trigger.traits)]
     if not triggers.has_all(call, needs):
         return False
+    if _ignores_strides(trigger) and not (sighted.is_a_programs or is_crowded):
+        kernels = triggers.unusual(smallest) & _OTHER_KERNELS if smallest else set()
+        return kernels <= set(trigger.traits) and _is_strided_alike(trigger, smallest or call)
     edge = set(trigger.edge) & set(trigger.traits)
     if edge and edge.isdisjoint(_with_lookalikes(triggers.unusual(call))):
         return False
@@ -153,9 +199,19 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
     needed = triggers.oddities(smallest) if smallest else set()
     if smallest:
         needed |= triggers.unusual(smallest) & {triggers.GRADIENT, triggers.EMPTY}
+    if sighted.has_extreme_values and not sighted.is_a_programs:
+        needed.discard("float64")  # They were drawn for that dtype, and fit no other.
     if sighted.judgement.fails_finite_differences:
         needed.discard(triggers.GRADIENT)  # The two passes disagree, and either may be wrong.
     return all(_with_lookalikes({each}) & set(trigger.traits) for each in needed)
+
+
+def _is_strided_alike(trigger: Trigger, call: Call) -> bool:
+    """A kernel that takes one tensor for contiguous misreads any other layout of that role too."""
+    odd = (each.partition(" is ") for each in trigger.edge)
+    theirs = {roles.of(call, name) for name, _, oddity in odd if oddity in _NOT_CONTIGUOUS}
+    own = (name for name, each in call.tensors.items() if set(each.oddities) - {"misaligned"})
+    return any(roles.of(call, name) in theirs for name in own)
 
 
 def _lacks_its_odd_vector(trigger: Trigger, call: Call) -> bool:

@@ -118,9 +118,8 @@ def _past_2g(stats: RoundStats, call: Call, batch: metamorphic.Batch, small: Unj
         return
     huge = metamorphic.past_2g(call, batch, max(sizes))
     huge = huge if dtype in formats.HALVES else replace(huge, order=0)
-    stats.announce(huge)
     stats.spend(_EFFORT_OF_A_HUGE_CALL)
-    stats.count(huge, trials.judge(huge, stats.seed))
+    stats.count(huge, stats.run_and_judge(huge))
 
 
 def _has_short_rows(call: Call, batch: metamorphic.Batch, ran: UnjudgedRun) -> bool:

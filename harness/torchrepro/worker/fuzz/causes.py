@@ -6,8 +6,8 @@ import re
 from dataclasses import replace
 from typing import Callable
 
-from torchrepro.shared.calls import call_changes
-from torchrepro.shared.calls.description import Call, Layout, tensor_names
+from torchrepro.shared.calls import call_changes, roles
+from torchrepro.shared.calls.description import Call, Layout
 from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.messages.fuzzing import LAYOUT_CAUSE
 from torchrepro.shared.messages.outcomes import FaultKind, Outcome
@@ -19,7 +19,6 @@ from torchrepro.worker.fuzz.generators import chains
 
 Judge = Callable[[Call], Judgement]
 
-_DATA = "its data"
 _ASSERTION = re.compile(r'INTERNAL ASSERT FAILED at "?[^"]*/([^/"]+)"?:(\d+)')
 _WRONG_SHAPE = "returned an invalid gradient"
 """A wrong result, which autograd notices only at some sizes."""
@@ -78,7 +77,7 @@ def _of_any_update(chain: Call, judge: Judge) -> str | None:
     """If the input's layout or one view is enough, the chain's other operators do not matter."""
     name, dense = f"{_place(chain)} {chain.operator}", call_changes.all_dense(chain)
     if dense != chain and judge(dense).shows_no_fault:
-        return name + LAYOUT_CAUSE + _DATA
+        return name + LAYOUT_CAUSE + roles.DATA
     for view, simpler in chains.with_one_view(dense):
         if judge(simpler).outcome is Outcome.WRONG:
             return f"{name}: an update through {view}"
@@ -94,23 +93,14 @@ def _oddity(call: Call) -> str:
 
 
 def _role_that_matters(call: Call, passes: Callable[[Call], bool]) -> str:
-    """A kernel tends to treat alike all of its results, all of its vectors, or all of the rest."""
     odd: dict[str, dict[str, Layout]] = {}
     # A channels_last tensor is blamed last. If a fault needs it and a second odd layout, it has
     # only chosen the kernel, which then misreads the second tensor.
     named = call_changes.layouts(call).items()
     for name, layout in sorted(named, key=lambda each: each[1].oddities == ("channels_last",)):
         if layout.oddities:
-            odd.setdefault(_role(call, name, layout), {})[name] = layout.dense()
+            odd.setdefault(roles.of(call, name), {})[name] = layout.dense()
     for role, dense in odd.items():
         if len(odd) == 1 or passes(call_changes.with_layouts(call, dense)):
             return role
-    return _DATA
-
-
-def _role(call: Call, name: str, layout: Layout) -> str:
-    if name in tensor_names(call.arguments.get("out")):
-        return "out"
-    is_first = name == next(iter(call.tensors), None)
-    is_parameter = name in call.tensors and not (is_first or call.source)
-    return "a vector" if is_parameter and len(layout.shape) == 1 else _DATA
+    return roles.DATA

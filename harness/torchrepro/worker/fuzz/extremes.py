@@ -18,6 +18,8 @@ CAUSE = "extreme values"
 _PASS_ON_NAN = (Family.POOLING, Family.SOFTMAX, Family.SCAN)
 """With the elementwise operators and those that only move values, they owe what IEEE 754 says."""
 _TAKE_ANY_FINITE = (*_PASS_ON_NAN, Family.ATTENTION, Family.RESAMPLING, Family.EMBEDDING)
+_OVERFLOWS = "polynomial"
+"""Far from zero their right values overflow, and torch gives NaN for those on purpose."""
 
 
 def is_elementwise(function: str) -> bool:
@@ -30,8 +32,9 @@ def varied(call: Call, rng: random.Random) -> Call:
     """Unchanged where such values would be ill-posed, as they are for a matrix to be factorised."""
     traits, free = call.traits, [name for name in call.tensors if _is_free(call, name)]
     takes_any = is_elementwise(call.operator) or traits.kind is Kind.MOVE
-    takes_any |= bool(call.source and not call.order)
+    takes_any |= bool(call.source and not (call.order or call.reference))
     is_posed = takes_any or traits.family in _TAKE_ANY_FINITE or call.name.endswith("loss")
+    is_posed &= traits.kin != _OVERFLOWS and not traits.support
     if not (free and is_posed) or traits.needs or call.flags.autocast:
         return call
     name = rng.choice([free[0], *free])

@@ -75,8 +75,8 @@ class _ForkedJudge:
         has_run = False
         try:
             pipe.send((call, seed))
-            has_run = pipe.recv()
-            answer: tuple[Judgement, bool] = pipe.recv()
+            while (answer := pipe.recv()) is None:
+                has_run = True
             found, is_sound = answer
             if is_sound:
                 return found
@@ -110,16 +110,14 @@ class _ForkedJudge:
             call, seed = pipe.recv()
             try:
                 if call.compiled or call.kernel or call.operator.endswith(names.PAST_2G):
-                    found = trials.judge(call, seed)
-                    pipe.send(True)
+                    found = trials.judge(call, seed, on_return=lambda: pipe.send(None))
                 else:
                     error = trials.run(call, seed).error
-                    pipe.send(True)
+                    pipe.send(None)
                     found = (
                         trials.of_error(call, seed, error) if error else trials.judge(call, seed)
                     )
             except Exception:  # Shrinking can describe a call that cannot be built.
-                pipe.send(True)
                 found = trials.REFUSED
             is_sound = exceptions.gpu_fault() is None
             pipe.send((found, is_sound))

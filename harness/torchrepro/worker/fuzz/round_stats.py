@@ -8,6 +8,7 @@ from typing import Callable
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Judgement
+from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.codec import encode
 from torchrepro.shared.messages.fuzzing import Round, RoundTask, Suspect
 from torchrepro.shared.operators import names
@@ -63,6 +64,14 @@ class RoundStats:
         self.spend(_EFFORT_OF_JUDGING * _effort(call, ran))
         return trials.judge(call, self.seed)
 
+    def run_and_judge(self, call: Call) -> Judgement:
+        """For a call that is too slow to run twice. It is to blame only until it has run."""
+        self.announce(call)
+        return trials.judge(call, self.seed, on_return=self._clear)
+
+    def _clear(self) -> None:
+        self._send(replace(self.done, running=None))
+
     def spend(self, effort: float) -> None:
         self.done = replace(self.done, effort=self.done.effort + effort)
 
@@ -72,15 +81,17 @@ class RoundStats:
             self.done = replace(done, refused=done.refused + 1)
             return
         operator = call.operator.removesuffix(names.PAST_2G) if call.source else call.operator
+        is_drawn = found.reason is Reason.DRAWN
         waived = [found.reason.key] if found.reason and found.reason.is_waiver else []
         self.done = done = replace(
             done,
             calls=done.calls + 1,
-            checked=done.checked + (found.checked or found.outcome.failed),
+            checked=done.checked + (found.checked or found.outcome.failed or is_drawn),
             waived=(*done.waived, *waived),
             operators=tuple(dict.fromkeys([*done.operators, operator])),
         )
         if found.outcome.failed:
+            self._clear()  # Naming the cause runs references.
             cause = causes.of(call, found, lambda each: trials.judge(each, self.seed))
             if all(cause != each.cause for each in done.suspects):
                 suspect = Suspect(encode(call), self.seed, encode(found), cause)

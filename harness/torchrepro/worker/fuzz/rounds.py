@@ -38,9 +38,9 @@ def _play_a_kernel(stats: RoundStats, line: str) -> None:
     call = samples.parse(line).call
     for number in range(_FEW_VARIATIONS):
         if stats.begins_a_step() and any(e.device == call.device for e in stats.task.modes):
-            stats.announce(other := custom_kernels.near(call, stats.rng(number)))
+            other = custom_kernels.near(call, stats.rng(number))
             stats.spend(_EFFORT_OF_A_KERNEL)
-            stats.count(other, trials.judge(other, stats.seed))
+            stats.count(other, stats.run_and_judge(other))
 
 
 def _play(stats: RoundStats) -> None:
@@ -118,7 +118,8 @@ def _compile(stats: RoundStats, call: Call, plain: UnjudgedRun) -> None:
     other = layouts.varied(call, stats.rng(0), set(plain.results))
     if stats.rng("layout").random() < 0.6 and not stats.run(other).error:
         call = other
-    count = 0 if call.operator in (chains.VIEWS, chains.NETWORK) else _COMPILED_EXTREMES
+    is_chain = call.operator in chains.NAMES and call.operator != chains.FUNCTIONS
+    count = 0 if is_chain else _COMPILED_EXTREMES
     drawn = (extremes.varied(call, stats.rng(f"values {number}")) for number in range(count))
     for each in {str(e): e for e in (*drawn, call)}.values():
         if not stats.begins_a_step():
@@ -128,9 +129,8 @@ def _compile(stats: RoundStats, call: Call, plain: UnjudgedRun) -> None:
         if found.outcome.failed:  # A chain's updates may overlap, which torch leaves undefined.
             stats.count(eager, trials.REFUSED if each.source else found)
             continue
-        stats.announce(each)
         stats.spend(EFFORT_OF_COMPILING if each is call else EFFORT_OF_COMPILING / 10)
-        found = trials.judge(each, stats.seed)
+        found = stats.run_and_judge(each)
         for faulty in networks.faulty_parts(each, found) or [each]:
             stats.count(faulty, found)
 

@@ -166,7 +166,8 @@ def _with_flags(call: Call, mode: Mode, draw: CallSampler) -> Call:
         flags = replace(flags, **{name: getattr(mode, name) for name in names})
         if not mode.cudnn and call.traits.family is Family.ATTENTION:  # It ignores `cudnn.enabled`.
             flags = replace(flags, attention_off=tuple(sorted({*flags.attention_off, "cudnn"})))
-    if call_changes.main_dtype(call) == "float32" and draw.chance(0.12):
+    may_autocast = not (call.reference or call.traits.support)
+    if call_changes.main_dtype(call) == "float32" and draw.chance(0.12) and may_autocast:
         flags = replace(flags, autocast=draw.one("bfloat16", "float16"))
     if draw.chance(0.06):
         flags = replace(flags, deterministic_algorithms=True)

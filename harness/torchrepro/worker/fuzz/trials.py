@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -20,9 +20,10 @@ from torchrepro.shared.operators import names
 from torchrepro.worker.backend import kernels, memory
 from torchrepro.worker.cases import exceptions
 from torchrepro.worker.fuzz import layouts
+from torchrepro.worker.judge.calls.op_call import OpCall
 from torchrepro.worker.judge.subject import Drawn
 from torchrepro.worker.judge.subjects.meeting import quick_verdict
-from torchrepro.worker.ops import judging, rebuilding
+from torchrepro.worker.ops import draws, judging, rebuilding
 from torchrepro.worker.ops.kernels import judging as kernel_judging
 from torchrepro.worker.tensors import storages
 
@@ -73,8 +74,16 @@ def run(
     return UnjudgedRun(results, None, not rebuilt.margins_touched(), reached, observed.calls)
 
 
-def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
-    """The judge's verdict, or `REFUSED` for an error that is no fault."""
+def judge(
+    call: Call,
+    seed: int,
+    values: Named | None = None,
+    on_return: Callable[[], None] = lambda: None,
+) -> Judgement:
+    """The judge's verdict, or `REFUSED` for an error that is no fault.
+
+    `on_return` is called between the call and its reference.
+    """
     if call.kernel:
         with _limited(call, _JUDGING_S):
             found = kernel_judging.judge_call(call, seed)
@@ -91,10 +100,31 @@ def judge(call: Call, seed: int, values: Named | None = None) -> Judgement:
         return [each.output for each in twin.faults]
 
     with _limited(call, _JUDGING_S):
-        found = judging.judge_call(call, seed=seed, values=values, drawn=Drawn(wrong_when_dense))
+        if call.is_overload and call.traits.support and not call.compiled:
+            found = _judge_draw(call, seed, values)
+        else:
+            drawn = Drawn(wrong_when_dense)
+            found = judging.judge_call(
+                call, seed=seed, values=values, drawn=drawn, on_return=on_return
+            )
     if found.error is None:
         return found
     return of_error(call, seed, _with_gpu_fault(found.error))
+
+
+def _judge_draw(call: Call, seed: int, values: Named | None) -> Judgement:
+    rebuilt = rebuilding.rebuild(call, seed=seed, values=values, margins=True)
+    bound = OpCall.bind(rebuilt.live.function, rebuilt.live.args, rebuilt.live.kwargs)
+    torch.manual_seed(seed)
+    try:
+        with rebuilt.flags():
+            result = bound.run()
+    except Exception as error:
+        return Judgement(Outcome.ERROR, error=f"{type(error).__name__}: {error}")
+    touched = rebuilt.margins_touched()
+    return (
+        judging.outside(touched) if touched else judging.safely(lambda: draws.judge(bound, result))
+    )
 
 
 def of_error(call: Call, seed: int, error: str) -> Judgement:

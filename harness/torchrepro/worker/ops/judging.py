@@ -114,7 +114,7 @@ class Pending:
     def _judge(self, result: Any) -> Judgement:
         live, before = self._live, self._before
         if touched := storages.touched(self._around):
-            return _outside(touched)
+            return outside(touched)
         if functions.is_composite(live.operator.function):
             values, after = self.values(), descriptions.tensors_of(*self._given)
             items = list(before.arguments.items())
@@ -209,43 +209,50 @@ def judge_call(
     values: Named | None = None,
     margins: bool = True,
     drawn: Drawn | None = None,
+    on_return: Callable[[], None] = lambda: None,
 ) -> Judgement:
-    """Rebuilds, runs and judges a call. It is an `ERROR` if the call raises."""
+    """Rebuilds, runs and judges a call. It is an `ERROR` if the call raises.
+
+    `on_return` is called once it has run, since a later crash is the reference's.
+    """
     with isolation.isolated():
         rebuilt = rebuilding.rebuild(call, seed=seed, values=values, margins=margins)
         with rebuilt.flags():
             try:
-                judgement = _judge_rebuilt(rebuilt, Budget(is_ample=True, drawn=drawn))
+                judgement = _judge_rebuilt(rebuilt, Budget(is_ample=True, drawn=drawn), on_return)
             except _Raised as raised:
                 error = raised.__cause__
                 assert error
                 outcome = exceptions.outcome_of(error, in_step=True)
                 return Judgement(outcome, error=f"{type(error).__name__}: {error}"[:4000])
         touched = rebuilt.margins_touched()
-    return _outside(touched) if touched else judgement
+    return outside(touched) if touched else judgement
 
 
 class _Raised(BaseException):
     """The judged call raised, and not the judge. It passes through `safely`."""
 
 
-def _raising(run: Callable[[], Any], device: torch.device) -> Any:
+def _raising(run: Callable[[], Any], device: torch.device, on_return: Callable[[], None]) -> Any:
     try:
         result = run()
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
     except Exception as error:
         raise _Raised from error
+    on_return()
     return result
 
 
-def _judge_rebuilt(rebuilt: rebuilding.RebuiltCall, budget: Budget) -> Judgement:
+def _judge_rebuilt(
+    rebuilt: rebuilding.RebuiltCall, budget: Budget, on_return: Callable[[], None]
+) -> Judgement:
     call, application = rebuilt.call, rebuilt.live
     if rebuilt.is_one_operator:
         pending = Pending(application.function, application.args, application.kwargs, budget)
         with isolation.same_generators(application.device):
             run = functools.partial(application.function, *application.args, **application.kwargs)
-            return pending.judge(_raising(run, torch.device(call.device)))
+            return pending.judge(_raising(run, torch.device(call.device), on_return))
     given = application.copy_as_laid_out()
     reference = functions.defined_by(call.reference) if call.reference else None
     if call.compiled:
@@ -254,7 +261,7 @@ def _judge_rebuilt(rebuilt: rebuilding.RebuiltCall, budget: Budget) -> Judgement
         application = replace(application, function=torch.compile(application.function))
     try:
         return _run_and_judge(
-            given, application, reference, budget, is_compiled=call.compiled
+            given, application, reference, budget, is_compiled=call.compiled, on_return=on_return
         ).judgement
     except Exception as error:
         return _failure(error)
@@ -267,11 +274,12 @@ def _run_and_judge(
     budget: Budget,
     *,
     is_compiled: bool | None = None,
+    on_return: Callable[[], None] | None = None,
 ) -> Examined:
     """`given` keeps the arguments as they are, and `judged` is run."""
     is_compiled = reference is not None if is_compiled is None else is_compiled
     with isolation.same_generators(given.device) as has_drawn:
-        got = _raising(judged.run, given.device) if budget.is_ample else judged.run()
+        got = _raising(judged.run, given.device, on_return) if on_return else judged.run()
     if has_drawn:
         return Examined(unchecked(Reason.RANDOM))
     given = replace(given, upstream=dict(judged.upstream))
@@ -369,7 +377,7 @@ def _is_finite(value: Any) -> bool:
     return all(bool(real[window].isfinite().all()) for window in magnitudes.windows(real))
 
 
-def _outside(names: list[str]) -> Judgement:
+def outside(names: list[str]) -> Judgement:
     faults = tuple(Fault(name, FaultKind.OUTSIDE) for name in names)
     detail = "\n".join(f"{each.output} {each.words}" for each in faults)
     return Judgement(Outcome.WRONG, faults=faults, detail=detail)

@@ -12,10 +12,10 @@ from dataclasses import replace
 from torchrepro.shared.calls.description import Call
 from torchrepro.worker.fuzz.sampler import CallSampler, generates
 
-VIEWS, NETWORK, FUNCTIONS = NAMES = ("chain", "network", "functions")
+VIEWS, NETWORK, MODULES, FUNCTIONS = NAMES = ("chain", "network", "modules", "functions")
 _START = "v, kept = x, []"
 _END = "return (x + 0, y + 0, v * 2, *kept)"
-_CALLED = re.compile(r"\.(\w+)\(")
+_CALLED = re.compile(r"\.(?:functional_call\()?(\w+)(?:\(|, \{)")
 _VIEWS = (
     "v = v.transpose({a}, {b})",
     "v = v.movedim({a}, {b})",
