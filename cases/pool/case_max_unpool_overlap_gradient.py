@@ -26,7 +26,7 @@ def max_unpool_overlap_gradient(make: Make, *, stride: int = 1) -> Step:
         if make.is_reference:
             y = x * torch.zeros_like(x).scatter(2, indices, 1.0)
         else:
-            y = F.max_unpool1d(peaks, indices, 3, stride)
+            y = F.max_unpool1d(peaks, indices, [3], [stride])
         return {"y": y, **make.grads(y, {"x": x})}
 
     return step

@@ -21,7 +21,7 @@ def max_unpool_transposed_indices(make: Make, *, transposed: bool = True) -> Ste
 
     def step() -> dict[str, torch.Tensor]:
         is_odd = transposed and not make.is_reference
-        y = F.max_unpool2d(x, indices if is_odd else indices.contiguous(), 2)
+        y = F.max_unpool2d(x, indices if is_odd else indices.contiguous(), [2, 2])
         return {"y": y, **make.grads(y, {"x": x})}
 
     return step

@@ -75,6 +75,7 @@ class _ForkedJudge:
         has_run = False
         try:
             pipe.send((call, seed))
+            answer: tuple[Judgement, bool] | None
             while (answer := pipe.recv()) is None:
                 has_run = True
             found, is_sound = answer
