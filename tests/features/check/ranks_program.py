@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import io
 import os
 import sys
 import tempfile
@@ -9,6 +10,8 @@ import tempfile
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+
+CPU = torch.device("cpu")
 
 
 def arrived(rank, *tensors):
@@ -81,6 +84,66 @@ def replicated(rank):
         loss.backward()  # replicas
 
 
+def through_collectives(rank):
+    def features():
+        weight = torch.randn(4, 3, requires_grad=True)
+        return torch.randn(5, 4) @ weight, torch.ones((), requires_grad=True)
+
+    own, _ = features()
+    dist.all_reduce(centre := own.mean(0))  # unexchanged
+    (own - centre / 2).square().sum().backward()
+    own, _ = features()
+    dist.all_reduce(metric := own.abs().mean())
+    dist.all_reduce(loss := own.square().sum())
+    (loss / 2 + (own * (metric / 2).detach()).sum()).backward()
+    own, scale = features()
+    dist.all_gather(every := [torch.empty(5, 3), torch.empty(5, 3)], own)  # unexchanged
+    (torch.cat(every) * scale).sum().backward()
+    own, scale = features()
+    dist.all_gather(every := [torch.empty(5, 3), torch.empty(5, 3)], own)
+    every[rank] = own
+    (torch.cat(every) * scale).sum().backward()
+
+    dist.reduce(counts := torch.arange(4) + rank + 1, 0)  # spoilt_input
+    print(counts.sum().item(), file=io.StringIO())
+    dist.reduce(counts := torch.arange(4) + rank + 1, 0)
+    (counts / 2).tolist()
+    dist.broadcast(counts, 0)
+    print(counts.sum().item(), file=io.StringIO())
+
+
+def under_other_wrappers(rank):
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    def fsdp(strategy, **options):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(4, 4)
+        return FullyShardedDataParallel(
+            layer, sharding_strategy=ShardingStrategy[strategy], device_id=CPU, **options
+        )
+
+    def loss_of(model):
+        return model(torch.ones(2, 4) + rank).square().sum()
+
+    def update(model):
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        model.zero_grad()
+
+    mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
+    for model in (fsdp("NO_SHARD"), fsdp("FULL_SHARD", use_orig_params=True)):
+        loss_of(model).backward()
+        update(model)
+    loss_of(model := fsdp("HYBRID_SHARD", device_mesh=mesh)).backward()  # hybrid
+    update(model)
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    with model.no_sync():  # Local SGD lets the weights drift apart.
+        loss_of(model).backward()
+    update(model)
+    loss_of(model).backward()
+    update(model)
+
+
 def on_shards(rank):
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -139,6 +202,9 @@ def work(rank, folder):
     if sys.argv[1] == "spoilt":
         exchange(rank)
         replicated(rank)
+    elif sys.argv[1] == "training":
+        through_collectives(rank)
+        under_other_wrappers(rank)
     elif sys.argv[1] == "shards":
         on_shards(rank)
         on_sharded_weights(rank)

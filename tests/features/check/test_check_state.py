@@ -205,6 +205,15 @@ def test_an_operator_on_shards_is_held_against_the_same_on_whole_tensors(project
     assert found == {("sharded", at) for at in marked("sharded")}
 
 
+@pytest.mark.long
+def test_gradients_must_cross_collectives_and_agree_under_each_wrapper(project):
+    answer = json.loads(project.cli("check", "--json", "--", RANKS, "training").out)
+    assert answer["doubt"] is None
+    found = {(e["relation"], int(e["line"].rpartition(":")[2])) for e in answer["findings"]}
+    expected = {(word, at) for word in ("unexchanged", "spoilt_input") for at in marked(word)}
+    assert found == {*expected, ("replicas", *marked("hybrid"))}
+
+
 @pytest.mark.gpu
 def test_nccls_collectives_are_judged_on_one_rank(project):
     project.write(

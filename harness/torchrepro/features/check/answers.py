@@ -53,6 +53,13 @@ _OF_STATE: dict[Relation | None, str] = {
     Relation.STALE_MEMORY: "keep that tensor on the GPU and copy_ into it, or capture again",
     Relation.OVERWRITTEN_RESULT: "clone the result, and run its backward, before the next call",
     Relation.REPLICAS: "call the wrapper itself, not its .module, and wrap the finished model",
+    Relation.UNTRAINED: "give it use_reentrant=False; torch does this by design",
+    Relation.UNEXCHANGED: "use that of torch.distributed.nn.functional; torch does this by design",
+    Relation.SPOILT_INPUT: "give it a clone",
+    Relation.STALE_SAVED: "write to a clone, or only after the backward pass",
+    Relation.UPDATED_TWICE: "list a tied weight once",
+    Relation.SHARED_STATE: "load a copy.deepcopy of the state_dict",
+    Relation.REPLACED_WEIGHT: "make the optimizer after the model is loaded, moved and wrapped",
 }
 
 Rows = list[tuple[str, str]]

@@ -48,9 +48,14 @@ class Relation(Enum):
     READS_UNWRITTEN = "reads memory that nothing has written"
     DISTRIBUTION = "draws from the wrong distribution"
     DROPOUT_MASK = "has a backward pass that does not use its forward pass's dropout mask"
-    REPLICAS = "leaves the replicas of a DistributedDataParallel with different gradients"
-    MISMATCHED = "has ranks reduce the gradients of different weights together"
-    LOST_WRITE = "writes to a copy of a DTensor, and not to the view that it stands for"
+    REPLICAS = "leaves the replicas of a model different"
+    UNTRAINED = "leaves what it has read without a gradient"
+    UNEXCHANGED = "is left out of the backward pass"
+    SPOILT_INPUT = "overwrites what a rank has only given"
+    STALE_SAVED = "reads a saved tensor that has changed since the forward pass"
+    UPDATED_TWICE = "updates a weight twice"
+    SHARED_STATE = "shares its state with another optimizer or weight"
+    REPLACED_WEIGHT = "updates a weight that the model has replaced"
     SHARDED = "differs from the same call on whole tensors"
 
     @property

@@ -28,8 +28,8 @@ from torchrepro.worker.watch.patches import Patches
 __tracebackhide__ = True
 
 _NAME = "torch.compile"
-_COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention.flex_attention")
-"""These have no Python of the program's round their graph."""
+_COMPILE_THEMSELVES = "torch.nn.attention.flex_attention"
+"""Its plain form needs the graphs of its functions, so it cannot be run from its Python."""
 _AHEAD_OF_TIME = "torch._dynamo.aot_compile"
 
 

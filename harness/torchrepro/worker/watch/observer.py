@@ -39,6 +39,11 @@ class LiveCall:
     def name(self) -> str:
         return short_name(self.function)
 
+    def pinned(self) -> LiveCall:
+        """For a report that is made later: it keeps its line, and none of the program's tensors."""
+        place = self.place()
+        return LiveCall(self.function, (), {}, lambda: place)
+
 
 class LiveKernel(LiveCall):
     """A call of a kernel that is not torch's. `function` makes it again, past the watch."""

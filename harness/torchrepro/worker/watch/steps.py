@@ -33,6 +33,11 @@ class Steps:
     def has_optimizer(self) -> bool:
         return bool(self._optimizers)
 
+    def weights(self) -> list[Any]:
+        """Those of every optimizer."""
+        groups = [group for each in list(self._optimizers) for group in each.param_groups]
+        return [each for group in groups for each in group["params"]]
+
     def made(self, optimizer: Any) -> None:
         self._optimizers.setdefault(optimizer, 0)
 

@@ -23,6 +23,7 @@ from torchrepro.worker.observers.checker.non_finite.origins import Explanation, 
 from torchrepro.worker.observers.checker.non_finite.replays import Forward
 from torchrepro.worker.observers.checker.non_finite.tracker import Tracker
 from torchrepro.worker.observers.checker.python_functions import PythonFunctions
+from torchrepro.worker.observers.checker.ranks.agreements import Agreements
 from torchrepro.worker.observers.checker.ranks.collectives import Collectives
 from torchrepro.worker.observers.checker.ranks.lost_writes import LostWrites
 from torchrepro.worker.observers.checker.ranks.meetings import Meetings
@@ -66,12 +67,13 @@ class Checker(Observer):
         self._unwritten = self._kernels.aftermath.unwritten
         self._memory = UnwrittenMemory(watch, self._registry, self._examiner, self._unwritten)
         self._meetings = Meetings(watch, self._registry)
-        self._collectives = Collectives(watch, self._registry, self._meetings)
-        self._replicas = Replicas(watch, self._registry, self._meetings)
-        self._sharded = ShardedCalls(watch, self._registry, self._meetings)
-        self._weights = ShardedWeights(
+        self._collectives = Collectives(
             watch, self._registry, self._meetings, self._examiner.report_state
         )
+        self.agreements = Agreements(watch, self._registry, self._meetings)
+        self._replicas = Replicas(watch, self.agreements)
+        self._sharded = ShardedCalls(watch, self._registry, self._meetings)
+        self._weights = ShardedWeights(watch, self.agreements, self._examiner.report_state)
         self._lost_writes = LostWrites(self._examiner.report_state)
         self._casts = CachedCasts(self._examiner.report_state)
         self._recomputations = Recomputations(watch, self._examiner.report_state)
@@ -108,7 +110,7 @@ class Checker(Observer):
         return self._turns.takes_lengths(lengths)
 
     def operator(self, call: LiveCall, proceed: Proceed) -> Any:
-        self._collectives.collect(call)
+        self._collectives.before_operator(call)
         self._lost_writes.operator(call)
         if self._kernels.frame:
             return self._operator(call, proceed)
@@ -174,7 +176,7 @@ class Checker(Observer):
         return self._lost_writes.wrapped(call, lambda: self._sharded.operator(call, proceed))
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
-        self._collectives.collect()
+        self._collectives.function(call)
         computed = self._inside.computed
         result = self._functions.call(call, self._kernels.function(call, proceed))
         self._equivalents.function(call, result, computes=self._inside.computed > computed)
@@ -237,7 +239,7 @@ class Checker(Observer):
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
         self._wrong.arrive(gradients, Reach.GRADIENT)
         self._unwritten.arrive(gradients, Reach.GRADIENT)
-        self._replicas.before_update()
+        self._replicas.before_update(optimizer)
         self._weights.before_update(optimizer)
         self._tracker.before_update()
         if getattr(optimizer, "found_inf", None) is None:  # A gradient scaler expects overflows.
@@ -258,11 +260,12 @@ class Checker(Observer):
 
     def close(self, interrupted: bool) -> None:
         self._python.close()
+        self._recomputations.close()
         with contextlib.suppress(RuntimeError):  # After a CUDA fault, nothing arrives.
             self._tracker.collect(waits=True)
             self._recomputations.settle()
             self._collectives.collect()
-            self._replicas.before_update()
+            self._replicas.close()
             self._meetings.close()
         self._tracker.next_step()  # Its last batch must not count as one that the program holds.
         self._wrong.close()

@@ -23,8 +23,10 @@ from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.observers.checker.ranks.exchanges import Share
+from torchrepro.worker.observers.checker.ranks.leftovers import Leftovers
 from torchrepro.worker.observers.checker.ranks.meetings import Meetings
 from torchrepro.worker.observers.checker.registry import CallRegistry
+from torchrepro.worker.observers.checker.state.casts import Report
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.tensors.trees import tensors_in
@@ -39,6 +41,7 @@ _MOST_RUNS = 32
 @dataclass
 class _InFlight:
     share: Share
+    site: LiveCall
     call: OpCall
     outputs: list[torch.Tensor]
     work: Any
@@ -52,12 +55,23 @@ class _InFlight:
 
 
 class Collectives:
-    def __init__(self, watch: Watch, registry: CallRegistry, meetings: Meetings) -> None:
+    def __init__(
+        self, watch: Watch, registry: CallRegistry, meetings: Meetings, report: Report
+    ) -> None:
         self._watch, self._registry, self._meetings = watch, registry, meetings
+        self._leftovers = Leftovers(report)
         self._runs: Counter[int] = Counter()
         self._in_flight: list[_InFlight] = []
         self._messages: Counter[Hashable] = Counter()
         self._has_lost_count = False
+
+    def function(self, call: LiveCall) -> None:
+        self.collect()
+        self._leftovers.read(call, is_operator=False)
+
+    def before_operator(self, call: LiveCall) -> None:
+        self.collect(call)
+        self._leftovers.read(call, is_operator=True)
 
     def collect(self, call: LiveCall | None = None) -> None:
         """Before each call, and so before it can change what has arrived. `call` is an operator."""
@@ -100,14 +114,14 @@ class Collectives:
         boxed = result[-1] if isinstance(result, tuple) else result
         is_functional = bool(tensors_in(boxed))
         work = None if is_functional or boxed is None else torch.distributed.Work.unbox(boxed)
-        outputs = _arguments(bound, "out") or tensors_in(bound.given("tensors") or result)
+        outputs = outputs_of(bound) or tensors_in(result)
         self._meetings.add(share)
         if bound.traits.peer == "dst":
             share.received = share.sent
         elif outputs:
             unseen_runs = self._watch.regions.unseen_runs
             self._in_flight.append(
-                _InFlight(share, bound, outputs, work, unseen_runs, _caller(bound))
+                _InFlight(share, call.pinned(), bound, outputs, work, unseen_runs, _caller(bound))
             )
             if work is None and not is_functional:  # NCCL has run it on the program's own stream.
                 self._end(self._in_flight[-1], has_arrived=True)
@@ -118,7 +132,7 @@ class Collectives:
 
     def _message(self, call: OpCall) -> tuple[int, ...] | None:
         """Its sender, receiver, tag and number among those. NCCL's may wait for a batch."""
-        group, peer, tag = _group(call), call.given(call.traits.peer or ""), call.given("tag")
+        group, peer, tag = group_of(call), call.given(call.traits.peer or ""), call.given("tag")
         ends = (group.rank(), peer) if call.traits.peer == "dst" else (peer, group.rank())
         self._messages[group.group_name, ends, tag] += 1
         if self._has_lost_count or self._watch.regions.unseen_runs or call.tensors[0].is_cuda:
@@ -126,10 +140,10 @@ class Collectives:
         return (*ends, tag, self._messages[group.group_name, ends, tag])
 
     def _share(self, call: OpCall, place: CallSite, message: tuple[int, ...] | None) -> Share:
-        group, exchange = _group(call), call.traits.exchange
+        group, exchange = group_of(call), call.traits.exchange
         assert exchange
         ranks = tuple(torch.distributed.get_process_group_ranks(group))
-        inputs = _arguments(call, "input") or tensors_in(call.given("tensors"))
+        inputs = inputs_of(call)
         count, root = len(ranks) if exchange.cuts else 1, call.given("root_rank")
         if exchange is Exchange.BROADCAST and root is None:
             root = message[0] if message else call.given("src")
@@ -173,6 +187,10 @@ class Collectives:
             count = len(share.ranks) if share.exchange.joins else 1
             with isolation.isolated():
                 share.received = _samples(ended.outputs, count, splits)
+                only_gives = share.exchange.reduces and share.root not in (None, share.rank)
+                only_gives &= bool(ended.caller)  # Otherwise it may have been written to since.
+                if only_gives and not storages.is_equal(share.sent[0], share.received[0]):
+                    self._leftovers.add(ended.outputs[0], ended.site)
 
 
 def _caller(call: OpCall) -> FrameType | None:
@@ -181,7 +199,7 @@ def _caller(call: OpCall) -> FrameType | None:
     return next(own, None) if call.given("async_op") is False else None
 
 
-def _group(call: OpCall) -> Any:
+def group_of(call: OpCall) -> Any:
     given = call.arguments.get("process_group", call.given("group_name"))
     if isinstance(given, str):
         return vars(torch.distributed.distributed_c10d)["_resolve_process_group"](given)
@@ -194,6 +212,15 @@ def _reduction(given: Any) -> str | None:
         return given and given.upper()
     is_named = hasattr(given, "op")  # Old releases do not tell, and their reductions stay gaps.
     return str(torch.distributed.ReduceOp.RedOpType(given.op()).name) if is_named else None
+
+
+def inputs_of(call: OpCall) -> list[torch.Tensor]:
+    return _arguments(call, "input") or tensors_in(call.given("tensors"))
+
+
+def outputs_of(call: OpCall) -> list[torch.Tensor]:
+    """A functional collective has none among its arguments."""
+    return _arguments(call, "out") or tensors_in(call.given("tensors"))
 
 
 def _arguments(call: OpCall, word: str) -> list[torch.Tensor]:

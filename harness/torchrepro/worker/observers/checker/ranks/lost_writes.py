@@ -37,14 +37,11 @@ class LostWrites:
                 if own.cdata != base.cdata:
                     self._copies[own.cdata] = (own, root)
         elif self._copies and operator.written:
-            place, written = (
-                call.place(),
-                OpCall.bind(call.function, call.args, call.kwargs).written,
-            )
+            written = OpCall.bind(call.function, call.args, call.kwargs).written
             for own in filter(None, map(_memory, written)):
                 if own.cdata in self._copies:
                     base = self._copies[own.cdata][1]
-                    self._stale[base.cdata] = (base, LiveCall(call.function, (), {}, lambda: place))
+                    self._stale[base.cdata] = (base, call.pinned())
         return result
 
     def operator(self, call: LiveCall) -> None:

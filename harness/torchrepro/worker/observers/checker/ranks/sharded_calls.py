@@ -26,8 +26,8 @@ from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.judge.compare import magnitudes, precision
 from torchrepro.worker.judge.noise import choices
 from torchrepro.worker.observers.checker.examining import of_a_combination
+from torchrepro.worker.observers.checker.ranks.agreements import differ
 from torchrepro.worker.observers.checker.ranks.meetings import Meetings, Note
-from torchrepro.worker.observers.checker.ranks.replicas import differ
 from torchrepro.worker.observers.checker.registry import CallRegistry
 from torchrepro.worker.ops import functions, judging
 from torchrepro.worker.tensors import storages

@@ -2,51 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torchrepro.shared.calls.judgements import Judgement
 from torchrepro.shared.calls.kernels import Relation
-from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import isolation
-from torchrepro.worker.judge.compare import magnitudes
-from torchrepro.worker.observers.checker.ranks.meetings import Meetings, Note
-from torchrepro.worker.observers.checker.ranks.replicas import differ, is_noted
-from torchrepro.worker.observers.checker.registry import CallRegistry
+from torchrepro.worker.observers.checker.ranks.agreements import Agreements, is_noted, sample
 from torchrepro.worker.observers.checker.state.casts import Report
-from torchrepro.worker.tensors import storages
-from torchrepro.worker.tensors.plain import as_real, is_plain
 from torchrepro.worker.watch.observer import LiveCall
 from torchrepro.worker.watch.watch import Watch
 
-_SAMPLED = 16
-
-
-@dataclass
-class _Agreement(Note):
-    """Values that must be the same on each rank that has them."""
-
-    values: dict[str, torch.Tensor] = field(default_factory=dict)
-    """By the words that say that they are not."""
-
-    def judge(self, all_ranks: Sequence[Any]) -> Judgement | None:
-        for words, own in self.values.items():
-            if any(differ(own, each.values.get(words)) for each in all_ranks):
-                return Judgement(Outcome.WRONG, detail=words, relation=Relation.SHARDED)
-        return None
-
 
 class ShardedWeights:
-    def __init__(
-        self, watch: Watch, registry: CallRegistry, meetings: Meetings, report: Report
-    ) -> None:
-        self._watch, self._registry, self._meetings = watch, registry, meetings
-        self._report = report
+    def __init__(self, watch: Watch, agreed: Agreements, report: Report) -> None:
+        self._watch, self._agreed, self._report = watch, agreed, report
         self._passes = self._updates = 0
 
     def after_backward(self) -> None:
@@ -67,7 +39,7 @@ class ShardedWeights:
                 words = f"FSDP mixes gradients up, as only some ranks have {_name(each, at)}'s"
                 has = torch.tensor(each.sharded_param.grad is not None, device="cpu")
                 ranks = _ranks(each.sharded_param.device_mesh, None)
-                self._note(call, (self._passes, ranks), {words: has})
+                self._note(call, (self._passes, ranks), words, has)
 
     def before_update(self, optimizer: Any) -> None:
         """Hybrid sharding and tensor parallelism keep replicas, which no one compares."""
@@ -84,21 +56,14 @@ class ShardedWeights:
                 axes = [
                     n for n, e in enumerate(getattr(each, "placements", ())) if e.is_replicate()
                 ]
-                local = each._local_tensor if axes else None
-                if local is not None and is_plain(local) and not storages.is_freed(local):
-                    with isolation.isolated():
-                        sample = magnitudes.sample(as_real(local.detach()), _SAMPLED)
+                if axes:
                     words = f"{what} counts as replicated, and differs between ranks"
                     turn = (self._updates, tuple(each.shape), _ranks(each.device_mesh, axes))
-                    self._note(call, turn, {words: sample})
+                    self._note(call, turn, words, sample(each._local_tensor))
 
-    def _note(self, call: LiveCall, turn: Any, values: dict[str, torch.Tensor]) -> None:
-        if len(ranks := turn[-1]) > 1:
-            known = self._registry.know((call.name, Relation.SHARDED), call)
-            self._registry.judged(known, Judgement(Outcome.PASS))
-            turn = (os.environ.get("MASTER_PORT"), turn, *values)
-            at = (torch.distributed.get_rank(), len(ranks), call.place(), self._watch.step)
-            self._meetings.add(_Agreement(turn, *at, known.number, values))
+    def _note(self, call: LiveCall, turn: Any, words: str, value: torch.Tensor | None) -> None:
+        seat = torch.distributed.get_rank(), len(turn[-1])
+        self._agreed.note(call, Relation.SHARDED, (turn, words), seat, {words: [value]})
 
 
 def _name(weight: Any, number: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import sys
 import threading
@@ -13,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.logs.watch_log import CallSite
@@ -24,14 +26,18 @@ from torchrepro.worker.tensors.plain import as_real, is_plain
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import nodes, places
 from torchrepro.worker.watch.observer import LiveCall, Proceed
+from torchrepro.worker.watch.patches import Patches
 from torchrepro.worker.watch.watch import Watch
 
 _TORCH = os.path.dirname(torch.__file__)
 _CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _BACKWARD = os.path.join(_TORCH, "autograd", "__init__.py")
 _SAMPLED, _MOST_CHECKPOINTS = 256, 256
-_MOST_GAP = 0.1
-"""Of a result's size. Kernels that add in no fixed order stay far below it, and other draws not."""
+_MOST_GAP, _MOST_EXACT_GAP = 0.1, 1e-3
+"""Of a result's size. Kernels that add in no fixed order stay far below it, and other draws not.
+
+The second holds while a checkpoint has stayed on a CPU, and has had no 16-bit floats.
+"""
 
 
 @dataclass
@@ -48,6 +54,7 @@ class _Forward:
     feeding: set[Hashable] = field(default_factory=set)
     """The calls whose results a call with a gradient has read, as it does a mask."""
     has_diverged: bool = False
+    gap: float = _MOST_EXACT_GAP
 
 
 class Recomputations:
@@ -56,6 +63,19 @@ class Recomputations:
         self._forwards: collections.deque[_Forward] = collections.deque(maxlen=_MOST_CHECKPOINTS)
         self._running: FrameType | None = None
         self._rewritten: dict[int, tuple[LiveCall, torch.nn.Module, dict[str, torch.Tensor]]] = {}
+        self._is_in_use, self._undo = False, contextlib.ExitStack()
+        # Both kinds of checkpoint call this. A program that has none is spared a look at its stack.
+        Patches(self._undo).replace(torch.utils.checkpoint, "_infer_device_type", self._noting)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _noting(self, original: Any) -> Any:
+        def noted(*args: Any) -> Any:
+            self._is_in_use = True
+            return original(*args)
+
+        return noted
 
     def settle(self) -> None:
         """Before a model runs again. Until then, the program may put its buffers back."""
@@ -76,13 +96,13 @@ class Recomputations:
     def operator(
         self, call: LiveCall, written: Sequence[torch.Tensor], proceed: Proceed
     ) -> Proceed:
-        if "torch.utils.checkpoint" not in sys.modules:
+        if not self._is_in_use:
             return proceed
-        frame, line = _checkpoint_and_line()
+        frame, line, mode = _checkpoint_and_line()
         node = nodes.current()
         forward = frame and (self._asked_for_by(node) if node else self._begun_in(frame))
         self._running = None if node else frame
-        if not forward:
+        if not forward or (mode and node):
             return proceed
         # What needs no gradient, such as a count for a log, may well differ.
         given = tensors_in((call.args, call.kwargs))
@@ -99,10 +119,23 @@ class Recomputations:
             first = next(filter(is_plain, tensors_in(result)), None)
             if first is None or not first.numel():
                 return result
-            key = (call.function, line, first.shape, first.dtype, first.device)
+            # The second run may lack a mode of the program's, whose last result is what counts.
+            function = mode.f_locals.get(mode.f_code.co_varnames[1]) if mode else call.function
+            key = (
+                function if callable(function) else None,
+                line,
+                first.shape,
+                first.dtype,
+                first.device,
+            )
             with isolation.isolated():
                 if node is None:
-                    forward.samples.setdefault(key, []).append(_sample(first))
+                    samples = forward.samples.setdefault(key, [])
+                    if mode and written and forward.makers.get(storages.identity(first)) == key:
+                        samples.pop()
+                    samples.append(_sample(first))
+                    if first.is_cuda or (first.is_floating_point() and first.element_size() < 4):
+                        forward.gap = _MOST_GAP
                     forward.makers[storages.identity(first)] = key
                     forward.places.setdefault(key, call.place())
                     forward.last_node = max(forward.last_node, nodes.count() - 1)
@@ -115,7 +148,7 @@ class Recomputations:
                     if (
                         (learns or key in forward.feeding)
                         and not forward.has_diverged
-                        and _differs(forward.samples[key], first)
+                        and _differs(forward.samples[key], first, forward.gap)
                     ):
                         forward.has_diverged = True  # All that follows is its echo.
                         self._report(own, Relation.RECOMPUTED, "the gradient is not the loss's")
@@ -145,30 +178,31 @@ class Recomputations:
         return {k: v for k, v in buffers if is_plain(v) and storages.identity(v) in keys}
 
 
-def _checkpoint_and_line() -> tuple[FrameType | None, places.Line | None]:
-    """The outermost frame of a checkpoint, and the innermost line of the program's inside it.
+def _checkpoint_and_line() -> tuple[FrameType | None, places.Line | None, FrameType | None]:
+    """The outermost frame of a checkpoint, and the program's line and dispatch mode inside it.
 
     There is none in the backward pass that a reentrant checkpoint starts, whose nodes are new.
     """
-    outermost, line, is_nested = None, None, False
+    outermost, line, mode, is_nested = None, None, None, False
     for frame, number in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
         if file == _CHECKPOINT:
             if is_nested:
-                return None, None
+                return None, None, None
             outermost = frame
         elif file == _BACKWARD:
             is_nested = True
-        elif not (line or outermost or places.is_frameworks(file)):
-            line = (file, number)
-    return outermost, line
+        elif not (outermost or places.is_frameworks(file)):
+            is_a_mode = frame.f_code.co_name == "__torch_dispatch__"
+            line, mode = (None, frame) if is_a_mode else (line or (file, number), mode)
+    return outermost, line, mode
 
 
-def _differs(samples: list[torch.Tensor], result: torch.Tensor) -> bool:
+def _differs(samples: list[torch.Tensor], result: torch.Tensor, gap: float) -> bool:
     """From all that its line gave, since layers share their lines."""
     earlier, own = torch.stack(samples), _sample(result)
     sizes = torch.maximum(earlier.norm(dim=1), own.norm())
-    return bool(((earlier - own).norm(dim=1) > _MOST_GAP * sizes).all())
+    return bool(((earlier - own).norm(dim=1) > gap * sizes).all())
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

@@ -150,8 +150,7 @@ class UnwrittenMemory:
     ) -> None:
         place = call.place()
         detail = f"nothing wrote {int(marks.sum()):,} of {marks.numel():,} elements"
-        at_its_place = LiveCall(call.function, (), {}, lambda: place)
-        report = functools.partial(self._report, at_its_place, relation, detail)
+        report = functools.partial(self._report, call.pinned(), relation, detail)
         with self._examiner.unfelt():
             self._followed.left([(tensor.detach(), marks)], (), (call.name, place.line), report)
 

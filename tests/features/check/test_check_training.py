@@ -1,0 +1,149 @@
+"""Gradients that are dropped or stale, and optimizers with the wrong weights or state."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from checking_support import first_look
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def found_in(program, *args):
+    with first_look() as answer:
+        program(*args)
+    assert answer["status"] == bool(answer["findings"]), answer
+    return [each["relation"] for each in answer["findings"]]
+
+
+def reentrant(function, x):
+    return checkpoint(function, x, use_reentrant=True)
+
+
+@devices
+@pytest.mark.parametrize(
+    ("features", "is_cut"),
+    [
+        (reentrant, True),
+        (lambda stem, x: reentrant(lambda x: [stem(x)], x.requires_grad_())[0].tanh(), True),
+        (lambda stem, x: reentrant(stem, x.requires_grad_()), False),
+        (lambda stem, x: reentrant(stem, x).detach(), False),
+        (lambda stem, x: reentrant(stem.requires_grad_(False), x), False),
+        (lambda stem, x: reentrant(copy.deepcopy(stem), x), False),
+        (lambda stem, x: reentrant(torch.no_grad()(stem.forward), x), False),
+        (lambda stem, x: reentrant(lambda x: stem(x).detach(), x), False),
+        (lambda stem, x: torch.ones_like(reentrant(stem, x)), False),
+        (torch.no_grad()(reentrant), False),
+    ],
+)
+def test_a_checkpoint_must_not_cut_off_a_weight_that_is_trained(device, features, is_cut):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device), torch.randn(3, 4)
+
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model[1](features(model[0], x.to(device))).sum().backward()
+        optimizer.step()
+
+    assert found_in(train) == ["untrained"] * is_cut
+
+
+class Scaled(TorchDispatchMode):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result.mul_(self.factor) if func is torch.ops.aten.ones.default else result
+
+
+@pytest.mark.parametrize(("factor", "found"), [(1.0, []), (1.01, ["recomputed"])])
+def test_a_recomputation_may_lack_a_mode_only_if_that_changes_nothing(factor, found):
+    def train(x):
+        with Scaled(factor):
+            y = checkpoint(lambda x: x * torch.ones(4), x, use_reentrant=False)
+        y.sum().backward()
+
+    assert found_in(train, torch.randn(4, requires_grad=True)) == found
+
+
+@devices
+@pytest.mark.parametrize(
+    ("between", "is_stale"),
+    [
+        (lambda model, x: x.data.mul_(2), True),
+        (lambda model, x: model[2].weight.data.clamp_(-0.01, 0.01), True),
+        (lambda model, x: model[2].bias.data.add_(1), False),
+        (lambda model, x: x.data.mul_(2).div_(2), False),
+        (lambda model, x: model(x + 1), False),
+    ],
+)
+def test_a_backward_pass_must_read_what_its_forward_pass_saved(device, between, is_stale):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)).to(device)
+
+    def train(x):
+        loss = model(x).square().sum()
+        between(model, x)
+        loss.backward()
+
+    assert found_in(train, torch.randn(5, 4, device=device)) == ["stale_saved"] * is_stale
+
+
+def test_a_hook_may_read_what_has_changed_and_a_formula_may_take_its_shape():
+    def train(x):
+        y = x * x
+        y.register_hook(lambda gradient: print((gradient * y).sum()))
+        pooled = nn.functional.max_pool1d(given := y.relu_() + 1, 2)
+        given.data.neg_()
+        pooled.sum().backward()
+
+    assert found_in(train, torch.randn(1, 4, requires_grad=True)) == []
+
+
+def steps(*pairs):
+    for model, optimizer in pairs:
+        optimizer.zero_grad()
+        model(torch.ones(2, 4)).square().sum().backward()
+        optimizer.step()
+
+
+def trainee():
+    model = nn.Linear(4, 4)
+    return model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+
+
+@pytest.mark.parametrize(
+    ("copied", "comes_back", "found"),
+    [(copy.copy, True, ["shared_state"]), (copy.copy, False, []), (copy.deepcopy, True, [])],
+)
+def test_two_optimizers_must_not_take_turns_at_one_state(copied, comes_back, found):
+    def train(first, second):
+        steps(first)
+        second[1].load_state_dict(copied(first[1].state_dict()))
+        steps(second, first if comes_back else second)
+
+    assert found_in(train, trainee(), trainee()) == found
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_an_optimizer_must_have_the_weights_that_the_model_has_now(assign):
+    def train():
+        model, optimizer = trainee()
+        model.load_state_dict(nn.Linear(4, 4).state_dict(), assign=assign)
+        steps((model, optimizer))
+
+    assert found_in(train) == ["replaced_weight"] * assign
+
+
+@pytest.mark.parametrize("is_listed_twice", [False, True])
+def test_an_optimizer_may_have_unused_weights_but_none_twice(is_listed_twice):
+    def train(model, unused):
+        weights = [*unused.parameters(), *[model.bias] * (1 + is_listed_twice)]
+        steps((model, torch.optim.SGD(weights, 0.1)))
+
+    assert found_in(train, nn.Linear(4, 4), nn.Linear(4, 4)) == ["updated_twice"] * is_listed_twice
