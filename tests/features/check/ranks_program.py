@@ -133,14 +133,26 @@ def under_other_wrappers(rank):
     for model in (fsdp("NO_SHARD"), fsdp("FULL_SHARD", use_orig_params=True)):
         loss_of(model).backward()
         update(model)
-    loss_of(model := fsdp("HYBRID_SHARD", device_mesh=mesh)).backward()  # hybrid
+    loss_of(model := fsdp("HYBRID_SHARD", device_mesh=mesh)).backward()  # unsynchronised
     update(model)
 
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
     with model.no_sync():  # Local SGD lets the weights drift apart.
         loss_of(model).backward()
+    loss_of(torch.nn.Linear(4, 4)).backward()
     update(model)
     loss_of(model).backward()
+    update(model)
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    with model.no_sync():
+        loss_of(model).backward()
+        loss = loss_of(model)
+    loss.backward()  # unsynchronised
+    update(model)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    torch.nn.init.constant_(model.module.bias, rank)
+    loss_of(model).backward()  # unsynchronised
     update(model)
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from checking_support import first_look
-from torchrepro.worker.observers.checker.compiled import objects
+from torchrepro.worker.observers.checker import objects
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 eager = functools.partial(torch.compile, backend="eager")

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import spoiling
 from checking_support import first_look
+from torchrepro.worker.observers.checker import sampling
 from torchrepro.worker.ops import judging
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -86,7 +87,8 @@ def test_a_program_may_put_back_the_buffers_that_a_recomputation_wrote():
     assert relations(answer) == []
 
 
-def test_a_recomputation_is_held_against_its_own_forward_pass_however_late():
+def test_a_recomputation_is_held_against_its_own_forward_pass_however_late(monkeypatch):
+    monkeypatch.setattr(sampling, "CPU", sampling.Budget(0.1, 1e6))  # A busy machine samples less.
     layer, x, signs = nn.Linear(8, 8), torch.randn(4, 8), iter([1, 1, -1, -1, 1, -1])
     with first_look() as answer:
         with torch.no_grad():
@@ -211,7 +213,7 @@ def test_gradients_must_cross_collectives_and_agree_under_each_wrapper(project):
     assert answer["doubt"] is None
     found = {(e["relation"], int(e["line"].rpartition(":")[2])) for e in answer["findings"]}
     expected = {(word, at) for word in ("unexchanged", "spoilt_input") for at in marked(word)}
-    assert found == {*expected, ("replicas", *marked("hybrid"))}
+    assert found == expected | {("replicas", at) for at in marked("unsynchronised")}
 
 
 @pytest.mark.gpu

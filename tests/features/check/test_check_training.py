@@ -78,6 +78,7 @@ def test_a_recomputation_may_lack_a_mode_only_if_that_changes_nothing(factor, fo
     [
         (lambda model, x: x.data.mul_(2), True),
         (lambda model, x: model[2].weight.data.clamp_(-0.01, 0.01), True),
+        (lambda model, x: setattr(model[1].weight, "data", -model[1].weight.data), True),
         (lambda model, x: model[2].bias.data.add_(1), False),
         (lambda model, x: x.data.mul_(2).div_(2), False),
         (lambda model, x: model(x + 1), False),
@@ -147,3 +148,63 @@ def test_an_optimizer_may_have_unused_weights_but_none_twice(is_listed_twice):
         steps((model, torch.optim.SGD(weights, 0.1)))
 
     assert found_in(train, nn.Linear(4, 4), nn.Linear(4, 4)) == ["updated_twice"] * is_listed_twice
+
+
+@pytest.mark.parametrize("is_clipped", [False, True])
+def test_a_gradient_that_two_weights_share_must_not_be_changed_in_place(is_clipped):
+    def train(one, other):
+        optimizer = torch.optim.SGD([one, other], 0.1)
+        ((one.view(6) + other.view(6)) * torch.arange(6.0)).sum().backward()
+        if one.grad.data_ptr() != other.grad.data_ptr():
+            pytest.skip("this release gives each its own")
+        if is_clipped:
+            nn.utils.clip_grad_norm_([one, other], 0.1, foreach=False)
+        optimizer.step()
+
+    weights = (nn.Parameter(torch.randn(2, 3)) for _ in range(2))
+    assert found_in(train, *weights) == ["shared_gradient"] * is_clipped
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("draws_again", [False, True])
+def test_a_compiled_backward_pass_must_have_the_draws_of_its_forward_pass(draws_again):
+    class Masked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mask = torch.rand_like(x) > 0.1
+            return x * ctx.mask
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return upstream * (torch.rand_like(upstream) > 0.1 if draws_again else ctx.mask)
+
+    def backend(graph, inputs):
+        return lambda x: (Masked.apply(x).tanh() / 0.9,)
+
+    torch._dynamo.reset()
+    step = torch.compile(lambda x: nn.functional.dropout(x, 0.1).tanh(), backend=backend)
+    with first_look() as answer:
+        step(torch.randn(64, 64, requires_grad=True))
+    assert [each["relation"] for each in answer["findings"]] == ["derivative"] * draws_again
+
+
+@pytest.mark.long
+def test_an_eager_loop_is_held_against_its_own_python():
+    def count(checks):
+        def goes_on(i):
+            checks.add_(1)
+            return False
+
+        torch.while_loop(goes_on, lambda i: (i + 1,), (torch.tensor(0),))
+
+    with torch.no_grad():
+        found = found_in(count, checks := torch.zeros(()))
+    assert found == ["source"] * int(checks != 1)
+
+
+@pytest.mark.long
+def test_an_eager_map_is_not_accused():
+    from torch._higher_order_ops import map as mapped
+
+    x = torch.randn(4, 3, requires_grad=True)
+    assert found_in(lambda: mapped(lambda row: row.sin(), x).sum().backward()) == []

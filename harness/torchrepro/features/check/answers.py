@@ -59,6 +59,7 @@ _OF_STATE: dict[Relation | None, str] = {
     Relation.STALE_SAVED: "write to a clone, or only after the backward pass",
     Relation.UPDATED_TWICE: "list a tied weight once",
     Relation.SHARED_STATE: "load a copy.deepcopy of the state_dict",
+    Relation.SHARED_GRADIENT: "give each weight a clone of its gradient after the backward pass",
     Relation.REPLACED_WEIGHT: "make the optimizer after the model is loaded, moved and wrapped",
 }
 

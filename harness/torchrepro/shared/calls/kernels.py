@@ -55,6 +55,7 @@ class Relation(Enum):
     STALE_SAVED = "reads a saved tensor that has changed since the forward pass"
     UPDATED_TWICE = "updates a weight twice"
     SHARED_STATE = "shares its state with another optimizer or weight"
+    SHARED_GRADIENT = "has two weights spoil each other's gradient"
     REPLACED_WEIGHT = "updates a weight that the model has replaced"
     SHARDED = "differs from the same call on whole tensors"
 

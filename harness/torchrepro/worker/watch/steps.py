@@ -33,10 +33,13 @@ class Steps:
     def has_optimizer(self) -> bool:
         return bool(self._optimizers)
 
-    def weights(self) -> list[Any]:
-        """Those of every optimizer."""
-        groups = [group for each in list(self._optimizers) for group in each.param_groups]
-        return [each for group in groups for each in group["params"]]
+    def weights_by_optimizer(self) -> list[list[Any]]:
+        groups = (each.param_groups for each in list(self._optimizers))
+        return [[each for group in own for each in group["params"]] for own in groups]
+
+    def trained(self) -> set[int]:
+        """The ids of the weights that any optimizer has."""
+        return {id(each) for own in self.weights_by_optimizer() for each in own}
 
     def made(self, optimizer: Any) -> None:
         self._optimizers.setdefault(optimizer, 0)

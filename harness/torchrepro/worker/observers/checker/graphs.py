@@ -11,10 +11,13 @@ import torch
 
 from torchrepro.shared.calls.description import Call, Flags, Layout
 from torchrepro.shared.calls.judgements import Judgement, unchecked
+from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs.check_log import COMPILED, Level
 from torchrepro.shared.logs.watch_log import CallSite
+from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
+from torchrepro.worker.judge import compiled_draws
 from torchrepro.worker.judge.compare import precision
 from torchrepro.worker.judge.oracles.formulas import control_flow
 from torchrepro.worker.judge.references import placing
@@ -63,10 +66,22 @@ class GraphChecker:
             if "flex_attention" in subgraphs.names(eager):
                 compiled = functools.partial(_with_function_modes, compiled)
             judgement = judging.judge_whole(compiled, args, {}, reference=plain)
+            if judgement.reason is Reason.RANDOM and torch.is_grad_enabled():
+                self._with_its_own_draws(call, known, compiled, plain)
         else:
             return self._from_its_outputs(call, known)
         self._note(call, known, judgement, args)
         return lambda _: judgement
+
+    def _with_its_own_draws(self, call: LiveCall, known: SeenCall, graph: Any, plain: Any) -> None:
+        slope = judging.safely(
+            functools.partial(compiled_draws.wrong_slope, graph, plain, call.args)
+        )
+        if isinstance(slope, float):
+            detail = f"with the same draws, its slope is {slope:.0%} of what its gradient claims"
+            found = Judgement(Outcome.WRONG, detail=detail, relation=Relation.DERIVATIVE)
+            self._registry.found(known, call.place(), found, None)
+            self._registry.judged(known, found)
 
     def _from_its_outputs(self, call: LiveCall, known: SeenCall) -> Callable[[Any], Judgement]:
         kept = _as_they_are(call.args)

@@ -15,6 +15,7 @@ import torch
 
 from torchrepro.shared.calls.description import Call
 from torchrepro.shared.calls.judgements import Investigation, Judgement, unchecked
+from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.logs import check_log
 from torchrepro.shared.logs.check_log import Level
@@ -35,6 +36,8 @@ _PASSING = (Reason.RAISED, Reason.NO_VALUES)
 """These say nothing of the call's next run."""
 
 Values = Mapping[str, torch.Tensor]
+Report = Callable[[LiveCall, Relation, str], None]
+"""It takes the call, what that has broken, and a detail."""
 
 
 @dataclass

@@ -7,27 +7,23 @@ iterator or a file, to a tripwire.
 from __future__ import annotations
 
 import collections
-import contextlib
-import enum
 import functools
 import itertools
 import logging
-import numbers
 import random
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
-from torchrepro.worker.observers.checker.compiled import objects
-from torchrepro.worker.observers.checker.compiled.objects import (
-    ABSENT,
+from torchrepro.worker.observers.checker import objects
+from torchrepro.worker.observers.checker.compiled.holders import Holder, Holders
+from torchrepro.worker.observers.checker.objects import (
     SEQUENCES,
-    Items,
+    SIMPLE,
     attributes_of,
     is_a,
     is_of_numpy,
@@ -36,52 +32,24 @@ from torchrepro.worker.observers.checker.compiled.objects import (
 from torchrepro.worker.watch import places
 from torchrepro.worker.watch.callers import PACKAGE
 
-SIMPLE = (numbers.Number, str, bytes, type(None), enum.Enum, torch.Size, torch.dtype, range)
 _CLOSED = ("torch._", "torch.fx.graph", "typing", "torchrepro.")
 """The compiler's own objects lead to all of its state."""
-_MOST_ITEMS, _MOST_ARRAY_BYTES, _DEEPEST = 300_000, 1 << 24, 12
+_MOST_ITEMS, _MOST_ARRAY_BYTES = 300_000, 1 << 24
 
 
 class Refused(BaseException):
     """The code's own handlers let it pass. Its text is the rest of a sentence about that code."""
 
 
-@dataclass
-class _Holder:
-    """A container, a cell, a class, or the slots of an object."""
-
-    owner: Any
-    path: str
-    before: Items
-    lent: Items
-    has_attributes: bool
-    is_torchs: bool
-    """Whether it is torch's own bookkeeping, which the compiler may keep in another way."""
-
-    def name(self, key: Any) -> str:
-        if isinstance(self.owner, types.CellType):
-            return self.path
-        if self.has_attributes or self.path.endswith(("._modules", "._parameters", "._buffers")):
-            start = self.path if self.has_attributes else self.path.rpartition(".")[0]
-            return f"{start}.{key}".lstrip(".")
-        return f"{self.path}[{key!r}]" if is_a(key, SIMPLE) else f"{self.path}[...]"
-
-
-Changes = list[tuple[_Holder, list[Any]]]
-
-
-class Reachable:
+class Reachable(Holders):
     def __init__(
         self, twin: Callable[[torch.Tensor, str], torch.Tensor], refuse: Callable[[str], NoReturn]
     ) -> None:
-        self.names: set[str] = set()
-        """All that the code of the user and of libraries has mentioned so far."""
+        super().__init__()
         self.cached_code: set[types.CodeType | None] = set()
         self.arrays: list[tuple[Any, Any]] = []
         self._twin, self._refuse = twin, refuse
-        self._holders: dict[int, _Holder] = {}
-        self._met: dict[int, tuple[Any, Any, str]] = {}
-        self._waiting: collections.deque[tuple[_Holder, Any]] = collections.deque()
+        self._waiting: collections.deque[tuple[Holder, Any]] = collections.deque()
         self._generators: list[tuple[random.Random, Any]] = []
         self._count = 0
 
@@ -107,77 +75,9 @@ class Reachable:
                     spaces.append((vars(value), holder.name(name)))
         self._fill()
 
-    def changes(self) -> Changes:
-        """The keys that have other values than were lent, in each holder that has any."""
-        found = []
-        for holder in self._holders.values():
-            now, lent = read(holder.owner), holder.lent
-            keys = [k for k in {**lent, **now} if now.get(k, ABSENT) is not lent.get(k, ABSENT)]
-            if holder.has_attributes:
-                keys = [each for each in keys if each in self.names]
-            if keys and not holder.is_torchs:
-                found.append((holder, keys))
-        return found
-
-    def values_at(self, changes: Changes) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for holder, keys in changes:
-            now = read(holder.owner)
-            if not holder.has_attributes:
-                found[f"len({holder.path})"] = len(now)
-            for key in (each for each in keys if is_a(each, SIMPLE) and each in now):
-                found.update(self.leaves(now[key], holder.name(key)))
-        return found
-
-    def leaves(self, value: Any, path: str, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
-        """The tensors and simple values in it. An object from before the run gives its name."""
-        if is_of_numpy(value):
-            with contextlib.suppress(TypeError, ValueError):
-                yield path, torch.from_numpy(value.copy()) if value.shape else value.item()
-        elif is_a(value, (torch.Tensor, *SIMPLE)):
-            yield path, value
-        elif id(value) in self._holders or id(attributes_of(value)) in self._holders:
-            yield path, f"<{self._met.get(id(value), (0, 0, 'a module'))[2]}>"
-        elif depth and is_a(value, (tuple, set, frozenset, dict, *SEQUENCES)):
-            items = read(value)
-            yield f"len({path})", len(items)
-            if is_a(value, (dict, set, frozenset)):
-                keys = [each for each in items if is_a(each, SIMPLE)]
-                yield f"the keys of {path}", tuple(keys) if is_a(value, dict) else frozenset(keys)
-            for key in (each for each in items if is_a(each, SIMPLE)):
-                yield from self.leaves(items[key], f"{path}[{key!r}]", depth - 1)
-        elif depth and not (callable(value) or type(value).__module__.startswith("torch")):
-            for key, each in {**(attributes_of(value) or {}), **read(value)}.items():
-                yield from self.leaves(each, f"{path}.{key}", depth - 1)
-
     def draws(self) -> list[Any]:
         """The state of each of Python's generators, or None if it is as it was."""
         return [None if e.getstate() == state else e.getstate() for e, state in self._generators]
-
-    def settings(self) -> Callable[[], bool]:
-        """The result says whether the simple values that the code has named are as they are now."""
-        kept = []
-        for each in self._holders.values():
-            items = ((k, v) for k, v in read(each.owner).items() if is_a(v, SIMPLE))
-            if own := [(k, v) for k, v in items if k in self.names or not each.has_attributes]:
-                kept.append((each.owner, own))
-        return lambda: all(
-            all(now.get(key) is value for key, value in own)
-            for now, own in ((read(owner), own) for owner, own in kept)
-        )
-
-    def holds_any(self, numbers: set[int]) -> bool:
-        held = (e for each in self._holders.values() for item in each.before.items() for e in item)
-        return any(type(each) is int and each in numbers for each in held)
-
-    def since(self, earlier: Changes) -> list[tuple[str, Callable[[], Any]]]:
-        """The holders that have changed only after those, each with a way to tell its content."""
-        known = {id(holder) for holder, _ in earlier}
-        later = ((each, keys) for each, keys in self.changes() if id(each) not in known)
-        return [
-            (each.name(keys[0]), functools.partial(_marks, each.owner, keys))
-            for each, keys in later
-        ]
 
     def put_back(self) -> None:
         for holder in self._holders.values():
@@ -191,7 +91,7 @@ class Reachable:
 
     def _fill(self) -> None:
         """Breadth first, so that each object gets its shortest name."""
-        changed: dict[int, _Holder] = {}
+        changed: dict[int, Holder] = {}
         while self._waiting:
             holder, key = self._waiting.popleft()
             value = holder.before[key]
@@ -291,13 +191,13 @@ class Reachable:
         has_attributes: bool = False,
         is_torchs: bool = False,
         follows: bool = True,
-    ) -> _Holder:
+    ) -> Holder:
         if id(owner) not in self._holders:
             items = read(owner)
             self._count += len(items)
             if self._count > _MOST_ITEMS:
                 self._refuse("reaches too many Python objects")
-            holder = _Holder(owner, path, items, dict(items), has_attributes, is_torchs)
+            holder = Holder(owner, path, items, dict(items), has_attributes, is_torchs)
             self._holders[id(owner)] = holder
             others = (k for k, v in items.items() if not (is_a(v, SIMPLE) and is_a(k, SIMPLE)))
             self._waiting.extend((holder, each) for each in others if follows)
@@ -314,8 +214,3 @@ def _is_torchs(kind: type) -> bool:
     """Or Python's. A class that `exec` has made belongs to no module."""
     module = sys.modules.get(getattr(kind, "__module__", ""))
     return module is not None and not _is_open(module) and module.__name__ != "__main__"
-
-
-def _marks(owner: Any, keys: list[Any]) -> Any:
-    now = read(owner)
-    return len(now), [id(now.get(each)) for each in keys]

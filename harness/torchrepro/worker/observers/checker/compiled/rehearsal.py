@@ -24,7 +24,8 @@ from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.oracles.formulas import control_flow
 from torchrepro.worker.judge.sources.tape import View
-from torchrepro.worker.observers.checker.compiled.reachable import Changes, Reachable, Refused
+from torchrepro.worker.observers.checker.compiled.holders import Changes
+from torchrepro.worker.observers.checker.compiled.reachable import Reachable, Refused
 from torchrepro.worker.observers.checker.compiled.supervision import Supervisor
 from torchrepro.worker.observers.checker.compiled.twins import Twin, TwinSandbox
 from torchrepro.worker.ops.tapes import Source, same_generators

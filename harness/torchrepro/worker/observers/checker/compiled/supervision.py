@@ -25,8 +25,8 @@ from unittest import mock
 
 import torch
 
-from torchrepro.worker.observers.checker.compiled.objects import HARMLESS_PACKAGES
 from torchrepro.worker.observers.checker.compiled.reachable import Reachable
+from torchrepro.worker.observers.checker.objects import HARMLESS_PACKAGES
 from torchrepro.worker.watch import places
 from torchrepro.worker.watch.callers import PACKAGE
 

@@ -8,12 +8,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import enum
 import inspect
 import io
 import itertools
 import logging
-import numbers
 import random
 import socket
 import sys
@@ -25,14 +23,14 @@ import torch
 
 from torchrepro.worker.backend import distributions
 from torchrepro.worker.judge.kernels import triton_launches
+from torchrepro.worker.observers.checker.objects import SIMPLE, read
 from torchrepro.worker.tensors.plain import is_plain, why_not_plain
 from torchrepro.worker.tensors.trees import map_leaves, tensors_in
 from torchrepro.worker.watch.callers import PACKAGE
 
 MAY_COMMUNICATE = "has compiled code that may communicate"
 
-_SIMPLE = (numbers.Number, str, bytes, type(None), enum.Enum, slice, torch.Size, type(Ellipsis))
-_OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_FIXED = (*SIMPLE, slice, type(Ellipsis), torch.device, torch.layout, torch.memory_format)
 _OUTLETS = (io.IOBase, socket.socket, logging.Logger, types.GeneratorType)
 _ACTS = (print, open, torch.save, logging)
 _CONTAINERS = (list, tuple, set, dict, collections.deque)
@@ -51,7 +49,7 @@ def foreign_argument(given: Any) -> str | None:
                 return why_not_plain(each) or "tensor subclasses"
         elif _is_a_record(each):
             map_leaves(leaves.append, vars(each))
-        elif not (isinstance(each, (*_SIMPLE, *_OF_TORCH)) or triton_launches.is_constant(each)):
+        elif not (isinstance(each, _FIXED) or triton_launches.is_constant(each)):
             return f"an argument of type {type(each).__name__}"
     return "too many arguments" if len(leaves) > _MOST_LEAVES else None
 
@@ -60,7 +58,7 @@ def _is_fixed(value: Any) -> bool:
     """Whether a second run cannot change it. The sandbox guards a tensor."""
     if isinstance(value, tuple):
         return all(map(_is_fixed, value))
-    return isinstance(value, (*_SIMPLE, *_OF_TORCH, torch.Tensor))
+    return isinstance(value, (*_FIXED, torch.Tensor))
 
 
 def _is_a_record(value: Any) -> bool:
@@ -117,11 +115,7 @@ class PythonState:
         is_users = not distributions.of(function.__code__.co_filename)
         known = collections.ChainMap(function.__globals__, {"print": print, "open": open})
         values = [known[name] for name in sorted(names) if name in known]
-        for cell in function.__closure__ or ():
-            try:
-                values.append(cell.cell_contents)
-            except ValueError:  # It has no value yet.
-                continue
+        values += [each for cell in function.__closure__ or () for each in read(cell).values()]
         for each in (*values, function.__defaults__):
             yield from self._of(each, names, depth, is_users)
 

@@ -52,7 +52,7 @@ class Agreements:
     ) -> None:
         """`turn` is the same on each of these ranks, and for nothing else."""
         if seat[1] > 1:
-            known = self._registry.know((call.name, relation), call)
+            known = self._registry.know((call.name, relation, call.place().line), call)
             self._registry.judged(known, Judgement(Outcome.PASS))
             turn = (os.environ.get("MASTER_PORT"), relation, turn)
             at = (*seat, call.place(), self._watch.step)

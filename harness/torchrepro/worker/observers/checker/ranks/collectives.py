@@ -25,8 +25,7 @@ from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.observers.checker.ranks.exchanges import Share
 from torchrepro.worker.observers.checker.ranks.leftovers import Leftovers
 from torchrepro.worker.observers.checker.ranks.meetings import Meetings
-from torchrepro.worker.observers.checker.registry import CallRegistry
-from torchrepro.worker.observers.checker.state.casts import Report
+from torchrepro.worker.observers.checker.registry import CallRegistry, Report
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.tensors.trees import tensors_in

@@ -9,7 +9,7 @@ from torchrepro.shared.calls.kernels import Relation
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.calls.op_call import describe
 from torchrepro.worker.judge.compare import magnitudes
-from torchrepro.worker.observers.checker.state.casts import Report
+from torchrepro.worker.observers.checker.registry import Report
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.tensors.trees import tensors_in

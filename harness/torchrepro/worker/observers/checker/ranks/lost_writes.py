@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.judge.calls.op_call import OpCall, describe
-from torchrepro.worker.observers.checker.state.casts import Report
+from torchrepro.worker.observers.checker.registry import Report
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.tensors.trees import tensors_in

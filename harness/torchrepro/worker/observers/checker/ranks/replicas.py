@@ -30,6 +30,7 @@ class _Wrapper:
     """Whether its last backward pass was meant to keep each rank's gradients apart."""
     may_drift: bool = False
     """Whether an update has followed such a pass, as in local SGD."""
+    mark: Hashable = None
 
 
 @dataclass
@@ -69,7 +70,10 @@ class Replicas:
                 self._wrappers.remove(wrapper)
                 self._settle(earlier)
                 continue
-            wrapper.is_local = not _synchronises(module)
+            is_on = _synchronises(module)
+            if wrapper.is_local or not is_on:  # Another model's pass does not end that.
+                earlier_mark, wrapper.mark = wrapper.mark, _mark(module)
+                wrapper.is_local = not is_on or wrapper.mark == earlier_mark
             if is_due and not wrapper.is_local:
                 self._begin(wrapper, module)
 
@@ -131,6 +135,12 @@ _HOME = DistributedDataParallel.__module__
 
 def _has_ranks() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _mark(wrapper: Any) -> Hashable:
+    """It changes with each backward pass that reaches the wrapper."""
+    gradients = (each.grad for each in wrapper.parameters() if each.grad is not None)
+    return next(((id(each), each._version) for each in gradients), None)
 
 
 def _flat_weight(module: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torchrepro.shared.calls.kernels import Relation
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.observers.checker.ranks.agreements import Agreements, is_noted, sample
-from torchrepro.worker.observers.checker.state.casts import Report
+from torchrepro.worker.observers.checker.registry import Report
 from torchrepro.worker.watch.observer import LiveCall
 from torchrepro.worker.watch.watch import Watch
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +13,11 @@ from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.operators.traits import Kind
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.calls.op_call import describe
+from torchrepro.worker.observers.checker.registry import Report
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch.observer import LiveCall, Proceed
-
-Report = Callable[[LiveCall, Relation, str], None]
-"""It takes the call, what that has broken, and a detail."""
 
 
 @dataclass

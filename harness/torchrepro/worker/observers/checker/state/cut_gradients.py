@@ -23,7 +23,7 @@ from torchrepro.worker.judge.calls.op_call import OpCall, describe
 from torchrepro.worker.observers.checker.kernels.cuts import Cuts
 from torchrepro.worker.observers.checker.ranks import agreements, collectives
 from torchrepro.worker.observers.checker.ranks.agreements import Agreements
-from torchrepro.worker.observers.checker.state.casts import Report
+from torchrepro.worker.observers.checker.registry import Report
 from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import modes, nodes, patches
 from torchrepro.worker.watch.observer import LiveCall, Observer, Proceed
@@ -126,7 +126,7 @@ class CutGradients(Observer):
 
     def _untrained(self, call: LiveCall, weights: set[int], user: str) -> None:
         """A weight that no optimizer has is as good as frozen."""
-        trained = {id(each) for each in self._watch.regions.steps.weights()}
+        trained = self._watch.regions.steps.trained()
         if not (weights and trained) or weights & trained:
             self._report(
                 call, Relation.UNTRAINED, f"{user} uses a result of it that has no history"

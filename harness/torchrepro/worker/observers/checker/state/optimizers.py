@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchrepro.shared.calls.kernels import Relation
 from torchrepro.worker.observers.checker.ranks.agreements import is_noted
-from torchrepro.worker.observers.checker.state.casts import Report
+from torchrepro.worker.observers.checker.registry import Report
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.tensors.trees import tensors_in
@@ -24,9 +24,32 @@ class Optimizers(Observer):
         self._watch, self._report = watch, report
         self._updates: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """Of each, since the last that was new."""
-        self._owners: dict[tuple[int, int], tuple[StorageWeakRef, list[tuple[int, int]]]] = {}
+        self._owners: dict[Any, tuple[StorageWeakRef, list[tuple[int, int]]]] = {}
         """For each tensor of a state, the optimizers and weights that have used it, in turn."""
         self._has_searched = False
+        self._passes = 0
+        self._twins: list[tuple[torch.Tensor, int]] = []
+        """The gradients that two weights have in common, with their versions."""
+
+    def after_backward(self) -> None:
+        """Autograd may give two weights views of one gradient, which a write then changes twice."""
+        self.before_update(None)
+        self._passes += 1
+        regions = self._watch.regions
+        if is_noted(self._passes):
+            groups = regions.steps.weights_by_optimizer() or [
+                list(each.parameters()) for each in self._watch.models
+            ]
+            self._twins = [(e, e._version) for group in groups for e in _common_gradients(group)]
+
+    def before_update(self, optimizer: Any) -> None:
+        twins, self._twins = self._twins, []
+        if any(each._version != version and each.any() for each, version in twins):
+            function = type(optimizer).step if optimizer else torch.autograd.backward
+            detail = "they have one gradient in common, and it was changed in place"
+            self._report(
+                LiveCall(function, (), {}, self._watch.place), Relation.SHARED_GRADIENT, detail
+            )
 
     def after_update(self, optimizer: Any) -> None:
         if optimizer not in self._updates:
@@ -65,7 +88,7 @@ class Optimizers(Observer):
             return None
         named = [each for model in self._watch.models for each in model.named_parameters()]
         in_models = {id(each) for _, each in named}
-        trained = set(map(id, self._watch.regions.steps.weights()))
+        trained = self._watch.regions.steps.trained()
         left_out = {v.shape: k for k, v in named if v.grad is not None and id(v) not in trained}
         strays = [each for each in idle if id(each) not in in_models and each.shape in left_out]
         if not strays:
@@ -74,3 +97,15 @@ class Optimizers(Observer):
         holders = (each for each in gc.get_referrers(strays[0]) if isinstance(each, dict))
         is_held = any(value is strays[0] for each in holders for value in each.values())
         return None if is_held else left_out[strays[0].shape]
+
+
+def _common_gradients(weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Tied weights are one, even if they are two objects."""
+    owners: dict[int, int] = {}
+    pairs = ((each, each.grad) for each in weights if each.grad is not None)
+    return [
+        gradient
+        for weight, gradient in pairs
+        if is_plain(weight) and is_plain(gradient) and gradient.numel()
+        if owners.setdefault(gradient.data_ptr(), weight.data_ptr()) != weight.data_ptr()
+    ]

@@ -20,7 +20,7 @@ from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import describe
 from torchrepro.worker.judge.compare import magnitudes
-from torchrepro.worker.observers.checker.state.casts import Report
+from torchrepro.worker.observers.checker.registry import Report
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
 from torchrepro.worker.tensors.trees import map_tensors, tensors_in
@@ -43,6 +43,15 @@ class _Sample:
     """While this lives, no other storage has its identity."""
     span: range
     values: torch.Tensor
+    layout: tuple[Any, ...]
+    leaf: torch.Tensor | None
+    """Autograd saves a leaf itself, so it reads whatever `.data` has been set to since."""
+
+    def now(self) -> int:
+        leaf = self.leaf
+        if leaf is not None and _has_memory(leaf) and _layout(leaf) == self.layout:
+            return storages.identity(leaf)
+        return int(self.storage.cdata)
 
 
 class SavedTensors(Observer):
@@ -72,7 +81,7 @@ class SavedTensors(Observer):
                 for e in filter(_has_memory, tensors_in((call.args, call.kwargs)))
             }
             for each in samples:
-                if each.storage.cdata in given and _matters(call, each, given[each.storage.cdata]):
+                if (key := each.now()) in given and _matters(call, each, given[key]):
                     detail = "autograd did not see that write, so the gradient is not the loss's"
                     self._report(call, Relation.STALE_SAVED, detail)
         return proceed()
@@ -88,9 +97,13 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _sample(tensor: torch.Tensor) -> _Sample:
-    span = storages.span(tensor)
+    span, leaf = storages.span(tensor), tensor if tensor.is_leaf and tensor.requires_grad else None
     values = magnitudes.sample(_words(tensor, span, _WORDS[tensor.element_size()]), _SAMPLED)
-    return _Sample(StorageWeakRef(storages.of(tensor)), span, values)
+    return _Sample(StorageWeakRef(storages.of(tensor)), span, values, _layout(tensor), leaf)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _words(tensor: torch.Tensor, span: range, word: torch.dtype) -> torch.Tensor:
@@ -109,7 +122,7 @@ def _is_a_formulas(call: LiveCall) -> bool:
 def _matters(call: LiveCall, old: _Sample, tensor: torch.Tensor) -> bool:
     """Whether it has changed so as to change the result. Many arguments only lend their shapes."""
     with isolation.isolated():
-        if storages.of(tensor).nbytes() < old.span.stop:
+        if storages.of(tensor).nbytes() < old.span.stop or tensor.device != old.values.device:
             return False
         memory = _words(tensor, old.span, old.values.dtype)
         if torch.equal(magnitudes.sample(memory, _SAMPLED), old.values):

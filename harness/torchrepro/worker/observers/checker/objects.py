@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import enum
 import functools
+import numbers
 import operator
 import sys
 import threading
@@ -12,6 +14,8 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
+
+import torch
 
 Items = dict[Any, Any]
 
@@ -26,6 +30,7 @@ _SHARED_WITH_OTHERS = (
     *("torch._C._distributed", "torch.distributed", "torch.utils.data"),
 )
 _MUTABLE_INSIDE: Any = (Iterator, bytearray, memoryview, *weakref.ProxyTypes)
+SIMPLE = (numbers.Number, str, bytes, type(None), enum.Enum, torch.Size, torch.dtype, range)
 SEQUENCES = (list, collections.deque)
 _OF_FUNCTIONS = ("__defaults__", "__kwdefaults__")
 ABSENT = object()
