@@ -23,10 +23,11 @@ def digest(value: object) -> str:
     return hashlib.sha1(ascii(value).encode(), usedforsecurity=False).hexdigest()[:20]
 
 
-def claim_name(folder: str, run: str) -> str:
+def claim_name(folder: str, run: str, *, is_main: bool) -> str:
     """A name that this process has in every run: by its rank, its parents and its arguments."""
     variables = [os.environ.get(name) for name in ("RANK", "PYTEST_XDIST_WORKER")]
-    words = [os.path.basename(each) for each in sys.argv]
+    # The command itself has other arguments in the two runs of `--against`.
+    words = [] if is_main else [os.path.basename(each) for each in sys.argv]
     stem = digest((variables, multiprocessing.current_process().name, words))
     return f"{stem}-{count(folder, run, stem)}"
 

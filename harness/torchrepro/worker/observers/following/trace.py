@@ -35,7 +35,7 @@ class ProcessTrace:
         return roles.PEERS[self._plan.role](self._plan, self._name(), self.provenances, self._watch)
 
     def _name(self) -> str:
-        return store.claim_name(self._plan.folder, self._plan.run)
+        return store.claim_name(self._plan.folder, self._plan.run, is_main=self._watch.is_main)
 
     def call_key(self, inputs: Iterable[torch.Tensor], *identity: object) -> str:
         return self.key(*identity)
