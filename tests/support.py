@@ -101,7 +101,7 @@ class Project:
     def case(self, source, name="case_mine.py"):
         return self.write(name, PREAMBLE + textwrap.dedent(source))
 
-    def start(self, module, *words, env=None, **how):
+    def start(self, module, *words, env=None, stdin=subprocess.DEVNULL, **how):
         """A variable set to None in `env` is removed."""
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
         if not entry_points(group="pytest11", name=PLUGIN):  # A checkout that is not installed.
@@ -111,7 +111,7 @@ class Project:
             [sys.executable, "-m", module, *map(str, words)],
             cwd=self.path,
             env={k: str(v) for k, v in variables.items() if v is not None},
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -92,7 +92,7 @@ def test_nccl_runs_where_there_are_two_gpus(run_case, runner):
 
 def test_each_rank_gets_a_gpu_of_its_own():
     gpus = tuple(Device(f"gpu {n}", 80, 80, "H100", str(n)) for n in range(3))
-    machine = Machine(Stack("2.11.0", gpu="H100"), "", turns.host(), gpus)
+    machine = Machine(Stack("2.11.0", gpu="H100"), "", gpus, None, (), host=turns.host())
     pair, mode = VariantInfo(ranks=2), MODES["cuda-native"]
     assert machine.obstacle(pair, mode) is None
     lone = dataclasses.replace(machine, gpus=gpus[:1])

@@ -18,6 +18,7 @@ from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.programs import commands
 from torchrepro.model.programs.commands import Command
 from torchrepro.services import case_files, catalog, environments
+from torchrepro.services.execution.runner import Settings
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.services.programs import commands as command_files
 
@@ -51,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--conda", action="store_true", help="take --torch from conda-forge's CPU builds")
     options.add_packages(parser)
     options.add_copy_folder(parser)
-    options.add_modes(parser)
+    options.add_run_options(parser, "mode")
     add(
         "--slower",
         type=options.positive,
@@ -80,16 +81,20 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.slower is not None and arguments.slower <= 1:
         raise UserError("--slower takes a ratio above 1, such as 1.5")
     subject, selector = _subject(arguments)
-    chosen = modes.select(arguments.mode)
+    modes.select(arguments.mode)
     rungs = _rungs(arguments)
     options.say(f"{len(rungs)} versions, from {rungs[0].name} to {rungs[-1].name}")
-    given = {
-        name: getattr(arguments, name)
-        for name in ("slower", "repeat", "scan", "restart", "timeout", "seed")
-    }
-    given["compiled_modes"] = modes.select(arguments.mode, compiled=True)
-    given |= {"packages": tuple(arguments.packages), "copies_folder": arguments.copy_folder}
-    found = bisect(BisectRequest(subject, tuple(rungs), selector, chosen, **given), options.say)
+    request = BisectRequest(
+        subject,
+        tuple(rungs),
+        selector,
+        arguments.mode,
+        Settings(timeout=arguments.timeout, seed=arguments.seed),
+        packages=tuple(arguments.packages),
+        copies_folder=arguments.copy_folder,
+        **{name: getattr(arguments, name) for name in ("slower", "repeat", "scan", "restart")},
+    )
+    found = bisect(request, options.say)
     if arguments.json:
         options.print_json(report.for_json(found))
     else:

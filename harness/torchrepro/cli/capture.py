@@ -27,12 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("command", nargs=argparse.REMAINDER, help="the script or -m module, with its own arguments")
 
 
-def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    """What follows `--` is the script's, a second `--` included."""
-    at = words.index("--") if "--" in words else len(words)
-    arguments = parser.parse_args(words[:at])
-    arguments.command += words[at if arguments.command else at + 1 :]
-    return arguments
+parse = options.parse_with_command
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -18,7 +18,7 @@ from torchrepro.features.check import (
 )
 from torchrepro.features.check.programs import Program, alike
 from torchrepro.model.errors import UserError
-from torchrepro.model.programs.commands import FORMS, of_string, split
+from torchrepro.model.programs.commands import FORMS, of_string
 from torchrepro.services import call_files, stack_names
 from torchrepro.services.execution import machine
 from torchrepro.services.interpreter import Interpreter
@@ -43,12 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help=FORMS)
 
 
-def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    own, command = split(words)
-    arguments = parser.parse_args(own)
-    if command is not None:
-        arguments.command += ["--", *command] if arguments.command else command
-    return arguments
+parse = options.parse_with_command
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -71,28 +66,24 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.save_tensors,
         keeps_stdout=arguments.json or arguments.markdown,
     )
-    words = options.stack_words(
-        argparse.Namespace(python=names[-1].python, env=names[-1].environment)
-    )
-    held = None
+    words = names[-1].words
     if arguments.against is not None:
         programs = [_trusted(programs[0], arguments), _with_its_python(programs[-1], arguments)]
-        with alike(*programs, copies_folder=arguments.copy_folder) as (trusted, own):
-            held = against.hold(trusted, own, arguments.steps, options.say)
-    if held and not held.is_only_of_calls:
-        found = known.weigh(against_answers.as_check(held, str(command)))
-        status = held.status(has_gaps=bool(found.coverage.gaps))
-        data = against_answers.for_json(held, found, arguments.against)
-        answer = against_answers.of_held(held, found, arguments.against)
-    elif programs[1:]:
-        old, new = programs
-        gate = gating.run(old, new, request, options.say, copies_folder=arguments.copy_folder)
-        gate = known.weigh_gate(gate)
-        status, data = gate.status, gate_answers.for_json(gate)
-        answer = gate_answers.of_gate(gate, words)
+    if programs[1:]:
+        with alike(*programs, copies_folder=arguments.copy_folder) as (old, new):
+            held = arguments.against and against.hold(old, new, arguments.steps, options.say)
+            if held and not held.is_only_of_calls:
+                found = known.weigh(against_answers.as_check(held, str(command)))
+                status = held.status(has_gaps=bool(found.coverage.gaps))
+                data = against_answers.for_json(held, found, arguments.against)
+                answer = against_answers.of_held(held, found, arguments.against)
+            else:
+                gate = known.weigh_gate(gating.run(old, new, request, options.say))
+                status, data = gate.status, gate_answers.for_json(gate)
+                answer = gate_answers.of_gate(gate, words)
     else:
         found = known.weigh(checking.on_one_stack(programs[0], request))
-        words = [f"--python={found.other_python}"] if found.other_python else words
+        words = StackName(found.other_python).words if found.other_python else words
         status, data, answer = found.status, report.for_json(found), answers.of_check(found, words)
     if arguments.json:
         options.print_json(data)

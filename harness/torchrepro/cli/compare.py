@@ -3,15 +3,16 @@
 import argparse
 from pathlib import Path
 
-from torchrepro.cli import options, run
+from torchrepro.cli import options
 from torchrepro.features.compare import racing, stacks
-from torchrepro.features.compare.selection import Selection
 from torchrepro.features.dashboard.history import stack_runs
 from torchrepro.model.cells.records import Run
 from torchrepro.model.errors import UserError
 from torchrepro.model.summaries import comparison_report
 from torchrepro.model.summaries.comparison import RunComparison, compare
 from torchrepro.services import advisory_files, catalog
+from torchrepro.services.execution.runner import Settings
+from torchrepro.services.execution.selection import Selection
 from torchrepro.services.history import archive, store
 
 _OF_A_RUN = (
@@ -99,7 +100,7 @@ def _of_stacks(arguments: argparse.Namespace) -> RunComparison:
         arguments.stacks,
         Selection(catalog.resolve(arguments.names), arguments.mode, arguments.k, arguments.all),
         arguments.results,
-        run.settings(arguments),
+        Settings.of_options(arguments),
         arguments.require_cuda,
         arguments.patience or racing.LONGEST_S,
     )

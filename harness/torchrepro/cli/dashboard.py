@@ -1,7 +1,6 @@
 """`torchrepro dashboard`: results files in, a static site out."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -53,8 +52,7 @@ def publish(arguments: argparse.Namespace, results: Sequence[Path], cases: Seque
     looks = SiteOptions(arguments.title, arguments.url, arguments.stale_after)
     overview = site.build(results, arguments.out, looks, cases)
     for each in overview.damaged:
-        warning = f"torchrepro: warning: {each.path} is left out: {each.cause}"
-        print(text.printable(warning), file=sys.stderr)
+        options.say(f"torchrepro: warning: {each.path} is left out: {each.cause}")
     rows = [
         [status.name, status.hardware, "; ".join([status.summary, *status.doubts])]
         for status in overview.stacks

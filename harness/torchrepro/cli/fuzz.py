@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--calls", type=options.count, metavar="N", help="or after this many calls")
     add("--op", action="append", default=[], metavar="NAME", help="only this operator; repeats")
     add("--like", type=Path, metavar="CASE_FILE", help="explore round a captured model")
-    options.add_modes(parser)
+    options.add_run_options(parser, "mode")
     options.add_stack(parser)
     add("--seed", type=int, metavar="N", help="it decides the calls (default: a new one)")
     add("-n", type=_workers, metavar="N", help="how many workers (default: one for each core)")

@@ -1,7 +1,6 @@
 """`torchrepro list`: the cases."""
 
 import argparse
-import sys
 import textwrap
 
 from torchrepro.cli import options
@@ -55,7 +54,7 @@ def load_cases(runner: Runner, words: list[str]) -> tuple[list[CaseInfo], Exit]:
             try:
                 cases += [case for case in runner.cases(path) if name in ("", case.name)]
             except CaseFileError as error:
-                print(f"torchrepro: {text.printable(str(error))}", file=sys.stderr)
+                options.say(f"torchrepro: {error}")
                 status = Exit.USAGE
     return list(map(advisory_files.with_seen, cases)), status
 

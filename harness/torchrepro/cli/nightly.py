@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from torchrepro.cli import dashboard, options, run
+from torchrepro.cli import dashboard, options
 from torchrepro.features.dashboard.publishing import output
 from torchrepro.features.fuzz.plans import new_seed
 from torchrepro.features.nightly import job, plans, slurm, summary
@@ -13,6 +13,7 @@ from torchrepro.model.changes import nights
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.running import run_options
 from torchrepro.services import catalog
+from torchrepro.services.execution.runner import Settings
 from torchrepro.services.history import store
 
 _PASSED_ON = ("mode", "expectations", "timeout", "all", "no-timing", "fresh", "isolate", "share")
@@ -105,7 +106,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> plans.NightPlan:
-    settings = run.settings(arguments)
+    settings = Settings.of_options(arguments)
     passed = [*options.typed(arguments, *_PASSED_ON), *run_options.words("--data", settings.data)]
     return plans.NightPlan(
         arguments.results.absolute(),

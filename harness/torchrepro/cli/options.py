@@ -86,10 +86,6 @@ def add_findings_folder(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_modes(parser: argparse.ArgumentParser) -> None:
-    add_run_options(parser, "mode")
-
-
 def add_results(parser: argparse.ArgumentParser) -> None:
     keywords = {**RUN_OPTIONS["results"].keywords(), "type": Path, "default": Path("results")}
     parser.add_argument("--results", **keywords)
@@ -106,9 +102,16 @@ def add_forms(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--markdown", action="store_true", help="print Markdown for a pull request")
 
 
+def parse_with_command(parser: argparse.ArgumentParser, given: list[str]) -> argparse.Namespace:
+    """What follows `--` is the command's, a second `--` included."""
+    at = given.index("--") if "--" in given else len(given)
+    arguments = parser.parse_args(given[:at])
+    arguments.command += given[at if arguments.command else at + 1 :]
+    return arguments
+
+
 def stack_words(arguments: argparse.Namespace) -> list[str]:
-    """The options that keep a suggested command on the same stack."""
-    return [*words("--python", arguments.python), *words("--env", arguments.env)]
+    return StackName(arguments.python, arguments.env).words
 
 
 def typed(arguments: argparse.Namespace, *names: str, prefix: str = "--") -> list[str]:

@@ -8,16 +8,15 @@ from pathlib import Path
 
 from torchrepro.cli import options
 from torchrepro.model.cells import modes
-from torchrepro.model.cells.cell_ids import CellId
-from torchrepro.model.errors import Exit, UserError
+from torchrepro.model.errors import Exit
 from torchrepro.model.running import run_options
 from torchrepro.model.running.run_options import RUN_OPTIONS
 from torchrepro.services import catalog, locks
 from torchrepro.services.catalog import Target
-from torchrepro.services.execution.runner import CaseFileError, Runner, Settings
+from torchrepro.services.execution import selection
+from torchrepro.services.execution.runner import Runner
 from torchrepro.services.history import store
 from torchrepro.services.history.attempts import Attempt
-from torchrepro.shared.suggestions import unknown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,26 +48,8 @@ def _run(arguments: argparse.Namespace) -> int:
     with Runner(options.interpreter(arguments)) as runner:
         runner.stack  # noqa: B018 - a missing torch is said before pytest starts
         for target in targets:
-            _check_selector(runner, target)
+            selection.check_selector(target, runner)
         return _pytest(_command(arguments, targets, runner.session))
-
-
-def _check_selector(runner: Runner, target: Target) -> None:
-    if target.selector is None:
-        return
-    try:
-        cases = runner.cases(target.path)
-    except CaseFileError:
-        return  # The run reports it, beside the other cases.
-    ids = [
-        CellId(case.name, variant.name, mode)
-        for case in cases
-        for variant in case.variants
-        for mode in modes.MODES
-    ]
-    if not any(map(target.selector.matches, ids)):
-        names = [*(case.name for case in cases), *(each.test_name for each in ids)]
-        raise UserError(f"{target.path.name}: {unknown('cell', str(target.selector), names)}")
 
 
 def _command(arguments: argparse.Namespace, targets: list[Target], session: str) -> list[str]:
@@ -110,16 +91,3 @@ def _pytest(command: list[str]) -> int:
         pytest.ExitCode.INTERRUPTED: Exit.INTERRUPTED,
     }
     return early.get(status, Exit.UNKNOWN)
-
-
-def settings(arguments: argparse.Namespace) -> Settings:
-    """From those options of a run that the verb has."""
-    given = vars(arguments).get
-    return Settings(
-        timed=not arguments.no_timing,
-        fresh=arguments.fresh,
-        timeout=arguments.timeout,
-        seed=given("seed") or 0,
-        data=arguments.data,
-        max_memory_gib=given("max_memory"),
-    ).checked()

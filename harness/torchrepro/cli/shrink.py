@@ -9,6 +9,7 @@ from torchrepro.features.capture import casefile
 from torchrepro.features.shrink import report, search, stages, workarounds
 from torchrepro.model.cells import modes
 from torchrepro.model.errors import Exit, StackError
+from torchrepro.model.running.run_options import words
 from torchrepro.services import files
 from torchrepro.services.execution import first_failure
 from torchrepro.services.execution.runner import Runner, Settings
@@ -64,7 +65,8 @@ def main(arguments: argparse.Namespace) -> int:
                 timed = runner.run(job, dataclasses.replace(settings, timed=True))
                 if same_failure(cell, timed):
                     cell = dataclasses.replace(cell, timing=timed.timing)
-    export = report.export_command(exported, arguments.case, options.stack_words(arguments))
+    kept = [*options.stack_words(arguments), *words("--timeout", arguments.timeout)]
+    export = report.export_command(exported, arguments.case, kept)
     answer = report.ShrinkAnswer(cell, shrunk, tried, export, culprit)
     if arguments.json:
         options.print_json(report.for_json(answer))

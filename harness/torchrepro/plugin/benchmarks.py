@@ -14,10 +14,11 @@ _ASKS_FOR_TABLE = ("compare", "only", "histogram", "verbose")
 _SHAPES_TABLE = tuple(f"--benchmark-{name}" for name in ("columns", "sort", "group-by", "name"))
 
 
-def is_timing_off(config: pytest.Config) -> bool:
+def is_timed(config: pytest.Config) -> bool:
     """As in pytest-benchmark, `--benchmark-enable` and `--benchmark-only` have the last word."""
     skips = _option(config, "skip") and not _option(config, "only")
-    return skips or (_option(config, "disable") and not _option(config, "enable"))
+    is_disabled = _option(config, "disable") and not _option(config, "enable")
+    return not (skips or is_disabled or config.option.repro_no_timing)
 
 
 def hide_unless_asked(config: pytest.Config) -> None:

@@ -21,7 +21,7 @@ from torchrepro.plugin import PASSED_OVER, PAYLOAD
 from torchrepro.plugin.reporting import CellReport
 from torchrepro.plugin.suite import Suite, SuiteItem
 from torchrepro.services import case_files
-from torchrepro.services.execution import machine
+from torchrepro.services.execution import machine, selection
 from torchrepro.services.execution.runner import CaseFileError, Job
 from torchrepro.shared.messages.outcomes import Outcome
 
@@ -81,10 +81,7 @@ class CaseFile(pytest.File):
         suite.expectations(self.path.parent)
         suite.advisory(self.path, self.path.stem)
         self._list_a_share_of_the_folder(suite)
-        found = suite.runner.cases(self.path)
-        if not found and not case_files.is_helper(self.path):
-            raise CaseFileError(f"{self.path.name} holds no function decorated with @case()")
-        for case in found:
+        for case in selection.cases_in(suite.runner, self.path):
             for variant in case.variants:
                 for mode in suite.modes_of(variant):
                     job = Job(case, variant, mode)
@@ -203,9 +200,7 @@ class BrokenItem(CaseItem):
         self._message = message
 
     def observe(self) -> Cell:
-        message = machine.redactor([self.path.parent]).text(self._message)
-        mode = self.suite.modes[0].name
-        return Cell(self.case, "load", mode, Outcome.INCONCLUSIVE, message=message)
+        return selection.not_loaded(self.path, self.suite.modes[0], self._message)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, f"{self.path.name}::{self.name}"

@@ -30,11 +30,10 @@ def new_header(config: pytest.Config, stack: Stack) -> Header:
     option = config.option
     environment = option.repro_env and environments.name_of(option.repro_env)
     header = store.new_header(stack, environment=environment, seed=option.repro_seed or 0)
-    timed = not option.repro_no_timing and not benchmarks.is_timing_off(config)
     # A scheduler names the run, so that it can find the file even if the job is killed.
     chosen = os.environ.get("TORCHREPRO_RUN_ID", "")
     name = chosen if re.fullmatch(r"[\w-]+", chosen) else header.id
-    return dataclasses.replace(header, id=name, timed=timed)
+    return dataclasses.replace(header, id=name, timed=benchmarks.is_timed(config))
 
 
 def writer(config: pytest.Config, folder: Path, stack: Stack) -> store.RunWriter:

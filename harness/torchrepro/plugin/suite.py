@@ -21,17 +21,18 @@ from torchrepro.model.advisories.records import Advisory
 from torchrepro.model.cells import cases, modes
 from torchrepro.model.cells.cell_ids import CellId, Selector
 from torchrepro.model.cells.records import Cell
-from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.errors import UserError
 from torchrepro.model.known.expectations import Expectation
 from torchrepro.model.running import run_options, scheduling, sharing
 from torchrepro.plugin import PASSED_OVER, PAYLOAD, benchmarks
 from torchrepro.plugin.reporting import Plan, RunReporter, results_folder, shown_path
 from torchrepro.plugin.resuming import EarlierCells, is_outdated
-from torchrepro.services import advisory_files, catalog, environments, files, locks
+from torchrepro.services import advisory_files, catalog, files, locks, stack_names
 from torchrepro.services.case_files import is_helper
 from torchrepro.services.execution.runner import Job, Runner, Settings
 from torchrepro.services.history import store
 from torchrepro.services.interpreter import Interpreter
+from torchrepro.services.stack_names import StackName
 from torchrepro.shared.messages.case_info import VariantInfo
 from torchrepro.shared.messages.stacks import Mode
 
@@ -48,12 +49,10 @@ _MARKERS = {
 def interpreter(config: pytest.Config) -> Interpreter:
     """The interpreter that the options name, built first if need be."""
     option = config.option
-    if not option.repro_env:
-        return Interpreter.named(option.repro_python)
-    if option.repro_python:
+    if option.repro_python and option.repro_env:
         raise UserError("give --repro-python or --repro-env, not both")
-    environment = environments.find(option.repro_env)
-    return environments.prepare(environment, lambda line: print(line, file=sys.stderr))
+    name = StackName(option.repro_python, option.repro_env or None)
+    return stack_names.interpreter(name, lambda line: print(line, file=sys.stderr))
 
 
 def start_server_early(config: pytest.Config) -> None:
@@ -146,12 +145,8 @@ class Suite:
         config.add_cleanup(self.runner.close)
         machine = self.runner.machine
         self.earlier = EarlierCells(config, results_folder(config), self.runner)
-        if option.repro_require_cuda and machine.missing_gpu:
-            raise StackError(machine.missing_gpu)
         by_name = bool(option.repro_mode) or any(modes.device_of(m) == "cuda" for m in named_modes)
-        refusal = machine.refusal_of_cuda(by_name=by_name)
-        if refusal and any(mode.device == "cuda" for mode in self.modes):
-            raise StackError(f"{refusal}. The CPU modes can be run alone: mode 'cpu'")
+        machine.check_gpu(self.modes, option.repro_require_cuda, by_name=by_name)
 
     def modes_of(self, variant: VariantInfo) -> tuple[Mode, ...]:
         return modes.select(self._mode_names, compiled=variant.compiled)
@@ -162,14 +157,8 @@ class Suite:
             if option.repro_share and getattr(option, f"repro_{name}"):
                 prefix = "--" if option.repro_cli_session else "--repro-"
                 raise UserError(f"give {prefix}share or {prefix}{name}, not both")
-        return Settings(
-            timed=not option.repro_no_timing and not benchmarks.is_timing_off(self.config),
-            fresh=option.repro_fresh,
-            timeout=option.repro_timeout,
-            seed=option.repro_seed or 0,
-            data=option.repro_data,
-            max_memory_gib=option.repro_max_memory,
-        ).checked()
+        settings = Settings.of_options(option, "repro_")
+        return dataclasses.replace(settings, timed=benchmarks.is_timed(self.config))
 
     def expectations(self, folder: Path) -> tuple[Expectation, ...]:
         if self.config.option.repro_strict:

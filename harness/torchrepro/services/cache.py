@@ -95,10 +95,8 @@ def entries() -> Iterator[Build]:
 
 def remove(entry: Build) -> bool:
     """False if a process is building or using it."""
-    with _lock_file(entry.folder, "use").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    with contextlib.ExitStack() as held:
+        if not locks.take(_lock_file(entry.folder, "use"), held):
             return False
         with contextlib.suppress(OSError):  # If this is interrupted, what is left must not count.
             _record(entry.folder, entry.title, ready=False)

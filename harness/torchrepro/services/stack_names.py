@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchrepro.model.environments import Environment
+from torchrepro.model.running.run_options import words
 from torchrepro.model.text import Progress
 from torchrepro.services.interpreter import Interpreter
 
@@ -14,6 +15,11 @@ class StackName:
 
     python: str | None = None
     environment: str | None = None
+
+    @property
+    def words(self) -> list[str]:
+        """The options that keep a suggested command on the same stack."""
+        return [*words("--python", self.python), *words("--env", self.environment)]
 
     def __str__(self) -> str:
         return self.environment or self.python or ""

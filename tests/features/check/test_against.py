@@ -299,6 +299,21 @@ def test_a_program_with_no_model_is_followed_call_by_call(project):
 
 
 @pytest.mark.long
+def test_the_runs_that_follow_calls_get_the_whole_input_too(project):
+    source = """
+    import sys, torch
+    x = torch.randn(99).exp().log().cos()
+    for _ in sys.stdin:
+        torch.nn.functional.gelu(x, approximate=sys.argv[1])
+    """
+    project.write("f.py", source)
+    words = ["check", "--json", "--against", "f.py none", "--", "f.py", "tanh"]
+    with project.write("lines", "one\n").open() as lines:
+        result = project.finish(project.start("torchrepro", *words, stdin=lines))
+    assert [each["line"] for each in json.loads(result.out)["findings"]] == ["f.py:5"]
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["DDP$", "FSDP2", "tensor par", "missing red", "activation, comp"])
 def test_ranks_shards_and_graphs(name):
     words = [sys.executable, ROOT / "benchmarks" / "against.py", f"^{name}"]

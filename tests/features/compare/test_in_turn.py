@@ -87,6 +87,16 @@ def test_ctrl_c_keeps_the_finished_cells_and_leaves_no_child(project, stacks):
     wait_for(lambda: is_gone(child))
 
 
+def test_what_names_no_cell_is_not_passed_over(project, stacks):
+    project.case(step_case("pass"))
+    project.case(step_case("os.abort()").partition("\n")[2], "case_undecorated.py")
+    words = ["compare", *stacks, MODE, "--no-timing", "case_mine.py"]
+    result = project.cli(*words, "case_mine.py::plantd")
+    assert result.status == 2 and "did you mean 'planted'" in result.err
+    result = project.cli(*words, "case_undecorated.py")
+    assert result.status == 125 and "holds no function decorated" in result.out
+
+
 def test_a_stack_that_does_not_import_is_named(project, stacks):
     broken = project.write("broken", f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')
     broken.chmod(0o755)

@@ -279,6 +279,18 @@ def test_latest_picks_up_new_releases_and_what_they_break_is_bisected(project):
     assert [run.header.stack.torch for run in project.runs()] == ["9.0.0", "9.3.0"]
 
 
+@pytest.mark.long
+def test_a_failure_that_needs_the_real_data_is_bisected_on_it(project):
+    body = "assert torch.__version__ < '9.1' or not make.data"
+    project.case(step_case(body), "mine/case_mine.py")
+    project.write("environments/team.toml", 'torch = "latest"\nwheelhouse = "../wheels"')
+    wheel(wheels := project.path / "wheels", "numpy", "2.0", {})
+    for version in ("9.0.0", "9.1.0"):
+        release(wheels, version)
+        night = project.cli(*QUICK, "--data", project.path)
+    assert "bisect: pass on torch 9.0.0, wrong on torch 9.1.0\n" in night.out
+
+
 CANCEL = """
 "$@" --slurm --sbatch cpus-per-task=4 & nightly=$!
 until ls held-* >/dev/null 2>&1 || ! kill -0 $nightly; do sleep 0.2; done

@@ -151,6 +151,12 @@ def test_the_suggested_commands_stay_on_the_stack_that_was_named(project):
     assert python in shlex.split(found["export"])
 
 
+def test_the_suggested_export_keeps_the_time_limit_under_which_it_failed(project):
+    words = ["--timeout=60", "--seconds=1e-9", "--no-ways", "--json"]
+    result = project.cli("shrink", project.case(PLANTED), *ONE_MODE, *words)
+    assert "--timeout=60.0" in shlex.split(json.loads(result.out)["export"])
+
+
 def test_out_of_time_it_claims_no_edge(project):
     result = project.cli("shrink", project.case(PLANTED), *ONE_MODE, "--seconds", 1e-9, "--no-ways")
     assert "Time ran out" in result.out and "its edge was not found" in result.out

@@ -21,7 +21,7 @@ from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.changes import search
 from torchrepro.model.changes.search import Likeness
 from torchrepro.model.programs.commands import Command
-from torchrepro.services.environments import Progress
+from torchrepro.model.text import Progress
 from torchrepro.shared.messages.outcomes import Outcome
 
 

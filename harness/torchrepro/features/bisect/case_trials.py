@@ -1,9 +1,9 @@
 """Running a case's cells on the versions of a ladder."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torchrepro.features.bisect.results import VersionResult
@@ -17,11 +17,12 @@ from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.programs import command_results
 from torchrepro.model.programs.commands import Command, Form
+from torchrepro.model.text import Progress
 from torchrepro.services import case_files, catalog, environments
-from torchrepro.services.environments import Progress
-from torchrepro.services.execution import pairs
+from torchrepro.services.catalog import Target
+from torchrepro.services.execution import pairs, selection
 from torchrepro.services.execution.pairs import Pair
-from torchrepro.services.execution.runner import Job, Runner, Settings
+from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.services.programs.workspaces import Workspace
 from torchrepro.shared import folder_view
 from torchrepro.shared.codec import encode
@@ -117,7 +118,7 @@ class CaseTrials(Trials):
             for rung in rungs:
                 if not (runner := self._runner(rung)):
                     raise StackError(f"{rung.name} no longer runs: {self._problems[rung]}")
-                runner.settings = self._settings(fresh=fresh, timed=True)
+                runner.settings = replace(self._request.settings, fresh=fresh, timed=True)
                 sides.append(pairs.Side(runner, views.enter_context(self._job(cell_id))))
             if pairs.devices_for(sides) and not sides[0].job.case.is_script:
                 return pairs.time_in_turn(sides, rounds)
@@ -137,47 +138,30 @@ class CaseTrials(Trials):
         case = self._cases[cell_id.case]
         variant = case.variant(cell_id.variant)
         if self._request.slower:
-            variant = dataclasses.replace(variant, control=None)  # Another version is its control.
+            variant = replace(variant, control=None)  # Another version is its control.
         with self._workspace.fresh() if self._workspace else contextlib.nullcontext() as view:
             more = {folder_view.VARIABLE: json.dumps(encode(view))} if view else {}
-            variant = dataclasses.replace(variant, env={**variant.env, **more})
+            variant = replace(variant, env={**variant.env, **more})
             yield Job(case, variant, MODES[cell_id.mode])
-
-    def _settings(self, *, fresh: bool, timed: bool) -> Settings:
-        request = self._request
-        return Settings(timed=timed, fresh=fresh, timeout=request.timeout, seed=request.seed)
 
     def _run(self, runner: Runner, cell_id: CellId, *, fresh: bool) -> Cell:
         with self._job(cell_id) as job:
-            cell = runner.run(job, self._settings(fresh=fresh, timed=False))
+            cell = runner.run(job, replace(self._request.settings, fresh=fresh, timed=False))
         if job.case.is_script and command_results.is_failed_import(cell.message or ""):
-            return dataclasses.replace(cell, outcome=Outcome.INCONCLUSIVE, signature=None)
+            return replace(cell, outcome=Outcome.INCONCLUSIVE, signature=None)
         return cell
 
     def _select(self, runner: Runner) -> list[CellId]:
-        selector = self._request.selector
-        variants = {
-            CellId(case.name, variant.name, mode): variant
-            for case in self._cases.values()
-            for variant in case.variants
-            for mode in MODES
-        }
-        chosen = [cell for cell in variants if selector is None or selector.matches(cell)]
-        if not (selector and selector.mode):
-            usual, more = self._request.modes, self._request.compiled_modes
-            chosen = [
-                cell
-                for cell in chosen
-                if MODES[cell.mode] in usual + (more if variants[cell].compiled else ())
-            ]
+        selector, cases = self._request.selector, self._cases.values()
+        chosen = selection.jobs(Target(self._path, selector), cases, self._request.mode_names)
         if not chosen:
-            names = [*self._cases, *(cell.label for cell in variants)]
+            names = [*self._cases, *(job.id.label for job in selection.every_job(cases))]
             raise UserError(f"{self._path.name}: {unknown('case', str(selector), names)}")
         # Each device's default mode comes first, since it is what a user runs.
-        chosen.sort(key=lambda cell: MODES[cell.mode] not in TORCH_DEFAULTS.values())
-        chosen.sort(key=lambda cell: not (MODES[cell.mode].compiled and variants[cell].compiled))
-        able = [c for c in chosen if not runner.machine.obstacle(variants[c], MODES[c.mode])]
-        return able or chosen[:1]
+        chosen.sort(key=lambda job: job.mode not in TORCH_DEFAULTS.values())
+        chosen.sort(key=lambda job: not (job.mode.compiled and job.variant.compiled))
+        able = [job for job in chosen if not runner.machine.obstacle(job.variant, job.mode)]
+        return [job.id for job in able or chosen[:1]]
 
     def _nothing_runs(self) -> UserError:
         name, problem = next((rung.name, problem) for rung, problem in self._problems.items())

@@ -20,8 +20,8 @@ from torchrepro.model.environments import Environment
 from torchrepro.model.errors import StackError, UserError
 from torchrepro.model.programs import command_results
 from torchrepro.model.programs.commands import Command
+from torchrepro.model.text import Progress
 from torchrepro.services import environments, imported_files
-from torchrepro.services.environments import Progress
 from torchrepro.services.execution import machine
 from torchrepro.services.execution.pairs import Pair
 from torchrepro.services.execution.runner import Runner
@@ -161,7 +161,7 @@ class CommandTrials(Trials):
             self._interpreters[rung] = environments.with_packages(base, rung, packages, self._say)
         interpreter = self._interpreters[rung]
         self._say(f"  running on {rung.name}")
-        timeout = self._request.timeout
+        timeout = self._request.settings.timeout
         ran = command_runs.run(interpreter, self._command, self._workspace, timeout, self._say)
         whole = command_results.whole(ran.run)
         stack, torch_folder = None, None

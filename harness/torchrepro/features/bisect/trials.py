@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchrepro.features.bisect import results
@@ -12,21 +12,19 @@ from torchrepro.features.bisect.saved_progress import SavedProgress
 from torchrepro.features.compare import racing
 from torchrepro.model import versions
 from torchrepro.model.cells.cell_ids import CellId, Selector
-from torchrepro.model.cells.modes import select
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.changes.paired_times import LOOKS, TimedPair, calm
 from torchrepro.model.environments import Environment
 from torchrepro.model.programs.commands import Command
+from torchrepro.model.text import Progress
 from torchrepro.services import environments, imported_files
-from torchrepro.services.environments import Progress
 from torchrepro.services.execution.pairs import Pair
+from torchrepro.services.execution.runner import Settings
 from torchrepro.shared.codec import encode
 from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
-from torchrepro.shared.messages.stacks import Mode
 
 _LONG_CELL_S = 20
 _TIMEABLE = (Outcome.PASS, Outcome.TIMEOUT)
-_DEFAULT_MODES = select()
 
 
 @dataclass(frozen=True)
@@ -36,16 +34,13 @@ class BisectRequest:
     rungs: tuple[Environment, ...]
     """Oldest first."""
     selector: Selector | None = None
-    modes: tuple[Mode, ...] = _DEFAULT_MODES
+    mode_names: Sequence[str] = ()
+    settings: Settings = field(default_factory=Settings)
     slower: float | None = None
     repeat: int | None = None
     """Tries on each version. By default it is decided by whether the ends are flaky."""
     scan: bool = False
     restart: bool = False
-    timeout: float | None = None
-    seed: int = 0
-    compiled_modes: tuple[Mode, ...] = ()
-    """More modes, for a compiled case."""
     packages: tuple[str, ...] = ()
     """Requirements to lay beside each version."""
     copies_folder: bool = False

@@ -16,10 +16,11 @@ from torchrepro.features.check.answers import Answer, Item
 from torchrepro.model import text
 from torchrepro.model.errors import Exit
 from torchrepro.model.programs.checks import Finding
+from torchrepro.model.programs.followed_runs import Followed, FollowedRun
 from torchrepro.model.programs.gates import Gate
 from torchrepro.model.programs.meetings import meetings
 from torchrepro.shared.codec import encode
-from torchrepro.shared.logs.lockstep_log import Divergence, Part
+from torchrepro.shared.logs.lockstep_log import Divergence, LocatedCall, Part
 from torchrepro.shared.messages.outcomes import FaultKind
 
 _MOST_NAMED = 4
@@ -149,6 +150,7 @@ def for_json(gate: Gate) -> dict[str, Any]:
     ]
     ending = [ending_for_json(gate.new.ending)] if gate.now_fails else []
     followed, causes = gate.followed, [cause_for_json(gate.cause)] if gate.cause else []
+    seen = followed or Followed(FollowedRun(), FollowedRun())
     return {
         **report.for_json(gate.new),
         "status": int(gate.status),
@@ -158,23 +160,10 @@ def for_json(gate: Gate) -> dict[str, Any]:
         "packages": encode(gate.packages),
         "fixed": [report.finding_for_json(each) for each in gate.fixed],
         "warnings": encode(gate.new_warnings),
-        "backends": [
-            {
-                "operator": e.site.operator,
-                "line": e.site.place.line,
-                "old": e.old,
-                "new": e.new,
-            }
-            for e in (followed.backends() if followed else ())
-        ],
+        "backends": [{**_located(e.site), "old": e.old, "new": e.new} for e in seen.backends()],
         "slower": [
-            {
-                "operator": each.site.operator,
-                "line": each.site.place.line,
-                "old_s": each.reading.old,
-                "new_s": each.reading.new,
-            }
-            for each in (followed.slower() if followed else ())
+            {**_located(each.site), "old_s": each.reading.old, "new_s": each.reading.new}
+            for each in seen.slower()
         ],
         "not_compared": [
             {
@@ -182,10 +171,14 @@ def for_json(gate: Gate) -> dict[str, Any]:
                 **report.place_for_json(e.divergence.blamed.place),
                 "reason": encode(e.unchecked),
             }
-            for e in (followed.unsettled if followed else ())
+            for e in seen.unsettled
         ],
         "followed": followed and {"calls": followed.follower.calls, "steps": followed.lead.steps},
     }
+
+
+def _located(site: LocatedCall) -> dict[str, str]:
+    return {"operator": site.operator, "line": site.place.line}
 
 
 def _divergence(divergence: Divergence) -> dict[str, Any]:

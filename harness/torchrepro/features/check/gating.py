@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from torchrepro.features.check import checking, following, programs
+from torchrepro.features.check import checking, following
 from torchrepro.features.check.checking import CheckRequest
 from torchrepro.features.check.programs import Program
 from torchrepro.model.cells import modes
@@ -19,14 +19,12 @@ from torchrepro.services.interpreter import Interpreter
 from torchrepro.shared.messages.outcomes import Outcome
 
 
-def run(
-    old: Program, new: Program, request: CheckRequest, say: Progress, *, copies_folder: bool = False
-) -> Gate:
+def run(old: Program, new: Program, request: CheckRequest, say: Progress) -> Gate:
+    """The two come from `programs.alike`."""
     packages = gates.changed_packages(
         *(environments.packages_of(each.interpreter, say) for each in (old, new))
     )
-    with programs.alike(old, new, copies_folder=copies_folder) as (old, new):
-        gate = replace(_compared(old, new, request, say), packages=packages)
+    gate = replace(_compared(old, new, request, say), packages=packages)
     with contextlib.suppress(UserError):
         gate = replace(gate, old_cases=_wrong_on_the_old_stack(gate, old.interpreter))
     return gate

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchrepro.features.compare import racing
-from torchrepro.features.compare.selection import Key, Selection
 from torchrepro.model import text, versions
 from torchrepro.model.advisories import weighing
 from torchrepro.model.cells import cases, modes
@@ -15,13 +14,14 @@ from torchrepro.model.cells.cell_ids import CellId
 from torchrepro.model.cells.records import Cell, Run
 from torchrepro.model.changes.paired_times import PairedTimes
 from torchrepro.model.environments import name_of
-from torchrepro.model.errors import StackError, UserError
+from torchrepro.model.errors import UserError
 from torchrepro.model.summaries import comparison
 from torchrepro.model.summaries.comparison import RunComparison
 from torchrepro.model.text import Progress
 from torchrepro.services import advisory_files, catalog, locks, stack_names
 from torchrepro.services.execution import pairs
 from torchrepro.services.execution.runner import Job, Runner, Settings
+from torchrepro.services.execution.selection import Key, Selection, check_selector
 from torchrepro.services.history import store
 from torchrepro.services.history.attempts import Attempt
 from torchrepro.services.stack_names import StackName
@@ -63,21 +63,13 @@ def _started(
         try:
             interpreter = racing.with_short_spins(stack_names.interpreter(name, say))
             runner = held.enter_context(Runner(interpreter, request.settings))
-            _check_gpu(runner, request)
+            names, is_required = request.selection.mode_names, request.require_cuda
+            runner.machine.check_gpu(modes.select(names), is_required, by_name=bool(names))
         except UserError as error:
             Attempt(request.results, name.environment, name.python).record_failure(str(error))
             raise type(error)(f"the {side} stack: {error}") from None
         say(f"{side}: {runner.stack.lines()[0]}")
         yield runner
-
-
-def _check_gpu(runner: Runner, request: CompareRequest) -> None:
-    machine, names = runner.machine, request.selection.mode_names
-    if request.require_cuda and machine.missing_gpu:
-        raise StackError(machine.missing_gpu)
-    refusal = machine.refusal_of_cuda(by_name=bool(names))
-    if refusal and any(mode.device == "cuda" for mode in modes.select(names)):
-        raise StackError(f"{refusal}. The CPU modes can be run alone: mode 'cpu'")
 
 
 class _Recording:
@@ -117,6 +109,8 @@ class _Recording:
 
 
 def _run(request: CompareRequest, runners: Sequence[Runner], say: Progress) -> RunComparison:
+    for target in request.selection.targets:
+        check_selector(target, *runners)
     both = [_Recording(*each, request) for each in zip(runners, request.stacks, strict=True)]
     keys = list(both[0].listed | both[1].listed)
     if not keys:

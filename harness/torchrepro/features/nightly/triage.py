@@ -103,12 +103,11 @@ def _answers(
     cell: Cell, path: Path, spans: dict[str, str], base: Environment, plan: NightPlan, say: Progress
 ) -> Iterator[str]:
     selector = Selector(cell.id.function, cell.variant, cell.mode)
-    modes, timeout = (MODES[cell.mode],), plan.settings.timeout
     for part, span in spans.items():
         say(f"{cell.label}: bisecting {PART_NAMES[part]} {span}")
         try:
             rungs = versions_between(base, part, span, say)
-            answer = bisect(BisectRequest(path, rungs, selector, modes, timeout=timeout), say)
+            answer = bisect(BisectRequest(path, rungs, selector, settings=plan.settings), say)
         except UserError as error:
             yield f"{PART_NAMES[part]} {span} could not be searched: {' '.join(str(error).split())}"
             continue

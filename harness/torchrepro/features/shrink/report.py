@@ -86,12 +86,12 @@ def for_terminal(answer: ShrinkAnswer) -> str:
     return text.printable("\n".join([*lines, "", f"Next: {answer.export_command}"]))
 
 
-def export_command(job: Job, word: str, stack: Sequence[str]) -> str:
+def export_command(job: Job, word: str, options: Sequence[str]) -> str:
     case = str(Selector(job.case.name, job.variant.name if len(job.case.variants) > 1 else None))
     if Selector.parse(word).case != job.case.name:
         place = word.partition("::")[0]
         case = f"{place if place.endswith('.py') else job.case.path}::{case}"
-    words = ["torchrepro", "export", case, "--mode", job.mode.name, *stack]
+    words = ["torchrepro", "export", case, "--mode", job.mode.name, *options]
     if job.arguments:
         values = (f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in job.arguments.items())
         words += ["--set", ",".join(values)]

@@ -97,11 +97,8 @@ def unusual(call: Call) -> set[str]:
     found.update(_of_arguments(call))
     if "attn_mask" in call.tensors and not call.flags.autocast:
         mask = call.tensors["attn_mask"]
-        found.update(
-            [f"attn_mask is {mask.dtype}"]
-            if mask.dtype not in ("bool", call_changes.main_dtype(call))
-            else []
-        )
+        if mask.dtype not in ("bool", call_changes.main_dtype(call)):
+            found.add(f"attn_mask is {mask.dtype}")
     flags = {
         GRADIENT: call.order,
         "autocast": call.flags.autocast,

@@ -96,24 +96,17 @@ def messages(cells: Iterable[Cell]) -> list[str]:
 
 
 def abridged(cell: Cell) -> Cell:
-    """Only what the table and the summary read, since a run holds every cell until its end."""
-    return Cell(
-        cell.case,
-        cell.variant,
-        cell.mode,
-        cell.outcome,
-        signature=cell.signature,
+    """Without the bulk that no summary reads, since a run holds every cell until its end."""
+    return dataclasses.replace(
+        cell,
         message=None if cell.is_new_failure else cell.message,
-        checked=cell.checked,
-        matches_report=cell.matches_report,
-        expected=cell.expected,
-        backend=cell.backend,
-        notes=cell.notes,
+        errors=(),
+        faults=(),
+        kernels=(),
+        warnings=(),
+        graph_breaks=(),
+        phases_s={},
         timing=cell.timing and dataclasses.replace(cell.timing, samples_s=()),
-        source=cell.source,
-        absence=cell.absence,
-        advisory=cell.advisory,
-        when_shared=cell.when_shared,
     )
 
 

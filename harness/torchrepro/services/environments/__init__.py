@@ -1,6 +1,5 @@
 """Environments, built on demand and cached."""
 
-from torchrepro.model.text import Progress
 from torchrepro.services.environments.additions import (
     packages_of,
     releases,
@@ -12,7 +11,6 @@ from torchrepro.services.environments.lookup import find, find_ladder, listed
 from torchrepro.services.environments.requirement_files import requirements_in
 
 __all__ = [
-    "Progress",
     "available",
     "find",
     "find_ladder",

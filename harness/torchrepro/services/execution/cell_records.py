@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import signal
 from pathlib import Path
 
 from torchrepro.model import text
@@ -11,6 +10,7 @@ from torchrepro.model.cells.failures import Failure
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.cells.redaction import Redactor
 from torchrepro.model.errors import UserError
+from torchrepro.model.programs import watched_runs
 from torchrepro.services import files, imported_files
 from torchrepro.services.execution.supervision import WAITING, Limits, Transcript
 from torchrepro.shared.messages.case_info import CaseInfo
@@ -88,13 +88,9 @@ def how_it_died(transcript: Transcript, limits: Limits) -> tuple[Outcome, str, s
         most = text.size(limits.memory_bytes)
         return Outcome.OOM, "out of memory", f"killed for using too much memory (limit {most})"
     status = transcript.status or 0
-    if status < 0:
-        try:
-            name = signal.Signals(-status).name
-        except ValueError:
-            name = f"signal {-status}"
-        return Outcome.CRASH, name, f"killed by {name}"
-    return Outcome.CRASH, f"exit status {status}", f"exited with status {status}"
+    message = watched_runs.death(status)
+    phrase = message.removeprefix("killed by ") if status < 0 else f"exit status {status}"
+    return Outcome.CRASH, phrase, message
 
 
 def _result(case: CaseInfo, transcript: Transcript, limits: Limits) -> tuple[Result, str | None]:

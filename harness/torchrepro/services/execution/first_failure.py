@@ -1,6 +1,6 @@
 """Finding the first cell of a CASE that fails, for the commands that start from a failure."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchrepro.model import text
@@ -9,13 +9,12 @@ from torchrepro.model.cells.cell_ids import CellId, Selector
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.cells.records import Cell
 from torchrepro.model.errors import UserError
+from torchrepro.model.text import Progress
 from torchrepro.services import catalog
 from torchrepro.services.execution.runner import Job, Runner
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.shared.messages.stacks import Mode
 from torchrepro.shared.suggestions import unknown
-
-Progress = Callable[[str], None]
 
 
 def jobs(

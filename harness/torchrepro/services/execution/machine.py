@@ -13,10 +13,12 @@ from pathlib import Path
 
 from torchrepro.model.cells.records import Absence
 from torchrepro.model.cells.redaction import Redactor, secrets_in
+from torchrepro.model.errors import StackError
 from torchrepro.model.versions import in_range
 from torchrepro.shared.messages.case_info import VariantInfo
 from torchrepro.shared.messages.outcomes import Outcome
-from torchrepro.shared.messages.stacks import Device, Mode, Stack
+from torchrepro.shared.messages.stacks import Device, Mode
+from torchrepro.shared.messages.tasks import Probed
 
 CONTEXT_GIB = 1.0
 """What a process takes before its first tensor: a CUDA context, or torch itself."""
@@ -29,18 +31,12 @@ class Obstacle:
     absence: Absence | None = None
 
 
-@dataclass(frozen=True)
-class Machine:
-    stack: Stack
-    torch_file: str
+@dataclass(frozen=True, kw_only=True)
+class Machine(Probed):
     host: Device
-    gpus: tuple[Device, ...] = ()
-    cuda_problem: str | None = None
     gpu_present: bool = False
     """Whether the system shows a GPU, whatever torch makes of it."""
     can_fork: bool = True
-    cudnn_files: tuple[str, ...] = ()
-    is_rocm: bool = False
 
     def devices(self, kind: str) -> tuple[Device, ...]:
         """A run has one stack, so it uses the GPUs of the first one's model."""
@@ -62,6 +58,14 @@ class Machine:
     def refusal_of_cuda(self, *, by_name: bool) -> str | None:
         """Why a run with CUDA modes must stop. `by_name` is false for the default modes."""
         return self.cuda_problem if self.is_rocm and by_name else self.unusable_gpu
+
+    def check_gpu(self, modes: Iterable[Mode], is_required: bool, *, by_name: bool) -> None:
+        """Raises `StackError` if a run in these modes must not start."""
+        if is_required and self.missing_gpu:
+            raise StackError(self.missing_gpu)
+        refusal = self.refusal_of_cuda(by_name=by_name)
+        if refusal and any(mode.device == "cuda" for mode in modes):
+            raise StackError(f"{refusal}. The CPU modes can be run alone: mode 'cpu'")
 
     def obstacle(self, variant: VariantInfo, mode: Mode) -> Obstacle | None:
         """Why this cell cannot run here, if that is known beforehand."""

@@ -68,17 +68,23 @@ class Settings:
     control: str | None = None
     """The measure by which the cell is held against its control, or serves as one."""
 
-    def checked(self) -> Settings:
-        """As a user gave them, with the data folder found. Raises `UserError` for a slip."""
-        data = self.data or os.environ.get("TORCHREPRO_DATA")
+    @classmethod
+    def of_options(cls, options: object, prefix: str = "") -> Settings:
+        """From those options of a run that a verb has. Raises `UserError` for a slip."""
+        no_timing, fresh, timeout, seed, data, memory = (
+            getattr(options, prefix + name, None)
+            for name in ("no_timing", "fresh", "timeout", "seed", "data", "max_memory")
+        )
+        data = data or os.environ.get("TORCHREPRO_DATA")
         if data and not os.path.isdir(data):
             raise UserError(f"{data}: no such data folder")
-        for name, value in (("timeout", self.timeout), ("max memory", self.max_memory_gib)):
+        for name, value in (("timeout", timeout), ("max memory", memory)):
             if value is not None and not value > 0:
                 raise UserError(f"the {name} must be above 0, not {value:g}")
-        if not 0 <= self.seed < 2**31:
-            raise UserError(f"the seed must be from 0 to {2**31 - 1}, not {self.seed}")
-        return dataclasses.replace(self, data=data and os.path.abspath(data))
+        if seed and not 0 <= seed < 2**31:
+            raise UserError(f"the seed must be from 0 to {2**31 - 1}, not {seed}")
+        data = data and os.path.abspath(data)
+        return cls(not no_timing, bool(fresh), timeout, seed or 0, data, memory)
 
 
 @dataclass(frozen=True)

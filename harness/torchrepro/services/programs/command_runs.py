@@ -15,10 +15,10 @@ import psutil
 from torchrepro.model.errors import StackError
 from torchrepro.model.programs.command_results import CommandRun
 from torchrepro.model.programs.commands import Command
+from torchrepro.services.execution.connection import MessageReader
 from torchrepro.services.interpreter import Interpreter
 from torchrepro.services.programs import launching
 from torchrepro.services.programs.workspaces import Workspace, scratch_folder
-from torchrepro.shared.messages import wire
 from torchrepro.shared.messages.endings import ENDINGS, Ended, GpuUsed, TorchImported
 from torchrepro.shared.messages.progress import Imported
 from torchrepro.shared.messages.tasks import Probed
@@ -73,8 +73,8 @@ def run(
         output.seek(max(output.seek(0, os.SEEK_END) - _KEPT_BYTES, 0))
         # The files of a copy are known by the names of the user's own.
         printed = output.read().decode(errors="replace").replace(view.cwd, os.getcwd())
-        copy, own = (json.dumps(each)[1:-1] for each in (view.cwd, os.getcwd()))
-        messages = _read(endings.read_text(errors="replace").replace(copy, own))
+        copy, own = (json.dumps(each)[1:-1].encode() for each in (view.cwd, os.getcwd()))
+        messages = MessageReader().feed(endings.read_bytes().replace(copy, own))
     prefixes = {each.prefix for each in messages if isinstance(each, TorchImported)}
     if others := prefixes and prefixes - {launching.prefix(interpreter)}:
         raise StackError(f"the command picks an interpreter of its own, in {min(others)}")
@@ -126,11 +126,3 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         with contextlib.suppress(psutil.Error):
             each.kill()
     process.wait()
-
-
-def _read(lines: str) -> list[object]:
-    messages = []
-    for line in lines.encode().splitlines():
-        with contextlib.suppress(ValueError):  # A kill can cut the last line.
-            messages.append(wire.loads(line))
-    return messages
