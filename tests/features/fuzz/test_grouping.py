@@ -245,6 +245,7 @@ MKL, ODD_OFFSET = (
         ("Adagrad", {"gradients0": LAST}, OFF, "fused_adam_transposed_gradient"),
         ("Adagrad", {"gradients0": CUBE}, OFF, None),
         ("RMSprop", {"gradients0": SLICED}, OFF, None),
+        ("torch.nn.functional.batch_norm", {"input": SLICED}, OFF, None),
         ("torch.special.i1", {"input": FAR}, INF, "i0_early_overflow"),
         ("torch.special.i1", {"input": FAR}, OFF, None),
         ("torch.special.i1", {"input": CUBE}, INF, None),
@@ -257,5 +258,5 @@ MKL, ODD_OFFSET = (
 def test_a_repeat_is_told_through_its_kin_and_any_strides_of_the_same_role(
     operator, tensors, found, known
 ):
-    call = call_of(operator, **tensors)
+    call = replace(call_of(operator, **tensors), source=None if "." in operator else "def f(): ...")
     assert confirming.advisory(call, found, replace(STACK, torch="2.14.1"), call) == known

@@ -74,6 +74,15 @@ def test_a_nested_call_that_mixes_up_its_samples_is_a_fault_and_its_case_fails(r
     assert found.outcome is cell_of(call, found, runner, tmp_path).outcome is Outcome.WRONG
 
 
+def test_a_real_fault_of_jagged_tensors_is_matched_and_its_case_fails(runner, tmp_path):
+    if not runner.stack.torch.startswith("2.14"):
+        pytest.skip("the fault was seen in torch 2.14")
+    call = replace(drawn("nested", wanted="jagged)\n    results = (x.softmax(1)"), order=1)
+    found = trials.judge(call, 0)
+    assert confirming.advisory(call, found, runner.stack, call) == "jagged_softmax_gradient"
+    assert cell_of(call, found, runner, tmp_path).outcome is Outcome.WRONG
+
+
 def test_a_stack_of_modules_is_named_by_them_and_runs_without_any_one():
     call = drawn("modules", wanted="Conv2d")
     assert "Conv2d" in chains.operators(call)

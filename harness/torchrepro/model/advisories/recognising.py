@@ -209,7 +209,10 @@ def _could_be(trigger: Trigger, sighted: Sighted, is_crowded: bool) -> bool:
 def _is_strided_alike(trigger: Trigger, call: Call) -> bool:
     """A kernel that takes one tensor for contiguous misreads any other layout of that role too."""
     odd = (each.partition(" is ") for each in trigger.edge)
-    theirs = {roles.of(call, name) for name, _, oddity in odd if oddity in _NOT_CONTIGUOUS}
+    named = [name for name, _, oddity in odd if oddity in _NOT_CONTIGUOUS]
+    # Kin number their results apart, and a program has its own names for an operator's tensors.
+    given = (e for e in named if e in call.tensors or call.source or roles.of(call, e) == roles.OUT)
+    theirs = {roles.of(call, name) for name in given}
     own = (name for name, each in call.tensors.items() if set(each.oddities) - {"misaligned"})
     return any(roles.of(call, name) in theirs for name in own)
 
