@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 from checking_support import first_look
 from torchrepro.worker.judge import other_derivatives
+from torchrepro.worker.judge.oracles.formulas import elementary
+from torchrepro.worker.ops import judging
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -53,7 +55,9 @@ def test_a_tail_that_nobody_could_miss_is_no_fault(device):
     assert not answer(found)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.long)]
+)
 def test_a_confident_classifier_and_saturated_gates_are_sound(dtype):
     torch.manual_seed(0)
     head, cell = nn.Linear(2, 2).to(dtype), nn.LSTMCell(2, 2).to(dtype)
@@ -83,6 +87,7 @@ def test_float64_loses_a_result_on_its_way_or_at_an_infinity(device):
     assert answer(found) == {("std", "lost_result"), ("special_zeta", "lost_result")}
 
 
+@pytest.mark.long
 def test_a_dual_tensors_tangent_is_held_to_the_backward_pass():
     torch.manual_seed(0)
     matrix, direction, given = torch.randn(3, 3, 3, dtype=torch.float64)
@@ -129,6 +134,7 @@ def test_the_formulas_of_distributions_are_held_to_float64_and_to_what_they_may_
     }
 
 
+@pytest.mark.long
 def test_a_mode_is_likelier_than_the_quantiles():
     for concentration in (2.0, 1.0, 0.7, 0.5):
         with first_look() as found:
@@ -165,6 +171,22 @@ def test_an_autoencoder_and_a_policy_with_masks_are_sound(dtype):
         )
         sum(each.mean() for each in terms).backward()
     assert not answer(found)
+
+
+def test_degenerate_distributions_that_only_draw_are_sound():
+    zero = torch.zeros(())
+    with first_look() as found:
+        distributions.Uniform(zero, zero, validate_args=False).sample((100,))
+        distributions.Normal(zero, 1e-30).sample((100,))
+        distributions.Beta(0.01, 1.0).sample((100,))
+    assert not answer(found)
+
+
+def test_an_exact_run_that_differs_from_the_kernel_near_one_proves_nothing(monkeypatch):
+    call = judging.function_call_of(torch.sigmoid, (variable([0.5, 40.0]),), {})
+    assert other_derivatives.lost(call, torch.ones(2, dtype=torch.float64), 1)
+    monkeypatch.setitem(elementary.OF_EACH, "sigmoid", lambda m, x: m.sigmoid(x / 2))
+    assert not other_derivatives.lost(call, torch.ones(2, dtype=torch.float64), 1)
 
 
 def test_an_oracle_that_fails_leaves_a_gap(monkeypatch):

@@ -111,7 +111,9 @@ def impossible_draws(distribution: Any, got: torch.Tensor) -> list[OutputVerdict
     is_a_family = not own.event_shape and type(own) is not TransformedDistribution
     if is_a_family and got.numel() <= _MOST_ELEMENTS and got.element_size() > 2:
         with contextlib.suppress(RuntimeError):  # The family lacks a method that this needs.
-            is_out = ~(own.support.check(got) & own.log_prob(got).isfinite())
+            low, high = (getattr(own.support, f"{e}_bound", torch.nan) for e in ("lower", "upper"))
+            is_out = ((got == low) | (got == high)) & ~own.log_prob(got).isfinite()
+            is_out |= ~own.support.check(got)
             if is_out.sum() >= max(_MOST_IMPOSSIBLE * got.numel(), _FEWEST_IMPOSSIBLE):
                 is_wrong |= is_out
     if not is_wrong.any() or not _is_valid(own):
@@ -125,10 +127,9 @@ def _is_valid(distribution: Any) -> bool:
     rules = [
         (rule, own[name]) for name, rule in distribution.arg_constraints.items() if name in own
     ]
-    if not all(x.isfinite().all() for _, x in rules):
+    if not all(torch.as_tensor(x).isfinite().all() for _, x in rules):
         return False
-    is_known = constraints.is_dependent
-    if not all(is_known(rule) or rule.check(x).all() for rule, x in rules):
+    if any(constraints.is_dependent(rule) or not rule.check(x).all() for rule, x in rules):
         return False
     return all(_is_valid(each) for each in own.values() if isinstance(each, Distribution))
 

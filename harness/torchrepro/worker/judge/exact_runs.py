@@ -51,7 +51,7 @@ def fits(tensors: list[torch.Tensor]) -> bool:
 def lost_results(
     call: FunctionCall, got: torch.Tensor, *, counts_zeros: bool
 ) -> list[OutputVerdict]:
-    """Of a result that is not finite, or is all zero. A model's loss may well be the second."""
+    """Of float64's results that are not finite, or all zero, as a model's may well be."""
     if got.dtype != torch.float64 or not fits([got, *call.tensors.values()]):
         return []
     is_suspect = not got.isfinite().all() or (counts_zeros and not got.any())
@@ -199,6 +199,8 @@ class _ExactRun(DispatchMode):
             if call.kind is Kind.RANDOM or (is_cast and call.floats):
                 raise _NoExactForm
             return result
+        if any(each.dtype != torch.float64 for each in call.floats):  # It could hold no key.
+            raise _NoExactForm
         if form := elementary.OF_EACH.get(name) or elementary.COMPARISONS.get(name):
             result = self._of_each(call, lambda row: form(m, *row.values()))
         elif (definition := exact.OF_REALS.get(name)) and call.traits.is_pointwise:

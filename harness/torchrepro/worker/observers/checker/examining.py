@@ -223,6 +223,9 @@ class Examiner:
             return False
         with isolation.isolated():
             judgement = replace(judging.of_verdicts(found, [], []), relation=relation)
+            if relation is Relation.IMPOSSIBLE:  # There are no right values to be off from.
+                count = f"{int(marks_in(found[0]).sum()):,} of {result.numel():,} elements"
+                judgement = Judgement(Outcome.WRONG, detail=count, relation=relation)
         known = self._registry.know((call.name, relation), call)
         self.note(call, known, judgement)
         if result is not None:

@@ -35,7 +35,7 @@ from torchrepro.worker.watch.watch import Watch
 
 __tracebackhide__ = True
 
-_EXACT = (Kind.CONSTANT, Kind.CAST, Kind.MOVE, Kind.BASIC)
+_EXACT = (Kind.CONSTANT, Kind.CAST, Kind.MOVE)
 
 
 class WholeFunctions:

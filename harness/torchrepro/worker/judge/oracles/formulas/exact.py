@@ -16,6 +16,7 @@ Definition = Callable[..., Any]
 
 _FARTHEST = 1e4
 """mpmath's recurrences and series take seconds beyond this, and a wave's phase is lost."""
+_FARTHEST_SCALED = 1e12
 
 
 def _plain(name: str, most: float = math.inf) -> Definition:
@@ -23,8 +24,9 @@ def _plain(name: str, most: float = math.inf) -> Definition:
 
 
 def _bessel(name: str, order: int, scale: int = 0) -> Definition:
+    most = _FARTHEST_SCALED if scale else _FARTHEST
     return lambda m, x: (
-        getattr(m, name)(order, x) * m.exp(scale * abs(x)) if 0 < abs(x) < _FARTHEST else None
+        getattr(m, name)(order, x) * m.exp(scale * abs(x)) if 0 < abs(x) < most else None
     )
 
 
@@ -88,7 +90,9 @@ OF_REALS: dict[str, Definition] = {
     "special_ndtr": _plain("ncdf"),
     "special_log_ndtr": _log_ndtr,
     "special_ndtri": _ndtri,
-    "special_erfcx": lambda m, x: m.erfc(x) * m.exp(x * x) if abs(x) < _FARTHEST else None,
+    "special_erfcx": lambda m, x: (
+        m.erfc(x) * m.exp(x * x) if -_FARTHEST < x < _FARTHEST_SCALED else None
+    ),
     "special_zeta": lambda m, x, other: m.zeta(x, other) if 1 < x < 100 and other > 0 else None,
     "special_xlog1py": lambda m, x, other: x * m.log1p(other),
     "special_i0e": _bessel("besseli", 0, -1),
