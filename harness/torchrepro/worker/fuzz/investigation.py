@@ -75,9 +75,9 @@ class _ForkedJudge:
         has_run = False
         try:
             pipe.send((call, seed))
-            answer: tuple[Judgement, bool] | None
-            while (answer := pipe.recv()) is None:
+            while (message := pipe.recv()) is None:
                 has_run = True
+            answer: tuple[Judgement, bool] = message
             found, is_sound = answer
             if is_sound:
                 return found
