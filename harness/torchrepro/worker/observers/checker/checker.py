@@ -158,7 +158,7 @@ class Checker(Observer):
             # A draw's test is cheap and its faults are rare, so on a CPU each run is tested.
             elif known.is_draw and (is_due or (known.call and known.call.device == "cpu")):
                 judgement = self._examiner.judge_draw(call, known, result, is_due=is_due)
-            elif known.is_declined and self._turns.is_early(Relation.DROPOUT_MASK, call):
+            elif known.is_declined and self._turns.is_early(Relation.DROPOUT_MASK, call, known):
                 self._examiner.judge_dropout(call, known, result)
 
         def explain() -> Explanation:

@@ -105,11 +105,12 @@ class Turns:
         yield True
         self._sampler.charge_loose(operator, self._watch.overhead_s - spent_s)
 
-    def is_early(self, relation: Relation, call: LiveCall) -> bool:
-        """Whether this is among the first few runs of its line, which are held to a relation."""
+    def is_early(self, relation: Relation, call: LiveCall, known: SeenCall | None = None) -> bool:
+        """Whether this run is held to a relation, as the first few of `known` or its line are."""
         place = call.place()
-        self._runs[key := (relation, call.name, place.line, place.inside)] += 1
-        most = _FIRST_RUNS if self.is_thorough or relation is Relation.DROPOUT_MASK else 1
+        key = (relation, known.number if known else (call.name, place.line, place.inside))
+        self._runs[key] += 1
+        most = _FIRST_RUNS if self.is_thorough or known else 1
         return self._runs[key] <= most or self._watch.settings.every_call
 
     def part_of(self, known: SeenCall) -> random.Random | None:
