@@ -52,6 +52,12 @@ def test_a_checkpoint_must_not_cut_off_a_weight_that_is_trained(device, features
     assert found_in(train) == ["untrained"] * is_cut
 
 
+def test_a_layer_may_take_its_fused_path_in_only_one_of_a_checkpoints_runs():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    x = torch.randn(2, 5, 8, requires_grad=True)
+    assert found_in(lambda: reentrant(layer, x).sin().sum().backward()) == []
+
+
 class Scaled(TorchDispatchMode):
     def __init__(self, factor):
         super().__init__()
@@ -88,6 +94,8 @@ def test_a_backward_pass_must_read_what_its_forward_pass_saved(device, between, 
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)).to(device)
 
     def train(x):
+        for _ in range(3):
+            torch.ones((), requires_grad=True).backward()
         loss = model(x).square().sum()
         between(model, x)
         loss.backward()

@@ -56,6 +56,10 @@ class Pace:
         return not (self.is_wanted or self.news != self._news_before)
 
     @property
+    def has_news(self) -> bool:
+        return self.news != self._news_before
+
+    @property
     def was_all_seen(self) -> bool:
         return self.unseen_runs == self._unseen_before
 

@@ -32,6 +32,10 @@ _RUNS_OF_A_LOOP = 32
 graph_task = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 
 
+def may_be_fused(module: nn.Module) -> bool:
+    return isinstance(module, _FAST_PATHS) and not module.training
+
+
 class _Thread:
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []
@@ -188,8 +192,7 @@ class Regions:
                     self.pace.news += 1
                     undo.enter_context(self.seen())
             # Under a function mode these layers would leave their fused path.
-            is_fused = isinstance(module, _FAST_PATHS) and not module.training
-            if is_fused and not self._settings.every_function:
+            if may_be_fused(module) and not self._settings.every_function:
                 if thread.is_unseen and self.pace.checks_lengths:
                     undo.enter_context(self.seen())
                 undo.callback(modes.take_off(operators=False))

@@ -27,6 +27,7 @@ from torchrepro.worker.tensors.trees import tensors_in
 from torchrepro.worker.watch import nodes, places
 from torchrepro.worker.watch.observer import LiveCall, Proceed
 from torchrepro.worker.watch.patches import Patches
+from torchrepro.worker.watch.regions import may_be_fused
 from torchrepro.worker.watch.watch import Watch
 
 _TORCH = os.path.dirname(torch.__file__)
@@ -102,7 +103,9 @@ class Recomputations:
         node = nodes.current()
         forward = frame and (self._asked_for_by(node) if node else self._begun_in(frame))
         self._running = None if node else frame
-        if not forward or (mode and node):
+        # Such a layer runs other operators with autograd off, as in a reentrant first run.
+        is_fused = any(map(may_be_fused, self._watch.regions.thread.modules))
+        if not forward or (mode and node) or is_fused:
             return proceed
         # What needs no gradient, such as a count for a log, may well differ.
         given = tensors_in((call.args, call.kwargs))

@@ -60,8 +60,10 @@ class SavedTensors(Observer):
         self._saves: dict[type, bool] = {}
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
-        is_due = self._watch.step < _FIRST_STEPS or self._watch.settings.every_call
-        if not (is_due and torch.is_grad_enabled()):
+        watch = self._watch
+        is_due = watch.step < _FIRST_STEPS or watch.regions.pace.has_news
+        is_due |= watch.settings.every_call
+        if not (is_due and torch.is_grad_enabled()) or _is_transformed():
             return proceed()
         earlier = nodes.of((call.args, call.kwargs))
         result = proceed()
@@ -92,6 +94,11 @@ class SavedTensors(Observer):
         return self._saves[type(node)]
 
 
+def _is_transformed() -> bool:
+    """Under `torch.func` a new tensor is wrapped, and has no memory to look at."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def _has_memory(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and bool(tensor.numel()) and not storages.is_freed(tensor)
 
@@ -113,6 +120,8 @@ def _words(tensor: torch.Tensor, span: range, word: torch.dtype) -> torch.Tensor
 def _is_a_formulas(call: LiveCall) -> bool:
     """A hook, or a checkpoint's recomputation, may read what it likes."""
     operator = describe(call.function)
+    if _is_transformed():
+        return False
     if operator.written or operator.kind is Kind.RANDOM or not refusals.computes(call.function):
         return False
     files = (file for file, _ in places.stack(sys._getframe()) if not file.startswith(PACKAGE))
