@@ -22,7 +22,7 @@ def observer(watch: Watch, options: Mapping[str, Any]) -> list[Observer]:
     return [
         OverwriteChecker(watch, registry),
         CutGradients(watch, examiner.report_state, checker.agreements),
-        SavedTensors(watch, examiner.report_state),
+        SavedTensors(watch, examiner.report_state, checker.overwrites),
         Optimizers(watch, examiner.report_state),
         checker,
         SourceChecker(watch, registry, examiner),

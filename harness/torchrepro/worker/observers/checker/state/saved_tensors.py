@@ -20,6 +20,7 @@ from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge import refusals
 from torchrepro.worker.judge.calls.op_call import describe
 from torchrepro.worker.judge.compare import magnitudes
+from torchrepro.worker.observers.checker.kernels.overwrites import Overwrites
 from torchrepro.worker.observers.checker.registry import Report
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
@@ -55,8 +56,9 @@ class _Sample:
 
 
 class SavedTensors(Observer):
-    def __init__(self, watch: Watch, report: Report) -> None:
-        self._watch, self._report = watch, report
+    def __init__(self, watch: Watch, report: Report, overwrites: Overwrites) -> None:
+        """What a custom kernel has overwritten is that kernel's finding."""
+        self._watch, self._report, self._overwrites = watch, report, overwrites
         self._saves: dict[type, bool] = {}
 
     def function(self, call: LiveCall, proceed: Proceed) -> Any:
@@ -81,6 +83,7 @@ class SavedTensors(Observer):
             given = {
                 storages.identity(e): e
                 for e in filter(_has_memory, tensors_in((call.args, call.kwargs)))
+                if not self._overwrites.holds(e)
             }
             for each in samples:
                 if (key := each.now()) in given and _matters(call, each, given[key]):
