@@ -48,14 +48,20 @@ class Agreements:
         self._watch, self._registry, self._meetings = watch, registry, meetings
 
     def note(
-        self, call: LiveCall, relation: Relation, turn: Hashable, seat: Seat, values: Values
+        self,
+        call: LiveCall,
+        relation: Relation,
+        turn: Hashable,
+        seat: Seat,
+        values: Values,
+        step: int | None = None,
     ) -> None:
         """`turn` is the same on each of these ranks, and for nothing else."""
         if seat[1] > 1:
             known = self._registry.know((call.name, relation, call.place().line), call)
             self._registry.judged(known, Judgement(Outcome.PASS))
             turn = (os.environ.get("MASTER_PORT"), relation, turn)
-            at = (*seat, call.place(), self._watch.step)
+            at = (*seat, call.place(), self._watch.step if step is None else step)
             self._meetings.add(_Agreement(turn, *at, known.number, relation, values))
 
 

@@ -36,6 +36,7 @@ class _Wrapper:
 @dataclass
 class _Pass:
     call: LiveCall
+    step: int
     turn: Hashable
     seat: agreements.Seat
     weights: dict[str, torch.Tensor]
@@ -104,6 +105,7 @@ class Replicas:
         if weights and group.size() > 1:
             self._pending[wrapper.number] = _Pass(
                 LiveCall(torch.autograd.backward, (), {}, self._watch.place).pinned(),
+                self._watch.step,
                 (wrapper.number, self._passes, agreements.turn_of(group)),
                 (group.rank(), group.size()),
                 weights,
@@ -127,7 +129,7 @@ class Replicas:
                 values[f"{name} itself is not the same on each rank"] = (sample(weight),)
         if values:
             turn = (last.turn, names[0])
-            self._agreed.note(last.call, Relation.REPLICAS, turn, last.seat, values)
+            self._agreed.note(last.call, Relation.REPLICAS, turn, last.seat, values, last.step)
 
 
 _HOME = DistributedDataParallel.__module__
