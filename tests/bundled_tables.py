@@ -120,6 +120,3 @@ SMALL = {
     "sdpa_mask_past_4g": {"length": 256},
     "sdpa_one_query_backward": {"heads": 2, "keys": 512},
 }
-
-# It lacks five compile cells. `--resume` on an H100 finishes it.
-CUT_SHORT = {"20261229-014822-94aaf2"}

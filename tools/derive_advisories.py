@@ -25,6 +25,8 @@ from torchrepro.shared.messages.case_info import CaseInfo
 
 ROOT = Path(__file__).resolve().parent.parent
 PUBLISHED = ROOT / "results" / "published"
+PARTIAL = ROOT / "results" / "partial"
+"""Runs of a few cases, which are no stacks of the grid."""
 PAGE = ROOT / "docs" / "faults.md"
 README = ROOT / "README.md"
 ADVISORIES = ROOT / "cases" / advisory_files.FILE
@@ -34,7 +36,8 @@ END = "<!-- end of the generated part -->"
 
 
 def published() -> list[Run]:
-    return [store.read_run(path) for path in store.among(PUBLISHED.iterdir()).values()]
+    paths = store.among([*PUBLISHED.iterdir(), *PARTIAL.iterdir()])
+    return [store.read_run(path) for path in paths.values()]
 
 
 def load_cases(runner: Runner) -> dict[str, CaseInfo]:

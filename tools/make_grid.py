@@ -21,7 +21,7 @@ from torchrepro.model.cells.records import Run
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.versions import in_range
 from torchrepro.services import catalog
-from torchrepro.services.history import nights, store
+from torchrepro.services.history import store
 from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,7 +30,9 @@ PUBLISHED = ROOT / "results" / "published"
 CPU = """torch-2.16.0 torch-2.15.0 conda-2.14.1 conda-2.13.0 conda-2.12.1 torch-2.11.0 conda-2.10.0
     conda-2.9.1 conda-2.8.0 conda-2.7.1 conda-2.6.0 conda-2.5.1 conda-2.4.1 conda-2.3.1 torch-2.2.2
     conda-2.1.2 conda-2.0.0 conda-1.13.1""".split()  # noqa: SIM905
-GPU = ["current", "system-cudnn"]
+OWN = "current"
+"""It is run with no `--env`, so that it can go on from a plain `pytest -n auto`."""
+GPU = [OWN, "system-cudnn"]
 
 
 def make(name: str, folder: Path, options: Sequence[str]) -> int:
@@ -40,13 +42,22 @@ def make(name: str, folder: Path, options: Sequence[str]) -> int:
     else:
         can_compile = in_range(name.partition("-")[2], ">=2.4")
         own = ["--no-timing", "--mode=cpu" if can_compile else "--mode=cpu-native,cpu-onednn"]
-    command = [sys.executable, "-m", "torchrepro", "run", "--resume", "--all", f"--env={name}"]
-    return subprocess.call([*command, f"--results={folder}", *own, *options])
+    command = [
+        sys.executable,
+        "-m",
+        "torchrepro",
+        "run",
+        "--resume",
+        "--all",
+        f"--results={folder}",
+    ]
+    return subprocess.call([*command, *own, *([] if name == OWN else [f"--env={name}"]), *options])
 
 
 def newest(name: str, folder: Path) -> Path | None:
     headers = {path: store.read_header(path) for path in store.among(folder.glob("*")).values()}
-    own = [p for p, h in headers.items() if h and (h.environment, h.judge) == (name, JUDGE_VERSION)]
+    wanted = (name, JUDGE_VERSION)
+    own = [p for p, h in headers.items() if h and (h.environment or OWN, h.judge) == wanted]
     return max(own, default=None)
 
 
@@ -59,21 +70,22 @@ def shortfall(run: Run | None, cases: set[str]) -> str | None:
     return f"{len(unsure)} cells could not be set up, such as {unsure[0]}" if unsure else None
 
 
-def superseded(published: Path, grid: Sequence[Run], others_too: bool) -> Iterator[Path]:
-    """Runs beside a kernel package measure that package's releases, which the grid does not."""
+def superseded(folders: Sequence[Path], grid: Sequence[Run], is_whole: bool) -> Iterator[Path]:
+    """Runs beside a kernel package measure that package's releases, which the grid does not.
 
-    def place(run: Run) -> tuple[bool, Versions]:
+    A whole grid also supersedes the releases of its device that it lacks.
+    """
+
+    def place(run: Run) -> tuple[bool, Versions | None]:
         stack = run.header.stack
         cudnn = release(stack.cudnn) if stack.gpu and stack.cudnn else None
-        return bool(stack.gpu), Versions(release(stack.torch), cudnn)
+        return bool(stack.gpu), None if is_whole else Versions(release(stack.torch), cudnn)
 
-    for name, path in store.among(published.iterdir()).items():
+    for path in (each for folder in folders for each in store.among(folder.glob("*")).values()):
         old = store.read_run(path)
-        if any(name == each.header.id for each in grid):
-            continue
         cases = {cell.case for cell in old.cells} & catalog.bundled().keys()
-        if any(
-            (place(new) == place(old) or (others_too and place(new)[0] == place(old)[0]))
+        if all(old.header.id != new.header.id for new in grid) and any(
+            place(new) == place(old)
             and old.header.stack.packages.items() <= new.header.stack.packages.items()
             and cases <= {cell.case for cell in new.cells}
             for new in grid
@@ -81,20 +93,15 @@ def superseded(published: Path, grid: Sequence[Run], others_too: bool) -> Iterat
             yield path
 
 
-def publish(paths: Sequence[Path], published: Path, others_too: bool) -> None:
-    """The new runs are stored before any old one goes. A run that a document cites stays."""
+def publish(paths: Sequence[Path], published: Path, is_whole: bool) -> None:
+    """The new runs are stored before any old one goes."""
     published.mkdir(parents=True, exist_ok=True)
     for path in paths:
         (published / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
-    citing = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tests/**/*.py")]
-    for path in list(superseded(published, list(map(store.read_run, paths)), others_too)):
-        name = path.name.partition(".")[0]
-        if cited := [each.name for each in citing if f"published/{name}" in each.read_text()]:
-            print(f"kept {name}, which is cited by {', '.join(cited)}")
-            continue
+    folders = [published, published.with_name("partial")]
+    for path in list(superseded(folders, list(map(store.read_run, paths)), is_whole)):
         path.unlink()
-        path.with_name(name + nights.SUFFIX).unlink(missing_ok=True)
-        print(f"retired {name}")
+        print(f"retired {path.name}")
 
 
 def derive(timed: Path | None) -> None:
@@ -118,7 +125,6 @@ def main() -> int:
     add("--into", type=Path, default=PUBLISHED, help="publish there, and derive nothing")
     add("--no-run", action="store_true", help="publish runs that were made on another machine")
     add("--no-publish", action="store_true", help="only make the runs")
-    add("--retire-others", action="store_true", help="also retire releases that the grid lacks")
     given, options = parser.parse_known_args()
     grid, is_real = GPU if given.gpu else CPU, given.into.resolve() == PUBLISHED
     names = given.only.split(",") if given.only else grid
@@ -127,8 +133,6 @@ def main() -> int:
         parser.error(f"the grid lacks {', '.join(strangers)}; it has {', '.join(grid)}")
     if cases and is_real and not given.no_publish:
         parser.error("a trial of some cases is never published; give --into or --no-publish")
-    if given.retire_others and given.only:
-        parser.error("--retire-others needs the whole grid, so it cannot go with --only")
 
     for name in [] if given.no_run else names:
         print(f"== {name}", flush=True)
@@ -142,9 +146,9 @@ def main() -> int:
         print("Nothing was published. Run this again to go on.")
         return Exit.UNKNOWN
     if not given.no_publish:
-        publish(list(filter(None, paths.values())), given.into, given.retire_others)
+        publish(list(filter(None, paths.values())), given.into, is_whole=not given.only)
         if is_real:
-            derive(paths.get("current"))
+            derive(paths.get(OWN))
     return Exit.OK
 
 

@@ -7,20 +7,19 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from bundled_tables import ALL, CUT_SHORT, MEASURED, PASSED, SMALL
+from bundled_tables import ALL, MEASURED, PASSED, SMALL
 from support import ROOT
 from torchrepro.model.advisories import weighing
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.known.expectations import unweighed
 from torchrepro.model.versions import in_range
 from torchrepro.services import advisory_files
-from torchrepro.shared.messages.outcomes import Outcome
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
 
 FAULT_WORDS = re.compile(r"illegal memory access|misaligned address")
 FOUND = ROOT / "docs/found.md"
+FOLDERS = (ROOT / "results/published", ROOT / "results/partial")
 PLACES = ("/home/", "/root/", "/tmp/", "/opt/")
-FIRST_JUDGE = 1
-"""It had false alarms, which later runs overrule."""
 PROBED = {row.case for row in MEASURED} | {*PASSED.split()}
 
 
@@ -28,11 +27,13 @@ def inconsistencies(cases, runs):
     """A sentence for each. `cases` maps each bundled name to its `CaseInfo`."""
     sightings = defaultdict(list)
     for run in runs:
-        if not run.finished and run.header.id not in CUT_SHORT:
+        if not run.finished:
             yield f"{run.header.id} was cut short"
+        if run.header.judge != JUDGE_VERSION:
+            yield f"{run.header.id} is of another judge; tools/make_grid.py measures anew"
         for cell in run.cells:
             sightings[cell.case].append((run.header.stack, cell))
-            if cell.outcome is Outcome.INCONCLUSIVE and run.header.judge > FIRST_JUDGE:
+            if cell.outcome is Outcome.INCONCLUSIVE:
                 yield f"{cell.label} is inconclusive on torch {run.header.stack.torch}"
     yield from _in_the_files(cases)
     yield from _in_the_advisories(runs, advisory_files.bundled(), cases)
@@ -71,9 +72,9 @@ def missing_metadata(case):
 
 
 def _in_the_files(cases):
-    for path in ROOT.glob("results/published/*.jsonl"):
+    for path in (each for folder in FOLDERS for each in folder.glob("*.jsonl")):
         yield f"{path.name} should be packed by gzip -9n"
-    for path in sorted(ROOT.glob("results/published/*.jsonl.gz")):
+    for path in (each for folder in FOLDERS for each in folder.glob("*.jsonl.gz")):
         text = gzip.decompress(path.read_bytes()).decode()
         if json.loads(text.partition("\n")[0])["id"] != path.name.removesuffix(".jsonl.gz"):
             yield f"{path.name} is not named by its run's id"
@@ -96,14 +97,14 @@ def _in_the_files(cases):
 
 
 def _in_the_advisories(runs, advisories, cases):
-    """They must know each failure that a later judge saw in a case as it is today."""
+    """They must know each failure that a run saw in a case as it is today."""
     for run in runs:
         stack = run.header.stack
-        for cell in run.cells if run.header.judge > FIRST_JUDGE else ():
+        for cell in run.cells:
             case = cases.get(cell.case)
             if cell.outcome.failed and case and cell.source_hash == case.source_hash:
                 advisory = advisories.by_case.get(cell.case)
-                found = weighing.weigh(unweighed(cell), stack, advisory, judge=run.header.judge)
+                found = weighing.weigh(unweighed(cell), stack, advisory)
                 if found.is_new_failure:
                     yield f"{cell.label} on torch {stack.torch} is red: {why_red(found)}"
 

@@ -25,7 +25,7 @@ def failures(runs, advisories):
         header = run.header
         for cell in (unweighed(each) for each in run.cells if each.outcome.failed):
             advisory = advisories.by_case.get(cell.case)
-            yield run, cell, weighing.weigh(cell, header.stack, advisory, judge=header.judge)
+            yield run, cell, weighing.weigh(cell, header.stack, advisory)
 
 
 def a_neighbour_fails_alike(cell, torch, advisory):

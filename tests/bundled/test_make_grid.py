@@ -14,7 +14,7 @@ CASE, OTHER = "sdpa_nan_query", "median_expanded"
 def test_only_a_whole_grid_is_published_and_it_retires_only_what_it_covers(tmp_path, monkeypatch):
     main = runpy.run_path(str(ROOT / "tools/make_grid.py"))["main"]
     results = Results(tmp_path)
-    covered = results.run(both(CASE), torch="2.13.0", report={})
+    covered = results.run(both(CASE), torch="2.13.0")
     kept = [
         results.run(both(CASE), both(OTHER), torch="2.13.0"),
         results.run(both(CASE), torch="2.13.0", liger_kernel="0.5.2"),

@@ -12,7 +12,6 @@ from torchrepro.model.errors import UserError
 from torchrepro.model.known.expectations import Expectation, unweighed
 from torchrepro.model.summaries import closing
 from torchrepro.shared.messages.case_info import CaseInfo, VariantInfo
-from torchrepro.shared.messages.outcomes import JUDGE_VERSION
 from torchrepro.shared.messages.stacks import Stack
 
 CASE = CaseInfo(
@@ -35,9 +34,9 @@ def stack(torch, on="AVX2", cudnn=None):
     return Stack(torch, cudnn=cudnn, gpu=on, cpu="Xeon", cpu_isa=on)
 
 
-def one_run(result, on, mode="cpu-native", judge=JUDGE_VERSION, source="now", **header):
+def one_run(result, on, mode="cpu-native", source="now", **header):
     fields = RESULTS[result] if isinstance(result, str) else result
-    return run(cell(mode=mode, source_hash=source, **fields), stack=on, judge=judge, **header)
+    return run(cell(mode=mode, source_hash=source, **fields), stack=on, **header)
 
 
 def history(signs, on="AVX2", **how):
@@ -210,15 +209,6 @@ def test_an_error_may_be_reworded_while_it_keeps_the_reports_symptom():
     assert found == ["known", "changed"]
 
 
-def test_an_older_judges_pass_makes_a_wrong_value_red_only_if_that_judge_showed_it():
-    assert verdict(history("X.", judge=1), "X", stack("2.2.0")) == "back"
-    only_passed = history("X", judge=1) + history(" .", judge=2)
-    assert verdict(only_passed, "X", stack("2.2.0")) == "known"
-    assert verdict(history("E", judge=1) + history(" .", judge=2), "E", stack("2.2.0")) == "back"
-    assert bounds(only_passed) == bounds(history("X.", judge=1)) == [(None, "2.2.0")]
-
-
-@pytest.mark.parametrize("older", [{"judge": 1}, {"source": "before"}])
 @pytest.mark.parametrize(
     ("old", "new", "ranges"),
     [
@@ -229,9 +219,9 @@ def test_an_older_judges_pass_makes_a_wrong_value_red_only_if_that_judge_showed_
         ("X   ", " .. ", [(None, "2.2.0")]),
     ],
 )
-def test_an_older_judge_or_source_fills_in_unless_it_is_shown_up(older, old, new, ranges):
+def test_an_older_form_of_a_case_fills_in_unless_it_is_shown_up(old, new, ranges):
     late = {"started": "2026-02-01T00:00:00Z"}
-    assert bounds(history(old, **older, **late) + history(new)) == ranges
+    assert bounds(history(old, source="before", **late) + history(new)) == ranges
 
 
 def test_a_fault_that_passes_now_and_then_is_present():

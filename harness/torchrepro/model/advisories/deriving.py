@@ -20,11 +20,10 @@ from torchrepro.shared.messages.case_info import CaseInfo
 from torchrepro.shared.messages.outcomes import Outcome
 
 
-class _Basis(NamedTuple):
-    """The judge and the case's source that gave a result. A greater one is newer."""
+class _Source(NamedTuple):
+    """The form of a case that gave a result. A greater one is newer."""
 
-    judge: int
-    is_todays_source: bool
+    is_todays: bool
     first_run: str
     source_hash: str
 
@@ -58,16 +57,15 @@ def _tells(cell: Cell, case: CaseInfo) -> bool:
 def _advisory(case: CaseInfo, results: Sequence[tuple[Header, Cell]]) -> Advisory:
     reached_cudnn = {(cell.variant, cell.mode) for _, cell in results if "cudnn" in cell.backend}
     first_runs: dict[str | None, str] = {}
-    tracks: dict[object, dict[_Basis, set[Sighting]]] = defaultdict(lambda: defaultdict(set))
+    tracks: dict[object, dict[_Source, set[Sighting]]] = defaultdict(lambda: defaultdict(set))
     for header, cell in results:
         first_run = first_runs.setdefault(cell.source_hash, header.started)
-        is_todays = cell.source_hash == case.source_hash
-        basis = _Basis(header.judge, is_todays, first_run, cell.source_hash or "")
+        source = _Source(cell.source_hash == case.source_hash, first_run, cell.source_hash or "")
         family, sighting = ModeFamily.of(cell.mode), _sighting(header, cell, case.package)
         # The compile mode allows cuDNN, but has no twin without it to show that cuDNN is blameless.
         if family.compiled and (cell.variant, cell.mode) not in reached_cudnn:
             sighting = sighting.without_cudnn()
-        tracks[cell.variant, family][basis].add(sighting)
+        tracks[cell.variant, family][source].add(sighting)
     kept = [list(_that_count(track)) for track in tracks.values()]
     sightings = {each for track in kept if any(s.failure for s in track) for each in track}
     return Advisory(
@@ -89,7 +87,7 @@ def crash_messages(cells: Iterable[Cell]) -> tuple[str, ...]:
 
 def in_order(sightings: Iterable[Sighting]) -> tuple[Sighting, ...]:
     def place(each: Sighting) -> tuple[object, ...]:
-        failure = (each.judge, repr(each.failure), each.matches_report)
+        failure = (repr(each.failure), each.matches_report)
         return each.variant != "reported", each.setting, each.versions.order, failure
 
     return tuple(sorted(sightings, key=place))
@@ -104,22 +102,21 @@ def _sighting(header: Header, cell: Cell, package: str | None) -> Sighting:
         cell.mode,
         hardware_of(header.stack, cell.device),
         Versions.of(header.stack, cell.mode, package),
-        header.judge,
         failure,
         cell.matches_report,
     )
 
 
-def _that_count(track: Mapping[_Basis, set[Sighting]]) -> Iterator[Sighting]:
-    """The newest judge and source have the last word. Older ones fill in where they did not run.
+def _that_count(track: Mapping[_Source, set[Sighting]]) -> Iterator[Sighting]:
+    """The newest form of a case has the last word. Older ones fill in where they did not run.
 
     An older one that passed where a newer one fails, or that never showed the fault, may be blind
     to it, so none of its passes count. Likewise for the failures of one that raised a false alarm.
     """
     failed_at: dict[object, bool] = {}
-    for basis in sorted(track, reverse=True):
+    for source in sorted(track, reverse=True):
         own: dict[object, bool] = defaultdict(bool)
-        for each in track[basis]:
+        for each in track[source]:
             own[each.setting, each.versions] |= each.failure is not None  # A flaky fault is there.
         doubted = {fails for place, fails in own.items() if failed_at.get(place, fails) != fails}
         if any(failed_at.values()) and not any(own.values()):
@@ -129,5 +126,7 @@ def _that_count(track: Mapping[_Basis, set[Sighting]]) -> Iterator[Sighting]:
             for place, fails in own.items()
             if place not in failed_at and fails not in doubted
         }
-        yield from (s for s in track[basis] if kept.get((s.setting, s.versions)) is bool(s.failure))
+        yield from (
+            s for s in track[source] if kept.get((s.setting, s.versions)) is bool(s.failure)
+        )
         failed_at |= kept

@@ -21,6 +21,7 @@ from torchrepro.model.advisories.records import (
 from torchrepro.model.cells.failures import Failure
 from torchrepro.model.errors import UserError
 from torchrepro.shared.codec import decode, encode
+from torchrepro.shared.messages.outcomes import JUDGE_VERSION
 
 FORMAT = 1
 _WRITER = "tools/derive_advisories.py"
@@ -120,7 +121,7 @@ def _lines(advisory: Advisory) -> Iterator[_Line]:
     for s in advisory.sightings:
         cudnn = str(s.versions.cudnn) if s.versions.cudnn else None
         seen = (advisory.package, None, s.matches_report, s.failure)
-        line = _Line(s.variant, (), s.hardware, s.judge, "", cudnn, *seen)
+        line = _Line(s.variant, (), s.hardware, JUDGE_VERSION, "", cudnn, *seen)
         releases[line, s.mode].append(str(s.versions.order[0]))
     modes: dict[_Line, list[str]] = defaultdict(list)
     for (line, mode), found in releases.items():
@@ -132,7 +133,7 @@ def _lines(advisory: Advisory) -> Iterator[_Line]:
 def _sightings(lines: tuple[_Line, ...]) -> Iterator[Sighting]:
     for line in lines:
         cudnn = release(line.cudnn) if line.cudnn else None
-        seen = (line.judge, line.failure, line.matches_report)
+        seen = (line.failure, line.matches_report)
         found = [Versions(release(each), cudnn) for each in line.torch.split()]
         for each in line.releases.split() if line.releases else ():
             found.append(Versions(None, package=Release(line.package or "", release(each))))

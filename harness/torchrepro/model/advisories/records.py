@@ -117,7 +117,6 @@ class Sighting:
     mode: str
     hardware: str
     versions: Versions
-    judge: int
     failure: Failure | None = None
     matches_report: bool = False
 

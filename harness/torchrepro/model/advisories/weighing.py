@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torchrepro.model.advisories import ranges
 from torchrepro.model.advisories.ranges import Range
@@ -21,7 +21,7 @@ from torchrepro.model.changes import transitions
 from torchrepro.model.changes.transitions import Behaviour, Presumed, Transition
 from torchrepro.model.known import expectations, matching
 from torchrepro.model.known.expectations import Expectation
-from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Fault, Outcome
+from torchrepro.shared.messages.outcomes import Fault, Outcome
 from torchrepro.shared.messages.stacks import Stack
 
 _MOST_WAYS_NAMED = 4
@@ -29,17 +29,13 @@ _Shows = Callable[[Sighting], bool]
 
 
 def weigh(
-    cell: Cell,
-    stack: Stack,
-    advisory: Advisory | None,
-    known: Iterable[Expectation] = (),
-    judge: int = JUDGE_VERSION,
+    cell: Cell, stack: Stack, advisory: Advisory | None, known: Iterable[Expectation] = ()
 ) -> Cell:
     """A failure is known if either the advisory or one of the user's expectations knows it."""
     own = expectations.weigh(cell, stack, known)
     if advisory is None or not cell.outcome.ran:
         return own
-    advised = _Weighing(cell, stack, advisory, judge).result()
+    advised = _Weighing(cell, stack, advisory).result()
     has_a_say = advised.expected or advised.advisory
     if not has_a_say or (own.expected is Expected.KNOWN and advised.is_new_failure):
         return own
@@ -62,8 +58,8 @@ def known_failures(
 
 
 class _Weighing:
-    def __init__(self, cell: Cell, stack: Stack, advisory: Advisory, judge: int) -> None:
-        self._cell, self._advisory, self._judge = cell, advisory, judge
+    def __init__(self, cell: Cell, stack: Stack, advisory: Advisory) -> None:
+        self._cell, self._advisory = cell, advisory
         self._versions = Versions.of(stack, cell.mode, advisory.package)
         self._setting = (cell.variant, cell.mode, hardware_of(stack, cell.device))
         self._sightings = advisory.sightings_like(cell.variant, ModeFamily.of(cell.mode))
@@ -108,8 +104,8 @@ class _Weighing:
     def _why_it_should_be_gone(self, showing: Sequence[Sighting]) -> str | None:
         if any(map(self._is_here, showing)):
             return None
-        shown, judges = set(showing), {each.judge for each in showing}
-        without = [s for s in self._sightings if s not in shown and self._lacks(s, judges)]
+        shown = set(showing)
+        without = [each for each in self._sightings if each not in shown and self._lacks(each)]
         # One mode may be mended while another still fails.
         own = [each for each in showing if each.mode == self._cell.mode]
         found, asked = ranges.between(own or showing, without), self._versions
@@ -120,16 +116,12 @@ class _Weighing:
             return f"a published run of {asked} on {self._setting[2]} did not have it"
         return None
 
-    def _lacks(self, seen: Sighting, showing_judges: Collection[int]) -> bool:
-        """Whether the step ran to its end there, under a judge that would have seen this fault.
-
-        A judge that showed the fault on another release would have, as would today's.
-        """
+    def _lacks(self, seen: Sighting) -> bool:
+        """Whether the step ran far enough there to have shown this fault."""
         if seen.failure and not matching.would_have_shown(seen.failure, self._cell):
             return False
-        judge = self._judge if seen.judge in showing_judges else seen.judge
-        then = Behaviour(Outcome.PASS, judge=judge)
-        return transitions.between(then, Behaviour.of(self._cell, self._judge)) is Transition.BROKE
+        passed = Behaviour(Outcome.PASS)
+        return transitions.between(passed, Behaviour.of(self._cell)) is Transition.BROKE
 
     def _is_here(self, seen: Sighting) -> bool:
         return seen.setting == self._setting and seen.versions.is_same(self._versions)

@@ -221,7 +221,6 @@ def _own_sightings(history: StackHistory, bundled: Advisories) -> Iterator[tuple
                     cell.mode,
                     hardware_of(stack, cell.device),
                     Versions.of(stack, cell.mode, advisory.package if advisory else None),
-                    seen.judge,
                     seen.failure,
                     seen.matches_report,
                 )

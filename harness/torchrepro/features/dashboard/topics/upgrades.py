@@ -65,11 +65,10 @@ def newer(status: StackStatus, stacks: Sequence[StackStatus]) -> list[StackStatu
 
 
 def previous(status: StackStatus, stacks: Sequence[StackStatus]) -> StackStatus | None:
-    """The release before it. One that the same judge saw is preferred, since only that decides."""
-    judge = status.history.runs[-1].header.judge if status.stack else None
+    """The release before it."""
     return max(
         (each for each in _peers(status, stacks) if _place(each) < _place(status)),
-        key=lambda each: (each.history.runs[-1].header.judge == judge, _place(each), each.when),
+        key=lambda each: (_place(each), each.when),
         default=None,
     )
 
