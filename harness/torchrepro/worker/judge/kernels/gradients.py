@@ -98,22 +98,19 @@ class Gradients:
         probe = Derivative(self._kernel, self._base, self._runs.jittered(0))
         return [probe.judge(name.removeprefix(GRADIENT), each) for name, each in gradients.items()]
 
+    def _under(self, factor: int) -> Named:
+        """A power of two on the upstream gradient changes no rounding, unless a value overflows."""
+        given = {k: v * factor for k, v in self._kernel.tensors.items() if k.startswith(UPSTREAM)}
+        return self._runs.own(self._kernel.run(given).results)
+
     def _scaled(self) -> Verdicts:
-        """By a power of two, which changes no rounding unless a value leaves its range."""
-        given = {k: v * -2 for k, v in self._kernel.tensors.items() if k.startswith(UPSTREAM)}
-        results = self._runs.own(self._kernel.run(given).results)
-        return self._runs.compared({name: each / -2 for name, each in results.items()})
+        return self._runs.compared({name: each / -2 for name, each in self._under(-2).items()})
 
     def _unscaled_penalties(self) -> Verdicts:
         """A term that it adds to a loss's gradient must follow the scale that the loss is given."""
-        given = self._kernel.call.upstream.values()
-        if not self._is_scaled or any(each.numel() != 1 for each in given):
+        if not self._is_scaled or any(e.numel() != 1 for e in self._kernel.call.upstream.values()):
             return []
-        doubled = self._kernel.with_upstream(
-            {k: v * 2 for k, v in self._kernel.call.upstream.items()}
-        )
-        results = self._runs.own(doubled.run().results)
-        fixed = {k: v for k, v in results.items() if v.numel() > 1 and v.equal(self._own[k])}
+        fixed = {k: v for k, v in self._under(2).items() if v.numel() > 1 and v.equal(self._own[k])}
         return self._runs.compared({name: each / 2 for name, each in fixed.items()})
 
     def _is_clipped(self) -> bool:

@@ -358,12 +358,11 @@ class KernelChecker:
         self._findings.shown(
             frame, known, result.evidence if result and judgement.checked else None
         )
-        if result and judgement.outcome.failed:
-            needs_all = result.kernel.is_part and judgement.relation is Relation.ROWS
-            call = None if needs_all else self._findings.described(seen, result.kernel)
-            self._findings.report(seen, known, judgement, call, values=result.kernel)
-        elif judgement.outcome.failed:
-            self._findings.report(seen, known, judgement, None)
+        if judgement.outcome.failed:
+            values = result.kernel if result else None
+            shows = values and not (values.is_part and judgement.relation is Relation.ROWS)
+            call = self._findings.described(seen, values) if values and shows else None
+            self._findings.report(seen, known, judgement, call, values=values)
         else:
             self._registry.judged(known, judgement)
         is_passing = seen.refusal and seen.refusal.reason is Reason.SIDE_EFFECT
