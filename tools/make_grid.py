@@ -27,7 +27,7 @@ from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
 ROOT = Path(__file__).resolve().parent.parent
 PUBLISHED = ROOT / "results" / "published"
 # A wheel stands in where conda-forge has no build.
-CPU = """torch-2.16.0 torch-2.15.0 conda-2.14.1 conda-2.13.0 conda-2.12.1 torch-2.11.0 conda-2.10.0
+CPU = """torch-2.16.0 torch-2.15.0 torch-2.14.1 conda-2.13.0 conda-2.12.1 torch-2.11.0 conda-2.10.0
     conda-2.9.1 conda-2.8.0 conda-2.7.1 conda-2.6.0 conda-2.5.1 conda-2.4.1 conda-2.3.1 torch-2.2.2
     conda-2.1.2 conda-2.0.0 conda-1.13.1""".split()  # noqa: SIM905
 OWN = "current"

@@ -18,6 +18,8 @@ from torchrepro.shared.messages.tasks import Probed
 from torchrepro.worker.backend import smoke
 
 _GIB = 1 << 30
+_AVX512 = {"avx512vl", "avx512bw", "avx512dq"}
+"""What torch asks of a processor before it uses its AVX-512 kernels."""
 
 
 def probe(*, smoke_test: bool, try_gpus: bool = True) -> Probed:
@@ -35,7 +37,7 @@ def probe(*, smoke_test: bool, try_gpus: bool = True) -> Probed:
         gpu=gpus[0].name if gpus else None,
         capability=_capability(0) if gpus else None,
         cpu=_cpu(),
-        cpu_isa=_search(r"CPU capability usage: (.+)", config),
+        cpu_isa=_vector_instructions(config),
         platform=f"{platform.system()} {platform.machine()}",
         triton=_installed("triton") if any(packages.values()) else None,
         **packages,
@@ -110,10 +112,21 @@ def _driver() -> str | None:
 
 
 def _cpu() -> str:
+    return _of_the_cpu("model name") or platform.processor() or platform.machine()
+
+
+def _vector_instructions(config: str) -> str | None:
+    """Before 2.1 torch says AVX2 on a processor with AVX-512, which oneDNN and MKL do use."""
+    own = _search(r"CPU capability usage: (.+)", config)
+    has_more = set((_of_the_cpu("flags") or "").split()) >= _AVX512
+    is_held_back = own == "AVX2" and has_more and not os.environ.get("ATEN_CPU_CAPABILITY")
+    return "AVX512" if is_held_back else own
+
+
+def _of_the_cpu(field: str) -> str | None:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
-        if name := _search(r"model name\s*: (.+)", file.read(1 << 14)):
-            return name
-    return platform.processor() or platform.machine()
+        return _search(rf"(?m)^{field}\s*: (.+)", file.read(1 << 14))
+    return None
 
 
 def _installed(package: str) -> str | None:
