@@ -113,6 +113,7 @@ SMALL = {
     "interpolate_nearest_huge_output": {"batch": 2, "size": 12},
     "layer_norm_many_rows_two_axes": {"rows": 100},
     "layer_norm_past_4g": {"rows": 12, "width": 64},
+    "lstm_long_sequence": {"steps": 16},
     "nll_loss2d_backward_past_2g": {"batch": 5, "classes": 16},
     "scaled_mm_result_scale": {"scale": 1.0},  # A CPU does not multiply by it.
     "sdpa_changing_length": {"longest": 32},

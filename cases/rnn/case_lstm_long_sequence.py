@@ -14,6 +14,7 @@ from torchrepro import Make, Step, case
     workaround=(
         "Feed the sequence in pieces and carry the state over, or turn cuDNN off for the call."
     ),
+    devices="cuda",
     heavy=True,  # Without cuDNN, each time step is several calls.
     memory=3,
     reaches={"cuda-cudnn": "cudnn_rnn"},

@@ -15,6 +15,7 @@ from torchrepro.services.environments.installers import call
 
 _CHANNEL = ["--override-channels", "-c", "conda-forge"]
 _OLDEST = Version("1.10")  # Older builds predate what the worker uses of torch.
+_COMPILES_BELOW = {Version("2.6"): "3.13", Version("2.10"): "3.14"}
 
 
 def available(environment: Environment, say: Progress) -> list[str]:
@@ -29,7 +30,9 @@ def available(environment: Environment, say: Progress) -> list[str]:
 def install_torch(environment: Environment, version: str, folder: Path, say: Progress) -> None:
     # The solver would give these releases a numpy and an MKL that they cannot load.
     pins = ["numpy<2", "mkl<2024.1"] if Version(version) < Version("2.2") else ["numpy"]
-    python = f"python={environment.python}" if environment.python else "python>=3.9"
+    # It would also choose a Python on which these releases run, but cannot compile.
+    below = next((v for torch, v in _COMPILES_BELOW.items() if Version(version) < torch), "4")
+    python = f"python={environment.python}" if environment.python else f"python>=3.9,<{below}"
     wanted = [_spec(environment, version), python, *pins, *environment.packages]
     command = [_micromamba(), "create", "-y", "-q", "-p", str(folder), *_CHANNEL, *wanted]
     _call(command, f"installing torch {version}", say)
