@@ -34,7 +34,7 @@ from torchrepro.worker.observers.checker.kernels.findings import Findings
 from torchrepro.worker.observers.checker.kernels.records import Frame, SeenKernel
 from torchrepro.worker.observers.checker.registry import CallRegistry, SeenCall
 from torchrepro.worker.ops import descriptions
-from torchrepro.worker.ops.kernels import identities, judging
+from torchrepro.worker.ops.kernels import identities, judging, second_orders
 from torchrepro.worker.ops.kernels.identities import KernelKind
 from torchrepro.worker.tensors import storages
 from torchrepro.worker.tensors.plain import is_plain
@@ -302,7 +302,7 @@ class KernelChecker:
                 frame.state = side_effects.PythonState(functions, ())
 
     def _after_backward(self, frame: Frame, gradients: Any, upstream: Any) -> Any:
-        seen, result = frame.seen, None
+        seen, result, makes_a_graph = frame.seen, None, torch.is_grad_enabled()
         assert seen
         with self._own_work():
             if frame.copies and frame.upstream:
@@ -312,6 +312,8 @@ class KernelChecker:
                 got = {GRADIENT + k: v for k, v in named if v is not None and k and is_plain(v)}
                 got = {name: frame.part(each) for name, each in got.items()}
                 result = self._judge(frame, self._backward_of(seen), kernel, got)
+                if makes_a_graph and not (frame.is_opaque or seen.refusal):
+                    self._second_order(seen, kernel)
                 frame.upstream, frame.leaves = {}, {}
             elif seen.owes_backward and seen.refusal:
                 self._judge(frame, self._backward_of(seen), None, {})
@@ -321,6 +323,12 @@ class KernelChecker:
                 if seen.waiting and (twin := seen.waiting[0]()):
                     nodes.after_backward(nodes.hook(seen.forward.operator, self._unreached, twin))
             return self.aftermath.after_backward(frame, gradients, result)
+
+    def _second_order(self, seen: SeenKernel, kernel: KernelCall) -> None:
+        with self._examiner.unfelt(), side_effects.kept(self._caches.values()):
+            found = second_orders.fault(kernel.call)
+        if found and not self._backward_of(seen).is_faulty:
+            self._findings.report(seen, self._backward_of(seen), found, None)
 
     def _unreached(self, frame: Frame) -> None:
         """The run that was copied has had no gradient, so one is made up for it."""
