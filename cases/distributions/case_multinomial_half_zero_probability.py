@@ -13,7 +13,7 @@ from torchrepro import Make, Step, case
     differs="Sixteen tokens share all the probability. A step makes 3,200 draws.",
     workaround="Sample from float32 probabilities.",
     variants={"reported": {}, "float32": {"dtype": torch.float32}},
-    min_torch="2.1",
+    min_torch="2.2",
     reference=None,
     heavy="cpu",
 )

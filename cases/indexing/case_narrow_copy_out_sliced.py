@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from torchrepro import Make, Step, case
+from torchrepro import Make, Step, Variant, case
 
 
 @case(
@@ -15,8 +15,8 @@ from torchrepro import Make, Step, case
     differs="Only the last axis of out has gaps, and the memory in them is checked too.",
     workaround="Call it without out=, and copy its result.",
     variants={
-        "reported": {},
-        "contiguous": {"stride": 1},
+        "reported": Variant(devices="cpu"),  # Only the CPU has narrow_copy with out=.
+        "contiguous": Variant({"stride": 1}, devices="cpu"),
         "pooling": {"pools": True},
         "pooling_contiguous": {"pools": True, "stride": 1},
     },

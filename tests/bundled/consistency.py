@@ -12,6 +12,7 @@ from support import ROOT
 from torchrepro.model.advisories import weighing
 from torchrepro.model.cells.modes import MODES
 from torchrepro.model.known.expectations import unweighed
+from torchrepro.model.running import resuming
 from torchrepro.model.versions import in_range
 from torchrepro.services import advisory_files
 from torchrepro.shared.messages.outcomes import JUDGE_VERSION, Outcome
@@ -39,6 +40,11 @@ def inconsistencies(cases, runs):
     yield from _in_the_advisories(runs, advisory_files.bundled(), cases)
     for name, case in cases.items():
         yield from (f"{name} lacks {each}" for each in missing_metadata(case))
+        yield from (
+            f"{cell.label} on torch {stack.torch} was timed on a busy machine; resume its run"
+            for stack, cell in sightings[name]
+            if resuming.was_disturbed(cell, case)
+        )
         yield from _in_the_claims(case, sightings[name])
         yield from _healthy_side(case, sightings[name])
         if name in PROBED:
