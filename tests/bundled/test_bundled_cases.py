@@ -46,14 +46,17 @@ def test_every_inconsistency_is_reported(bundled_cases):
     contrary = run(
         *(cell(maml.name, each.name, **crash) for each in maml.variants),
         cell("lstm_long_sequence", mode="cuda-cudnn-default", backend=("native",)),
+        cell("conv2d_dilated_bf16_slow", checked=False),
         stack=stack,
         finished=False,
-        judge=JUDGE_VERSION,
+        judge=JUDGE_VERSION - 1,
     )
     cases = {**bundled_cases, gan.name: dataclasses.replace(gan, variants=gan.variants[:1])}
     found = "\n".join(inconsistencies(cases, [contrary]))
     for words in [
         "run was cut short",
+        "run is of another judge",
+        "conv2d_dilated_bf16_slow[reported-cpu-native] on torch 2.11.0 was timed on a busy machine",
         "maml_second_order[reported-cpu-native] on torch 2.11.0 is red",
         "maml_second_order fails in all of its variants",
         "gan_generator_conv has no variant on the healthy side",

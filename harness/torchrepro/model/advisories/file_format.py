@@ -25,7 +25,7 @@ from torchrepro.shared.messages.outcomes import JUDGE_VERSION
 
 FORMAT = 1
 _WRITER = "tools/derive_advisories.py"
-_ABOUT = f"Derived from results/published by {_WRITER}. Do not edit."
+_ABOUT = f"Derived from the published runs by {_WRITER}. Do not edit."
 
 
 @dataclass(frozen=True)
