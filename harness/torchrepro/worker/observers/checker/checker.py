@@ -64,7 +64,7 @@ class Checker(Observer):
         self._examiner = Examiner(watch, self._registry, self._threads, self._wrong)
         self._inside = self._examiner.inside
         self._kernels = KernelChecker(watch, self._registry, self._examiner)
-        self.overwrites = self._kernels.aftermath._overwrites
+        self.overwrites = self._kernels.aftermath.overwrites
         self._unwritten = self._kernels.aftermath.unwritten
         self._memory = UnwrittenMemory(watch, self._registry, self._examiner, self._unwritten)
         self._meetings = Meetings(watch, self._registry)

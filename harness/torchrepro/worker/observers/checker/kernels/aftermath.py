@@ -53,16 +53,16 @@ class Aftermath:
         self._watch, self._examiner, self._findings = watch, examiner, findings
         self.unwritten = Unwritten(watch)
         self._fresh = FreshMemory()
-        self._overwrites = Overwrites(watch)
+        self.overwrites = Overwrites(watch)
         self._cuts = Cuts()
 
     def operator(self, call: LiveCall, proceed: Proceed, frame: Callable[[], Any]) -> Proceed:
         """The result runs the operator. `frame` gives the kernel that it is inside, if any."""
         operator = describe(call.function)
-        if self._overwrites:
+        if self.overwrites:
             with isolation.isolated():
                 bound = OpCall.bind(call.function, call.args, call.kwargs)
-                self._overwrites.operator(bound, call.name, frame())
+                self.overwrites.operator(bound, call.name, frame())
         if operator.traits.is_uninitialised and frame() is None:
             return lambda: self._fresh.noted(proceed())
         if operator.written or operator.traits.is_collective:
@@ -87,8 +87,8 @@ class Aftermath:
         return run
 
     def read(self, tensors: Sequence[torch.Tensor], name: str, frame: Frame | None) -> None:
-        if self._overwrites:
-            self._overwrites.read(tensors, name, frame)
+        if self.overwrites:
+            self.overwrites.read(tensors, name, frame)
 
     def unwritten_in(self, tensors: Named, *, is_launch: bool, is_due: bool) -> Named:
         """The elements of a kernel's arguments that nothing has written."""
@@ -134,7 +134,7 @@ class Aftermath:
             is_meant = not needs_gradient or storages.identity(call.tensors[name]) in returned
             stale = self._stale(frame, seen.forward, name)
             born = live.born if is_meant else None
-            self._overwrites.add(replace(stale, born=born, needs_gradient=needs_gradient))
+            self.overwrites.add(replace(stale, born=born, needs_gradient=needs_gradient))
         cut = [name for name in seen.cuts if call.tensors[name].requires_grad]
         if cut and live.wants_gradients:
             written = [call.tensors[name] for name in seen.written]
@@ -160,12 +160,12 @@ class Aftermath:
         for name, strides in seen.overwrites_later.items():
             view = frame.views.get(name)
             if seen.backward and view and view.strides == strides and not view.storage.expired():
-                self._overwrites.add(self._stale(frame, seen.backward, name))
+                self.overwrites.add(self._stale(frame, seen.backward, name))
         copies = []
         for each in gradients:
-            if each is not None and is_plain(each) and self._overwrites.holds(each):
+            if each is not None and is_plain(each) and self.overwrites.holds(each):
                 if each.requires_grad or not placing.fits(each.numel() // 8, each.device):
-                    self._overwrites.forget(each)
+                    self.overwrites.forget(each)
                 else:
                     each = storages.copier([each])(each)
             copies.append(each)
