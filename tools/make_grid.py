@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torchrepro.model.advisories.records import Versions, release
+from torchrepro.model.advisories.records import Versions, hardware_of
 from torchrepro.model.cells.records import Run
 from torchrepro.model.errors import Exit, UserError
 from torchrepro.model.versions import in_range
@@ -70,26 +70,25 @@ def shortfall(run: Run | None, cases: set[str]) -> str | None:
     return f"{len(unsure)} cells could not be set up, such as {unsure[0]}" if unsure else None
 
 
-def superseded(folders: Sequence[Path], grid: Sequence[Run], is_whole: bool) -> Iterator[Path]:
-    """Runs beside a kernel package measure that package's releases, which the grid does not.
+def covers(new: Run, old: Run) -> bool:
+    """A run beside a kernel package, or on other hardware, tells what the grid does not."""
 
-    A whole grid also supersedes the releases of its device that it lacks.
-    """
+    def measured(run: Run) -> set[object]:
+        stack, ran = run.header.stack, (each for each in run.cells if each.outcome.ran)
+        cells = {(c.id, hardware_of(stack, c.device), Versions.of(stack, c.mode)) for c in ran}
+        return {*cells, *stack.packages.items()}
 
-    def place(run: Run) -> tuple[bool, Versions | None]:
-        stack = run.header.stack
-        cudnn = release(stack.cudnn) if stack.gpu and stack.cudnn else None
-        return bool(stack.gpu), None if is_whole else Versions(release(stack.torch), cudnn)
+    return measured(old) <= measured(new)
 
-    for path in (each for folder in folders for each in store.among(folder.glob("*")).values()):
+
+def superseded(published: Path, grid: Sequence[Run], is_whole: bool) -> Iterator[Path]:
+    """A whole grid takes the place of its device's last one, and of any run by another judge."""
+    ids, has_gpu = {each.header.id for each in grid}, bool(grid[0].header.stack.gpu)
+    for path in [*published.glob("*.gz"), *published.with_name("partial").glob("*.gz")]:
         old = store.read_run(path)
-        cases = {cell.case for cell in old.cells} & catalog.bundled().keys()
-        if all(old.header.id != new.header.id for new in grid) and any(
-            place(new) == place(old)
-            and old.header.stack.packages.items() <= new.header.stack.packages.items()
-            and cases <= {cell.case for cell in new.cells}
-            for new in grid
-        ):
+        is_replaced = path.parent == published or old.header.judge != JUDGE_VERSION
+        is_replaced &= is_whole and bool(old.header.stack.gpu) == has_gpu
+        if old.header.id not in ids and (is_replaced or any(covers(new, old) for new in grid)):
             yield path
 
 
@@ -98,8 +97,7 @@ def publish(paths: Sequence[Path], published: Path, is_whole: bool) -> None:
     published.mkdir(parents=True, exist_ok=True)
     for path in paths:
         (published / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
-    folders = [published, published.with_name("partial")]
-    for path in list(superseded(folders, list(map(store.read_run, paths)), is_whole)):
+    for path in list(superseded(published, list(map(store.read_run, paths)), is_whole)):
         path.unlink()
         print(f"retired {path.name}")
 
