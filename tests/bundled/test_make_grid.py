@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from dashboard_support import Results, both
-from support import ROOT, STACK
+from support import ROOT, STACK, cell
 from torchrepro.services.history import store
 from torchrepro.shared.messages.outcomes import JUDGE_VERSION
 
@@ -28,7 +28,7 @@ def test_a_whole_grid_replaces_its_devices_last_one_and_other_judges(tmp_path):
         packed(results.run(both(OTHER), torch="2.12.1", judge=1), partial),
         packed(results.run(both(CASE), torch="2.13.0", **now), partial),
     }
-    packed(results.run(both(CASE), torch="2.13.0", stack=STACK, **now), published)
+    packed(results.run([cell(CASE, mode="cuda-native")], stack=STACK, **now), published)
     packed(results.run(both(CASE), torch="2.13.0", liger_kernel="0.5.2", **now), partial)
     packed(results.run(both(CASE), torch="2.13.0", cpu_isa="SVE256", **now), partial)
     grid = [store.read_run(results.run(both(CASE), torch="2.13.0", **now))]
@@ -58,7 +58,7 @@ def test_only_a_whole_grid_is_published_and_it_retires_only_what_it_covers(tmp_p
         (both(OTHER), True),
         (both(CASE, "inconclusive"), True),
     ):
-        results.run(cells, finished=finished, **how).rename(results.folder / "run-5.jsonl")
+        results.run(cells, finished=finished, **how).rename(results.folder / "run-4.jsonl")
         assert make(f"--into={published}") == 125 and covered.exists()
     new = results.run(both(CASE), **how)
     with pytest.raises(SystemExit):
