@@ -220,3 +220,21 @@ def test_a_loaders_workers_may_outlive_a_block():
         )
         list(data)
     assert (answer["status"], answer["processes"]) == (0, 2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("count", "why"), [(2, "drawn"), (3, "filled_up")])
+def test_draws_beyond_a_rows_possible_categories_are_listed(device, count, why):
+    weights = torch.tensor([[1.0, 2, 3, 4], [0, 1, 0, 1]], device=device)
+    with first_look() as answer:
+        torch.multinomial(weights * 2, count)
+    assert [each["why"] for each in answer["coverage"]["unchecked"]] == [why]
+    assert answer["status"] == 0
+
+
+@pytest.mark.parametrize(("others", "why"), [(0, ["overlap"]), (1, [])])
+def test_a_list_that_holds_one_tensor_twice_is_judged_by_its_others(others, why):
+    tensors, factor = [torch.ones(3)] * 2 + [torch.ones(4)] * others, torch.tensor(2.0)
+    with first_look() as answer:
+        torch._foreach_mul_(tensors, factor)
+    assert [each["why"] for each in answer["coverage"]["unchecked"]] == why

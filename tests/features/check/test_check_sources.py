@@ -349,3 +349,34 @@ def test_large_weights_are_shared_until_the_source_writes_to_them():
         eager(lambda: weight[:4].add_(1) * 2)()
     assert weight[:5].tolist() == [1, 1, 1, 1, 0] and not answer["findings"]
     assert "graphs_only" not in [each["why"] for each in answer["coverage"]["unchecked"]]
+
+
+class Halving(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs or {})
+        return result * 0.5 if func is torch.add else result
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("later", [1.0, 1.01])
+def test_a_subclass_that_overrides_only_functions_is_held_to_the_source(device, later):
+    settings, layer = {"scale": 1.0}, nn.Linear(4, 4).to(device)
+    scale = unguarded(lambda: settings["scale"])
+    fast = eager(lambda x: layer(x).t().relu() * scale())
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    with first_look() as answer:
+        for settings["scale"] in (1.0, later):
+            fast(x.as_subclass(Tagged)).sum().backward()
+    assert only_finding(answer)[0] == "source" if later != 1 else fallbacks(answer) == []
+
+
+def test_an_override_is_named_if_the_compiler_applies_it_twice():
+    x, fast = torch.randn(4).as_subclass(Halving), eager(lambda x: torch.add(x, x))
+    with first_look() as answer:
+        result = fast(x)
+    assert len(answer["findings"]) == (not torch.equal(result, x))

@@ -76,6 +76,32 @@ def test_a_recomputation_must_repeat_its_forward_pass_and_leave_no_trace(
     assert relations(answer) == found
 
 
+class Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, block, keeps_draws, x):
+        ctx.given = block, keeps_draws, x.detach().requires_grad_()
+        ctx.seed = torch.initial_seed()
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        block, keeps_draws, x = ctx.given
+        torch.manual_seed(ctx.seed + (not keeps_draws))
+        with torch.enable_grad():
+            return None, None, *torch.autograd.grad(block(x), x, upstream)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("keeps_draws", [False, True])
+def test_a_hand_written_checkpoint_must_draw_the_same_masks_again(device, keeps_draws):
+    block = nn.Sequential(nn.Dropout(0.1), nn.Linear(8, 8), nn.Dropout(0.1)).to(device)
+    x = torch.randn(16, 8, device=device, requires_grad=True)
+    torch.manual_seed(0)
+    with first_look() as answer:
+        Recompute.apply(block, keeps_draws, x).sum().backward()
+    assert [each["relation"] for each in answer["findings"]] == ["recomputed"] * (not keeps_draws)
+
+
 def test_a_program_may_put_back_the_buffers_that_a_recomputation_wrote():
     block, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()), torch.randn(16, 8)
     with first_look() as answer:

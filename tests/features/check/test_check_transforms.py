@@ -6,6 +6,7 @@ from torch import func, nn
 from torch.nn.attention import flex_attention as flex
 
 from checking_support import first_look
+from torchrepro.worker.judge.references import placing
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHIFT = torch.ones(4)
@@ -108,6 +109,27 @@ def test_compiled_flex_attention_has_no_gap(device, dtype):
     assert findings(answer) == [] and left(answer) == []
 
 
+@pytest.mark.parametrize("later", [0, 4])
+def test_compiled_flex_attention_is_held_to_its_mask_as_that_is_now(later):
+    torch._dynamo.reset()
+    settings, given = {"reach": 0}, torch.randn(3, 1, 1, 16, 8).unbind()
+    reach = torch.compiler.assume_constant_result(lambda: settings["reach"])
+    mask = flex.create_block_mask(lambda b, h, i, j: j <= i + reach(), None, None, 16, 16, "cpu")
+    attend = torch.compile(flex.flex_attention, backend="eager")
+    with first_look() as answer:
+        for settings["reach"] in (0, later):
+            attend(*given, block_mask=mask)
+    assert findings(answer) == [("torch.compile", "source")] * bool(later)
+
+
+def test_no_source_is_run_whose_scores_would_not_fit_in_memory(monkeypatch):
+    monkeypatch.setattr(placing, "fits", lambda elements, _: elements < 64 * 64)
+    torch._dynamo.reset()
+    with first_look() as answer:
+        torch.compile(flex.flex_attention, backend="eager")(*torch.randn(3, 1, 1, 64, 8))
+    assert any("more keys than fit" in e["reason"] for e in answer["coverage"]["unchecked"])
+
+
 class Branching(nn.Module):
     """A trace keeps the first branch, since it sees no real tensor."""
 
@@ -150,6 +172,34 @@ def test_a_package_is_held_against_its_module_and_is_else_a_gap(device, tmp_path
     with first_look() as answer:
         torch._inductor.aoti_load_package(path)(x)
     assert [each["operator"] for each in left(answer)] == ["AOTInductor"]
+
+
+class Counting(nn.Module):
+    """A trace adds 1, whatever `step` is."""
+
+    def __init__(self, step, start):
+        super().__init__()
+        self.step = step
+        self.register_buffer("count", torch.full((16,), start))
+
+    def forward(self, x):
+        result = x * self.count
+        self.count.add_(self.step if type(x) is torch.Tensor else 1)
+        return result
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("step", "start"), [(1, 1.0), (2, 1.0), (1, 0.1)])
+def test_a_packages_counts_are_followed_from_call_to_call(step, start, tmp_path):
+    model, x = Counting(step, start), torch.randn(16)
+    with first_look() as answer:
+        exported = torch.export.export(model, (x,))
+        path = torch._inductor.aoti_compile_and_package(exported, package_path=f"{tmp_path}/a.pt2")
+        served = torch._inductor.aoti_load_package(path)
+        results = [served(x) for _ in range(3)]
+    assert torch.allclose(results[-1], x * (start + 2)) and model.count[0] == start
+    assert findings(answer) == [("AOTInductor", "module")] * (step != 1)
+    assert len(left(answer)) == (start != 1), left(answer)
 
 
 @pytest.mark.parametrize("device", DEVICES)

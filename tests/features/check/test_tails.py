@@ -195,3 +195,13 @@ def test_an_oracle_that_fails_leaves_a_gap(monkeypatch):
     with first_look() as found:
         torch.xlogy(x, x).sum().backward()
     assert [e["why"] for e in found["coverage"]["unchecked"] if e["gap"]] == ["judge_failed"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_no_gradient_is_lost_where_the_data_is_nan(dtype):
+    functions = (F.hardtanh, F.relu6, F.relu, torch.max, torch.nan_to_num, torch.nansum)
+    with first_look() as found:
+        for function in (*functions, lambda x: x.clamp(-1, 1), lambda x: x.where(x > 0, 0)):
+            x = variable([math.nan, *range(-15, 16)], dtype=dtype)
+            function(x).nan_to_num().sum().backward()
+    assert found["status"] == 0, found["findings"]

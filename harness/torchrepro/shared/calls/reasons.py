@@ -55,6 +55,7 @@ class Reason(Enum):
     RAISED = "it raised"
     LOOP = "a backward formula calls it on many more shapes, and is checked as a whole"
     DRAWN = "random, and passed the tests of its support and distribution"
+    FILLED_UP = "it drew categories of probability 0, since a row has too few others"
     DROPOUT = "it has dropout, and is checked with that off"
     PARTS_ONLY = "its operators were checked, but not their combination: {}"
     GRAPHS_ONLY = "its Python {}, so only its graphs were checked"

@@ -41,6 +41,13 @@ def judge(call: OpCall, returned: Any) -> Judgement:
     return Judgement(Outcome.WRONG, faults=(Fault("output", FaultKind.DIFFERS),), detail=detail)
 
 
+def is_filled_up(call: OpCall, drawn: torch.Tensor) -> bool:
+    """Beam sampling relies on that, and drops those draws by their scores, so it is no fault."""
+    if call.traits.support != "categories" or call.given("replacement"):
+        return False
+    return drawn.shape[-1] > 1 and not call.arguments["self"].gather(-1, drawn).all()
+
+
 def needless_nans(call: FunctionCall, got: torch.Tensor) -> list[OutputVerdict]:
     """Of a function that draws. Its noise may reach a pole of its own formula."""
     if not magnitudes.has_nan(got) or not all(e.isfinite().all() for e in call.tensors.values()):

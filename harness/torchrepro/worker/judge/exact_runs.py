@@ -48,6 +48,11 @@ def fits(tensors: list[torch.Tensor]) -> bool:
     return all(0 < each.numel() <= MOST_ELEMENTS and not each.is_complex() for each in tensors)
 
 
+def is_given_a_nan(call: FunctionCall) -> bool:
+    """A function has no derivative there, and sound formulas take either side of a comparison."""
+    return any(each.isnan().any() for each in call.tensors.values())
+
+
 def lost_results(
     call: FunctionCall, got: torch.Tensor, *, counts_zeros: bool
 ) -> list[OutputVerdict]:
@@ -84,6 +89,8 @@ def wrong_elements(call: FunctionCall, got: Named) -> list[OutputVerdict]:
 
     It must also stay put as the arguments are rounded, or it is only what cancellation has left.
     """
+    if is_given_a_nan(call):
+        return []
     right, found = run(call), []
     nearby = functools.cache(lambda: [run(_rounded(call, seed)) for seed in (1, -1, 2, -2)])
     for name in got.keys() & right.keys():

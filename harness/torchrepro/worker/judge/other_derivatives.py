@@ -93,7 +93,9 @@ def _needless_nans(before: FunctionCall, results: Named) -> list[OutputVerdict]:
     """A NaN counts where the function itself is finite, and has no kink."""
     names = [GRADIENT + name for name in before.differentiated]
     names = [name for name in names if name in results and results[name].isnan().any()]
-    if not names or not finite_differences.is_smooth(before, results):
+    if not names or exact_runs.is_given_a_nan(before):
+        return []
+    if not finite_differences.is_smooth(before, results):
         return []
     return [broken(name, FaultKind.NAN, "it is smooth there") for name in names]
 

@@ -29,7 +29,7 @@ __tracebackhide__ = True
 
 _NAME = "torch.compile"
 _COMPILE_THEMSELVES = "torch.nn.attention.flex_attention"
-"""Its plain form needs the graphs of its functions, so it cannot be run from its Python."""
+"""What it compiles of its own accord has results that a kernel need not fill in."""
 _AHEAD_OF_TIME = "torch._dynamo.aot_compile"
 
 
@@ -111,7 +111,8 @@ class CompilerWatch:
                 function = function._torchrepro_original  # The compiler must see its own frame.
             compiled = original(context, source := patches.without_detour(function))
             is_shown = self._calls.shows_compiled and not getattr(context, "export", False)
-            is_shown &= not str(getattr(source, "__module__", "")).startswith(_COMPILE_THEMSELVES)
+            if str(getattr(source, "__module__", "")).startswith(_COMPILE_THEMSELVES):
+                is_shown &= getattr(source, "__name__", "") == "flex_attention"
             return self._shown(compiled, source) if is_shown else compiled
 
         return decorate

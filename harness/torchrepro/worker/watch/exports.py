@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from torchrepro.worker.backend import flags
+from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.tensors.plain import is_plain
-from torchrepro.worker.watch import guard, imports
+from torchrepro.worker.watch import guard, imports, modes
 from torchrepro.worker.watch.calls import Calls
 from torchrepro.worker.watch.observer import Source, SourceKind
 from torchrepro.worker.watch.patches import Patches
@@ -34,6 +34,41 @@ class _Origin:
     """Of the module as it was exported. Once that changes, the two rightly differ."""
     own_state: Hashable = None
     """Of what was made from it, which a program may quantise or train."""
+    buffers: _Buffers | None = None
+
+
+@dataclass
+class _Buffers:
+    """A package has buffers of its own, and its calls may update them."""
+
+    values: dict[str, torch.Tensor]
+    draws: bool
+    written: dict[str, torch.Tensor] | None = None
+    """By the module, if it has stood for the call in flight."""
+    are_written: bool = False
+    are_behind: bool = False
+
+    def run(self, module: Any, values: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The module gets stand-ins for `values`, and they are kept for the next call."""
+        before = {name: (each, each._version) for name, each in values.items()}
+        result = torch.func.functional_call(module, values, args, kwargs)
+        self.written = {
+            k: v for k, v in values.items() if v is not before[k][0] or v._version != before[k][1]
+        }
+        self.are_written |= bool(self.written)
+        if self.are_written and self.are_behind:
+            raise LookupError("it has missed a call")
+        return result
+
+    def after_a_call(self) -> None:
+        """Only counts are followed, since rounded values would drift from the package's own."""
+        written, self.written = self.written, None
+        self.are_behind |= written is None or self.draws
+        if written:
+            with modes.only([]), isolation.isolated():
+                self.values = {**self.values, **{k: v.detach() for k, v in written.items()}}
+                floats = (e for e in written.values() if e.is_floating_point() or e.is_complex())
+                self.are_behind |= not all(_is_a_count(e) for e in floats)
 
 
 class Exports:
@@ -75,15 +110,20 @@ class Exports:
         return made
 
     def _packaged(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        origin, path = self._origin(args[0]) if args else None, original(*args, **kwargs)
+        origin = self._origin(args[0]) if args else None
+        buffers = _buffers_of(origin.module(), args[0]) if origin else None
+        path = original(*args, **kwargs)
         if origin and (key := _file(path)):
-            self._packages[key] = replace(origin, own_state=None)
+            # The compiler writes to a buffer that the module updates.
+            state = _state(origin.module()) if buffers else origin.state
+            self._packages[key] = _Origin(origin.module, state, None, buffers)
         return path
 
     def _loaded(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         served = original(*args, **kwargs)
         if origin := self._packages.get(_file(args[0] if args else kwargs.get("path"))):
-            self._origins[served] = origin
+            buffers = origin.buffers and replace(origin.buffers)
+            self._origins[served] = replace(origin, buffers=buffers)
             if self._patch_once(type(served), self._run_package, 0):
                 self._patch.around(type(served), "load_constants", self._reloaded)
         return served
@@ -105,14 +145,23 @@ class Exports:
         return self._show(made, SourceKind.EXPORTED, "torch.export", run, args, kwargs)
 
     def _run_package(self, original: Any, served: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(original, served)
-        return self._show(served, SourceKind.PACKAGE, "AOTInductor", run, args, kwargs)
+        run, buffers = functools.partial(original, served), self._origins[served].buffers
+        try:
+            return self._show(served, SourceKind.PACKAGE, "AOTInductor", run, args, kwargs)
+        finally:
+            if buffers:
+                buffers.after_a_call()
+                if buffers.are_written and buffers.are_behind:  # Its later calls are a gap.
+                    self._origins.pop(served, None)
 
     def _show(
         self, made: Any, kind: SourceKind, name: str, run: Any, args: Any, kwargs: Any
     ) -> Any:
         def module() -> Any:
-            return (origin := self._origin(made)) and origin.module()
+            origin = self._origin(made)
+            if not (origin and (own := origin.buffers)):
+                return origin and origin.module()
+            return functools.partial(own.run, origin.module(), own.values)
 
         return self._calls.compiled(
             Source(None, made, kind, name, find=module), run, *args, **kwargs
@@ -125,6 +174,23 @@ class Exports:
             _state(made),
         )
         return origin if is_same else None
+
+
+def _buffers_of(module: Any, program: Any) -> _Buffers | None:
+    own = dict(module.named_buffers()) if module is not None else {}
+    if not (own and all(map(is_plain, own.values()))):
+        return None
+    if sum(each.numel() for each in own.values()) > _MOST_KEPT_ELEMENTS:
+        return None
+    tags = (tag for node in program.graph.nodes for tag in getattr(node.target, "tags", ()))
+    with modes.only([]), isolation.isolated():
+        values = {name: each.clone() for name, each in own.items()}
+    return _Buffers(values, torch.Tag.nondeterministic_seeded in tags)
+
+
+def _is_a_count(tensor: torch.Tensor) -> bool:
+    """Even bfloat16 holds each whole number up to 256."""
+    return bool((tensor == tensor.real.round().clamp(-256, 256)).all())
 
 
 def _file(path: Any) -> Hashable:

@@ -158,7 +158,7 @@ def judge(live: OpCall, before: OpCall, returned: Any, budget: Budget) -> list[O
     if aliased := _aliased(live, before, got):
         return aliased
     before, got = chunking.without_repeats(live, before, got)
-    is_left = bool(before.tensors or not live.tensors)
+    is_left = bool(before.written or not live.written)
     return _Parts(device, budget).judge(before, got) if is_left else []
 
 

@@ -186,7 +186,8 @@ class Checker(Observer):
     def kernel(self, call: LiveKernel, proceed: Proceed) -> Any:
         if call.kind is not KernelKind.FUNCTION:
             self._wrong.arrive([call.args, call.kwargs], Reach.UNKNOWN)
-        return self._kernels.call(call, proceed)
+            return self._kernels.call(call, proceed)
+        return self._recomputations.function(call, lambda: self._kernels.call(call, proceed))
 
     def graph(self, call: LiveCall, proceed: Proceed) -> Any:
         self._unwritten.arrive(call.args, Reach.UNKNOWN)

@@ -185,6 +185,8 @@ class Examiner:
             judgement = refusals.of_tensors(tensors_in(result)) or draws.judge(bound, result)
             if is_due and judgement.reason is Reason.DRAWN:
                 judgement = distributions.fault(bound, result) or judgement
+            if judgement.reason is Reason.DRAWN and draws.is_filled_up(bound, result):
+                judgement = unchecked(Reason.FILLED_UP)
             if judgement.outcome.failed and self._threads.may_write_to(bound.tensors):
                 judgement = unchecked(Reason.RANDOM)  # Copies would give other numbers.
             self.note(call, known, judgement)

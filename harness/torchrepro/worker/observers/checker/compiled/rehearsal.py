@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import gc
 import inspect
 import math
@@ -23,6 +24,7 @@ from torchrepro.shared.calls.reasons import Reason
 from torchrepro.shared.messages.outcomes import Outcome
 from torchrepro.worker.backend import flags, isolation
 from torchrepro.worker.judge.oracles.formulas import control_flow
+from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.sources.tape import View
 from torchrepro.worker.observers.checker.compiled.holders import Changes
 from torchrepro.worker.observers.checker.compiled.reachable import Reachable, Refused
@@ -114,7 +116,8 @@ class Rehearsal:
             torch.backends.mha.set_fastpath_enabled(has_fast_path)  # It leaves padding zero.
             undo.enter_context(torch._C._EnableTorchFunction())
             operators = torch._ops.HigherOrderOperator
-            undo.enter_context(mock.patch.object(operators, "__call__", control_flow.call_plainly))
+            plainly = functools.partialmethod(_call_plainly, box)
+            undo.enter_context(mock.patch.object(operators, "__call__", plainly))
             with torch.set_grad_enabled(self._setting.wants_gradients), self._autocast():
                 result = self.supervisor.run(function, *args, **kwargs)
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -132,7 +135,8 @@ class Rehearsal:
         """Gives the tensors that have a history."""
         box, state, ends = self.sandbox, self.state, {}
         # Only the compiler promises to repeat all that the source does besides.
-        owes_effects = self._setting.kind is SourceKind.COMPILED
+        # It calls a subclass's overrides less often, as for a tensor's shape.
+        owes_effects = self._setting.kind is SourceKind.COMPILED and not box.has_subclasses
         self._changes, self._draws = state.changes() if owes_effects else [], state.draws()
         self._until, self._reads = len(box.tape.steps), box.reads
         self._has_run_backward = box.has_run_backward and owes_effects
@@ -145,7 +149,7 @@ class Rehearsal:
             if self.supervisor.asks_for_ids and _has_an_id(name, value):
                 continue
             if isinstance(value, torch.Tensor):
-                if not is_plain(value):
+                if not is_plain(value := box.bare(value)):
                     continue
                 self._views[name] = box.tape.view(value)
                 is_input = any(value is e.own for e in box.twins if not self._is_written(e))
@@ -156,7 +160,7 @@ class Rehearsal:
                 value = value.detach().clone() if self._is_an_input(name) else value.detach()
             self.values[name] = value
         self._with_history = set(ends) if owes_effects else set()
-        return ends
+        return {} if box.has_subclasses else ends
 
     def _is_an_input(self, name: str) -> bool:
         return self._views[name].slot in self.sandbox.memory and name in self._touched
@@ -227,6 +231,7 @@ class Rehearsal:
     def is_conclusive(self) -> bool:
         """Whether agreeing with it shows that all of the call's values are right."""
         is_loose = self._reads or self.state.arrays or self.sandbox.tape.drawn
+        is_loose = is_loose or self.sandbox.has_subclasses
         return not is_loose and bool(self.gradients or not self._with_history)
 
     def source(self) -> Source:
@@ -251,7 +256,7 @@ class Rehearsal:
                     return _differs(f"{name} requires no gradient, unlike in eager")
                 # A second derivative has poles that a tangent never meets.
                 is_open = self._setting.kind is SourceKind.TRANSFORM and want.isnan().any()
-                if is_plain(own) and not is_open:
+                if is_plain(own := self.sandbox.bare(own)) and not is_open:
                     tensors[name], eager[name] = self._like(own.detach(), want), want
             elif self._reads <= _MOST_BRANCHES and not self._is_same(own, want):
                 return _differs(f"{name} is {_shown(own)}, and in eager {_shown(want)}")
@@ -289,6 +294,14 @@ class Rehearsal:
 
 class _Missing:
     pass
+
+
+def _call_plainly(operator: Any, box: TwinSandbox, /, *args: Any, **kwargs: Any) -> Any:
+    if operator.name() == "flex_attention":  # Its plain form holds every score.
+        query, key = args[:2]
+        if not placing.fits(query.shape[:-1].numel() * key.shape[-2], query.device):
+            box.refuse("attends to more keys than fit in memory")
+    return control_flow.call_plainly(operator, *args, **kwargs)
 
 
 def _has_an_id(name: str, value: Any) -> bool:

@@ -47,7 +47,7 @@ _IS_EXPORTING = getattr(getattr(torch.compiler, "is_exporting", None), "__code__
 _ACTS = frozenset(("open", "input", "breakpoint", "now", "today", "utcnow", "settrace", "seed"))
 _TELLS_TWINS_APART = frozenset(("data_ptr", "untyped_storage"))
 _READS = frozenset(("tolist", "numpy"))
-_ONLY_LOOKS = frozenset(("fspath", "stat", "lstat", "getcwd", "getpid"))
+_ONLY_LOOKS = frozenset(("fspath", "stat", "lstat", "getcwd", "getpid", "_path_normpath"))
 
 
 class Supervisor:

@@ -64,7 +64,7 @@ class TwinSandbox(Sandbox):
         self.written: set[int] = set()
         self.reads = 0
         """How often Python has read values that rounding may have changed."""
-        self.is_steered_by_chance = self.has_run_backward = False
+        self.is_steered_by_chance = self.has_run_backward = self.has_subclasses = False
         self.refusal: str | None = None
         self.lacks_a_copy: bool | None = None
         """As for `copied`, if the refusal was of a write to shared memory."""
@@ -84,9 +84,9 @@ class TwinSandbox(Sandbox):
     _refuse = refuse
 
     def twin(self, tensor: torch.Tensor, name: str, is_a_gradient: bool = False) -> torch.Tensor:
-        if not is_plain(tensor) or storages.is_freed(tensor):
+        if not is_plain(bare := self.bare(tensor)) or storages.is_freed(tensor):
             self.refuse(f"works on {why_not_plain(tensor) or 'tensor subclasses'}")
-        if self._is_own(tensor):
+        if self._is_own(bare):
             return tensor
         is_a_weight = is_a_gradient or isinstance(tensor, torch.nn.Parameter)
         with torch.set_grad_enabled(False):  # The plain form of `jvp` refuses `no_grad`.
@@ -95,6 +95,7 @@ class TwinSandbox(Sandbox):
         if tensor.requires_grad and not tensor.is_leaf:
             with torch.enable_grad():
                 own = Alias.apply(leaf.requires_grad_(), [own])
+                own = own if bare is tensor else own.as_subclass(type(tensor))
         else:
             own = leaf = torch.Tensor._make_subclass(type(tensor), own, tensor.requires_grad)
         is_shared = storages.identity(own) in self._shared
@@ -103,6 +104,16 @@ class TwinSandbox(Sandbox):
         if tensor.is_leaf and tensor.grad is not None and is_plain(tensor.grad):
             own.grad = found.grad = self.twin(tensor.grad, f"{name}.grad", is_a_weight)
         return own
+
+    def bare(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The plain tensor beneath a subclass that overrides functions, and no operators."""
+        if type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter):
+            return tensor
+        with torch._C.DisableTorchFunction():
+            if why_not_plain(tensor) or storages.is_freed(tensor):
+                return tensor
+            self.has_subclasses = True
+            return laid_over(storages.of(tensor), tensor)
 
     def release(self) -> None:
         self.twins, self.strays, self.unawaited = [], [], []
@@ -124,6 +135,8 @@ class TwinSandbox(Sandbox):
         self.is_steered_by_chance |= slot in self.tape.rounded and self.tape.has_halves
 
     def handle(self, call: OpCall) -> Any:
+        if not (call.written or all(map(is_plain, call.tensors))):
+            call = call.mapped(self.bare)
         if not all(map(is_plain, call.tensors)):
             self.refuse(f"calls {call.name}")
         if call.traits.is_custom:  # The operators that its Python calls are taped in its place.

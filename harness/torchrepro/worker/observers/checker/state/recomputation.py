@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -39,6 +40,13 @@ _MOST_GAP, _MOST_EXACT_GAP = 0.1, 1e-3
 
 The second holds while a checkpoint has stayed on a CPU, and has had no 16-bit floats.
 """
+_MASKS = "torchrepro_masks"
+_DRAW_MASKS = ("bernoulli", "bernoulli_", "native_dropout")
+
+
+class _Thread(threading.local):
+    masks: dict[Hashable, list[torch.Tensor]] | None = None
+    """Samples of what dropout has drawn in the Function that is running."""
 
 
 @dataclass
@@ -64,6 +72,7 @@ class Recomputations:
         self._forwards: collections.deque[_Forward] = collections.deque(maxlen=_MOST_CHECKPOINTS)
         self._running: FrameType | None = None
         self._rewritten: dict[int, tuple[LiveCall, torch.nn.Module, dict[str, torch.Tensor]]] = {}
+        self._thread = _Thread()
         self._is_in_use, self._undo = False, contextlib.ExitStack()
         # Both kinds of checkpoint call this. A program that has none is spared a look at its stack.
         Patches(self._undo).replace(torch.utils.checkpoint, "_infer_device_type", self._noting)
@@ -94,9 +103,40 @@ class Recomputations:
     def next_step(self) -> None:
         self._running = None
 
+    def function(self, call: LiveCall, proceed: Proceed) -> Any:
+        """An `autograd.Function` that is given code to run may be a hand-written checkpoint."""
+        if not any(map(callable, call.args)):
+            return proceed()
+        outer, masks = self._thread.masks, self._thread.masks or {}
+        self._thread.masks = masks
+        try:
+            result = proceed()
+        finally:
+            self._thread.masks = outer
+        for node in nodes.of(result) if masks and self._watch.regions.pace.was_all_seen else ():
+            if hasattr(node, "_forward_cls"):
+                node.metadata[_MASKS] = masks
+        return result
+
+    def _draw_mask(self, call: LiveCall, proceed: Proceed) -> Any:
+        """Only masks are compared, since an adjoint method rightly runs a layer on other values."""
+        result, masks, node = proceed(), self._thread.masks, nodes.current()
+        earlier = node.metadata.get(_MASKS) if node and torch.is_grad_enabled() else None
+        mask = tensors_in(result)[-1]
+        if (earlier or masks is not None) and is_plain(mask) and mask.numel():
+            key = (call.function, mask.shape, mask.dtype, mask.device)
+            with isolation.isolated():
+                if masks is not None:
+                    masks.setdefault(key, []).append(_sample(mask))
+                elif earlier and key in earlier and _differs(earlier[key], mask, _MOST_EXACT_GAP):
+                    self._report(call, Relation.RECOMPUTED, "the gradient is not the loss's")
+        return result
+
     def operator(
         self, call: LiveCall, written: Sequence[torch.Tensor], proceed: Proceed
     ) -> Proceed:
+        if call.name in _DRAW_MASKS:
+            proceed = functools.partial(self._draw_mask, call, proceed)
         if not self._is_in_use:
             return proceed
         frame, line, mode = _checkpoint_and_line()
