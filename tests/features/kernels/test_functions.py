@@ -519,6 +519,37 @@ def test_an_overwritten_input_is_a_fault_in_any_step_only_if_something_wants_it(
     assert found["status"] == is_saved
 
 
+class SetColumn(torch.autograd.Function):
+    """As solvers of differential equations do, it fills a buffer whose other columns are saved."""
+
+    @staticmethod
+    def forward(ctx, buffer, values, at):
+        ctx.at = int(at)
+        buffer.data[:, ctx.at] = values
+        return buffer
+
+    @staticmethod
+    def backward(ctx, g):
+        rest = g.clone()
+        rest[:, ctx.at] = 0
+        return rest, g[:, ctx.at], None
+
+
+@pytest.mark.parametrize(
+    ("index", "fault"), [(int, {"SetColumn": "overwrites"}), (torch.tensor, {"mul": "stale_saved"})]
+)
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_filling_a_buffer_is_a_fault_only_if_the_part_that_changes_was_saved(index, fault, ahead):
+    with first_look() as found:
+        weight, buffer, loss = torch.randn(4, 1, requires_grad=True), torch.ones(4, 5), 0
+        for at in range(2):
+            buffer = SetColumn.apply(buffer, weight[:, 0].sin(), index(at))
+            loss = loss + (buffer[:, : at + 1 + ahead] * weight).sum()
+        loss.backward()
+    assert named(found) == (fault if ahead else {})
+    assert found["status"] == ahead
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_soft_cap_that_only_the_gradient_shows_is_no_fault(dtype):
     class Capped(torch.autograd.Function):

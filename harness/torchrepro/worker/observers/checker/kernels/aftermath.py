@@ -25,7 +25,12 @@ from torchrepro.worker.judge.subject import GRADIENT, Named
 from torchrepro.worker.observers.checker.examining import Examiner
 from torchrepro.worker.observers.checker.kernels.cuts import Cuts
 from torchrepro.worker.observers.checker.kernels.findings import Findings
-from torchrepro.worker.observers.checker.kernels.overwrites import Overwrites, Stale, WeakView
+from torchrepro.worker.observers.checker.kernels.overwrites import (
+    Overwrites,
+    Stale,
+    WeakView,
+    changed_part,
+)
 from torchrepro.worker.observers.checker.kernels.records import Frame, SeenKernel
 from torchrepro.worker.observers.checker.kernels.unwritten import FreshMemory, Unwritten
 from torchrepro.worker.observers.checker.registry import SeenCall
@@ -115,6 +120,10 @@ class Aftermath:
             seen.overwrites = seen.written if is_launch else result.overwritten
             seen.overwrites = tuple(e for e in seen.overwrites if e not in result.kernel.fresh)
             self._learn(seen, result, seen.overwrites)
+            seen.parts = {
+                name: changed_part(result.kernel.tensors[name], result.base.after[name])
+                for name in (() if is_launch or result.kernel.is_part else seen.overwrites)
+            }
             made = {**{k: call.tensors[k] for k in result.kernel.written}, **results}
             self._left(seen, seen.forward, result, made, call.tensors)
             if is_launch and live.wants_gradients:
@@ -133,6 +142,10 @@ class Aftermath:
             needs_gradient = name in call.differentiated
             is_meant = not needs_gradient or storages.identity(call.tensors[name]) in returned
             stale = self._stale(frame, seen.forward, name)
+            if is_meant and (part := seen.parts.get(name)):
+                if not result:  # A buffer is filled piece by piece, so this run's part is unknown.
+                    continue
+                stale.view = WeakView(call.tensors[name], part)
             born = live.born if is_meant else None
             self.overwrites.add(replace(stale, born=born, needs_gradient=needs_gradient))
         cut = [name for name in seen.cuts if call.tensors[name].requires_grad]

@@ -26,11 +26,12 @@ _REPLACING = (Kind.CONSTANT, Kind.MOVE, Kind.CAST, Kind.RANDOM)
 class WeakView:
     """A tensor's place in memory, which keeps nothing alive."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, part: tuple[slice, ...] = ()) -> None:
         self.storage = StorageWeakRef(storages.of(tensor))
         # `swap_tensors` refuses a parameter that is weakly held.
         self.tensor = (lambda: None) if tensor.is_leaf else weakref.ref(tensor)
-        self._dtype, self._where = tensor.dtype, (tensor.storage_offset(), tensor.shape)
+        own = tensor.detach()[part] if part else tensor
+        self._dtype, self._where = tensor.dtype, (own.storage_offset(), own.shape)
         self.strides = tensor.stride()
 
     def meets(self, other: torch.Tensor) -> bool:
@@ -38,6 +39,16 @@ class WeakView:
         own = other.new_empty(0, dtype=self._dtype)
         own.set_(storages.of(other), *self._where, self.strides)
         return storages.share_elements(own, other)
+
+
+def changed_part(before: torch.Tensor, after: torch.Tensor) -> tuple[slice, ...]:
+    """The smallest block that holds each changed element. It is empty for the whole tensor."""
+    differs = (before != after) & ~(before.isnan() & after.isnan())
+    block = []
+    for axis, size in enumerate(differs.shape if differs.any() else ()):
+        places = differs.movedim(axis, 0).reshape(size, -1).any(1).nonzero()
+        block.append(slice(int(places[0]), int(places[-1]) + 1))
+    return () if differs[tuple(block)].shape == differs.shape else tuple(block)
 
 
 @dataclass(eq=False)

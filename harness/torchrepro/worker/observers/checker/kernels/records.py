@@ -50,6 +50,8 @@ class SeenKernel:
     overwrites: tuple[str, ...] = ()
     overwrites_later: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """What each pass changes behind autograd's back. In other strides it may work on a copy."""
+    parts: dict[str, tuple[slice, ...]] = field(default_factory=dict)
+    """Of each tensor in `overwrites`, the block that its last judged run changed."""
     written: tuple[str, ...] = ()
     cuts: tuple[str, ...] = ()
     """The arguments of a bare launch on which its results depend smoothly."""
