@@ -8,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 import spoiling
 from checking_support import first_look
+from torchrepro.worker.judge import finite_differences
+from torchrepro.worker.judge.function_call import FunctionCall, upstream_for
 
 
 def relations(found):
@@ -46,6 +48,7 @@ def test_a_second_derivative_counts_only_where_the_program_can_take_it(create_gr
 
 @pytest.mark.skipif(not spoiling.CAN_SPOIL, reason="spoiling needs torch 2.9")
 def test_a_gradient_through_a_draw_is_held_to_finite_differences():
+    torch.manual_seed(0)
     spoilt = spoiling.spoilt("native_dropout_backward", spoiling.scaled(1.01), when=lambda *_: True)
     with spoilt, first_look() as found:
         torch.native_dropout(torch.randn(8, 8, requires_grad=True), 0.5, True)
@@ -86,3 +89,26 @@ def test_a_first_norm_with_wide_weights_and_a_narrow_input_is_sound():
     with first_look() as found, torch.autocast("cpu", torch.bfloat16):
         nn.LayerNorm(8)(torch.randn(4, 8).bfloat16()).float().square().sum().backward()
     assert found["status"] == 0
+
+
+@pytest.mark.parametrize("margin", [25.0, 90.0])
+def test_finite_differences_say_nothing_of_a_loss_that_has_sunk_into_rounding(margin):
+    labels = torch.tensor([0.0, 1.0], dtype=torch.float64).repeat(40)
+    with first_look() as found:
+        logits = nn.Parameter(margin * (2 * labels - 1))
+        F.binary_cross_entropy_with_logits(logits, labels).backward()
+    assert not found["findings"]
+
+
+@pytest.mark.parametrize(("size", "slope"), [(1e-12, 1.0), (1.0, 1e-6)])
+def test_small_values_and_derivatives_are_still_held_to_finite_differences(size, slope):
+    def wrong(factor):
+        x = size * torch.linspace(1, 2, 16, dtype=torch.float64)
+
+        def scaled(x):
+            return slope * (x.detach() + factor * (x - x.detach()))
+
+        before = FunctionCall(scaled, (x,), {}, {"x": x}, None, ("x",), draw_upstream=upstream_for)
+        return finite_differences.wrong_gradients(before, before.run())
+
+    assert wrong(1.1) and not wrong(1.0)

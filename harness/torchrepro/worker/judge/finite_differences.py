@@ -29,6 +29,11 @@ _STEP = 1e-6
 _LIMIT = 1e-3
 _NOISE = 1e-7
 """Relative to the results. It is float64's rounding over the step, with room to spare."""
+_CANCELLED = 1e-8
+"""A smaller derivative may be what is left of terms up to 40, each rounded, over the step.
+
+In a tail a right formula then disagrees with the differences. Exact runs judge those.
+"""
 _MOST_BEND = 0.01
 _MOST_SUSPECTS = 6
 _DRAWN = 8191
@@ -128,7 +133,10 @@ class _GradientProbe:
         terms = torch.cat(products)
         claimed, measured = terms.sum().item(), difference.terms.sum().item()
         size = math.hypot(terms.norm().item(), difference.terms.norm().item())
-        is_off = abs(claimed - measured) > _LIMIT * size + difference.noise
+        upstream = sum(each.norm().item() for each in self._before.upstream.values())
+        moved = min(1.0, *(magnitudes.rms(as_real(each)) for each in direction.values()))
+        noise = difference.noise + _CANCELLED * upstream * moved
+        is_off = abs(claimed - measured) > _LIMIT * size + noise
         return (claimed, measured, difference) if is_off and math.isfinite(size) else None
 
     def wrong_gradient(self, name: str) -> OutputVerdict | None:
