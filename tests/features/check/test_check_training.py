@@ -87,6 +87,8 @@ def test_a_recomputation_may_lack_a_mode_only_if_that_changes_nothing(factor, fo
         (lambda model, x: setattr(model[1].weight, "data", -model[1].weight.data), True),
         (lambda model, x: model[2].bias.data.add_(1), False),
         (lambda model, x: x.data.mul_(2).div_(2), False),
+        (lambda model, x: x.data.mul_(1 + 3e-7), False),
+        (lambda model, x: x.data.mul_(1 + 2e-5), True),
         (lambda model, x: model(x + 1), False),
     ],
 )

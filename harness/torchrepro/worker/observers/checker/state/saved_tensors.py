@@ -36,6 +36,8 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: tor
 _SAVED = "torchrepro_saved"
 _AUTOGRAD = os.path.join(os.path.dirname(torch.autograd.__file__), "")
 _SAMPLED, _MOST_TENSORS, _FIRST_STEPS = 256, 8, 2
+_ROUNDED = 1e-5
+"""Relative. It covers float32's error in the norm of a long row."""
 
 
 @dataclass
@@ -131,13 +133,23 @@ def _is_a_formulas(call: LiveCall) -> bool:
     return operator.is_aten and next(files, _AUTOGRAD).startswith(_AUTOGRAD)
 
 
+def _is_as_it_was(words: torch.Tensor, old: _Sample) -> bool:
+    """But for rounding, since a weight that each call normalises again moves by its last bits."""
+    dtype, is_same = old.layout[0], torch.equal(words, old.values)
+    if is_same or not dtype.is_floating_point or words.element_size() == 1:
+        return is_same
+    now, before = (each.view(dtype) for each in (words, old.values))
+    most = max(2 * torch.finfo(dtype).eps, _ROUNDED)
+    return torch.allclose(now, before, rtol=most, atol=0, equal_nan=True)
+
+
 def _matters(call: LiveCall, old: _Sample, tensor: torch.Tensor) -> bool:
     """Whether it has changed so as to change the result. Many arguments only lend their shapes."""
     with isolation.isolated():
         if storages.of(tensor).nbytes() < old.span.stop or tensor.device != old.values.device:
             return False
         memory = _words(tensor, old.span, old.values.dtype)
-        if torch.equal(magnitudes.sample(memory, _SAMPLED), old.values):
+        if _is_as_it_was(magnitudes.sample(memory, _SAMPLED), old):
             return False
         tensors = tensors_in((call.args, call.kwargs))
         if not all(map(is_plain, tensors)):
