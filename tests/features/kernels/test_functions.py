@@ -536,13 +536,14 @@ class SetColumn(torch.autograd.Function):
 
 
 @pytest.mark.parametrize(
-    ("index", "fault"), [(int, {"SetColumn": "overwrites"}), (torch.tensor, {"mul": "stale_saved"})]
+    ("index", "count", "fault"),
+    [(int, 2, {"SetColumn": "overwrites"}), (torch.tensor, 3, {"mul": "stale_saved"})],
 )
 @pytest.mark.parametrize("ahead", [0, 1])
-def test_filling_a_buffer_is_a_fault_only_if_the_part_that_changes_was_saved(index, fault, ahead):
+def test_filling_a_buffer_is_a_fault_only_if_what_changes_was_saved(index, count, fault, ahead):
     with first_look() as found:
         weight, buffer, loss = torch.randn(4, 1, requires_grad=True), torch.ones(4, 5), 0
-        for at in range(2):
+        for at in range(count):
             buffer = SetColumn.apply(buffer, weight[:, 0].sin(), index(at))
             loss = loss + (buffer[:, : at + 1 + ahead] * weight).sum()
         loss.backward()
