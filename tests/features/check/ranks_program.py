@@ -102,7 +102,10 @@ def through_collectives(rank):
     own, scale = features()
     dist.all_gather(every := [torch.empty(5, 3), torch.empty(5, 3)], own)
     every[rank] = own
-    (torch.cat(every) * scale).sum().backward()
+    dist.all_gather(keys := [torch.empty(5, 3), torch.empty(5, 3)], own.relu())
+    fixed = torch.cat(keys).detach().T * scale + torch.cat(keys).data.mT * scale
+    dist.all_gather(keys := [torch.empty(5, 3), torch.empty(5, 3)], own.tanh())  # unexchanged
+    (torch.cat(every) * scale + (fixed + torch.cat(keys).T * scale).T).sum().backward()
 
     dist.reduce(counts := torch.arange(4) + rank + 1, 0)  # spoilt_input
     print(counts.sum().item(), file=io.StringIO())
