@@ -14,7 +14,7 @@ from torchrepro import Make, Step, case
     symptom="loss_rank0 off by",
     workaround="Take the mean of the squared difference yourself.",
     variants={"reported": {}, "even": {"rows": 4}},
-    min_torch="2.9",
+    min_torch="2.11",
     ranks=2,
     devices="cpu",
 )
