@@ -9,7 +9,7 @@ FOOTER = ["left out: a", "left out: b", "results: c", "the full table: d", "erro
 
 
 def test_a_gpu_run_says_how_many_known_faults_are_present_and_names_the_silent_ones():
-    run = store.read_run(ROOT / "results/published/20261226-105516-858506.jsonl.gz")
+    run = store.read_run(ROOT / "results/published/20270102-121118-39efc9.jsonl.gz")
     known = [each for each in run.cells if each.expected is Expected.KNOWN]
     silent = {each.case for each in known if each.outcome.value == "wrong"}
     lines = closing.lines(run.header.stack, [*map(summary.abridged, run.cells)], footer=FOOTER)

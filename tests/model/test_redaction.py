@@ -16,6 +16,7 @@ from torchrepro.model.cells.redaction import Redactor, secrets_in
             "see https://u:pw@example.org/a/b?token=abc",
             "see https://example.org/a/b?token=<secret>",
         ),
+        ("g++ -I/opt/env/include -L/home/ada l/lib -O3/x", "g++ -Iinclude -Llib -O3/x"),
         ("key 12345678abc", "key <secret>"),
     ],
 )

@@ -25,10 +25,11 @@ class Expected(Enum):
 
 
 class Absence(Enum):
-    """Why a cell could only be skipped, whatever the stack's versions."""
+    """Why a cell could only be skipped, whatever else was installed."""
 
     NO_GPU = "no GPU"
     OTHER_DEVICE = "runs only on"
+    OLD_TORCH = "needs a newer torch"
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,10 @@ class Cell:
     @property
     def is_new_failure(self) -> bool:
         return self.outcome.failed and self.expected is not Expected.KNOWN
+
+    @property
+    def lacks_its_device(self) -> bool:
+        return self.absence in (Absence.NO_GPU, Absence.OTHER_DEVICE)
 
     @property
     def is_in_doubt(self) -> bool:

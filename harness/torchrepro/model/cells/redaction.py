@@ -31,10 +31,15 @@ _BESIDE_NAMES = [
     re.compile(r"""(?i)([?&](?:sig|key|[\w-]*signature)=)[^\s&'"`]+"""),
     re.compile(r"\b(Bearer )[\w.~+/=-]{8,}"),
 ]
+_AFTER_A_FLAG = r"(?<=\s-[ILBo])"
+"""A compiler's command joins a path to its flag."""
 _FOLDERS = [
     (re.compile(r"\bfile://(?=/)"), ""),
     (re.compile(r"""(["'])/[^"'\n]*/([^"'/\n]*)\1"""), r"\1\2\1"),
-    (re.compile(r"""(?<![\w/.)\]>])(?!(?<=:)//)/+(?:[^\s/"':,;()]+/+)+"""), ""),
+    (
+        re.compile(rf"""(?:{_AFTER_A_FLAG}|(?<![\w/.)\]>]))(?!(?<=:)//)/+(?:[^\s/"':,;()]+/+)+"""),
+        "",
+    ),
 ]
 _ANYONE = {"root", "user", "admin", "test", "runner", "localhost", "torch", "cuda", "gpu", "cpu"}
 
@@ -127,5 +132,5 @@ class Redactor:
 def _paths(folders: Iterable[str]) -> list[re.Pattern[str]]:
     """Patterns for them, the deepest first. Each one's group is the slash that follows, if any."""
     whole = sorted({each.rstrip("/") for each in folders} - {""}, key=len, reverse=True)
-    start = r"(?:file://|(?<![\w/~.]))"
+    start = rf"(?:file://|{_AFTER_A_FLAG}|(?<![\w/~.]))"
     return [re.compile(rf"{start}{re.escape(each)}(?![\w-])(/?)") for each in whole]

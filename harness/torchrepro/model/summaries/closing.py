@@ -114,7 +114,7 @@ def _passed(cells: Sequence[Cell]) -> list[Section]:
 
 
 def _skipped(cells: Sequence[Cell]) -> list[Section]:
-    skipped = [cell for cell in cells if cell.outcome is Outcome.SKIP and not cell.absence]
+    skipped = [cell for cell in cells if cell.outcome is Outcome.SKIP and not cell.lacks_its_device]
     names: dict[str | None, set[str]] = {}
     for cell in skipped:
         names.setdefault(cell.message, set()).add(cell.case)

@@ -112,7 +112,7 @@ def abridged(cell: Cell) -> Cell:
 
 def matrix(cells: Sequence[Cell]) -> list[str]:
     """Cases by modes, with a key to the marks in it. What could only be skipped is left out."""
-    shown = [cell for cell in cells if not cell.absence]
+    shown = [cell for cell in cells if not cell.lacks_its_device]
     if not shown:
         return []
     modes = [name for name in MODES if any(cell.mode == name for cell in shown)]
@@ -130,7 +130,7 @@ def remarks(cells: Sequence[Cell]) -> list[str]:
     lines = []
     said: dict[tuple[str, str], list[Cell]] = defaultdict(list)
     for cell in cells:
-        if cell.outcome is Outcome.SKIP and not cell.absence:
+        if cell.outcome is Outcome.SKIP and not cell.lacks_its_device:
             said["skipped", cell.message or ""].append(cell)
         elif cell.outcome is Outcome.PASS:
             for note in cell.notes:

@@ -80,9 +80,11 @@ class Machine(Probed):
         if mode.expects_cudnn and not self.stack.cudnn:
             return Obstacle("this torch has no cuDNN")
         if mode.compiled and not in_range(self.stack.torch, ">=2.0"):
-            return Obstacle("needs torch 2.0 or newer, for torch.compile")
+            return Obstacle(
+                "needs torch 2.0 or newer, for torch.compile", absence=Absence.OLD_TORCH
+            )
         if variant.min_torch and not in_range(self.stack.torch, f">={variant.min_torch}"):
-            return Obstacle(f"needs torch {variant.min_torch} or newer")
+            return Obstacle(f"needs torch {variant.min_torch} or newer", absence=Absence.OLD_TORCH)
         if variant.ranks > 1 and mode.compiled:
             return Obstacle("a case with ranks is not compiled")
         device = max(self.devices(mode.device), key=lambda each: each.total_gib)

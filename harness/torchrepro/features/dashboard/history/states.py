@@ -144,6 +144,8 @@ def gaps(
     tried = {cell.case for cell, each in cells.items() if each.state is not CellState.NOT_RUN}
     unjudged = (CellState.NOT_RUN, CellState.SKIPPED, CellState.UNCHECKED, CellState.INCONCLUSIVE)
     checked = len(due) - sum(counts[state] for state in unjudged)
+    seen = (cells[cell].behaviour for cell in due if cell in cells)
+    possible = len(due) - sum(each.absence is Absence.OLD_TORCH for each in seen if each)
     found = []
     if len(tried & set(cases)) < LEAST_TRIED * len(cases):
         found.append(f"only {len(tried & set(cases))} of {len(cases)} cases were tried")
@@ -151,8 +153,8 @@ def gaps(
         found.append("no cell ran on its device")
     elif counts[CellState.NOT_RUN] > (1 - LEAST_TRIED) * len(due):
         found.append(f"{counts[CellState.NOT_RUN]:,} of {len(due):,} cells were not run")
-    elif checked < _LEAST_CHECKED * len(due):
-        found.append(f"only {checked:,} of {len(due):,} cells ran and were checked")
+    elif not checked or checked < _LEAST_CHECKED * possible:
+        found.append(f"only {checked:,} of {possible or len(due):,} cells ran and were checked")
     if left := sum(each.left_failing for each in cells.values()):
         found.append(
             f"{text.counted(left, 'cell')} failed on earlier versions and did not run since"
