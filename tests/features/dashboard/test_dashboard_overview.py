@@ -100,6 +100,15 @@ def test_results_do_not_carry_over_to_new_versions(results):
     assert (main.of(KEY).state, main.verdict) == (CellState.NOT_RUN, StackVerdict.INCOMPLETE)
 
 
+def test_skips_leave_a_stack_incomplete_unless_its_torch_is_too_old_for_them(results):
+    for name, absence in (("old", Absence.OLD_TORCH), ("bare", None)):
+        results.run(both("a"), *(both(each, "skip", absence=absence) for each in "bc"), env=name)
+    assert {name: each.doubts for name, each in stacks(results).items()} == {
+        "old": [],
+        "bare": ["only 2 of 6 cells ran and were checked"],
+    }
+
+
 def test_leaving_a_failure_out_or_unchecked_does_not_fix_it(results):
     for name, later, torch in (("out", [], "3"), ("unchecked", both(checked=False), "2")):
         results.run(SUITE, both(outcome="wrong"), env=name, torch="2")
