@@ -1,11 +1,15 @@
 """`torch.func`, `flex_attention` and exported programs, against their plain equivalents."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch import func, nn
 from torch.nn.attention import flex_attention as flex
 
 from checking_support import first_look
+from torchrepro.worker.judge.references import placing
+from torchrepro.worker.judge.subjects.function import FunctionSubject
 from torchrepro.worker.judge.references import placing
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -215,12 +219,21 @@ def test_a_compiled_product_is_not_allowed_the_tf32_of_an_rnn(device, error):
     assert bool(answer["findings"]) == (error != 1) and left(answer) == []
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
-def test_an_rnn_in_traced_code_may_multiply_in_tf32(layer):
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN, nn.Linear])
+def test_only_an_rnn_in_traced_code_may_multiply_in_tf32(device, layer, monkeypatch):
+    def reference(subject):
+        found = real(subject)
+        if subject._run.keeps_layouts:
+            allowed.add(asked.call_args.kwargs["is_recurrent"])
+        return found
+
+    real, allowed, asked = FunctionSubject.reference, set(), Mock(wraps=placing.kernel_precision)
+    monkeypatch.setattr(placing, "kernel_precision", asked)
+    monkeypatch.setattr(FunctionSubject, "reference", reference)
     torch._dynamo.reset()
-    model, x = layer(64, 64).cuda(), torch.randn(12, 8, 64, device="cuda")
+    model, x = layer(16, 16).to(device), torch.randn(3, 8, 16, device=device)
     with first_look() as answer, torch._dynamo.config.patch(allow_rnn=True):
         torch.export.export(model, (x,)).module()(x)
         torch.compile(model, backend="eager")(x)
-    assert answer["findings"] == []
+    assert answer["findings"] == [] and allowed == {layer is not nn.Linear}

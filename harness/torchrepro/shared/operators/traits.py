@@ -209,6 +209,8 @@ class Traits:
 
     # What torch leaves open
     reads_layout: bool = False
+    may_end_an_rnn: bool = False
+    """Without cuDNN, a plain RNN shows only this, after ordinary products and activations."""
     runs_in_place: bool = False
     """It is not pointwise, and yet its `out` may be its input."""
     stores_by_index: str | None = None

@@ -69,6 +69,7 @@ ROWS = [
         Traits(family=Family.ATTENTION),
     ),
     (f"{RNN} {CELL} {{lstm,gru,rnn_tanh,rnn_relu}}{{,_cell}}", Traits(family=Family.RECURRENT)),
+    ("stack", Traits(may_end_an_rnn=True)),
     (
         f"{NORM} {{batch,instance,group,layer,rms,_weight}}_norm",
         Traits(family=Family.NORM, has_input_dtype=True),

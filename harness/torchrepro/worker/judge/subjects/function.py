@@ -119,10 +119,10 @@ class FunctionSubject(CallSubject):
 
     def reference(self) -> tuple[Outputs, Reference]:
         right, run = self.perturbed(Perturbation()), self._run
-        has_rnn = any(each.family is Family.RECURRENT for each in (self._traits, *self.operators))
-        if run.keeps_layouts and not has_rnn:
-            # Only cuDNN's RNNs multiply in TF32 unasked, and this run has shown that there is none.
-            self.kernels = placing.kernel_precision(run.right.device)
+        if run.keeps_layouts:  # Only cuDNN's RNNs multiply in TF32 unasked.
+            seen = (self._traits, *self.operators)
+            has_rnn = any(each.family is Family.RECURRENT or each.may_end_an_rnn for each in seen)
+            self.kernels = placing.kernel_precision(run.right.device, is_recurrent=has_rnn)
 
         def is_owed(name: str, want: RightValues) -> bool:
             if name not in self.inputs or name in run.got:
