@@ -10,7 +10,6 @@ from torch.nn.attention import flex_attention as flex
 from checking_support import first_look
 from torchrepro.worker.judge.references import placing
 from torchrepro.worker.judge.subjects.function import FunctionSubject
-from torchrepro.worker.judge.references import placing
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHIFT = torch.ones(4)
