@@ -76,7 +76,7 @@ def _overview() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torchrepro",
         usage="torchrepro COMMAND [options]",
-        description="Is this PyTorch stack safe to move to, and if not, which version broke what?",
+        description="Find faults of PyTorch and cuDNN, in a suite of bug reports or your own run.",
         epilog="commands:\n" + "\n".join(f"  {verb:12}{what}" for verb, what in VERBS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--calls", type=options.count, metavar="N", help="or after this many calls")
     add("--op", action="append", default=[], metavar="NAME", help="only this operator; repeats")
-    add("--like", type=Path, metavar="CASE_FILE", help="explore round a captured model")
+    add("--like", type=Path, metavar="CASE_FILE", help="vary a captured model or a kernel")
     options.add_run_options(parser, "mode")
     options.add_stack(parser)
     add("--seed", type=int, metavar="N", help="it decides the calls (default: a new one)")
