@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--family", action="append", default=[], help="only this family of operators; repeats")
     add("--device", choices=["cpu", "cuda"], help="only cases that run on this device")
-    add("--kind", choices=["bug", "limit", "model"], help="only cases of this kind")
+    add("--kind", choices=["bug", "limit", "model", "found"], help="only cases of this kind")
     add("--seen", action="store_true", help="only cases that have been seen to fail")
     add("--on-request", action="store_true", help="only cases with cells that run on request")
     add("-k", metavar="TEXT", help="only cases with this in their name, trigger, symptom or link")
