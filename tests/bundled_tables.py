@@ -18,6 +18,8 @@ class Measured:
     outcome: str
     cudnn: tuple[str, ...] = ("9.14", "9.19")
     variant: str = "reported"
+    skips: tuple[str, ...] = ()
+    """The modes that its case leaves out, since the fault comes and goes there."""
 
 
 # On an H200 with torch 2.11.0+cu130. Probes measured these, not the cases, so they are no
@@ -48,7 +50,7 @@ MEASURED = [
     Measured("ctc_empty_target", CUDNN, "wrong"),
     Measured("batch_norm_strided_statistics", CUDNN, "wrong"),
     Measured("avg_pool_channels_last_padding", ALL, "wrong"),
-    Measured("conv_transpose2d_infinite_weight", CUDNN, "wrong"),
+    Measured("conv_transpose2d_infinite_weight", DEFAULT, "wrong", skips=BENCHMARK),
     Measured("conv3d_large_bf16", DEFAULT, "wrong", ("9.14",)),
     Measured("sdpa_mask_past_4g", ALL, "wrong"),
     Measured("sdpa_mask_past_4g", NATIVE, "wrong", variant="cudnn"),

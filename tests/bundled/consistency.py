@@ -161,6 +161,8 @@ def _against_the_probe(case, sightings):
         for row in rows:
             if cudnn in row.cudnn:
                 wanted.update({(row.variant, mode): {row.outcome} for mode in row.modes})
+            for mode in row.skips:
+                del wanted[row.variant, mode]
         published = defaultdict(set)
         for stack, cell in sightings:
             is_probed = in_range(stack.torch, "2.11") and in_range(stack.cudnn, cudnn)

@@ -277,6 +277,7 @@ def test_what_changed_last_night(page):
 def test_no_stack_is_called_safe_and_the_changes_between_releases_download(page, folder):
     stacks = page.inner_text("#stacks")
     assert "safe" not in stacks.lower() and "known faults (" in stacks
+    assert "incomplete" not in stacks.lower()
     with (folder / "data/changes.csv").open() as file:
         assert "releases" in {row["between"] for row in csv.DictReader(file)}
 
