@@ -17,4 +17,4 @@ def check_example(search, example):
 def check_reports(search):
     """Some titles do not tell one operator's cases apart, and one does not name its operator."""
     missed = [each["query"] for each in REPORTS if each["case"] not in search(each["query"])[:3]]
-    assert len(REPORTS) == 60 and len(missed) <= 7, missed
+    assert len(REPORTS) == 60 and len(missed) <= 6, missed

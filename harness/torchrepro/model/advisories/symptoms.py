@@ -121,7 +121,9 @@ def search(index: SearchIndex, query: str) -> list[str]:
         if (lengths := [len(phrase) for phrase in each.phrases if phrase in letters])
     }
     worth = {at: scores.get(at, 0) * (1 + quoted.get(at, 0) / _QUOTE) for at in {*scores, *quoted}}
-    found = sorted(worth, key=lambda at: (-worth[at], at))
+    told = {each.term for each in concepts if each.role in _SYMPTOM_ROLES}
+    # A case that has the symptom counts double, since its kin share most other words.
+    found = sorted(worth, key=lambda at: (-worth[at] * (2 if told & held[at] else 1), at))
     if re.search(index.exception + ":", query.lower()):
         # Most errors are the program's own, so a few words in common are not enough.
         alike = [at for at in found if symptoms & held[at] or wanted <= held[at]]

@@ -49,7 +49,8 @@ function search(whole) {
     const lengths = each.phrases.filter((phrase) => letters.includes(phrase)).map((phrase) => phrase.length);
     return lengths.length ? [[each, Math.max(...lengths)]] : [];
   }));
-  const score = (each) => (scores.get(each.id) ?? 0) * (1 + (quoted.get(each) ?? 0) / INDEX.quote);
+  const told = concepts.filter((each) => ["symptom", "complaint"].includes(each.role)).map((each) => each.term);
+  const score = (each) => (told.some((term) => each.held.has(term)) ? 2 : 1) * (scores.get(each.id) ?? 0) * (1 + (quoted.get(each) ?? 0) / INDEX.quote);
   const shared = (each, some) => some.filter((term) => each.held.has(term)).length;
   let found = entries.filter((each) => scores.has(each.id) || quoted.has(each)).sort((x, y) => score(y) - score(x));
   if (new RegExp(`${INDEX.exception}:`).test(query.toLowerCase())) {
