@@ -19,6 +19,7 @@ import torch.utils.checkpoint
 
 from torchrepro.shared.calls.kernels import Relation
 from torchrepro.shared.logs.watch_log import CallSite
+from torchrepro.shared.operators.table import traits_of
 from torchrepro.worker.backend import isolation
 from torchrepro.worker.judge.compare import magnitudes
 from torchrepro.worker.observers.checker.registry import Report
@@ -41,7 +42,6 @@ _MOST_GAP, _MOST_EXACT_GAP = 0.1, 1e-3
 The second holds while a checkpoint has stayed on a CPU, and has had no 16-bit floats.
 """
 _MASKS = "torchrepro_masks"
-_DRAW_MASKS = ("bernoulli", "bernoulli_", "native_dropout")
 
 
 class _Thread(threading.local):
@@ -135,7 +135,7 @@ class Recomputations:
     def operator(
         self, call: LiveCall, written: Sequence[torch.Tensor], proceed: Proceed
     ) -> Proceed:
-        if call.name in _DRAW_MASKS:
+        if traits_of(call.name).draws_mask:
             proceed = functools.partial(self._draw_mask, call, proceed)
         if not self._is_in_use:
             return proceed
