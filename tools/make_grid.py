@@ -42,16 +42,9 @@ def make(name: str, folder: Path, options: Sequence[str]) -> int:
     else:
         can_compile = in_range(name.partition("-")[2], ">=2.4")
         own = ["--no-timing", "--mode=cpu" if can_compile else "--mode=cpu-native,cpu-onednn"]
-    command = [
-        sys.executable,
-        "-m",
-        "torchrepro",
-        "run",
-        "--resume",
-        "--all",
-        f"--results={folder}",
-    ]
-    return subprocess.call([*command, *own, *([] if name == OWN else [f"--env={name}"]), *options])
+    stack = [] if name == OWN else [f"--env={name}"]
+    command = [sys.executable, "-m", "torchrepro", "run", "--resume", "--all", *stack]
+    return subprocess.call([*command, f"--results={folder}", *own, *options])
 
 
 def newest(name: str, folder: Path) -> Path | None:
@@ -70,25 +63,22 @@ def shortfall(run: Run | None, cases: set[str]) -> str | None:
     return f"{len(unsure)} cells could not be set up, such as {unsure[0]}" if unsure else None
 
 
-def covers(new: Run, old: Run) -> bool:
+def measured(run: Run) -> set[object]:
     """A run beside a kernel package, or on other hardware, tells what the grid does not."""
-
-    def measured(run: Run) -> set[object]:
-        stack, ran = run.header.stack, (each for each in run.cells if each.outcome.ran)
-        cells = {(c.id, hardware_of(stack, c.device), Versions.of(stack, c.mode)) for c in ran}
-        return {*cells, *stack.packages.items()}
-
-    return measured(old) <= measured(new)
+    stack, ran = run.header.stack, (each for each in run.cells if each.outcome.ran)
+    cells = {(c.id, hardware_of(stack, c.device), Versions.of(stack, c.mode)) for c in ran}
+    return {*cells, *stack.packages.items()}
 
 
 def superseded(published: Path, grid: Sequence[Run], is_whole: bool) -> Iterator[Path]:
     """A whole grid takes the place of its device's last one, and of any run by another judge."""
     ids, has_gpu = {each.header.id for each in grid}, bool(grid[0].header.stack.gpu)
+    covered = list(map(measured, grid))
     for path in [*published.glob("*.gz"), *published.with_name("partial").glob("*.gz")]:
         old = store.read_run(path)
         is_replaced = path.parent == published or old.header.judge != JUDGE_VERSION
         is_replaced &= is_whole and bool(old.header.stack.gpu) == has_gpu
-        if old.header.id not in ids and (is_replaced or any(covers(new, old) for new in grid)):
+        if old.header.id not in ids and (is_replaced or any(map(measured(old).issubset, covered))):
             yield path
 
 
