@@ -44,10 +44,10 @@ class Derivatives:
         node = next(filter(None, nodes.of(result)), None)
         if node is None or not self._takes(call, given):
             return
-        tensors, place = list(given.tensors.values()), call.place()
+        tensors = list(given.tensors.values())
         is_small = isinstance(result, torch.Tensor) and exact_runs.fits([result, *tensors])
         variables, at = (_variables(tensors), result.output_nr) if is_small else ([], 0)
-        call, versions = LiveCall(call.function, (), {}, lambda: place), _versions(given)
+        call, versions = call.pinned(), _versions(given)
         kept = [(given.copy(_alias), variables)]
 
         def before_backward(gradients: Any) -> None:
